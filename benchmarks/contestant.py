@@ -1,0 +1,133 @@
+"""Measures one offloader on one card, in a process of its own. flux.py starts it."""
+
+import json
+import statistics
+import sys
+import time
+import timeit
+from pathlib import Path
+
+import torch
+
+import peers
+import workload
+
+GIB = 1 << 30
+WARM_UP_STEPS, TIMED_STEPS = 5, 9
+PEER_WARM_UP_STEPS, PEER_TIMED_STEPS = 2, 5
+HIT_RANGE_BYTES = 3072 * 3072 * 2
+
+
+def ram_bytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def bus_bytes_per_second():
+    host = torch.ones(GIB // 4, dtype=torch.uint8).pin_memory()
+    target = host.cuda()
+    rates = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(4):
+            target.copy_(host, non_blocking=True)
+        torch.cuda.synchronize()
+        rates.append(4 * host.nbytes / (time.perf_counter() - started))
+    return statistics.median(rates)
+
+
+def microseconds_per_call(function):
+    return min(timeit.repeat(function, number=10_000, repeat=5)) * 100
+
+
+def measure_plain(stepper, job):
+    stepper.model.cuda()
+    stepper.steps(WARM_UP_STEPS)
+    torch.cuda.reset_peak_memory_stats()
+    seconds = stepper.median(2 * TIMED_STEPS)
+    weight_bytes = sum(parameter.nbytes for parameter in stepper.model.parameters())
+    activation_bytes = torch.cuda.max_memory_allocated() - weight_bytes
+    return {"seconds": seconds, "weight_bytes": weight_bytes, "activation_bytes": activation_bytes}
+
+
+def measure_peer(stepper, job):
+    started = time.perf_counter()
+    _keep_alive = peers.PEERS[job["name"]](stepper.model, job["card_bytes"])
+    stepper.step()
+    result = {"start_seconds": time.perf_counter() - started}
+    stepper.steps(PEER_WARM_UP_STEPS)
+    result["seconds"] = stepper.median(PEER_TIMED_STEPS)
+    return result
+
+
+def measure_aimdo(stepper, job):
+    import aimdo
+
+    started = time.perf_counter()
+    aimdo.offload(stepper.model)
+    stepper.step()
+    result = {"start_seconds": time.perf_counter() - started}
+    first = aimdo.stats()
+    result["warm_up"] = stepper.steps(WARM_UP_STEPS - 1)
+    before = aimdo.stats()
+    result["seconds"] = stepper.median(TIMED_STEPS)
+    after = aimdo.stats()
+    result |= {
+        "streamed_bytes": (after.uploaded_bytes - before.uploaded_bytes) / TIMED_STEPS,
+        "stall_seconds": (after.stall_seconds - before.stall_seconds) / TIMED_STEPS,
+        "later_uploads": after.uploaded_bytes - first.uploaded_bytes,
+        "pinned_bytes": after.pinned_host_bytes,
+        "vram_bytes": after.vram_bytes,
+        "resident_bytes": after.resident_bytes,
+        "unused_bytes": torch.cuda.mem_get_info()[0],
+        "torch_bytes": torch.cuda.memory_reserved(),
+    }
+    if job["card_bytes"]:
+        started = time.perf_counter()
+        tensor = torch.ones(4 * GIB, dtype=torch.uint8, device="cuda")
+        torch.cuda.synchronize()
+        result["tensor_seconds"] = time.perf_counter() - started
+        result["squeezed"] = stepper.steps(3)
+        del tensor
+        result["recovering"] = stepper.steps(3)
+    return result
+
+
+def measure_hit(name):
+    if name == "comfy-aimdo":
+        return microseconds_per_call(peers.comfy_aimdo_hit(HIT_RANGE_BYTES))
+    import aimdo
+
+    vbar = aimdo.VBAR(8 * GIB)
+
+    def hit():
+        assert vbar.fault(0, HIT_RANGE_BYTES) is not None
+        vbar.unpin(0, HIT_RANGE_BYTES)
+
+    return microseconds_per_call(hit)
+
+
+def main():
+    # Imports overlap between processes. Nothing touches the GPU until the job arrives.
+    print("imported", flush=True)
+    job = json.loads(sys.stdin.readline())
+    result = {"gpu": torch.cuda.get_device_name(), "free_bytes": torch.cuda.mem_get_info()[0]}
+    result["bus"] = bus_bytes_per_second()
+    inputs = workload.make_inputs()
+    workload.Stepper(workload.build(1, 1).cuda(), inputs).step()  # warms the GPU's libraries
+    torch.cuda.empty_cache()
+
+    stepper = workload.Stepper(workload.build(*job["depth"]), inputs)
+    ram_before = ram_bytes("VmRSS")
+    measure = {"plain": measure_plain, "aimdo": measure_aimdo}.get(job["name"], measure_peer)
+    result |= measure(stepper, job)
+    result["added_ram_bytes"] = ram_bytes("VmHWM") - ram_before
+    result["digests"] = sorted(stepper.digests)
+    if job["name"] in ("aimdo", "comfy-aimdo"):
+        result["hit_microseconds"] = measure_hit(job["name"])
+    Path(job["result_path"]).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+/* The interface that every plugin's library exports; aimdo_core/native.py declares the same.
+ *
+ * Every function is thread-safe, except that nothing may use an object during or after its
+ * `destroy`. A negative result is an aimdo_status, and aimdo_last_error() then has the detail.
+ * "Fences" means that the call may wait for all work queued on the device. */
+#ifndef AIMDO_H
+#define AIMDO_H
+
+#include <stdint.h>
+
+#ifdef _WIN32
+#define AIMDO_EXPORT __declspec(dllexport)
+#else
+#define AIMDO_EXPORT __attribute__((visibility("default")))
+#endif
+
+#define AIMDO_ABI_VERSION 1
+
+typedef enum aimdo_status {
+    AIMDO_OK = 0,
+    AIMDO_MISUSE = -1,
+    AIMDO_CLOSED = -2,
+    AIMDO_EXHAUSTED = -3,
+    AIMDO_DRIVER_FAILED = -4,
+    AIMDO_CAPTURING = -5,
+} aimdo_status;
+
+/* Fallbacks that the core took, as bits. The caller words them. */
+typedef enum aimdo_notice {
+    AIMDO_NOTICE_MAPPING_FAILED = 1,
+    AIMDO_NOTICE_RELEASE_FAILED = 2,
+    AIMDO_NOTICE_LOCK_REFUSED = 4,
+    AIMDO_NOTICE_NO_STAGING = 8,
+} aimdo_notice;
+
+typedef struct aimdo_device aimdo_device;
+typedef struct aimdo_vbar aimdo_vbar;
+typedef struct aimdo_weights aimdo_weights;
+typedef struct aimdo_weight aimdo_weight;
+
+AIMDO_EXPORT int aimdo_abi_version(void);
+/* Belongs to the calling thread, and holds until its next failure. */
+AIMDO_EXPORT const char *aimdo_last_error(void);
+
+/* ---- Devices ---- */
+
+typedef struct aimdo_device_info {
+    uint64_t total_bytes;
+    uint64_t granularity_bytes;
+    uint64_t ram_bytes;
+    uint64_t held_bytes;
+    uint64_t evicted_bytes;
+    uint64_t hook_calls;
+} aimdo_device_info;
+
+/* One context per ordinal, which lives as long as the process: hooks may run at any time. */
+AIMDO_EXPORT int aimdo_device_open(int ordinal, aimdo_device **opened);
+AIMDO_EXPORT void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info);
+AIMDO_EXPORT uint32_t aimdo_device_take_notices(aimdo_device *device);
+/* Evicts down to the new budget before it returns. Fences. */
+AIMDO_EXPORT int aimdo_device_set_budget(aimdo_device *device, uint64_t limit_bytes,
+                                         uint64_t headroom_bytes);
+/* Measures free memory, and evicts if it is short. Fences only then. */
+AIMDO_EXPORT int aimdo_device_poll(aimdo_device *device);
+/* How much more could be mapped now, without evicting. */
+AIMDO_EXPORT uint64_t aimdo_device_spare_bytes(aimdo_device *device);
+/* Recounts pages and bytes, and fails if they disagree with the running totals. */
+AIMDO_EXPORT int aimdo_device_audit(aimdo_device *device);
+
+/* Returns how many pointers were rebound. Calling again picks up tables filled since. */
+AIMDO_EXPORT int aimdo_hooks_install(void);
+/* Until this is called, every fault polls the budget. */
+AIMDO_EXPORT void aimdo_hooks_trust(aimdo_device *device);
+/* Whether the hooks have seen a graph capture begin and not yet end. */
+AIMDO_EXPORT int aimdo_capture_active(void);
+
+/* ---- Residency ---- */
+
+typedef struct aimdo_vbar_info {
+    uint64_t address;
+    uint64_t watermark_bytes;
+    uint64_t resident_bytes;
+    uint64_t evicted_bytes;
+    uint64_t lacking_bytes; /* refused since the last recovery, and still absent */
+} aimdo_vbar_info;
+
+/* Starts at the top rank with a full watermark, and costs no device memory. */
+AIMDO_EXPORT int aimdo_vbar_create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
+                                   aimdo_vbar **created);
+/* Returns the range's signature (> 0) with its pages pinned, or 0 for "no room". A signature
+ * changes whenever a page of the range has lost its contents. Fences only to evict. */
+AIMDO_EXPORT int64_t aimdo_vbar_fault(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* Work that uses the range may still be queued. Fences only if the watermark has passed it. */
+AIMDO_EXPORT int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+AIMDO_EXPORT int aimdo_vbar_check_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+AIMDO_EXPORT int aimdo_vbar_prioritize(aimdo_vbar *vbar);
+AIMDO_EXPORT int aimdo_vbar_deprioritize(aimdo_vbar *vbar);
+/* Rounds up to pages. Lowering it evicts, and fences. */
+AIMDO_EXPORT int aimdo_vbar_set_watermark(aimdo_vbar *vbar, uint64_t watermark_bytes);
+/* Call once a pass. Raises the watermark over refused pages, as far as the memory that stayed
+ * spare since the last call will reach, plus `bonus_bytes` that the caller can free. */
+AIMDO_EXPORT int aimdo_vbar_recover(aimdo_vbar *vbar, uint64_t bonus_bytes);
+/* The spare memory that the next aimdo_vbar_recover() would use. */
+AIMDO_EXPORT uint64_t aimdo_vbar_lasting_spare_bytes(aimdo_vbar *vbar);
+AIMDO_EXPORT void aimdo_vbar_describe(aimdo_vbar *vbar, aimdo_vbar_info *info);
+/* Frees pages, pinned ones too, and addresses. Later calls get AIMDO_CLOSED. Fences. */
+AIMDO_EXPORT int aimdo_vbar_close(aimdo_vbar *vbar);
+/* Closes first; if that fails, the VBAR lives on. */
+AIMDO_EXPORT int aimdo_vbar_destroy(aimdo_vbar *vbar);
+
+/* ---- Transfer ---- */
+
+typedef struct aimdo_transfer_plan {
+    uint64_t ring_bytes;
+    uint64_t ring_page_bytes;
+    uint64_t staging_bytes;
+    uint64_t pinned_limit_bytes; /* staging included */
+} aimdo_transfer_plan;
+
+typedef struct aimdo_transfer_info {
+    uint64_t resident_bytes;
+    uint64_t pinned_host_bytes;
+    uint64_t uploaded_bytes;
+    uint64_t stall_ns;
+    uint64_t staging_bytes; /* this and the rest: always the whole device's */
+    uint64_t ring_bytes;
+    uint64_t lease_count;
+    uint64_t copy_stream;
+} aimdo_transfer_info;
+
+typedef struct aimdo_weight_spec {
+    uint64_t host_address; /* stays valid until the set is closed */
+    uint64_t size;
+    uint64_t offset;      /* its home in the VBAR */
+    uint32_t page_locked; /* by its owner */
+    uint32_t used_before; /* so it is worth page-locking the first time that it streams */
+} aimdo_weight_spec;
+
+/* Ring and staging are allocated on first need, and freed here when their size changes. */
+AIMDO_EXPORT int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *plan);
+/* Gives the ring's memory back until a weight next streams. Fences. */
+AIMDO_EXPORT int aimdo_transfer_rest(aimdo_device *device);
+/* Waits until no upload reads host memory. */
+AIMDO_EXPORT int aimdo_transfer_drain(aimdo_device *device);
+/* For one set, or with NULL for the device, closed sets' totals included. */
+AIMDO_EXPORT void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set,
+                                          aimdo_transfer_info *info);
+
+/* The order of `specs` is the first guess at the order of use. The VBAR must outlive the set. */
+AIMDO_EXPORT int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs,
+                                      uint64_t count, aimdo_weights **created);
+AIMDO_EXPORT aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index);
+/* Unlocks the host pages of weights that no longer stream. */
+AIMDO_EXPORT int aimdo_weights_settle(aimdo_weights *set);
+/* Lets go of host memory and of all pages that are not leased. Leases stay valid. Fences. */
+AIMDO_EXPORT int aimdo_weights_close(aimdo_weights *set);
+AIMDO_EXPORT int aimdo_weights_destroy(aimdo_weights *set);
+
+/* Leases the weight: returns a device address (> 0) that holds its bytes for work queued on
+ * `stream` from now until the release, or 0 if even evicting everything makes no room. */
+AIMDO_EXPORT int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream);
+/* The same, but always at the weight's home, so that no other weight ever has that address. */
+AIMDO_EXPORT int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream);
+AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
+/* Forgets device copies and unlocks host pages, so that the host bytes may change. Fences. */
+AIMDO_EXPORT int aimdo_weight_invalidate(aimdo_weight *weight);
+
+#endif

@@ -1,0 +1,32 @@
+/* How many more bytes may we hold? Free memory is measured rarely and projected in between. */
+#ifndef AIMDO_BUDGET_H
+#define AIMDO_BUDGET_H
+
+#include <stdbool.h>
+
+#include "aimdo.h"
+
+typedef struct budget {
+    uint64_t limit_bytes;
+    uint64_t headroom_bytes;
+    uint64_t held_bytes;
+    int64_t free_bytes;
+    uint64_t measured_at_ns;
+} budget;
+
+/* These need the `state` lock. `foreign_bytes` is what somebody else is about to allocate. */
+
+/* The least of what the limit and the headroom allow. Negative when we hold too much. */
+int64_t budget_spare_bytes(const budget *budget, uint64_t foreign_bytes);
+/* The same with a margin, so that growing does not end in an eviction. */
+uint64_t budget_growth_bytes(const budget *budget, uint64_t foreign_bytes);
+int64_t budget_under_limit_bytes(const budget *budget);
+bool budget_is_stale(const budget *budget);
+void budget_charge(aimdo_device *device, int64_t mapped_bytes);
+
+/* Needs `resize`, so that no page of ours moves meanwhile. A failure keeps the projection. */
+int budget_measure(aimdo_device *device);
+/* The same for a caller that holds no lock. */
+void budget_refresh(aimdo_device *device);
+
+#endif

@@ -1,0 +1,109 @@
+#include "device.h"
+
+#include <stdlib.h>
+
+#include "evict.h"
+#include "transfer.h"
+
+static os_mutex opening;
+static _Atomic(aimdo_device *) devices[MAX_DEVICES];
+
+aimdo_device *device_find(int ordinal) {
+    return ordinal >= 0 && ordinal < MAX_DEVICES ? atomic_load(&devices[ordinal]) : NULL;
+}
+
+driver_scope device_begin_resize(aimdo_device *device) {
+    driver_scope scope;
+    os_lock(&device->resize);
+    driver.enter(&device->hardware, &scope);
+    return scope;
+}
+
+void device_end_resize(aimdo_device *device, driver_scope scope) {
+    driver.leave(&device->hardware, &scope);
+    os_unlock(&device->resize);
+}
+
+int device_fence(void) {
+    if (aimdo_capture_active()) return fail(AIMDO_CAPTURING, "a graph capture is under way");
+    int code;
+    RETRY(code, driver.synchronize());
+    return check_driver(code, "wait for the device");
+}
+
+static int create_device(int ordinal) {
+    aimdo_device *device = calloc(1, sizeof *device);
+    if (!device) return fail(AIMDO_EXHAUSTED, "no host memory for a device context");
+    device->hardware.ordinal = ordinal;
+    device->budget.limit_bytes = UINT64_MAX;
+    int status = check_driver(driver.open(&device->hardware), "open the device");
+    if (status == AIMDO_OK) {
+        driver_scope scope = device_begin_resize(device);
+        status = budget_measure(device);
+        if (status == AIMDO_OK) status = transfer_create(device);
+        device_end_resize(device, scope);
+    }
+    if (status == AIMDO_OK)
+        atomic_store(&devices[ordinal], device);
+    else
+        free(device);
+    return status;
+}
+
+int aimdo_device_open(int ordinal, aimdo_device **opened) {
+    if (ordinal < 0 || ordinal >= MAX_DEVICES)
+        return fail(AIMDO_MISUSE, "device %d is outside 0..%d", ordinal, MAX_DEVICES - 1);
+    os_lock(&opening);
+    int status = device_find(ordinal) ? AIMDO_OK : create_device(ordinal);
+    os_unlock(&opening);
+    *opened = device_find(ordinal);
+    return status;
+}
+
+void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info) {
+    *info = (aimdo_device_info){
+        .total_bytes = device->hardware.total_bytes,
+        .granularity_bytes = device->hardware.granularity_bytes,
+        .ram_bytes = os_total_ram_bytes(),
+        .hook_calls = atomic_load(&device->hook_calls),
+    };
+    os_lock(&device->state);
+    info->held_bytes = device->budget.held_bytes;
+    info->evicted_bytes = device->evicted_bytes;
+    os_unlock(&device->state);
+}
+
+uint32_t aimdo_device_take_notices(aimdo_device *device) {
+    return atomic_exchange(&device->notices, 0);
+}
+
+int aimdo_device_poll(aimdo_device *device) {
+    driver_scope scope = device_begin_resize(device);
+    int status = budget_measure(device);
+    evict_to_budget(device, 0);
+    device_end_resize(device, scope);
+    return status;
+}
+
+int aimdo_device_set_budget(aimdo_device *device, uint64_t limit_bytes, uint64_t headroom_bytes) {
+    /* Uploads pin their pages until they are queued. */
+    transfer_finish_queuing(device);
+    driver_scope scope = device_begin_resize(device);
+    os_lock(&device->state);
+    device->budget.limit_bytes = limit_bytes;
+    device->budget.headroom_bytes = least(headroom_bytes, device->hardware.total_bytes);
+    os_unlock(&device->state);
+    int status = budget_measure(device);
+    evict_to_budget(device, 0);
+    recovery_restart_all(device);
+    device_end_resize(device, scope);
+    return status;
+}
+
+uint64_t aimdo_device_spare_bytes(aimdo_device *device) {
+    budget_refresh(device);
+    os_lock(&device->state);
+    uint64_t spare = budget_growth_bytes(&device->budget, 0);
+    os_unlock(&device->state);
+    return spare;
+}

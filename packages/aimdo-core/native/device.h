@@ -1,0 +1,48 @@
+/* The per-device context, and the locks.
+ *
+ * Lock order: the GIL, torch's allocator lock, the transfer lock, `resize`, `state`.
+ * - `state` guards page tables, ranks and the budget. It is never held across a driver call, and
+ *   it is all that a resident fault takes.
+ * - `resize` is held by whoever maps or unmaps, across the fence that an eviction needs. Only
+ *   threads that need memory wait for it. No holder ever calls Python or torch. */
+#ifndef AIMDO_DEVICE_H
+#define AIMDO_DEVICE_H
+
+#include <stdatomic.h>
+
+#include "budget.h"
+#include "driver.h"
+#include "os.h"
+#include "status.h"
+
+#define MAX_DEVICES 64
+
+struct aimdo_device {
+    driver_device hardware;
+    os_mutex resize;
+    os_mutex state;
+    budget budget;
+    aimdo_vbar *top, *bottom; /* ranked VBARs */
+    aimdo_vbar *scratch;      /* the ring's: unranked, and evicted last */
+    int64_t generation;
+    uint64_t evicted_bytes;
+    struct transfer *transfer;
+    atomic_uint notices;
+    atomic_bool hooks_trusted;
+    atomic_uint_fast64_t hook_calls;
+};
+
+/* NULL unless that device has been opened. */
+aimdo_device *device_find(int ordinal);
+
+/* Takes `resize` and enters the driver. */
+driver_scope device_begin_resize(aimdo_device *device);
+void device_end_resize(aimdo_device *device, driver_scope scope);
+/* Waits for all queued work. Needs `resize`. Refuses during a graph capture, which it would end. */
+int device_fence(void);
+
+static inline void device_notice(aimdo_device *device, aimdo_notice notice) {
+    atomic_fetch_or(&device->notices, (unsigned)notice);
+}
+
+#endif

@@ -1,0 +1,84 @@
+/* The table that a plugin fills in. Every vendor quirk lives behind it.
+ *
+ * Calls return 0 or the vendor's own code; the three named below mean the same to every vendor.
+ * A failed call leaves no error behind for torch to find (HIP's are sticky). The core makes every
+ * call but `open`, `describe` and `install_hooks` between `enter` and `leave`, from any thread. */
+#ifndef AIMDO_DRIVER_H
+#define AIMDO_DRIVER_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { DRIVER_OK = 0, DRIVER_OUT_OF_MEMORY = 2, DRIVER_NOT_READY = 600 };
+
+typedef struct driver_device {
+    int ordinal;
+    void *context; /* the table's own */
+    uint64_t total_bytes;
+    uint64_t granularity_bytes; /* a power of two, and at least 2 MiB */
+    bool integrated;            /* device memory is system RAM */
+} driver_device;
+
+/* What `enter` changed on this thread. Scopes nest. */
+typedef struct driver_scope {
+    int saved[2];
+} driver_scope;
+
+typedef enum driver_event_kind {
+    EVENT_ORDERS_STREAMS,
+    EVENT_BLOCKS_THREAD, /* waited for on the host, without spinning */
+    EVENT_TIMED,
+} driver_event_kind;
+
+typedef struct driver_table {
+    /* Binds to the runtime that the process has loaded, and fills in all but the ordinal. */
+    int (*open)(driver_device *device);
+    const char *(*describe)(int code);
+    /* Routes the process's allocations through pressure.h. Returns the pointers rebound. */
+    int (*install_hooks)(void);
+
+    /* Makes the device current, and exempts the thread from others' graph captures. */
+    void (*enter)(const driver_device *device, driver_scope *scope);
+    void (*leave)(const driver_device *device, const driver_scope *scope);
+    /* What this process can allocate before it fails or spills: so within WDDM's budget. */
+    int (*free_bytes)(const driver_device *device, uint64_t *bytes);
+    int (*synchronize)(void);
+
+    /* The core assumes no alignment of a reservation, and keeps to one page size inside it. It
+     * maps and unmaps a page at a time, and never unmaps what is in use or not mapped. */
+    int (*reserve)(uint64_t size, uint64_t *address);
+    int (*unreserve)(uint64_t address, uint64_t size);
+    int (*create_page)(const driver_device *device, uint64_t size, uint64_t *handle);
+    int (*release_page)(uint64_t handle);
+    int (*map_page)(uint64_t address, uint64_t size, uint64_t handle);
+    int (*unmap_page)(uint64_t address, uint64_t size);
+    int (*enable_page)(const driver_device *device, uint64_t address, uint64_t size);
+    /* Optional. Follows each batch of mappings, and returns once they keep what is written. */
+    void (*settle_mappings)(const driver_device *device);
+
+    /* Whole OS pages. Must fail if any of them is locked already. */
+    int (*lock_host)(void *address, uint64_t size);
+    int (*unlock_host)(void *address);
+    int (*allocate_locked)(uint64_t size, void **address);
+    int (*free_locked)(void *address);
+
+    /* A stream that does not synchronise with the default one. */
+    int (*create_stream)(void **stream);
+    int (*wait_for_stream)(void *stream);
+    bool (*is_capturing)(void *stream);
+    /* The source lies within one locked span, or in none: then it has been read on return. */
+    int (*upload)(uint64_t destination, const void *source, uint64_t size, void *stream);
+
+    int (*create_event)(driver_event_kind kind, void **event);
+    int (*destroy_event)(void *event);
+    int (*record_event)(void *event, void *stream);
+    int (*query_event)(void *event);
+    int (*wait_for_event)(void *event);
+    int (*order_after_event)(void *stream, void *event);
+    int (*elapsed_ms)(float *ms, void *start, void *end);
+} driver_table;
+
+/* Each plugin defines it. */
+extern const driver_table driver;
+
+#endif

@@ -1,0 +1,104 @@
+#include "evict.h"
+
+static bool is_evictable(const page *candidate) {
+    return candidate->state == PAGE_RESIDENT && candidate->pins == 0;
+}
+
+static uint64_t mark_victims(aimdo_device *device) {
+    uint64_t count = 0;
+    os_lock(&device->state);
+    for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
+        for (uint64_t i = vbar->watermark; vbar->resident_count && i < vbar->page_count; i++) {
+            if (!is_evictable(&vbar->pages[i])) continue;
+            vbar->pages[i].state = PAGE_LEAVING;
+            count++;
+        }
+    }
+    os_unlock(&device->state);
+    return count;
+}
+
+static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
+    aimdo_device *device = vbar->device;
+    os_lock(&device->state);
+    vbar->pages[index].state = unmapped ? PAGE_ABSENT : PAGE_RESIDENT;
+    if (unmapped) {
+        vbar->resident_count--;
+        budget_charge(device, -(int64_t)vbar->page_bytes);
+    }
+    if (unmapped && !vbar->retiring && vbar != device->scratch) {
+        vbar->evicted_bytes += vbar->page_bytes;
+        device->evicted_bytes += vbar->page_bytes;
+        vbar->recovery.evicted = true;
+    }
+    os_unlock(&device->state);
+}
+
+int evict_above_watermarks(aimdo_device *device) {
+    if (mark_victims(device) == 0) return AIMDO_OK;
+    int fenced = device_fence();
+    int status = fenced;
+    for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
+        for (uint64_t i = vbar->watermark; i < vbar->page_count; i++) {
+            if (vbar->pages[i].state != PAGE_LEAVING) continue;
+            int outcome = fenced ? fenced : check_driver(page_unwind(vbar, i), "free a page");
+            settle_victim(vbar, i, vbar->pages[i].backing != BACKING_MAPPED);
+            if (outcome != AIMDO_OK) status = outcome;
+        }
+    }
+    return status;
+}
+
+void evict_ranked(aimdo_device *device, uint64_t bytes, const aimdo_vbar *last,
+                  uint64_t kept_pages) {
+    if (aimdo_capture_active()) return;
+    uint64_t found = 0;
+    os_lock(&device->state);
+    for (aimdo_vbar *vbar = device->bottom; vbar && found < bytes; vbar = vbar->above) {
+        uint64_t floor = vbar == last ? kept_pages : 0;
+        /* A VBAR that holds nothing has nothing to give, and keeps its watermark. */
+        for (uint64_t i = vbar->page_count; vbar->resident_count && i > floor && found < bytes;) {
+            if (is_evictable(&vbar->pages[--i])) found += vbar->page_bytes;
+            vbar->watermark = least(vbar->watermark, i);
+        }
+        if (vbar == last) break;
+    }
+    os_unlock(&device->state);
+    evict_above_watermarks(device);
+}
+
+static void set_scratch_watermark(aimdo_device *device, uint64_t pages) {
+    os_lock(&device->state);
+    device->scratch->watermark = pages;
+    os_unlock(&device->state);
+}
+
+int evict_scratch(aimdo_device *device) {
+    if (!device->scratch) return AIMDO_OK;
+    set_scratch_watermark(device, 0);
+    int status = evict_above_watermarks(device);
+    set_scratch_watermark(device, device->scratch->page_count);
+    return status;
+}
+
+void evict_to_budget(aimdo_device *device, uint64_t foreign_bytes) {
+    os_lock(&device->state);
+    recovery_observe(device, foreign_bytes);
+    int64_t spare = budget_spare_bytes(&device->budget, foreign_bytes);
+    os_unlock(&device->state);
+    evict_ranked(device, spare < 0 ? (uint64_t)-spare : 0, NULL, 0);
+
+    /* The ring is needed again at once, so it does not make way for mere headroom. */
+    os_lock(&device->state);
+    bool desperate = budget_under_limit_bytes(&device->budget) < 0 ||
+                     device->budget.free_bytes < (int64_t)foreign_bytes;
+    os_unlock(&device->state);
+    if (desperate) evict_scratch(device);
+}
+
+bool evict_anything(aimdo_device *device, uint64_t bytes) {
+    uint64_t held_bytes = device->budget.held_bytes;
+    evict_ranked(device, bytes, NULL, 0);
+    if (device->budget.held_bytes == held_bytes) evict_scratch(device);
+    return device->budget.held_bytes < held_bytes;
+}

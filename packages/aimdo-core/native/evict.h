@@ -1,0 +1,27 @@
+/* Choosing pages and giving them back. Everything here needs `resize`, and not `state`.
+ *
+ * Unmapping does not wait for queued kernels, so a batch marks its victims, fences once, and then
+ * unmaps. Pinned pages are never victims, and during a graph capture no page is. */
+#ifndef AIMDO_EVICT_H
+#define AIMDO_EVICT_H
+
+#include "vbar.h"
+
+/* The order of eviction, from NULL to NULL: ranked VBARs from the bottom up, then scratch. */
+static inline aimdo_vbar *next_to_evict(const aimdo_device *device, const aimdo_vbar *vbar) {
+    if (vbar && vbar == device->scratch) return NULL;
+    aimdo_vbar *next = vbar ? vbar->above : device->bottom;
+    return next ? next : device->scratch;
+}
+
+int evict_above_watermarks(aimdo_device *device);
+/* Lowers watermarks until `bytes` are freed. With `last`, it stops at that VBAR's `kept_pages`. */
+void evict_ranked(aimdo_device *device, uint64_t bytes, const aimdo_vbar *last,
+                  uint64_t kept_pages);
+int evict_scratch(aimdo_device *device);
+/* Makes the budget hold once somebody else has allocated `foreign_bytes`. */
+void evict_to_budget(aimdo_device *device, uint64_t foreign_bytes);
+/* After a real failure to allocate. False once nothing is left to evict. */
+bool evict_anything(aimdo_device *device, uint64_t bytes);
+
+#endif

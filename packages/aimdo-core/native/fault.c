@@ -1,0 +1,228 @@
+/* Faults and pins. */
+#include <inttypes.h>
+
+#include "evict.h"
+
+typedef struct range {
+    aimdo_vbar *vbar;
+    uint64_t first, end; /* pages */
+} range;
+
+static range pages_of(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    return (range){vbar, offset / vbar->page_bytes, ((offset + size - 1) / vbar->page_bytes) + 1};
+}
+
+static int check_bounds(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    if (size > 0 && offset < vbar->size && size <= vbar->size - offset) return AIMDO_OK;
+    return fail(AIMDO_MISUSE, "%" PRIu64 " bytes at %" PRIu64 " are not a range in %" PRIu64, size,
+                offset, vbar->size);
+}
+
+/* ---- These need `state`. ---- */
+
+static int64_t signature_of(range pages) {
+    int64_t signature = 0;
+    for (uint64_t i = pages.first; i < pages.end; i++) {
+        const page *next = &pages.vbar->pages[i];
+        if (next->state != PAGE_RESIDENT) return 0;
+        if (next->generation > signature) signature = next->generation;
+    }
+    return signature;
+}
+
+static void add_pins(range pages, int count) {
+    for (uint64_t i = pages.first; i < pages.end; i++) pages.vbar->pages[i].pins += (uint32_t)count;
+}
+
+static int64_t pin_if_resident(range pages) {
+    int64_t signature = signature_of(pages);
+    if (signature) add_pins(pages, 1);
+    return signature;
+}
+
+static void note_refusal(range pages) {
+    for (uint64_t i = pages.first; i < pages.end; i++) pages.vbar->pages[i].refused = true;
+}
+
+static int check_pinned(range pages) {
+    if (pages.vbar->closed) return vbar_fail_closed();
+    for (uint64_t i = pages.first; i < pages.end; i++) {
+        if (pages.vbar->pages[i].pins == 0) return fail(AIMDO_MISUSE, "the range is not pinned");
+    }
+    return AIMDO_OK;
+}
+
+/* ---- These need `resize`. ---- */
+
+static int64_t absent_bytes(range pages) {
+    uint64_t count = 0;
+    for (uint64_t i = pages.first; i < pages.end; i++)
+        count += pages.vbar->pages[i].state == PAGE_ABSENT;
+    return (int64_t)(count * pages.vbar->page_bytes);
+}
+
+/* The two ways of making room differ in whom they may displace, and in what counts as room. */
+typedef struct urgency {
+    bool obeys_watermark;
+    bool (*make_room)(range pages, int64_t bytes);
+    bool (*evict_more)(range pages);
+} urgency;
+
+static bool make_room_by_rank(range pages, int64_t bytes) {
+    aimdo_device *device = pages.vbar->device;
+    int64_t shortfall = bytes - budget_spare_bytes(&device->budget, 0);
+    if (shortfall > 0) evict_ranked(device, (uint64_t)shortfall, pages.vbar, pages.end);
+    return bytes <= budget_spare_bytes(&device->budget, 0);
+}
+
+static bool evict_more_by_rank(range pages) {
+    aimdo_device *device = pages.vbar->device;
+    uint64_t held_bytes = device->budget.held_bytes;
+    evict_ranked(device, pages.vbar->page_bytes, pages.vbar, pages.end);
+    return device->budget.held_bytes < held_bytes;
+}
+
+static bool make_room_by_force(range pages, int64_t bytes) {
+    aimdo_device *device = pages.vbar->device;
+    int64_t shortfall = bytes - budget_spare_bytes(&device->budget, 0);
+    if (shortfall > 0) evict_ranked(device, (uint64_t)shortfall, NULL, 0);
+    if (bytes > budget_under_limit_bytes(&device->budget)) evict_scratch(device);
+    return bytes <= budget_under_limit_bytes(&device->budget);
+}
+
+static bool evict_more_by_force(range pages) {
+    return evict_anything(pages.vbar->device, pages.vbar->page_bytes);
+}
+
+static const urgency BY_RANK = {true, make_room_by_rank, evict_more_by_rank};
+static const urgency BY_FORCE = {false, make_room_by_force, evict_more_by_force};
+
+/* The pages are pinned. Returns the driver's code, or its "out of memory" for our own refusal. */
+static int map_range(range pages, const urgency *how) {
+    aimdo_device *device = pages.vbar->device;
+    if (budget_is_stale(&device->budget)) budget_measure(device);
+    if (!how->make_room(pages, absent_bytes(pages))) return DRIVER_OUT_OF_MEMORY;
+    int code = DRIVER_OK;
+    for (uint64_t i = pages.first; i < pages.end && code == DRIVER_OK; i++) {
+        if (pages.vbar->pages[i].state != PAGE_ABSENT) continue;
+        do code = page_make_resident(pages.vbar, i);
+        while (code == DRIVER_OUT_OF_MEMORY && how->evict_more(pages));
+    }
+    if (driver.settle_mappings) driver.settle_mappings(&device->hardware);
+    return code;
+}
+
+static int64_t back_range(range pages, const urgency *how) {
+    aimdo_vbar *vbar = pages.vbar;
+    aimdo_device *device = vbar->device;
+    if (vbar->closed) return vbar_fail_closed();
+    /* What could never fit must not evict anything on its way to being refused. */
+    uint64_t bytes = (pages.end - pages.first) * vbar->page_bytes;
+    bool hopeless = bytes > least(device->budget.limit_bytes, device->hardware.total_bytes) ||
+                    (how->obeys_watermark && pages.end > vbar->watermark);
+    os_lock(&device->state);
+    if (hopeless)
+        note_refusal(pages);
+    else
+        add_pins(pages, 1);
+    os_unlock(&device->state);
+    if (hopeless) return 0;
+
+    int code = map_range(pages, how);
+
+    os_lock(&device->state);
+    int64_t signature = signature_of(pages);
+    if (!signature) {
+        add_pins(pages, -1);
+        note_refusal(pages);
+        if (how->obeys_watermark) vbar->watermark = least(vbar->watermark, pages.end - 1);
+    }
+    os_unlock(&device->state);
+    if (signature) return signature;
+
+    evict_above_watermarks(device);
+    if (code == DRIVER_OUT_OF_MEMORY) return 0;
+    device_notice(device, AIMDO_NOTICE_MAPPING_FAILED);
+    return how->obeys_watermark ? 0 : check_driver(code, "map a page");
+}
+
+/* ---- These take the locks. ---- */
+
+static int64_t fault(range pages, const urgency *how) {
+    aimdo_device *device = pages.vbar->device;
+    os_lock(&device->state);
+    if (!atomic_load(&device->hooks_trusted) && budget_is_stale(&device->budget)) {
+        os_unlock(&device->state);
+        aimdo_device_poll(device);
+        os_lock(&device->state);
+    }
+    bool refused = how->obeys_watermark && pages.end > pages.vbar->watermark && !pages.vbar->closed;
+    if (refused) note_refusal(pages);
+    int64_t signature = refused ? 0 : pin_if_resident(pages);
+    os_unlock(&device->state);
+    if (signature || refused) return signature;
+
+    driver_scope scope = device_begin_resize(device);
+    signature = back_range(pages, how);
+    device_end_resize(device, scope);
+    return signature;
+}
+
+int64_t aimdo_vbar_fault(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    int status = check_bounds(vbar, offset, size);
+    return status == AIMDO_OK ? fault(pages_of(vbar, offset, size), &BY_RANK) : status;
+}
+
+int64_t vbar_force(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    return fault(pages_of(vbar, offset, size), &BY_FORCE);
+}
+
+int64_t vbar_pin_resident(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    os_lock(&vbar->device->state);
+    int64_t signature = pin_if_resident(pages_of(vbar, offset, size));
+    os_unlock(&vbar->device->state);
+    return signature;
+}
+
+vbar_presence vbar_peek(aimdo_vbar *vbar, uint64_t offset, uint64_t size, int64_t signature) {
+    range pages = pages_of(vbar, offset, size);
+    vbar_presence presence = RANGE_ABOVE_WATERMARK;
+    os_lock(&vbar->device->state);
+    if (pages.end <= vbar->watermark)
+        presence = signature && signature == signature_of(pages) ? RANGE_INTACT : RANGE_MAY_STAY;
+    os_unlock(&vbar->device->state);
+    return presence;
+}
+
+int aimdo_vbar_check_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    int status = check_bounds(vbar, offset, size);
+    if (status != AIMDO_OK) return status;
+    os_lock(&vbar->device->state);
+    status = check_pinned(pages_of(vbar, offset, size));
+    os_unlock(&vbar->device->state);
+    return status;
+}
+
+int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    int status = check_bounds(vbar, offset, size);
+    if (status != AIMDO_OK) return status;
+    aimdo_device *device = vbar->device;
+    range pages = pages_of(vbar, offset, size);
+    bool overtaken = false;
+    os_lock(&device->state);
+    status = check_pinned(pages);
+    if (status == AIMDO_OK) {
+        add_pins(pages, -1);
+        for (uint64_t i = pages.end; i > pages.first && i > vbar->watermark; i--)
+            overtaken |= vbar->pages[i - 1].pins == 0;
+    }
+    os_unlock(&device->state);
+
+    if (overtaken) {
+        /* If the pages cannot go now, the next poll takes them. */
+        driver_scope scope = device_begin_resize(device);
+        evict_above_watermarks(device);
+        device_end_resize(device, scope);
+    }
+    return status;
+}

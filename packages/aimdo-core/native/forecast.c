@@ -1,0 +1,53 @@
+#include "forecast.h"
+
+#include "transfer.h"
+
+#define MAX_HORIZON 128
+
+static aimdo_weight *use_at(const forecast *self, uint64_t position) {
+    bool known = position > self->forgotten && self->count - position < FORECAST_LOG_LENGTH - 1;
+    return known ? self->log[position % FORECAST_LOG_LENGTH] : NULL;
+}
+
+static aimdo_weight *guess(const forecast *self, uint64_t skipped) {
+    if (self->period)
+        return skipped < self->period ? use_at(self, self->count + 1 + skipped - self->period)
+                                      : NULL;
+    const aimdo_weight *last = use_at(self, self->count);
+    if (!last || skipped + 1 >= last->set->count) return NULL;
+    uint64_t index = (uint64_t)(last - last->set->weights) + 1 + skipped;
+    return &last->set->weights[index % last->set->count];
+}
+
+static uint64_t *pair_slot(forecast *self, const aimdo_weight *first, const aimdo_weight *second) {
+    const uint64_t golden_ratio = 0x9E3779B97F4A7C15ULL;
+    uint64_t hash = (((uintptr_t)first * golden_ratio) + (uintptr_t)second) * golden_ratio;
+    return &self->pair_seen_at[hash >> (64U - FORECAST_PAIR_BITS)];
+}
+
+bool forecast_observe(forecast *self, aimdo_weight *used) {
+    bool right = guess(self, 0) == used;
+    uint64_t period = self->period;
+    const aimdo_weight *previous = use_at(self, self->count);
+    uint64_t *pair = pair_slot(self, previous, used);
+    if (!right || !period) {
+        /* The pair tells apart the places of a weight that is used twice in a pass. */
+        bool pair_recurs = use_at(self, *pair) == used && use_at(self, *pair - 1) == previous;
+        uint64_t precedent = pair_recurs ? *pair : used->last_use;
+        self->period = use_at(self, precedent) ? self->count + 1 - precedent : 0;
+    }
+    *pair = used->last_use = ++self->count;
+    self->log[self->count % FORECAST_LOG_LENGTH] = used;
+    self->horizon =
+        right ? (unsigned)least((2 * self->horizon) + 4, MAX_HORIZON) : self->horizon / 4;
+    return right && period == self->period;
+}
+
+aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped) {
+    return skipped < self->horizon ? guess(self, skipped) : NULL;
+}
+
+void forecast_forget(forecast *self) {
+    self->forgotten = self->count;
+    self->period = 0;
+}

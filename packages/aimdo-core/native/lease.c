@@ -1,0 +1,178 @@
+/* Gets a weight onto the device for one use, and prefetches the ones after it.
+ *
+ * In order of preference, a weight is read from its home in the VBAR, from the ring, or from its
+ * home backed by force. The last serves what the ring cannot hold, at the price of a fence. */
+#include "transfer.h"
+
+/* The copy takes over one pin on its destination. */
+static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset) {
+    transfer *engine = weight->set->transfer;
+    weight->uploaded = true;
+    weight->set->uploaded_bytes += weight->host.size;
+    engine->uploaded_bytes += weight->host.size;
+    upload_start(&engine->uploads, copy, weight->host, weight->locked, vbar, offset);
+}
+
+/* Page-locking costs more than one staged upload, so it waits for the second. */
+static void note_streaming(aimdo_weight *weight) {
+    if (weight->streamed_before) pagelock_weight(weight);
+    weight->streamed_before = true;
+}
+
+static void stream_into(aimdo_weight *weight, ring_slot *slot) {
+    note_streaming(weight);
+    upload(weight, &slot->copy, weight->set->transfer->ring.vbar, slot->offset);
+}
+
+/* The home is pinned, and has this signature. */
+static void fill_home(aimdo_weight *weight, int64_t signature) {
+    if (signature == weight->home.signature) return;
+    weight->home.signature = signature;
+    vbar_pin_resident(weight->set->vbar, weight->offset, weight->host.size);
+    upload(weight, &weight->home, weight->set->vbar, weight->offset);
+}
+
+static int unpin_home(const aimdo_weight *weight) {
+    return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->host.size);
+}
+
+/* False if it has to wait for room in the ring, or for the workers. */
+static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
+    aimdo_vbar *vbar = weight->set->vbar;
+    uint64_t size = weight->host.size;
+    vbar_presence presence = vbar_peek(vbar, weight->offset, size, weight->home.signature);
+    if (presence == RANGE_INTACT) return true;
+    if (presence == RANGE_MAY_STAY) {
+        if (upload_is_backlogged(&engine->uploads)) return false;
+        int64_t signature = aimdo_vbar_fault(vbar, weight->offset, size);
+        if (signature > 0) {
+            fill_home(weight, signature);
+            unpin_home(weight);
+            return true;
+        }
+    }
+    if (ring_room_for(weight) > engine->ring.planned_bytes) return true;
+    ring_slot *slot = ring_find(&engine->ring, weight, SLOT_DOUBTED);
+    if (slot) {
+        slot->state = SLOT_EXPECTED;
+        return true;
+    }
+    slot = ring_claim(&engine->ring, weight);
+    if (slot) stream_into(weight, slot);
+    return slot != NULL;
+}
+
+static void prefetch(transfer *engine) {
+    for (;; engine->prepared++) {
+        aimdo_weight *next = forecast_peek(&engine->forecast, engine->prepared);
+        if (!next || !prefetch_weight(engine, next)) return;
+    }
+}
+
+static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight) {
+    ring *ring = &engine->ring;
+    ring_slot *slot = ring_find(ring, weight, SLOT_EXPECTED);
+    if (!slot) slot = ring_find(ring, weight, SLOT_DOUBTED);
+    if (slot) upload_discard_failure(&engine->uploads, &slot->copy);
+    if (slot && ring_lease(ring, slot)) return slot;
+
+    if (ring_room_for(weight) > ring->planned_bytes) return NULL;
+    transfer_rethink(engine);
+    slot = ring_map(ring, ring_room_for(weight)) ? ring_claim_now(ring, weight) : NULL;
+    if (!slot) return NULL;
+    /* The claim's pin keeps the slot intact, so this cannot fail. */
+    ring_lease(ring, slot);
+    stream_into(weight, slot);
+    return slot;
+}
+
+static int64_t force_home(transfer *engine, aimdo_weight *weight) {
+    upload_finish_queuing_all(&engine->uploads);
+    return vbar_force(weight->set->vbar, weight->offset, weight->host.size);
+}
+
+/* Makes `stream` wait for the copy, unless it has already arrived. */
+static int await_copy(transfer *engine, aimdo_weights *set, device_copy *copy, void *stream) {
+    if (!copy->in_flight) return AIMDO_OK;
+    if (!upload_is_queuing(&engine->uploads, copy) && copy->code == DRIVER_OK &&
+        driver.query_event(copy->ready) == DRIVER_OK) {
+        copy->in_flight = false;
+        return AIMDO_OK;
+    }
+    stall_probe *probe = stall_begin(&engine->stalls, stream);
+    int status = upload_finish_queuing(&engine->uploads, copy);
+    if (status != AIMDO_OK) return status;
+    int code;
+    RETRY(code, driver.order_after_event(stream, copy->ready));
+    stall_end(&engine->stalls, probe, stream, &set->stall_ns);
+    return check_driver(code, "wait for a weight");
+}
+
+static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, void *stream) {
+    if (address == weight->set->vbar->address + weight->offset) return unpin_home(weight);
+    return ring_release(&engine->ring, address, stream);
+}
+
+typedef ring_slot *(*detour)(transfer *engine, aimdo_weight *weight);
+
+static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot) {
+    aimdo_weights *set = weight->set;
+    if (set->closed) return fail(AIMDO_CLOSED, "the weights have been moved");
+    if (driver.is_capturing(stream))
+        return fail(AIMDO_CAPTURING, "an offloaded weight has no fixed address for a graph");
+
+    if (!forecast_observe(&engine->forecast, weight))
+        transfer_rethink(engine);
+    else if (engine->prepared)
+        engine->prepared--;
+
+    upload_discard_failure(&engine->uploads, &weight->home);
+    int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
+    ring_slot *slot = signature == 0 && find_slot ? find_slot(engine, weight) : NULL;
+    if (signature == 0 && !slot) {
+        signature = force_home(engine, weight);
+        if (signature > 0) note_streaming(weight);
+    } else if (signature > 0 && signature != weight->home.signature) {
+        /* The watermark has risen over it, and the ring may hold it in vain. */
+        transfer_rethink(engine);
+    }
+    if (signature <= 0 && !slot) return signature;
+    if (!slot) fill_home(weight, signature);
+
+    prefetch(engine);
+    uint64_t address =
+        slot ? engine->ring.vbar->address + slot->offset : set->vbar->address + weight->offset;
+    int status = await_copy(engine, set, slot ? &slot->copy : &weight->home, stream);
+    if (status != AIMDO_OK) {
+        end_lease(engine, weight, address, stream);
+        return status;
+    }
+    engine->lease_count++;
+    return (int64_t)address;
+}
+
+static int64_t acquire(aimdo_weight *weight, void *stream, detour find_slot) {
+    transfer *engine = weight->set->transfer;
+    driver_scope scope = transfer_enter(engine);
+    int64_t result = lease(engine, weight, stream, find_slot);
+    transfer_leave(engine, scope);
+    return result;
+}
+
+int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream) {
+    return acquire(weight, stream, lease_slot);
+}
+
+int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream) {
+    return acquire(weight, stream, NULL);
+}
+
+int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
+    transfer *engine = weight->set->transfer;
+    driver_scope scope = transfer_enter(engine);
+    int status = end_lease(engine, weight, address, stream);
+    if (status != AIMDO_MISUSE) engine->lease_count--;
+    if (status == AIMDO_OK) prefetch(engine);
+    transfer_leave(engine, scope);
+    return status;
+}

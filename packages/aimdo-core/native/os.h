@@ -1,0 +1,53 @@
+/* All that the core and the driver tables need from an operating system. One file implements it
+ * per OS, and no other file includes a system header beyond C11's. Nothing here exits or logs. */
+#ifndef AIMDO_OS_H
+#define AIMDO_OS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Room for a pthread object on any 64-bit ABI; SRWLOCK and CONDITION_VARIABLE are smaller. */
+typedef struct os_mutex {
+    uint64_t opaque[8];
+} os_mutex;
+typedef struct os_cond {
+    uint64_t opaque[8];
+} os_cond;
+typedef struct os_thread os_thread;
+typedef void (*os_function)(void);
+
+/* All zeros is an unlocked mutex, and a condition with no waiter. Neither needs destroying.
+ * Mutexes are not recursive. */
+void os_lock(os_mutex *mutex);
+void os_unlock(os_mutex *mutex);
+void os_wait(os_cond *cond, os_mutex *mutex);
+void os_wake_all(os_cond *cond);
+
+/* NULL on failure. The thread takes no signals. */
+os_thread *os_thread_start(void (*run)(void *), void *argument);
+void os_thread_join(os_thread *thread);
+unsigned os_cpu_count(void);
+
+uint64_t os_now_ns(void);
+void os_sleep_ns(uint64_t duration_ns);
+
+size_t os_page_bytes(void);
+/* The total is capped by a container's limit. */
+uint64_t os_total_ram_bytes(void);
+uint64_t os_available_ram_bytes(void);
+
+/* Host mappings. Reserved addresses are inaccessible, and cost no RAM, until committed. */
+void *os_reserve(size_t size);
+bool os_commit(void *address, size_t size);
+bool os_decommit(void *address, size_t size);
+void os_unreserve(void *address, size_t size);
+
+/* Finds a library that the process has already loaded, and never loads one. */
+void *os_loaded_library(const char *name);
+os_function os_symbol(void *library, const char *name);
+/* Replaces each pointer equal to `from` in the writable data of the loaded modules whose file
+ * names start with one of the NULL-terminated `prefixes`. Returns how many there were. */
+int os_rebind(const char *const *prefixes, os_function from, os_function to);
+
+#endif

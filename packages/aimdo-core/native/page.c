@@ -1,0 +1,53 @@
+/* The driver calls behind one page. Each step is recorded, so that any can fail and be undone. */
+#include "vbar.h"
+
+static uint64_t address_of(const aimdo_vbar *vbar, uint64_t index) {
+    return vbar->address + (index * vbar->page_bytes);
+}
+
+int page_unwind(aimdo_vbar *vbar, uint64_t index) {
+    page *self = &vbar->pages[index];
+    int code = DRIVER_OK;
+    if (self->backing == BACKING_MAPPED) {
+        RETRY(code, driver.unmap_page(address_of(vbar, index), vbar->page_bytes));
+        if (code == DRIVER_OK) self->backing = BACKING_CREATED;
+    }
+    if (self->backing == BACKING_CREATED) {
+        RETRY(code, driver.release_page(self->handle));
+        if (code == DRIVER_OK) self->backing = BACKING_NONE;
+    }
+    if (code != DRIVER_OK) device_notice(vbar->device, AIMDO_NOTICE_RELEASE_FAILED);
+    return code;
+}
+
+static int try_backing(aimdo_vbar *vbar, uint64_t index) {
+    const driver_device *hardware = &vbar->device->hardware;
+    page *self = &vbar->pages[index];
+    int code = page_unwind(vbar, index);
+    if (code != DRIVER_OK) return code;
+    code = driver.create_page(hardware, vbar->page_bytes, &self->handle);
+    if (code == DRIVER_OK) {
+        self->backing = BACKING_CREATED;
+        code = driver.map_page(address_of(vbar, index), vbar->page_bytes, self->handle);
+    }
+    if (code == DRIVER_OK) {
+        self->backing = BACKING_MAPPED;
+        code = driver.enable_page(hardware, address_of(vbar, index), vbar->page_bytes);
+    }
+    if (code != DRIVER_OK) page_unwind(vbar, index);
+    return code;
+}
+
+int page_make_resident(aimdo_vbar *vbar, uint64_t index) {
+    aimdo_device *device = vbar->device;
+    int code;
+    RETRY(code, try_backing(vbar, index));
+    if (code != DRIVER_OK) return code;
+    os_lock(&device->state);
+    vbar->pages[index].generation = ++device->generation;
+    vbar->pages[index].state = PAGE_RESIDENT;
+    vbar->resident_count++;
+    budget_charge(device, (int64_t)vbar->page_bytes);
+    os_unlock(&device->state);
+    return DRIVER_OK;
+}

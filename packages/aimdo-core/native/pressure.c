@@ -1,0 +1,70 @@
+#include "pressure.h"
+
+#include "evict.h"
+#include "transfer.h"
+
+static atomic_int captures;
+
+int aimdo_hooks_install(void) {
+    static os_mutex installing;
+    os_lock(&installing);
+    int count = driver.install_hooks();
+    os_unlock(&installing);
+    return count;
+}
+
+void aimdo_hooks_trust(aimdo_device *device) { atomic_store(&device->hooks_trusted, true); }
+
+static bool relieve(aimdo_device *device, uint64_t size) {
+    transfer_finish_queuing(device);
+    driver_scope scope = device_begin_resize(device);
+    budget_measure(device);
+    /* The driver has refused, so the figures flatter us: give a fair share even if they agree. */
+    int64_t shortfall = (int64_t)size - device->budget.free_bytes;
+    int64_t share = (int64_t)(size / 8) + 1;
+    bool evicted = evict_anything(device, (uint64_t)(shortfall > share ? shortfall : share));
+    device_end_resize(device, scope);
+    return evicted;
+}
+
+int pressure_allocate(const allocation *request) {
+    aimdo_device *device = device_find(request->ordinal);
+    if (!device || request->size > device->hardware.total_bytes)
+        return request->attempt(request->arguments);
+
+    atomic_fetch_add(&device->hook_calls, 1);
+    if (request->measure) {
+        driver_scope scope = device_begin_resize(device);
+        budget_measure(device);
+        evict_to_budget(device, request->growth_bytes);
+        device_end_resize(device, scope);
+    }
+    int code = request->attempt(request->arguments);
+    /* One attempt follows the last relief too: finished uploads may have let pages go. */
+    for (bool hope = true; code == DRIVER_OUT_OF_MEMORY && hope;) {
+        hope = relieve(device, request->size);
+        code = request->attempt(request->arguments);
+    }
+    if (code == DRIVER_OK && request->measure) budget_refresh(device);
+    return code;
+}
+
+void pressure_capture_begins(void) {
+    atomic_fetch_add(&captures, 1);
+    /* Lets any fence that has already started finish. */
+    for (int ordinal = 0; ordinal < MAX_DEVICES; ordinal++) {
+        aimdo_device *device = device_find(ordinal);
+        if (!device) continue;
+        os_lock(&device->resize);
+        os_unlock(&device->resize);
+    }
+}
+
+void pressure_capture_ends(void) {
+    /* A capture that began before the hooks were installed was never counted. */
+    int count = atomic_load(&captures);
+    while (count > 0 && !atomic_compare_exchange_weak(&captures, &count, count - 1)) {
+    }
+}
+
+int aimdo_capture_active(void) { return atomic_load(&captures) > 0; }

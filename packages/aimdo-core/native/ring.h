@@ -1,0 +1,60 @@
+/* The device memory that streamed weights pass through, in order of use.
+ *
+ * It is a VBAR like any other, so it is pinned only while in use and can be evicted; a slot's
+ * signature shows whether it survived. The copy stream waits for a slot's last reader before it
+ * overwrites it. Callers have entered the driver and hold the transfer lock. */
+#ifndef AIMDO_RING_H
+#define AIMDO_RING_H
+
+#include "upload.h"
+
+#define RING_SLOTS 96
+
+typedef enum slot_state {
+    SLOT_FREE,
+    SLOT_EXPECTED, /* prefetched for a use that the forecast still expects */
+    SLOT_DOUBTED,  /* prefetched before a wrong guess: may be used, or overwritten */
+    SLOT_LEASED,
+    SLOT_SPENT, /* queued work may read it until `spent` */
+} slot_state;
+
+typedef struct ring_slot {
+    slot_state state;
+    aimdo_weight *weight;
+    uint64_t offset, size, serial;
+    device_copy copy;
+    void *spent;
+} ring_slot;
+
+typedef struct ring {
+    uploader *uploads;
+    aimdo_vbar *vbar;
+    uint64_t planned_bytes, page_bytes;
+    uint64_t usable_bytes; /* less than planned when the device has no more to give */
+    uint64_t head, serial;
+    ring_slot slots[RING_SLOTS];
+} ring;
+
+/* Frees the ring if its size is not the planned one, unless a slot is leased. */
+int ring_apply_plan(ring *self);
+/* Backs as much of the ring as the budget allows, and `needed_bytes` at least, by evicting. */
+bool ring_map(ring *self, uint64_t needed_bytes);
+/* The room that a weight takes in the ring, where it is aligned as it is at home. */
+uint64_t ring_room_for(const aimdo_weight *weight);
+uint64_t ring_mapped_bytes(const ring *self);
+
+/* The next place in the ring, as an expected slot that is pinned once and safe to upload to. NULL
+ * if an expected or leased slot is in the way, or if it would have to wait for the workers. */
+ring_slot *ring_claim(ring *self, aimdo_weight *weight);
+/* The same for a use that is due now: it steps round leased slots, and waits. */
+ring_slot *ring_claim_now(ring *self, aimdo_weight *weight);
+/* The oldest slot that holds this weight in that state. */
+ring_slot *ring_find(ring *self, const aimdo_weight *weight, slot_state state);
+/* Pins and leases the slot, unless it was evicted: then it is freed. */
+bool ring_lease(ring *self, ring_slot *slot);
+int ring_release(ring *self, uint64_t address, void *stream);
+void ring_doubt_all(ring *self);
+/* Nothing may be queuing. */
+void ring_forget(ring *self, const aimdo_weight *weight);
+
+#endif

@@ -1,0 +1,108 @@
+/* The engine as a whole: its plan and its figures. */
+#include "transfer.h"
+
+#include <stdlib.h>
+
+#include "evict.h"
+
+int transfer_create(aimdo_device *device) {
+    transfer *self = calloc(1, sizeof *self);
+    if (!self) return fail(AIMDO_EXHAUSTED, "no host memory for a transfer engine");
+    self->device = self->uploads.device = device;
+    self->ring.uploads = &self->uploads;
+    int code;
+    RETRY(code, driver.create_stream(&self->uploads.stream));
+    if (code == DRIVER_OK)
+        device->transfer = self;
+    else
+        free(self);
+    return check_driver(code, "create the copy stream");
+}
+
+driver_scope transfer_enter(transfer *self) {
+    driver_scope scope;
+    os_lock(&self->lock);
+    driver.enter(&self->device->hardware, &scope);
+    return scope;
+}
+
+void transfer_leave(transfer *self, driver_scope scope) {
+    driver.leave(&self->device->hardware, &scope);
+    os_unlock(&self->lock);
+}
+
+void transfer_finish_queuing(aimdo_device *device) {
+    upload_finish_queuing_all(&device->transfer->uploads);
+}
+
+void transfer_rethink(transfer *self) {
+    self->prepared = 0;
+    ring_doubt_all(&self->ring);
+}
+
+static int unlock_down_to(transfer *self, uint64_t bytes) {
+    int status = AIMDO_OK;
+    for (aimdo_weights *set = self->sets; set; set = set->next) {
+        for (uint64_t i = 0; i < set->count && self->locked_bytes > bytes && !status; i++)
+            status = pagelock_release(&set->weights[i]);
+    }
+    return status;
+}
+
+int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *plan) {
+    transfer *self = device->transfer;
+    uint64_t staging_bytes = least(plan->staging_bytes, plan->pinned_limit_bytes);
+    driver_scope scope = transfer_enter(self);
+    self->pinned_limit_bytes = plan->pinned_limit_bytes;
+    self->ring.planned_bytes = plan->ring_bytes;
+    self->ring.page_bytes = plan->ring_page_bytes;
+    int status = ring_apply_plan(&self->ring);
+    if (status == AIMDO_OK) status = upload_resize_staging(&self->uploads, staging_bytes);
+    if (status == AIMDO_OK) status = unlock_down_to(self, plan->pinned_limit_bytes - staging_bytes);
+    transfer_leave(self, scope);
+    return status;
+}
+
+int aimdo_transfer_rest(aimdo_device *device) {
+    transfer_finish_queuing(device);
+    driver_scope scope = device_begin_resize(device);
+    int status = evict_scratch(device);
+    device_end_resize(device, scope);
+    return status;
+}
+
+int aimdo_transfer_drain(aimdo_device *device) {
+    driver_scope scope = transfer_enter(device->transfer);
+    int status = upload_drain(&device->transfer->uploads);
+    transfer_leave(device->transfer, scope);
+    return status;
+}
+
+static uint64_t resident_bytes(const aimdo_weights *set) {
+    uint64_t bytes = 0;
+    for (const aimdo_weight *weight = set->weights; weight < set->weights + set->count; weight++) {
+        if (vbar_peek(set->vbar, weight->offset, weight->host.size, weight->home.signature) ==
+            RANGE_INTACT)
+            bytes += weight->host.size;
+    }
+    return bytes;
+}
+
+void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_transfer_info *info) {
+    transfer *self = device->transfer;
+    driver_scope scope = transfer_enter(self);
+    stall_collect(&self->stalls);
+    *info = (aimdo_transfer_info){
+        .pinned_host_bytes = set ? set->locked_bytes : self->locked_bytes,
+        .uploaded_bytes = set ? set->uploaded_bytes : self->uploaded_bytes,
+        .stall_ns = set ? set->stall_ns : self->stalls.total_ns,
+        .staging_bytes = self->uploads.staging_bytes,
+        .ring_bytes = ring_mapped_bytes(&self->ring),
+        .lease_count = self->lease_count,
+        .copy_stream = (uintptr_t)self->uploads.stream,
+    };
+    for (const aimdo_weights *open = self->sets; open; open = open->next) {
+        if (!set || open == set) info->resident_bytes += resident_bytes(open);
+    }
+    transfer_leave(self, scope);
+}

@@ -1,0 +1,60 @@
+/* A device's transfer engine, and the weights that it serves.
+ *
+ * `lock`, the transfer lock, guards all of it. It may be held across a fence or a wait for the
+ * workers, which is safe because neither they nor the pressure hooks ever take it. */
+#ifndef AIMDO_TRANSFER_H
+#define AIMDO_TRANSFER_H
+
+#include "forecast.h"
+#include "ring.h"
+#include "stall.h"
+
+struct aimdo_weight {
+    aimdo_weights *set;
+    host_span host;
+    host_span locked; /* the part of `host` that is page-locked */
+    uint64_t offset;
+    device_copy home; /* its copy in the VBAR */
+    uint64_t last_use;
+    bool locked_by_owner, lock_refused;
+    bool streamed_before;
+    bool uploaded; /* since it was last invalidated */
+};
+
+struct aimdo_weights {
+    struct transfer *transfer;
+    aimdo_vbar *vbar;
+    aimdo_weights *next;
+    uint64_t locked_bytes, uploaded_bytes, stall_ns;
+    bool closed;
+    uint64_t count;
+    aimdo_weight weights[];
+};
+
+typedef struct transfer {
+    os_mutex lock;
+    aimdo_device *device;
+    aimdo_weights *sets; /* the open ones */
+    uint64_t pinned_limit_bytes, locked_bytes, uploaded_bytes;
+    uint64_t lease_count;
+    uint64_t prepared; /* how many of the forecast's uses have been seen to */
+    uploader uploads;
+    ring ring;
+    forecast forecast;
+    stall_meter stalls;
+} transfer;
+
+int transfer_create(aimdo_device *device);
+/* Takes the transfer lock and enters the driver. */
+driver_scope transfer_enter(transfer *self);
+void transfer_leave(transfer *self, driver_scope scope);
+/* Waits until uploads pin no pages. Takes no transfer lock, so hooks may call it. */
+void transfer_finish_queuing(aimdo_device *device);
+/* What was prefetched may no longer be what comes next. */
+void transfer_rethink(transfer *self);
+
+/* pagelock.c. Unlocking waits for the uploads. */
+void pagelock_weight(aimdo_weight *weight);
+int pagelock_release(aimdo_weight *weight);
+
+#endif

@@ -1,0 +1,218 @@
+#include "upload.h"
+
+#include <string.h>
+
+/* Under this, a piece costs more to queue than to move. */
+#define MIN_PIECE_BYTES 65536U
+#define BACKLOG_PER_STAGING 4
+
+static int queue_piece(const uploader *uploads, uint64_t destination, const char *source,
+                       uint64_t size) {
+    int code = DRIVER_OK;
+    if (size) RETRY(code, driver.upload(destination, source, size, uploads->stream));
+    return code;
+}
+
+/* Runs once every piece has been queued, or has failed. */
+static int conclude(const uploader *uploads, const device_copy *copy, int code) {
+    if (code == DRIVER_OK) RETRY(code, driver.record_event(copy->ready, uploads->stream));
+    aimdo_vbar_unpin(copy->vbar, copy->offset, copy->source.size);
+    return code;
+}
+
+static int stage_piece(upload_worker *worker, unsigned slot, const device_copy *copy,
+                       uint64_t begin, uint64_t size) {
+    const uploader *uploads = worker->owner;
+    char *staged = worker->slots + (slot * uploads->piece_bytes);
+    int code;
+    RETRY(code, driver.wait_for_event(worker->drained[slot]));
+    if (code != DRIVER_OK) return code;
+    memcpy(staged, copy->source.address + begin, size);
+    code = queue_piece(uploads, copy->vbar->address + copy->offset + begin, staged, size);
+    if (code != DRIVER_OK) return code;
+    RETRY(code, driver.record_event(worker->drained[slot], uploads->stream));
+    /* Without the event, only this keeps the slot from being overwritten too soon. */
+    return code == DRIVER_OK ? code : driver.wait_for_stream(uploads->stream);
+}
+
+static void work(void *argument) {
+    upload_worker *worker = argument;
+    uploader *uploads = worker->owner;
+    driver_scope scope;
+    driver.enter(&uploads->device->hardware, &scope);
+    os_lock(&uploads->lock);
+    for (unsigned turn = 0;; turn++) {
+        while (!uploads->first && !uploads->stopping)
+            os_wait(&uploads->work_arrived, &uploads->lock);
+        device_copy *copy = uploads->first;
+        if (!copy) break;
+        uint64_t begin = copy->taken_bytes;
+        uint64_t size = least(uploads->piece_bytes, copy->source.size - begin);
+        copy->taken_bytes += size;
+        if (copy->taken_bytes == copy->source.size) uploads->first = copy->next;
+
+        os_unlock(&uploads->lock);
+        int code = stage_piece(worker, turn % SLOTS_PER_WORKER, copy, begin, size);
+        os_lock(&uploads->lock);
+
+        if (code != DRIVER_OK) copy->code = code;
+        copy->queued_bytes += size;
+        if (copy->queued_bytes < copy->source.size) continue;
+        code = copy->code;
+        os_unlock(&uploads->lock);
+        code = conclude(uploads, copy, code);
+        os_lock(&uploads->lock);
+        copy->code = code;
+        copy->queuing = false;
+        uploads->backlog_bytes -= copy->source.size;
+        os_wake_all(&uploads->copy_queued);
+    }
+    os_unlock(&uploads->lock);
+    driver.leave(&uploads->device->hardware, &scope);
+}
+
+static void stop_workers(uploader *uploads) {
+    os_lock(&uploads->lock);
+    uploads->stopping = true;
+    os_wake_all(&uploads->work_arrived);
+    os_unlock(&uploads->lock);
+    for (unsigned i = 0; i < MAX_WORKERS; i++) {
+        upload_worker *worker = &uploads->workers[i];
+        if (worker->thread) os_thread_join(worker->thread);
+        for (unsigned slot = 0; slot < SLOTS_PER_WORKER; slot++) {
+            if (worker->drained[slot]) driver.destroy_event(worker->drained[slot]);
+        }
+        *worker = (upload_worker){0};
+    }
+    int code = DRIVER_OK;
+    if (uploads->staging) RETRY(code, driver.free_locked(uploads->staging));
+    if (code != DRIVER_OK) device_notice(uploads->device, AIMDO_NOTICE_RELEASE_FAILED);
+    uploads->stopping = false;
+    uploads->staging = NULL;
+    uploads->staging_bytes = 0;
+    uploads->worker_count = 0;
+}
+
+static bool start_worker(uploader *uploads, unsigned index) {
+    upload_worker *worker = &uploads->workers[index];
+    worker->owner = uploads;
+    worker->slots = (char *)uploads->staging + (uploads->piece_bytes * SLOTS_PER_WORKER * index);
+    for (unsigned slot = 0; slot < SLOTS_PER_WORKER; slot++) {
+        if (driver.create_event(EVENT_BLOCKS_THREAD, &worker->drained[slot])) return false;
+    }
+    worker->thread = os_thread_start(work, worker);
+    return worker->thread != NULL;
+}
+
+static bool have_workers(uploader *uploads) {
+    if (uploads->worker_count || uploads->staging_refused) return uploads->worker_count > 0;
+    uint64_t count = least(least(os_cpu_count(), MAX_WORKERS),
+                           uploads->planned_bytes / SLOTS_PER_WORKER / MIN_PIECE_BYTES);
+    if (count == 0) return false;
+    uint64_t slot_count = count * SLOTS_PER_WORKER;
+    uploads->piece_bytes = uploads->planned_bytes / slot_count / MIN_PIECE_BYTES * MIN_PIECE_BYTES;
+    uint64_t bytes = uploads->piece_bytes * slot_count;
+    if (driver.allocate_locked(bytes, &uploads->staging) == DRIVER_OK) {
+        uploads->staging_bytes = bytes;
+        while (uploads->worker_count < count && start_worker(uploads, uploads->worker_count))
+            uploads->worker_count++;
+    }
+    if (uploads->worker_count) return true;
+    stop_workers(uploads);
+    uploads->staging_refused = true;
+    device_notice(uploads->device, AIMDO_NOTICE_NO_STAGING);
+    return false;
+}
+
+static void hand_to_workers(uploader *uploads, device_copy *copy) {
+    os_lock(&uploads->lock);
+    copy->taken_bytes = copy->queued_bytes = 0;
+    copy->next = NULL;
+    copy->queuing = true;
+    *(uploads->first ? &uploads->last->next : &uploads->first) = copy;
+    uploads->last = copy;
+    uploads->backlog_bytes += copy->source.size;
+    os_wake_all(&uploads->work_arrived);
+    os_unlock(&uploads->lock);
+}
+
+/* A copy may not cross the edge of a locked span, so the ends go separately. */
+static int queue_directly(const uploader *uploads, const device_copy *copy, host_span locked) {
+    uint64_t destination = copy->vbar->address + copy->offset;
+    const char *source = copy->source.address;
+    uint64_t head = locked.size ? (uint64_t)(locked.address - source) : 0;
+    uint64_t tail = head + locked.size;
+    int code = queue_piece(uploads, destination, source, head);
+    if (code == DRIVER_OK)
+        code = queue_piece(uploads, destination + tail, source + tail, copy->source.size - tail);
+    if (code == DRIVER_OK)
+        code = queue_piece(uploads, destination + head, source + head, locked.size);
+    return code;
+}
+
+void upload_start(uploader *uploads, device_copy *copy, host_span source, host_span locked,
+                  aimdo_vbar *vbar, uint64_t offset) {
+    copy->source = source;
+    copy->vbar = vbar;
+    copy->offset = offset;
+    copy->in_flight = true;
+    int code = DRIVER_OK;
+    if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
+    copy->code = code;
+    if (code == DRIVER_OK && locked.size == 0 && have_workers(uploads)) {
+        hand_to_workers(uploads, copy);
+        return;
+    }
+    if (code == DRIVER_OK) code = queue_directly(uploads, copy, locked);
+    copy->code = conclude(uploads, copy, code);
+}
+
+int upload_finish_queuing(uploader *uploads, device_copy *copy) {
+    os_lock(&uploads->lock);
+    while (copy->queuing) os_wait(&uploads->copy_queued, &uploads->lock);
+    os_unlock(&uploads->lock);
+    if (copy->code != DRIVER_OK) copy->signature = 0;
+    return check_driver(copy->code, "upload a weight");
+}
+
+bool upload_is_queuing(uploader *uploads, const device_copy *copy) {
+    os_lock(&uploads->lock);
+    bool queuing = copy->queuing;
+    os_unlock(&uploads->lock);
+    return queuing;
+}
+
+void upload_discard_failure(uploader *uploads, device_copy *copy) {
+    if (copy->in_flight && !upload_is_queuing(uploads, copy) && copy->code != DRIVER_OK)
+        copy->signature = 0;
+}
+
+bool upload_is_backlogged(uploader *uploads) {
+    os_lock(&uploads->lock);
+    bool backlogged = uploads->backlog_bytes > BACKLOG_PER_STAGING * uploads->staging_bytes;
+    os_unlock(&uploads->lock);
+    return backlogged;
+}
+
+void upload_finish_queuing_all(uploader *uploads) {
+    os_lock(&uploads->lock);
+    while (uploads->backlog_bytes) os_wait(&uploads->copy_queued, &uploads->lock);
+    os_unlock(&uploads->lock);
+}
+
+int upload_drain(uploader *uploads) {
+    upload_finish_queuing_all(uploads);
+    int code;
+    RETRY(code, driver.wait_for_stream(uploads->stream));
+    return check_driver(code, "wait for uploads");
+}
+
+int upload_resize_staging(uploader *uploads, uint64_t bytes) {
+    if (bytes == uploads->planned_bytes) return AIMDO_OK;
+    int status = upload_drain(uploads);
+    if (status != AIMDO_OK) return status;
+    stop_workers(uploads);
+    uploads->planned_bytes = bytes;
+    uploads->staging_refused = false;
+    return AIMDO_OK;
+}

@@ -1,0 +1,74 @@
+/* Host to device, on one copy stream per device.
+ *
+ * Page-locked sources are queued at once. Pageable ones go through worker threads, which copy
+ * pieces into page-locked staging; the driver's own path for them is several times slower.
+ * Callers have entered the driver and hold the transfer lock, except where noted. */
+#ifndef AIMDO_UPLOAD_H
+#define AIMDO_UPLOAD_H
+
+#include "vbar.h"
+
+#define MAX_WORKERS 8
+#define SLOTS_PER_WORKER 2
+
+typedef struct host_span {
+    const char *address;
+    uint64_t size;
+} host_span;
+
+/* One weight's bytes at one place on the device. All zeros is "no copy". */
+typedef struct device_copy {
+    int64_t signature; /* of the destination when the upload began; 0 if the copy is not valid */
+    void *ready;       /* recorded behind the last piece */
+    bool in_flight;    /* `ready` has not been seen to complete */
+
+    /* Guarded by the uploader's lock while `queuing`. */
+    bool queuing;
+    int code;
+    host_span source;
+    aimdo_vbar *vbar;
+    uint64_t offset, taken_bytes, queued_bytes;
+    struct device_copy *next;
+} device_copy;
+
+typedef struct upload_worker {
+    struct uploader *owner;
+    os_thread *thread;
+    char *slots;
+    void *drained[SLOTS_PER_WORKER];
+} upload_worker;
+
+typedef struct uploader {
+    aimdo_device *device;
+    void *stream;
+    uint64_t planned_bytes, staging_bytes, piece_bytes;
+    void *staging;
+    bool staging_refused;
+    unsigned worker_count;
+    upload_worker workers[MAX_WORKERS];
+
+    os_mutex lock;
+    os_cond work_arrived, copy_queued;
+    device_copy *first, *last;
+    uint64_t backlog_bytes;
+    bool stopping;
+} uploader;
+
+/* Takes over one pin on the destination, and drops it once all is queued, when a fence protects
+ * it instead. `locked` is the page-locked part of `source`, if any. `copy` must not be queuing. */
+void upload_start(uploader *uploads, device_copy *copy, host_span source, host_span locked,
+                  aimdo_vbar *vbar, uint64_t offset);
+/* Waits until all of it is queued. On failure the copy is marked as not valid. */
+int upload_finish_queuing(uploader *uploads, device_copy *copy);
+bool upload_is_queuing(uploader *uploads, const device_copy *copy);
+/* Marks the copy as not valid if its upload has failed, so that it is made again. */
+void upload_discard_failure(uploader *uploads, device_copy *copy);
+/* True while the workers have enough to do. */
+bool upload_is_backlogged(uploader *uploads);
+/* Needs no lock. */
+void upload_finish_queuing_all(uploader *uploads);
+/* Waits until nothing reads host memory. */
+int upload_drain(uploader *uploads);
+int upload_resize_staging(uploader *uploads, uint64_t bytes);
+
+#endif

@@ -1,0 +1,194 @@
+/* A VBAR's life, rank and watermark. Faults and pins are in fault.c. */
+#include "vbar.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "evict.h"
+
+#define MAX_VBAR_BYTES (1ULL << 46U)
+
+int vbar_fail_closed(void) { return fail(AIMDO_CLOSED, "the VBAR is closed"); }
+
+static void unlink_vbar(aimdo_vbar *vbar) {
+    aimdo_device *device = vbar->device;
+    *(vbar->above ? &vbar->above->below : &device->top) = vbar->below;
+    *(vbar->below ? &vbar->below->above : &device->bottom) = vbar->above;
+}
+
+static void link_vbar(aimdo_vbar *vbar, aimdo_vbar *above, aimdo_vbar *below) {
+    vbar->above = above;
+    vbar->below = below;
+    *(above ? &above->below : &vbar->device->top) = vbar;
+    *(below ? &below->above : &vbar->device->bottom) = vbar;
+}
+
+static void rank_first(aimdo_vbar *vbar) { link_vbar(vbar, NULL, vbar->device->top); }
+
+static void become_scratch(aimdo_vbar *vbar) { vbar->device->scratch = vbar; }
+
+static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
+                  void (*enrol)(aimdo_vbar *), aimdo_vbar **created) {
+    if (size == 0 || size > MAX_VBAR_BYTES)
+        return fail(AIMDO_MISUSE, "a VBAR's size must be from 1 byte to 64 TiB");
+    if (page_bytes == 0 || page_bytes > MAX_VBAR_BYTES ||
+        page_bytes % device->hardware.granularity_bytes)
+        return fail(AIMDO_MISUSE, "pages must be a multiple of %" PRIu64 " bytes",
+                    device->hardware.granularity_bytes);
+    uint64_t page_count = round_up(size, page_bytes) / page_bytes;
+    aimdo_vbar *vbar = calloc(1, sizeof *vbar + (page_count * sizeof(page)));
+    if (!vbar) return fail(AIMDO_EXHAUSTED, "no host memory for a page table");
+    vbar->device = device;
+    vbar->size = size;
+    vbar->page_bytes = page_bytes;
+    vbar->page_count = vbar->watermark = page_count;
+    vbar->recovery.least_spare_bytes = UINT64_MAX;
+
+    driver_scope scope = device_begin_resize(device);
+    int code;
+    RETRY(code, driver.reserve(page_count * page_bytes, &vbar->address));
+    if (code == DRIVER_OK) {
+        os_lock(&device->state);
+        enrol(vbar);
+        os_unlock(&device->state);
+        *created = vbar;
+    } else {
+        free(vbar);
+    }
+    device_end_resize(device, scope);
+    return check_driver(code, "reserve device addresses");
+}
+
+int aimdo_vbar_create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
+                      aimdo_vbar **created) {
+    return create(device, size, page_bytes, rank_first, created);
+}
+
+int vbar_create_scratch(aimdo_device *device, uint64_t size, uint64_t page_bytes,
+                        aimdo_vbar **created) {
+    return create(device, size, page_bytes, become_scratch, created);
+}
+
+/* Applies `change` under both locks, then evicts whatever it left above a watermark. */
+static int adjust(aimdo_vbar *vbar, void (*change)(aimdo_vbar *, uint64_t), uint64_t argument) {
+    aimdo_device *device = vbar->device;
+    driver_scope scope = device_begin_resize(device);
+    int status = vbar->closed ? vbar_fail_closed() : AIMDO_OK;
+    if (status == AIMDO_OK) {
+        os_lock(&device->state);
+        change(vbar, argument);
+        os_unlock(&device->state);
+        status = evict_above_watermarks(device);
+    }
+    device_end_resize(device, scope);
+    return status;
+}
+
+static void move_watermark(aimdo_vbar *vbar, uint64_t bytes) {
+    vbar->watermark = round_up(least(bytes, vbar->size), vbar->page_bytes) / vbar->page_bytes;
+}
+
+static void promote(aimdo_vbar *vbar, uint64_t watermark_bytes) {
+    unlink_vbar(vbar);
+    rank_first(vbar);
+    move_watermark(vbar, watermark_bytes);
+}
+
+static void demote(aimdo_vbar *vbar, uint64_t unused) {
+    (void)unused;
+    unlink_vbar(vbar);
+    link_vbar(vbar, vbar->device->bottom, NULL);
+}
+
+static void retire(aimdo_vbar *vbar, uint64_t watermark_bytes) {
+    vbar->retiring = true;
+    move_watermark(vbar, watermark_bytes);
+}
+
+int aimdo_vbar_prioritize(aimdo_vbar *vbar) { return adjust(vbar, promote, vbar->size); }
+
+int aimdo_vbar_deprioritize(aimdo_vbar *vbar) { return adjust(vbar, demote, 0); }
+
+int aimdo_vbar_set_watermark(aimdo_vbar *vbar, uint64_t watermark_bytes) {
+    return adjust(vbar, move_watermark, watermark_bytes);
+}
+
+int vbar_retire(aimdo_vbar *vbar) { return adjust(vbar, retire, 0); }
+
+void aimdo_vbar_describe(aimdo_vbar *vbar, aimdo_vbar_info *info) {
+    os_lock(&vbar->device->state);
+    *info = (aimdo_vbar_info){
+        .address = vbar->address,
+        .watermark_bytes = least(vbar->watermark * vbar->page_bytes, vbar->size),
+        .resident_bytes = vbar->resident_count * vbar->page_bytes,
+        .evicted_bytes = vbar->evicted_bytes,
+    };
+    for (uint64_t i = 0; vbar->watermark < vbar->page_count && i < vbar->page_count; i++) {
+        if (vbar->pages[i].refused && vbar->pages[i].state != PAGE_RESIDENT)
+            info->lacking_bytes += vbar->page_bytes;
+    }
+    os_unlock(&vbar->device->state);
+}
+
+static int close_vbar(aimdo_vbar *vbar) {
+    aimdo_device *device = vbar->device;
+    if (vbar->closed) return AIMDO_OK;
+    os_lock(&device->state);
+    retire(vbar, 0);
+    for (uint64_t i = 0; i < vbar->page_count; i++) vbar->pages[i].pins = 0;
+    os_unlock(&device->state);
+
+    int status = evict_above_watermarks(device);
+    if (vbar->resident_count) return status;
+    int code = DRIVER_OK;
+    for (uint64_t i = 0; i < vbar->page_count && code == DRIVER_OK; i++)
+        code = page_unwind(vbar, i);
+    if (code == DRIVER_OK)
+        RETRY(code, driver.unreserve(vbar->address, vbar->page_count * vbar->page_bytes));
+    if (code != DRIVER_OK) return check_driver(code, "free a VBAR");
+
+    os_lock(&device->state);
+    vbar->closed = true;
+    if (device->scratch == vbar)
+        device->scratch = NULL;
+    else
+        unlink_vbar(vbar);
+    os_unlock(&device->state);
+    return AIMDO_OK;
+}
+
+int aimdo_vbar_close(aimdo_vbar *vbar) {
+    driver_scope scope = device_begin_resize(vbar->device);
+    int status = close_vbar(vbar);
+    device_end_resize(vbar->device, scope);
+    return status;
+}
+
+int aimdo_vbar_destroy(aimdo_vbar *vbar) {
+    int status = aimdo_vbar_close(vbar);
+    if (status == AIMDO_OK) free(vbar);
+    return status;
+}
+
+int aimdo_device_audit(aimdo_device *device) {
+    driver_scope scope = device_begin_resize(device);
+    os_lock(&device->state);
+    uint64_t held_bytes = 0;
+    uint64_t miscounted = 0;
+    for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
+        uint64_t resident = 0;
+        for (uint64_t i = 0; i < vbar->page_count; i++) {
+            resident += vbar->pages[i].state == PAGE_RESIDENT;
+            miscounted += vbar->pages[i].pins && vbar->pages[i].state != PAGE_RESIDENT;
+        }
+        miscounted += resident != vbar->resident_count;
+        held_bytes += resident * vbar->page_bytes;
+    }
+    int status = AIMDO_OK;
+    if (miscounted || held_bytes != device->budget.held_bytes)
+        status = fail(AIMDO_MISUSE, "%" PRIu64 " miscounts; %" PRIu64 " bytes, not %" PRIu64,
+                      miscounted, held_bytes, device->budget.held_bytes);
+    os_unlock(&device->state);
+    device_end_resize(device, scope);
+    return status;
+}

@@ -1,0 +1,57 @@
+/* A VBAR's page table, and what the transfer engine needs beyond aimdo.h.
+ * All fields are guarded by the device's `state`. `closed`, `watermark`, the ranks and a page's
+ * `state` change only under `resize` as well, so either lock is enough to read them. */
+#ifndef AIMDO_VBAR_H
+#define AIMDO_VBAR_H
+
+#include "device.h"
+#include "recovery.h"
+
+typedef enum page_state { PAGE_ABSENT, PAGE_RESIDENT, PAGE_LEAVING } page_state;
+/* An absent page has some backing left only where the driver refused to take it back. */
+typedef enum page_backing { BACKING_NONE, BACKING_CREATED, BACKING_MAPPED } page_backing;
+
+typedef struct page {
+    uint64_t handle;
+    int64_t generation; /* never reused on a device, so a range's greatest is its signature */
+    uint32_t pins;
+    uint8_t state;
+    uint8_t backing; /* like `handle`, guarded by `resize` alone */
+    bool refused;    /* asked for in vain during this recovery window */
+} page;
+
+struct aimdo_vbar {
+    aimdo_device *device;
+    aimdo_vbar *above, *below;
+    uint64_t address, size, page_bytes;
+    uint64_t page_count, resident_count;
+    uint64_t watermark; /* in pages */
+    uint64_t evicted_bytes;
+    recovery recovery;
+    bool closed;
+    bool retiring; /* its owner is giving pages back, so they do not count as evicted */
+    page pages[];
+};
+
+typedef enum vbar_presence { RANGE_ABOVE_WATERMARK, RANGE_MAY_STAY, RANGE_INTACT } vbar_presence;
+
+/* page.c. These need `resize`, and return the driver's code. */
+int page_make_resident(aimdo_vbar *vbar, uint64_t index);
+/* Gives back whatever backs the page. Its `state` is the caller's to change. */
+int page_unwind(aimdo_vbar *vbar, uint64_t index);
+
+int vbar_fail_closed(void);
+/* The device's one scratch VBAR, which is only faulted by force. */
+int vbar_create_scratch(aimdo_device *device, uint64_t size, uint64_t page_bytes,
+                        aimdo_vbar **created);
+/* A fault for memory that a computation cannot do without: it ignores the watermark and the
+ * ranks, and may use the headroom, but keeps to the limit. */
+int64_t vbar_force(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* Pins the range only if it is wholly resident. Returns its signature, or 0. */
+int64_t vbar_pin_resident(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* RANGE_INTACT if it is below the watermark and still has that signature. Changes nothing. */
+vbar_presence vbar_peek(aimdo_vbar *vbar, uint64_t offset, uint64_t size, int64_t signature);
+/* Gives back every page as soon as it is unpinned. */
+int vbar_retire(aimdo_vbar *vbar);
+
+#endif

@@ -1,0 +1,114 @@
+/* The life of a set of weights. Using them is in lease.c. */
+#include <stdlib.h>
+
+#include "transfer.h"
+
+#define MAX_WEIGHTS (1U << 24U)
+
+int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint64_t count,
+                         aimdo_weights **created) {
+    if (count > MAX_WEIGHTS) return fail(AIMDO_MISUSE, "too many weights for one set");
+    for (const aimdo_weight_spec *spec = specs; spec < specs + count; spec++) {
+        if (!spec->size || spec->offset > vbar->size || spec->size > vbar->size - spec->offset)
+            return fail(AIMDO_MISUSE, "a weight lies outside its VBAR");
+    }
+    aimdo_weights *set = calloc(1, sizeof *set + (count * sizeof(aimdo_weight)));
+    if (!set) return fail(AIMDO_EXHAUSTED, "no host memory for a table of weights");
+    transfer *engine = set->transfer = vbar->device->transfer;
+    set->vbar = vbar;
+    set->count = count;
+    for (uint64_t i = 0; i < count; i++) {
+        host_span host = {(const char *)(uintptr_t)specs[i].host_address, specs[i].size};
+        set->weights[i] = (aimdo_weight){
+            .set = set,
+            .host = host,
+            .locked = specs[i].page_locked ? host : (host_span){0},
+            .offset = specs[i].offset,
+            .locked_by_owner = specs[i].page_locked != 0,
+            .streamed_before = specs[i].used_before != 0,
+        };
+    }
+    os_lock(&engine->lock);
+    set->next = engine->sets;
+    engine->sets = set;
+    os_unlock(&engine->lock);
+    *created = set;
+    return AIMDO_OK;
+}
+
+aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index) {
+    return index < set->count ? &set->weights[index] : NULL;
+}
+
+int aimdo_weights_settle(aimdo_weights *set) {
+    int status = AIMDO_OK;
+    driver_scope scope = transfer_enter(set->transfer);
+    for (uint64_t i = 0; i < set->count && set->locked_bytes && status == AIMDO_OK; i++) {
+        aimdo_weight *weight = &set->weights[i];
+        if (weight->locked.size && vbar_peek(set->vbar, weight->offset, weight->host.size,
+                                             weight->home.signature) == RANGE_INTACT)
+            status = pagelock_release(weight);
+    }
+    transfer_leave(set->transfer, scope);
+    return status;
+}
+
+/* Nothing is uploading. */
+static int forget_copies(aimdo_weight *weight) {
+    weight->home.signature = 0;
+    weight->uploaded = weight->streamed_before = false;
+    ring_forget(&weight->set->transfer->ring, weight);
+    return pagelock_release(weight);
+}
+
+int aimdo_weight_invalidate(aimdo_weight *weight) {
+    transfer *engine = weight->set->transfer;
+    int status = AIMDO_OK;
+    driver_scope scope = transfer_enter(engine);
+    if (weight->uploaded) {
+        /* Queued kernels still read the old bytes, and the next upload would overwrite them. */
+        upload_finish_queuing_all(&engine->uploads);
+        driver_scope resizing = device_begin_resize(engine->device);
+        status = device_fence();
+        device_end_resize(engine->device, resizing);
+        if (status == AIMDO_OK) status = forget_copies(weight);
+        transfer_rethink(engine);
+    }
+    transfer_leave(engine, scope);
+    return status;
+}
+
+static int close_set(aimdo_weights *set) {
+    transfer *engine = set->transfer;
+    if (set->closed) return AIMDO_OK;
+    int status = upload_drain(&engine->uploads);
+    if (status == AIMDO_OK) status = vbar_retire(set->vbar);
+    for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
+        status = forget_copies(&set->weights[i]);
+    if (status != AIMDO_OK) return status;
+
+    for (uint64_t i = 0; i < set->count; i++) {
+        if (set->weights[i].home.ready) driver.destroy_event(set->weights[i].home.ready);
+    }
+    stall_close_account(&engine->stalls, &set->stall_ns);
+    forecast_forget(&engine->forecast);
+    transfer_rethink(engine);
+    aimdo_weights **link = &engine->sets;
+    while (*link != set) link = &(*link)->next;
+    *link = set->next;
+    set->closed = true;
+    return AIMDO_OK;
+}
+
+int aimdo_weights_close(aimdo_weights *set) {
+    driver_scope scope = transfer_enter(set->transfer);
+    int status = close_set(set);
+    transfer_leave(set->transfer, scope);
+    return status;
+}
+
+int aimdo_weights_destroy(aimdo_weights *set) {
+    int status = aimdo_weights_close(set);
+    if (status == AIMDO_OK) free(set);
+    return status;
+}

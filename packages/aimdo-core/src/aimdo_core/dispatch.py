@@ -1,0 +1,191 @@
+"""Runs one operator on offloaded tensors: a view stays lazy, a read leases, a write goes home."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import tensor as offloaded
+from .errors import UsageError
+from .leases import lease_all, release_all
+from .raw import storage_at, tensor_like
+from .weight import Weight
+
+aten = torch.ops.aten
+_as_called: Any = torch.overrides.enable_reentrant_dispatch
+
+
+@dataclass(frozen=True)
+class _Traits:
+    composite: bool
+    view: bool
+    reshapes_in_place: bool
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+
+
+@functools.cache
+def _traits(func: Any) -> _Traits:
+    return _Traits(
+        composite=func._can_decompose() and func.namespace != "prim",
+        view=func.is_view,
+        reshapes_in_place=torch.Tag.inplace_view in func.tags,
+        written=tuple(
+            (position, argument.name)
+            for position, argument in enumerate(func._schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ),
+    )
+
+
+def _map(change: Callable[[Any], Any], value: Any) -> Any:
+    """Operators nest tensors only in lists, and torch's general pytree walk is much slower."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map(change, item) for item in value])
+    if type(value) is dict:
+        return {name: _map(change, item) for name, item in value.items()}
+    return value
+
+
+def _weights_in(value: Any) -> list[Weight]:
+    tensors: list[torch.Tensor] = []
+    _map(tensors.append, value)
+    ours = (t._weight for t in tensors if isinstance(t, offloaded.OffloadedTensor))
+    return list(dict.fromkeys(ours))
+
+
+def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    traits = _traits(func)
+    # Under inference_mode these arrive whole, and `to` or `reshape` may or may not be a view.
+    if traits.composite and (traits.view or traits.written):
+        return func.decompose(*args, **kwargs)
+    if args and isinstance(args[0], offloaded.OffloadedTensor):
+        result = _without_upload(func, traits, args, kwargs)
+        if result is not NotImplemented:
+            return result
+
+    weights = _weights_in((args, kwargs))
+    written = _weights_in(
+        [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+    )
+    # Another subclass's code could keep a tensor beyond its lease.
+    foreign = any(kind is not offloaded.OffloadedTensor for kind in types)
+    to_lease = [w for w in weights if not (foreign or w in written or w.model.editing)]
+    acquire = weights[0].model.device.library.aimdo_weight_acquire
+    leases = lease_all(to_lease, acquire)
+    try:
+        storages = {
+            weight: storage_at(leases[weight][0], weight.size, weight.model.device.torch_device)
+            if weight in leases
+            else weight.temporary_copy()
+            for weight in weights
+        }
+        result = _call(func, traits, args, kwargs, storages)
+    finally:
+        release_all(leases)
+
+    for weight in written:
+        _write_back(weight, storages[weight])
+    for weight in leases:
+        if weight.model.learning:
+            weight.note_work(_rows(weight, args, result))
+    return result
+
+
+def _without_upload(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The operators that the host copy can serve."""
+    tensor, *rest = args
+    weight = tensor._weight
+    if func is aten.record_stream.default:
+        return None
+    if traits.reshapes_in_place:
+        raise UsageError(
+            f"{func} would change the shape or storage of the offloaded {weight.name!r} in place: "
+            "assign the result to its .data instead"
+        )
+    if traits.view and func is not aten._neg_view.default:
+        views = func(weight.host_view(tensor), *rest, **kwargs)
+        return _map(lambda view: offloaded.wrap(weight, view), views)
+    if func is aten._to_copy.default and tensor.device.type != "cpu":
+        to_host = kwargs.get("device") == torch.device("cpu")
+        if to_host and kwargs.get("dtype") in (None, tensor.dtype):
+            return func(weight.host_view(tensor), **kwargs)
+    if func is aten.copy_.default and offloaded.is_dense(rest[0]) and rest[0].dtype == tensor.dtype:
+        weight.write(lambda: weight.host_view(tensor).copy_(rest[0]))
+        return tensor
+    return NotImplemented
+
+
+def _call(
+    func: Any,
+    traits: _Traits,
+    args: Any,
+    kwargs: dict[str, Any],
+    storages: dict[Weight, torch.UntypedStorage],
+) -> Any:
+    originals: dict[int, torch.Tensor] = {}
+    plains: dict[int, torch.Tensor] = {}
+
+    def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, offloaded.OffloadedTensor):
+            return tensor
+        if id(tensor) not in plains:
+            plains[id(tensor)] = plain = tensor_like(tensor, storages[tensor._weight])
+            originals[id(plain)] = tensor
+        return plains[id(tensor)]
+
+    def rewrap(output: torch.Tensor) -> torch.Tensor:
+        """Some operators return their input or a view of it without declaring that they do."""
+        if id(output) in originals:
+            return originals[id(output)]
+        if type(output) is torch.Tensor and output.layout == torch.strided:
+            for weight, storage in storages.items():
+                if output.untyped_storage()._cdata == storage._cdata:
+                    return offloaded.wrap(weight, output)
+        return output
+
+    # The parts of a whole operator must see autocast and views as they would with plain tensors.
+    whole = traits.composite and torch.is_inference_mode_enabled()
+    with _as_called() if whole else _inner_autocast(func, next(iter(storages.values())).device):
+        result = func(*_map(unwrap, args), **_map(unwrap, kwargs))
+    return _map(rewrap, result)
+
+
+@functools.cache
+def _autocast_key(func: Any, device_type: str) -> torch._C.DispatchKey | None:
+    """None if autocast has a rule for the operator, and so keeps out of its parts."""
+    key: torch._C.DispatchKey = getattr(torch._C.DispatchKey, f"Autocast{device_type.upper()}")
+    return None if func.has_kernel_for_dispatch_key(key) else key
+
+
+def _inner_autocast(func: Any, device: torch.device) -> Any:
+    """Dispatch turns autocast off, but a fused operator calls others that would see it."""
+    key = _autocast_key(func, device.type)
+    with _as_called():
+        enabled = key is not None and torch.is_autocast_enabled(device.type)
+    return torch._C._SetExcludeDispatchKeyGuard(key, False) if enabled else nullcontext()  # type: ignore[arg-type]
+
+
+def _write_back(weight: Weight, storage: torch.UntypedStorage) -> None:
+    weight.write(lambda: weight.host.copy_(offloaded.bytes_of(storage)))
+
+
+def _rows(weight: Weight, args: Any, result: Any) -> int:
+    """About how many vectors a product applied the weight to; few for any other operator."""
+    operands = [
+        arg
+        for arg in args
+        if isinstance(arg, torch.Tensor) and not isinstance(arg, offloaded.OffloadedTensor)
+    ]
+    output = result[0] if isinstance(result, tuple) and result else result
+    if not operands or not isinstance(output, torch.Tensor) or output.is_nested:
+        return 1
+    # (rows x in) * (rows x out) / (in x out)
+    inputs = max(operand.numel() for operand in operands)
+    return int((inputs * output.numel() * output.element_size() / weight.size) ** 0.5)

@@ -1,0 +1,40 @@
+"""Our exceptions, and the one place that warns of a fallback."""
+
+import logging
+
+logger = logging.getLogger("aimdo")
+_said: set[str] = set()
+
+
+class AimdoError(Exception):
+    """Base of all aimdo's exceptions."""
+
+
+class BackendError(AimdoError, RuntimeError):
+    """There is no usable plugin or device."""
+
+
+class UsageError(AimdoError, ValueError):
+    """The call was wrong, and changed nothing."""
+
+
+class ArgumentTypeError(UsageError, TypeError):
+    """An argument is of the wrong kind."""
+
+
+class ExhaustedError(AimdoError, MemoryError):
+    """Memory ran out although everything evictable was evicted."""
+
+
+class DriverError(AimdoError, RuntimeError):
+    """The driver failed, and retrying did not help."""
+
+
+class CaptureError(AimdoError, RuntimeError):
+    """The call cannot be made during a graph capture."""
+
+
+def warn_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        logger.warning("aimdo: %s", message)

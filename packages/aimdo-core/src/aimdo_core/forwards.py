@@ -1,0 +1,117 @@
+"""Instance `forward`s: one that marks a model's passes, and short cuts for torch's own layers.
+
+Module hooks would be the usual way, but their mere presence turns torch's fused paths off. None
+of this is needed for correctness: without it, the offloaded tensors still serve every operator.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .eager import never_compiled
+from .model import Model
+from .raw import storage_at, tensor_like
+from .tensor import OffloadedTensor
+
+Forward = Callable[..., Any]
+# Computes a layer's output from the module, its input, and a plain tensor for its weight.
+Kernel = Callable[[Any, Tensor, Tensor], Tensor]
+
+_OURS_OR_TORCHS = (Tensor, nn.Parameter, OffloadedTensor, type(None))
+_is_compiling = torch.compiler.is_compiling
+_function_mode_is_on = torch._C._is_torch_function_mode_enabled
+_dispatch_mode_count = torch._C._len_torch_dispatch_stack
+_tracing_state = torch._C._get_tracing_state
+
+
+_enter_call, _leave_call = never_compiled(Model.enter_call), never_compiled(Model.leave_call)
+
+
+def marking_passes(model: Model, forward: Forward) -> Forward:
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():
+            return forward(*args, **kwargs)
+        size = sum(arg.numel() for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor))
+        try:
+            _enter_call(model, size)
+            return forward(*args, **kwargs)
+        finally:
+            _leave_call(model)
+
+    return marked
+
+
+def _linear(module: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
+    return functional.linear(input, weight, module.bias)
+
+
+def _convolution(module: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
+    return module._conv_forward(input, weight, module.bias)
+
+
+def _embedding(module: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
+    return functional.embedding(input, weight, module.padding_idx)
+
+
+def kernel_for(module: nn.Module) -> Kernel | None:
+    """Only for code that is torch's own: nobody else may see a plain tensor over our memory."""
+    kind = type(module)
+    if kind.forward is nn.Linear.forward:
+        return _linear
+    if kind.forward is nn.Embedding.forward and module.max_norm is None:  # which would write
+        return _embedding
+    for convolution in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        if kind.forward is convolution.forward:
+            stock = getattr(module._conv_forward, "__func__", None) is convolution._conv_forward
+            return _convolution if stock else None
+    return None
+
+
+def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
+    """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost."""
+
+    @never_compiled
+    def direct(input: Tensor) -> Any:
+        if _is_compiling():
+            return forward(input)
+        parameters = module._parameters
+        tensor: Any = parameters.get("weight")
+        bias = parameters.get("bias", module.__dict__.get("bias"))
+        if (
+            type(tensor) is not OffloadedTensor
+            or type(input) is not Tensor
+            or type(bias) not in _OURS_OR_TORCHS
+            or _function_mode_is_on()
+            or _dispatch_mode_count()
+            or _tracing_state()
+            or (torch.is_grad_enabled() and _would_be_saved(input, tensor, bias))
+        ):
+            return forward(input)
+
+        weight = tensor._weight
+        model = weight.model
+        # A bias that is offloaded too must be leased together with the weight.
+        alone = type(bias) is not OffloadedTensor
+        lease = alone and weight.try_lease(model.device.library.aimdo_weight_acquire)
+        if not lease:
+            return forward(input)
+        try:
+            plain = tensor._plain
+            if not plain or plain[0] != lease[0] or plain[1].requires_grad != tensor.requires_grad:
+                storage = storage_at(lease[0], weight.size, tensor.device)
+                tensor._plain = plain = (lease[0], tensor_like(tensor, storage))
+            output = kernel(module, input, plain[1])
+        finally:
+            weight.release(lease)
+        if model.learning:
+            weight.note_work(0 if kernel is _embedding else output.numel() // tensor.shape[0])
+        return output
+
+    return direct
+
+
+def _would_be_saved(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)

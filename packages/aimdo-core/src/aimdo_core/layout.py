@@ -1,0 +1,76 @@
+"""Where each weight lives in a model's VBAR, which decides which ones stream.
+
+Eviction takes the highest addresses first. If those were the last layers, the bus would idle for
+the first part of a pass and the GPU for the rest. So the order is such that, for every watermark,
+the bytes above it are spread evenly over the pass's compute time.
+"""
+
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from .sizes import round_up
+
+# As torch's allocator aligns: libraries choose their kernels by alignment.
+ALIGNMENT = 512
+
+
+@dataclass(frozen=True)
+class Layout:
+    offsets: list[int]
+    size: int
+
+
+def streaming_order(sizes: Sequence[int], work: Sequence[float]) -> list[int]:
+    """Indices of weights, given in order of use, from the first to stream to the last.
+
+    Halves the pass by time, recursively, and interleaves the halves' orders so that both always
+    have the same bytes per unit of time.
+    """
+    starts = [0.0, *accumulate(work)]
+
+    def spread(low: int, high: int) -> list[int]:
+        if high - low <= 1:
+            return list(range(low, high))
+        middle = bisect(starts, (starts[low] + starts[high]) / 2, low + 1, high - 1)
+        ranked = []
+        for begin, end in ((low, middle), (middle, high)):
+            duration, streamed = max(starts[end] - starts[begin], 1.0), 0
+            for index in spread(begin, end):
+                ranked.append(((streamed + sizes[index] / 2) / duration, index))
+                streamed += sizes[index]
+        return [index for _, index in sorted(ranked)]
+
+    return spread(0, len(sizes))
+
+
+def lay_out(
+    sizes: Sequence[int], work: Sequence[float], ring_bytes: int, page_bytes: int
+) -> Layout:
+    """Weights with no `work` are taken to be unused, and go last."""
+    used = [index for index in range(len(sizes)) if work[index]]
+    # What the ring cannot hold is slow to stream, so it is the last to go.
+    outsize = [index for index in used if sizes[index] > ring_bytes]
+    ordinary = [index for index in used if sizes[index] <= ring_bytes]
+    order = streaming_order([sizes[i] for i in ordinary], [work[i] for i in ordinary])
+    unused = [index for index in range(len(sizes)) if not work[index]]
+
+    offsets, end = [0] * len(sizes), 0
+    for index in (*outsize, *(ordinary[i] for i in reversed(order)), *unused):
+        offsets[index] = round_up(end, page_bytes if sizes[index] > ring_bytes else ALIGNMENT)
+        end = offsets[index] + sizes[index]
+    return Layout(offsets, end)
+
+
+def unevenness(
+    sizes: Sequence[int], work: Sequence[float], offsets: Sequence[int], watermark: int
+) -> float:
+    """How many bytes of buffer it would take to stream at an even rate under this watermark."""
+    streamed = [
+        size if cost and offset + size > watermark else 0
+        for size, cost, offset in zip(sizes, work, offsets, strict=True)
+    ]
+    rate = sum(streamed) / (sum(work) or 1)
+    lead = [0.0, *accumulate(s - rate * cost for s, cost in zip(streamed, work, strict=True))]
+    return max(lead) - min(lead)

@@ -1,0 +1,114 @@
+"""Leasing the weights of one operation together, and leases behind raw pointers."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .device import lock
+from .errors import AimdoError, ExhaustedError
+from .sizes import format_size
+
+if TYPE_CHECKING:
+    from .weight import Lease, Weight
+
+# How long to wait for other threads' leases, each of which lasts for one operation.
+PATIENCE_SECONDS = 30.0
+# One kernel is taken to need no more raw pointers than this.
+KERNEL_WEIGHTS = 4
+
+
+def lease_all(weights: list[Weight], acquire: Callable[[int, int], int]) -> dict[Weight, Lease]:
+    """Leases all of the weights that are still offloaded, together, or raises."""
+    deadline, last_chance = None, False
+    while True:
+        leases: dict[Weight, Lease] = {}
+        try:
+            for weight in weights:
+                lease = weight.try_lease(acquire)
+                if lease:
+                    leases[weight] = lease
+                elif weight.offloaded:
+                    break
+            else:
+                return leases
+        except BaseException:
+            release_all(leases)
+            raise
+        # Holding none while we wait keeps two threads from starving each other.
+        release_all(leases)
+        device = weight.model.device
+        with lock:
+            for model in device.models:
+                model.pointers.release_own()
+        if deadline is None:
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            device.runtime.empty_cache()
+        elif last_chance or time.monotonic() > deadline:
+            raise _no_room(weights)
+        else:
+            time.sleep(0.001)
+        last_chance = not device.transfers().lease_count and weight.model.calls <= 1
+
+
+def release_all(leases: dict[Weight, Lease]) -> None:
+    failure = None
+    for weight, lease in leases.items():
+        try:
+            weight.release(lease)
+        except AimdoError as error:
+            failure = error
+    if failure:
+        raise failure
+
+
+def _no_room(weights: list[Weight]) -> ExhaustedError:
+    device = weights[0].model.device
+    names = ", ".join(repr(weight.name) for weight in weights)
+    size = format_size(sum(weight.size for weight in weights))
+    limited = device.budget.vram_limit < device.total_bytes
+    remedy = f"raise vram_limit ({format_size(device.budget.vram_limit)}), " if limited else ""
+    return ExhaustedError(
+        f"no room on the device for {names} ({size}), even with every other weight evicted: "
+        f"{remedy}free some tensors, or unpin VBAR ranges"
+    )
+
+
+class PointerLeases:
+    """Keeps the addresses that `data_ptr()` gave out valid, for kernels that take raw pointers.
+
+    Nothing tells us when such a kernel has been launched. So a thread's leases last until its call
+    of the model ends, or until it needs the room for later ones.
+    """
+
+    def __init__(self) -> None:
+        self._by_thread: dict[int, dict[Weight, Lease]] = {}
+
+    def address_of(self, weight: Weight) -> int | None:
+        """None if the weight is no longer offloaded."""
+        device, thread = weight.model.device, threading.get_ident()
+        held = self._by_thread.pop(thread, {})
+        try:
+            # Pinned weights cannot give way to torch, so they may take only half of the room.
+            room = (device.info().held_bytes + device.spare_bytes()) // 2
+            while len(held) > KERNEL_WEIGHTS and sum(other.size for other in held) > room:
+                oldest = next(iter(held))
+                oldest.release(held.pop(oldest))
+            acquire = device.library.aimdo_weight_acquire_at_home
+            while not (lease := weight.try_lease(acquire)) and held:
+                oldest = next(iter(held))
+                oldest.release(held.pop(oldest))
+            lease = lease or lease_all([weight], acquire).get(weight)
+            if weight in held:
+                weight.release(held.pop(weight))
+            if lease:
+                held[weight] = lease
+            return lease[0] if lease else None
+        finally:
+            self._by_thread[thread] = held
+
+    def release_own(self) -> None:
+        if self._by_thread:
+            release_all(self._by_thread.pop(threading.get_ident(), {}))

@@ -1,0 +1,273 @@
+"""One offloaded model: where its weights are placed, and what happens between its passes."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import weakref
+from collections import Counter, deque
+from typing import TYPE_CHECKING, Any
+
+from . import janitor
+from .cache import CacheTrimmer
+from .device import Device, lock
+from .layout import Layout, lay_out, unevenness
+from .leases import PointerLeases
+from .placement import Placement
+from .sizes import round_down
+
+if TYPE_CHECKING:
+    import torch
+
+    from .weight import Weight
+
+# Another model is idle once it has sat out this many of our passes,
+IDLE_PASSES = 2
+# or has rested for this long, and several times as long as it last rested.
+IDLE_SECONDS = 2.0
+IDLE_RESTS = 4
+# A call that goes over its weights this many times holds a loop, and is treated as many passes.
+LAPS_PER_CALL = 8
+
+
+class Model:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.placement: Placement | None = None
+        self.pointers = PointerLeases()
+        self.lent: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.totals: Counter[str] = Counter()  # of placements that are gone
+        self.learning = True  # the first pass measures each weight's work
+        self.editing = False  # host copies are being replaced, so placing now would be in vain
+        self.calls = 0
+        self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
+        self._weights: weakref.WeakKeyDictionary[Weight, tuple[int, int]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._ranks = itertools.count()
+        self._laid_out_by_work = False
+        self._thread = threading.local()
+        self._trimmer = CacheTrimmer(device)
+        self._starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
+        self._active_at = time.monotonic()
+        self._last_rest = 0.0
+        with lock:
+            device.models.add(self)
+        janitor.after_collection(self, device.model_left)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        return Model(self.device)
+
+    # ---- Weights ----
+
+    def weights(self) -> list[Weight]:
+        """Those seen in use first, in that order; then the rest as they were added."""
+        with lock:
+            return [weight for weight, _ in sorted(self._weights.items(), key=lambda item: item[1])]
+
+    def add(self, weight: Weight) -> None:
+        with lock:
+            self.unplace()
+            self._weights[weight] = (1, next(self._ranks))
+            self.uses_left = len(self._weights)
+
+    def remove(self, weight: Weight) -> None:
+        with lock:
+            self.unplace()
+            self._weights.pop(weight, None)
+            weight.offloaded = False
+
+    def note_first_use(self, weight: Weight) -> None:
+        with lock:
+            if weight.offloaded:
+                self._weights[weight] = (0, next(self._ranks))
+
+    def begin_edit(self) -> None:
+        self.unplace()
+        self.editing = True
+        self.uses_left = len(self._weights)
+
+    def count_bypass(self, size: int) -> None:
+        with lock:
+            self.totals["uploaded_bytes"] += size
+            self.device.bypassed_bytes += size
+
+    # ---- Placement ----
+
+    def running_totals(self) -> Counter[str]:
+        with lock:
+            if not self.placement:
+                return self.totals.copy()
+            transfers = self.placement.transfers()
+            return self.totals + Counter(
+                uploaded_bytes=transfers.uploaded_bytes,
+                evicted_bytes=self.placement.residency().evicted_bytes,
+                stall_ns=transfers.stall_ns,
+            )
+
+    def unplace(self) -> None:
+        with lock:
+            self.pointers.release_own()
+            if not self.placement:
+                return
+            self.placement.close()
+            self.totals = self.running_totals()
+            self.placement = None
+            for weight in self._weights:
+                weight.slot = None
+
+    def place(self) -> None:
+        with lock:
+            if self.placement or not self._weights:
+                return
+            self.device.replan()
+            weights = self.weights()
+            layout = self._lay_out(weights)
+            self._install(weights, layout, self._first_watermark(layout.size))
+
+    def adapt_to_budget(self) -> None:
+        self.pointers.release_own()
+        placement = self.placement
+        if placement and placement.page_bytes > self._page_bytes(self.weights()):
+            self.unplace()
+
+    def _page_bytes(self, weights: list[Weight]) -> int:
+        return self.device.page_bytes(sum(weight.size for weight in weights))
+
+    def _lay_out(self, weights: list[Weight]) -> Layout:
+        sizes = [weight.footprint for weight in weights]
+        work = [weight.work for weight in weights]
+        known = not self.learning and any(work)
+        ring_bytes = self.device.plan.ring_bytes
+        return lay_out(sizes, work if known else sizes, ring_bytes, self._page_bytes(weights))
+
+    def _install(self, weights: list[Weight], layout: Layout, watermark: int) -> None:
+        page_bytes = self._page_bytes(weights)
+        placement = Placement(self.device, weights, layout, page_bytes)
+        # Below every model in use, so that it displaces only those that are idle.
+        placement.deprioritize()
+        self._demote_idle_models()
+        if watermark < layout.size:
+            placement.set_watermark(round_down(max(watermark, 0), page_bytes))
+        self.placement, self.editing = placement, False
+        for index, weight in enumerate(weights):
+            weight.offset = layout.offsets[index]
+            weight.slot = (placement, placement.handle_of(index))
+
+    def _first_watermark(self, size: int) -> int:
+        """Starting at the top would upload weights only to evict them for lower ones."""
+        device = self.device
+        if device.spare_bytes() < size:
+            device.runtime.empty_cache()
+        room = device.spare_bytes() + self._demote_idle_models()
+        if room >= size:
+            return size
+        return int(room - max(0, device.plan.ring_bytes - device.transfers().ring_bytes))
+
+    def _lay_out_by_work(self, placement: Placement) -> None:
+        """Costs an upload of all that is resident: so once at most, and only for a clear gain."""
+        self._laid_out_by_work = True
+        weights = self.weights()
+        sizes, work = [weight.size for weight in weights], [weight.work for weight in weights]
+        watermark = placement.residency().watermark_bytes
+        layout = self._lay_out(weights)
+        now = unevenness(sizes, work, [weight.offset for weight in weights], watermark)
+        then = unevenness(sizes, work, layout.offsets, watermark)
+        if now > max(self.device.plan.ring_bytes, 1.5 * then):
+            self.unplace()
+            self._install(weights, layout, watermark)
+
+    # ---- Other models ----
+
+    def _has_been_idle(self, other: Model) -> bool:
+        if other.calls:
+            return False
+        sat_out = len(self._starts) > IDLE_PASSES and other._active_at < self._starts[0]
+        rested = time.monotonic() - other._active_at
+        return sat_out or rested > max(IDLE_SECONDS, IDLE_RESTS * other._last_rest)
+
+    def _others(self) -> list[tuple[Model, Placement]]:
+        models = sorted(self.device.models, key=lambda model: -model._active_at)
+        return [(m, m.placement) for m in models if m is not self and m.placement]
+
+    def _demote_idle_models(self) -> int:
+        """Returns the bytes that they hold, which our faults can then take."""
+        held_bytes = 0
+        for other, placement in self._others():
+            if self._has_been_idle(other):
+                placement.deprioritize()
+                held_bytes += placement.residency().resident_bytes
+        return held_bytes
+
+    # ---- Passes ----
+
+    def enter_call(self, input_size: int) -> None:
+        """Must be followed by `leave_call`, even if it raises."""
+        self._thread.depth = depth = getattr(self._thread, "depth", 0) + 1
+        if depth == 1:
+            with lock:
+                self.calls += 1
+                self._begin_pass(input_size)
+
+    def leave_call(self) -> None:
+        self._thread.depth -= 1
+        if self._thread.depth == 0:
+            with lock:
+                self.calls -= 1
+                self.pointers.release_own()
+                self._end_pass()
+
+    def lap(self) -> None:
+        """Ends a pass for a model that is used through its parts, or that loops inside a call."""
+        with lock:
+            self._end_pass()
+            self._begin_pass(None)
+
+    def _begin_pass(self, input_size: int | None) -> None:
+        self.uses_left = len(self._weights) * (LAPS_PER_CALL if self.calls else 1)
+        if self.device.library.aimdo_capture_active():
+            return
+        now = time.monotonic()
+        self._last_rest, self._active_at = now - self._active_at, now
+        self._starts.append(now)
+        if self.placement and self.placement.weight_count != len(self._weights):
+            self.unplace()  # a parameter was deleted
+        if not self.placement:
+            self.place()
+        elif self.placement.is_short():
+            self._regrow(self.placement, input_size)
+
+    def _regrow(self, placement: Placement, input_size: int | None) -> None:
+        self._trimmer.before_short_pass(placement.page_bytes, input_size)
+        bonus = self._demote_idle_models()
+        lacking = placement.residency().lacking_bytes
+        ring_bytes = self.device.transfers().ring_bytes
+        spare = placement.lasting_spare_bytes() + bonus
+        if 0 < lacking <= spare + ring_bytes and not any(
+            theirs.is_short() and not self._has_been_idle(other) for other, theirs in self._others()
+        ):
+            self.device.rest_ring()
+            bonus += ring_bytes
+        elif ring_bytes and 0 < self.device.plan.ring_bytes - ring_bytes <= spare:
+            self.device.rest_ring()  # it was cut short, and comes back whole
+            return
+        placement.recover(bonus)
+        if lacking and not (self._laid_out_by_work or self.learning) and placement.is_short():
+            self._lay_out_by_work(placement)
+
+    def _end_pass(self) -> None:
+        device = self.device
+        if device.library.aimdo_capture_active():
+            return
+        if not self.calls:
+            self.uses_left = len(self._weights)
+        self._active_at = time.monotonic()
+        self.learning = self.learning and not any(weight.work for weight in self._weights)
+        self._trimmer.after_pass()
+        if self.placement:
+            self.placement.settle()
+        if self.lent:
+            # The user may write to those tensors next, while queued uploads still read them.
+            device.library.check(device.library.aimdo_transfer_drain(device.handle))
+        device.report_fallbacks()

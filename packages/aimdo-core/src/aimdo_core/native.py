@@ -1,0 +1,136 @@
+"""The ctypes declarations of native/aimdo.h, which documents every call."""
+
+import ctypes
+from ctypes import c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from .errors import AimdoError, BackendError, CaptureError, DriverError, ExhaustedError, UsageError
+
+ABI_VERSION = 1
+
+MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING = -1, -2, -3, -4, -5
+_ERRORS: dict[int, tuple[type[AimdoError], str]] = {
+    MISUSE: (UsageError, ""),
+    CLOSED: (UsageError, "; create a new one"),
+    EXHAUSTED: (ExhaustedError, "; free some memory, or close models and VBARs that you hold"),
+    DRIVER_FAILED: (DriverError, "; if this lasts, the GPU's context is lost: restart the process"),
+    CAPTURING: (CaptureError, "; do this outside the capture"),
+}
+
+NOTICES = {
+    1: "the driver would not map some memory, so the weights that needed it stream instead",
+    2: "the driver would not take some memory back, so less is left for weights",
+    4: "the system would not page-lock some weights, so they stream more slowly",
+    8: "no page-locked staging could be set up, so uploads are several times slower",
+}
+
+
+def counters(names: str) -> list[tuple[str, Any]]:
+    return [(name, c_uint64) for name in names.split()]
+
+
+class DeviceInfo(ctypes.Structure):
+    _fields_ = counters(
+        "total_bytes granularity_bytes ram_bytes held_bytes evicted_bytes hook_calls"
+    )
+
+
+class VbarInfo(ctypes.Structure):
+    _fields_ = counters("address watermark_bytes resident_bytes evicted_bytes lacking_bytes")
+
+
+class TransferPlan(ctypes.Structure):
+    _fields_ = counters("ring_bytes ring_page_bytes staging_bytes pinned_limit_bytes")
+
+
+class TransferInfo(ctypes.Structure):
+    _fields_ = counters(
+        "resident_bytes pinned_host_bytes uploaded_bytes stall_ns "
+        "staging_bytes ring_bytes lease_count copy_stream"
+    )
+
+
+class WeightSpec(ctypes.Structure):
+    _fields_ = (
+        *counters("host_address size offset"),
+        ("page_locked", c_uint32),
+        ("used_before", c_uint32),
+    )
+
+
+_P, _U = c_void_p, c_uint64
+# Name: the result, then the arguments.
+Signatures = dict[str, tuple[Any, ...]]
+_SIGNATURES: Signatures = {
+    "last_error": (c_char_p,),
+    "device_open": (c_int, c_int, _P),
+    "device_describe": (None, _P, _P),
+    "device_take_notices": (c_uint32, _P),
+    "device_set_budget": (c_int, _P, _U, _U),
+    "device_poll": (c_int, _P),
+    "device_spare_bytes": (_U, _P),
+    "device_audit": (c_int, _P),
+    "hooks_install": (c_int,),
+    "hooks_trust": (None, _P),
+    "capture_active": (c_int,),
+    "vbar_create": (c_int, _P, _U, _U, _P),
+    "vbar_fault": (c_int64, _P, _U, _U),
+    "vbar_unpin": (c_int, _P, _U, _U),
+    "vbar_check_pinned": (c_int, _P, _U, _U),
+    "vbar_prioritize": (c_int, _P),
+    "vbar_deprioritize": (c_int, _P),
+    "vbar_set_watermark": (c_int, _P, _U),
+    "vbar_recover": (c_int, _P, _U),
+    "vbar_lasting_spare_bytes": (_U, _P),
+    "vbar_describe": (None, _P, _P),
+    "vbar_close": (c_int, _P),
+    "vbar_destroy": (c_int, _P),
+    "transfer_set_plan": (c_int, _P, _P),
+    "transfer_rest": (c_int, _P),
+    "transfer_drain": (c_int, _P),
+    "transfer_describe": (None, _P, _P, _P),
+    "weights_create": (c_int, _P, _P, _U, _P),
+    "weights_at": (_P, _P, _U),
+    "weights_settle": (c_int, _P),
+    "weights_close": (c_int, _P),
+    "weights_destroy": (c_int, _P),
+    "weight_acquire": (c_int64, _P, _P),
+    "weight_acquire_at_home": (c_int64, _P, _P),
+    "weight_release": (c_int, _P, _U, _P),
+    "weight_invalidate": (c_int, _P),
+}
+
+
+class Library(ctypes.CDLL):
+    """A plugin's native library."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            super().__init__(str(path))
+            version = self.aimdo_abi_version()
+        except (OSError, AttributeError) as error:
+            raise BackendError(f"its native library does not load: {error}") from error
+        if version != ABI_VERSION:
+            raise BackendError(f"it provides ABI {version}, but aimdo needs ABI {ABI_VERSION}")
+        self.declare(_SIGNATURES)
+
+    def declare(self, signatures: Signatures) -> None:
+        for name, (result, *arguments) in signatures.items():
+            function = getattr(self, f"aimdo_{name}")
+            function.restype, function.argtypes = result, arguments
+
+    def error(self, status: int) -> AimdoError:
+        kind, remedy = _ERRORS[status]
+        return kind(self.aimdo_last_error().decode(errors="replace") + remedy)
+
+    def check(self, status: int) -> None:
+        if status < 0:
+            raise self.error(status)
+
+    def create(self, function: Any, *arguments: object) -> int:
+        """Calls a function whose last argument receives a new handle."""
+        handle = c_void_p()
+        self.check(function(*arguments, ctypes.byref(handle)))
+        assert handle.value
+        return handle.value

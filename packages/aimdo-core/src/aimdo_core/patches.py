@@ -1,0 +1,99 @@
+"""The instance attributes that offloading gives a module, and how to take them off again."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from . import forwards
+from .model import Model
+from .tensor import OffloadedTensor
+
+_RECORD = "_aimdo_patches"
+_ABSENT = object()
+
+
+@dataclass
+class Root:
+    """What makes a module the one that was offloaded, rather than a part of it."""
+
+    model: Model
+    restore: Callable[[nn.Module], object]
+
+
+@dataclass
+class _Record:
+    root: Root | None
+    # By attribute name: what we put there, and what was there before.
+    replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+
+def root_of(module: nn.Module) -> Root | None:
+    record: _Record | None = vars(module).get(_RECORD)
+    return record.root if record else None
+
+
+def _without_patches(attributes: dict[str, Any]) -> None:
+    record = attributes.pop(_RECORD, None)
+    for name, (ours, previous) in record.replaced.items() if record else ():
+        # If somebody has wrapped ours since, it stays: it does no harm with plain weights.
+        if attributes.get(name) is ours:
+            del attributes[name]
+            if previous is not _ABSENT:
+                attributes[name] = previous
+
+
+def unpatch(module: nn.Module) -> None:
+    _without_patches(vars(module))
+
+
+def patch(module: nn.Module, root: Root | None = None) -> None:
+    root = root or root_of(module)
+    unpatch(module)
+    attributes, record = vars(module), _Record(root)
+    save, get_state = module._save_to_state_dict, module.__getstate__
+
+    def save_host_tensors(destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        save(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for name in () if keep_vars else module._parameters:
+            tensor = destination.get(prefix + name)
+            if isinstance(tensor, OffloadedTensor):
+                destination[prefix + name] = tensor._weight.lend_host_view(tensor)
+
+    def plain_state() -> Any:
+        state = get_state()  # type: ignore[no-untyped-call]
+        if isinstance(state, dict):
+            state = dict(state)
+            _without_patches(state)
+        return state
+
+    def offloaded_copy(memo: dict[int, Any]) -> nn.Module:
+        unpatch(module)
+        try:
+            twin = copy.deepcopy(module, memo)
+        finally:
+            patch(module, root)
+        patch(twin, copy.deepcopy(root, memo))
+        return twin
+
+    ours: dict[str, Any] = {
+        "_save_to_state_dict": save_host_tensors,
+        "__getstate__": plain_state,
+        "__deepcopy__": offloaded_copy,
+    }
+    forward = original = module.forward
+    kernel = None if "forward" in attributes else forwards.kernel_for(module)
+    if kernel:
+        forward = forwards.short_cut(module, kernel, forward)
+    if root:
+        forward = forwards.marking_passes(root.model, forward)
+        ours["cpu"] = functools.partial(root.restore, module)
+    if forward is not original:
+        ours["forward"] = functools.update_wrapper(forward, original)
+
+    for name, value in ours.items():
+        record.replaced[name] = (value, attributes.get(name, _ABSENT))
+    attributes.update(ours, **{_RECORD: record})

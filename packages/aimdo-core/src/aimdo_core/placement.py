@@ -1,0 +1,83 @@
+"""A model's weights as the native core knows them: one VBAR, and one table of weights.
+
+It never changes. A new layout, page size or host copy means a new placement, and the old one
+lasts as long as some thread holds a lease on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from . import janitor
+from .device import Device
+from .layout import Layout
+from .native import TransferInfo, VbarInfo, WeightSpec
+from .vbar import describe_vbar
+
+if TYPE_CHECKING:
+    from .weight import Weight
+
+
+class Placement:
+    def __init__(
+        self, device: Device, weights: Sequence[Weight], layout: Layout, page_bytes: int
+    ) -> None:
+        self._device = device
+        self._library = library = device.library
+        self.size = layout.size
+        self.page_bytes = page_bytes
+        self.weight_count = len(weights)
+        # Uploads read this memory until the native table is closed.
+        self._hosts = hosts = [weight.host for weight in weights]
+        specs = (WeightSpec * len(weights))()
+        for index, (weight, offset) in enumerate(zip(weights, layout.offsets, strict=True)):
+            address, home = weight.host.data_ptr(), offset + weight.footprint - weight.size
+            specs[index] = (address, weight.size, home, weight.page_locked, weight.work > 0)
+
+        self._vbar = vbar = library.create(
+            library.aimdo_vbar_create, device.handle, self.size, page_bytes
+        )
+        tables: list[int] = []
+
+        def destroy() -> None:
+            if tables:
+                library.check(library.aimdo_weights_destroy(tables[0]))
+                tables.clear()
+            hosts.clear()
+            library.check(library.aimdo_vbar_destroy(vbar))
+
+        janitor.after_collection(self, destroy)
+        tables.append(library.create(library.aimdo_weights_create, vbar, specs, len(weights)))
+        self._table = tables[0]
+
+    def handle_of(self, index: int) -> int:
+        return int(self._library.aimdo_weights_at(self._table, index))
+
+    def residency(self) -> VbarInfo:
+        return describe_vbar(self._library, self._vbar)
+
+    def transfers(self) -> TransferInfo:
+        return self._device.transfers(self._table)
+
+    def is_short(self) -> bool:
+        return bool(self.residency().watermark_bytes < self.size)
+
+    def set_watermark(self, size: int) -> None:
+        self._library.check(self._library.aimdo_vbar_set_watermark(self._vbar, size))
+
+    def deprioritize(self) -> None:
+        self._library.check(self._library.aimdo_vbar_deprioritize(self._vbar))
+
+    def lasting_spare_bytes(self) -> int:
+        return int(self._library.aimdo_vbar_lasting_spare_bytes(self._vbar))
+
+    def recover(self, bonus_bytes: int) -> None:
+        self._library.check(self._library.aimdo_vbar_recover(self._vbar, bonus_bytes))
+
+    def settle(self) -> None:
+        self._library.check(self._library.aimdo_weights_settle(self._table))
+
+    def close(self) -> None:
+        self._library.check(self._library.aimdo_weights_close(self._table))
+        self._hosts.clear()

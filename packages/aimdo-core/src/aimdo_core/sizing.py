@@ -1,0 +1,76 @@
+"""Sizes for pages, the ring and staging, scaled to the budget and the models."""
+
+from collections.abc import Sequence
+
+from .errors import UsageError
+from .native import TransferPlan
+from .settings import Budget
+from .sizes import MIB, format_size, round_down, round_up
+
+# Mapping costs about 60 us a page whatever its size, so pages are as large as waste allows.
+MAX_PAGE_BYTES = 32 * MIB
+MIN_PAGES_PER_VBAR = 64
+MIN_PAGES_PER_DEVICE = 256
+
+# One weight being read, one arriving, and some slack. More only displaces resident weights.
+RING_PER_WEIGHT = 2.5
+# Small weights need many slots to hide the latency of each.
+RING_FOR_SMALL_WEIGHTS = 64 * MIB
+# An embedding table and an output head, or a pair of each.
+MAX_OUTSIZE_WEIGHTS = 4
+
+# Eight workers with two pieces of 4 MiB each, the size from which copies reach bus speed.
+MAX_STAGING_BYTES = 64 * MIB
+WEIGHTS_PER_STAGING = 64
+
+
+def page_bytes(vbar_bytes: int, budget: Budget, granularity: int) -> int:
+    most = min(
+        MAX_PAGE_BYTES, vbar_bytes // MIN_PAGES_PER_VBAR, budget.capacity // MIN_PAGES_PER_DEVICE
+    )
+    return granularity << max(0, (most // granularity).bit_length() - 1)
+
+
+def largest_ordinary(sizes: Sequence[int]) -> int:
+    """The largest weight, but for a few that dwarf the rest and must not size the ring."""
+    largest = sorted(sizes, reverse=True)[: MAX_OUTSIZE_WEIGHTS + 1]
+    if len(largest) <= MAX_OUTSIZE_WEIGHTS:
+        return max(largest, default=0)
+    return next(size for size in largest if size <= RING_PER_WEIGHT * largest[-1])
+
+
+def transfer_plan(
+    models: Sequence[Sequence[int]], budget: Budget, granularity: int
+) -> TransferPlan:
+    """`models` holds the sizes of each model's weights."""
+    ordinary = max(map(largest_ordinary, models), default=0)
+    if not ordinary:
+        return TransferPlan(0, granularity, 0, budget.pinned_limit)
+    model_bytes = max(map(sum, models))
+    small_share = min(budget.capacity, model_bytes) // 16
+    ring = max(int(RING_PER_WEIGHT * ordinary), min(RING_FOR_SMALL_WEIGHTS, small_share))
+    ring = min(ring, max(2 * ordinary, budget.capacity // 2))
+    page = page_bytes(ring, budget, granularity)
+    ring = min(round_up(ring, page), round_down(budget.capacity, page))
+    staging = min(MAX_STAGING_BYTES, model_bytes // WEIGHTS_PER_STAGING)
+    return TransferPlan(ring, page, staging, budget.pinned_limit)
+
+
+def check_room(sizes: dict[str, int], budget: Budget, granularity: int) -> None:
+    """Refuses a budget in which one of these named weights could never be on the device."""
+    if not sizes:
+        return
+    name = max(sizes, key=sizes.__getitem__)
+    needed = round_up(sizes[name], page_bytes(budget.capacity, budget, granularity))
+    if needed <= budget.capacity:
+        return
+    weight = f"the largest layer, {name!r} ({format_size(sizes[name])})"
+    if budget.capacity < budget.vram_limit:
+        raise UsageError(
+            f"the device's {format_size(budget.capacity)} is too small for {weight}: "
+            "use a smaller dtype or a larger device"
+        )
+    raise UsageError(
+        f"a vram_limit of {format_size(budget.vram_limit)} is too small for {weight}: "
+        f'raise it to at least "{needed // MIB}MiB"'
+    )

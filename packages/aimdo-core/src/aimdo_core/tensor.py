@@ -1,0 +1,173 @@
+"""The tensor that stands for an offloaded weight wherever it is read.
+
+It reports the compute device and has no memory of its own. It overrides `__torch_dispatch__` only,
+which lies below autograd and torch's choice of fused paths, so torch behaves as with a plain one.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .eager import never_compiled
+from .errors import UsageError
+from .weight import Weight
+
+_plain_data: Any = torch._C.TensorBase.__dict__["data"]
+
+
+class OffloadedTensor(torch.Tensor):
+    _weight: Weight
+    # The address last leased, and a plain tensor over it.
+    _plain: tuple[int, torch.Tensor] | None = None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return dispatch.run(func, types, args, kwargs or {})
+
+    @property
+    def data(self) -> torch.Tensor:
+        data: torch.Tensor = _plain_data.__get__(self)
+        return data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is self:
+            return
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        model = self._weight.model
+        if not isinstance(value, OffloadedTensor):
+            if value.device != self.device or not self._weight.offloaded or not is_dense(value):
+                model.begin_edit()
+                if not become(self, as_parameter_like(self, value)):
+                    raise UsageError(
+                        f"cannot move {self._weight.name!r} to {value.device} while a view of it "
+                        "or a graph is alive: delete those, or call aimdo.restore(model) first"
+                    )
+                return
+            model.begin_edit()
+            with torch.inference_mode(False):
+                host = value.detach().to("cpu", copy=True)
+                weight = Weight(model, self._weight.name, bytes_of(host.untyped_storage()))
+            weight.private, weight.work = True, self._weight.work
+            value = wrap(weight, host)
+        _plain_data.__set__(self, value)
+        self._weight, self._plain = value._weight, None
+
+    @never_compiled
+    def data_ptr(self) -> int:
+        weight = self._weight
+        address = weight.model.pointers.address_of(weight)
+        if address is None:
+            raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
+        return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
+
+    def tolist(self) -> Any:
+        return self._weight.host_view(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if force or (self.device.type == "cpu" and not self.requires_grad):
+            return self._weight.lend_host_view(self).numpy()
+        return self.clone().numpy()  # raises what torch raises
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.clone().__dlpack__(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Offloaded for {self.device}:\n{self._weight.host_view(self)!r}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> OffloadedTensor:
+        twin = wrap(copy.deepcopy(self._weight, memo), self).requires_grad_(self.requires_grad)
+        memo[id(self)] = twin
+        vars(twin).update(copy.deepcopy(users_attributes(self), memo))
+        if isinstance(self, nn.Parameter):
+            twin._is_param = True  # type: ignore[attr-defined]
+        return twin  # type: ignore[return-value]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved as a plain CPU tensor, so that the file opens without aimdo."""
+        return as_parameter_like(self, self._weight.lend_host_view(self)).__reduce_ex__(protocol)
+
+
+def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
+    """A tensor over `weight` with the dtype and geometry of `template`."""
+    with torch.inference_mode(False):
+        tensor: OffloadedTensor = torch.Tensor._make_wrapper_subclass(
+            OffloadedTensor,
+            template.shape,
+            strides=template.stride(),
+            storage_offset=template.storage_offset() if offset is None else offset,
+            dtype=template.dtype,
+            device=weight.model.device.torch_device,
+        )
+    # C++ code that takes its pointer gets an exception, and not a null.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    tensor._weight = weight
+    return tensor
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is nothing but its bytes, so that they can stand for it."""
+    return (
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and tensor.numel() > 0
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_complex() or tensor.is_neg())
+    )
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    ours = ("_weight", "_plain", "_is_param")
+    return {name: value for name, value in vars(tensor).items() if name not in ours}
+
+
+def as_parameter_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values`, dressed as `original` is: a parameter or not, with its flag and attributes."""
+    with torch.inference_mode(False):
+        if isinstance(values, OffloadedTensor):
+            dressed = values.requires_grad_(original.requires_grad)
+            dressed._is_param = True  # type: ignore[attr-defined]  # isinstance() looks for it
+        elif isinstance(original, nn.Parameter):
+            dressed = nn.Parameter(values, original.requires_grad)
+        else:
+            dressed = values.detach()
+    vars(dressed).update(users_attributes(original))
+    return dressed
+
+
+def become(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
+    """Turns `tensor` into `replacement` for all who hold it, as `Module.to` would, if torch can."""
+    hooks: dict[str, dict[int, Callable[..., Any]] | None] = {
+        name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+    }
+    grad = tensor.grad if tensor.is_leaf else None
+    if grad is not None:
+        replacement.grad = grad.to(replacement.device, replacement.dtype)
+    for name, registered in hooks.items():
+        if registered:
+            setattr(replacement, name, registered)
+    try:
+        torch.utils.swap_tensors(tensor, replacement)  # type: ignore[no-untyped-call]
+    except RuntimeError:  # a view, a graph or a weak reference holds on to the old one
+        return False
+    for name, registered in hooks.items():
+        if registered:
+            setattr(tensor, name, registered)
+    return True
+
+
+from . import dispatch  # noqa: E402  # it needs the class above

@@ -1,0 +1,49 @@
+"""The runtime for real GPUs. torch drives every vendor's through the same module."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from .errors import BackendError, UsageError
+from .native import Library
+from .plugin import parse_device
+
+
+class TorchGpu:
+    def resolve(self, device: object) -> tuple[int, torch.device]:
+        if not torch.cuda.is_available():
+            raise BackendError(
+                "torch finds no GPU. Check the driver and the variables that hide devices, "
+                "or set AIMDO_BACKEND=sim to use the simulator."
+            )
+        ordinal = parse_device(device, "cuda")
+        if ordinal is None:
+            ordinal = torch.cuda.current_device()
+        count = torch.cuda.device_count()
+        if not 0 <= ordinal < count:
+            raise UsageError(f"there is no GPU {ordinal}: choose from 0 to {count - 1}")
+        return ordinal, torch.device("cuda", ordinal)
+
+    def prepare(self, ordinal: int, library: Library) -> None:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+
+    def stream_getter(self, ordinal: int) -> Callable[[], int]:
+        # The public call builds a Stream object, which costs more than a whole lease.
+        return partial(torch._C._cuda_getCurrentRawStream, ordinal)
+
+    def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
+        # Caches are kept per stream, so one that torch never allocates on always misses.
+        stream = torch.cuda.ExternalStream(unused_stream, ordinal)  # type: ignore[no-untyped-call]
+        with torch.cuda.device(ordinal):
+            with torch.cuda.stream(stream):
+                torch.empty(1, device=stream.device)
+            self.empty_cache()
+
+    def idle_cache_bytes(self, ordinal: int) -> int:
+        figures = torch.cuda.memory_stats_as_nested_dict(ordinal)
+        reserved, allocated = figures["reserved_bytes"], figures["allocated_bytes"]
+        return int(reserved["all"]["current"] - allocated["all"]["current"])
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()

@@ -1,0 +1,138 @@
+"""One span of bytes that parameters view: its host copy, and leases on its device copy."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .device import lock
+from .native import CLOSED
+
+if TYPE_CHECKING:
+    from .model import Model
+    from .placement import Placement
+
+# Below this many rows a product takes as long as reading its weight: GPUs do a few hundred
+# operations in the time that they read a byte.
+MEMORY_BOUND_ROWS = 200
+CPU_ALIGNMENT = 64
+
+# The address, then what it takes to end the lease. The placement is there to be kept alive.
+Lease = tuple[int, int, int, "Placement"]
+
+
+def skew(host_address: int, device: torch.device) -> int:
+    """Kernels' last bits depend on alignment. `.to(a GPU)` aligns, but `.to("cpu")` leaves a
+    tensor where it is, such as at an odd place in a mapped checkpoint."""
+    return host_address % CPU_ALIGNMENT if device.type == "cpu" else 0
+
+
+class Weight:
+    def __init__(self, model: Model, name: str, host: torch.Tensor) -> None:
+        """`host` is a flat uint8 tensor that covers its whole storage."""
+        self.model = model
+        self.name = name
+        self.host = host
+        self.size = host.numel()
+        self.page_locked = host.is_pinned()
+        self.offloaded = True
+        self.private = False  # nothing that the user had before offloading shares the host copy
+        self.work = 0.0  # relative compute time in the model's first pass
+        self.offset = 0
+        self.slot: tuple[Placement, int] | None = None
+        self._skew = skew(host.data_ptr(), model.device.torch_device)
+        self._version = host._version
+        self._library = model.device.library
+        model.add(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
+        with torch.inference_mode(False):
+            return Weight(copy.deepcopy(self.model, memo), self.name, self.host.clone())
+
+    @property
+    def footprint(self) -> int:
+        """Its size, plus what it starts past an aligned address on the device."""
+        return self.size + self._skew
+
+    def try_lease(self, acquire: Callable[[int, int], int]) -> Lease | None:
+        """None if there is no room just now, or if it is no longer offloaded."""
+        model = self.model
+        model.uses_left -= 1
+        if model.uses_left < 0:
+            model.lap()
+        if self.host._version != self._version:
+            self.invalidate()
+        stream = model.device.current_stream()
+        while self.offloaded:
+            slot = self.slot
+            address = acquire(slot[1], stream) if slot else CLOSED
+            if slot and address > 0:
+                return address, slot[1], stream, slot[0]
+            if address != CLOSED:
+                self._library.check(address)
+                break
+            model.place()
+        return None
+
+    def release(self, lease: Lease) -> None:
+        status = self._library.aimdo_weight_release(lease[1], lease[0], lease[2])
+        if status:
+            raise self._library.error(status)
+
+    def note_work(self, rows: int) -> None:
+        """Records a use in which the weight is applied to that many vectors."""
+        if not self.work:
+            self.model.note_first_use(self)
+        self.work += self.size * max(rows, MEMORY_BOUND_ROWS)
+
+    def temporary_copy(self) -> torch.UntypedStorage:
+        """An ordinary copy on the device, for uses that a lease cannot serve."""
+        self.model.count_bypass(self.size)
+        return self.host.to(self.model.device.torch_device, copy=True).untyped_storage()
+
+    def host_view(self, template: torch.Tensor) -> torch.Tensor:
+        """The host bytes, seen as `template` sees the device's. Shares their version counter."""
+        with torch.inference_mode(False):
+            whole = self.host[: self.size - self.size % template.element_size()]
+            return whole.view(template.dtype).as_strided(
+                template.shape, template.stride(), template.storage_offset()
+            )
+
+    def lend_host_view(self, template: torch.Tensor) -> torch.Tensor:
+        """A host view for the user, who may write to it."""
+        # A write through `.data` or numpy leaves no trace, so assume that one is coming.
+        self.invalidate()
+        view = self.host_view(template).detach()
+        self.model.lent[id(view)] = view
+        return view
+
+    def invalidate(self) -> None:
+        self._version = self.host._version
+        slot = self.slot
+        if slot:
+            self._library.check(self._library.aimdo_weight_invalidate(slot[1]))
+
+    def write(self, change: Callable[[], object]) -> None:
+        """Calls `change`, which writes to the host copy."""
+        if not self.private:
+            self._make_private()
+        self.invalidate()
+        try:
+            change()
+        finally:
+            self.invalidate()  # another thread may have prefetched it meanwhile
+
+    def _make_private(self) -> None:
+        """A model on a GPU shares no memory with its checkpoint, nor with earlier state dicts."""
+        storage = self.host.untyped_storage()
+        lent = any(view.untyped_storage() is storage for view in list(self.model.lent.values()))
+        # What we lent should follow the write, but a mapped file (not resizable) must not.
+        if not (lent and storage.resizable()):
+            with lock, torch.inference_mode(False):
+                self.model.begin_edit()
+                self.host = self.host.clone()
+                self.page_locked = False
+        self.private = True

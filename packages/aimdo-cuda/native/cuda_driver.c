@@ -1,0 +1,205 @@
+/* The driver table for the CUDA driver API. */
+#include "cuda_api.h"
+#include "driver.h"
+
+#ifdef _WIN32
+#define DRIVER_LIBRARY "nvcuda.dll"
+#else
+#define DRIVER_LIBRARY "libcuda.so.1"
+#endif
+
+#define MIN_PAGE_BYTES (2U << 20U)
+
+/* Codes of our own, where the driver has none. */
+enum { NOT_LOADED = -1, TOO_OLD = -2, NO_VIRTUAL_MEMORY = -3 };
+
+cuda_api cuda;
+
+static int bind_library(void) {
+    static bool bound;
+    if (bound) return DRIVER_OK;
+    void *library = os_loaded_library(DRIVER_LIBRARY);
+    if (!library) return NOT_LOADED;
+    unsigned missing = 0;
+#define BIND_FUNCTION(name, ...)                                                                   \
+    cuda.name = (int (*)(__VA_ARGS__))os_symbol(library, #name);                                   \
+    missing += !cuda.name;
+    CUDA_FUNCTIONS(BIND_FUNCTION)
+    bound = missing == 0;
+    return bound ? DRIVER_OK : TOO_OLD;
+}
+
+static const char *describe(int code) {
+    if (code == NOT_LOADED) return "torch has not loaded " DRIVER_LIBRARY;
+    if (code == TOO_OLD) return "the NVIDIA driver is older than CUDA 12; update it";
+    if (code == NO_VIRTUAL_MEMORY) return "the GPU has no virtual memory API, as on some vGPUs";
+    const char *text = NULL;
+    return cuda.cuGetErrorString(code, &text) == DRIVER_OK && text ? text : "unknown error";
+}
+
+static cu_allocation page_properties(const driver_device *device) {
+    return (cu_allocation){.type = CU_ALLOCATION_PINNED,
+                           .location_type = CU_LOCATION_DEVICE,
+                           .location_id = device->ordinal};
+}
+
+static int open_device(driver_device *device) {
+    cu_allocation properties = page_properties(device);
+    int id = 0;
+    int supported = 0;
+    int integrated = 0;
+    size_t total = 0;
+    size_t granularity = 0;
+    int code = bind_library();
+    if (!code) code = cuda.cuInit(0);
+    if (!code) code = cuda.cuDeviceGet(&id, device->ordinal);
+    if (!code) code = cuda.cuDeviceGetAttribute(&supported, CU_ATTRIBUTE_VMM_SUPPORTED, id);
+    if (!code && !supported) code = NO_VIRTUAL_MEMORY;
+    if (!code) code = cuda.cuDeviceGetAttribute(&integrated, CU_ATTRIBUTE_INTEGRATED, id);
+    if (!code) code = cuda.cuDeviceTotalMem_v2(&total, id);
+    if (!code)
+        code = cuda.cuMemGetAllocationGranularity(&granularity, &properties,
+                                                  CU_GRANULARITY_RECOMMENDED);
+    if (!code) code = cuda.cuDevicePrimaryCtxRetain(&device->context, id);
+    device->total_bytes = total;
+    device->granularity_bytes = granularity > MIN_PAGE_BYTES ? granularity : MIN_PAGE_BYTES;
+    device->integrated = integrated != 0;
+    return code;
+}
+
+enum { SAVED_PUSHED, SAVED_CAPTURE_MODE };
+
+static void enter(const driver_device *device, driver_scope *scope) {
+    scope->saved[SAVED_PUSHED] = cuda.cuCtxPushCurrent_v2(device->context) == DRIVER_OK;
+    scope->saved[SAVED_CAPTURE_MODE] = CU_CAPTURE_MODE_RELAXED;
+    cuda.cuThreadExchangeStreamCaptureMode(&scope->saved[SAVED_CAPTURE_MODE]);
+}
+
+static void leave(const driver_device *device, const driver_scope *scope) {
+    (void)device;
+    int mode = scope->saved[SAVED_CAPTURE_MODE];
+    void *context = NULL;
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    if (scope->saved[SAVED_PUSHED]) cuda.cuCtxPopCurrent_v2(&context);
+}
+
+static int free_bytes(const driver_device *device, uint64_t *bytes) {
+    (void)device;
+    size_t available = 0;
+    size_t total = 0;
+    int code = cuda.cuMemGetInfo_v2(&available, &total);
+    *bytes = available;
+    return code;
+}
+
+static int synchronize(void) { return cuda.cuCtxSynchronize(); }
+
+static int reserve(uint64_t size, uint64_t *address) {
+    return cuda.cuMemAddressReserve(address, size, 0, 0, 0);
+}
+
+static int unreserve(uint64_t address, uint64_t size) {
+    return cuda.cuMemAddressFree(address, size);
+}
+
+static int create_page(const driver_device *device, uint64_t size, uint64_t *handle) {
+    cu_allocation properties = page_properties(device);
+    return cuda.cuMemCreate(handle, size, &properties, 0);
+}
+
+static int release_page(uint64_t handle) { return cuda.cuMemRelease(handle); }
+
+static int map_page(uint64_t address, uint64_t size, uint64_t handle) {
+    return cuda.cuMemMap(address, size, 0, handle, 0);
+}
+
+static int unmap_page(uint64_t address, uint64_t size) { return cuda.cuMemUnmap(address, size); }
+
+static int enable_page(const driver_device *device, uint64_t address, uint64_t size) {
+    cu_access access = {CU_LOCATION_DEVICE, device->ordinal, CU_ACCESS_READ_WRITE};
+    return cuda.cuMemSetAccess(address, size, &access, 1);
+}
+
+static int lock_host(void *address, uint64_t size) {
+    return cuda.cuMemHostRegister_v2(address, size, CU_HOST_PORTABLE);
+}
+
+static int unlock_host(void *address) { return cuda.cuMemHostUnregister(address); }
+
+static int allocate_locked(uint64_t size, void **address) {
+    return cuda.cuMemHostAlloc(address, size, 0);
+}
+
+static int free_locked(void *address) { return cuda.cuMemFreeHost(address); }
+
+static int create_stream(void **stream) {
+    return cuda.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING);
+}
+
+static int wait_for_stream(void *stream) { return cuda.cuStreamSynchronize(stream); }
+
+static bool is_capturing(void *stream) {
+    int status = 0;
+    return cuda.cuStreamIsCapturing(stream, &status) == DRIVER_OK && status != 0;
+}
+
+static int upload(uint64_t destination, const void *source, uint64_t size, void *stream) {
+    return cuda.cuMemcpyHtoDAsync_v2(destination, source, size, stream);
+}
+
+static int create_event(driver_event_kind kind, void **event) {
+    static const unsigned FLAGS[] = {
+        [EVENT_ORDERS_STREAMS] = CU_EVENT_DISABLE_TIMING,
+        [EVENT_BLOCKS_THREAD] = CU_EVENT_DISABLE_TIMING + CU_EVENT_BLOCKING_SYNC,
+        [EVENT_TIMED] = 0,
+    };
+    return cuda.cuEventCreate(event, FLAGS[kind]);
+}
+
+static int destroy_event(void *event) { return cuda.cuEventDestroy_v2(event); }
+
+static int record_event(void *event, void *stream) { return cuda.cuEventRecord(event, stream); }
+
+static int query_event(void *event) { return cuda.cuEventQuery(event); }
+
+static int wait_for_event(void *event) { return cuda.cuEventSynchronize(event); }
+
+static int order_after_event(void *stream, void *event) {
+    return cuda.cuStreamWaitEvent(stream, event, 0);
+}
+
+static int elapsed_ms(float *ms, void *start, void *end) {
+    return cuda.cuEventElapsedTime(ms, start, end);
+}
+
+const driver_table driver = {
+    .open = open_device,
+    .describe = describe,
+    .install_hooks = cuda_install_hooks,
+    .enter = enter,
+    .leave = leave,
+    .free_bytes = free_bytes,
+    .synchronize = synchronize,
+    .reserve = reserve,
+    .unreserve = unreserve,
+    .create_page = create_page,
+    .release_page = release_page,
+    .map_page = map_page,
+    .unmap_page = unmap_page,
+    .enable_page = enable_page,
+    .lock_host = lock_host,
+    .unlock_host = unlock_host,
+    .allocate_locked = allocate_locked,
+    .free_locked = free_locked,
+    .create_stream = create_stream,
+    .wait_for_stream = wait_for_stream,
+    .is_capturing = is_capturing,
+    .upload = upload,
+    .create_event = create_event,
+    .destroy_event = destroy_event,
+    .record_event = record_event,
+    .query_event = query_event,
+    .wait_for_event = wait_for_event,
+    .order_after_event = order_after_event,
+    .elapsed_ms = elapsed_ms,
+};

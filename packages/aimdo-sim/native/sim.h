@@ -1,0 +1,76 @@
+/* A device in host memory. It is stricter than a real one: what a GPU would get wrong in silence
+ * is counted as a violation. The calling thread stands for the default stream. */
+#ifndef AIMDO_SIM_H
+#define AIMDO_SIM_H
+
+#include "aimdo.h"
+#include "driver.h"
+#include "os.h"
+
+enum { SIM_INVALID_VALUE = 1, SIM_NO_SUCH_DEVICE = 101, SIM_ALREADY_LOCKED = 712 };
+
+typedef struct aimdo_sim_info {
+    uint64_t capacity_bytes, used_bytes, locked_host_bytes;
+    uint64_t reservations, fences, violations, injected_failures;
+} aimdo_sim_info;
+
+/* ---- Controls, for aimdo_sim.device ---- */
+
+/* Call before the device is opened. */
+AIMDO_EXPORT void aimdo_sim_set_capacity(uint64_t bytes);
+AIMDO_EXPORT void aimdo_sim_describe(aimdo_sim_info *info);
+/* As torch allocates: through the pressure hook. Returns the driver's code. */
+AIMDO_EXPORT int aimdo_sim_allocate(uint64_t bytes);
+/* As another process allocates: unseen. */
+AIMDO_EXPORT int aimdo_sim_allocate_unseen(uint64_t bytes);
+AIMDO_EXPORT void aimdo_sim_free(uint64_t bytes);
+/* After `skipped` good calls of the table's entry `call` (or of any, for ""), `count` fail. */
+AIMDO_EXPORT void aimdo_sim_fail(const char *call, uint64_t skipped, uint64_t count, int code);
+AIMDO_EXPORT void aimdo_sim_set_capturing(int capturing);
+AIMDO_EXPORT void *aimdo_sim_create_stream(void);
+/* Each copy on the stream starts this late. */
+AIMDO_EXPORT void aimdo_sim_delay_stream(void *stream, uint64_t delay_ns);
+/* Stands for a kernel that reads device memory. */
+AIMDO_EXPORT int aimdo_sim_download(void *destination, uint64_t source, uint64_t size,
+                                    void *stream);
+AIMDO_EXPORT void aimdo_sim_wait_for_stream(void *stream);
+
+/* ---- Between the simulator's files. `sim_lock` guards all of its state. ---- */
+
+extern os_mutex sim_lock;
+extern aimdo_sim_info sim;
+
+/* Takes the lock, unless it returns an injected failure. */
+int sim_begin(const char *call);
+/* Drops the lock, and passes the code on. */
+int sim_end(int code);
+int sim_violation(void);
+bool sim_is_accessible(uint64_t address, uint64_t size);
+typedef enum sim_host_kind { HOST_PAGEABLE, HOST_LOCKED, HOST_STRADDLING } sim_host_kind;
+sim_host_kind sim_classify_host(const void *address, uint64_t size);
+
+int sim_reserve(uint64_t size, uint64_t *address);
+int sim_unreserve(uint64_t address, uint64_t size);
+int sim_create_page(const driver_device *device, uint64_t size, uint64_t *handle);
+int sim_release_page(uint64_t handle);
+int sim_map_page(uint64_t address, uint64_t size, uint64_t handle);
+int sim_unmap_page(uint64_t address, uint64_t size);
+int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size);
+int sim_lock_host(void *address, uint64_t size);
+int sim_unlock_host(void *address);
+int sim_allocate_locked(uint64_t size, void **address);
+int sim_free_locked(void *address);
+
+int sim_synchronize(void);
+int sim_create_stream(void **stream);
+int sim_wait_for_stream(void *stream);
+int sim_upload(uint64_t destination, const void *source, uint64_t size, void *stream);
+int sim_create_event(driver_event_kind kind, void **event);
+int sim_destroy_event(void *event);
+int sim_record_event(void *event, void *stream);
+int sim_query_event(void *event);
+int sim_wait_for_event(void *event);
+int sim_order_after_event(void *stream, void *event);
+int sim_elapsed_ms(float *ms, void *start, void *end);
+
+#endif

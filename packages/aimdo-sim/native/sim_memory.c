@@ -1,0 +1,175 @@
+/* Simulated device pages, and page-locked host spans. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "sim.h"
+
+/* NaN in every floating-point format, so a read of memory that was never written shows. */
+#define GARBAGE 0xFF
+
+typedef struct span {
+    uint64_t address, size;
+    bool enabled;
+    struct span *next;
+} span;
+
+static span *reservations, *mappings, *locked_spans;
+
+static span **find_overlap(span **list, uint64_t address, uint64_t size) {
+    for (; *list; list = &(*list)->next) {
+        if ((*list)->address < address + size && address < (*list)->address + (*list)->size) break;
+    }
+    return list;
+}
+
+static bool contains(const span *outer, uint64_t address, uint64_t size) {
+    return outer && outer->address <= address && address + size <= outer->address + outer->size;
+}
+
+static int add_span(span **list, uint64_t address, uint64_t size) {
+    span *added = malloc(sizeof *added);
+    if (!added) return DRIVER_OUT_OF_MEMORY;
+    *added = (span){address, size, false, *list};
+    *list = added;
+    return DRIVER_OK;
+}
+
+/* Returns the size of the span that started there, or 0. */
+static uint64_t remove_span(span **list, uint64_t address) {
+    span **link = find_overlap(list, address, 1);
+    span *found = *link;
+    if (!found || found->address != address) return 0;
+    uint64_t size = found->size;
+    *link = found->next;
+    free(found);
+    return size;
+}
+
+bool sim_is_accessible(uint64_t address, uint64_t size) {
+    for (uint64_t at = address; at < address + size;) {
+        const span *mapping = *find_overlap(&mappings, at, 1);
+        if (!mapping || !mapping->enabled) return false;
+        at = mapping->address + mapping->size;
+    }
+    return true;
+}
+
+sim_host_kind sim_classify_host(const void *address, uint64_t size) {
+    const span *locked = *find_overlap(&locked_spans, (uintptr_t)address, size);
+    if (!locked) return HOST_PAGEABLE;
+    return contains(locked, (uintptr_t)address, size) ? HOST_LOCKED : HOST_STRADDLING;
+}
+
+int sim_reserve(uint64_t size, uint64_t *address) {
+    int code = sim_begin("reserve");
+    if (code) return code;
+    void *reserved = os_reserve(size);
+    code = reserved ? add_span(&reservations, (uintptr_t)reserved, size) : DRIVER_OUT_OF_MEMORY;
+    if (code && reserved) os_unreserve(reserved, size);
+    if (code) return sim_end(code);
+    sim.reservations++;
+    *address = (uintptr_t)reserved;
+    return sim_end(DRIVER_OK);
+}
+
+int sim_unreserve(uint64_t address, uint64_t size) {
+    int code = sim_begin("unreserve");
+    if (code) return code;
+    if (*find_overlap(&mappings, address, size) || remove_span(&reservations, address) != size)
+        return sim_end(sim_violation());
+    os_unreserve((void *)address, size);
+    sim.reservations--;
+    return sim_end(DRIVER_OK);
+}
+
+/* A page's bytes live in its mapping, so its handle need only remember its size. */
+int sim_create_page(const driver_device *device, uint64_t size, uint64_t *handle) {
+    int code = sim_begin("create_page");
+    if (code) return code;
+    if (size % device->granularity_bytes) return sim_end(sim_violation());
+    if (size > sim.capacity_bytes - sim.used_bytes) return sim_end(DRIVER_OUT_OF_MEMORY);
+    sim.used_bytes += size;
+    *handle = size;
+    return sim_end(DRIVER_OK);
+}
+
+int sim_release_page(uint64_t handle) {
+    int code = sim_begin("release_page");
+    if (code) return code;
+    if (handle > sim.used_bytes) return sim_end(sim_violation());
+    sim.used_bytes -= handle;
+    return sim_end(DRIVER_OK);
+}
+
+int sim_map_page(uint64_t address, uint64_t size, uint64_t handle) {
+    int code = sim_begin("map_page");
+    if (code) return code;
+    if (handle != size || *find_overlap(&mappings, address, size) ||
+        !contains(*find_overlap(&reservations, address, size), address, size))
+        return sim_end(sim_violation());
+    return sim_end(add_span(&mappings, address, size));
+}
+
+int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size) {
+    (void)device;
+    int code = sim_begin("enable_page");
+    if (code) return code;
+    span *mapping = *find_overlap(&mappings, address, size);
+    if (!contains(mapping, address, size)) return sim_end(sim_violation());
+    if (!os_commit((void *)address, size)) return sim_end(DRIVER_OUT_OF_MEMORY);
+    memset((void *)address, GARBAGE, size);
+    mapping->enabled = true;
+    return sim_end(DRIVER_OK);
+}
+
+int sim_unmap_page(uint64_t address, uint64_t size) {
+    int code = sim_begin("unmap_page");
+    if (code) return code;
+    if (remove_span(&mappings, address) != size) return sim_end(sim_violation());
+    return sim_end(os_decommit((void *)address, size) ? DRIVER_OK : SIM_INVALID_VALUE);
+}
+
+static int add_locked(const void *address, uint64_t size) {
+    if (sim_classify_host(address, size) != HOST_PAGEABLE) return SIM_ALREADY_LOCKED;
+    int code = add_span(&locked_spans, (uintptr_t)address, size);
+    if (code == DRIVER_OK) sim.locked_host_bytes += size;
+    return code;
+}
+
+static int remove_locked(const void *address) {
+    uint64_t size = remove_span(&locked_spans, (uintptr_t)address);
+    sim.locked_host_bytes -= size;
+    return size ? DRIVER_OK : sim_violation();
+}
+
+int sim_lock_host(void *address, uint64_t size) {
+    int code = sim_begin("lock_host");
+    if (code) return code;
+    bool aligned = ((uintptr_t)address | size) % os_page_bytes() == 0;
+    return sim_end(aligned ? add_locked(address, size) : sim_violation());
+}
+
+int sim_unlock_host(void *address) {
+    int code = sim_begin("unlock_host");
+    return code ? code : sim_end(remove_locked(address));
+}
+
+int sim_allocate_locked(uint64_t size, void **address) {
+    int code = sim_begin("allocate_locked");
+    if (code) return code;
+    void *allocated = malloc(size);
+    code = allocated ? add_locked(allocated, size) : DRIVER_OUT_OF_MEMORY;
+    if (code)
+        free(allocated);
+    else
+        *address = allocated;
+    return sim_end(code);
+}
+
+int sim_free_locked(void *address) {
+    int code = sim_begin("free_locked");
+    if (code) return code;
+    code = remove_locked(address);
+    if (code == DRIVER_OK) free(address);
+    return sim_end(code);
+}

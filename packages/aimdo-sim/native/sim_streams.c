@@ -1,0 +1,233 @@
+/* Simulated streams, each a thread that works through a queue, and their events. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "sim.h"
+
+#define NS_PER_MS 1e6
+
+/* A place in a stream. With no stream, it has been reached. */
+typedef struct position {
+    struct sim_stream *stream;
+    uint64_t task_count;
+} position;
+
+typedef struct sim_event {
+    position recorded;
+    uint64_t reached_at_ns;
+    unsigned references;
+} sim_event;
+
+typedef struct task {
+    position after;
+    sim_event *stamped;
+    void *destination;
+    const void *source;
+    uint64_t size, device_address;
+    bool needs_locked_source;
+    struct task *next;
+    char snapshot[]; /* of a pageable source */
+} task;
+
+typedef struct sim_stream {
+    task *first, *last;
+    uint64_t queued_count, done_count, delay_ns;
+    struct sim_stream *next;
+} sim_stream;
+
+static sim_stream *streams;
+static os_cond progress;
+
+static bool is_reached(position place) {
+    return !place.stream || place.stream->done_count >= place.task_count;
+}
+
+static void wait_until(position place) {
+    while (!is_reached(place)) os_wait(&progress, &sim_lock);
+}
+
+static position end_of(sim_stream *stream) {
+    return (position){stream, stream ? stream->queued_count : 0};
+}
+
+static void drop_event(sim_event *event) {
+    if (--event->references == 0) free(event);
+}
+
+static void perform(task *next) {
+    wait_until(next->after);
+    if (next->stamped) {
+        next->stamped->reached_at_ns = os_now_ns();
+        drop_event(next->stamped);
+    }
+    if (next->size) {
+        bool source_gone =
+            next->needs_locked_source && sim_classify_host(next->source, next->size) != HOST_LOCKED;
+        if (source_gone || !sim_is_accessible(next->device_address, next->size))
+            sim_violation();
+        else
+            memcpy(next->destination, next->source, next->size);
+    }
+    free(next);
+}
+
+static void run_stream(void *argument) {
+    sim_stream *stream = argument;
+    os_lock(&sim_lock);
+    for (;;) {
+        while (!stream->first) os_wait(&progress, &sim_lock);
+        task *next = stream->first;
+        stream->first = next->next;
+        uint64_t delay_ns = next->size ? stream->delay_ns : 0;
+        os_unlock(&sim_lock);
+        if (delay_ns) os_sleep_ns(delay_ns);
+        os_lock(&sim_lock);
+        perform(next);
+        stream->done_count++;
+        os_wake_all(&progress);
+    }
+}
+
+static int submit(sim_stream *stream, task work, uint64_t snapshot_bytes) {
+    task *queued = malloc(sizeof *queued + snapshot_bytes);
+    if (!queued) return DRIVER_OUT_OF_MEMORY;
+    *queued = work;
+    if (snapshot_bytes) queued->source = memcpy(queued->snapshot, work.source, snapshot_bytes);
+    if (work.stamped) work.stamped->references++;
+    if (!stream) {
+        perform(queued);
+        return DRIVER_OK;
+    }
+    *(stream->first ? &stream->last->next : &stream->first) = queued;
+    stream->last = queued;
+    stream->queued_count++;
+    os_wake_all(&progress);
+    return DRIVER_OK;
+}
+
+static sim_stream *start_stream(void) {
+    sim_stream *stream = calloc(1, sizeof *stream);
+    if (!stream || !os_thread_start(run_stream, stream)) {
+        free(stream);
+        return NULL;
+    }
+    stream->next = streams;
+    streams = stream;
+    return stream;
+}
+
+int sim_create_stream(void **stream) {
+    int code = sim_begin("create_stream");
+    if (code) return code;
+    *stream = start_stream();
+    return sim_end(*stream ? DRIVER_OK : DRIVER_OUT_OF_MEMORY);
+}
+
+int sim_wait_for_stream(void *stream) {
+    int code = sim_begin("wait_for_stream");
+    if (code) return code;
+    wait_until(end_of(stream));
+    return sim_end(DRIVER_OK);
+}
+
+int sim_synchronize(void) {
+    int code = sim_begin("synchronize");
+    if (code) return code;
+    sim.fences++;
+    for (sim_stream *stream = streams; stream; stream = stream->next) wait_until(end_of(stream));
+    return sim_end(DRIVER_OK);
+}
+
+int sim_upload(uint64_t destination, const void *source, uint64_t size, void *stream) {
+    int code = sim_begin("upload");
+    if (code) return code;
+    sim_host_kind kind = sim_classify_host(source, size);
+    if (kind == HOST_STRADDLING) return sim_end(sim_violation());
+    task copy = {.destination = (void *)destination,
+                 .source = source,
+                 .size = size,
+                 .device_address = destination,
+                 .needs_locked_source = kind == HOST_LOCKED};
+    return sim_end(submit(stream, copy, kind == HOST_PAGEABLE ? size : 0));
+}
+
+int sim_create_event(driver_event_kind kind, void **event) {
+    (void)kind;
+    int code = sim_begin("create_event");
+    if (code) return code;
+    sim_event *created = calloc(1, sizeof *created);
+    if (!created) return sim_end(DRIVER_OUT_OF_MEMORY);
+    created->references = 1;
+    *event = created;
+    return sim_end(DRIVER_OK);
+}
+
+int sim_destroy_event(void *event) {
+    int code = sim_begin("destroy_event");
+    if (code) return code;
+    drop_event(event);
+    return sim_end(DRIVER_OK);
+}
+
+int sim_record_event(void *event, void *stream) {
+    int code = sim_begin("record_event");
+    if (code) return code;
+    code = submit(stream, (task){.stamped = event}, 0);
+    if (code == DRIVER_OK) ((sim_event *)event)->recorded = end_of(stream);
+    return sim_end(code);
+}
+
+int sim_query_event(void *event) {
+    int code = sim_begin("query_event");
+    if (code) return code;
+    return sim_end(is_reached(((sim_event *)event)->recorded) ? DRIVER_OK : DRIVER_NOT_READY);
+}
+
+int sim_wait_for_event(void *event) {
+    int code = sim_begin("wait_for_event");
+    if (code) return code;
+    wait_until(((sim_event *)event)->recorded);
+    return sim_end(DRIVER_OK);
+}
+
+int sim_order_after_event(void *stream, void *event) {
+    int code = sim_begin("order_after_event");
+    if (code) return code;
+    return sim_end(submit(stream, (task){.after = ((sim_event *)event)->recorded}, 0));
+}
+
+int sim_elapsed_ms(float *ms, void *start, void *end) {
+    int code = sim_begin("elapsed_ms");
+    if (code) return code;
+    uint64_t elapsed_ns = ((sim_event *)end)->reached_at_ns - ((sim_event *)start)->reached_at_ns;
+    *ms = (float)((double)elapsed_ns / NS_PER_MS);
+    return sim_end(DRIVER_OK);
+}
+
+void *aimdo_sim_create_stream(void) {
+    os_lock(&sim_lock);
+    sim_stream *stream = start_stream();
+    os_unlock(&sim_lock);
+    return stream;
+}
+
+void aimdo_sim_delay_stream(void *stream, uint64_t delay_ns) {
+    os_lock(&sim_lock);
+    ((sim_stream *)stream)->delay_ns = delay_ns;
+    os_unlock(&sim_lock);
+}
+
+int aimdo_sim_download(void *destination, uint64_t source, uint64_t size, void *stream) {
+    task copy = {.destination = destination,
+                 .source = (const void *)source,
+                 .size = size,
+                 .device_address = source};
+    os_lock(&sim_lock);
+    return sim_end(submit(stream, copy, 0));
+}
+
+void aimdo_sim_wait_for_stream(void *stream) {
+    os_lock(&sim_lock);
+    wait_until(end_of(stream));
+    os_unlock(&sim_lock);
+}

@@ -1,0 +1,84 @@
+"""Runs PyTorch models that do not fit in VRAM, at close to the speed of models that do.
+
+Importing this package never raises, imports no torch and touches no GPU.
+"""
+
+from __future__ import annotations
+
+from types import EllipsisType as _Unchanged
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TypeVar as _TypeVar
+
+import aimdo_core as _core
+from aimdo_core import device as _device
+from aimdo_core import sizes as _sizes
+from aimdo_core import stats as _stats
+from aimdo_core import vbar as _vbar
+from aimdo_core.errors import AimdoError
+
+from ._discovery import backend
+
+if _TYPE_CHECKING:
+    import torch
+
+__all__ = ["VBAR", "AimdoError", "backend", "configure", "offload", "restore", "stats"]
+__version__ = _core.VERSION
+
+_Target = _TypeVar("_Target")
+
+
+def offload(target: _Target, device: torch.device | str | int | None = None) -> _Target:
+    """Makes a module or a pipeline run on the GPU whether it fits or not, and returns it.
+
+    Use it in place of `.to(device)`. Weights stay on the GPU while there is room, and stream from
+    host memory when there is not. Calling it again takes in parameters added since.
+    """
+    plugin = backend()
+    plugin._runtime  # noqa: B018  # says what to install if torch is missing
+    from aimdo_core import offloading
+
+    offloading.offload(plugin, target, device)
+    return target
+
+
+def restore(target: _Target) -> _Target:
+    """Undoes `offload`: the target has plain CPU weights again. Returns it."""
+    from aimdo_core import offloading
+
+    offloading.restore(target)
+    return target
+
+
+def configure(
+    *,
+    vram_limit: int | str | _Unchanged | None = ...,
+    headroom: int | str | _Unchanged | None = ...,
+    pinned_limit: int | str | _Unchanged | None = ...,
+) -> None:
+    """Changes settings for every device, at once. Give bytes, "12GiB", or None for the default.
+
+    Args:
+        vram_limit: the most that aimdo holds on a device, transfer buffers included.
+        headroom: the device memory that it leaves free.
+        pinned_limit: the most host memory that it page-locks for a device, staging included.
+    """
+    given = {"vram_limit": vram_limit, "headroom": headroom, "pinned_limit": pinned_limit}
+    _device.configure(
+        {
+            name: None if value is None else _sizes.parse_size(value, name)
+            for name, value in given.items()
+            if value is not ...
+        }
+    )
+
+
+def stats(target: object = None) -> _stats.Stats:
+    """A frozen snapshot of the figures for one offloaded target, or for the whole process."""
+    return _stats.collect(target)
+
+
+class VBAR(_vbar.VBAR):
+    __doc__ = _vbar.VBAR.__doc__
+
+    def __init__(self, size: int | str, device: torch.device | str | int | None = None) -> None:
+        super().__init__(size, _device.open_device(backend(), device))

@@ -1,0 +1,30 @@
+"""The `aimdo` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from . import AimdoError, __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="aimdo", description="Run PyTorch models that do not fit in VRAM."
+    )
+    parser.add_argument("--version", action="version", version=f"aimdo {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = "run a model that is larger than the memory allowed, and check its output"
+    commands.add_parser("demo", help=about, description=about)
+    parser.parse_args(arguments)
+
+    if not find_spec("torch"):
+        print("aimdo: the demo needs torch 2.8 or later: see pytorch.org", file=sys.stderr)
+        return 1
+    from . import _demo
+
+    try:
+        return _demo.run()
+    except AimdoError as error:
+        print(f"aimdo: {error}", file=sys.stderr)
+        return 1

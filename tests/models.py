@@ -1,0 +1,70 @@
+"""Models, and the comparison that most tests make."""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import aimdo
+
+MIB = 1 << 20
+
+
+def stack(layers=16, layer_bytes=MIB):
+    """Square layers whose weights have exactly that size, and keep values in range."""
+    width = int((layer_bytes // 4) ** 0.5)
+    assert 4 * width * width == layer_bytes
+    base = torch.randn(width, width) / width**0.5
+    model = nn.Sequential(*(nn.Linear(width, width, device="meta") for _ in range(layers)))
+    for index, layer in enumerate(model):
+        layer.weight = nn.Parameter(base.roll(index, 1))
+        layer.bias = nn.Parameter(torch.randn(width))
+    return model
+
+
+def input_for(model, card, rows=4):
+    return torch.randn(rows, model[0].in_features, device=card.device)
+
+
+def twins(model, card, vram_limit="8MiB"):
+    """The plain model on the device, and the same one offloaded."""
+    plain = copy.deepcopy(model).to(card.device)
+    aimdo.configure(vram_limit=vram_limit)
+    return plain, aimdo.offload(model)
+
+
+class Runner:
+    """An offloaded stack, each of whose steps is checked against the plain one's output."""
+
+    def __init__(self, card, layers=16, layer_bytes=MIB):
+        self.model = stack(layers, layer_bytes)
+        self.x = input_for(self.model, card)
+        with torch.no_grad():
+            self.expected = copy.deepcopy(self.model).to(card.device)(self.x)
+        aimdo.offload(self.model)
+
+    @property
+    def stats(self):
+        return aimdo.stats(self.model)
+
+    @torch.no_grad()
+    def step(self, count=1):
+        """Returns the bytes that the last step uploaded."""
+        for _ in range(count):
+            before = self.stats.uploaded_bytes
+            assert torch.equal(self.model(self.x), self.expected)
+        return self.stats.uploaded_bytes - before
+
+
+def run_python(*arguments, **environment):
+    """In a new process, which can import the tests' helpers. `None` unsets a variable."""
+    paths = [environment.pop("PYTHONPATH", None), Path(__file__).parent, os.getenv("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    variables = {k: v for k, v in (os.environ | environment).items() if v is not None}
+    return subprocess.run(
+        [sys.executable, *arguments], env=variables, capture_output=True, text=True, timeout=280
+    )

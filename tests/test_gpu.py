@@ -1,0 +1,61 @@
+"""What the simulator cannot show."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import aimdo
+from models import MIB, Runner, run_python
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("mode", ["backend:cudaMallocAsync", "expandable_segments:True"])
+def test_pressure_in_the_other_allocator_modes(mode):
+    tests = Path(__file__).parent
+    files = [tests / name for name in ("test_vbar.py", "test_residency.py", "test_gpu.py")]
+    chosen = "tensor or runs_out or headroom or allocates or capture or hooks"
+    result = run_python("-m", "pytest", "-q", "-k", chosen, *files, PYTORCH_CUDA_ALLOC_CONF=mode)
+    assert result.returncode == 0, result.stdout
+
+
+def test_hooks_fire(card):
+    calls = card.context.info().hook_calls
+    torch.empty(card.free_bytes() // 8, dtype=torch.uint8, device=card.device)
+    assert card.context.info().hook_calls > calls
+
+
+def test_capture_of_other_work_is_seen_and_undisturbed(card):
+    vbar = aimdo.VBAR(64 * MIB)
+    with vbar.pinned(0, vbar.size):
+        x = torch.ones(8, device=card.device) * 1
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x * 2
+        aimdo.configure(vram_limit=0)
+        assert vbar.resident_bytes == vbar.size
+    graph.replay()
+    assert y.tolist() == [2] * 8
+    aimdo.configure(vram_limit=0)
+    assert vbar.resident_bytes == 0
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capture_of_an_offloaded_model_is_refused(card):
+    run = Runner(card)
+    run.step()
+    refused = pytest.raises(aimdo.AimdoError, match="capture")
+    with torch.no_grad(), torch.cuda.graph(torch.cuda.CUDAGraph()), refused:
+        run.model(run.x)
+    run.step()
+
+
+def test_owner_can_still_copy_a_page_locked_weight(card):
+    aimdo.configure(vram_limit="4MiB")
+    run = Runner(card)
+    state = run.model.state_dict()
+    run.step(3)
+    assert run.stats.pinned_host_bytes > 15 * MIB
+    for tensor in state.values():
+        assert torch.equal(tensor.to(card.device).cpu(), tensor.cpu())

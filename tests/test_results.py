@@ -1,0 +1,320 @@
+"""An offloaded weight is valid wherever it is read: results equal the plain model's."""
+
+import ctypes
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import aimdo
+from models import MIB, input_for, run_python, stack, twins
+
+MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
+
+
+class Reader(nn.Module):
+    """Uses its weight in the given way, then pushes enough through the ring to overwrite it."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+        self.weight = nn.Parameter(torch.randn(512, 512))
+        self.flush = stack(6)
+
+    def forward(self, x):
+        result = self.read(self.weight, x)
+        self.flush(x)
+        return result
+
+
+READS = {
+    "itself": lambda w, x: w,
+    "slice": lambda w, x: w[3:40:2, 5:],
+    "transpose": lambda w, x: x @ w.T,
+    "reshape": lambda w, x: w.reshape(-1),
+    "reshape_copy": lambda w, x: w.T.reshape(-1),
+    "contiguous": lambda w, x: w.T.contiguous(),
+    "to_same": lambda w, x: w.to(x.dtype),
+    "to_half": lambda w, x: w.half(),
+    "to_cpu": lambda w, x: w.cpu(),
+    "type_as": lambda w, x: w.type_as(x),
+    "dropout_off": lambda w, x: functional.dropout(w, training=False),
+    "einsum_view": lambda w, x: torch.einsum("ab->ba", w),
+    "broadcast": lambda w, x: torch.broadcast_tensors(w, x[0])[0],
+    "chunk": lambda w, x: w.chunk(4)[2],
+    "bits": lambda w, x: w.detach().view(torch.int16)[1],
+    "data": lambda w, x: w.data,
+    "index": lambda w, x: w[torch.tensor([5, 1], device=x.device)],
+    "cat": lambda w, x: torch.cat([w, x, w]),
+    "twice": lambda w, x: w * w,
+    "item": lambda w, x: x + w[7, 7].item(),
+    "tolist": lambda w, x: x.new_tensor(w[2].tolist()),
+    "dlpack": lambda w, x: torch.from_dlpack(w.detach()),
+    "strided_input": lambda w, x: functional.linear(x.view(2, 2, 512).transpose(0, 1), w, x[0]),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("read", READS)
+def test_any_read(card, read, mode):
+    plain, model = twins(Reader(READS[read]), card, "2MiB")
+    x = torch.randn(4, 512, device=card.device)
+    with mode():
+        for _ in range(2):
+            result, expected = model(x), plain(x)
+            assert torch.equal(result, expected)
+            assert (result.stride(), result.device) == (expected.stride(), expected.device)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn = kind(256, 256, 2)
+        self.head = nn.Sequential(*(nn.Linear(256, 256) for _ in range(48)))
+
+    def forward(self, x):
+        return self.head(self.rnn(x)[0])
+
+
+def encoder(batch_first):
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=batch_first)
+    return nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+
+
+def convolutions():
+    layers = [nn.Conv2d(128, 128, 3, padding=1, padding_mode="reflect") for _ in range(16)]
+    return nn.Sequential(*layers, nn.BatchNorm2d(128), nn.ConvTranspose2d(128, 128, 3))
+
+
+def wide_bias():
+    return nn.Sequential(*stack(8), nn.Linear(512, 16), nn.Linear(16, 32768))
+
+
+LAYERS = {
+    "linear": (stack, (3, 5, 512)),
+    "wide_bias": (wide_bias, (3, 512)),
+    "fused_encoder": (lambda: encoder(True), (2, 9, 256)),
+    "encoder": (lambda: encoder(False), (9, 2, 256)),
+    "convolution": (convolutions, (2, 128, 8, 8)),
+    "channels_last": (lambda: convolutions().to(memory_format=torch.channels_last), (2, 128, 8, 8)),
+    "lstm": (lambda: Recurrent(nn.LSTM), (5, 2, 256)),
+    "gru": (lambda: Recurrent(nn.GRU), (5, 2, 256)),
+    "parametrized": (
+        lambda: nn.Sequential(*map(nn.utils.parametrizations.weight_norm, stack())),
+        (3, 512),
+    ),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["exact", "autocast"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("layers", LAYERS)
+def test_torch_layers(card, layers, mode, autocast):
+    build, shape = LAYERS[layers]
+    plain, model = twins(build().eval(), card)
+    x = torch.randn(shape, device=card.device)
+    autocast = autocast and layers != "lstm"  # not every CPU has it in bfloat16
+    with mode(), torch.autocast(card.device.type, torch.bfloat16, enabled=autocast):
+        for _ in range(3):
+            assert torch.equal(model(x), plain(x))
+    assert aimdo.stats(model).resident_bytes < aimdo.stats(model).weight_bytes
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_training_gives_the_same_gradients_and_weights(card, frozen, checkpointed):
+    model = stack(8)
+    for layer in model:
+        layer.weight.requires_grad_(not frozen)
+    pair = twins(model, card, "4MiB")
+    x = input_for(model, card)
+    for each in pair:
+        optimiser = torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.5, foreach=False)
+        for _ in range(2):
+            optimiser.zero_grad()
+            y = checkpoint(each, x, use_reentrant=False) if checkpointed else each(x)
+            y.square().mean().backward()
+            optimiser.step()
+    for expected, got in zip(pair[0].parameters(), model.parameters(), strict=True):
+        assert torch.equal(got, expected)
+        assert got.grad is expected.grad is None or torch.equal(got.grad, expected.grad)
+
+
+def assign_data(layer):
+    layer.weight.data = layer.weight.data * 2
+
+
+def assign_view(layer):
+    layer.weight.data = layer.weight.data.T
+
+
+def replace_parameter(layer):
+    layer.weight = nn.Parameter(layer.weight + 1)
+
+
+WRITES = {
+    "in_place": lambda layer: layer.weight.mul_(2),
+    "data": lambda layer: layer.weight.data.add_(0.01),
+    "view": lambda layer: layer.weight[5:9].zero_(),
+    "setitem": lambda layer: layer.weight.__setitem__((3, 4), 5.0),
+    "copy": lambda layer: layer.weight.copy_(torch.eye(512)),
+    "copy_cast": lambda layer: layer.weight.copy_(torch.eye(512).half()),
+    "out": lambda layer: torch.neg(layer.weight, out=layer.weight.data),
+    "foreach": lambda layer: torch._foreach_mul_([layer.weight, layer.bias], 3),
+    "state_dict": lambda layer: layer.state_dict()["weight"].mul_(2),
+    "state_dict_data": lambda layer: layer.state_dict()["weight"].data.mul_(2),
+    "load": lambda layer: layer.load_state_dict({"weight": torch.eye(512)}, strict=False),
+    "assign_data": assign_data,
+    "assign_view": assign_view,
+    "replace": replace_parameter,
+}
+
+
+@pytest.mark.parametrize("limit", ["8MiB", None])
+@pytest.mark.parametrize("write", WRITES)
+@torch.no_grad()
+def test_any_write_is_applied_once_and_kept(card, write, limit):
+    plain, model = twins(stack(10), card, limit)
+    x = input_for(model, card)
+    for _ in range(2):
+        for each in (plain, model):
+            each(x)
+            each(x)
+            for layer in each:
+                WRITES[write](layer)
+        assert torch.equal(model(x), plain(x))
+    aimdo.configure(vram_limit="2MiB")
+    assert torch.equal(model(x), plain(x))
+    assert torch.equal(aimdo.restore(model).to(card.device)(x), plain(x))
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_write_inside_forward(card, mode):
+    plain, model = twins(Reader(lambda w, x: x @ w.mul_(0.5)), card, "2MiB")
+    x = torch.randn(4, 512, device=card.device)
+    with mode():
+        for _ in range(3):
+            assert torch.equal(model(x), plain(x))
+
+
+@torch.no_grad()
+def test_tied_and_overlapping_weights_stay_one(card):
+    def build():
+        torch.manual_seed(0)
+        model = stack(8).to(card.device)
+        flat = torch.randn(3 * 512 * 512 + 3, device=card.device) / 23
+        model[1].weight = model[0].weight
+        model[2].weight = nn.Parameter(flat[: 512 * 512].view(512, 512))
+        model[3].weight = nn.Parameter(flat[256 * 512 : 768 * 512].view(512, 512).T)
+        model[4].weight = nn.Parameter(flat[1024 * 512 : 1536 * 512].view(512, 512))
+        return model
+
+    aimdo.configure(vram_limit="4MiB")
+    plain, model = build(), aimdo.offload(build())
+    assert model[1].weight is model[0].weight
+    assert aimdo.stats(model).weight_bytes == 6.5 * MIB
+    x = input_for(model, card)
+    for each in (plain, model):
+        each[2].weight.mul_(2)
+    assert torch.equal(model(x), plain(x))
+
+
+def test_operation_that_needs_more_than_the_limit_says_so(card):
+    plain, model = twins(stack(4), card, "2MiB")
+    with pytest.raises(aimdo.AimdoError, match=r"'0.weight'.*raise vram_limit"):
+        torch.stack([layer.weight for layer in model])
+    x = input_for(model, card)
+    assert torch.equal(model(x), plain(x))
+
+
+def test_reshaping_in_place_is_refused(card):
+    plain, model = twins(stack(2), card)
+    with torch.no_grad(), pytest.raises(aimdo.AimdoError, match=r"\.data"):
+        model[0].weight.t_()
+    assert torch.equal(model[0].weight, plain[0].weight)
+
+
+def read_through_pointer(weight, x):
+    out = torch.empty(weight.shape, device=x.device)
+    if x.is_cuda:
+        pointers = map(ctypes.c_uint64, (out.data_ptr(), weight.data_ptr(), out.nbytes, 0))
+        assert ctypes.CDLL("libcuda.so.1").cuMemcpyDtoDAsync_v2(*pointers) == 0
+    else:
+        ctypes.memmove(out.data_ptr(), weight.data_ptr(), out.nbytes)
+    return out
+
+
+@torch.no_grad()
+def test_raw_pointers_are_valid_and_tell_weights_apart(card):
+    plain, model = twins(
+        nn.ModuleList(Reader(read_through_pointer) for _ in range(3)), card, "4MiB"
+    )
+    x = torch.randn(4, 512, device=card.device)
+    for ours, theirs in zip(model, plain, strict=True):
+        assert torch.equal(ours(x), theirs(x))
+    parameters = list(model.parameters())
+    assert len({parameter.data_ptr() for parameter in parameters}) == len(parameters)
+    aimdo.restore(model)
+
+
+@torch.no_grad()
+def test_foreign_subclass_may_keep_what_it_is_given(card):
+    kept = []
+
+    class Keeper(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is functional.linear:
+                kept.append(args[1])
+            return super().__torch_function__(func, types, args, kwargs or {})
+
+    plain, model = twins(stack(8), card, "2MiB")
+    model(input_for(model, card).as_subclass(Keeper))
+    assert all(torch.equal(got, layer.weight) for got, layer in zip(kept, plain, strict=True))
+
+
+def test_compiled_model_gives_the_same_result():
+    script = """if True:
+        import torch, cards, models
+        card = cards.open_card()
+        plain, model = models.twins(models.stack(6), card, "4MiB")
+        x = models.input_for(model, card)
+        compiled = torch.compile(model, backend="aot_eager")
+        with torch.no_grad():
+            print([torch.equal(compiled(x), plain(x)) for _ in range(2)])
+    """
+    result = run_python("-c", script)  # the compiler's caches never let go of a model
+    assert result.stdout == "[True, True]\n", result.stderr
+    assert "aimdo_core" not in result.stderr
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_matmul_picks_the_same_kernel_for_a_sliced_input(card, dtype, frozen, mode):
+    head = nn.Linear(576, 16384, bias=False).to(dtype).requires_grad_(not frozen)
+    plain, model = twins(head, card, None)
+    x = torch.randn(4, 3, 576, device=card.device, dtype=dtype)
+    with mode():
+        for part in (x[:1, -1:], x[:, 1:], x.transpose(0, 1)):
+            assert torch.equal(model(part), plain(part))
+            assert torch.equal(functional.linear(part, model.weight), plain(part))
+
+
+@torch.no_grad()
+def test_weight_at_an_odd_address_gives_the_same_bits(card):
+    def build():
+        torch.manual_seed(0)
+        model = stack(12)
+        for layer in model:
+            odd = torch.empty(512 * 512 + 1)[1:].view(512, 512)
+            layer.weight = nn.Parameter(odd.copy_(layer.weight))
+        return model
+
+    aimdo.configure(vram_limit="8MiB")
+    plain, model = build().to(card.device), aimdo.offload(build())
+    x = input_for(model, card, rows=1)
+    assert model[5].weight.data_ptr() % 64 == plain[5].weight.data_ptr() % 64
+    assert torch.equal(model(x), plain(x))

@@ -1,0 +1,160 @@
+"""The ring and the prefetcher, under delays, wrong guesses, threads and driver failures."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+
+import pytest
+import torch
+
+import aimdo
+from models import MIB, Runner, input_for, stack, twins
+
+
+@torch.no_grad()
+def test_wrong_guesses_cost_only_time(card):
+    plain, model = twins(stack(24), card)
+    x, chance = input_for(model, card), random.Random(0)
+    for index in chance.choices(range(24), k=300):
+        assert torch.equal(model[index](x), plain[index](x))
+    assert aimdo.stats(model).uploaded_bytes < 1.3 * 300 * MIB
+
+
+@torch.no_grad()
+def test_order_with_repeats_is_learned(card):
+    _, model = twins(stack(24), card, "4MiB")
+    x = input_for(model, card)
+    order = [*range(24), *reversed(range(24))]
+    for _ in range(4):
+        before = aimdo.stats(model).uploaded_bytes
+        for index in order:
+            model[index](x)
+    figures = aimdo.stats(model)
+    assert figures.uploaded_bytes - before == 2 * (24 * MIB - figures.resident_bytes)
+
+
+@torch.no_grad()
+def test_prefetch_runs_on_into_the_next_call(card):
+    aimdo.configure(vram_limit="8MiB")
+    run = Runner(card, 32)
+    run.step()
+    first_call_needs = 32 * MIB
+    assert run.stats.uploaded_bytes >= first_call_needs + 3 * MIB
+
+
+@pytest.mark.parametrize("limit", ["2MiB", "12MiB"])
+def test_threads_share_a_model_while_the_limit_changes(card, limit):
+    aimdo.configure(vram_limit=limit)
+    run = Runner(card, 24)
+
+    def steps():
+        on_gpu = card.device.type != "cpu"
+        with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():
+            run.step(12)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = [pool.submit(steps) for _ in range(4)]
+        while not all(result.done() for result in results):
+            aimdo.configure(vram_limit="20MiB")
+            run.step()
+            aimdo.configure(vram_limit=limit)
+            run.step()
+    for result in results:
+        result.result()
+
+
+def test_exception_in_a_layer_leaves_no_lease(card):
+    aimdo.configure(vram_limit="4MiB")
+    run = Runner(card)
+    for context in (torch.no_grad, torch.enable_grad):
+        with context(), pytest.raises(RuntimeError, match="shapes"):
+            run.model(run.x[:, :5])
+        assert card.context.transfers().lease_count == 0
+    run.step()
+
+
+@pytest.mark.sim
+def test_slow_bus_shows_as_stall_and_changes_nothing(card):
+    aimdo.configure(vram_limit="8MiB")
+    run = Runner(card)
+    run.step(3)
+    before = run.stats.stall_seconds
+    card.delay_uploads(0.005)
+    run.step(2)
+    assert run.stats.stall_seconds - before > 0.1
+
+
+@pytest.mark.sim
+def test_steady_step_never_fences(card):
+    run = Runner(card, 48)
+    card.leave_free(56 * MIB)
+    assert run.step(4) > 0
+    fences = card.info().fences
+    run.step(10)
+    assert card.info().fences == fences
+
+
+@pytest.mark.sim
+def test_ring_is_not_overwritten_under_a_slow_reader(card):
+    aimdo.configure(vram_limit="4MiB")
+    model = aimdo.offload(stack(12))
+    library = card.library
+    stream = library.aimdo_sim_create_stream()
+    library.aimdo_sim_delay_stream(stream, 5_000_000)
+    weights = [layer.weight._weight for layer in model] * 3
+    weights[0].model.place()
+    reads = [torch.zeros(MIB, dtype=torch.uint8) for _ in weights]
+    for weight, read in zip(weights, reads, strict=True):
+        address = library.aimdo_weight_acquire(weight.slot[1], stream)
+        library.aimdo_sim_download(read.data_ptr(), address, MIB, stream)
+        library.aimdo_weight_release(weight.slot[1], address, stream)
+    library.aimdo_sim_wait_for_stream(stream)
+    assert all(torch.equal(read, weight.host) for weight, read in zip(weights, reads, strict=True))
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("call", "message"), [("lock_host", "page-lock"), ("allocate_locked", "staging")]
+)
+def test_refused_page_locking_costs_speed_and_one_warning(card, caplog, call, message):
+    aimdo.configure(vram_limit="8MiB")
+    card.fail(call, times=1000)
+    Runner(card).step(4)
+    assert sum(message in record.message for record in caplog.records if "slow" in record.message)
+    assert len(set(caplog.messages)) == len(caplog.messages)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("call", ["create_page", "map_page", "enable_page"])
+def test_weight_that_cannot_be_mapped_streams(card, caplog, call):
+    run = Runner(card)
+    card.fail(call, after=3, times=3)
+    run.step(2)
+    assert "would not map" in caplog.text
+    assert run.step(2) == 0
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("times", [1, 10**6], ids=["once", "lasting"])
+def test_any_driver_call_may_fail(card, times):
+    plain, model = twins(stack(6), card, "6MiB")
+    x = input_for(model, card)
+    expected = plain(x)
+    for successes in range(0, 10_000, 3):
+        failures = card.info().injected_failures
+        card.fail(after=successes, times=times)
+        # One failure must be absorbed. A lasting one may raise, but only our own error.
+        with torch.no_grad(), nullcontext() if times == 1 else suppress(aimdo.AimdoError):
+            aimdo.configure(vram_limit="6MiB")
+            assert torch.equal(model(x), expected)
+            aimdo.configure(vram_limit="4MiB")
+            assert torch.equal(model(x), expected)
+            assert torch.equal(model(x), expected)
+        card.fail(times=0)
+        assert card.context.transfers().lease_count == 0
+        card.audit()
+        assert torch.equal(model(x), expected)
+        aimdo.offload(aimdo.restore(model))
+        if card.info().injected_failures == failures:
+            break
+    assert 100 < successes < 9000
