@@ -30,6 +30,7 @@ def pytest_collection_modifyitems(config, items):
 def card():
     """The device. Afterwards, checks that the test left nothing behind and broke no rule."""
     torch.manual_seed(0)
+    torch.backends.cudnn.deterministic = True  # or a plain model differs from itself
     errors._said.clear()
     card = open_card()
     yield card

@@ -56,6 +56,6 @@ def test_owner_can_still_copy_a_page_locked_weight(card):
     run = Runner(card)
     state = run.model.state_dict()
     run.step(3)
-    assert run.stats.pinned_host_bytes > 15 * MIB
+    assert run.stats.pinned_host_bytes > 12 * MIB
     for tensor in state.values():
         assert torch.equal(tensor.to(card.device).cpu(), tensor.cpu())

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import forwards
@@ -50,6 +51,20 @@ def unpatch(module: nn.Module) -> None:
     _without_patches(vars(module))
 
 
+def _restoring_for_cpu(module: nn.Module, root: Root) -> Callable[..., Any]:
+    move = module.to
+
+    @functools.wraps(move)
+    def to(*args: Any, **kwargs: Any) -> Any:
+        where = kwargs.get("device", args[0] if args else None)
+        device = torch.device(where) if isinstance(where, (str, torch.device)) else None
+        if device and device.type == "cpu" != root.model.device.torch_device.type:
+            root.restore(module)
+        return move(*args, **kwargs)
+
+    return to
+
+
 def patch(module: nn.Module, root: Root | None = None) -> None:
     root = root or root_of(module)
     unpatch(module)
@@ -91,6 +106,7 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
     if root:
         forward = forwards.marking_passes(root.model, forward)
         ours["cpu"] = functools.partial(root.restore, module)
+        ours["to"] = _restoring_for_cpu(module, root)
     if forward is not original:
         ours["forward"] = functools.update_wrapper(forward, original)
 
