@@ -22,7 +22,7 @@ ALLOCATORS = {
 
 
 class Ballast:
-    """Makes a smaller card by holding the rest, so a contestant's context comes out of its share."""
+    """Makes a smaller card by holding the rest. A contestant's context comes out of its share."""
 
     def __init__(self):
         self.driver = ctypes.CDLL("libcuda.so.1")

@@ -51,6 +51,12 @@ READS = {
     "twice": lambda w, x: w * w,
     "item": lambda w, x: x + w[7, 7].item(),
     "tolist": lambda w, x: x.new_tensor(w[2].tolist()),
+    "set": lambda w, x: x.new_empty(0).set_(w.detach()),
+    "format": lambda w, x: x + float(f"{w[0, 0]:.3f}"),
+    "negated": lambda w, x: torch._neg_view(w) + 0,
+    "conjugate": lambda w, x: torch.view_as_complex(w.view(512, 256, 2)).conj() * 2j,
+    "conjugate_product": lambda w, x: x.cfloat() @ torch.view_as_complex(w.view(256, 512, 2)).mH,
+    "vmap": lambda w, x: torch.vmap(lambda row: w @ row)(x),
     "dlpack": lambda w, x: torch.from_dlpack(w.detach()),
     "strided_input": lambda w, x: functional.linear(x.view(2, 2, 512).transpose(0, 1), w, x[0]),
 }
@@ -226,6 +232,36 @@ def test_operation_that_needs_more_than_the_limit_says_so(card):
     with pytest.raises(aimdo.AimdoError, match=r"'0.weight'.*raise vram_limit"):
         torch.stack([layer.weight for layer in model])
     x = input_for(model, card)
+    assert torch.equal(model(x), plain(x))
+
+
+@torch.no_grad()
+def test_sparse_tensor_does_not_keep_leased_memory(card):
+    def read(w, x):
+        indices = torch.arange(512, device=x.device)[None]
+        return torch.sparse_coo_tensor(indices, w[3], check_invariants=False)
+
+    plain, model = twins(Reader(read), card, "2MiB")
+    x = torch.randn(4, 512, device=card.device)
+    assert torch.equal(model(x).to_dense(), plain(x).to_dense())
+
+
+def test_plain_tensor_given_a_weight_as_its_data_raises_on_use(card):
+    model = aimdo.offload(stack(1))
+    other = torch.zeros(512, 512, device=card.device)
+    other.data = model[0].weight.data
+    with pytest.raises(RuntimeError, match=r"weight\.clone|Could not run"):
+        other.sum()
+
+
+@torch.no_grad()
+def test_moving_a_state_dict_to_shared_memory_frees_nothing_of_ours(card):
+    plain, model = twins(stack(), card)
+    x = input_for(model, card)
+    state = model.share_memory().state_dict()
+    model(x)
+    for tensor in state.values():
+        tensor.share_memory_()
     assert torch.equal(model(x), plain(x))
 
 

@@ -125,6 +125,7 @@ typedef struct aimdo_transfer_info {
     uint64_t staging_bytes; /* this and the rest: always the whole device's */
     uint64_t ring_bytes;
     uint64_t lease_count;
+    uint64_t leases_granted;
     uint64_t copy_stream;
 } aimdo_transfer_info;
 

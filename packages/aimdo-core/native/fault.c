@@ -214,7 +214,7 @@ int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
     if (status == AIMDO_OK) {
         add_pins(pages, -1);
         for (uint64_t i = pages.end; i > pages.first && i > vbar->watermark; i--)
-            overtaken |= vbar->pages[i - 1].pins == 0;
+            overtaken = overtaken || vbar->pages[i - 1].pins == 0;
     }
     os_unlock(&device->state);
 

@@ -26,6 +26,8 @@ static uint64_t *pair_slot(forecast *self, const aimdo_weight *first, const aimd
 }
 
 bool forecast_observe(forecast *self, aimdo_weight *used) {
+    uint64_t last_use = used->last_use;
+    used->last_use = self->count + 1;
     bool right = guess(self, 0) == used;
     uint64_t period = self->period;
     const aimdo_weight *previous = use_at(self, self->count);
@@ -33,10 +35,10 @@ bool forecast_observe(forecast *self, aimdo_weight *used) {
     if (!right || !period) {
         /* The pair tells apart the places of a weight that is used twice in a pass. */
         bool pair_recurs = use_at(self, *pair) == used && use_at(self, *pair - 1) == previous;
-        uint64_t precedent = pair_recurs ? *pair : used->last_use;
+        uint64_t precedent = pair_recurs ? *pair : last_use;
         self->period = use_at(self, precedent) ? self->count + 1 - precedent : 0;
     }
-    *pair = used->last_use = ++self->count;
+    *pair = ++self->count;
     self->log[self->count % FORECAST_LOG_LENGTH] = used;
     self->horizon =
         right ? (unsigned)least((2 * self->horizon) + 4, MAX_HORIZON) : self->horizon / 4;

@@ -147,7 +147,9 @@ static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detou
         end_lease(engine, weight, address, stream);
         return status;
     }
+    set->lease_count++;
     engine->lease_count++;
+    engine->leases_granted++;
     return (int64_t)address;
 }
 
@@ -171,7 +173,10 @@ int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
     transfer *engine = weight->set->transfer;
     driver_scope scope = transfer_enter(engine);
     int status = end_lease(engine, weight, address, stream);
-    if (status != AIMDO_MISUSE) engine->lease_count--;
+    if (status != AIMDO_MISUSE) {
+        weight->set->lease_count--;
+        engine->lease_count--;
+    }
     if (status == AIMDO_OK) prefetch(engine);
     transfer_leave(engine, scope);
     return status;

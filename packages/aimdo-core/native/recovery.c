@@ -42,7 +42,7 @@ static void raise_watermark(aimdo_vbar *vbar, uint64_t spare_bytes) {
         if (!next->refused || next->state == PAGE_RESIDENT) continue;
         if (affordable == 0) break;
         affordable--;
-        gained |= reach >= vbar->watermark;
+        gained = reach >= vbar->watermark;
     }
     if (!gained) return;
     vbar->watermark = reach;

@@ -5,20 +5,20 @@
 /* As torch's allocator aligns: libraries choose their kernels by alignment. */
 #define SLOT_ALIGNMENT 512
 
-#define EACH_SLOT(slot, self)                                                                      \
+#define EACH_SLOT(self)                                                                      \
     for (ring_slot *slot = (self)->slots; slot < (self)->slots + RING_SLOTS; slot++)
 
 int ring_apply_plan(ring *self) {
     aimdo_vbar *vbar = self->vbar;
     if (!vbar || (vbar->size == self->planned_bytes && vbar->page_bytes == self->page_bytes))
         return AIMDO_OK;
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (slot->state == SLOT_LEASED) return AIMDO_OK;
     }
     upload_finish_queuing_all(self->uploads);
     int status = aimdo_vbar_destroy(vbar);
     if (status != AIMDO_OK) return status;
-    EACH_SLOT(slot, self) { slot->state = SLOT_FREE; }
+    EACH_SLOT(self) { slot->state = SLOT_FREE; }
     self->vbar = NULL;
     self->head = self->usable_bytes = 0;
     return AIMDO_OK;
@@ -79,7 +79,7 @@ static bool retire(const ring *self, ring_slot *slot) {
 
 static ring_slot *unused_slot(ring *self) {
     ring_slot *oldest = NULL;
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (slot->state == SLOT_FREE) return slot;
         if ((!oldest || slot->serial < oldest->serial) && is_reusable(self, slot)) oldest = slot;
     }
@@ -90,10 +90,10 @@ static ring_slot *claim_at(ring *self, aimdo_weight *weight, uint64_t start) {
     uint64_t offset = start + (weight->offset % SLOT_ALIGNMENT);
     uint64_t size = weight->host.size;
     if (offset + size > self->usable_bytes) return NULL;
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (overlaps(slot, offset, size) && !is_reusable(self, slot)) return NULL;
     }
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (overlaps(slot, offset, size) && !retire(self, slot)) return NULL;
     }
     ring_slot *slot = unused_slot(self);
@@ -120,7 +120,7 @@ ring_slot *ring_claim_now(ring *self, aimdo_weight *weight) {
     if (claimed) return claimed;
     upload_finish_queuing_all(self->uploads);
     claimed = claim_at(self, weight, 0);
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (claimed || slot->state != SLOT_LEASED) continue;
         claimed = claim_at(self, weight, round_up(slot->offset + slot->size, SLOT_ALIGNMENT));
     }
@@ -129,7 +129,7 @@ ring_slot *ring_claim_now(ring *self, aimdo_weight *weight) {
 
 ring_slot *ring_find(ring *self, const aimdo_weight *weight, slot_state state) {
     ring_slot *oldest = NULL;
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (slot->state != state || slot->weight != weight) continue;
         if (!oldest || slot->serial < oldest->serial) oldest = slot;
     }
@@ -146,7 +146,7 @@ bool ring_lease(ring *self, ring_slot *slot) {
 }
 
 int ring_release(ring *self, uint64_t address, void *stream) {
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (slot->state != SLOT_LEASED || self->vbar->address + slot->offset != address) continue;
         int code = DRIVER_OK;
         if (!slot->spent) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &slot->spent));
@@ -160,13 +160,13 @@ int ring_release(ring *self, uint64_t address, void *stream) {
 }
 
 void ring_doubt_all(ring *self) {
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         if (slot->state == SLOT_EXPECTED) slot->state = SLOT_DOUBTED;
     }
 }
 
 void ring_forget(ring *self, const aimdo_weight *weight) {
-    EACH_SLOT(slot, self) {
+    EACH_SLOT(self) {
         bool waiting = slot->state == SLOT_EXPECTED || slot->state == SLOT_DOUBTED;
         if (waiting && slot->weight == weight) slot->state = SLOT_FREE;
     }

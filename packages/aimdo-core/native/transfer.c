@@ -99,6 +99,7 @@ void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_tra
         .staging_bytes = self->uploads.staging_bytes,
         .ring_bytes = ring_mapped_bytes(&self->ring),
         .lease_count = self->lease_count,
+        .leases_granted = self->leases_granted,
         .copy_stream = (uintptr_t)self->uploads.stream,
     };
     for (const aimdo_weights *open = self->sets; open; open = open->next) {

@@ -25,7 +25,7 @@ struct aimdo_weights {
     struct transfer *transfer;
     aimdo_vbar *vbar;
     aimdo_weights *next;
-    uint64_t locked_bytes, uploaded_bytes, stall_ns;
+    uint64_t locked_bytes, uploaded_bytes, stall_ns, lease_count;
     bool closed;
     uint64_t count;
     aimdo_weight weights[];
@@ -36,7 +36,7 @@ typedef struct transfer {
     aimdo_device *device;
     aimdo_weights *sets; /* the open ones */
     uint64_t pinned_limit_bytes, locked_bytes, uploaded_bytes;
-    uint64_t lease_count;
+    uint64_t lease_count, leases_granted;
     uint64_t prepared; /* how many of the forecast's uses have been seen to */
     uploader uploads;
     ring ring;

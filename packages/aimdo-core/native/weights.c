@@ -109,6 +109,10 @@ int aimdo_weights_close(aimdo_weights *set) {
 
 int aimdo_weights_destroy(aimdo_weights *set) {
     int status = aimdo_weights_close(set);
-    if (status == AIMDO_OK) free(set);
-    return status;
+    if (status != AIMDO_OK) return status;
+    os_lock(&set->transfer->lock);
+    set->transfer->lease_count -= set->lease_count; /* those behind raw pointers may remain */
+    os_unlock(&set->transfer->lock);
+    free(set);
+    return AIMDO_OK;
 }

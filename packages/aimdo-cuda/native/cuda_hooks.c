@@ -67,7 +67,7 @@ static int hook_alloc_async(uint64_t *address, size_t size, void *stream) {
     void *pool = NULL;
     uint64_t reserved = 0;
     uint64_t used = 0;
-    if (device_find(request.ordinal) && !aimdo_capture_active() &&
+    if (request.ordinal >= 0 && request.ordinal < MAX_DEVICES && device_find(request.ordinal) && !aimdo_capture_active() &&
         !cuda.cuDeviceGetMemPool(&pool, request.ordinal) &&
         !cuda.cuMemPoolGetAttribute(pool, CU_POOL_RESERVED_CURRENT, &reserved) &&
         !cuda.cuMemPoolGetAttribute(pool, CU_POOL_USED_CURRENT, &used)) {

@@ -172,8 +172,12 @@ int sim_destroy_event(void *event) {
 int sim_record_event(void *event, void *stream) {
     int code = sim_begin("record_event");
     if (code) return code;
-    code = submit(stream, (task){.stamped = event}, 0);
-    if (code == DRIVER_OK) ((sim_event *)event)->recorded = end_of(stream);
+    sim_event *stamped = event;
+    if (stream)
+        code = submit(stream, (task){.stamped = stamped}, 0);
+    else
+        stamped->reached_at_ns = os_now_ns();
+    if (code == DRIVER_OK) stamped->recorded = end_of(stream);
     return sim_end(code);
 }
 

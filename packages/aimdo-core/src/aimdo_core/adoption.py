@@ -9,8 +9,9 @@ from torch import nn
 
 from .errors import UsageError, warn_once
 from .model import Model
+from .raw import bytes_of, bytes_versioned_with
 from .sizes import KIB, MIB, format_size, round_down
-from .tensor import OffloadedTensor, bytes_of, is_dense, wrap
+from .tensor import OffloadedTensor, is_dense, wrap
 from .weight import Weight
 
 # Below this, a lease costs more than the memory is worth.
@@ -37,12 +38,9 @@ class Span:
         storage = first.untyped_storage()
         if self.size < storage.nbytes():
             storage = storage[self.begin : self.end]
-        host = bytes_of(storage).cpu()
-        if first.is_cpu and not first.is_inference():
-            # Shares the version counter, so that writes through older state dicts are noticed.
-            watched = first.detach()
-            watched.data = host
-            host = watched
+        # Writes through older state dicts must be noticed, if they can be.
+        watched = first.is_cpu and not first.is_inference()
+        host = bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
         weight = Weight(model, self.name, host)
         weight.private = not first.is_cpu
         for parameter in self.parameters:

@@ -13,7 +13,7 @@ import torch
 from . import tensor as offloaded
 from .errors import UsageError
 from .leases import lease_all, release_all
-from .raw import storage_at, tensor_like
+from .raw import bytes_of, storage_at, tensor_like
 from .weight import Weight
 
 aten = torch.ops.aten
@@ -74,9 +74,9 @@ def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     written = _weights_in(
         [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
     )
-    # Another subclass's code could keep a tensor beyond its lease.
-    foreign = any(kind is not offloaded.OffloadedTensor for kind in types)
-    to_lease = [w for w in weights if not (foreign or w in written or w.model.editing)]
+    # `set_` keeps the tensor that it is given beyond any lease, and another subclass's code might.
+    kept = traits.reshapes_in_place or any(kind is not offloaded.OffloadedTensor for kind in types)
+    to_lease = [w for w in weights if not (kept or w in written or w.model.editing)]
     acquire = weights[0].model.device.library.aimdo_weight_acquire
     leases = lease_all(to_lease, acquire)
     try:
@@ -109,7 +109,7 @@ def _without_upload(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
             f"{func} would change the shape or storage of the offloaded {weight.name!r} in place: "
             "assign the result to its .data instead"
         )
-    if traits.view and func is not aten._neg_view.default:
+    if traits.view:
         views = func(weight.host_view(tensor), *rest, **kwargs)
         return _map(lambda view: offloaded.wrap(weight, view), views)
     if func is aten._to_copy.default and tensor.device.type != "cpu":
@@ -144,7 +144,9 @@ def _call(
         """Some operators return their input or a view of it without declaring that they do."""
         if id(output) in originals:
             return originals[id(output)]
-        if type(output) is torch.Tensor and output.layout == torch.strided:
+        if output.layout != torch.strided and not (output.is_nested or traits.written):
+            return output.clone()  # a sparse tensor keeps the values that it was made from
+        if type(output) is torch.Tensor and not (traits.written or output.is_nested):
             for weight, storage in storages.items():
                 if output.untyped_storage()._cdata == storage._cdata:
                     return offloaded.wrap(weight, output)
@@ -173,7 +175,7 @@ def _inner_autocast(func: Any, device: torch.device) -> Any:
 
 
 def _write_back(weight: Weight, storage: torch.UntypedStorage) -> None:
-    weight.write(lambda: weight.host.copy_(offloaded.bytes_of(storage)))
+    weight.write(lambda: weight.host.copy_(bytes_of(storage)))
 
 
 def _rows(weight: Weight, args: Any, result: Any) -> int:

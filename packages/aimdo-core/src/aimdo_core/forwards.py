@@ -49,7 +49,8 @@ def _linear(module: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _convolution(module: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
-    return module._conv_forward(input, weight, module.bias)
+    output: Tensor = module._conv_forward(input, weight, module.bias)
+    return output
 
 
 def _embedding(module: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 # How long to wait for other threads' leases, each of which lasts for one operation.
 PATIENCE_SECONDS = 30.0
 # One kernel is taken to need no more raw pointers than this.
-KERNEL_WEIGHTS = 4
+KERNEL_WEIGHTS = 8
 
 
 def lease_all(weights: list[Weight], acquire: Callable[[int, int], int]) -> dict[Weight, Lease]:
     """Leases all of the weights that are still offloaded, together, or raises."""
-    deadline, last_chance = None, False
+    before, deadline = None, 0.0
     while True:
         leases: dict[Weight, Lease] = {}
         try:
@@ -43,14 +43,16 @@ def lease_all(weights: list[Weight], acquire: Callable[[int, int], int]) -> dict
         with lock:
             for model in device.models:
                 model.pointers.release_own()
-        if deadline is None:
+        now = device.transfers()
+        if before is None:
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
-        elif last_chance or time.monotonic() > deadline:
-            raise _no_room(weights)
         else:
+            others = before.lease_count + now.leases_granted - before.leases_granted - len(leases)
+            if not others or time.monotonic() > deadline:
+                raise _no_room(weights)
             time.sleep(0.001)
-        last_chance = not device.transfers().lease_count and weight.model.calls <= 1
+        before = device.transfers()
 
 
 def release_all(leases: dict[Weight, Lease]) -> None:
@@ -93,6 +95,8 @@ class PointerLeases:
         try:
             # Pinned weights cannot give way to torch, so they may take only half of the room.
             room = (device.info().held_bytes + device.spare_bytes()) // 2
+            if not weight.model.calls:
+                room = 0  # no call's end is coming to release them
             while len(held) > KERNEL_WEIGHTS and sum(other.size for other in held) > room:
                 oldest = next(iter(held))
                 oldest.release(held.pop(oldest))

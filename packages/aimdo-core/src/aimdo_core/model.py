@@ -36,7 +36,8 @@ class Model:
         self.device = device
         self.placement: Placement | None = None
         self.pointers = PointerLeases()
-        self.lent: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        # Host memory that the user holds, by the id of its weight.
+        self.lent: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self.totals: Counter[str] = Counter()  # of placements that are gone
         self.learning = True  # the first pass measures each weight's work
         self.editing = False  # host copies are being replaced, so placing now would be in vain

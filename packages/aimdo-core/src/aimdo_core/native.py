@@ -47,7 +47,7 @@ class TransferPlan(ctypes.Structure):
 class TransferInfo(ctypes.Structure):
     _fields_ = counters(
         "resident_bytes pinned_host_bytes uploaded_bytes stall_ns "
-        "staging_bytes ring_bytes lease_count copy_stream"
+        "staging_bytes ring_bytes lease_count leases_granted copy_stream"
     )
 
 

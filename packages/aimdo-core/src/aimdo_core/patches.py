@@ -72,7 +72,7 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
     save, get_state = module._save_to_state_dict, module.__getstate__
 
     def save_host_tensors(destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        save(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        save(destination, prefix, keep_vars)
         for name in () if keep_vars else module._parameters:
             tensor = destination.get(prefix + name)
             if isinstance(tensor, OffloadedTensor):

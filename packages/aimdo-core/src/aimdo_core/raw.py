@@ -1,4 +1,4 @@
-"""Plain tensors over memory that torch does not own."""
+"""Plain tensors over given memory."""
 
 import torch
 
@@ -10,6 +10,36 @@ def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedSt
     return storage
 
 
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def bytes_versioned_with(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    """`bytes_of(storage)`, sharing the counter by which writes to `tensor` show."""
+    with torch.inference_mode(False):
+        alias = tensor.detach()
+        alias.data = bytes_of(storage)
+        return alias
+
+
+def copy_sign_bits(template: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """torch conjugates and negates views lazily, by a flag."""
+    torch._C._set_conj(tensor, template.is_conj())
+    torch._C._set_neg(tensor, template.is_neg())
+    return tensor
+
+
+def _shaped_like(template: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+    view = flat.as_strided(template.shape, template.stride(), template.storage_offset())
+    return copy_sign_bits(template, view)
+
+
+def view_like(template: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        whole = flat_bytes[: len(flat_bytes) - len(flat_bytes) % template.element_size()]
+        return _shaped_like(template, whole.view(template.dtype))
+
+
 def tensor_like(template: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """A tensor over `storage` that torch cannot tell from a parameter such as `template`."""
     with torch.inference_mode(False):
@@ -18,4 +48,4 @@ def tensor_like(template: torch.Tensor, storage: torch.UntypedStorage) -> torch.
         base.requires_grad_(template.requires_grad)
         # A view, or autocast would keep a cast copy of every weight.
         with torch.no_grad():
-            return base.as_strided(template.shape, template.stride(), template.storage_offset())
+            return _shaped_like(template, base)

@@ -15,8 +15,17 @@ from torch import nn
 
 from .eager import never_compiled
 from .errors import UsageError
+from .raw import bytes_of, copy_sign_bits
 from .weight import Weight
 
+_NO_MEMORY = (
+    "A weight offloaded by aimdo has no memory of its own, and this code, or an earlier "
+    "`plain.data = weight`, needs some: give it weight.clone() instead."
+)
+_forbid_access = getattr(torch._C, "_set_storage_access_error_msg", None)
+# CPU-only builds lack that, and can guard only writable pointers. A key that we never reach, and
+# that has no kernels, makes a plain tensor that took over our metadata raise instead of crash.
+_NO_KERNELS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("CustomRNGKeyId"))
 _plain_data: Any = torch._C.TensorBase.__dict__["data"]
 
 
@@ -67,10 +76,22 @@ class OffloadedTensor(torch.Tensor):
     @never_compiled
     def data_ptr(self) -> int:
         weight = self._weight
+        if self.is_cpu and not weight.model.calls:
+            return weight.lend_host_view(self).data_ptr()  # as good, and needs no lease
         address = weight.model.pointers.address_of(weight)
         if address is None:
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
         return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
+
+    def untyped_storage(self) -> torch.UntypedStorage:  # type: ignore[override]
+        """The host copy, by which libraries can tell tied weights."""
+        return self._weight.lend_storage()
+
+    def share_memory_(self) -> OffloadedTensor:
+        return self  # as for any tensor on a GPU
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if self.dim() == 0 else str(self), spec)
 
     def tolist(self) -> Any:
         return self._weight.host_view(self).tolist()
@@ -83,7 +104,7 @@ class OffloadedTensor(torch.Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.clone().__dlpack__(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Offloaded for {self.device}:\n{self._weight.host_view(self)!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> OffloadedTensor:
@@ -92,11 +113,12 @@ class OffloadedTensor(torch.Tensor):
         vars(twin).update(copy.deepcopy(users_attributes(self), memo))
         if isinstance(self, nn.Parameter):
             twin._is_param = True  # type: ignore[attr-defined]
-        return twin  # type: ignore[return-value]
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain CPU tensor, so that the file opens without aimdo."""
-        return as_parameter_like(self, self._weight.lend_host_view(self)).__reduce_ex__(protocol)
+        plain: Any = as_parameter_like(self, self._weight.lend_host_view(self))
+        return plain.__reduce_ex__(protocol)
 
 
 def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
@@ -109,9 +131,14 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
             storage_offset=template.storage_offset() if offset is None else offset,
             dtype=template.dtype,
             device=weight.model.device.torch_device,
+            _extra_dispatch_keys=None if _forbid_access else _NO_KERNELS,
         )
     # C++ code that takes its pointer gets an exception, and not a null.
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    if _forbid_access:
+        _forbid_access(tensor, _NO_MEMORY)
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+    copy_sign_bits(template, tensor)
     tensor._weight = weight
     return tensor
 
@@ -126,10 +153,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
 def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     ours = ("_weight", "_plain", "_is_param")
     return {name: value for name, value in vars(tensor).items() if name not in ours}
@@ -140,7 +163,7 @@ def as_parameter_like(original: torch.Tensor, values: torch.Tensor) -> torch.Ten
     with torch.inference_mode(False):
         if isinstance(values, OffloadedTensor):
             dressed = values.requires_grad_(original.requires_grad)
-            dressed._is_param = True  # type: ignore[attr-defined]  # isinstance() looks for it
+            dressed._is_param = True  # isinstance() looks for it
         elif isinstance(original, nn.Parameter):
             dressed = nn.Parameter(values, original.requires_grad)
         else:

@@ -90,15 +90,13 @@ class VBAR:
 
     def tensor(self, offset: int, size: int) -> torch.Tensor:
         """A uint8 tensor over a pinned range. Use it only while that range is pinned."""
-        import torch
-
-        from .raw import storage_at
+        from .raw import bytes_of, storage_at
 
         offset, size = self._check_range(offset, size)
         self._library.check(self._library.aimdo_vbar_check_pinned(self._handle, offset, size))
         storage = storage_at(self.address + offset, size, self.device)
         storage._aimdo_owner = self  # type: ignore[attr-defined]  # or collection would unmap it
-        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+        return bytes_of(storage)
 
     def prioritize(self) -> None:
         """Ranks this VBAR first on its device, and lifts its watermark to the top."""

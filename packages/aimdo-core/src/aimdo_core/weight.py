@@ -10,6 +10,7 @@ import torch
 
 from .device import lock
 from .native import CLOSED
+from .raw import bytes_versioned_with, view_like
 
 if TYPE_CHECKING:
     from .model import Model
@@ -94,20 +95,21 @@ class Weight:
         return self.host.to(self.model.device.torch_device, copy=True).untyped_storage()
 
     def host_view(self, template: torch.Tensor) -> torch.Tensor:
-        """The host bytes, seen as `template` sees the device's. Shares their version counter."""
-        with torch.inference_mode(False):
-            whole = self.host[: self.size - self.size % template.element_size()]
-            return whole.view(template.dtype).as_strided(
-                template.shape, template.stride(), template.storage_offset()
-            )
+        """The host bytes, seen as `template` sees the device's."""
+        return view_like(template, self.host)
 
-    def lend_host_view(self, template: torch.Tensor) -> torch.Tensor:
-        """A host view for the user, who may write to it."""
+    def lend_storage(self) -> torch.UntypedStorage:
+        """The host bytes, for a user who may write to them."""
         # A write through `.data` or numpy leaves no trace, so assume that one is coming.
         self.invalidate()
-        view = self.host_view(template).detach()
-        self.model.lent[id(view)] = view
-        return view
+        storage = self.model.lent.get(id(self))
+        if storage is None or storage.data_ptr() != self.host.data_ptr():
+            # A slice, so that moving it to shared memory or resizing it cannot free ours.
+            storage = self.model.lent[id(self)] = self.host.untyped_storage()[:]
+        return storage
+
+    def lend_host_view(self, template: torch.Tensor) -> torch.Tensor:
+        return view_like(template, bytes_versioned_with(self.host, self.lend_storage())).detach()
 
     def invalidate(self) -> None:
         self._version = self.host._version
@@ -127,10 +129,8 @@ class Weight:
 
     def _make_private(self) -> None:
         """A model on a GPU shares no memory with its checkpoint, nor with earlier state dicts."""
-        storage = self.host.untyped_storage()
-        lent = any(view.untyped_storage() is storage for view in list(self.model.lent.values()))
         # What we lent should follow the write, but a mapped file (not resizable) must not.
-        if not (lent and storage.resizable()):
+        if not (id(self) in self.model.lent and self.host.untyped_storage().resizable()):
             with lock, torch.inference_mode(False):
                 self.model.begin_edit()
                 self.host = self.host.clone()

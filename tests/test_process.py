@@ -1,0 +1,87 @@
+"""Whole processes: the demo, the README's example, start-up and exit."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from models import run_python
+
+RUNNING_MODEL = """if True:
+    import os, sys, aimdo, cards, models
+    aimdo.configure(vram_limit="8MiB")
+    run = models.Runner(cards.open_card())
+    run.step(3)
+    vbar = aimdo.VBAR("4MiB")
+    vbar.fault(0, 1)
+"""
+
+
+def test_demo():
+    result = run_python("-m", "aimdo", "demo", AIMDO_BACKEND=None)
+    assert result.returncode == 0, result.stderr
+    assert "Output:   bit-identical" in result.stdout
+    assert re.search(r"Streamed: [1-9][\d.]+ MiB", result.stdout)
+    assert "100%" in result.stderr
+
+
+def test_demo_reports_a_bad_setting_without_a_traceback():
+    result = run_python("-m", "aimdo", "demo", AIMDO_HEADROOM="plenty")
+    assert result.returncode == 1
+    assert "aimdo: AIMDO_HEADROOM='plenty' is not a size" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples_in_the_docs_run(page):
+    text = (Path(__file__).parent.parent / page).read_text()
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert examples
+    result = run_python("-c", "\n".join(examples))
+    assert result.returncode == 0, result.stderr
+
+
+def test_exit_with_live_models_is_silent():
+    result = run_python("-c", RUNNING_MODEL)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.sim
+def test_forked_child_exits_and_leaves_the_parent_working():
+    script = f"""{RUNNING_MODEL}
+    if not os.fork():
+        del run, vbar
+        sys.exit(7)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), run.step() > 0)
+    """
+    assert run_python("-c", script).stdout == "7 True\n"
+
+
+@pytest.mark.sim
+def test_without_hooks_it_warns_once_and_polls():
+    script = """if True:
+        import aimdo, aimdo_sim._runtime as sim, cards, models
+        from aimdo_core import janitor
+        janitor.POLL_SECONDS = 1000
+        sim.SimRuntime.provoke_allocation = lambda *arguments: None
+        card = cards.open_card()
+        run = models.Runner(card, 32)
+        run.step()
+        aimdo.configure(headroom="8MiB")
+        card.leave_free(0)
+        run.step(3)
+        print(card.free_bytes() >= 8 << 20)
+    """
+    result = run_python("-c", script)
+    assert result.stdout == "True\n"
+    assert result.stderr.count("cannot see torch's allocations") == 1
+
+
+@pytest.mark.sim
+def test_simulator_takes_its_size_from_the_environment():
+    script = """if True:
+        import aimdo, cards, models
+        run = models.Runner(cards.open_card(), 48)
+        print(run.step(3) > 0, 28 << 20 <= aimdo.stats().vram_bytes <= 31 << 20)
+    """
+    assert run_python("-c", script, AIMDO_SIM_VRAM="32MiB").stdout == "True True\n"
