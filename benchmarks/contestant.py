@@ -23,18 +23,26 @@ def ram_bytes(field):
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def bus_bytes_per_second():
-    host = torch.ones(GIB // 4, dtype=torch.uint8).pin_memory()
-    target = host.cuda()
+def bus_bytes_per_second(sources):
+    target = torch.empty(max(host.nbytes for host in sources), dtype=torch.uint8, device="cuda")
     rates = []
     for _ in range(5):
         torch.cuda.synchronize()
         started = time.perf_counter()
-        for _ in range(4):
-            target.copy_(host, non_blocking=True)
+        for host in sources:
+            target[: host.nbytes].copy_(host, non_blocking=True)
         torch.cuda.synchronize()
-        rates.append(4 * host.nbytes / (time.perf_counter() - started))
+        rates.append(sum(host.nbytes for host in sources) / (time.perf_counter() - started))
     return statistics.median(rates)
+
+
+def weights_bus(model):
+    """The floor's rate is from one hot buffer. On some hosts, plain pages are slower."""
+    large = [parameter for parameter in model.parameters() if parameter.nbytes > 64 << 20][::8]
+    sources = [parameter.data.view(torch.uint8).flatten()[4096:-4096] for parameter in large]
+    for host in sources:
+        torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
+    return bus_bytes_per_second(sources)
 
 
 def microseconds_per_call(function):
@@ -91,6 +99,7 @@ def measure_aimdo(stepper, job):
         result["squeezed"] = stepper.steps(3)
         del tensor
         result["recovering"] = stepper.steps(3)
+    result["weights_bus"] = weights_bus(aimdo.restore(stepper.model))
     return result
 
 
@@ -113,7 +122,7 @@ def main():
     print("imported", flush=True)
     job = json.loads(sys.stdin.readline())
     result = {"gpu": torch.cuda.get_device_name(), "free_bytes": torch.cuda.mem_get_info()[0]}
-    result["bus"] = bus_bytes_per_second()
+    result["bus"] = bus_bytes_per_second([torch.ones(GIB // 4, dtype=torch.uint8).pin_memory()] * 4)
     inputs = workload.make_inputs()
     workload.Stepper(workload.build(1, 1).cuda(), inputs).step()  # warms the GPU's libraries
     torch.cuda.empty_cache()

@@ -58,7 +58,8 @@ class Ballast:
 
 def plan(options):
     """Each job is a contestant, a card (0 for the whole one) and an allocator."""
-    jobs = [("plain", 0, "native"), ("aimdo", 0, "native")]
+    jobs = [("plain", 0, mode) for mode in dict.fromkeys(["native", *options.allocators])]
+    jobs.append(("aimdo", 0, "native"))
     for index, card in enumerate(options.cards):
         jobs += [("aimdo", card, mode) for mode in (["native"] if index else options.allocators)]
     return jobs + [(peer, card, "native") for card in options.cards for peer in options.peers]

@@ -14,7 +14,8 @@ def floor_seconds(result, plain):
     return max(plain["seconds"], cannot_fit / result["bus"])
 
 
-def print_table(results, plain):
+def print_table(results, plains):
+    plain = plains["native"]
     print(
         f"\n{plain['gpu']}: {plain['weight_bytes'] / GB:.1f} GB of weights, "
         f"{plain['activation_bytes'] / GB:.2f} GB of activations\n\n"
@@ -22,7 +23,8 @@ def print_table(results, plain):
         f"{'start s':>9}{'+RAM GB':>9}  output"
     )
     for result in sorted(results, key=lambda result: -(result["card"] or 1 << 20)):
-        name = result["name"] + (f" ({result['allocator']})" if result["name"] == "aimdo" else "")
+        plain = plains[result["allocator"]]
+        name = f"{result['name']} ({result['allocator']})"
         row = f"{name:24}{card_name(result['card']):>11}"
         if result.get("failed"):
             print(f"{row}  failed")
@@ -61,21 +63,22 @@ def checks(ours, peers, plain):
 
 
 def show(results):
-    """Returns whether everything ran and every target was met."""
-    plain = results[0]
-    if plain.get("failed"):
+    """Returns whether everything ran and met every target."""
+    plains = {result["allocator"]: result for result in results if result["name"] == "plain"}
+    if any(plain.get("failed") for plain in plains.values()):
         print("The plain model did not run, so there is no floor.")
         return False
-    print_table(results, plain)
+    print_table(results, plains)
     ran = [result for result in results if not result.get("failed")]
     peers = [result for result in ran if result["name"] not in ("plain", "aimdo")]
     all_met = len(ran) == len(results)
     for ours in (result for result in ran if result["name"] == "aimdo"):
         print(
             f"\naimdo ({ours['allocator']}), {card_name(ours['card'])}: streams "
-            f"{ours['streamed_bytes'] / GB:.2f} GB and stalls {ours['stall_seconds']:.3f} s a step"
+            f"{ours['streamed_bytes'] / GB:.2f} GB and stalls {ours['stall_seconds']:.3f} s a step; "
+            f"the weights' own pages cross the bus at {ours['weights_bus'] / GB:.1f} GB/s"
         )
-        for label, value, most in checks(ours, peers, plain):
+        for label, value, most in checks(ours, peers, plains[ours["allocator"]]):
             print(
                 f"  {'met   ' if value <= most else 'MISSED'} {label}: {value:.4g} (at most {most})"
             )

@@ -20,6 +20,34 @@ def test_pressure_in_the_other_allocator_modes(mode):
     assert result.returncode == 0, result.stdout
 
 
+def test_default_headroom_lets_libraries_load_on_a_full_card():
+    script = """if True:
+        import torch, aimdo, cards
+        card = cards.open_card()
+        card.leave_free(4 << 30)
+        vbar = aimdo.VBAR("8GiB")
+        for offset in range(0, vbar.size, vbar.page_size):
+            with vbar.pinned(offset, 1):
+                pass
+        assert 3 << 30 < vbar.resident_bytes < 4 << 30
+        x = torch.randn(2, 64, 64, 64, device="cuda")
+        half = x.bfloat16()
+        results = [
+            half @ half,
+            torch.nn.functional.conv2d(half, half[:, :, :3, :3]),
+            torch.nn.functional.scaled_dot_product_attention(half, half, half),
+            torch.nn.functional.interpolate(x, scale_factor=2, mode="bicubic"),
+            torch.fft.rfft2(x).abs(),
+            x.sort().values,
+            x.double().sin(),
+            x[0, 0].softmax(0).multinomial(1),
+        ]
+        assert all(result.isfinite().all() for result in results)
+    """
+    result = run_python("-c", script)
+    assert result.returncode == 0, result.stderr
+
+
 def test_hooks_fire(card):
     calls = card.context.info().hook_calls
     torch.empty(card.free_bytes() // 8, dtype=torch.uint8, device=card.device)

@@ -37,9 +37,11 @@ def test_order_with_repeats_is_learned(card):
 def test_prefetch_runs_on_into_the_next_call(card):
     aimdo.configure(vram_limit="8MiB")
     run = Runner(card, 32)
-    run.step()
-    first_call_needs = 32 * MIB
-    assert run.stats.uploaded_bytes >= first_call_needs + 3 * MIB
+    streamed = run.step(3)
+    used = 32 * MIB + 2 * streamed
+    assert run.stats.uploaded_bytes == used + MIB
+    card.library.aimdo_transfer_begin_call(card.context.handle)
+    assert run.stats.uploaded_bytes == used + card.context.plan.ring_bytes
 
 
 @pytest.mark.parametrize("limit", ["2MiB", "12MiB"])

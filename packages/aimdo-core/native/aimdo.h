@@ -139,6 +139,8 @@ typedef struct aimdo_weight_spec {
 
 /* Ring and staging are allocated on first need, and freed here when their size changes. */
 AIMDO_EXPORT int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *plan);
+/* Says that a model's call begins, and prefetches for it. A hint. */
+AIMDO_EXPORT void aimdo_transfer_begin_call(aimdo_device *device);
 /* Gives the ring's memory back until a weight next streams. Fences. */
 AIMDO_EXPORT int aimdo_transfer_rest(aimdo_device *device);
 /* Waits until no upload reads host memory. */

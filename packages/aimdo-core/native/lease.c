@@ -4,6 +4,10 @@
  * home backed by force. The last serves what the ring cannot hold, at the price of a fence. */
 #include "transfer.h"
 
+/* A call starts with host work, and with a full ring the bus would sit that out. So only this part
+ * of the ring is filled for the next call before it begins. */
+#define RING_PER_NEXT_CALL 4
+
 /* The copy takes over one pin on its destination. */
 static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset) {
     transfer *engine = weight->set->transfer;
@@ -57,16 +61,46 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
         slot->state = SLOT_EXPECTED;
         return true;
     }
+    if (engine->past_call_end &&
+        engine->next_call_bytes >= engine->ring.usable_bytes / RING_PER_NEXT_CALL)
+        return false;
     slot = ring_claim(&engine->ring, weight);
-    if (slot) stream_into(weight, slot);
-    return slot != NULL;
+    if (!slot) return false;
+    engine->next_call_bytes += size;
+    stream_into(weight, slot);
+    return true;
 }
 
 static void prefetch(transfer *engine) {
     for (;; engine->prepared++) {
         aimdo_weight *next = forecast_peek(&engine->forecast, engine->prepared);
-        if (!next || !prefetch_weight(engine, next)) return;
+        if (!next) return;
+        bool due_now = engine->call_starting && engine->prepared == 0;
+        if (next->opens_call && !due_now && !engine->past_call_end) {
+            engine->past_call_end = true;
+            engine->next_call_bytes = 0;
+        }
+        if (!prefetch_weight(engine, next)) return;
     }
+}
+
+void aimdo_transfer_begin_call(aimdo_device *device) {
+    transfer *engine = device->transfer;
+    driver_scope scope = transfer_enter(engine);
+    engine->call_starting = true;
+    engine->past_call_end = false;
+    if (!aimdo_capture_active()) prefetch(engine);
+    transfer_leave(engine, scope);
+}
+
+static void note_use(transfer *engine, aimdo_weight *weight) {
+    if (!forecast_observe(&engine->forecast, weight))
+        transfer_rethink(engine);
+    else if (engine->prepared)
+        engine->prepared--;
+    if (engine->call_starting) weight->opens_call = true;
+    if (weight->opens_call) engine->past_call_end = false;
+    engine->call_starting = false;
 }
 
 static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight) {
@@ -121,11 +155,7 @@ static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detou
     if (driver.is_capturing(stream))
         return fail(AIMDO_CAPTURING, "an offloaded weight has no fixed address for a graph");
 
-    if (!forecast_observe(&engine->forecast, weight))
-        transfer_rethink(engine);
-    else if (engine->prepared)
-        engine->prepared--;
-
+    note_use(engine, weight);
     upload_discard_failure(&engine->uploads, &weight->home);
     int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
     ring_slot *slot = signature == 0 && find_slot ? find_slot(engine, weight) : NULL;

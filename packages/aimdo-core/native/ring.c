@@ -5,7 +5,7 @@
 /* As torch's allocator aligns: libraries choose their kernels by alignment. */
 #define SLOT_ALIGNMENT 512
 
-#define EACH_SLOT(self)                                                                      \
+#define EACH_SLOT(self)                                                                            \
     for (ring_slot *slot = (self)->slots; slot < (self)->slots + RING_SLOTS; slot++)
 
 int ring_apply_plan(ring *self) {

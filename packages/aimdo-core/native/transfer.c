@@ -37,6 +37,7 @@ void transfer_finish_queuing(aimdo_device *device) {
 
 void transfer_rethink(transfer *self) {
     self->prepared = 0;
+    self->past_call_end = false;
     ring_doubt_all(&self->ring);
 }
 

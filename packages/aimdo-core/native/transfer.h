@@ -18,7 +18,8 @@ struct aimdo_weight {
     uint64_t last_use;
     bool locked_by_owner, lock_refused;
     bool streamed_before;
-    bool uploaded; /* since it was last invalidated */
+    bool opens_call; /* it has been the first that a call used */
+    bool uploaded;   /* since it was last invalidated */
 };
 
 struct aimdo_weights {
@@ -37,7 +38,10 @@ typedef struct transfer {
     aimdo_weights *sets; /* the open ones */
     uint64_t pinned_limit_bytes, locked_bytes, uploaded_bytes;
     uint64_t lease_count, leases_granted;
-    uint64_t prepared; /* how many of the forecast's uses have been seen to */
+    uint64_t prepared;  /* how many of the forecast's uses have been seen to */
+    bool call_starting; /* and has used no weight yet */
+    bool past_call_end; /* the prefetcher is working for the next call */
+    uint64_t next_call_bytes;
     uploader uploads;
     ring ring;
     forecast forecast;

@@ -67,8 +67,8 @@ static int hook_alloc_async(uint64_t *address, size_t size, void *stream) {
     void *pool = NULL;
     uint64_t reserved = 0;
     uint64_t used = 0;
-    if (request.ordinal >= 0 && request.ordinal < MAX_DEVICES && device_find(request.ordinal) && !aimdo_capture_active() &&
-        !cuda.cuDeviceGetMemPool(&pool, request.ordinal) &&
+    if (request.ordinal >= 0 && request.ordinal < MAX_DEVICES && device_find(request.ordinal) &&
+        !aimdo_capture_active() && !cuda.cuDeviceGetMemPool(&pool, request.ordinal) &&
         !cuda.cuMemPoolGetAttribute(pool, CU_POOL_RESERVED_CURRENT, &reserved) &&
         !cuda.cuMemPoolGetAttribute(pool, CU_POOL_USED_CURRENT, &used)) {
         request.growth_bytes = size - least(size, reserved - least(used, reserved));

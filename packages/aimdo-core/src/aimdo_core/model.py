@@ -37,7 +37,9 @@ class Model:
         self.placement: Placement | None = None
         self.pointers = PointerLeases()
         # Host memory that the user holds, by the id of its weight.
-        self.lent: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+        self.lent: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
+            weakref.WeakValueDictionary()
+        )
         self.totals: Counter[str] = Counter()  # of placements that are gone
         self.learning = True  # the first pass measures each weight's work
         self.editing = False  # host copies are being replaced, so placing now would be in vain
@@ -210,6 +212,7 @@ class Model:
             with lock:
                 self.calls += 1
                 self._begin_pass(input_size)
+            self.device.library.aimdo_transfer_begin_call(self.device.handle)
 
     def leave_call(self) -> None:
         self._thread.depth -= 1

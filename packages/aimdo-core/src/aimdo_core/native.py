@@ -60,6 +60,8 @@ class WeightSpec(ctypes.Structure):
 
 
 _P, _U = c_void_p, c_uint64
+# A uint64 on a hot path: ctypes converts an int to a pointer in two thirds of the time.
+_FAST_U = c_void_p
 # Name: the result, then the arguments.
 Signatures = dict[str, tuple[Any, ...]]
 _SIGNATURES: Signatures = {
@@ -75,8 +77,8 @@ _SIGNATURES: Signatures = {
     "hooks_trust": (None, _P),
     "capture_active": (c_int,),
     "vbar_create": (c_int, _P, _U, _U, _P),
-    "vbar_fault": (c_int64, _P, _U, _U),
-    "vbar_unpin": (c_int, _P, _U, _U),
+    "vbar_fault": (c_int64, _P, _FAST_U, _FAST_U),
+    "vbar_unpin": (c_int, _P, _FAST_U, _FAST_U),
     "vbar_check_pinned": (c_int, _P, _U, _U),
     "vbar_prioritize": (c_int, _P),
     "vbar_deprioritize": (c_int, _P),
@@ -87,6 +89,7 @@ _SIGNATURES: Signatures = {
     "vbar_close": (c_int, _P),
     "vbar_destroy": (c_int, _P),
     "transfer_set_plan": (c_int, _P, _P),
+    "transfer_begin_call": (None, _P),
     "transfer_rest": (c_int, _P),
     "transfer_drain": (c_int, _P),
     "transfer_describe": (None, _P, _P, _P),
@@ -97,7 +100,7 @@ _SIGNATURES: Signatures = {
     "weights_destroy": (c_int, _P),
     "weight_acquire": (c_int64, _P, _P),
     "weight_acquire_at_home": (c_int64, _P, _P),
-    "weight_release": (c_int, _P, _U, _P),
+    "weight_release": (c_int, _P, _FAST_U, _P),
     "weight_invalidate": (c_int, _P),
 }
 

@@ -33,7 +33,9 @@ class Placement:
         specs = (WeightSpec * len(weights))()
         for index, (weight, offset) in enumerate(zip(weights, layout.offsets, strict=True)):
             address, home = weight.host.data_ptr(), offset + weight.footprint - weight.size
-            specs[index] = WeightSpec(address, weight.size, home, weight.page_locked, weight.work > 0)
+            specs[index] = WeightSpec(
+                address, weight.size, home, weight.page_locked, weight.work > 0
+            )
 
         self._vbar = vbar = library.create(
             library.aimdo_vbar_create, device.handle, self.size, page_bytes

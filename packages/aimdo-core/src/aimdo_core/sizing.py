@@ -13,7 +13,7 @@ MIN_PAGES_PER_VBAR = 64
 MIN_PAGES_PER_DEVICE = 256
 
 # One weight being read, one arriving, and some slack. More only displaces resident weights.
-RING_PER_WEIGHT = 2.5
+RING_PER_WEIGHT = 2.25
 # Small weights need many slots to hide the latency of each.
 RING_FOR_SMALL_WEIGHTS = 64 * MIB
 # An embedding table and an output head, or a pair of each.
