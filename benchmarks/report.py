@@ -75,8 +75,8 @@ def show(results):
     for ours in (result for result in ran if result["name"] == "aimdo"):
         print(
             f"\naimdo ({ours['allocator']}), {card_name(ours['card'])}: streams "
-            f"{ours['streamed_bytes'] / GB:.2f} GB and stalls {ours['stall_seconds']:.3f} s a step; "
-            f"the weights' own pages cross the bus at {ours['weights_bus'] / GB:.1f} GB/s"
+            f"{ours['streamed_bytes'] / GB:.2f} GB and stalls {ours['stall_seconds']:.3f} s a step"
+            f"; the weights' own pages cross the bus at {ours['weights_bus'] / GB:.1f} GB/s"
         )
         for label, value, most in checks(ours, peers, plains[ours["allocator"]]):
             print(

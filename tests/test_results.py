@@ -1,6 +1,7 @@
 """An offloaded weight is valid wherever it is read: results equal the plain model's."""
 
 import ctypes
+import functools
 
 import pytest
 import torch
@@ -263,6 +264,28 @@ def test_moving_a_state_dict_to_shared_memory_frees_nothing_of_ours(card):
     for tensor in state.values():
         tensor.share_memory_()
     assert torch.equal(model(x), plain(x))
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@torch.no_grad()
+def test_program_that_patches_torchs_layers_is_obeyed(card, monkeypatch, when):
+    stock = nn.Linear.forward
+    doubled = functools.wraps(stock)(lambda self, x: 2 * stock(self, x))
+    if when == "before":
+        monkeypatch.setattr(nn.Linear, "forward", doubled)
+    plain, model = twins(stack(2), card)
+    monkeypatch.setattr(nn.Linear, "forward", doubled)
+    x = input_for(model, card)
+    assert torch.equal(model(x), plain(x))
+
+
+@torch.no_grad()
+def test_embedding_that_renormalises_keeps_its_writes(card):
+    pair = twins(nn.Embedding(512, 512), card)
+    for each in pair:
+        each.max_norm = 1.0
+        each(torch.arange(8, device=card.device))
+    assert torch.equal(pair[0].weight, pair[1].weight)
 
 
 def test_reshaping_in_place_is_refused(card):

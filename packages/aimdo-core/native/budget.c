@@ -44,7 +44,7 @@ int budget_measure(aimdo_device *device) {
     int64_t free_bytes = (int64_t)least(reported, device->hardware.total_bytes);
     if (device->hardware.integrated) {
         int64_t ram =
-            (int64_t)os_available_ram_bytes() - (int64_t)(os_total_ram_bytes() / SYSTEM_RAM_SHARE);
+            (int64_t)os_available_ram_bytes() - (int64_t)(device->ram_bytes / SYSTEM_RAM_SHARE);
         if (ram < free_bytes) free_bytes = ram;
     }
     os_lock(&device->state);

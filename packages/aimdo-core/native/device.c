@@ -35,6 +35,7 @@ static int create_device(int ordinal) {
     aimdo_device *device = calloc(1, sizeof *device);
     if (!device) return fail(AIMDO_EXHAUSTED, "no host memory for a device context");
     device->hardware.ordinal = ordinal;
+    device->ram_bytes = os_total_ram_bytes();
     device->budget.limit_bytes = UINT64_MAX;
     int status = check_driver(driver.open(&device->hardware), "open the device");
     if (status == AIMDO_OK) {
@@ -64,7 +65,7 @@ void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info) {
     *info = (aimdo_device_info){
         .total_bytes = device->hardware.total_bytes,
         .granularity_bytes = device->hardware.granularity_bytes,
-        .ram_bytes = os_total_ram_bytes(),
+        .ram_bytes = device->ram_bytes,
         .hook_calls = atomic_load(&device->hook_calls),
     };
     os_lock(&device->state);

@@ -19,6 +19,7 @@
 
 struct aimdo_device {
     driver_device hardware;
+    uint64_t ram_bytes;
     os_mutex resize;
     os_mutex state;
     budget budget;

@@ -57,27 +57,46 @@ def _embedding(module: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
     return functional.embedding(input, weight, module.padding_idx)
 
 
+_KERNELS: dict[type[nn.Module], Kernel] = {
+    nn.Linear: _linear,
+    nn.Embedding: _embedding,
+    nn.Conv1d: _convolution,
+    nn.Conv2d: _convolution,
+    nn.Conv3d: _convolution,
+}
+
+
+def _is_torchs(method: Any, layer: type) -> bool:
+    """By its file, since programs patch torch's classes, and wrappers copy a function's name."""
+    code = getattr(method, "__code__", None)
+    return code is not None and code.co_filename == layer.__init__.__code__.co_filename  # type: ignore[misc]
+
+
 def kernel_for(module: nn.Module) -> Kernel | None:
     """Only for code that is torch's own: nobody else may see a plain tensor over our memory."""
-    kind = type(module)
-    if kind.forward is nn.Linear.forward:
-        return _linear
-    if kind.forward is nn.Embedding.forward and module.max_norm is None:  # which would write
-        return _embedding
-    for convolution in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
-        if kind.forward is convolution.forward:
-            stock = getattr(module._conv_forward, "__func__", None) is convolution._conv_forward
-            return _convolution if stock else None
+    forward = type(module).forward
+    for layer, kernel in _KERNELS.items():
+        if isinstance(module, layer) and forward is layer.forward and _is_torchs(forward, layer):
+            stock = kernel is not _convolution or _is_torchs(module._conv_forward, layer)
+            return kernel if stock else None
     return None
+
+
+def class_forward(module: nn.Module) -> Forward:
+    """Looks the method up at each call, because the class may be patched or replaced later."""
+    return lambda *args, **kwargs: type(module).forward(module, *args, **kwargs)
 
 
 def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
     """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost."""
 
+    stock = type(module).forward
+
     @never_compiled
-    def direct(input: Tensor) -> Any:
-        if _is_compiling():
-            return forward(input)
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or kwargs or len(args) != 1 or type(module).forward is not stock:
+            return forward(*args, **kwargs)
+        input = args[0]
         parameters = module._parameters
         tensor: Any = parameters.get("weight")
         bias = parameters.get("bias", module.__dict__.get("bias"))
@@ -85,6 +104,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             type(tensor) is not OffloadedTensor
             or type(input) is not Tensor
             or type(bias) not in _OURS_OR_TORCHS
+            or (kernel is _embedding and module.max_norm is not None)  # which writes
             or _function_mode_is_on()
             or _dispatch_mode_count()
             or _tracing_state()

@@ -99,7 +99,8 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
         "__getstate__": plain_state,
         "__deepcopy__": offloaded_copy,
     }
-    forward = original = module.forward
+    original = module.forward
+    forward = original if "forward" in attributes else forwards.class_forward(module)
     kernel = None if "forward" in attributes else forwards.kernel_for(module)
     if kernel:
         forward = forwards.short_cut(module, kernel, forward)
@@ -107,7 +108,7 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
         forward = forwards.marking_passes(root.model, forward)
         ours["cpu"] = functools.partial(root.restore, module)
         ours["to"] = _restoring_for_cpu(module, root)
-    if forward is not original:
+    if kernel or root:
         ours["forward"] = functools.update_wrapper(forward, original)
 
     for name, value in ours.items():
