@@ -40,13 +40,14 @@ bool forecast_observe(forecast *self, aimdo_weight *used) {
     }
     *pair = ++self->count;
     self->log[self->count % FORECAST_LOG_LENGTH] = used;
-    self->horizon =
-        right ? (unsigned)least((2 * self->horizon) + 4, MAX_HORIZON) : self->horizon / 4;
+    self->streak = right ? least(self->streak + 1, MAX_HORIZON) : 0;
     return right && period == self->period;
 }
 
 aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped) {
-    return skipped < self->horizon ? guess(self, skipped) : NULL;
+    /* A wrong guess wastes all that is in the ring, so depth has to be earned. */
+    uint64_t horizon = least(self->streak * self->streak / 8, MAX_HORIZON);
+    return skipped < horizon ? guess(self, skipped) : NULL;
 }
 
 void forecast_forget(forecast *self) {

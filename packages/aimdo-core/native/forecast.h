@@ -15,8 +15,8 @@
 /* Uses are numbered from 1; those up to `forgotten` may name weights that are gone. */
 typedef struct forecast {
     uint64_t count, forgotten;
-    uint64_t period;  /* the present repeats what happened this many uses ago; 0 if nothing */
-    unsigned horizon; /* grows with right guesses and collapses with wrong ones */
+    uint64_t period; /* the present repeats what happened this many uses ago; 0 if nothing */
+    uint64_t streak; /* right guesses in a row */
     aimdo_weight *log[FORECAST_LOG_LENGTH];
     uint64_t pair_seen_at[1U << FORECAST_PAIR_BITS];
 } forecast;

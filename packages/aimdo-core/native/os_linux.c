@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #define NS_PER_SECOND 1000000000U
-#define WRITABLE_SEGMENT 2U /* PF_W, unsigned */
 #define UNCOMMITTED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 _Static_assert(sizeof(pthread_mutex_t) <= sizeof(os_mutex), "os_mutex is too small");
@@ -158,7 +157,7 @@ static int rebind_module(struct dl_phdr_info *module, size_t size, void *argumen
     }
     for (int i = 0; i < module->dlpi_phnum; i++) {
         const ElfW(Phdr) *segment = &module->dlpi_phdr[i];
-        if (segment->p_type != PT_LOAD || !(segment->p_flags & WRITABLE_SEGMENT)) continue;
+        if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_W)) continue;
         uintptr_t begin = module->dlpi_addr + segment->p_vaddr;
         uintptr_t end = begin + segment->p_memsz;
         begin = (begin + sizeof begin - 1) & ~(sizeof begin - 1);

@@ -83,7 +83,7 @@ class OffloadedTensor(torch.Tensor):
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
         return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
 
-    def untyped_storage(self) -> torch.UntypedStorage:  # type: ignore[override]
+    def untyped_storage(self) -> torch.UntypedStorage:
         """The host copy, by which libraries can tell tied weights."""
         return self._weight.lend_storage()
 
@@ -108,11 +108,12 @@ class OffloadedTensor(torch.Tensor):
         return f"Offloaded for {self.device}:\n{self._weight.host_view(self)!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> OffloadedTensor:
-        twin = wrap(copy.deepcopy(self._weight, memo), self).requires_grad_(self.requires_grad)
+        twin = wrap(copy.deepcopy(self._weight, memo), self)
+        twin.requires_grad = self.requires_grad
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(users_attributes(self), memo))
         if isinstance(self, nn.Parameter):
-            twin._is_param = True  # type: ignore[attr-defined]
+            twin._is_param = True
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
