@@ -79,6 +79,19 @@ def test_capture_of_an_offloaded_model_is_refused(card):
     run.step()
 
 
+@torch.no_grad()
+def test_write_to_a_held_state_dict_does_not_reach_back_into_a_queued_pass(card):
+    aimdo.configure(vram_limit="4MiB")
+    run = Runner(card)
+    weights = [tensor for tensor in run.model.state_dict().values() if tensor.is_cpu]
+    run.step(3)
+    torch.cuda._sleep(200_000_000)
+    output = run.model(run.x)
+    for weight in weights:
+        weight.zero_()
+    assert torch.equal(output, run.expected)
+
+
 def test_owner_can_still_copy_a_page_locked_weight(card):
     aimdo.configure(vram_limit="4MiB")
     run = Runner(card)

@@ -99,6 +99,22 @@ def test_weights_give_way_to_a_tensor_and_return_within_three_steps(card, free_u
         run.step(6)
 
 
+@torch.no_grad()
+def test_weights_return_when_the_inputs_shrink(card):
+    def activations(module, inputs):
+        with card.tensor(len(inputs[0]) * card.unit):
+            pass
+
+    run = Runner(card, 64, card.unit)
+    run.model[0].register_forward_pre_hook(activations)
+    aimdo.configure(headroom=4 * card.unit)
+    card.leave_free(96 * card.unit)
+    for _ in range(4):
+        run.model(run.x.repeat(12, 1))
+    assert run.stats.resident_bytes < 48 * card.unit
+    assert run.step(3) == 0
+
+
 def test_torch_runs_out_only_once_nothing_is_left(card):
     run = Runner(card, 32, card.unit)
     card.leave_free(28 * card.unit)

@@ -96,22 +96,46 @@ def test_steady_step_never_fences(card):
     assert card.info().fences == fences
 
 
+class SlowReader:
+    """Reads weights on a stream that lags behind the host, as a busy GPU's does."""
+
+    def __init__(self, card, delay_ns):
+        self.library = card.library
+        self.stream = self.library.aimdo_sim_create_stream()
+        self.library.aimdo_sim_delay_stream(self.stream, delay_ns)
+        self.reads = []
+
+    def queue(self, layer):
+        weight, library = layer.weight._weight, self.library
+        weight.model.place()
+        self.reads.append((torch.zeros_like(weight.host), weight.host.clone()))
+        address = library.aimdo_weight_acquire(weight.slot[1], self.stream)
+        library.aimdo_sim_download(self.reads[-1][0].data_ptr(), address, MIB, self.stream)
+        library.aimdo_weight_release(weight.slot[1], address, self.stream)
+
+    def saw_the_values_of_its_time(self):
+        self.library.aimdo_sim_wait_for_stream(self.stream)
+        return all(torch.equal(got, expected) for got, expected in self.reads)
+
+
 @pytest.mark.sim
 def test_ring_is_not_overwritten_under_a_slow_reader(card):
     aimdo.configure(vram_limit="4MiB")
-    model = aimdo.offload(stack(12))
-    library = card.library
-    stream = library.aimdo_sim_create_stream()
-    library.aimdo_sim_delay_stream(stream, 5_000_000)
-    weights = [layer.weight._weight for layer in model] * 3
-    weights[0].model.place()
-    reads = [torch.zeros(MIB, dtype=torch.uint8) for _ in weights]
-    for weight, read in zip(weights, reads, strict=True):
-        address = library.aimdo_weight_acquire(weight.slot[1], stream)
-        library.aimdo_sim_download(read.data_ptr(), address, MIB, stream)
-        library.aimdo_weight_release(weight.slot[1], address, stream)
-    library.aimdo_sim_wait_for_stream(stream)
-    assert all(torch.equal(read, weight.host) for weight, read in zip(weights, reads, strict=True))
+    reader = SlowReader(card, 5_000_000)
+    for layer in list(aimdo.offload(stack(12))) * 3:
+        reader.queue(layer)
+    assert reader.saw_the_values_of_its_time()
+
+
+@pytest.mark.sim
+@torch.no_grad()
+def test_write_does_not_reach_back_to_a_queued_read(card):
+    layer = aimdo.offload(stack(1))[0]
+    reader = SlowReader(card, 50_000_000)
+    for _ in range(3):
+        layer.weight.mul_(2)
+        reader.queue(layer)
+    assert reader.saw_the_values_of_its_time()
 
 
 @pytest.mark.sim
