@@ -15,14 +15,14 @@ pytestmark = pytest.mark.gpu
 def test_pressure_in_the_other_allocator_modes(mode):
     tests = Path(__file__).parent
     files = [tests / name for name in ("test_vbar.py", "test_residency.py", "test_gpu.py")]
-    chosen = "tensor or runs_out or headroom or allocates or capture or hooks"
+    chosen = "tensor or shrink or runs_out or headroom_stays or allocates or capture or hooks"
     result = run_python("-m", "pytest", "-q", "-k", chosen, *files, PYTORCH_CUDA_ALLOC_CONF=mode)
     assert result.returncode == 0, result.stdout
 
 
 def test_default_headroom_lets_libraries_load_on_a_full_card():
     script = """if True:
-        import torch, aimdo, cards
+        import concurrent.futures, torch, aimdo, cards
         card = cards.open_card()
         card.leave_free(4 << 30)
         vbar = aimdo.VBAR("8GiB")
@@ -39,6 +39,7 @@ def test_default_headroom_lets_libraries_load_on_a_full_card():
             torch.nn.functional.interpolate(x, scale_factor=2, mode="bicubic"),
             torch.fft.rfft2(x).abs(),
             x.sort().values,
+            concurrent.futures.ThreadPoolExecutor().submit(lambda: x @ x).result(),
             x.double().sin(),
             x[0, 0].softmax(0).multinomial(1),
         ]

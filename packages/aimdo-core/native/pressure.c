@@ -45,7 +45,8 @@ int pressure_allocate(const allocation *request) {
         hope = relieve(device, request->size);
         code = request->attempt(request->arguments);
     }
-    if (code == DRIVER_OK && request->measure) budget_refresh(device);
+    /* It may have taken more than it said, as a fragmented pool does. */
+    if (code == DRIVER_OK && request->measure) aimdo_device_poll(device);
     return code;
 }
 

@@ -8,7 +8,7 @@ from .sizes import MAX_BYTES, MIB, parse_size
 NAMES = ("vram_limit", "headroom", "pinned_limit")
 
 # Covers what no hook sees: kernels being loaded, library handles, local memory.
-MAX_DEFAULT_HEADROOM = 128 * MIB
+MAX_DEFAULT_HEADROOM = 256 * MIB
 DEVICE_PER_HEADROOM = 32
 # Windows refuses to lock much more than half of RAM, and other programs need their share.
 DEFAULT_PINNED_SHARE = 0.4 if os.name == "nt" else 0.5

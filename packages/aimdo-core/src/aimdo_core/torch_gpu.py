@@ -1,5 +1,6 @@
 """The runtime for real GPUs. torch drives every vendor's through the same module."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 
@@ -27,6 +28,11 @@ class TorchGpu:
 
     def prepare(self, ordinal: int, library: Library) -> None:
         torch.cuda.init()  # type: ignore[no-untyped-call]
+        # The first kernel and the BLAS library each take much memory, where no hook sees it, and
+        # fail on a full card. So they go first. If the card is full already, that is not our error.
+        with contextlib.suppress(RuntimeError):
+            x = torch.ones(16, 16, dtype=torch.half, device=torch.device("cuda", ordinal))
+            torch.nn.functional.linear(x @ x, x, x[0])
 
     def stream_getter(self, ordinal: int) -> Callable[[], int]:
         # The public call builds a Stream object, which costs more than a whole lease.
