@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def test_pressure_in_the_other_allocator_modes(mode):
     tests = Path(__file__).parent
     files = [tests / name for name in ("test_vbar.py", "test_residency.py", "test_gpu.py")]
-    chosen = "tensor or shrink or runs_out or headroom_stays or allocates or capture or hooks"
+    chosen = "tensor or shrink or runs_out or headroom or allocates or capture or hooks"
     result = run_python("-m", "pytest", "-q", "-k", chosen, *files, PYTORCH_CUDA_ALLOC_CONF=mode)
     assert result.returncode == 0, result.stdout
 
@@ -98,6 +98,8 @@ def test_owner_can_still_copy_a_page_locked_weight(card):
     run = Runner(card)
     state = run.model.state_dict()
     run.step(3)
-    assert run.stats.pinned_host_bytes > 12 * MIB
+    streamed = run.stats.weight_bytes - run.stats.resident_bytes
+    assert streamed >= 14 * MIB
+    assert run.stats.pinned_host_bytes >= 0.98 * streamed
     for tensor in state.values():
         assert torch.equal(tensor.to(card.device).cpu(), tensor.cpu())
