@@ -144,9 +144,11 @@ def _call(
         """Some operators return their input or a view of it without declaring that they do."""
         if id(output) in originals:
             return originals[id(output)]
-        if output.layout != torch.strided and not (output.is_nested or traits.written):
+        if traits.written or output.is_nested:
+            return output
+        if output.layout != torch.strided:
             return output.clone()  # a sparse tensor keeps the values that it was made from
-        if type(output) is torch.Tensor and not (traits.written or output.is_nested):
+        if type(output) is torch.Tensor:
             for weight, storage in storages.items():
                 if output.untyped_storage()._cdata == storage._cdata:
                     return offloaded.wrap(weight, output)

@@ -43,11 +43,11 @@ def lease_all(weights: list[Weight], acquire: Callable[[int, int], int]) -> dict
         with lock:
             for model in device.models:
                 model.pointers.release_own()
-        now = device.transfers()
         if before is None:
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
         else:
+            now = device.transfers()
             others = before.lease_count + now.leases_granted - before.leases_granted - len(leases)
             if not others or time.monotonic() > deadline:
                 raise _no_room(weights)
@@ -78,6 +78,11 @@ def _no_room(weights: list[Weight]) -> ExhaustedError:
     )
 
 
+def _release_oldest(leases: dict[Weight, Lease]) -> None:
+    oldest = next(iter(leases))
+    oldest.release(leases.pop(oldest))
+
+
 class PointerLeases:
     """Keeps the addresses that `data_ptr()` gave out valid, for kernels that take raw pointers.
 
@@ -94,16 +99,15 @@ class PointerLeases:
         held = self._by_thread.pop(thread, {})
         try:
             # Pinned weights cannot give way to torch, so they may take only half of the room.
-            room = (device.info().held_bytes + device.spare_bytes()) // 2
-            if not weight.model.calls:
-                room = 0  # no call's end is coming to release them
+            # Outside a call they get none, since no call's end is coming to release them.
+            room = 0
+            if weight.model.calls and len(held) > KERNEL_WEIGHTS:
+                room = (device.info().held_bytes + device.spare_bytes()) // 2
             while len(held) > KERNEL_WEIGHTS and sum(other.size for other in held) > room:
-                oldest = next(iter(held))
-                oldest.release(held.pop(oldest))
+                _release_oldest(held)
             acquire = device.library.aimdo_weight_acquire_at_home
             while not (lease := weight.try_lease(acquire)) and held:
-                oldest = next(iter(held))
-                oldest.release(held.pop(oldest))
+                _release_oldest(held)
             lease = lease or lease_all([weight], acquire).get(weight)
             if weight in held:
                 weight.release(held.pop(weight))
