@@ -1,12 +1,15 @@
-"""One way to put pressure on the simulator and on a GPU."""
+"""One way to put pressure on the simulator, on a dress and on a GPU."""
 
 import ctypes
+import os
 from contextlib import contextmanager
 
 import torch
 
 import aimdo
 from aimdo_core.device import open_device
+from aimdo_sim._controls import describe
+from dress.allocators import ALLOCATORS
 
 MIB = 1 << 20
 
@@ -34,25 +37,27 @@ class Card:
 class SimCard(Card):
     # Sizes in pressure tests are multiples of this.
     unit = MIB
+    pools_addresses = False
 
     def __init__(self, context):
         super().__init__(context)
         self.runtime = context.runtime
+        self.controls = self.runtime.controls
         self.taken = 0
         self.violations = self.info().violations
 
     def info(self):
-        return self.runtime.info()
+        return describe(self.controls)
 
     def free_bytes(self):
         return self.info().capacity_bytes - self.info().used_bytes
 
     def take(self, size):
-        assert self.library.aimdo_sim_allocate_unseen(size) == 0
+        assert self.controls.aimdo_sim_allocate_unseen(size) == 0
         self.taken += size
 
     def give_back(self):
-        self.library.aimdo_sim_free(self.taken)
+        self.controls.aimdo_sim_free(self.taken)
         self.taken = 0
 
     @contextmanager
@@ -64,11 +69,11 @@ class SimCard(Card):
             self.runtime.free(size)
 
     def fail(self, call="", after=0, times=1, code=999):
-        self.library.aimdo_sim_fail(call.encode(), after, times, code)
+        self.controls.aimdo_sim_fail(call.encode(), after, times, code)
 
     def delay_uploads(self, seconds):
         stream = self.context.transfers().copy_stream
-        self.library.aimdo_sim_delay_stream(stream, int(seconds * 1e9))
+        self.controls.aimdo_sim_delay_stream(stream, int(seconds * 1e9))
 
     def reset(self):
         self.fail(times=0)
@@ -80,16 +85,34 @@ class SimCard(Card):
         super().check_clean()
         info = self.info()
         assert info.violations == self.violations
-        assert (info.used_bytes, info.locked_host_bytes, info.reservations) == (0, 0, 0)
+        assert (info.used_bytes, info.locked_host_bytes) == (0, 0)
+        assert info.reservations == 0 or self.pools_addresses
 
 
-class CudaCard(Card):
+class DressedCard(SimCard):
+    def __init__(self, context):
+        super().__init__(context)
+        self.pools_addresses = (self.runtime.vendor, os.name) == ("rocm", "nt")
+
+    def use_allocator(self, name):
+        """torch's mode is fixed before aimdo starts. Here it changes, so the hooks are renewed."""
+        self.runtime.allocator = ALLOCATORS[name](self.runtime)
+        self.context._install_hooks()
+
+    def check_clean(self):
+        super().check_clean()
+        assert self.controls.dress_thread_is_untouched()
+
+
+class GpuCard(Card):
     # Large enough that libraries' workspaces and the allocators' rounding do not matter.
     unit = 16 * MIB
 
     def __init__(self, context):
         super().__init__(context)
-        self.driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(os.fsdecode(context.traits().runtime_path))
+        names = ("hipMalloc", "hipFree") if torch.version.hip else ("cuMemAlloc_v2", "cuMemFree_v2")
+        self.driver_allocate, self.driver_free = (getattr(driver, name) for name in names)
         self.taken = []
 
     def free_bytes(self):
@@ -99,12 +122,12 @@ class CudaCard(Card):
 
     def take(self, size):
         address = ctypes.c_uint64()
-        assert self.driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)) == 0
+        assert self.driver_allocate(ctypes.byref(address), ctypes.c_size_t(size)) == 0
         self.taken.append(address)
 
     def give_back(self):
         while self.taken:
-            assert self.driver.cuMemFree_v2(self.taken.pop()) == 0
+            assert self.driver_free(self.taken.pop()) == 0
 
     @contextmanager
     def tensor(self, size):
@@ -118,5 +141,6 @@ class CudaCard(Card):
 
 
 def open_card():
-    kind = SimCard if aimdo.backend().name == "sim" else CudaCard
+    vendors_card = DressedCard if os.getenv("DRESS") else GpuCard
+    kind = SimCard if aimdo.backend().name == "sim" else vendors_card
     return kind(open_device(aimdo.backend(), None))

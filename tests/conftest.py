@@ -1,38 +1,66 @@
-"""The same tests run on the simulator, and with AIMDO_BACKEND=cuda on a GPU."""
+"""The same tests run on the simulator, on a dress (see dress/), and on a GPU."""
 
 import gc
 import os
 
 os.environ.setdefault("AIMDO_BACKEND", "sim")
 os.environ["AIMDO_SIM_VRAM"] = "1GiB"
-for _name in ("AIMDO_VRAM_LIMIT", "AIMDO_HEADROOM", "AIMDO_PINNED_LIMIT"):
+for _name in ("AIMDO_VRAM_LIMIT", "AIMDO_HEADROOM", "AIMDO_PINNED_LIMIT", "AIMDO_SETTLE_MS"):
     os.environ.pop(_name, None)
 
 import pytest  # noqa: E402
-import torch  # noqa: E402
 
 pytest.register_assert_rewrite("cards", "models")
 
 import aimdo  # noqa: E402
 from aimdo_core import errors  # noqa: E402
-from cards import open_card  # noqa: E402
+
+BACKEND, DRESSED = os.environ["AIMDO_BACKEND"], bool(os.getenv("DRESS"))
+MACHINE = (BACKEND, "windows" if os.name == "nt" else "linux")
+AVAILABLE = {
+    "sim": BACKEND == "sim" or DRESSED,
+    "gpu": BACKEND != "sim" and not DRESSED,
+    "dress": DRESSED,
+    "toolchains": bool(os.getenv("TOOLS")),
+    "tooling": BACKEND == "sim",
+}
+
+
+def can_run(item):
+    return all(
+        AVAILABLE.get(marker.name, True) and MACHINE in marker.kwargs.get("machines", [MACHINE])
+        for marker in item.iter_markers()
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     """Deselects what this back end cannot run, so that no skip can be read as a pass."""
-    other = "gpu" if os.environ["AIMDO_BACKEND"] == "sim" else "sim"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
     gc.freeze()  # or every test's collection walks all that the libraries imported
 
 
+def pytest_generate_tests(metafunc):
+    if DRESSED and metafunc.definition.get_closest_marker("allocates"):
+        metafunc.parametrize("card", ["native", "async", "expandable"], indirect=True)
+
+
 @pytest.fixture
-def card():
+def card(request):
     """The device. Afterwards, checks that the test left nothing behind and broke no rule."""
-    torch.manual_seed(0)
+    import torch
+
+    from cards import open_card
+
+    # Not torch.manual_seed, which formats the whole stack: under Wine that takes seconds.
+    torch.default_generator.manual_seed(0)
+    if AVAILABLE["gpu"]:
+        torch.cuda.manual_seed(0)
     torch.backends.cudnn.deterministic = True  # or a plain model differs from itself
     errors._said.clear()
     card = open_card()
+    if DRESSED:
+        card.use_allocator(getattr(request, "param", "native"))
     yield card
     card.reset()
     gc.collect()

@@ -1,5 +1,6 @@
 """What the simulator cannot show."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.gpu
 def test_pressure_in_the_other_allocator_modes(mode):
     tests = Path(__file__).parent
     files = [tests / name for name in ("test_vbar.py", "test_residency.py", "test_gpu.py")]
-    chosen = "tensor or shrink or runs_out or headroom or allocates or capture or hooks"
+    chosen = "tensor or shrink or runs_out or headroom or allocates or capture or hooks or doctor"
     result = run_python("-m", "pytest", "-q", "-k", chosen, *files, PYTORCH_CUDA_ALLOC_CONF=mode)
     assert result.returncode == 0, result.stdout
 
@@ -47,6 +48,15 @@ def test_default_headroom_lets_libraries_load_on_a_full_card():
     """
     result = run_python("-c", script)
     assert result.returncode == 0, result.stderr
+
+
+def test_doctor_passes_and_measures_the_bus():
+    result = run_python("-m", "aimdo", "doctor", "--json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(result.stdout)
+    assert Path(report["runtime_path"]).exists()
+    assert report["devices"][0]["name"] == torch.cuda.get_device_name(0)
+    assert report["devices"][0]["bus_bytes_per_second"] > 0
 
 
 def test_hooks_fire(card):

@@ -1,5 +1,6 @@
 """The C core on its own: under the sanitizers, and as each plugin ships it."""
 
+import importlib
 import platform
 import re
 import subprocess
@@ -7,11 +8,9 @@ from pathlib import Path
 
 import pytest
 
-import aimdo_cuda
-import aimdo_sim
 from aimdo_core import native
 
-pytestmark = pytest.mark.sim
+pytestmark = pytest.mark.tooling
 
 PACKAGES = Path(__file__).parent.parent / "packages"
 FOLDERS = [PACKAGES / "aimdo-core/native", PACKAGES / "aimdo-sim/native"]
@@ -21,9 +20,12 @@ FOLDERS = [PACKAGES / "aimdo-core/native", PACKAGES / "aimdo-sim/native"]
 def test_stress(sanitizer, tmp_path):
     sources = [Path(__file__).parent / "native/stress.c"]
     sources += [source for folder in FOLDERS for source in folder.glob("*.c")]
+    sources += FOLDERS[0].glob("linux/*.c")
     flags = ["-std=c11", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"]
     flags += [f"-fsanitize={sanitizer}", *(f"-I{folder}" for folder in FOLDERS)]
-    subprocess.run(["cc", *flags, *sources, "-o", tmp_path / "stress", "-pthread"], check=True)
+    subprocess.run(
+        ["cc", *flags, *sources, "-o", tmp_path / "stress", "-pthread", "-ldl"], check=True
+    )
     for seed in ("1", "2"):
         # Older sanitizer runtimes crash under newer kernels' address randomisation.
         command = ["setarch", platform.machine(), "-R", tmp_path / "stress", seed]
@@ -31,8 +33,9 @@ def test_stress(sanitizer, tmp_path):
         assert result.returncode == 0, f"seed {seed}: {result.stderr}"
 
 
-@pytest.mark.parametrize("plugin", [aimdo_cuda.plugin, aimdo_sim.plugin], ids=["cuda", "sim"])
-def test_library_exports_only_what_the_headers_declare(plugin):
+@pytest.mark.parametrize("name", ["cuda", "rocm", "sim"])
+def test_library_exports_only_what_the_headers_declare(name):
+    plugin = importlib.import_module(f"aimdo_{name}").plugin
     headers = [FOLDERS[0] / "aimdo.h", *(PACKAGES / f"aimdo-{plugin.name}/native").glob("*.h")]
     text = "".join(header.read_text() for header in headers)
     symbols = subprocess.check_output(
@@ -46,14 +49,17 @@ def test_python_mirrors_the_header():
     header = (FOLDERS[0] / "aimdo.h").read_text()
     for name, body in re.findall(r"typedef struct aimdo_(\w+) \{(.*?)\}", header, re.DOTALL):
         mirror = getattr(native, name.title().replace("_", ""))
-        assert [field for field, _ in mirror._fields_] == re.findall(r"_t (\w+);", body)
+        assert [field for field, _ in mirror._fields_] == re.findall(
+            r"(?:_t|char) (\w+)[;\[]", body
+        )
     for name, value in re.findall(r"AIMDO_(\w+) = (-\d+),", header):
         assert getattr(native, name) == int(value)
     assert set(native.NOTICES) == set(map(int, re.findall(r"AIMDO_NOTICE_\w+ = (\d+)", header)))
 
 
-def test_cuda_library_without_a_driver_fails_cleanly():
-    library = aimdo_cuda.plugin._library
+@pytest.mark.parametrize("name", ["cuda", "rocm"])
+def test_library_without_a_driver_fails_cleanly(name):
+    library = importlib.import_module(f"aimdo_{name}").plugin._library
     assert library.aimdo_hooks_install() == 0
-    with pytest.raises(native.AimdoError, match="could not open the device"):
+    with pytest.raises(native.AimdoError, match="could not open device 63"):
         library.create(library.aimdo_device_open, 63)

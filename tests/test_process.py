@@ -1,5 +1,6 @@
 """Whole processes: the demo, the README's example, start-up and exit."""
 
+import os
 import re
 from pathlib import Path
 
@@ -18,7 +19,8 @@ RUNNING_MODEL = """if True:
 
 
 def test_demo():
-    result = run_python("-m", "aimdo", "demo", AIMDO_BACKEND=None)
+    backend = os.environ["AIMDO_BACKEND"] if os.getenv("DRESS") else None
+    result = run_python("-m", "aimdo", "demo", AIMDO_BACKEND=backend)
     assert result.returncode == 0, result.stderr
     assert "Output:   bit-identical" in result.stdout
     assert re.search(r"Streamed: [1-9][\d.]+ MiB", result.stdout)
@@ -34,7 +36,7 @@ def test_demo_reports_a_bad_setting_without_a_traceback():
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_examples_in_the_docs_run(page):
-    text = (Path(__file__).parent.parent / page).read_text()
+    text = (Path(__file__).parent.parent / page).read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     result = run_python("-c", "\n".join(examples))
@@ -46,7 +48,7 @@ def test_exit_with_live_models_is_silent():
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.sim
+@pytest.mark.sim(machines=[(name, "linux") for name in ("sim", "cuda", "rocm")])
 def test_forked_child_exits_and_leaves_the_parent_working():
     script = f"""{RUNNING_MODEL}
     if not os.fork():
@@ -60,10 +62,10 @@ def test_forked_child_exits_and_leaves_the_parent_working():
 @pytest.mark.sim
 def test_without_hooks_it_warns_once_and_polls():
     script = """if True:
-        import aimdo, aimdo_sim._runtime as sim, cards, models
+        import aimdo, cards, models
         from aimdo_core import janitor
         janitor.POLL_SECONDS = 1000
-        sim.SimRuntime.provoke_allocation = lambda *arguments: None
+        aimdo.backend()._runtime.provoke_allocation = lambda *arguments: None
         card = cards.open_card()
         run = models.Runner(card, 32)
         run.step()

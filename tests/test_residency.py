@@ -85,6 +85,7 @@ def test_headroom_stays_free(card):
 
 @pytest.mark.parametrize("free_units", [96, 56], ids=["fits", "streams"])
 @pytest.mark.parametrize("steps_held", [0, 3])
+@pytest.mark.allocates
 def test_weights_give_way_to_a_tensor_and_return_within_three_steps(card, free_units, steps_held):
     run = Runner(card, 64, card.unit)
     aimdo.configure(headroom=4 * card.unit)
@@ -100,6 +101,7 @@ def test_weights_give_way_to_a_tensor_and_return_within_three_steps(card, free_u
 
 
 @torch.no_grad()
+@pytest.mark.allocates
 def test_weights_return_when_the_inputs_shrink(card):
     def activations(module, inputs):
         with card.tensor(len(inputs[0]) * card.unit):
@@ -115,6 +117,7 @@ def test_weights_return_when_the_inputs_shrink(card):
     assert run.step(3) == 0
 
 
+@pytest.mark.allocates
 def test_torch_runs_out_only_once_nothing_is_left(card):
     run = Runner(card, 32, card.unit)
     card.leave_free(28 * card.unit)

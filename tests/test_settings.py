@@ -57,3 +57,9 @@ def test_environment_gives_the_default(monkeypatch):
 def test_default_headroom_scales_down():
     assert resolve({}, 64 * MIB, GIB).headroom == 2 * MIB
     assert resolve({"vram_limit": 32 * MIB}, 8 * GIB, GIB).headroom == MIB
+
+
+def test_default_headroom_doubles_where_allocations_spill():
+    assert resolve({}, 16 * GIB, GIB).headroom == 256 * MIB
+    assert resolve({}, 16 * GIB, GIB, spills=True).headroom == 512 * MIB
+    assert resolve({"headroom": 5}, 16 * GIB, GIB, spills=True).headroom == 5

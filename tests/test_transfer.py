@@ -100,9 +100,9 @@ class SlowReader:
     """Reads weights on a stream that lags behind the host, as a busy GPU's does."""
 
     def __init__(self, card, delay_ns):
-        self.library = card.library
-        self.stream = self.library.aimdo_sim_create_stream()
-        self.library.aimdo_sim_delay_stream(self.stream, delay_ns)
+        self.library, self.controls = card.library, card.controls
+        self.stream = self.controls.aimdo_sim_create_stream()
+        self.controls.aimdo_sim_delay_stream(self.stream, delay_ns)
         self.reads = []
 
     def queue(self, layer):
@@ -110,11 +110,11 @@ class SlowReader:
         weight.model.place()
         self.reads.append((torch.zeros_like(weight.host), weight.host.clone()))
         address = library.aimdo_weight_acquire(weight.slot[1], self.stream)
-        library.aimdo_sim_download(self.reads[-1][0].data_ptr(), address, MIB, self.stream)
+        self.controls.aimdo_sim_download(self.reads[-1][0].data_ptr(), address, MIB, self.stream)
         library.aimdo_weight_release(weight.slot[1], address, self.stream)
 
     def saw_the_values_of_its_time(self):
-        self.library.aimdo_sim_wait_for_stream(self.stream)
+        self.controls.aimdo_sim_wait_for_stream(self.stream)
         return all(torch.equal(got, expected) for got, expected in self.reads)
 
 

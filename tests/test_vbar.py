@@ -107,6 +107,7 @@ def test_hopeless_fault_evicts_nothing(card):
     assert other.resident_bytes == 4 * PAGE
 
 
+@pytest.mark.allocates
 def test_watermark_falls_for_a_tensor_and_recovers_unprompted(card):
     vbar = aimdo.VBAR(64 * card.unit)
     pages = range(vbar.size // vbar.page_size)
@@ -202,6 +203,7 @@ def test_collection_frees_it_once_its_tensors_are_gone(card):
     assert aimdo.stats().vram_bytes == 0
 
 
+@pytest.mark.allocates
 def test_threads_fault_while_another_allocates(card):
     aimdo.configure(headroom=4 * card.unit)
     torch.ones(1, dtype=torch.uint8, device=card.device).eq(1).all()  # loads the kernels
@@ -235,31 +237,32 @@ def test_threads_fault_while_another_allocates(card):
 @pytest.mark.sim
 def test_eviction_waits_for_queued_reads(card):
     vbar = aimdo.VBAR(PAGE)
-    stream = card.library.aimdo_sim_create_stream()
-    card.library.aimdo_sim_delay_stream(stream, 100_000_000)
+    stream = card.controls.aimdo_sim_create_stream()
+    card.controls.aimdo_sim_delay_stream(stream, 100_000_000)
     read = torch.zeros(64, dtype=torch.uint8)
     with vbar.pinned(0, 64):
         vbar.tensor(0, 64).fill_(9)
-        card.library.aimdo_sim_download(read.data_ptr(), vbar.address, 64, stream)
+        card.controls.aimdo_sim_download(read.data_ptr(), vbar.address, 64, stream)
     aimdo.configure(vram_limit=0)
-    card.library.aimdo_sim_wait_for_stream(stream)
+    card.controls.aimdo_sim_wait_for_stream(stream)
     assert vbar.resident_bytes == 0
     assert read.eq(9).all()
 
 
 @pytest.mark.sim
+@pytest.mark.allocates
 def test_nothing_is_evicted_during_a_capture(card):
     vbar = aimdo.VBAR(8 * PAGE)
     touch(vbar, range(8))
     fences = card.info().fences
-    card.library.aimdo_sim_set_capturing(1)
+    card.runtime.set_capturing(True)
     try:
         card.leave_free(0)
         with pytest.raises(torch.OutOfMemoryError), card.tensor(PAGE):
             pass
         assert (vbar.resident_bytes, card.info().fences) == (8 * PAGE, fences)
     finally:
-        card.library.aimdo_sim_set_capturing(0)
+        card.runtime.set_capturing(False)
     with card.tensor(PAGE):
         assert vbar.resident_bytes < 8 * PAGE
 

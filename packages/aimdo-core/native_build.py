@@ -7,8 +7,10 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,55 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 CORE = Path(__file__).parent
 FLAGS = ["-std=c11", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden"]
 
+# The wheel tags that Zig builds for, from any system.
+ZIG_TARGETS = {
+    "manylinux_2_17_x86_64": "x86_64-linux-gnu.2.17",
+    "manylinux_2_17_aarch64": "aarch64-linux-gnu.2.17",
+    "win_amd64": "x86_64-windows-gnu",
+    "win_arm64": "aarch64-windows-gnu",
+}
 
-def compile_library(plugin_root: Path, output: Path) -> None:
+
+def chosen_platform() -> str:
+    requested = os.environ.get("AIMDO_BUILD_PLATFORM", "").strip()
+    if requested and requested not in ZIG_TARGETS:
+        raise RuntimeError(
+            f"AIMDO_BUILD_PLATFORM={requested!r} is unknown: use one of {', '.join(ZIG_TARGETS)}"
+        )
+    platform = requested or sysconfig.get_platform().replace("-", "_").replace(".", "_")
+    if platform not in (*ZIG_TARGETS, "linux_x86_64", "linux_aarch64"):
+        raise RuntimeError(f"aimdo runs on Linux and Windows, on x86-64 and arm64; not {platform}")
+    return platform
+
+
+def system_of(platform: str) -> str:
+    return "windows" if platform.startswith("win") else "linux"
+
+
+def compiler_for(platform: str) -> list[str]:
+    if platform in ZIG_TARGETS:
+        if not find_spec("ziglang"):
+            raise RuntimeError(f"building for {platform} needs Zig; run: pip install ziglang")
+        return [sys.executable, "-m", "ziglang", "cc", "-s", "-target", ZIG_TARGETS[platform]]
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(compiler[0]):
         raise RuntimeError(
             f"aimdo needs a C compiler, and {compiler[0]!r} was not found. "
             "Install gcc or clang, or name one in CC."
         )
-    sources = sorted([*(CORE / "native").glob("*.c"), *(plugin_root / "native").glob("*.c")])
+    return compiler
+
+
+def sources_in(folder: Path, platform: str) -> list[Path]:
+    return sorted([*folder.glob("*.c"), *folder.glob(f"{system_of(platform)}/*.c")])
+
+
+def compile_library(sources: list[Path], output: Path, platform: str) -> None:
     flags = [*FLAGS, *shlex.split(os.environ.get("CFLAGS", "")), f"-I{CORE / 'native'}"]
-    subprocess.run([*compiler, *flags, *sources, "-o", output, "-pthread", "-ldl"], check=True)
+    libraries = ["-pthread", "-ldl"] if system_of(platform) == "linux" else []
+    subprocess.run(
+        [*compiler_for(platform), *flags, *sources, "-o", output, *libraries], check=True
+    )
 
 
 class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]  # its arity varies
@@ -39,16 +79,19 @@ class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]  # its arit
                 build_data["force_include"][str(CORE / name)] = f"_core/{name}"
             return
 
-        package = self.metadata.name.replace("-", "_")
-        library = f"{package}/lib{package}.so"
+        platform, package = chosen_platform(), self.metadata.name.replace("-", "_")
+        name = f"{package}.dll" if system_of(platform) == "windows" else f"lib{package}.so"
+        # Apart, because a Windows link leaves other files beside its output.
+        self._scratch = tempfile.mkdtemp()
+        output = Path(self._scratch, name)
+        folders = (CORE / "native", Path(self.root, "native"))
+        compile_library(
+            [c for each in folders for c in sources_in(each, platform)], output, platform
+        )
         if version == "editable":
-            output = Path(self.root, "src", library)
+            shutil.move(output, Path(self.root, "src", package, name))
         else:
-            self._scratch = tempfile.mkdtemp()
-            output = Path(self._scratch, "library")
-            build_data["force_include"][str(output)] = library
-        compile_library(Path(self.root), output)
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["force_include"][str(output)] = f"{package}/{name}"
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -23,6 +23,7 @@ typedef enum aimdo_status {
     AIMDO_EXHAUSTED = -3,
     AIMDO_DRIVER_FAILED = -4,
     AIMDO_CAPTURING = -5,
+    AIMDO_UNAVAILABLE = -6,
 } aimdo_status;
 
 /* Fallbacks that the core took, as bits. The caller words them. */
@@ -31,6 +32,7 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_RELEASE_FAILED = 2,
     AIMDO_NOTICE_LOCK_REFUSED = 4,
     AIMDO_NOTICE_NO_STAGING = 8,
+    AIMDO_NOTICE_NO_SYSTEM_BUDGET = 16,
 } aimdo_notice;
 
 typedef struct aimdo_device aimdo_device;
@@ -53,9 +55,24 @@ typedef struct aimdo_device_info {
     uint64_t hook_calls;
 } aimdo_device_info;
 
+typedef struct aimdo_device_traits {
+    uint64_t integrated;
+    uint64_t spills;        /* allocations beyond its memory go to system RAM, and do not fail */
+    uint64_t system_budget; /* the system's budget for it is being followed */
+    uint64_t settle_ns;
+    uint64_t runtime_version; /* in the vendor's own encoding */
+    char name[256];
+    char architecture[64];
+    char free_source[32];
+    char runtime_path[1024];
+} aimdo_device_traits;
+
 /* One context per ordinal, which lives as long as the process: hooks may run at any time. */
 AIMDO_EXPORT int aimdo_device_open(int ordinal, aimdo_device **opened);
 AIMDO_EXPORT void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info);
+AIMDO_EXPORT void aimdo_device_identify(aimdo_device *device, aimdo_device_traits *traits);
+/* How long to wait after mapping memory, before anything may write to it. */
+AIMDO_EXPORT void aimdo_device_set_settle(aimdo_device *device, uint64_t settle_ns);
 AIMDO_EXPORT uint32_t aimdo_device_take_notices(aimdo_device *device);
 /* Evicts down to the new budget before it returns. Fences. */
 AIMDO_EXPORT int aimdo_device_set_budget(aimdo_device *device, uint64_t limit_bytes,
@@ -64,8 +81,12 @@ AIMDO_EXPORT int aimdo_device_set_budget(aimdo_device *device, uint64_t limit_by
 AIMDO_EXPORT int aimdo_device_poll(aimdo_device *device);
 /* How much more could be mapped now, without evicting. */
 AIMDO_EXPORT uint64_t aimdo_device_spare_bytes(aimdo_device *device);
+/* The driver's own figure for free memory, with no budget applied. */
+AIMDO_EXPORT int64_t aimdo_device_free_bytes(aimdo_device *device);
 /* Recounts pages and bytes, and fails if they disagree with the running totals. */
 AIMDO_EXPORT int aimdo_device_audit(aimdo_device *device);
+/* Call at exit, while the driver still works. Gives back what is kept only for reuse. */
+AIMDO_EXPORT void aimdo_shut_down(void);
 
 /* Returns how many pointers were rebound. Calling again picks up tables filled since. */
 AIMDO_EXPORT int aimdo_hooks_install(void);

@@ -12,6 +12,7 @@ typedef struct budget {
     uint64_t held_bytes;
     int64_t free_bytes;
     uint64_t measured_at_ns;
+    uint64_t others_bytes; /* what the rest of the process held, when last nothing had spilled */
 } budget;
 
 /* These need the `state` lock. `foreign_bytes` is what somebody else is about to allocate. */

@@ -1,9 +1,12 @@
 #include "device.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "evict.h"
 #include "transfer.h"
+
+#define MIN_PAGE_BYTES (2U << 20U)
 
 static os_mutex opening;
 static _Atomic(aimdo_device *) devices[MAX_DEVICES];
@@ -31,13 +34,32 @@ int device_fence(void) {
     return check_driver(code, "wait for the device");
 }
 
+void device_settle(aimdo_device *device) {
+    uint64_t settle_ns = atomic_load(&device->settle_ns);
+    if (settle_ns) os_sleep_ns(settle_ns);
+}
+
+static int open_hardware(aimdo_device *device) {
+    driver_device *hardware = &device->hardware;
+    int code = driver.open(hardware);
+    if (code != DRIVER_OK)
+        return fail(AIMDO_UNAVAILABLE, "could not open device %d: %s (driver error %d)",
+                    hardware->ordinal, driver.describe(code), code);
+    if (hardware->granularity_bytes < MIN_PAGE_BYTES) hardware->granularity_bytes = MIN_PAGE_BYTES;
+    atomic_store(&device->settle_ns, hardware->settle_ns);
+    if (!hardware->compute_only) os_adapter_find(&hardware->id, &device->adapter);
+    if (device->adapter.spills && !device->adapter.handle)
+        device_notice(device, AIMDO_NOTICE_NO_SYSTEM_BUDGET);
+    return AIMDO_OK;
+}
+
 static int create_device(int ordinal) {
     aimdo_device *device = calloc(1, sizeof *device);
     if (!device) return fail(AIMDO_EXHAUSTED, "no host memory for a device context");
     device->hardware.ordinal = ordinal;
     device->ram_bytes = os_total_ram_bytes();
     device->budget.limit_bytes = UINT64_MAX;
-    int status = check_driver(driver.open(&device->hardware), "open the device");
+    int status = open_hardware(device);
     if (status == AIMDO_OK) {
         driver_scope scope = device_begin_resize(device);
         status = budget_measure(device);
@@ -72,6 +94,30 @@ void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info) {
     info->held_bytes = device->budget.held_bytes;
     info->evicted_bytes = device->evicted_bytes;
     os_unlock(&device->state);
+}
+
+void aimdo_device_identify(aimdo_device *device, aimdo_device_traits *traits) {
+    const driver_device *hardware = &device->hardware;
+    *traits = (aimdo_device_traits){
+        .integrated = hardware->integrated,
+        .spills = device->adapter.spills,
+        .system_budget = device->adapter.handle != NULL,
+        .settle_ns = atomic_load(&device->settle_ns),
+        .runtime_version = (uint64_t)hardware->runtime_version,
+    };
+    (void)snprintf(traits->name, sizeof traits->name, "%s", hardware->name);
+    (void)snprintf(traits->architecture, sizeof traits->architecture, "%s", hardware->architecture);
+    (void)snprintf(traits->free_source, sizeof traits->free_source, "%s", hardware->free_source);
+    if (hardware->runtime)
+        os_library_path(hardware->runtime, traits->runtime_path, sizeof traits->runtime_path);
+}
+
+void aimdo_device_set_settle(aimdo_device *device, uint64_t settle_ns) {
+    atomic_store(&device->settle_ns, settle_ns);
+}
+
+void aimdo_shut_down(void) {
+    if (driver.shut_down) driver.shut_down();
 }
 
 uint32_t aimdo_device_take_notices(aimdo_device *device) {

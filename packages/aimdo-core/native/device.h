@@ -19,7 +19,9 @@
 
 struct aimdo_device {
     driver_device hardware;
+    os_adapter adapter;
     uint64_t ram_bytes;
+    atomic_uint_fast64_t settle_ns;
     os_mutex resize;
     os_mutex state;
     budget budget;
@@ -31,6 +33,7 @@ struct aimdo_device {
     atomic_uint notices;
     atomic_bool hooks_trusted;
     atomic_uint_fast64_t hook_calls;
+    atomic_uint_fast64_t pool_bytes; /* of the stream-ordered allocator, when last seen */
 };
 
 /* NULL unless that device has been opened. */
@@ -41,6 +44,8 @@ driver_scope device_begin_resize(aimdo_device *device);
 void device_end_resize(aimdo_device *device, driver_scope scope);
 /* Waits for all queued work. Needs `resize`. Refuses during a graph capture, which it would end. */
 int device_fence(void);
+/* Follows a batch of mappings, and returns once they keep what is written. */
+void device_settle(aimdo_device *device);
 
 static inline void device_notice(aimdo_device *device, aimdo_notice notice) {
     atomic_fetch_or(&device->notices, (unsigned)notice);

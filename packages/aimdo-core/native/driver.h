@@ -1,22 +1,39 @@
 /* The table that a plugin fills in. Every vendor quirk lives behind it.
  *
- * Calls return 0 or the vendor's own code; the three named below mean the same to every vendor.
+ * Calls return 0 or the vendor's own code; those named below mean the same to every vendor.
  * A failed call leaves no error behind for torch to find (HIP's are sticky). The core makes every
- * call but `open`, `describe` and `install_hooks` between `enter` and `leave`, from any thread. */
+ * call but `open`, `describe`, `install_hooks` and `shut_down` between `enter` and `leave`, from
+ * any thread. */
 #ifndef AIMDO_DRIVER_H
 #define AIMDO_DRIVER_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { DRIVER_OK = 0, DRIVER_OUT_OF_MEMORY = 2, DRIVER_NOT_READY = 600 };
+#include "os.h"
+
+enum {
+    DRIVER_OK = 0,
+    DRIVER_OUT_OF_MEMORY = 2,
+    DRIVER_NOT_READY = 600,
+    DRIVER_CAPTURING = 900,
+    DRIVER_NO_ADDRESSES = -100,
+};
 
 typedef struct driver_device {
     int ordinal;
     void *context; /* the table's own */
     uint64_t total_bytes;
-    uint64_t granularity_bytes; /* a power of two, and at least 2 MiB */
-    bool integrated;            /* device memory is system RAM */
+    uint64_t granularity_bytes; /* a power of two; the core raises it to 2 MiB */
+    uint64_t settle_ns;         /* fresh mappings lose what is written for this long */
+    bool integrated;            /* its memory is, or is carved out of, system RAM */
+    bool compute_only;          /* the system's video memory manager has no say in it */
+    os_adapter_id id;
+    /* For people. */
+    char name[256], architecture[64];
+    const char *free_source; /* what `free_bytes` asks */
+    void *runtime;           /* the library that the table bound to */
+    int runtime_version;
 } driver_device;
 
 /* What `enter` changed on this thread. Scopes nest. */
@@ -36,11 +53,13 @@ typedef struct driver_table {
     const char *(*describe)(int code);
     /* Routes the process's allocations through pressure.h. Returns the pointers rebound. */
     int (*install_hooks)(void);
+    /* Optional. Gives back what the table keeps for reuse. Other calls may still follow. */
+    void (*shut_down)(void);
 
     /* Makes the device current, and exempts the thread from others' graph captures. */
     void (*enter)(const driver_device *device, driver_scope *scope);
     void (*leave)(const driver_device *device, const driver_scope *scope);
-    /* What this process can allocate before it fails or spills: so within WDDM's budget. */
+    /* The vendor's own figure. The core applies the system's budget and RAM. */
     int (*free_bytes)(const driver_device *device, uint64_t *bytes);
     int (*synchronize)(void);
 
@@ -53,10 +72,9 @@ typedef struct driver_table {
     int (*map_page)(uint64_t address, uint64_t size, uint64_t handle);
     int (*unmap_page)(uint64_t address, uint64_t size);
     int (*enable_page)(const driver_device *device, uint64_t address, uint64_t size);
-    /* Optional. Follows each batch of mappings, and returns once they keep what is written. */
-    void (*settle_mappings)(const driver_device *device);
 
-    /* Whole OS pages. Must fail if any of them is locked already. */
+    /* Whole OS pages. Must fail if any of them is locked already. These four may answer
+     * DRIVER_CAPTURING, which means "not now". */
     int (*lock_host)(void *address, uint64_t size);
     int (*unlock_host)(void *address);
     int (*allocate_locked)(uint64_t size, void **address);
@@ -68,6 +86,8 @@ typedef struct driver_table {
     bool (*is_capturing)(void *stream);
     /* The source lies within one locked span, or in none: then it has been read on return. */
     int (*upload)(uint64_t destination, const void *source, uint64_t size, void *stream);
+    /* Whether even a small upload from unlocked memory makes the caller wait for the stream. */
+    bool unlocked_uploads_block;
 
     int (*create_event)(driver_event_kind kind, void **event);
     int (*destroy_event)(void *event);

@@ -105,10 +105,10 @@ static int map_range(range pages, const urgency *how) {
     int code = DRIVER_OK;
     for (uint64_t i = pages.first; i < pages.end && code == DRIVER_OK; i++) {
         if (pages.vbar->pages[i].state != PAGE_ABSENT) continue;
-        do code = page_make_resident(pages.vbar, i);
+        do code = page_bring_in(pages.vbar, i);
         while (code == DRIVER_OUT_OF_MEMORY && how->evict_more(pages));
     }
-    if (driver.settle_mappings) driver.settle_mappings(&device->hardware);
+    pages_publish(pages.vbar, pages.first, pages.end);
     return code;
 }
 

@@ -1,4 +1,4 @@
-/* All that the core and the driver tables need from an operating system. One file implements it
+/* All that the core and the driver tables need from an operating system. One folder implements it
  * per OS, and no other file includes a system header beyond C11's. Nothing here exits or logs. */
 #ifndef AIMDO_OS_H
 #define AIMDO_OS_H
@@ -30,6 +30,7 @@ void os_thread_join(os_thread *thread);
 unsigned os_cpu_count(void);
 
 uint64_t os_now_ns(void);
+/* Never ends early. */
 void os_sleep_ns(uint64_t duration_ns);
 
 size_t os_page_bytes(void);
@@ -45,9 +46,39 @@ void os_unreserve(void *address, size_t size);
 
 /* Finds a library that the process has already loaded, and never loads one. */
 void *os_loaded_library(const char *name);
+/* The library from which the loaded module `importer` takes `symbol`, or NULL. */
+void *os_library_behind(const char *importer, const char *symbol);
+/* Loads one from the system's own folders, or from a full path with Windows' %variables%. */
+void *os_system_library(const char *name);
 os_function os_symbol(void *library, const char *name);
-/* Replaces each pointer equal to `from` in the writable data of the loaded modules whose file
- * names start with one of the NULL-terminated `prefixes`. Returns how many there were. */
-int os_rebind(const char *const *prefixes, os_function from, os_function to);
+/* In UTF-8 on Windows. Empty if it is not known. */
+void os_library_path(void *library, char *path, size_t size);
+
+/* These change pointers in the loaded modules whose file names start with one of the
+ * NULL-terminated `prefixes`, and return how many. The first looks in writable data, by value. */
+int os_rebind_data(const char *const *prefixes, os_function from, os_function to);
+int os_rebind_import(const char *const *prefixes, const char *name, os_function to);
+
+/* How a vendor's runtime names a GPU to the system. What it does not know is zero. */
+typedef struct os_adapter_id {
+    char luid[8];
+    unsigned node_mask;
+    char pci_bus_id[32];
+} os_adapter_id;
+
+typedef struct os_adapter {
+    bool spills;              /* allocations beyond VRAM go to system RAM, and do not fail */
+    uint64_t dedicated_bytes; /* of its memory, what is not the system's RAM; 0 if not known */
+    void *handle;             /* NULL if the system gives no budget for it */
+    unsigned node;
+} os_adapter;
+
+/* For this process. The usage leaves out what has spilled. */
+typedef struct os_budget {
+    uint64_t allowed_bytes, used_bytes;
+} os_budget;
+
+void os_adapter_find(const os_adapter_id *id, os_adapter *adapter);
+bool os_adapter_budget(const os_adapter *adapter, os_budget *reading);
 
 #endif

@@ -38,16 +38,29 @@ static int try_backing(aimdo_vbar *vbar, uint64_t index) {
     return code;
 }
 
-int page_make_resident(aimdo_vbar *vbar, uint64_t index) {
+int page_bring_in(aimdo_vbar *vbar, uint64_t index) {
     aimdo_device *device = vbar->device;
     int code;
     RETRY(code, try_backing(vbar, index));
     if (code != DRIVER_OK) return code;
     os_lock(&device->state);
-    vbar->pages[index].generation = ++device->generation;
-    vbar->pages[index].state = PAGE_RESIDENT;
-    vbar->resident_count++;
+    vbar->pages[index].state = PAGE_ARRIVING;
     budget_charge(device, (int64_t)vbar->page_bytes);
     os_unlock(&device->state);
     return DRIVER_OK;
+}
+
+void pages_publish(aimdo_vbar *vbar, uint64_t first, uint64_t end) {
+    aimdo_device *device = vbar->device;
+    while (first < end && vbar->pages[first].state != PAGE_ARRIVING) first++;
+    if (first == end) return;
+    device_settle(device);
+    os_lock(&device->state);
+    for (page *next = &vbar->pages[first]; next < &vbar->pages[end]; next++) {
+        if (next->state != PAGE_ARRIVING) continue;
+        next->generation = ++device->generation;
+        next->state = PAGE_RESIDENT;
+        vbar->resident_count++;
+    }
+    os_unlock(&device->state);
 }

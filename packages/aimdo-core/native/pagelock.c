@@ -2,7 +2,35 @@
  *
  * Only the whole OS pages inside a weight are locked. Its first and last pages may be shared with
  * other allocations, and drivers reject a copy that starts in a locked span and runs out of it. */
+#include <string.h>
+
 #include "transfer.h"
+
+static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
+    return round_up(weight->host.size - inner_bytes, os_page_bytes());
+}
+
+static void count_locked(aimdo_weight *weight, int64_t bytes) {
+    weight->set->locked_bytes += (uint64_t)bytes;
+    weight->set->transfer->locked_bytes += (uint64_t)bytes;
+}
+
+/* Without this, every prefetch would hold the host until the ring's slot was free. */
+static void lock_edges(aimdo_weight *weight) {
+    uint64_t size = edges_bytes(weight, weight->locked.size);
+    char *edges = os_reserve(size);
+    if (!edges) return;
+    if (!os_commit(edges, size) || driver.lock_host(edges, size) != DRIVER_OK) {
+        os_unreserve(edges, size);
+        return;
+    }
+    uint64_t head = (uint64_t)(weight->locked.address - weight->host.address);
+    uint64_t tail = head + weight->locked.size;
+    memcpy(edges, weight->host.address, head);
+    memcpy(edges + head, weight->host.address + tail, weight->host.size - tail);
+    weight->locked.edges = edges;
+    count_locked(weight, (int64_t)size);
+}
 
 void pagelock_weight(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
@@ -13,29 +41,39 @@ void pagelock_weight(aimdo_weight *weight) {
     uintptr_t end = ((uintptr_t)weight->host.address + weight->host.size) / page_bytes * page_bytes;
     if (end <= begin) return;
     uint64_t size = end - begin;
-    if (engine->locked_bytes + engine->uploads.planned_bytes + size > engine->pinned_limit_bytes)
+    uint64_t needed = size + (driver.unlocked_uploads_block ? edges_bytes(weight, size) : 0);
+    if (engine->locked_bytes + engine->uploads.planned_bytes + needed > engine->pinned_limit_bytes)
         return;
 
-    if (driver.lock_host((void *)begin, size) != DRIVER_OK) {
+    int code = driver.lock_host((void *)begin, size);
+    if (code == DRIVER_CAPTURING) return;
+    if (code != DRIVER_OK) {
         weight->lock_refused = true;
         device_notice(engine->device, AIMDO_NOTICE_LOCK_REFUSED);
         return;
     }
-    weight->locked = (host_span){(const char *)begin, size};
-    weight->set->locked_bytes += size;
-    engine->locked_bytes += size;
+    weight->locked = (locked_part){(const char *)begin, size, NULL};
+    count_locked(weight, (int64_t)size);
+    if (driver.unlocked_uploads_block) lock_edges(weight);
+}
+
+static int unlock(aimdo_weight *weight, const char *address, uint64_t size) {
+    int code;
+    RETRY(code, driver.unlock_host((void *)address));
+    if (code == DRIVER_OK) count_locked(weight, -(int64_t)size);
+    return check_driver(code, "unlock host memory");
 }
 
 int pagelock_release(aimdo_weight *weight) {
-    transfer *engine = weight->set->transfer;
-    if (!weight->locked.size || weight->locked_by_owner) return AIMDO_OK;
-    int status = upload_drain(&engine->uploads);
+    locked_part *locked = &weight->locked;
+    if (!locked->size || weight->locked_by_owner) return AIMDO_OK;
+    uint64_t size = edges_bytes(weight, locked->size);
+    int status = upload_drain(&weight->set->transfer->uploads);
+    if (status == AIMDO_OK && locked->edges) status = unlock(weight, locked->edges, size);
     if (status != AIMDO_OK) return status;
-    int code;
-    RETRY(code, driver.unlock_host((void *)weight->locked.address));
-    if (code != DRIVER_OK) return check_driver(code, "unlock host memory");
-    weight->set->locked_bytes -= weight->locked.size;
-    engine->locked_bytes -= weight->locked.size;
-    weight->locked.size = 0;
-    return AIMDO_OK;
+    if (locked->edges) os_unreserve(locked->edges, size);
+    locked->edges = NULL;
+    status = unlock(weight, locked->address, locked->size);
+    if (status == AIMDO_OK) locked->size = 0;
+    return status;
 }

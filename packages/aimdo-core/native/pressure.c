@@ -50,6 +50,31 @@ int pressure_allocate(const allocation *request) {
     return code;
 }
 
+int pressure_allocate_pooled(allocation request, pool_reader read_pool) {
+    aimdo_device *device = device_find(request.ordinal);
+    uint64_t reserved = 0;
+    uint64_t used = 0;
+    if (!device || aimdo_capture_active() || !read_pool(request.ordinal, &reserved, &used))
+        return pressure_allocate(&request);
+
+    request.growth_bytes = request.size - least(request.size, reserved - least(used, reserved));
+    /* A fragmented pool grows although it seemed to have room. */
+    bool grew = reserved > atomic_exchange(&device->pool_bytes, reserved);
+    request.measure = request.growth_bytes > 0 || grew;
+    int code = pressure_allocate(&request);
+
+    uint64_t after = 0;
+    if (atomic_load(&device->settle_ns) && read_pool(request.ordinal, &after, &used) &&
+        after > reserved)
+        device_settle(device);
+    return code;
+}
+
+void pressure_settle(int ordinal) {
+    aimdo_device *device = device_find(ordinal);
+    if (device) device_settle(device);
+}
+
 void pressure_capture_begins(void) {
     atomic_fetch_add(&captures, 1);
     /* Lets any fence that has already started finish. */

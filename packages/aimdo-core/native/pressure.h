@@ -15,9 +15,16 @@ typedef struct allocation {
     void *arguments;
 } allocation;
 
+/* Reads a stream-ordered pool's figures, or returns false. */
+typedef bool (*pool_reader)(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes);
+
 /* Makes room, then attempts the allocation, again and again while it is out of memory and there
  * is something to evict. Returns the last attempt's code. */
 int pressure_allocate(const allocation *request);
+/* The same for a pool, which serves nearly every request from what it has. */
+int pressure_allocate_pooled(allocation request, pool_reader read_pool);
+/* Call when somebody else has mapped memory, and is about to use it. */
+void pressure_settle(int ordinal);
 
 /* A fence would end a graph capture, so nothing is evicted between these. */
 void pressure_capture_begins(void);

@@ -21,6 +21,10 @@ int fail(aimdo_status status, const char *format, ...) {
 
 int check_driver(int code, const char *action) {
     if (code == DRIVER_OK) return AIMDO_OK;
+    if (code == DRIVER_CAPTURING)
+        return fail(AIMDO_CAPTURING, "could not %s during a graph capture", action);
+    if (code == DRIVER_NO_ADDRESSES)
+        return fail(AIMDO_EXHAUSTED, "could not %s: %s", action, driver.describe(code));
     return fail(code == DRIVER_OUT_OF_MEMORY ? AIMDO_EXHAUSTED : AIMDO_DRIVER_FAILED,
                 "could not %s: %s (driver error %d)", action, driver.describe(code), code);
 }

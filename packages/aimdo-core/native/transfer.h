@@ -12,7 +12,7 @@
 struct aimdo_weight {
     aimdo_weights *set;
     host_span host;
-    host_span locked; /* the part of `host` that is page-locked */
+    locked_part locked;
     uint64_t offset;
     device_copy home; /* its copy in the VBAR */
     uint64_t last_use;

@@ -112,7 +112,9 @@ static bool have_workers(uploader *uploads) {
     uint64_t slot_count = count * SLOTS_PER_WORKER;
     uploads->piece_bytes = uploads->planned_bytes / slot_count / MIN_PIECE_BYTES * MIN_PIECE_BYTES;
     uint64_t bytes = uploads->piece_bytes * slot_count;
-    if (driver.allocate_locked(bytes, &uploads->staging) == DRIVER_OK) {
+    int code = driver.allocate_locked(bytes, &uploads->staging);
+    if (code == DRIVER_CAPTURING) return false;
+    if (code == DRIVER_OK) {
         uploads->staging_bytes = bytes;
         while (uploads->worker_count < count && start_worker(uploads, uploads->worker_count))
             uploads->worker_count++;
@@ -137,20 +139,21 @@ static void hand_to_workers(uploader *uploads, device_copy *copy) {
 }
 
 /* A copy may not cross the edge of a locked span, so the ends go separately. */
-static int queue_directly(const uploader *uploads, const device_copy *copy, host_span locked) {
+static int queue_directly(const uploader *uploads, const device_copy *copy, locked_part locked) {
     uint64_t destination = copy->vbar->address + copy->offset;
     const char *source = copy->source.address;
     uint64_t head = locked.size ? (uint64_t)(locked.address - source) : 0;
     uint64_t tail = head + locked.size;
-    int code = queue_piece(uploads, destination, source, head);
+    const char *after = locked.edges ? locked.edges + head : source + tail;
+    int code = queue_piece(uploads, destination, locked.edges ? locked.edges : source, head);
     if (code == DRIVER_OK)
-        code = queue_piece(uploads, destination + tail, source + tail, copy->source.size - tail);
+        code = queue_piece(uploads, destination + tail, after, copy->source.size - tail);
     if (code == DRIVER_OK)
         code = queue_piece(uploads, destination + head, source + head, locked.size);
     return code;
 }
 
-void upload_start(uploader *uploads, device_copy *copy, host_span source, host_span locked,
+void upload_start(uploader *uploads, device_copy *copy, host_span source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset) {
     copy->source = source;
     copy->vbar = vbar;
@@ -211,6 +214,8 @@ int upload_resize_staging(uploader *uploads, uint64_t bytes) {
     if (bytes == uploads->planned_bytes) return AIMDO_OK;
     int status = upload_drain(uploads);
     if (status != AIMDO_OK) return status;
+    /* Some drivers free nothing during a capture. The next plan will see to it. */
+    if (uploads->staging && aimdo_capture_active()) return AIMDO_OK;
     stop_workers(uploads);
     uploads->planned_bytes = bytes;
     uploads->staging_refused = false;

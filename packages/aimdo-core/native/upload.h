@@ -16,6 +16,14 @@ typedef struct host_span {
     uint64_t size;
 } host_span;
 
+/* The page-locked part of a source, and optionally a locked copy of what lies before it followed
+ * by what lies after it. */
+typedef struct locked_part {
+    const char *address;
+    uint64_t size;
+    char *edges;
+} locked_part;
+
 /* One weight's bytes at one place on the device. All zeros is "no copy". */
 typedef struct device_copy {
     int64_t signature; /* of the destination when the upload began; 0 if the copy is not valid */
@@ -55,8 +63,8 @@ typedef struct uploader {
 } uploader;
 
 /* Takes over one pin on the destination, and drops it once all is queued, when a fence protects
- * it instead. `locked` is the page-locked part of `source`, if any. `copy` must not be queuing. */
-void upload_start(uploader *uploads, device_copy *copy, host_span source, host_span locked,
+ * it instead. `copy` must not be queuing. */
+void upload_start(uploader *uploads, device_copy *copy, host_span source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset);
 /* Waits until all of it is queued. On failure the copy is marked as not valid. */
 int upload_finish_queuing(uploader *uploads, device_copy *copy);

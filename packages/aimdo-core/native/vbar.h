@@ -7,7 +7,8 @@
 #include "device.h"
 #include "recovery.h"
 
-typedef enum page_state { PAGE_ABSENT, PAGE_RESIDENT, PAGE_LEAVING } page_state;
+/* A page is arriving or leaving only while `resize` is held. */
+typedef enum page_state { PAGE_ABSENT, PAGE_ARRIVING, PAGE_RESIDENT, PAGE_LEAVING } page_state;
 /* An absent page has some backing left only where the driver refused to take it back. */
 typedef enum page_backing { BACKING_NONE, BACKING_CREATED, BACKING_MAPPED } page_backing;
 
@@ -36,9 +37,11 @@ struct aimdo_vbar {
 typedef enum vbar_presence { RANGE_ABOVE_WATERMARK, RANGE_MAY_STAY, RANGE_INTACT } vbar_presence;
 
 /* page.c. These need `resize`, and return the driver's code. */
-int page_make_resident(aimdo_vbar *vbar, uint64_t index);
+int page_bring_in(aimdo_vbar *vbar, uint64_t index);
 /* Gives back whatever backs the page. Its `state` is the caller's to change. */
 int page_unwind(aimdo_vbar *vbar, uint64_t index);
+/* Makes arriving pages resident. Other threads may write to them from then on. */
+void pages_publish(aimdo_vbar *vbar, uint64_t first, uint64_t end);
 
 int vbar_fail_closed(void);
 /* The device's one scratch VBAR, which is only faulted by force. */

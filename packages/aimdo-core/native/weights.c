@@ -22,7 +22,7 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
         set->weights[i] = (aimdo_weight){
             .set = set,
             .host = host,
-            .locked = specs[i].page_locked ? host : (host_span){0},
+            .locked = {host.address, specs[i].page_locked ? host.size : 0, NULL},
             .offset = specs[i].offset,
             .locked_by_owner = specs[i].page_locked != 0,
             .streamed_before = specs[i].used_before != 0,

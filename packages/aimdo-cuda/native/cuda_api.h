@@ -9,14 +9,17 @@
 
 enum {
     CU_ATTRIBUTE_INTEGRATED = 18,
+    CU_ATTRIBUTE_TCC_DRIVER = 35,
+    CU_ATTRIBUTE_CAPABILITY_MAJOR = 75,
+    CU_ATTRIBUTE_CAPABILITY_MINOR = 76,
     CU_ATTRIBUTE_VMM_SUPPORTED = 102,
     CU_ALLOCATION_PINNED = 1,
     CU_LOCATION_DEVICE = 1,
     CU_ACCESS_READ_WRITE = 3,
     CU_GRANULARITY_RECOMMENDED = 1,
-    CU_EVENT_BLOCKING_SYNC = 1,
-    CU_EVENT_DISABLE_TIMING = 2,
-    CU_STREAM_NON_BLOCKING = 1,
+    CU_EVENT_BLOCKS = 1,
+    CU_EVENT_UNTIMED = 2,
+    CU_STREAM_INDEPENDENT = 1,
     CU_CAPTURE_MODE_RELAXED = 2,
     CU_HOST_PORTABLE = 1,
     CU_POOL_RESERVED_CURRENT = 5,
@@ -40,6 +43,9 @@ typedef struct cu_access {
     X(cuInit, unsigned)                                                                            \
     X(cuGetErrorString, int, const char **)                                                        \
     X(cuGetProcAddress_v2, const char *, os_function *, int, uint64_t, int *)                      \
+    X(cuDriverGetVersion, int *)                                                                   \
+    X(cuDeviceGetName, char *, int, int)                                                           \
+    X(cuDeviceGetPCIBusId, char *, int, int)                                                       \
     X(cuDeviceGet, int *, int)                                                                     \
     X(cuDeviceGetAttribute, int *, int, int)                                                       \
     X(cuDeviceTotalMem_v2, size_t *, int)                                                          \
@@ -85,5 +91,24 @@ typedef struct cuda_api {
 extern cuda_api cuda;
 
 int cuda_install_hooks(void);
+
+/* Called by address or found only on Windows, so not in the table. */
+typedef int (*cu_alloc)(uint64_t *, size_t);
+typedef int (*cu_alloc_async)(uint64_t *, size_t, void *);
+typedef int (*cu_create)(uint64_t *, size_t, const cu_allocation *, uint64_t);
+typedef int (*cu_begin_capture)(void *, int);
+typedef int (*cu_end_capture)(void *, void **);
+typedef int (*cu_get_luid)(char *, unsigned *, int);
+
+typedef struct nvml_memory {
+    uint64_t total, free, used;
+} nvml_memory;
+typedef int (*nvml_init)(void);
+typedef int (*nvml_find_device)(const char *, void **);
+typedef int (*nvml_get_memory)(void *, nvml_memory *);
+
+/* NULL if NVML is missing, or cannot report on that GPU. */
+void *nvml_open(const char *pci_bus_id);
+bool nvml_free_bytes(void *gpu, uint64_t *bytes);
 
 #endif

@@ -1,24 +1,28 @@
 /* The driver table for the CUDA driver API. */
+#include <stdio.h>
+
 #include "cuda_api.h"
-#include "driver.h"
+#include "device.h"
 
 #ifdef _WIN32
 #define DRIVER_LIBRARY "nvcuda.dll"
+static const bool ON_WINDOWS = true;
 #else
 #define DRIVER_LIBRARY "libcuda.so.1"
+static const bool ON_WINDOWS = false;
 #endif
-
-#define MIN_PAGE_BYTES (2U << 20U)
 
 /* Codes of our own, where the driver has none. */
 enum { NOT_LOADED = -1, TOO_OLD = -2, NO_VIRTUAL_MEMORY = -3 };
 
 cuda_api cuda;
+static void *library;
+static void *nvml_gpus[MAX_DEVICES];
 
 static int bind_library(void) {
     static bool bound;
     if (bound) return DRIVER_OK;
-    void *library = os_loaded_library(DRIVER_LIBRARY);
+    library = os_loaded_library(DRIVER_LIBRARY);
     if (!library) return NOT_LOADED;
     unsigned missing = 0;
 #define BIND_FUNCTION(name, ...)                                                                   \
@@ -43,11 +47,38 @@ static cu_allocation page_properties(const driver_device *device) {
                            .location_id = device->ordinal};
 }
 
+static int attribute(int name, int id) {
+    int value = 0;
+    return cuda.cuDeviceGetAttribute(&value, name, id) == DRIVER_OK ? value : 0;
+}
+
+/* On an integrated GPU under Linux, the driver counts the page cache as taken. */
+static bool follows_ram(const driver_device *device) { return device->integrated && !ON_WINDOWS; }
+
+/* None of this is needed to run, so a failure leaves a blank. */
+static void identify(driver_device *device, int id) {
+    device->runtime = library;
+    cuda.cuDriverGetVersion(&device->runtime_version);
+    cuda.cuDeviceGetName(device->name, sizeof device->name - 1, id);
+    cuda.cuDeviceGetPCIBusId(device->id.pci_bus_id, sizeof device->id.pci_bus_id - 1, id);
+    (void)snprintf(device->architecture, sizeof device->architecture, "sm_%d%d",
+                   attribute(CU_ATTRIBUTE_CAPABILITY_MAJOR, id),
+                   attribute(CU_ATTRIBUTE_CAPABILITY_MINOR, id));
+    device->integrated = attribute(CU_ATTRIBUTE_INTEGRATED, id);
+    device->compute_only = attribute(CU_ATTRIBUTE_TCC_DRIVER, id);
+    device->free_source = follows_ram(device) ? "system RAM" : "cuMemGetInfo";
+    if (!ON_WINDOWS || device->compute_only) return;
+
+    cu_get_luid get_luid = (cu_get_luid)os_symbol(library, "cuDeviceGetLuid");
+    if (get_luid) get_luid(device->id.luid, &device->id.node_mask, id);
+    nvml_gpus[device->ordinal] = nvml_open(device->id.pci_bus_id);
+    if (nvml_gpus[device->ordinal]) device->free_source = "NVML";
+}
+
 static int open_device(driver_device *device) {
     cu_allocation properties = page_properties(device);
     int id = 0;
     int supported = 0;
-    int integrated = 0;
     size_t total = 0;
     size_t granularity = 0;
     int code = bind_library();
@@ -55,15 +86,14 @@ static int open_device(driver_device *device) {
     if (!code) code = cuda.cuDeviceGet(&id, device->ordinal);
     if (!code) code = cuda.cuDeviceGetAttribute(&supported, CU_ATTRIBUTE_VMM_SUPPORTED, id);
     if (!code && !supported) code = NO_VIRTUAL_MEMORY;
-    if (!code) code = cuda.cuDeviceGetAttribute(&integrated, CU_ATTRIBUTE_INTEGRATED, id);
     if (!code) code = cuda.cuDeviceTotalMem_v2(&total, id);
     if (!code)
         code = cuda.cuMemGetAllocationGranularity(&granularity, &properties,
                                                   CU_GRANULARITY_RECOMMENDED);
     if (!code) code = cuda.cuDevicePrimaryCtxRetain(&device->context, id);
     device->total_bytes = total;
-    device->granularity_bytes = granularity > MIN_PAGE_BYTES ? granularity : MIN_PAGE_BYTES;
-    device->integrated = integrated != 0;
+    device->granularity_bytes = granularity;
+    if (!code) identify(device, id);
     return code;
 }
 
@@ -84,7 +114,11 @@ static void leave(const driver_device *device, const driver_scope *scope) {
 }
 
 static int free_bytes(const driver_device *device, uint64_t *bytes) {
-    (void)device;
+    if (follows_ram(device)) {
+        *bytes = os_available_ram_bytes();
+        return DRIVER_OK;
+    }
+    if (nvml_free_bytes(nvml_gpus[device->ordinal], bytes)) return DRIVER_OK;
     size_t available = 0;
     size_t total = 0;
     int code = cuda.cuMemGetInfo_v2(&available, &total);
@@ -133,7 +167,7 @@ static int allocate_locked(uint64_t size, void **address) {
 static int free_locked(void *address) { return cuda.cuMemFreeHost(address); }
 
 static int create_stream(void **stream) {
-    return cuda.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING);
+    return cuda.cuStreamCreate(stream, CU_STREAM_INDEPENDENT);
 }
 
 static int wait_for_stream(void *stream) { return cuda.cuStreamSynchronize(stream); }
@@ -149,8 +183,8 @@ static int upload(uint64_t destination, const void *source, uint64_t size, void 
 
 static int create_event(driver_event_kind kind, void **event) {
     static const unsigned FLAGS[] = {
-        [EVENT_ORDERS_STREAMS] = CU_EVENT_DISABLE_TIMING,
-        [EVENT_BLOCKS_THREAD] = CU_EVENT_DISABLE_TIMING + CU_EVENT_BLOCKING_SYNC,
+        [EVENT_ORDERS_STREAMS] = CU_EVENT_UNTIMED,
+        [EVENT_BLOCKS_THREAD] = CU_EVENT_UNTIMED + CU_EVENT_BLOCKS,
         [EVENT_TIMED] = 0,
     };
     return cuda.cuEventCreate(event, FLAGS[kind]);

@@ -4,14 +4,8 @@
  * those pointers by value and swap them; no code is rewritten. Each of torch's allocator modes has
  * its own route: cuMemAlloc, cuMemAllocAsync, and cuMemCreate for expandable segments. */
 #include "cuda_api.h"
-#include "device.h"
+#include "driver.h"
 #include "pressure.h"
-
-typedef int (*alloc_function)(uint64_t *, size_t);
-typedef int (*alloc_async_function)(uint64_t *, size_t, void *);
-typedef int (*create_function)(uint64_t *, size_t, const cu_allocation *, uint64_t);
-typedef int (*begin_capture_function)(void *, int);
-typedef int (*end_capture_function)(void *, void **);
 
 enum { ALLOC, ALLOC_ASYNC, CREATE, BEGIN_CAPTURE, END_CAPTURE, HOOK_COUNT };
 static os_function originals[HOOK_COUNT];
@@ -31,18 +25,17 @@ static int current_ordinal(void) {
 
 static int attempt_alloc(void *opaque) {
     const arguments *call = opaque;
-    return ((alloc_function)originals[ALLOC])(call->result, call->size);
+    return ((cu_alloc)originals[ALLOC])(call->result, call->size);
 }
 
 static int attempt_alloc_async(void *opaque) {
     const arguments *call = opaque;
-    return ((alloc_async_function)originals[ALLOC_ASYNC])(call->result, call->size, call->stream);
+    return ((cu_alloc_async)originals[ALLOC_ASYNC])(call->result, call->size, call->stream);
 }
 
 static int attempt_create(void *opaque) {
     const arguments *call = opaque;
-    return ((create_function)originals[CREATE])(call->result, call->size, call->properties,
-                                                call->flags);
+    return ((cu_create)originals[CREATE])(call->result, call->size, call->properties, call->flags);
 }
 
 static int hook_alloc(uint64_t *address, size_t size) {
@@ -59,29 +52,22 @@ static int hook_create(uint64_t *handle, size_t size, const cu_allocation *prope
     return pressure_allocate(&(allocation){ordinal, size, size, true, attempt_create, &call});
 }
 
-/* Nearly every one of these is served from the pool, so only the pool's growth is charged. */
-static int hook_alloc_async(uint64_t *address, size_t size, void *stream) {
-    static atomic_uint_fast64_t last_reserved[MAX_DEVICES];
-    arguments call = {.result = address, .size = size, .stream = stream};
-    allocation request = {current_ordinal(), size, size, true, attempt_alloc_async, &call};
+static bool read_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes) {
     void *pool = NULL;
-    uint64_t reserved = 0;
-    uint64_t used = 0;
-    if (request.ordinal >= 0 && request.ordinal < MAX_DEVICES && device_find(request.ordinal) &&
-        !aimdo_capture_active() && !cuda.cuDeviceGetMemPool(&pool, request.ordinal) &&
-        !cuda.cuMemPoolGetAttribute(pool, CU_POOL_RESERVED_CURRENT, &reserved) &&
-        !cuda.cuMemPoolGetAttribute(pool, CU_POOL_USED_CURRENT, &used)) {
-        request.growth_bytes = size - least(size, reserved - least(used, reserved));
-        /* A fragmented pool grows although it seemed to have room. */
-        bool grew = reserved > atomic_exchange(&last_reserved[request.ordinal], reserved);
-        request.measure = request.growth_bytes > 0 || grew;
-    }
-    return pressure_allocate(&request);
+    return !cuda.cuDeviceGetMemPool(&pool, ordinal) &&
+           !cuda.cuMemPoolGetAttribute(pool, CU_POOL_RESERVED_CURRENT, reserved_bytes) &&
+           !cuda.cuMemPoolGetAttribute(pool, CU_POOL_USED_CURRENT, used_bytes);
+}
+
+static int hook_alloc_async(uint64_t *address, size_t size, void *stream) {
+    arguments call = {.result = address, .size = size, .stream = stream};
+    return pressure_allocate_pooled(
+        (allocation){current_ordinal(), size, size, true, attempt_alloc_async, &call}, read_pool);
 }
 
 static int hook_begin_capture(void *stream, int mode) {
     pressure_capture_begins();
-    int code = ((begin_capture_function)originals[BEGIN_CAPTURE])(stream, mode);
+    int code = ((cu_begin_capture)originals[BEGIN_CAPTURE])(stream, mode);
     if (code != DRIVER_OK) pressure_capture_ends();
     return code;
 }
@@ -89,13 +75,15 @@ static int hook_begin_capture(void *stream, int mode) {
 static int hook_end_capture(void *stream, void **graph) {
     /* The result does not tell: a capture that went wrong ends with an error. */
     bool was_capturing = driver.is_capturing(stream);
-    int code = ((end_capture_function)originals[END_CAPTURE])(stream, graph);
+    int code = ((cu_end_capture)originals[END_CAPTURE])(stream, graph);
     if (was_capturing && !driver.is_capturing(stream)) pressure_capture_ends();
     return code;
 }
 
 int cuda_install_hooks(void) {
-    static const char *const MODULES[] = {"libcudart", "libc10_cuda", "cudart64", "c10_cuda", NULL};
+    /* From CUDA 13, torch on Windows links a stub that loads the runtime as "nvcudart". */
+    static const char *const MODULES[] = {"libcudart", "libc10_cuda", "cudart64",
+                                          "nvcudart",  "c10_cuda",    NULL};
     static const struct {
         const char *name;
         os_function hook;
@@ -115,6 +103,7 @@ int cuda_install_hooks(void) {
         if (!originals[i]) return 0;
     }
     int count = 0;
-    for (int i = 0; i < HOOK_COUNT; i++) count += os_rebind(MODULES, originals[i], HOOKS[i].hook);
+    for (int i = 0; i < HOOK_COUNT; i++)
+        count += os_rebind_data(MODULES, originals[i], HOOKS[i].hook);
     return count;
 }

@@ -14,7 +14,7 @@ typedef struct aimdo_sim_info {
     uint64_t reservations, fences, violations, injected_failures;
 } aimdo_sim_info;
 
-/* ---- Controls, for aimdo_sim.device ---- */
+/* ---- Controls, for aimdo_sim/_controls.py ---- */
 
 /* Call before the device is opened. */
 AIMDO_EXPORT void aimdo_sim_set_capacity(uint64_t bytes);
@@ -40,6 +40,8 @@ AIMDO_EXPORT void aimdo_sim_wait_for_stream(void *stream);
 extern os_mutex sim_lock;
 extern aimdo_sim_info sim;
 
+/* Whether the calling thread has made the device current. */
+bool sim_is_entered(void);
 /* Takes the lock, unless it returns an injected failure. */
 int sim_begin(const char *call);
 /* Drops the lock, and passes the code on. */

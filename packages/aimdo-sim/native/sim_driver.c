@@ -1,84 +1,22 @@
-/* The simulator's table, its capacity and its injected failures. */
-#include <stdio.h>
+/* The simulator's driver table. The other files know nothing of the core, so that the tests can put
+ * a vendor's interface in this one's place. */
 #include <string.h>
 
 #include "pressure.h"
 #include "sim.h"
 
+#define NAME "the simulator, in host memory"
 #define GRANULARITY_BYTES (2U << 20U)
 
-os_mutex sim_lock;
-aimdo_sim_info sim;
-
-static struct {
-    char call[32];
-    uint64_t skipped, count;
-    int code;
-} failure;
 static bool capturing;
 static _Thread_local int depth;
 
-int sim_begin(const char *call) {
-    os_lock(&sim_lock);
-    if (depth == 0) sim_violation();
-    if (!failure.count || (failure.call[0] && strcmp(failure.call, call) != 0)) return DRIVER_OK;
-    if (failure.skipped) {
-        failure.skipped--;
-        return DRIVER_OK;
-    }
-    failure.count--;
-    sim.injected_failures++;
-    return sim_end(failure.code);
-}
-
-int sim_end(int code) {
-    os_unlock(&sim_lock);
-    return code;
-}
-
-int sim_violation(void) {
-    sim.violations++;
-    return SIM_INVALID_VALUE;
-}
-
-void aimdo_sim_fail(const char *call, uint64_t skipped, uint64_t count, int code) {
-    os_lock(&sim_lock);
-    (void)snprintf(failure.call, sizeof failure.call, "%s", call);
-    failure.skipped = skipped;
-    failure.count = count;
-    failure.code = code;
-    os_unlock(&sim_lock);
-}
-
-void aimdo_sim_set_capacity(uint64_t bytes) {
-    os_lock(&sim_lock);
-    sim.capacity_bytes = bytes;
-    os_unlock(&sim_lock);
-}
-
-void aimdo_sim_describe(aimdo_sim_info *info) {
-    os_lock(&sim_lock);
-    *info = sim;
-    os_unlock(&sim_lock);
-}
-
-int aimdo_sim_allocate_unseen(uint64_t bytes) {
-    os_lock(&sim_lock);
-    if (bytes > sim.capacity_bytes - sim.used_bytes) return sim_end(DRIVER_OUT_OF_MEMORY);
-    sim.used_bytes += bytes;
-    return sim_end(DRIVER_OK);
-}
+bool sim_is_entered(void) { return depth > 0; }
 
 static int attempt(void *bytes) { return aimdo_sim_allocate_unseen(*(uint64_t *)bytes); }
 
 int aimdo_sim_allocate(uint64_t bytes) {
     return pressure_allocate(&(allocation){0, bytes, bytes, true, attempt, &bytes});
-}
-
-void aimdo_sim_free(uint64_t bytes) {
-    os_lock(&sim_lock);
-    sim.used_bytes -= bytes;
-    os_unlock(&sim_lock);
 }
 
 void aimdo_sim_set_capturing(int now_capturing) {
@@ -99,6 +37,9 @@ static int open_device(driver_device *device) {
     os_lock(&sim_lock);
     device->total_bytes = sim.capacity_bytes;
     device->granularity_bytes = GRANULARITY_BYTES;
+    device->free_source = "the simulator";
+    device->compute_only = true;
+    memcpy(device->name, NAME, sizeof NAME);
     return sim_end(device->ordinal == 0 ? DRIVER_OK : SIM_NO_SUCH_DEVICE);
 }
 

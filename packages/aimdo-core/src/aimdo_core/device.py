@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
 import weakref
@@ -30,8 +31,11 @@ class Device:
         self.runtime = plugin._runtime
         self.ordinal = ordinal
         self.torch_device = torch_device
+        settle_ns = settings.settle_ns()
         self.runtime.prepare(ordinal, library)
         self.handle = library.create(library.aimdo_device_open, ordinal)
+        if settle_ns is not None:
+            library.aimdo_device_set_settle(self.handle, settle_ns)
         self.current_stream = self.runtime.stream_getter(ordinal)
         self.models: weakref.WeakSet[Model] = weakref.WeakSet()
         self.vbars: weakref.WeakSet[VBAR] = weakref.WeakSet()
@@ -42,17 +46,29 @@ class Device:
         self.granularity: int = info.granularity_bytes
         self.apply(self.budget_for(_chosen))
         self._install_hooks()
-        janitor.watch(self._poll, lambda: library.aimdo_transfer_drain(self.handle))
+        self.report_fallbacks()
+        janitor.watch(self._poll, self._shut_down)
 
     def info(self) -> native.DeviceInfo:
         info = native.DeviceInfo()
         self.library.aimdo_device_describe(self.handle, ctypes.byref(info))
         return info
 
+    def traits(self) -> native.DeviceTraits:
+        traits = native.DeviceTraits()
+        self.library.aimdo_device_identify(self.handle, ctypes.byref(traits))
+        return traits
+
     def transfers(self, weight_set: int | None = None) -> native.TransferInfo:
         info = native.TransferInfo()
         self.library.aimdo_transfer_describe(self.handle, weight_set, ctypes.byref(info))
         return info
+
+    def free_bytes(self) -> int:
+        """As the driver reports it."""
+        size: int = self.library.aimdo_device_free_bytes(self.handle)
+        self.library.check(size)
+        return size
 
     def spare_bytes(self) -> int:
         return int(self.library.aimdo_device_spare_bytes(self.handle))
@@ -61,7 +77,7 @@ class Device:
         return sizing.page_bytes(vbar_bytes, self.budget, self.granularity)
 
     def budget_for(self, chosen: dict[str, int]) -> Budget:
-        return settings.resolve(chosen, self.total_bytes, self.ram_bytes)
+        return settings.resolve(chosen, self.total_bytes, self.ram_bytes, self.traits().spills)
 
     def apply(self, budget: Budget) -> None:
         self.budget = budget
@@ -99,18 +115,22 @@ class Device:
         if self.info().held_bytes:
             self.library.aimdo_device_poll(self.handle)
 
+    def _shut_down(self) -> None:
+        self.library.aimdo_transfer_drain(self.handle)
+        self.library.aimdo_shut_down()
+
+    def hooks_fire(self) -> bool:
+        calls = self.info().hook_calls
+        with contextlib.suppress(RuntimeError):  # such as a card that is already full
+            self.runtime.provoke_allocation(self.ordinal, self.transfers().copy_stream)
+        return bool(self.info().hook_calls > calls)
+
     def _install_hooks(self) -> None:
-        stream = self.transfers().copy_stream
-        try:
-            # torch fills its table of driver functions on first use, and only then can we find it.
-            self.runtime.provoke_allocation(self.ordinal, stream)
-            self.library.aimdo_hooks_install()
-            calls = self.info().hook_calls
-            self.runtime.provoke_allocation(self.ordinal, stream)
-            fired = self.info().hook_calls > calls
-        except RuntimeError:  # such as a card that is already full
-            fired = False
-        if fired:
+        self.library.aimdo_hooks_install()
+        fired = self.hooks_fire()
+        # torch fills its table of driver functions on first use, and only then can we find it.
+        self.library.aimdo_hooks_install()
+        if fired or self.hooks_fire():
             self.library.aimdo_hooks_trust(self.handle)
         else:
             warn_once(

@@ -1,7 +1,7 @@
 """The ctypes declarations of native/aimdo.h, which documents every call."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import c_char, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,14 @@ from .errors import AimdoError, BackendError, CaptureError, DriverError, Exhaust
 
 ABI_VERSION = 1
 
-MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING = -1, -2, -3, -4, -5
+MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
 _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     MISUSE: (UsageError, ""),
     CLOSED: (UsageError, "; create a new one"),
     EXHAUSTED: (ExhaustedError, "; free some memory, or close models and VBARs that you hold"),
     DRIVER_FAILED: (DriverError, "; if this lasts, the GPU's context is lost: restart the process"),
     CAPTURING: (CaptureError, "; do this outside the capture"),
+    UNAVAILABLE: (BackendError, "; for a diagnosis, run: aimdo doctor"),
 }
 
 NOTICES = {
@@ -23,6 +24,9 @@ NOTICES = {
     2: "the driver would not take some memory back, so less is left for weights",
     4: "the system would not page-lock some weights, so they stream more slowly",
     8: "no page-locked staging could be set up, so uploads are several times slower",
+    16: "Windows' memory budget for this GPU cannot be read, as under WSL and in virtual machines, "
+    "so aimdo goes by the driver's free memory. If steps turn slow, memory is spilling into RAM: "
+    "raise aimdo.configure(headroom=...)",
 }
 
 
@@ -33,6 +37,16 @@ def counters(names: str) -> list[tuple[str, Any]]:
 class DeviceInfo(ctypes.Structure):
     _fields_ = counters(
         "total_bytes granularity_bytes ram_bytes held_bytes evicted_bytes hook_calls"
+    )
+
+
+class DeviceTraits(ctypes.Structure):
+    _fields_ = (
+        *counters("integrated spills system_budget settle_ns runtime_version"),
+        ("name", c_char * 256),
+        ("architecture", c_char * 64),
+        ("free_source", c_char * 32),
+        ("runtime_path", c_char * 1024),
     )
 
 
@@ -68,11 +82,15 @@ _SIGNATURES: Signatures = {
     "last_error": (c_char_p,),
     "device_open": (c_int, c_int, _P),
     "device_describe": (None, _P, _P),
+    "device_identify": (None, _P, _P),
+    "device_set_settle": (None, _P, _U),
     "device_take_notices": (c_uint32, _P),
     "device_set_budget": (c_int, _P, _U, _U),
     "device_poll": (c_int, _P),
     "device_spare_bytes": (_U, _P),
+    "device_free_bytes": (c_int64, _P),
     "device_audit": (c_int, _P),
+    "shut_down": (None,),
     "hooks_install": (c_int,),
     "hooks_trust": (None, _P),
     "capture_active": (c_int,),
@@ -105,6 +123,12 @@ _SIGNATURES: Signatures = {
 }
 
 
+def declare(library: ctypes.CDLL, signatures: Signatures) -> None:
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(library, f"aimdo_{name}")
+        function.restype, function.argtypes = result, arguments
+
+
 class Library(ctypes.CDLL):
     """A plugin's native library."""
 
@@ -116,12 +140,7 @@ class Library(ctypes.CDLL):
             raise BackendError(f"its native library does not load: {error}") from error
         if version != ABI_VERSION:
             raise BackendError(f"it provides ABI {version}, but aimdo needs ABI {ABI_VERSION}")
-        self.declare(_SIGNATURES)
-
-    def declare(self, signatures: Signatures) -> None:
-        for name, (result, *arguments) in signatures.items():
-            function = getattr(self, f"aimdo_{name}")
-            function.restype, function.argtypes = result, arguments
+        declare(self, _SIGNATURES)
 
     def error(self, status: int) -> AimdoError:
         kind, remedy = _ERRORS[status]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 class Runtime(Protocol):
     """How torch computes on a plugin's devices."""
+
+    def ordinals(self) -> list[int]:
+        """Every device that there is. Raises if there is none."""
 
     def resolve(self, device: object) -> tuple[int, torch.device]:
         """Checks a user's `device` argument, and returns its ordinal and its name in torch."""
@@ -43,6 +47,9 @@ class Plugin:
     version: str
     _library_path: Path = field(repr=False)
     _make_runtime: Callable[[], Runtime] = field(repr=False)
+    # For people: from the runtime's version number, and from a device's architecture.
+    _runtime_name: Callable[[int], str | None] = field(repr=False, default=lambda version: None)
+    _generation: Callable[[str], str | None] = field(repr=False, default=lambda architecture: None)
 
     @cached_property
     def _library(self) -> Library:
@@ -56,6 +63,17 @@ class Plugin:
             if error.name != "torch":
                 raise
             raise BackendError("aimdo needs torch 2.8 or later: see pytorch.org") from error
+
+
+def library_beside(package_file: str) -> Path:
+    folder = Path(package_file).parent
+    return folder / (f"{folder.name}.dll" if os.name == "nt" else f"lib{folder.name}.so")
+
+
+def torch_gpu() -> Runtime:
+    from .torch_gpu import TorchGpu
+
+    return TorchGpu()
 
 
 def parse_device(device: object, kind: str) -> int | None:

@@ -1,8 +1,10 @@
-"""The three settings: what `configure` chose, else the environment's value, else a default."""
+"""The settings: what `configure` chose, else the environment's value, else a default."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 
+from .errors import UsageError
 from .sizes import MAX_BYTES, MIB, parse_size
 
 NAMES = ("vram_limit", "headroom", "pinned_limit")
@@ -10,6 +12,9 @@ NAMES = ("vram_limit", "headroom", "pinned_limit")
 # Covers what no hook sees: kernels being loaded, library handles, local memory.
 MAX_DEFAULT_HEADROOM = 256 * MIB
 DEVICE_PER_HEADROOM = 32
+# Where allocations spill into RAM, none fails to warn us, and one spill costs seconds.
+HEADROOM_FACTOR_WITH_SPILLING = 2
+MAX_SETTLE_MS = 1000
 # Windows refuses to lock much more than half of RAM, and other programs need their share.
 DEFAULT_PINNED_SHARE = 0.4 if os.name == "nt" else 0.5
 
@@ -24,7 +29,9 @@ class Budget:
     capacity: int  # the most that aimdo could ever hold there
 
 
-def resolve(chosen: dict[str, int], device_bytes: int, ram_bytes: int) -> Budget:
+def resolve(
+    chosen: dict[str, int], device_bytes: int, ram_bytes: int, spills: bool = False
+) -> Budget:
     values = dict(chosen)
     for name in NAMES:
         variable = f"AIMDO_{name.upper()}"
@@ -32,9 +39,25 @@ def resolve(chosen: dict[str, int], device_bytes: int, ram_bytes: int) -> Budget
             values[name] = parse_size(os.environ[variable], variable)
     limit = values.get("vram_limit", MAX_BYTES)
     capacity = min(limit, device_bytes)
+    headroom = min(MAX_DEFAULT_HEADROOM, capacity // DEVICE_PER_HEADROOM)
+    if spills:
+        headroom *= HEADROOM_FACTOR_WITH_SPILLING
     return Budget(
         vram_limit=limit,
-        headroom=values.get("headroom", min(MAX_DEFAULT_HEADROOM, capacity // DEVICE_PER_HEADROOM)),
+        headroom=values.get("headroom", headroom),
         pinned_limit=values.get("pinned_limit", int(ram_bytes * DEFAULT_PINNED_SHARE)),
         capacity=capacity,
+    )
+
+
+def settle_ns() -> int | None:
+    """How long fresh mappings must rest, if the user has overridden the plugin's choice."""
+    text = os.environ.get("AIMDO_SETTLE_MS", "").strip()
+    if not text:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= MAX_SETTLE_MS:
+            return round(float(text) * 1e6)
+    raise UsageError(
+        f"AIMDO_SETTLE_MS={text!r} is not a delay: give milliseconds, from 0 to {MAX_SETTLE_MS}"
     )

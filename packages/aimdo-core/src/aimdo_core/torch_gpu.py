@@ -12,16 +12,19 @@ from .plugin import parse_device
 
 
 class TorchGpu:
-    def resolve(self, device: object) -> tuple[int, torch.device]:
+    def ordinals(self) -> list[int]:
         if not torch.cuda.is_available():
             raise BackendError(
                 "torch finds no GPU. Check the driver and the variables that hide devices, "
                 "or set AIMDO_BACKEND=sim to use the simulator."
             )
+        return list(range(torch.cuda.device_count()))
+
+    def resolve(self, device: object) -> tuple[int, torch.device]:
+        count = len(self.ordinals())
         ordinal = parse_device(device, "cuda")
         if ordinal is None:
             ordinal = torch.cuda.current_device()
-        count = torch.cuda.device_count()
         if not 0 <= ordinal < count:
             raise UsageError(f"there is no GPU {ordinal}: choose from 0 to {count - 1}")
         return ordinal, torch.device("cuda", ordinal)

@@ -1,14 +1,10 @@
 """aimdo's plugin for NVIDIA GPUs. Nothing here is public: use the `aimdo` package."""
 
-from pathlib import Path
-
-from aimdo_core.plugin import Plugin, Runtime
+from aimdo_core.plugin import Plugin, library_beside, torch_gpu
 
 
-def _make_runtime() -> Runtime:
-    from aimdo_core.torch_gpu import TorchGpu
-
-    return TorchGpu()
+def _runtime_name(version: int) -> str:
+    return f"CUDA driver {version // 1000}.{version % 1000 // 10}"
 
 
-plugin = Plugin("cuda", "0.1.0+src", Path(__file__).with_name("libaimdo_cuda.so"), _make_runtime)
+plugin = Plugin("cuda", "0.1.0+src", library_beside(__file__), torch_gpu, _runtime_name)

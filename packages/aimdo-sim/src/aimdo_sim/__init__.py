@@ -1,8 +1,6 @@
 """aimdo's plugin for a simulated device. Nothing here is public: set AIMDO_BACKEND=sim."""
 
-from pathlib import Path
-
-from aimdo_core.plugin import Plugin, Runtime
+from aimdo_core.plugin import Plugin, Runtime, library_beside
 
 
 def _make_runtime() -> Runtime:
@@ -11,4 +9,4 @@ def _make_runtime() -> Runtime:
     return SimRuntime()
 
 
-plugin = Plugin("sim", "0.1.0+src", Path(__file__).with_name("libaimdo_sim.so"), _make_runtime)
+plugin = Plugin("sim", "0.1.0+src", library_beside(__file__), _make_runtime)

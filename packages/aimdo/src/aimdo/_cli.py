@@ -16,8 +16,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     about = "run a model that is larger than the memory allowed, and check its output"
     commands.add_parser("demo", help=about, description=about)
-    parser.parse_args(arguments)
+    about = "describe this machine, and test that aimdo works on each of its GPUs"
+    doctor = commands.add_parser("doctor", help=about, description=about)
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args(arguments)
 
+    if options.command == "doctor":
+        from . import _doctor
+
+        return _doctor.run(as_json=options.json)
     if not find_spec("torch"):
         print("aimdo: the demo needs torch 2.8 or later: see pytorch.org", file=sys.stderr)
         return 1

@@ -1,13 +1,15 @@
 """`aimdo demo`: a model at twice the memory allowed, checked against the plain model."""
 
 import os
+import sys
 import time
+from collections.abc import Iterator
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 import aimdo
+from aimdo_core.device import open_device
 from aimdo_core.sizes import format_size
 
 from . import _discovery
@@ -33,12 +35,19 @@ def _choose_device() -> torch.device:
     if not os.environ.get("AIMDO_BACKEND", "").strip() and not torch.cuda.is_available():
         print("No GPU was found.")
         _discovery.use_simulator()
-    if aimdo.backend().name == "sim":
-        print("Device:   the simulator, in host memory. It shows behaviour, not speed.")
-        return torch.device("cpu")
-    _, device = aimdo.backend()._runtime.resolve(None)
-    print(f"Device:   {torch.cuda.get_device_name(device)}")
-    return device
+    device = open_device(aimdo.backend(), None)
+    caveat = ". It shows behaviour, not speed." if device.torch_device.type == "cpu" else ""
+    print(f"Device:   {device.traits().name.decode(errors='replace')}{caveat}")
+    return device.torch_device
+
+
+def _with_progress(label: str, count: int) -> Iterator[int]:
+    for done in range(count + 1):
+        bar = "##" * done + ".." * (count - done)
+        end = "\n" if done == count else ""
+        print(f"\r{label} [{bar}] {done / count:4.0%}", end=end, file=sys.stderr, flush=True)
+        if done < count:
+            yield done
 
 
 def _run_steps(
@@ -46,7 +55,7 @@ def _run_steps(
 ) -> tuple[bool, float, int]:
     """Whether every output was as expected; and a timed step's seconds and uploaded bytes."""
     identical, started, uploaded = True, 0.0, 0
-    for step in tqdm(range(WARM_UP_STEPS + TIMED_STEPS), desc=label, unit="step"):
+    for step in _with_progress(label, WARM_UP_STEPS + TIMED_STEPS):
         if step == WARM_UP_STEPS:
             started, uploaded = time.perf_counter(), aimdo.stats().uploaded_bytes
         identical &= torch.equal(model(x), expected)

@@ -8,24 +8,23 @@ from aimdo_core import VERSION
 from aimdo_core.errors import BackendError
 from aimdo_core.plugin import Plugin
 
+from ._installing import install_command
 from ._vendor import detect_vendor
 
 ENTRY_POINT_GROUP = "aimdo.backends"
 NAMES = ("cuda", "rocm", "sim")
 
-_vendor, _reason = detect_vendor()
+vendor, vendor_reason = detect_vendor()
 _plugin: Plugin | None = None
 
 
-def install_command(name: str) -> str:
-    # By path, because nothing of ours is on PyPI and a bare name could fetch a stranger's.
-    paths = " ".join(
-        f"./packages/{package}" for package in ("aimdo-core", f"aimdo-{name}", "aimdo")
-    )
-    return f"in a checkout of aimdo, run: pip install {paths}"
+def installed() -> dict[str, metadata.EntryPoint]:
+    """Of two with one name, the first on the path, as for an import."""
+    entries = list(metadata.entry_points(group=ENTRY_POINT_GROUP))
+    return {entry.name: entry for entry in reversed(entries)}
 
 
-def _choose() -> tuple[str, str]:
+def choose() -> tuple[str, str]:
     """The plugin's name, and why."""
     requested = os.environ.get("AIMDO_BACKEND", "").strip().lower()
     if requested in NAMES:
@@ -34,49 +33,54 @@ def _choose() -> tuple[str, str]:
         raise BackendError("AIMDO_BACKEND is none, which turns aimdo off: unset it")
     if requested:
         raise BackendError(f"AIMDO_BACKEND={requested!r} is unknown: use cuda, rocm, sim or none")
-    if not _vendor:
+    if not vendor:
+        simulator = "" if "sim" in installed() else f" and {install_command('sim')}"
         raise BackendError(
-            f"{_reason}. Install a GPU build of torch (see pytorch.org). Or, for the simulator, "
-            f"set AIMDO_BACKEND=sim and, {install_command('sim')}"
+            f"{vendor_reason}. Install the build of torch for your GPU, with the command from "
+            f"pytorch.org/get-started. Or, for the simulator, set AIMDO_BACKEND=sim{simulator}"
         )
-    return _vendor, _reason
+    return vendor, vendor_reason
 
 
-def _load(name: str, reason: str) -> Plugin:
-    entries = metadata.entry_points(group=ENTRY_POINT_GROUP)
-    if name not in entries.names:
-        others = f" (only {', '.join(sorted(entries.names))})" if entries else ""
-        remedy = (
-            "This version has no AMD plugin"
-            if name == "rocm"
-            else f"To get it, {install_command(name)}"
-        )
-        raise BackendError(f"{reason}, but aimdo-{name} is not installed{others}. {remedy}")
+def load(name: str) -> Plugin:
+    """An installed plugin, checked."""
+    entry = installed()[name]
     try:
-        plugin: Plugin = entries[name].load()
-        if plugin.version != VERSION:
-            raise BackendError(f"it is version {plugin.version}, but aimdo is {VERSION}")
+        # Before the import, which in another version may fail in obscure ways.
+        if entry.dist and entry.dist.version != VERSION:
+            raise BackendError(f"it is version {entry.dist.version}, but aimdo is {VERSION}")
+        plugin: Plugin = entry.load()
         plugin._library  # noqa: B018  # loads it, and checks its ABI
     except Exception as error:
         raise BackendError(
-            f"aimdo-{name} cannot be used: {error}. To reinstall it, "
-            f"{install_command(name)} --force-reinstall"
+            f"aimdo-{name} cannot be used: {error}. To replace it, {install_command(name)}"
         ) from error
     return plugin
+
+
+def _require(name: str, reason: str) -> Plugin:
+    names = sorted(installed())
+    if name not in names:
+        others = f" (only {', '.join(names)})" if names else ""
+        raise BackendError(
+            f"{reason}, but aimdo-{name} is not installed{others}. "
+            f"To get it, {install_command(name)}"
+        )
+    return load(name)
 
 
 def backend() -> Plugin:
     """The loaded plugin, whose `name` is "cuda", "rocm" or "sim". Or raises, with the remedy."""
     global _plugin
     if not _plugin:
-        _plugin = _load(*_choose())
+        _plugin = _require(*choose())
     return _plugin
 
 
 def use_simulator() -> None:
     """Only before any device has been opened."""
     global _plugin
-    _plugin = _load("sim", "there is no GPU to use, so the demo needs the simulator")
+    _plugin = _require("sim", "there is no GPU to use, so the demo needs the simulator")
 
 
 # A failure is met again, and raised, at first use.

@@ -1,0 +1,120 @@
+/* Threads, the clock and host memory on Windows. */
+#include <process.h>
+#include <stdlib.h>
+#include <windows.h>
+
+#include "os.h"
+
+#define NS_PER_SECOND 1000000000U
+#define NS_PER_MS 1000000U
+#define NS_PER_TIMER_UNIT 100U
+#define HIGH_RESOLUTION_TIMER 2
+
+_Static_assert(sizeof(SRWLOCK) <= sizeof(os_mutex), "os_mutex is too small");
+_Static_assert(sizeof(CONDITION_VARIABLE) <= sizeof(os_cond), "os_cond is too small");
+
+void os_lock(os_mutex *mutex) { AcquireSRWLockExclusive((SRWLOCK *)mutex); }
+
+void os_unlock(os_mutex *mutex) { ReleaseSRWLockExclusive((SRWLOCK *)mutex); }
+
+void os_wait(os_cond *cond, os_mutex *mutex) {
+    SleepConditionVariableSRW((CONDITION_VARIABLE *)cond, (SRWLOCK *)mutex, INFINITE, 0);
+}
+
+void os_wake_all(os_cond *cond) { WakeAllConditionVariable((CONDITION_VARIABLE *)cond); }
+
+struct os_thread {
+    HANDLE handle;
+    void (*run)(void *);
+    void *argument;
+};
+
+static unsigned __stdcall thread_main(void *argument) {
+    os_thread *thread = argument;
+    thread->run(thread->argument);
+    return 0;
+}
+
+os_thread *os_thread_start(void (*run)(void *), void *argument) {
+    os_thread *thread = malloc(sizeof *thread);
+    if (!thread) return NULL;
+    *thread = (os_thread){.run = run, .argument = argument};
+    thread->handle = (HANDLE)_beginthreadex(NULL, 0, thread_main, thread, 0, NULL);
+    if (thread->handle) return thread;
+    free(thread);
+    return NULL;
+}
+
+void os_thread_join(os_thread *thread) {
+    WaitForSingleObject(thread->handle, INFINITE);
+    CloseHandle(thread->handle);
+    free(thread);
+}
+
+unsigned os_cpu_count(void) {
+    DWORD count = GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+    return count ? count : 1;
+}
+
+uint64_t os_now_ns(void) {
+    LARGE_INTEGER now;
+    LARGE_INTEGER frequency;
+    QueryPerformanceCounter(&now);
+    QueryPerformanceFrequency(&frequency);
+    uint64_t ticks = (uint64_t)now.QuadPart;
+    uint64_t per_second = (uint64_t)frequency.QuadPart;
+    return (ticks / per_second * NS_PER_SECOND) + (ticks % per_second * NS_PER_SECOND / per_second);
+}
+
+void os_sleep_ns(uint64_t duration_ns) {
+    /* Sleep() goes by a tick of up to 16 ms, and may end early. */
+    HANDLE timer = CreateWaitableTimerExW(NULL, NULL, HIGH_RESOLUTION_TIMER, TIMER_ALL_ACCESS);
+    uint64_t now = os_now_ns();
+    for (uint64_t end = now + duration_ns; now < end; now = os_now_ns()) {
+        LARGE_INTEGER due = {.QuadPart = -(LONGLONG)((end - now) / NS_PER_TIMER_UNIT) - 1};
+        if (timer && SetWaitableTimer(timer, &due, 0, NULL, NULL, FALSE))
+            WaitForSingleObject(timer, INFINITE);
+        else
+            Sleep((DWORD)((end - now) / NS_PER_MS) + 1);
+    }
+    if (timer) CloseHandle(timer);
+}
+
+size_t os_page_bytes(void) {
+    SYSTEM_INFO system;
+    GetSystemInfo(&system);
+    return system.dwPageSize;
+}
+
+static MEMORYSTATUSEX memory_status(void) {
+    MEMORYSTATUSEX status = {.dwLength = sizeof status};
+    GlobalMemoryStatusEx(&status);
+    return status;
+}
+
+uint64_t os_total_ram_bytes(void) {
+    uint64_t total = memory_status().ullTotalPhys;
+    JOBOBJECT_EXTENDED_LIMIT_INFORMATION job = {0};
+    QueryInformationJobObject(NULL, JobObjectExtendedLimitInformation, &job, sizeof job, NULL);
+    DWORD flags = job.BasicLimitInformation.LimitFlags;
+    if ((flags & JOB_OBJECT_LIMIT_JOB_MEMORY) && job.JobMemoryLimit < total)
+        total = job.JobMemoryLimit;
+    if ((flags & JOB_OBJECT_LIMIT_PROCESS_MEMORY) && job.ProcessMemoryLimit < total)
+        total = job.ProcessMemoryLimit;
+    return total;
+}
+
+uint64_t os_available_ram_bytes(void) { return memory_status().ullAvailPhys; }
+
+void *os_reserve(size_t size) { return VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_NOACCESS); }
+
+bool os_commit(void *address, size_t size) {
+    return VirtualAlloc(address, size, MEM_COMMIT, PAGE_READWRITE) != NULL;
+}
+
+bool os_decommit(void *address, size_t size) { return VirtualFree(address, size, MEM_DECOMMIT); }
+
+void os_unreserve(void *address, size_t size) {
+    (void)size;
+    VirtualFree(address, 0, MEM_RELEASE);
+}

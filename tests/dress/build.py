@@ -1,0 +1,117 @@
+"""Compiles each vendor's dress for each system, and its plugin with each workaround taken out.
+
+Usage: python -m dress.build HEADERS FOLDER
+"""
+
+import importlib
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+from .names import library_names
+
+TESTS = Path(__file__).parents[1]
+PACKAGES = TESTS.parent / "packages"
+NATIVE = TESTS / "dress/native"
+CORE, SIM = PACKAGES / "aimdo-core/native", PACKAGES / "aimdo-sim/native"
+PLATFORMS = {"linux": "manylinux_2_17_x86_64", "windows": "win_amd64"}
+HOOK = runpy.run_path(str(CORE.parent / "native_build.py"))
+
+
+def include_flags(headers):
+    folders = [CORE, SIM, NATIVE]
+    return [*(f"-I{folder}" for folder in folders), f"-isystem{headers}", "-D__HIP_PLATFORM_AMD__"]
+
+
+def link(platform, headers, output, *inputs):
+    output.parent.mkdir(parents=True, exist_ok=True)
+    flags = [*HOOK["FLAGS"], "-Werror", *include_flags(headers)]
+    if HOOK["system_of"](platform) == "linux":
+        flags += [f"-Wl,-soname,{output.name}", "-Wl,-rpath,$ORIGIN", "-pthread"]
+    else:  # vendors' headers declare what we define
+        flags += ["-Wno-dll-attribute-on-redeclaration"]
+    subprocess.run([*HOOK["compiler_for"](platform), *flags, "-o", output, *inputs], check=True)
+
+
+def build_dress(vendor, platform, headers, folder):
+    system = HOOK["system_of"](platform)
+    paths = {
+        role: folder / name for role, name in library_names(vendor, system == "windows").items()
+    }
+    build, driver = partial(link, platform, headers), paths["driver"]
+    simulator = [SIM / f"sim_{part}.c" for part in ("state", "memory", "streams")]
+    simulator += [CORE / system / "system.c", NATIVE / "dress.c"]
+    if vendor == "cuda":
+        build(driver, NATIVE / "libcuda.c", *simulator)
+        build(paths["torch"], NATIVE / "cudart.c", driver)
+        build(paths["c10"], NATIVE / "c10_cuda.c", driver)
+    else:
+        hip = [NATIVE / "hip_runtime.c", NATIVE / "hip_memory.c", *simulator]
+        build(driver, *hip)
+        build(paths["driver_7"], *hip)
+        build(paths["driver_5"], *hip, "-DWITHOUT_R0600")
+        build(paths["decoy_7"], NATIVE / "decoy.c")
+        build(paths["decoy_6"], NATIVE / "decoy.c")
+        # One library has each of the two kinds of ELF import entry.
+        lazy, eager = (
+            (["-Wl,-z,lazy"], ["-fno-plt", "-Wl,-z,now,-z,relro"])
+            if system == "linux"
+            else ([], [])
+        )
+        build(paths["c10"], NATIVE / "c10_hip.c", driver, *lazy)
+        build(paths["torch"], NATIVE / "torch_hip.c", driver, *eager)
+    if system == "linux":
+        build(folder / "kernel_files.so", NATIVE / "linux/kernel_files.c", "-ldl")
+        return
+    build(folder / "dxgi.dll", NATIVE / "windows/dxgi.c")
+    if vendor == "cuda":
+        build(folder / "nvml.dll", NATIVE / "windows/nvml.c", driver)
+
+
+def build_mutant(vendor, platform, folder, mutant):
+    natives = [CORE, PACKAGES / f"aimdo-{vendor}/native"]
+    sources = [source for native in natives for source in HOOK["sources_in"](native, platform)]
+    (native,) = [native for native in natives if (native / mutant.file).exists()]
+    text = (native / mutant.file).read_text()
+    if mutant.old not in text:
+        sys.exit(f"{mutant.file} no longer holds {mutant.old!r}: update {mutant.name!r}")
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(native, Path(scratch, "native"))
+        (copy / mutant.file).write_text(text.replace(mutant.old, mutant.new))
+        # The rest keep their paths, by which Zig has cached them.
+        for index, source in enumerate(sources):
+            if source == native / mutant.file or (
+                mutant.file.endswith(".h") and native in source.parents
+            ):
+                sources[index] = copy / source.relative_to(native)
+        HOOK["compile_library"](sources, folder / mutant.library_name, platform)
+
+
+def main(headers, root):
+    for module in (TESTS / "drivers").glob("test_*.py"):
+        importlib.import_module(f"drivers.{module.stem}")
+    mutants = importlib.import_module("drivers.scenario").MUTANTS
+    os.environ["CFLAGS"] = "-w"
+
+    shutil.rmtree(root, ignore_errors=True)
+    jobs = []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for vendor, (system, platform) in product(("cuda", "rocm"), PLATFORMS.items()):
+            folder = Path(root, f"{vendor}-{system}").absolute()
+            folder.mkdir(parents=True)
+            jobs.append(pool.submit(build_dress, vendor, platform, Path(headers), folder))
+            for mutant in mutants[vendor, system]:
+                jobs.append(pool.submit(build_mutant, vendor, platform, folder, mutant))
+    for job in jobs:
+        job.result()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,47 @@
+/* Stands for torch's allocators on ROCm, which call HIP through import entries. */
+#include "hip_dress.h"
+
+/* As torch does: on the right device, and clearing the failure that it has seen. Any other error
+ * would be raised by its next kernel. */
+#define AS_TORCH(call)                                                                             \
+    int previous = 0;                                                                              \
+    (void)hipGetDevice(&previous);                                                                 \
+    (void)hipSetDevice(SIM_ORDINAL);                                                               \
+    int code = (int)(call);                                                                        \
+    if (code) (void)hipGetLastError();                                                             \
+    (void)hipSetDevice(previous);                                                                  \
+    return code
+
+EXPORT int torch_malloc(uint64_t size) {
+    void *address = NULL;
+    AS_TORCH(hipMalloc(&address, size));
+}
+
+EXPORT int torch_malloc_async(uint64_t size) {
+    void *address = NULL;
+    AS_TORCH(hipMallocAsync(&address, size, NULL));
+}
+
+EXPORT int torch_create(uint64_t size, hipMemGenericAllocationHandle_t *handle) {
+    hipMemAllocationProp page = {.type = hipMemAllocationTypePinned,
+                                 .location = {hipMemLocationTypeDevice, SIM_ORDINAL}};
+    AS_TORCH(hipMemCreate(handle, size, &page, 0));
+}
+
+EXPORT int torch_release(hipMemGenericAllocationHandle_t handle) {
+    AS_TORCH(hipMemRelease(handle));
+}
+
+EXPORT int torch_reserve(uint64_t size, void **address) {
+    AS_TORCH(hipMemAddressReserve(address, size, 0, NULL, 0));
+}
+
+EXPORT int torch_map(void *address, uint64_t size, hipMemGenericAllocationHandle_t handle) {
+    hipMemAccessDesc access = {{hipMemLocationTypeDevice, SIM_ORDINAL},
+                               hipMemAccessFlagsProtReadWrite};
+    AS_TORCH(hipMemMap(address, size, 0, handle, 0) || hipMemSetAccess(address, size, &access, 1));
+}
+
+EXPORT int torch_pin(void *address, uint64_t size) {
+    AS_TORCH(hipHostRegister(address, size, hipHostRegisterPortable));
+}

@@ -1,0 +1,57 @@
+/* What the vendors' dresses share. A dress puts a vendor's real interface, compiled against that
+ * vendor's header, in front of the simulated device. Misuse counts as the simulator's violations.
+ *
+ * There are two GPUs. The simulator is the second, so that code which forgets to make it current,
+ * or finds it by ordinal in another library, shows. */
+#ifndef AIMDO_DRESS_H
+#define AIMDO_DRESS_H
+
+#include <stdatomic.h>
+
+#include "sim.h"
+
+#define EXPORT AIMDO_EXPORT
+#define MIB (1ULL << 20U)
+#define GIB (1ULL << 30U)
+#define SIM_ORDINAL 1
+#define SIM_LUID "sim-luid"
+#define SIM_PCI_BUS_ID "0000:C3:00.0"
+#define SIM_PAGE_BYTES (2 * MIB)
+
+#ifdef _WIN32
+static const bool ON_WINDOWS = true;
+#else
+static const bool ON_WINDOWS = false;
+#endif
+
+/* Tests read and write this directly; tests/dress/runtime.py mirrors it. */
+typedef struct dress_state {
+    /* What the machine is like. */
+    _Atomic uint64_t version, gfx, integrated, no_virtual_memory, tcc, wrong_luid;
+    _Atomic uint64_t lossy_ns;      /* fresh mappings lose writes for this long */
+    _Atomic uint64_t stubborn_leak; /* unmapped memory stays taken, whatever is done about it */
+    _Atomic uint64_t phantom_bytes; /* reported as free on top of what is */
+    _Atomic uint64_t budget_bytes;  /* Windows' for this process; 0 for all that there is */
+    _Atomic uint64_t dedicated_bytes;
+    /* What has happened. */
+    _Atomic uint64_t own_bytes; /* taken by this process */
+    _Atomic uint64_t peak_spilled_bytes, pool_reserved_bytes, pool_used_bytes;
+    _Atomic uint64_t spent_address_bytes, blocking_uploads;
+} dress_state;
+
+EXPORT extern dress_state dress;
+
+int dress_violation(void);
+aimdo_sim_info dress_describe(void);
+void dress_count_own(int64_t bytes);
+/* What torch's native allocator takes, and a stream-ordered pool. Both are given back by count. */
+int dress_allocate(uint64_t size);
+EXPORT void dress_free(uint64_t size);
+int dress_allocate_pooled(uint64_t size);
+int dress_create_page(uint64_t size, uint64_t *handle);
+int dress_release_page(uint64_t handle);
+/* For the stand-ins for DXGI and NVML. */
+EXPORT uint64_t dress_budget_bytes(void);
+EXPORT uint64_t dress_free_bytes(void);
+
+#endif

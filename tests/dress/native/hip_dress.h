@@ -1,0 +1,19 @@
+/* The simulator dressed as HIP, with the worst habits of every version that aimdo supports. */
+#ifndef AIMDO_HIP_DRESS_H
+#define AIMDO_HIP_DRESS_H
+
+#include <hip/hip_runtime_api.h>
+
+#include "dress.h"
+
+#define API EXPORT hipError_t
+
+/* Every result passes through this. An error sticks to the thread until it is read, and finding
+ * one still there is a violation: torch would have raised it. */
+hipError_t answer(int code);
+/* Whether a write there would be lost, because its mapping is fresh. */
+bool loses_writes(const void *address);
+/* For calls that do not depend on the current device. */
+void any_device_will_do(bool now);
+
+#endif

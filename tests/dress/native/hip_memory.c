@@ -1,0 +1,248 @@
+/* Device memory, where most of HIP's defects are. */
+#include <stdlib.h>
+#ifndef _WIN32
+#include <errno.h>
+#include <unistd.h>
+#endif
+
+#include "hip_dress.h"
+
+/* Reservations are aligned to this, and to nothing larger. */
+#define SKEW_BYTES 65536U
+#define WINDOWS_ADDRESS_BYTES (240 * GIB)
+
+typedef struct ihipMemGenericAllocationHandle {
+    uint64_t size, address;
+    uint64_t reservation;
+    _Atomic uint64_t enabled_at_ns;
+    enum { UNMAPPED, MAPPED, LEFT_BEHIND } state;
+    bool released;
+    struct ihipMemGenericAllocationHandle *next;
+} page;
+
+typedef struct reservation {
+    uint64_t address, size;
+    struct reservation *next;
+} reservation;
+
+static os_mutex lock;
+static page *pages;
+static reservation *reservations;
+static _Atomic uint64_t pool_grew_at_ns;
+
+static hipError_t unlock_and_answer(int code) {
+    os_unlock(&lock);
+    return answer(code);
+}
+
+static page *mapped_at(const void *address) {
+    page *found = pages;
+    while (found && (found->state != MAPPED || (uintptr_t)address - found->address >= found->size))
+        found = found->next;
+    return found;
+}
+
+static bool is_readable(uint64_t address) {
+#ifdef _WIN32
+    (void)address;
+    return false;
+#else
+    return access((const char *)address, F_OK) == 0 || errno != EFAULT;
+#endif
+}
+
+/* A page is free only once it is released and the CPU's mapping of it has gone. */
+static void reclaim(void) {
+    for (page **link = &pages; *link;) {
+        page *next = *link;
+        if (next->state == LEFT_BEHIND && !dress.stubborn_leak && !is_readable(next->address))
+            next->state = UNMAPPED;
+        if (next->state != UNMAPPED || !next->released) {
+            link = &next->next;
+            continue;
+        }
+        dress_free(next->size);
+        *link = next->next;
+        free(next);
+    }
+}
+
+static void replace_cpu_mappings(uint64_t address, uint64_t size) {
+    for (page *next = pages; next; next = next->next) {
+        if (next->state == LEFT_BEHIND && next->address - address < size) next->state = UNMAPPED;
+    }
+    reclaim();
+}
+
+bool loses_writes(const void *address) {
+    os_lock(&lock);
+    const page *found = mapped_at(address);
+    uint64_t since_ns = found ? found->enabled_at_ns : pool_grew_at_ns;
+    os_unlock(&lock);
+    return os_now_ns() - since_ns < dress.lossy_ns;
+}
+
+/* Stands for a kernel's write to that address, or with NULL to the pool's newest memory. */
+EXPORT int dress_write_lands(const void *address) { return !loses_writes(address); }
+
+API hipMemGetInfo(size_t *free_bytes, size_t *total) {
+    int code = sim_begin("free_bytes");
+    if (code) return answer(code);
+    *total = sim.capacity_bytes;
+    *free_bytes = *total - (ON_WINDOWS ? dress.own_bytes : sim.used_bytes) + dress.phantom_bytes;
+    return answer(sim_end(0));
+}
+
+API hipMalloc(void **address, size_t size) {
+    *address = &dress;
+    return answer(dress_allocate(size));
+}
+
+API hipMallocAsync(void **address, size_t size, hipStream_t stream) {
+    (void)stream;
+    *address = &dress;
+    uint64_t before = dress.pool_reserved_bytes;
+    int code = dress_allocate_pooled(size);
+    if (dress.pool_reserved_bytes > before) pool_grew_at_ns = os_now_ns();
+    return answer(code);
+}
+
+API hipDeviceGetMemPool(hipMemPool_t *pool, int device) {
+    *pool = (hipMemPool_t)&dress;
+    return answer(device == SIM_ORDINAL ? 0 : dress_violation());
+}
+
+API hipMemPoolGetAttribute(hipMemPool_t pool, hipMemPoolAttr attribute, void *value) {
+    bool reserved = attribute == hipMemPoolAttrReservedMemCurrent;
+    *(uint64_t *)value = reserved ? dress.pool_reserved_bytes : dress.pool_used_bytes;
+    return answer(
+        pool && (reserved || attribute == hipMemPoolAttrUsedMemCurrent) ? 0 : dress_violation());
+}
+
+API hipMemGetAllocationGranularity(size_t *size, const hipMemAllocationProp *properties,
+                                   hipMemAllocationGranularity_flags option) {
+    (void)properties;
+    (void)option;
+    *size = ON_WINDOWS ? 256 * 1024 : 4096; /* older runtimes recommend their minimum */
+    return answer(0);
+}
+
+API hipMemAddressReserve(void **address, size_t size, size_t alignment, void *hint,
+                         unsigned long long flags) {
+    (void)alignment;
+    /* The real one crashes. Nothing that is freed comes back, and physical memory counts too. */
+    bool exhausted =
+        ON_WINDOWS && dress.version < 71700000 &&
+        dress.spent_address_bytes + size + dress_describe().capacity_bytes > WINDOWS_ADDRESS_BYTES;
+    if (hint || flags || exhausted) return answer(dress_violation());
+    reservation *added = malloc(sizeof *added);
+    int code = added ? sim_reserve(size + SKEW_BYTES, &added->address) : hipErrorOutOfMemory;
+    if (code) {
+        free(added);
+        return answer(code);
+    }
+    dress.spent_address_bytes += size;
+    os_lock(&lock);
+    *added = (reservation){added->address + SKEW_BYTES, size, reservations};
+    reservations = added;
+    *address = (void *)added->address;
+    return unlock_and_answer(0);
+}
+
+API hipMemAddressFree(void *address, size_t size) {
+    os_lock(&lock);
+    reservation **link = &reservations;
+    while (*link && (*link)->address != (uintptr_t)address) link = &(*link)->next;
+    reservation *found = *link;
+    if (!found) return unlock_and_answer(dress_violation());
+    any_device_will_do(true);
+    int code = sim_unreserve(found->address - SKEW_BYTES, size + SKEW_BYTES);
+    any_device_will_do(false);
+    if (code) return unlock_and_answer(code);
+    replace_cpu_mappings(found->address, size);
+    *link = found->next;
+    free(found);
+    return unlock_and_answer(0);
+}
+
+/* On the current device, whatever the properties say. */
+API hipMemCreate(hipMemGenericAllocationHandle_t *handle, size_t size,
+                 const hipMemAllocationProp *properties, unsigned long long flags) {
+    if (flags || properties->type != hipMemAllocationTypePinned ||
+        properties->location.type != hipMemLocationTypeDevice)
+        return answer(dress_violation());
+    page *added = calloc(1, sizeof *added);
+    int code = added ? dress_create_page(size, &added->size) : hipErrorOutOfMemory;
+    if (code) {
+        free(added);
+        return answer(code);
+    }
+    os_lock(&lock);
+    added->next = pages;
+    *handle = pages = added;
+    return unlock_and_answer(0);
+}
+
+API hipMemRelease(hipMemGenericAllocationHandle_t handle) {
+    int code = sim_begin("release_page");
+    if (code) return answer(code);
+    sim_end(0);
+    os_lock(&lock);
+    handle->released = true;
+    reclaim();
+    return unlock_and_answer(0);
+}
+
+API hipMemRetainAllocationHandle(hipMemGenericAllocationHandle_t *handle, void *address) {
+    /* Only HIP 6 is known to take no reference. */
+    if (dress.version >= 70000000) return answer(dress_violation());
+    os_lock(&lock);
+    *handle = mapped_at(address);
+    return unlock_and_answer(*handle ? 0 : hipErrorInvalidValue);
+}
+
+API hipMemMap(void *address, size_t size, size_t offset, hipMemGenericAllocationHandle_t handle,
+              unsigned long long flags) {
+    if (offset || flags) return answer(hipErrorInvalidValue);
+    /* A failure goes unreported. */
+    if (sim_map_page((uintptr_t)address, size, handle->size)) return answer(0);
+    os_lock(&lock);
+    replace_cpu_mappings((uintptr_t)address, size);
+    const reservation *within = reservations;
+    while ((uintptr_t)address - within->address >= within->size) within = within->next;
+    handle->reservation = within->address;
+    handle->address = (uintptr_t)address;
+    handle->state = MAPPED;
+    return unlock_and_answer(0);
+}
+
+API hipMemSetAccess(void *address, size_t size, const hipMemAccessDesc *access, size_t count) {
+    if (count != 1 || access->location.id != SIM_ORDINAL ||
+        access->flags != hipMemAccessFlagsProtReadWrite)
+        return answer(dress_violation());
+    os_lock(&lock);
+    page *found = mapped_at(address);
+    int code = found ? 0 : hipErrorInvalidValue;
+    /* The size is checked against the reservation's other mappings. */
+    for (const page *next = pages; found && next; next = next->next) {
+        if (next->state == MAPPED && next->reservation == found->reservation && next->size != size)
+            code = hipErrorInvalidValue;
+    }
+    if (!code) code = sim_enable_page(NULL, (uintptr_t)address, size);
+    if (!code) found->enabled_at_ns = os_now_ns();
+    return unlock_and_answer(code);
+}
+
+API hipMemUnmap(void *address, size_t size) {
+    os_lock(&lock);
+    page *found = mapped_at(address);
+    /* HIP 6 crashes. */
+    if (!found)
+        return unlock_and_answer(dress.version < 70000000 ? dress_violation()
+                                                          : hipErrorInvalidValue);
+    int code = sim_unmap_page((uintptr_t)address, size);
+    if (code) return unlock_and_answer(code);
+    found->state = LEFT_BEHIND;
+    if (!ON_WINDOWS) os_commit(address, size);
+    return unlock_and_answer(0);
+}

@@ -1,0 +1,221 @@
+/* Errors, devices, host memory, streams and captures. */
+#include <stdio.h>
+#include <string.h>
+
+#include "hip_dress.h"
+
+static _Thread_local hipError_t last_error;
+static _Thread_local int current_device;
+static _Thread_local bool device_is_irrelevant;
+static _Thread_local hipStreamCaptureMode capture_mode;
+static _Atomic(hipStream_t) capturing;
+static atomic_bool capture_invalidated;
+
+bool sim_is_entered(void) { return current_device == SIM_ORDINAL || device_is_irrelevant; }
+
+void any_device_will_do(bool now) { device_is_irrelevant = now; }
+
+/* Other programs show only here, so that a plugin has to ask DXGI. */
+uint64_t dress_budget_bytes(void) {
+    os_lock(&sim_lock);
+    uint64_t room = sim.capacity_bytes - sim.used_bytes + dress.own_bytes;
+    os_unlock(&sim_lock);
+    return dress.budget_bytes && dress.budget_bytes < room ? dress.budget_bytes : room;
+}
+
+EXPORT int dress_thread_is_untouched(void) {
+    return !last_error && current_device == 0 && capture_mode == hipStreamCaptureModeGlobal;
+}
+
+hipError_t answer(int code) {
+    if (last_error) dress_violation();
+    if (code != hipSuccess && code != hipErrorNotReady) last_error = (hipError_t)code;
+    return (hipError_t)code;
+}
+
+API hipGetLastError(void) {
+    hipError_t code = last_error;
+    last_error = hipSuccess;
+    return code;
+}
+
+API hipDrvGetErrorString(hipError_t code, const char **text) {
+    *text = code == hipErrorOutOfMemory ? "out of memory" : "simulated failure";
+    return answer(0);
+}
+
+/* ---- Devices ---- */
+
+API hipInit(unsigned flags) { return answer(flags ? dress_violation() : 0); }
+
+API hipRuntimeGetVersion(int *version) {
+    *version = (int)dress.version;
+    return answer(0);
+}
+
+API hipGetDevice(int *device) {
+    *device = current_device;
+    return answer(0);
+}
+
+API hipSetDevice(int device) {
+    if (device < 0 || device > SIM_ORDINAL) return answer(hipErrorInvalidDevice);
+    current_device = device;
+    return answer(0);
+}
+
+#ifndef WITHOUT_R0600
+API hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *properties, int device) {
+    if (device != SIM_ORDINAL) return answer(hipErrorInvalidDevice);
+    memset(properties, 0, sizeof *properties);
+    (void)snprintf(properties->name, sizeof properties->name, "Simulated Radeon");
+    (void)snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "gfx%x:xnack-",
+                   (unsigned)dress.gfx);
+    if (ON_WINDOWS) memcpy(properties->luid, dress.wrong_luid ? "stranger" : SIM_LUID, 8);
+    properties->luidDeviceNodeMask = ON_WINDOWS;
+    properties->totalGlobalMem = dress_describe().capacity_bytes;
+    properties->integrated = (int)dress.integrated;
+    return answer(0);
+}
+#endif
+
+/* The old layout, which has the memory where the new one has the UUID. */
+#undef hipGetDeviceProperties
+API hipGetDeviceProperties(char *properties, int device) {
+    (void)device;
+    memset(properties, 0, 792);
+    uint64_t total = dress_describe().capacity_bytes;
+    memcpy(properties + 256, &total, sizeof total);
+    return answer(0);
+}
+
+API hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
+    if (device != SIM_ORDINAL) return answer(hipErrorInvalidDevice);
+    if (attribute == hipDeviceAttributeVirtualMemoryManagementSupported)
+        *value = !dress.no_virtual_memory;
+    else /* so that asking by CUDA's number gets the wrong answer */
+        *value = (attribute == hipDeviceAttributeIntegrated) == (dress.integrated != 0);
+    return answer(0);
+}
+
+API hipDeviceGetPCIBusId(char *id, int size, int device) {
+    (void)snprintf(id, (size_t)size, "%s", device == SIM_ORDINAL ? SIM_PCI_BUS_ID : "");
+    return answer(0);
+}
+
+/* ---- Captures ---- */
+
+/* Whatever the thread's mode. */
+static int break_capture(void) {
+    capture_invalidated = true;
+    return hipErrorStreamCaptureUnsupported;
+}
+
+API hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+    hipStreamCaptureMode previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return answer(0);
+}
+
+API hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+    (void)mode;
+    capturing = stream;
+    return answer(0);
+}
+
+API hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
+    *graph = NULL;
+    if (atomic_exchange(&capturing, NULL) != stream) return answer(dress_violation());
+    return answer(atomic_exchange(&capture_invalidated, false) ? hipErrorStreamCaptureInvalidated
+                                                               : 0);
+}
+
+API hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) {
+    if (!stream && capturing) return answer(hipErrorStreamCaptureImplicit);
+    *status =
+        stream && stream == capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    return answer(0);
+}
+
+API hipDeviceSynchronize(void) { return answer(capturing ? break_capture() : sim_synchronize()); }
+
+/* ---- Host memory ---- */
+
+static sim_host_kind classify(const void *address, size_t size) {
+    os_lock(&sim_lock);
+    sim_host_kind kind = sim_classify_host(address, size);
+    os_unlock(&sim_lock);
+    return kind;
+}
+
+API hipHostRegister(void *address, size_t size, unsigned flags) {
+    if (capturing) return answer(break_capture());
+    if (flags != hipHostRegisterPortable) return answer(dress_violation());
+    int code = sim_lock_host(address, size);
+    if (code != SIM_ALREADY_LOCKED) return answer(code ? hipErrorInvalidValue : 0);
+    dress_violation();
+    return answer(0);
+}
+
+API hipHostUnregister(void *address) {
+    return answer(capturing ? break_capture() : sim_unlock_host(address));
+}
+
+API hipHostGetDevicePointer(void **on_device, void *address, unsigned flags) {
+    *on_device = address;
+    return answer(flags || classify(address, 1) == HOST_PAGEABLE ? hipErrorInvalidValue : 0);
+}
+
+API hipHostMalloc(void **address, size_t size, unsigned flags) {
+    if (capturing) return answer(break_capture());
+    return answer(flags ? dress_violation() : sim_allocate_locked(size, address));
+}
+
+API hipHostFree(void *address) {
+    return answer(capturing ? break_capture() : sim_free_locked(address));
+}
+
+/* ---- Streams and events ---- */
+
+API hipMemcpyHtoDAsync(hipDeviceptr_t destination, const void *source, size_t size,
+                       hipStream_t stream) {
+    if (loses_writes(destination)) return answer(0);
+    bool blocks = classify(source, size) == HOST_PAGEABLE;
+    int code = sim_upload((uintptr_t)destination, source, size, stream);
+    if (blocks) {
+        dress.blocking_uploads++;
+        aimdo_sim_wait_for_stream(stream);
+    }
+    return answer(code);
+}
+
+API hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
+    return answer(flags == hipStreamNonBlocking ? sim_create_stream((void **)stream)
+                                                : dress_violation());
+}
+
+API hipStreamSynchronize(hipStream_t stream) { return answer(sim_wait_for_stream(stream)); }
+
+API hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+    return answer(flags ? dress_violation() : sim_order_after_event(stream, event));
+}
+
+API hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
+    (void)flags;
+    return answer(sim_create_event(EVENT_TIMED, (void **)event));
+}
+
+API hipEventDestroy(hipEvent_t event) { return answer(sim_destroy_event(event)); }
+
+API hipEventRecord(hipEvent_t event, hipStream_t stream) {
+    return answer(sim_record_event(event, stream));
+}
+
+API hipEventQuery(hipEvent_t event) { return answer(sim_query_event(event)); }
+
+API hipEventSynchronize(hipEvent_t event) { return answer(sim_wait_for_event(event)); }
+
+API hipEventElapsedTime(float *ms, hipEvent_t start, hipEvent_t end) {
+    return answer(sim_elapsed_ms(ms, start, end));
+}

@@ -1,0 +1,301 @@
+/* The simulator dressed as NVIDIA's driver. */
+#include <cuda.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "dress.h"
+
+/* The header renames it to a version that CUDA 12 lacks. Drivers export both. */
+#undef cuEventElapsedTime
+#define API EXPORT CUresult CUDAAPI
+#define RESULT(code) ((CUresult)(code))
+
+static char contexts[2];
+static _Thread_local CUcontext stack[16];
+static _Thread_local int depth;
+static _Thread_local CUstreamCaptureMode capture_mode;
+static _Atomic(CUstream) capturing;
+
+bool sim_is_entered(void) { return depth && stack[depth - 1] == (CUcontext)&contexts[SIM_ORDINAL]; }
+
+/* Other programs show only in NVML, so that a plugin has to ask both. */
+uint64_t dress_budget_bytes(void) {
+    return dress.budget_bytes ? dress.budget_bytes : dress_describe().capacity_bytes;
+}
+
+EXPORT int dress_thread_is_untouched(void) {
+    return depth == 0 && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+}
+
+/* ---- Devices and contexts ---- */
+
+API cuInit(unsigned flags) { return RESULT(flags ? dress_violation() : 0); }
+
+API cuDriverGetVersion(int *version) {
+    *version = (int)dress.version;
+    return CUDA_SUCCESS;
+}
+
+API cuGetErrorString(CUresult code, const char **text) {
+    *text = code == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "simulated failure";
+    return CUDA_SUCCESS;
+}
+
+API cuDeviceGet(CUdevice *device, int ordinal) {
+    *device = ordinal;
+    return ordinal <= SIM_ORDINAL ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+static CUresult copy_text(char *to, int size, const char *text, CUdevice device) {
+    (void)snprintf(to, (size_t)size, "%s", device == SIM_ORDINAL ? text : "the other GPU");
+    return CUDA_SUCCESS;
+}
+
+API cuDeviceGetName(char *name, int size, CUdevice device) {
+    return copy_text(name, size, "Simulated GeForce", device);
+}
+
+API cuDeviceGetPCIBusId(char *id, int size, CUdevice device) {
+    return copy_text(id, size, SIM_PCI_BUS_ID, device);
+}
+
+API cuDeviceGetLuid(char *luid, unsigned *node_mask, CUdevice device) {
+    if (!ON_WINDOWS || dress.tcc) return CUDA_ERROR_NOT_SUPPORTED;
+    memcpy(luid, device == SIM_ORDINAL && !dress.wrong_luid ? SIM_LUID : "stranger", 8);
+    *node_mask = 1;
+    return CUDA_SUCCESS;
+}
+
+API cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    (void)device;
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+        *value = (int)dress.integrated;
+        break;
+    case CU_DEVICE_ATTRIBUTE_TCC_DRIVER:
+        *value = (int)dress.tcc;
+        break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+        *value = 8;
+        break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+        *value = 9;
+        break;
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+        *value = !dress.no_virtual_memory;
+        break;
+    default:
+        return RESULT(dress_violation());
+    }
+    return CUDA_SUCCESS;
+}
+
+API cuDeviceTotalMem(size_t *total, CUdevice device) {
+    *total = device == SIM_ORDINAL ? dress_describe().capacity_bytes : 0;
+    return CUDA_SUCCESS;
+}
+
+API cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    *context = (CUcontext)&contexts[device];
+    return RESULT(device == SIM_ORDINAL ? 0 : dress_violation());
+}
+
+API cuCtxPushCurrent(CUcontext context) {
+    stack[depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+API cuCtxPopCurrent(CUcontext *context) {
+    if (!depth) return RESULT(dress_violation());
+    *context = stack[--depth];
+    return CUDA_SUCCESS;
+}
+
+API cuCtxGetDevice(CUdevice *device) {
+    if (!depth) return CUDA_ERROR_INVALID_CONTEXT;
+    *device = (CUdevice)((char *)stack[depth - 1] - contexts);
+    return CUDA_SUCCESS;
+}
+
+API cuCtxSynchronize(void) { return RESULT(capturing ? dress_violation() : sim_synchronize()); }
+
+/* ---- Memory ---- */
+
+API cuMemGetInfo(size_t *free_bytes, size_t *total) {
+    int code = sim_begin("free_bytes");
+    if (code) return RESULT(code);
+    *total = sim.capacity_bytes;
+    /* Under WDDM it drifts, and misses other programs. */
+    *free_bytes = *total - (ON_WINDOWS && !dress.tcc ? dress.own_bytes : sim.used_bytes);
+    return RESULT(sim_end(0));
+}
+
+static bool describes_ours(const CUmemAllocationProp *page) {
+    return page->type == CU_MEM_ALLOCATION_TYPE_PINNED && page->location.id == SIM_ORDINAL &&
+           page->location.type == CU_MEM_LOCATION_TYPE_DEVICE && !page->requestedHandleTypes;
+}
+
+API cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *page,
+                                  CUmemAllocationGranularity_flags option) {
+    (void)option;
+    *size = SIM_PAGE_BYTES;
+    return RESULT(describes_ours(page) ? 0 : dress_violation());
+}
+
+API cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint,
+                        unsigned long long flags) {
+    return RESULT(alignment || hint || flags ? dress_violation()
+                                             : sim_reserve(size, (uint64_t *)address));
+}
+
+API cuMemAddressFree(CUdeviceptr address, size_t size) {
+    return RESULT(sim_unreserve(address, size));
+}
+
+static CUresult create(CUmemGenericAllocationHandle *handle, size_t size,
+                       const CUmemAllocationProp *page, unsigned long long flags) {
+    if (flags || !describes_ours(page)) return RESULT(dress_violation());
+    return RESULT(dress_create_page(size, (uint64_t *)handle));
+}
+
+API cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *page,
+                unsigned long long flags) {
+    return create(handle, size, page, flags);
+}
+
+API cuMemRelease(CUmemGenericAllocationHandle handle) { return RESULT(dress_release_page(handle)); }
+
+API cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+             unsigned long long flags) {
+    return RESULT(offset || flags ? dress_violation() : sim_map_page(address, size, handle));
+}
+
+API cuMemUnmap(CUdeviceptr address, size_t size) { return RESULT(sim_unmap_page(address, size)); }
+
+API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+    bool ours = count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                access->location.id == SIM_ORDINAL &&
+                access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    return RESULT(ours ? sim_enable_page(NULL, address, size) : dress_violation());
+}
+
+static CUresult allocate(CUdeviceptr *address, size_t size) {
+    *address = 1;
+    return RESULT(dress_allocate(size));
+}
+
+static CUresult allocate_pooled(CUdeviceptr *address, size_t size, CUstream stream) {
+    (void)stream;
+    *address = 1;
+    return RESULT(dress_allocate_pooled(size));
+}
+
+API cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) {
+    *pool = (CUmemoryPool)&dress;
+    return RESULT(device == SIM_ORDINAL ? 0 : dress_violation());
+}
+
+API cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+    bool used = attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
+    *(uint64_t *)value = used ? dress.pool_used_bytes : dress.pool_reserved_bytes;
+    return RESULT(pool && (used || attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
+                      ? 0
+                      : dress_violation());
+}
+
+API cuMemHostRegister(void *address, size_t size, unsigned flags) {
+    return RESULT(flags == CU_MEMHOSTREGISTER_PORTABLE ? sim_lock_host(address, size)
+                                                       : dress_violation());
+}
+
+API cuMemHostUnregister(void *address) { return RESULT(sim_unlock_host(address)); }
+
+API cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+    return RESULT(flags ? dress_violation() : sim_allocate_locked(size, address));
+}
+
+API cuMemFreeHost(void *address) { return RESULT(sim_free_locked(address)); }
+
+/* ---- Streams, events and captures ---- */
+
+API cuMemcpyHtoDAsync(CUdeviceptr destination, const void *source, size_t size, CUstream stream) {
+    return RESULT(sim_upload(destination, source, size, stream));
+}
+
+API cuStreamCreate(CUstream *stream, unsigned flags) {
+    return RESULT(flags == CU_STREAM_NON_BLOCKING ? sim_create_stream((void **)stream)
+                                                  : dress_violation());
+}
+
+API cuStreamSynchronize(CUstream stream) { return RESULT(sim_wait_for_stream(stream)); }
+
+API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    return RESULT(flags ? dress_violation() : sim_order_after_event(stream, event));
+}
+
+API cuEventCreate(CUevent *event, unsigned flags) {
+    (void)flags;
+    return RESULT(sim_create_event(EVENT_TIMED, (void **)event));
+}
+
+API cuEventDestroy(CUevent event) { return RESULT(sim_destroy_event(event)); }
+
+API cuEventRecord(CUevent event, CUstream stream) {
+    return RESULT(sim_record_event(event, stream));
+}
+
+API cuEventQuery(CUevent event) { return RESULT(sim_query_event(event)); }
+
+API cuEventSynchronize(CUevent event) { return RESULT(sim_wait_for_event(event)); }
+
+API cuEventElapsedTime(float *ms, CUevent start, CUevent end) {
+    return RESULT(sim_elapsed_ms(ms, start, end));
+}
+
+API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
+API cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    *status = stream && stream == capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                            : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+static CUresult begin_capture(CUstream stream, CUstreamCaptureMode mode) {
+    (void)mode;
+    capturing = stream;
+    return CUDA_SUCCESS;
+}
+
+static CUresult end_capture(CUstream stream, CUgraph *graph) {
+    *graph = NULL;
+    return RESULT(atomic_exchange(&capturing, NULL) == stream ? 0 : dress_violation());
+}
+
+/* As in the real driver, these are not the addresses of the exports. */
+API cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                     CUdriverProcAddressQueryResult *status) {
+    static const struct {
+        const char *name;
+        os_function function;
+    } ENTRIES[] = {
+        {"cuMemAlloc", (os_function)allocate},
+        {"cuMemAllocAsync", (os_function)allocate_pooled},
+        {"cuMemCreate", (os_function)create},
+        {"cuStreamBeginCapture", (os_function)begin_capture},
+        {"cuStreamEndCapture", (os_function)end_capture},
+    };
+    (void)status;
+    if (version < 11020 || flags != CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+        return RESULT(dress_violation());
+    for (size_t i = 0; i < sizeof ENTRIES / sizeof *ENTRIES; i++) {
+        if (strcmp(ENTRIES[i].name, name) != 0) continue;
+        *function = (void *)ENTRIES[i].function;
+        return CUDA_SUCCESS;
+    }
+    return CUDA_ERROR_NOT_FOUND;
+}

@@ -1,0 +1,11 @@
+/* Stands for torch's graph captures on ROCm. Its import entries are read-only. */
+#include "hip_dress.h"
+
+EXPORT int torch_begin_capture(hipStream_t stream) {
+    return (int)hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal);
+}
+
+EXPORT int torch_end_capture(hipStream_t stream) {
+    hipGraph_t graph = NULL;
+    return (int)hipStreamEndCapture(stream, &graph);
+}

@@ -1,0 +1,143 @@
+"""What a GPU build of torch is to a plugin: it loads the driver, allocates and captures.
+
+DRESS_OPTIONS is a JSON object of fields of `State`, and of the keys in DEFAULTS.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+import threading
+import types
+from ctypes import c_uint64, c_void_p
+from pathlib import Path
+
+from aimdo_core.errors import UsageError
+from aimdo_core.native import counters
+from aimdo_core.plugin import parse_device
+from aimdo_sim._controls import power_on
+
+from .allocators import ALLOCATORS
+from .names import library_names
+
+WINDOWS = os.name == "nt"
+ORDINAL = 1
+DEFAULTS = {
+    "allocator": "native",
+    # In the order of loading. The decoy's name ranks first, and torch uses the other.
+    "rocm_libraries": ["decoy_7", "driver", "c10", "torch"],
+    "cuda_libraries": ["driver", "torch", "c10"],
+    "dxgi": True,
+    "nvml": True,
+}
+MACHINES = {
+    "rocm": {"version": 70253211, "gfx": 0x1201, "lossy_ns": 2_000_000},
+    "cuda": {"version": 13000},
+}
+TORCH_CALLS = {
+    "torch_init": (),
+    "torch_malloc": (c_uint64,),
+    "torch_malloc_async": (c_uint64,),
+    "torch_create": (c_uint64, c_void_p),
+    "torch_release": (c_uint64,),
+    "torch_reserve": (c_uint64, c_void_p),
+    "torch_map": (c_uint64, c_uint64, c_uint64),
+    "torch_pin": (c_uint64, c_uint64),
+    "torch_begin_capture": (c_void_p,),
+    "torch_end_capture": (c_void_p,),
+}
+
+
+class State(ctypes.Structure):
+    _fields_ = counters(
+        "version gfx integrated no_virtual_memory tcc wrong_luid lossy_ns stubborn_leak "
+        "phantom_bytes budget_bytes dedicated_bytes own_bytes peak_spilled_bytes "
+        "pool_reserved_bytes pool_used_bytes spent_address_bytes blocking_uploads"
+    )
+
+
+def load(path):
+    if WINDOWS:
+        return ctypes.CDLL(str(path))
+    # ctypes would bind every import at once, and torch's libraries are bound lazily.
+    dlopen = ctypes.CDLL(None).dlopen
+    dlopen.restype = c_void_p
+    handle = dlopen(os.fsencode(path), os.RTLD_LAZY)
+    return ctypes.CDLL(str(path), handle=handle)
+
+
+class DressedRuntime:
+    def __init__(self):
+        self.vendor = vendor = os.environ["AIMDO_BACKEND"]
+        options = DEFAULTS | MACHINES[vendor] | json.loads(os.getenv("DRESS_OPTIONS", "{}"))
+        folder, names = Path(os.environ["DRESS"]), library_names(vendor, WINDOWS)
+        libraries = [load(folder / names[role]) for role in options[f"{vendor}_libraries"]]
+        self.torch = types.SimpleNamespace()
+        for library in libraries:
+            for name in filter(lambda name: hasattr(library, name), TORCH_CALLS):
+                getattr(library, name).argtypes = TORCH_CALLS[name]
+                setattr(self.torch, name, getattr(library, name))
+
+        self.controls = next(each for each in libraries if hasattr(each, "dress_free"))
+        self.controls.dress_free.argtypes = [c_uint64]
+        power_on(self.controls)
+        self.state = State.in_dll(self.controls, "dress")
+        for name in options.keys() - DEFAULTS.keys():
+            getattr(self.state, name)
+            setattr(self.state, name, options[name])
+        if WINDOWS and options["dxgi"]:
+            load(folder / "dxgi.dll").attach(c_void_p(self.controls._handle))
+        if WINDOWS and options["nvml"] and vendor == "cuda":
+            load(folder / "nvml.dll")
+
+        self._lock = threading.RLock()  # torch's allocator lock
+        self._capture_stream = self.controls.aimdo_sim_create_stream()
+        self.allocator = ALLOCATORS[options["allocator"]](self)
+
+    def ordinals(self):
+        return [ORDINAL]
+
+    def resolve(self, device):
+        if "torch" not in sys.modules:
+            return ORDINAL, None
+        if parse_device(device, "cpu") not in (None, 0, ORDINAL):
+            raise UsageError(f"device={device!r} does not exist")
+        return ORDINAL, sys.modules["torch"].device("cpu")
+
+    def prepare(self, ordinal, library):
+        getattr(self.torch, "torch_init", int)()
+
+    def stream_getter(self, ordinal):
+        return lambda: 0
+
+    def provoke_allocation(self, ordinal, unused_stream):
+        with self._lock, contextlib.suppress(AttributeError):  # if torch's part is not loaded
+            self.empty_cache()
+            self.allocate(1)
+            self.free(1)
+            self.empty_cache()
+
+    def idle_cache_bytes(self, ordinal):
+        return self.allocator.idle_bytes
+
+    def empty_cache(self):
+        with self._lock:
+            self.allocator.empty_cache()
+
+    def allocate(self, size):
+        with self._lock:
+            if self.allocator.try_allocate(size):
+                return
+            self.empty_cache()
+            if not self.allocator.try_allocate(size):
+                torch = sys.modules.get("torch")
+                raise (torch.OutOfMemoryError if torch else RuntimeError)(f"no room for {size}")
+
+    def free(self, size):
+        with self._lock:
+            self.allocator.free(size)
+
+    def set_capturing(self, capturing):
+        call = self.torch.torch_begin_capture if capturing else self.torch.torch_end_capture
+        assert call(self._capture_stream) == 0, "the capture was invalidated"

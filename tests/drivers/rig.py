@@ -1,0 +1,129 @@
+"""A scenario's machine: the dress, the plugin over it, and what was logged."""
+
+import atexit
+import ctypes
+import logging.handlers
+import os
+import re
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import aimdo
+from aimdo_core import janitor
+from aimdo_core.device import open_device
+from aimdo_core.native import TransferPlan, WeightSpec
+from aimdo_sim._controls import describe
+
+MIB = 1 << 20
+GIB = 1 << 30
+PAGE = 2 * MIB
+
+
+@contextmanager
+def refusal(pattern):
+    message = "nothing was raised"
+    try:
+        yield
+    except aimdo.AimdoError as error:
+        message = str(error)
+    assert re.search(pattern, message), message
+
+
+class Rig:
+    def __init__(self):
+        janitor.POLL_SECONDS = 1000  # so that only what a scenario does has an effect
+        self._log = logging.handlers.BufferingHandler(100)
+        logging.getLogger("aimdo").addHandler(self._log)
+        self.library = aimdo.backend()._library
+        self.runtime = aimdo.backend()._runtime
+        self.controls, self.state = self.runtime.controls, self.runtime.state
+
+    @cached_property
+    def device(self):
+        return open_device(aimdo.backend(), None)
+
+    def run_exit_handlers(self):
+        atexit._run_exitfuncs()
+
+    def write_lands(self, address):
+        return self.controls.dress_write_lands(ctypes.c_void_p(address))
+
+    @property
+    def info(self):
+        return describe(self.controls)
+
+    @property
+    def warnings(self):
+        self.device.report_fallbacks()
+        return [record.getMessage() for record in self._log.buffer]
+
+    def check_manners(self):
+        assert self.info.violations == 0
+        assert self.controls.dress_thread_is_untouched()
+
+    def write_kernel_file(self, path, text):
+        file = Path(os.environ["DRESS_ROOT"] + path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+
+    def fail(self, call, times=1, code=999):
+        self.controls.aimdo_sim_fail(call.encode(), 0, times, code)
+
+    def poll(self):
+        self.library.check(self.library.aimdo_device_poll(self.device.handle))
+
+    def fill(self, vbar):
+        """Faults every page that there is room for, and returns the bytes resident."""
+        vbar.prioritize()
+        for offset in range(0, vbar.size, vbar.page_size):
+            with vbar.pinned(offset, 1) as signature:
+                if not signature:
+                    break
+        return vbar.resident_bytes
+
+    def evict(self, vbar):
+        self.library.check(self.library.aimdo_vbar_set_watermark(vbar._handle, 0))
+
+    @contextmanager
+    def capture(self):
+        self.runtime.set_capturing(True)
+        yield
+        self.runtime.set_capturing(False)
+
+
+class Weights:
+    """Host buffers, leased through the transfer engine as a model's weights are."""
+
+    def __init__(self, rig, count=8, hosts=None, streaming=True):
+        self.rig, library = rig, rig.library
+        self.hosts = hosts or [
+            ctypes.create_string_buffer(os.urandom(MIB), MIB) for _ in range(count)
+        ]
+        self.vbar = aimdo.VBAR(len(self.hosts) * PAGE)
+        if streaming:
+            rig.evict(self.vbar)
+        plan = TransferPlan(4 * MIB, PAGE, MIB, GIB)
+        library.check(library.aimdo_transfer_set_plan(rig.device.handle, ctypes.byref(plan)))
+        specs = (WeightSpec * len(self.hosts))(
+            *((ctypes.addressof(host), len(host), i * PAGE) for i, host in enumerate(self.hosts))
+        )
+        self.table = library.create(
+            library.aimdo_weights_create, self.vbar._handle, specs, len(specs)
+        )
+
+    def arrive_intact(self, passes=1, stream=None):
+        library, controls, intact = self.rig.library, self.rig.controls, True
+        for index, host in list(enumerate(self.hosts)) * passes:
+            weight = library.aimdo_weights_at(self.table, index)
+            address = library.aimdo_weight_acquire(weight, stream)
+            library.check(address)
+            controls.aimdo_sim_wait_for_stream(stream)
+            intact &= address > 0 and ctypes.string_at(address, len(host)) == host.raw
+            library.check(library.aimdo_weight_release(weight, address, stream))
+        library.check(library.aimdo_transfer_drain(self.rig.device.handle))
+        return intact
+
+    @property
+    def locked_bytes(self):
+        return self.rig.device.transfers(self.table).pinned_host_bytes

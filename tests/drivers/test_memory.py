@@ -1,0 +1,77 @@
+"""What both vendors' plugins must do with memory."""
+
+import aimdo
+
+from .rig import MIB, PAGE, refusal
+from .scenario import Without, scenario
+
+MODES = [{"allocator": name} for name in ("native", "async", "expandable")]
+
+
+@scenario(options={"gfx": 0x1100, "lossy_ns": 0}, AIMDO_SIM_VRAM="32MiB")
+def test_a_thousand_evictions_and_refills_lose_no_memory(rig):
+    kept = aimdo.VBAR(2 * PAGE)
+    for cycle in range(1000):
+        with aimdo.VBAR(PAGE * (1 + cycle % 2)) as passing:
+            assert (
+                rig.fill(kept) + rig.fill(passing)
+                == rig.info.used_bytes
+                == kept.size + passing.size
+            )
+            rig.evict(kept)
+        assert rig.info.used_bytes == 0
+
+
+@scenario(options=MODES, AIMDO_SIM_VRAM="64MiB", AIMDO_HEADROOM="4MiB")
+def test_weights_give_way_before_torch_allocates(rig):
+    vbar = aimdo.VBAR(64 * MIB)
+    assert rig.fill(vbar) == 60 * MIB
+    assert rig.runtime.allocator.try_allocate(20 * MIB)
+    assert vbar.resident_bytes == 40 * MIB
+    assert rig.warnings == []
+
+
+@scenario(options={"allocator": "async"}, AIMDO_SIM_VRAM="64MiB", AIMDO_HEADROOM="4MiB")
+def test_request_that_the_pool_can_serve_evicts_nothing(rig):
+    vbar = aimdo.VBAR(64 * MIB)
+    rig.runtime.allocate(20 * MIB)
+    rig.runtime.free(20 * MIB)
+    assert vbar.fault(0, 40 * MIB)
+    vbar.unpin(0, 40 * MIB)
+    rig.runtime.allocate(20 * MIB)
+    assert vbar.resident_bytes == 40 * MIB
+
+
+@scenario(
+    Without(
+        "rebinding read-only entries",
+        "linux/modules.c",
+        "if (read_only && mprotect",
+        "if (read_only || mprotect",
+    ),
+    Without(
+        "lazily bound entries",
+        "linux/modules.c",
+        "search_relocations(module, job, DT_JMPREL, DT_PLTRELSZ);",
+        "",
+    ),
+    vendor="rocm",
+    system="linux",
+)
+def test_both_kinds_of_import_entry_are_rebound(rig):
+    assert rig.device.hooks_fire()
+    with rig.capture():
+        assert rig.library.aimdo_capture_active()
+    assert not rig.library.aimdo_capture_active()
+
+
+@scenario(options={"no_virtual_memory": 1})
+def test_gpu_without_virtual_memory_is_refused_clearly(rig):
+    with refusal(r"no virtual memory API.*run: aimdo doctor"):
+        aimdo.VBAR(PAGE)
+
+
+@scenario(AIMDO_SETTLE_MS="soon")
+def test_bad_delay_is_refused_clearly(rig):
+    with refusal("AIMDO_SETTLE_MS='soon' is not a delay"):
+        aimdo.VBAR(PAGE)
