@@ -15,6 +15,8 @@ import workload
 GIB = 1 << 30
 WARM_UP_STEPS, TIMED_STEPS = 5, 9
 PEER_WARM_UP_STEPS, PEER_TIMED_STEPS = 2, 5
+# One step's time varies by more than the 3% that recovery is allowed.
+SQUEEZES = 3
 HIT_RANGE_BYTES = 3072 * 3072 * 2
 
 
@@ -69,6 +71,22 @@ def measure_peer(stepper, job):
     return result
 
 
+def squeeze(stepper, aimdo):
+    """Holds a 4 GiB tensor for a while, and measures the third step after it is freed."""
+    usual = stepper.median(3)
+    started = time.perf_counter()
+    tensor = torch.ones(4 * GIB, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    result = {"usual_seconds": usual, "tensor_seconds": time.perf_counter() - started}
+    stepper.steps(2)
+    del tensor
+    stepper.steps(2)
+    before = aimdo.stats().uploaded_bytes
+    result["third_seconds"] = stepper.step()
+    result["third_bytes"] = aimdo.stats().uploaded_bytes - before
+    return result
+
+
 def measure_aimdo(stepper, job):
     import aimdo
 
@@ -92,13 +110,7 @@ def measure_aimdo(stepper, job):
         "torch_bytes": torch.cuda.memory_reserved(),
     }
     if job["card_bytes"]:
-        started = time.perf_counter()
-        tensor = torch.ones(4 * GIB, dtype=torch.uint8, device="cuda")
-        torch.cuda.synchronize()
-        result["tensor_seconds"] = time.perf_counter() - started
-        result["squeezed"] = stepper.steps(3)
-        del tensor
-        result["recovering"] = stepper.steps(3)
+        result["squeezes"] = [squeeze(stepper, aimdo) for _ in range(SQUEEZES)]
     result["weights_bus"] = weights_bus(aimdo.restore(stepper.model))
     return result
 

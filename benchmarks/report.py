@@ -1,5 +1,7 @@
 """Prints the benchmark's table, and checks each target."""
 
+from statistics import median
+
 GB = 1e9
 STAGING_BYTES = 64 << 20
 
@@ -45,11 +47,11 @@ def checks(ours, peers, plain):
     yield "added RAM / weights", ours["added_ram_bytes"] / plain["weight_bytes"], 0.05
     if ours["card"]:
         yield "step / floor", ours["seconds"] / floor_seconds(ours, plain), 1.10
-        yield (
-            "third step after a 4 GiB tensor / usual",
-            ours["recovering"][2] / ours["seconds"],
-            1.03,
-        )
+        squeezes = ours["squeezes"]
+        seconds = median(each["third_seconds"] / each["usual_seconds"] for each in squeezes)
+        yield "third step after a 4 GiB tensor / usual", seconds, 1.03
+        streamed = median(each["third_bytes"] for each in squeezes)
+        yield "bytes that it streams / usual", streamed / ours["streamed_bytes"], 1.03
     else:
         yield "step / plain", ours["seconds"] / plain["seconds"], 1.03
         yield "bytes uploaded after the first pass", ours["later_uploads"], 0

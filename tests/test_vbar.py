@@ -280,3 +280,27 @@ def test_growth_that_is_evicted_again_backs_off(card):
             evicted.append(aimdo.stats().evicted_bytes)
     assert evicted[1] > evicted[0]
     assert evicted[-1] == evicted[5]
+
+
+@pytest.mark.sim
+def test_jitter_of_a_page_does_not_delay_a_large_recovery(card):
+    """As under cudaMallocAsync, whose pool keeps growing and shrinking a little."""
+    aimdo.configure(headroom=0)
+    card.leave_free(24 * PAGE)
+    vbar = aimdo.VBAR(32 * PAGE)
+
+    def passes(count):
+        for _ in range(count):
+            touch(vbar, range(32))
+
+    for _ in range(3):
+        for _ in range(6):
+            passes(3)
+            with card.tensor(PAGE):
+                pass
+            card.runtime.empty_cache()
+        with card.tensor(16 * PAGE):
+            passes(2)
+        card.runtime.empty_cache()
+        passes(3)
+        assert vbar.resident_bytes == 24 * PAGE

@@ -16,7 +16,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-CORE = Path(__file__).parent
+CORE = Path(__file__).absolute().parent
 FLAGS = ["-std=c11", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 # The wheel tags that Zig builds for, from any system.
@@ -65,9 +65,16 @@ def sources_in(folder: Path, platform: str) -> list[Path]:
 def compile_library(sources: list[Path], output: Path, platform: str) -> None:
     flags = [*FLAGS, *shlex.split(os.environ.get("CFLAGS", "")), f"-I{CORE / 'native'}"]
     libraries = ["-pthread", "-ldl"] if system_of(platform) == "linux" else []
-    subprocess.run(
-        [*compiler_for(platform), *flags, *sources, "-o", output, *libraries], check=True
-    )
+    command: list[str | Path] = [
+        *compiler_for(platform),
+        *flags,
+        *sources,
+        "-o",
+        output,
+        *libraries,
+    ]
+    # Zig builds its Windows runtime anew, which takes minutes, if it is run from a folder above it.
+    subprocess.run(command, cwd=output.parent if platform in ZIG_TARGETS else None, check=True)
 
 
 class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]  # its arity varies

@@ -37,7 +37,8 @@ def link(platform, headers, output, *inputs):
         flags += [f"-Wl,-soname,{output.name}", "-Wl,-rpath,$ORIGIN", "-pthread"]
     else:  # vendors' headers declare what we define
         flags += ["-Wno-dll-attribute-on-redeclaration"]
-    subprocess.run([*HOOK["compiler_for"](platform), *flags, "-o", output, *inputs], check=True)
+    command = [*HOOK["compiler_for"](platform), *flags, "-o", output, *inputs]
+    subprocess.run(command, cwd=output.parent, check=True)
 
 
 def build_dress(vendor, platform, headers, folder):
@@ -106,7 +107,9 @@ def main(headers, root):
         for vendor, (system, platform) in product(("cuda", "rocm"), PLATFORMS.items()):
             folder = Path(root, f"{vendor}-{system}").absolute()
             folder.mkdir(parents=True)
-            jobs.append(pool.submit(build_dress, vendor, platform, Path(headers), folder))
+            jobs.append(
+                pool.submit(build_dress, vendor, platform, Path(headers).absolute(), folder)
+            )
             for mutant in mutants[vendor, system]:
                 jobs.append(pool.submit(build_mutant, vendor, platform, folder, mutant))
     for job in jobs:

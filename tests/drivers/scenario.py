@@ -66,7 +66,10 @@ def scenario(*mutants, vendor=None, system=None, options=({},), **environment):
         if not pytest:
             return function
         cases = [pytest.param(each, None, id=str(index)) for index, each in enumerate(options)]
-        cases += [pytest.param(options[0], each, id=f"without {each.name}") for each in mutants]
+        cases += [
+            pytest.param(options[0], each, id=f"without {each.name}", marks=pytest.mark.mutant)
+            for each in mutants
+        ]
 
         @pytest.mark.dress(machines=machines)
         @pytest.mark.parametrize(("chosen", "mutant"), cases)
@@ -91,9 +94,9 @@ def main(module, name, mutant):
         rig.check_manners()
     except (AssertionError, AimdoError):
         sys.excepthook(*sys.exc_info())
-        return PROMISE_BROKEN
-    return 0
+        sys.stderr.flush()
+        os._exit(PROMISE_BROKEN)  # in this state, an orderly exit may crash
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

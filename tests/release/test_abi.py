@@ -79,7 +79,7 @@ def test_stress_on_another_platform(target, system, emulator, tmp_path):
     sources += CORE.glob(f"{system}/*.c")
     program = tmp_path / "stress.exe"
     flags = ["-target", target, "-std=c11", "-O2", "-s", f"-I{CORE}", f"-I{SIM}"]
-    subprocess.run([*ZIG, "cc", *flags, *sources, "-o", program], check=True)
+    subprocess.run([*ZIG, "cc", *flags, *sources, "-o", program], cwd=tmp_path, check=True)
     for seed in ("1", "2"):
         result = subprocess.run([*emulator, program, seed], capture_output=True, text=True)
         assert result.returncode == 0, f"seed {seed}: {result.stdout}{result.stderr}"

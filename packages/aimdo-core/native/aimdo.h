@@ -121,7 +121,7 @@ AIMDO_EXPORT int aimdo_vbar_set_watermark(aimdo_vbar *vbar, uint64_t watermark_b
 /* Call once a pass. Raises the watermark over refused pages, as far as the memory that stayed
  * spare since the last call will reach, plus `bonus_bytes` that the caller can free. */
 AIMDO_EXPORT int aimdo_vbar_recover(aimdo_vbar *vbar, uint64_t bonus_bytes);
-/* The spare memory that the next aimdo_vbar_recover() would use. */
+/* The memory that has stayed spare for as long as aimdo_vbar_recover() looks back. */
 AIMDO_EXPORT uint64_t aimdo_vbar_lasting_spare_bytes(aimdo_vbar *vbar);
 AIMDO_EXPORT void aimdo_vbar_describe(aimdo_vbar *vbar, aimdo_vbar_info *info);
 /* Frees pages, pinned ones too, and addresses. Later calls get AIMDO_CLOSED. Fences. */

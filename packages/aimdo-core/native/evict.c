@@ -29,7 +29,7 @@ static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
     if (unmapped && !vbar->retiring && vbar != device->scratch) {
         vbar->evicted_bytes += vbar->page_bytes;
         device->evicted_bytes += vbar->page_bytes;
-        vbar->recovery.evicted = true;
+        vbar->recovery.evicted_pages++;
     }
     os_unlock(&device->state);
 }

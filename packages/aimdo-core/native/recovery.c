@@ -5,6 +5,8 @@
 /* Growth that is evicted within this many windows was not worth its uploads. */
 #define PAYBACK_WINDOWS 4
 #define MAX_SETBACKS 7
+/* A gain of this many times the last waste has another cause. */
+#define WINDFALL_PER_WASTE 4
 
 void recovery_observe(aimdo_device *device, uint64_t foreign_bytes) {
     uint64_t spare = budget_growth_bytes(&device->budget, foreign_bytes);
@@ -14,8 +16,7 @@ void recovery_observe(aimdo_device *device, uint64_t foreign_bytes) {
 
 void recovery_restart_all(aimdo_device *device) {
     os_lock(&device->state);
-    for (aimdo_vbar *vbar = device->top; vbar; vbar = vbar->below)
-        vbar->recovery = (recovery){.least_spare_bytes = UINT64_MAX};
+    for (aimdo_vbar *vbar = device->top; vbar; vbar = vbar->below) vbar->recovery = NO_HISTORY;
     os_unlock(&device->state);
 }
 
@@ -25,34 +26,73 @@ static uint64_t window_passes(const recovery *history) {
 }
 
 static void judge_growth(recovery *history) {
-    if (history->evicted && history->grew_at) {
-        bool wasted = history->pass - history->grew_at <= PAYBACK_WINDOWS * window_passes(history);
-        history->setbacks = wasted ? (unsigned)least(history->setbacks + 1, MAX_SETBACKS) : 0;
+    if (!history->grew_at) return;
+    if (history->pass - history->grew_at > PAYBACK_WINDOWS * window_passes(history)) {
+        history->setbacks = 0;
+        history->grew_at = 0;
+    } else if (2 * history->evicted_pages >= history->grown_pages) {
+        history->setbacks = (unsigned)least(history->setbacks + 1, MAX_SETBACKS);
+        history->wasted_pages = history->grown_pages;
         history->grew_at = 0;
     }
-    history->evicted = false;
 }
 
-static void raise_watermark(aimdo_vbar *vbar, uint64_t spare_bytes) {
+typedef struct growth {
+    uint64_t watermark, gained_pages;
+} growth;
+
+static growth plan_growth(const aimdo_vbar *vbar, uint64_t spare_bytes) {
     uint64_t affordable = spare_bytes / vbar->page_bytes;
-    uint64_t reach = 0;
-    bool gained = false;
-    for (; reach < vbar->page_count; reach++) {
-        const page *next = &vbar->pages[reach];
+    growth plan = {0};
+    for (; plan.watermark < vbar->page_count; plan.watermark++) {
+        const page *next = &vbar->pages[plan.watermark];
         if (!next->refused || next->state == PAGE_RESIDENT) continue;
         if (affordable == 0) break;
         affordable--;
-        gained = reach >= vbar->watermark;
+        plan.gained_pages += plan.watermark >= vbar->watermark;
     }
-    if (!gained) return;
-    vbar->watermark = reach;
-    vbar->recovery.grew_at = vbar->recovery.pass;
+    return plan;
+}
+
+static void end_window(aimdo_vbar *vbar, growth plan) {
+    recovery *history = &vbar->recovery;
+    if (plan.gained_pages) {
+        if (!history->grew_at) {
+            history->grew_at = history->pass;
+            history->grown_pages = history->evicted_pages = 0;
+        }
+        history->grown_pages += plan.gained_pages;
+        vbar->watermark = plan.watermark;
+    }
+    for (uint64_t i = 0; i < vbar->page_count; i++) vbar->pages[i].refused = false;
+    history->window_began = history->pass;
+    history->window_least_spare_bytes = UINT64_MAX;
+}
+
+static uint64_t lasting_spare_bytes(const recovery *history) {
+    return least(history->least_spare_bytes, history->window_least_spare_bytes);
+}
+
+static void end_pass(aimdo_vbar *vbar, uint64_t bonus_bytes) {
+    recovery *history = &vbar->recovery;
+    history->pass++;
+    judge_growth(history);
+    history->window_least_spare_bytes = lasting_spare_bytes(history);
+    growth prompt = plan_growth(vbar, history->least_spare_bytes + bonus_bytes);
+    if (history->setbacks && prompt.gained_pages >= WINDFALL_PER_WASTE * history->wasted_pages) {
+        history->setbacks = 0;
+        history->grew_at = 0;
+        end_window(vbar, prompt);
+    } else if (history->pass - history->window_began >= window_passes(history)) {
+        end_window(vbar, plan_growth(vbar, history->window_least_spare_bytes + bonus_bytes));
+    }
+    history->least_spare_bytes = budget_growth_bytes(&vbar->device->budget, 0);
 }
 
 uint64_t aimdo_vbar_lasting_spare_bytes(aimdo_vbar *vbar) {
     budget_refresh(vbar->device);
     os_lock(&vbar->device->state);
-    uint64_t spare = vbar->recovery.least_spare_bytes;
+    uint64_t spare = lasting_spare_bytes(&vbar->recovery);
     os_unlock(&vbar->device->state);
     return spare;
 }
@@ -62,15 +102,7 @@ int aimdo_vbar_recover(aimdo_vbar *vbar, uint64_t bonus_bytes) {
     driver_scope scope = device_begin_resize(device);
     int status = vbar->closed ? vbar_fail_closed() : budget_measure(device);
     os_lock(&device->state);
-    recovery *history = &vbar->recovery;
-    history->pass++;
-    judge_growth(history);
-    if (status == AIMDO_OK && history->pass - history->window_began >= window_passes(history)) {
-        raise_watermark(vbar, history->least_spare_bytes + bonus_bytes);
-        for (uint64_t i = 0; i < vbar->page_count; i++) vbar->pages[i].refused = false;
-        history->window_began = history->pass;
-        history->least_spare_bytes = budget_growth_bytes(&device->budget, 0);
-    }
+    if (status == AIMDO_OK) end_pass(vbar, bonus_bytes);
     os_unlock(&device->state);
     device_end_resize(device, scope);
     return status;

@@ -42,7 +42,7 @@ static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
     vbar->size = size;
     vbar->page_bytes = page_bytes;
     vbar->page_count = vbar->watermark = page_count;
-    vbar->recovery.least_spare_bytes = UINT64_MAX;
+    vbar->recovery = NO_HISTORY;
 
     driver_scope scope = device_begin_resize(device);
     int code;
