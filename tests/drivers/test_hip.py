@@ -168,7 +168,7 @@ def test_fresh_mappings_keep_what_is_written_at_once(rig):
 
 
 @scenario(
-    Without("settling before publishing", "page.c", "    device_settle(device);\n", ""),
+    Without("the wait itself", "page.c", "    device_settle(device);\n", ""),
     vendor="rocm",
     options={"gfx": 0x1100, "lossy_ns": 300_000_000},
     AIMDO_SETTLE_MS="300",

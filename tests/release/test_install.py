@@ -146,6 +146,14 @@ def test_each_complaint_names_the_command_that_mends_it(clean):
     assert clean.run("python ask.py", AIMDO_BACKEND="sim") == "sim"
 
 
+def test_uv_users_are_given_a_uv_command(clean):
+    clean.run("uv pip install --python env/bin/python --no-index --find-links dist aimdo")
+    complaint = clean.backend(ROCM_NIGHTLY)
+    assert "run: uv pip install" in complaint
+    clean.follow(complaint)
+    assert clean.backend(ROCM_NIGHTLY) == "rocm"
+
+
 def test_plugin_of_another_version_is_rejected_and_replaced(clean):
     clean.run("pip install --no-index --find-links dist dist/aimdo-*.whl")
     ours = wheel("aimdo_rocm", "manylinux_2_17_x86_64")
