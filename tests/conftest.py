@@ -21,6 +21,7 @@ AVAILABLE = {
     "sim": BACKEND == "sim" or DRESSED,
     "gpu": BACKEND != "sim" and not DRESSED,
     "dress": DRESSED,
+    "undressed": not DRESSED,
     "toolchains": bool(os.getenv("TOOLS")),
     "tooling": BACKEND == "sim",
 }

@@ -27,6 +27,7 @@ def test_demo():
     assert "100%" in result.stderr
 
 
+@pytest.mark.undressed
 def test_demo_reports_a_bad_setting_without_a_traceback():
     result = run_python("-m", "aimdo", "demo", AIMDO_HEADROOM="plenty")
     assert result.returncode == 1
@@ -35,6 +36,7 @@ def test_demo_reports_a_bad_setting_without_a_traceback():
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.undressed
 def test_examples_in_the_docs_run(page):
     text = (Path(__file__).parent.parent / page).read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
@@ -60,6 +62,7 @@ def test_forked_child_exits_and_leaves_the_parent_working():
 
 
 @pytest.mark.sim
+@pytest.mark.undressed
 def test_without_hooks_it_warns_once_and_polls():
     script = """if True:
         import aimdo, cards, models
@@ -80,6 +83,7 @@ def test_without_hooks_it_warns_once_and_polls():
 
 
 @pytest.mark.sim
+@pytest.mark.undressed
 def test_simulator_takes_its_size_from_the_environment():
     script = """if True:
         import aimdo, cards, models

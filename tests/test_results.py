@@ -334,6 +334,7 @@ def test_foreign_subclass_may_keep_what_it_is_given(card):
     assert all(torch.equal(got, layer.weight) for got, layer in zip(kept, plain, strict=True))
 
 
+@pytest.mark.undressed
 def test_compiled_model_gives_the_same_result():
     script = """if True:
         import torch, cards, models

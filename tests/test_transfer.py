@@ -163,9 +163,10 @@ def test_weight_that_cannot_be_mapped_streams(card, caplog, call):
 @pytest.mark.sim
 @pytest.mark.parametrize("times", [1, 10**6], ids=["once", "lasting"])
 def test_any_driver_call_may_fail(card, times):
-    plain, model = twins(stack(6), card, "6MiB")
+    plain, model = twins(stack(8), card, "6MiB")
     x = input_for(model, card)
     expected = plain(x)
+    last_failure = 0
     for successes in range(0, 10_000, 3):
         failures = card.info().injected_failures
         card.fail(after=successes, times=times)
@@ -181,6 +182,9 @@ def test_any_driver_call_may_fail(card, times):
         card.audit()
         assert torch.equal(model(x), expected)
         aimdo.offload(aimdo.restore(model))
-        if card.info().injected_failures == failures:
+        if card.info().injected_failures > failures:
+            last_failure = successes
+        # The number of calls varies with timing, so one round without a failure is not the end.
+        elif successes > last_failure + 15:
             break
-    assert 100 < successes < 9000
+    assert 100 < last_failure < 9000
