@@ -84,13 +84,18 @@ static void stop_workers(uploader *uploads) {
         }
         *worker = (upload_worker){0};
     }
+    uploads->stopping = false;
+    uploads->worker_count = 0;
+}
+
+/* No worker is running. If the driver will not take it, it stays ours until the next try. */
+static int free_staging(uploader *uploads) {
     int code = DRIVER_OK;
     if (uploads->staging) RETRY(code, driver.free_locked(uploads->staging));
-    if (code != DRIVER_OK) device_notice(uploads->device, AIMDO_NOTICE_RELEASE_FAILED);
-    uploads->stopping = false;
+    if (code != DRIVER_OK) return check_driver(code, "free the staging memory");
     uploads->staging = NULL;
     uploads->staging_bytes = 0;
-    uploads->worker_count = 0;
+    return AIMDO_OK;
 }
 
 static bool start_worker(uploader *uploads, unsigned index) {
@@ -108,7 +113,7 @@ static bool have_workers(uploader *uploads) {
     if (uploads->worker_count || uploads->staging_refused) return uploads->worker_count > 0;
     uint64_t count = least(least(os_cpu_count(), MAX_WORKERS),
                            uploads->planned_bytes / SLOTS_PER_WORKER / MIN_PIECE_BYTES);
-    if (count == 0) return false;
+    if (count == 0 || free_staging(uploads) != AIMDO_OK) return false;
     uint64_t slot_count = count * SLOTS_PER_WORKER;
     uploads->piece_bytes = uploads->planned_bytes / slot_count / MIN_PIECE_BYTES * MIN_PIECE_BYTES;
     uint64_t bytes = uploads->piece_bytes * slot_count;
@@ -121,6 +126,7 @@ static bool have_workers(uploader *uploads) {
     }
     if (uploads->worker_count) return true;
     stop_workers(uploads);
+    free_staging(uploads);
     uploads->staging_refused = true;
     device_notice(uploads->device, AIMDO_NOTICE_NO_STAGING);
     return false;
@@ -211,7 +217,8 @@ int upload_drain(uploader *uploads) {
 }
 
 int upload_resize_staging(uploader *uploads, uint64_t bytes) {
-    if (bytes == uploads->planned_bytes) return AIMDO_OK;
+    bool left_over = uploads->staging && !uploads->worker_count;
+    if (bytes == uploads->planned_bytes && !left_over) return AIMDO_OK;
     int status = upload_drain(uploads);
     if (status != AIMDO_OK) return status;
     /* Some drivers free nothing during a capture. The next plan will see to it. */
@@ -219,5 +226,5 @@ int upload_resize_staging(uploader *uploads, uint64_t bytes) {
     stop_workers(uploads);
     uploads->planned_bytes = bytes;
     uploads->staging_refused = false;
-    return AIMDO_OK;
+    return free_staging(uploads);
 }
