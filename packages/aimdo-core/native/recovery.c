@@ -78,7 +78,8 @@ static void end_pass(aimdo_vbar *vbar, uint64_t bonus_bytes) {
     history->pass++;
     judge_growth(history);
     history->window_least_spare_bytes = lasting_spare_bytes(history);
-    growth prompt = plan_growth(vbar, history->least_spare_bytes + bonus_bytes);
+    growth prompt = {0};
+    if (history->setbacks) prompt = plan_growth(vbar, history->least_spare_bytes + bonus_bytes);
     if (history->setbacks && prompt.gained_pages >= WINDFALL_PER_WASTE * history->wasted_pages) {
         history->setbacks = 0;
         history->grew_at = 0;

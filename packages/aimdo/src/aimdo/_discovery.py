@@ -42,9 +42,9 @@ def choose() -> tuple[str, str]:
     return vendor, vendor_reason
 
 
-def load(name: str) -> Plugin:
+def load(entry: metadata.EntryPoint) -> Plugin:
     """An installed plugin, checked."""
-    entry = installed()[name]
+    name = entry.name
     try:
         # Before the import, which in another version may fail in obscure ways.
         if entry.dist and entry.dist.version != VERSION:
@@ -59,14 +59,14 @@ def load(name: str) -> Plugin:
 
 
 def _require(name: str, reason: str) -> Plugin:
-    names = sorted(installed())
-    if name not in names:
-        others = f" (only {', '.join(names)})" if names else ""
+    entries = installed()
+    if name not in entries:
+        others = f" (only {', '.join(sorted(entries))})" if entries else ""
         raise BackendError(
             f"{reason}, but aimdo-{name} is not installed{others}. "
             f"To get it, {install_command(name)}"
         )
-    return load(name)
+    return load(entries[name])
 
 
 def backend() -> Plugin:

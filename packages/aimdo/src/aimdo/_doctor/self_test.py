@@ -25,6 +25,7 @@ EVICTION_WAIT_SECONDS = 1.0
 LAYERS = 16
 WARM_UP_PASSES, TIMED_PASSES = 3, 5
 UPDATE = "Update torch and the GPU's driver; if that does not help, report this output."
+DO_NOT_USE = f"Do not use aimdo on this device. {UPDATE}"
 
 
 class SelfTest:
@@ -100,7 +101,7 @@ class SelfTest:
         lost = self._lost_writes()
         if not lost:
             return Check("writes", True, "fresh mappings keep what is written to them at once")
-        device, remedy = self._device, f"Do not use aimdo on this device. {UPDATE}"
+        device, remedy = self._device, DO_NOT_USE
         settle_ns = device.traits().settle_ns
         for delay_ms in SETTLE_MS_TO_TRY:
             device.library.aimdo_device_set_settle(device.handle, delay_ms * 1_000_000)
@@ -141,5 +142,4 @@ class SelfTest:
             self._finding.bus_bytes_per_second = streamed / seconds
         if all(same):
             return Check("streaming", True, "a streamed model gives the plain model's output")
-        remedy = f"Do not use aimdo on this device. {UPDATE}"
-        return Check("streaming", False, "a streamed model gives a wrong output", remedy)
+        return Check("streaming", False, "a streamed model gives a wrong output", DO_NOT_USE)

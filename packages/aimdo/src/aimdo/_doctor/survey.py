@@ -31,7 +31,7 @@ def _torch_version() -> str | None:
 def _examine_plugin(name: str, entry: metadata.EntryPoint) -> PluginFinding:
     version = entry.dist.version if entry.dist else None
     try:
-        _discovery.load(name)
+        _discovery.load(entry)
     except AimdoError as error:
         return PluginFinding(name, version, "rejected", str(error))
     wanted, reason = None, "no back end is chosen"
@@ -127,8 +127,9 @@ def examine_devices(report: Report) -> None:
             place = f"device {ordinal}: "
             with _noting_failure(report, place):
                 device = open_device(plugin, ordinal)
-                report.runtime = plugin._runtime_name(device.traits().runtime_version)
-                report.runtime_path = _words(device.traits().runtime_path) or None
+                traits = device.traits()
+                report.runtime = plugin._runtime_name(traits.runtime_version)
+                report.runtime_path = _words(traits.runtime_path) or None
                 report.devices.append(finding := _describe(plugin, device))
                 for check in SelfTest(device, finding).run():
                     finding.checks.append(check)
