@@ -44,7 +44,7 @@ static void read_weights(void *argument) {
         REQUIRE(address >= 0);
         if (address <= 0) continue;
         uint64_t at = (specs[index].size - SAMPLE_BYTES) * next_random(seed, 9) / 8;
-        expected[round] = (const char *)specs[index].host_address + at;
+        expected[round] = (const char *)specs[index].source + at;
         aimdo_sim_download(samples[round], (uint64_t)address + at, SAMPLE_BYTES, stream);
         REQUIRE(aimdo_weight_release(weight, (uint64_t)address, stream) == AIMDO_OK);
         served++;
@@ -87,7 +87,7 @@ static uint64_t make_weights(unsigned *seed) {
         unsigned char *host = malloc(size);
         if (!host) abort();
         for (uint64_t at = 0; at < size; at++) host[at] = (unsigned char)(i + (at % 199));
-        specs[i] = (aimdo_weight_spec){(uintptr_t)host, size, end, 0, 0};
+        specs[i] = (aimdo_weight_spec){.source = (uintptr_t)host, .size = size, .offset = end};
         end += (size + 511) / 512 * 512;
     }
     return end;

@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 1
+#define AIMDO_ABI_VERSION 2
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -24,6 +24,7 @@ typedef enum aimdo_status {
     AIMDO_DRIVER_FAILED = -4,
     AIMDO_CAPTURING = -5,
     AIMDO_UNAVAILABLE = -6,
+    AIMDO_FILE_FAILED = -7,
 } aimdo_status;
 
 /* Fallbacks that the core took, as bits. The caller words them. */
@@ -33,9 +34,11 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_LOCK_REFUSED = 4,
     AIMDO_NOTICE_NO_STAGING = 8,
     AIMDO_NOTICE_NO_SYSTEM_BUDGET = 16,
+    AIMDO_NOTICE_FILE_NOT_LOCKED = 32,
 } aimdo_notice;
 
 typedef struct aimdo_device aimdo_device;
+typedef struct aimdo_file aimdo_file;
 typedef struct aimdo_vbar aimdo_vbar;
 typedef struct aimdo_weights aimdo_weights;
 typedef struct aimdo_weight aimdo_weight;
@@ -129,6 +132,18 @@ AIMDO_EXPORT int aimdo_vbar_close(aimdo_vbar *vbar);
 /* Closes first; if that fails, the VBAR lives on. */
 AIMDO_EXPORT int aimdo_vbar_destroy(aimdo_vbar *vbar);
 
+/* ---- Files, which are never written ---- */
+
+/* The path is UTF-8 on Windows. Replacing the file by another of its name changes nothing here. */
+AIMDO_EXPORT int aimdo_file_open(const char *path, aimdo_file **opened);
+AIMDO_EXPORT uint64_t aimdo_file_size(const aimdo_file *file);
+/* Reads `size` bytes at each offset, end to end. Fails if the file has changed since it opened. */
+AIMDO_EXPORT int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t count,
+                                 uint64_t size, void *destination);
+/* A copy-on-write mapping of all of it, which lasts until the close; or NULL. */
+AIMDO_EXPORT void *aimdo_file_view(aimdo_file *file);
+AIMDO_EXPORT void aimdo_file_close(aimdo_file *file);
+
 /* ---- Transfer ---- */
 
 typedef struct aimdo_transfer_plan {
@@ -151,11 +166,13 @@ typedef struct aimdo_transfer_info {
 } aimdo_transfer_info;
 
 typedef struct aimdo_weight_spec {
-    uint64_t host_address; /* stays valid until the set is closed */
+    uint64_t source; /* an address, or an offset in `file`; valid until the set is closed */
     uint64_t size;
     uint64_t offset;      /* its home in the VBAR */
     uint32_t page_locked; /* by its owner */
     uint32_t used_before; /* so it is worth page-locking the first time that it streams */
+    aimdo_file *file;
+    uint64_t looked_up; /* only its rows are read, so it is not prefetched before its first lease */
 } aimdo_weight_spec;
 
 /* Ring and staging are allocated on first need, and freed here when their size changes. */
@@ -174,6 +191,9 @@ AIMDO_EXPORT void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *s
 AIMDO_EXPORT int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs,
                                       uint64_t count, aimdo_weights **created);
 AIMDO_EXPORT aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index);
+/* Gives every weight a new home, and keeps the pages and the page locks. Returns 1, or 0 with
+ * nothing changed if any is leased. Fences. */
+AIMDO_EXPORT int aimdo_weights_move(aimdo_weights *set, const uint64_t *offsets);
 /* Unlocks the host pages of weights that no longer stream. */
 AIMDO_EXPORT int aimdo_weights_settle(aimdo_weights *set);
 /* Lets go of host memory and of all pages that are not leased. Leases stay valid. Fences. */
@@ -185,6 +205,8 @@ AIMDO_EXPORT int aimdo_weights_destroy(aimdo_weights *set);
 AIMDO_EXPORT int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream);
 /* The same, but always at the weight's home, so that no other weight ever has that address. */
 AIMDO_EXPORT int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream);
+/* The same, but 0 unless it may stay there. */
+AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream);
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
 /* Forgets device copies and unlocks host pages, so that the host bytes may change. Fences. */
 AIMDO_EXPORT int aimdo_weight_invalidate(aimdo_weight *weight);

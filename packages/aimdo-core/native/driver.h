@@ -79,6 +79,8 @@ typedef struct driver_table {
     int (*unlock_host)(void *address);
     int (*allocate_locked)(uint64_t size, void **address);
     int (*free_locked)(void *address);
+    /* Optional. As `lock_host`, for a shared mapping of a file that cannot be written. */
+    int (*lock_read_only)(void *address, uint64_t size);
 
     /* A stream that does not synchronise with the default one. */
     int (*create_stream)(void **stream);

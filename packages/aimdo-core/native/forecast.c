@@ -3,6 +3,9 @@
 #include "transfer.h"
 
 #define MAX_HORIZON 128
+/* One wrong guess of a weight is forgiven. More than one in seventeen, and it is routed by data. */
+#define DOUBT_PER_MISS 16U
+#define MAX_DOUBT 64
 
 static aimdo_weight *use_at(const forecast *self, uint64_t position) {
     bool known = position > self->forgotten && self->count - position < FORECAST_LOG_LENGTH - 1;
@@ -28,8 +31,12 @@ static uint64_t *pair_slot(forecast *self, const aimdo_weight *first, const aimd
 bool forecast_observe(forecast *self, aimdo_weight *used) {
     uint64_t last_use = used->last_use;
     used->last_use = self->count + 1;
-    bool right = guess(self, 0) == used;
+    aimdo_weight *expected = guess(self, 0);
+    bool right = expected == used;
     uint64_t period = self->period;
+    if (right && used->doubt) used->doubt--;
+    if (!right && period && expected)
+        expected->doubt = (unsigned)least(expected->doubt + DOUBT_PER_MISS, MAX_DOUBT);
     const aimdo_weight *previous = use_at(self, self->count);
     uint64_t *pair = pair_slot(self, previous, used);
     if (!right || !period) {
@@ -47,7 +54,8 @@ bool forecast_observe(forecast *self, aimdo_weight *used) {
 aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped) {
     /* A wrong guess wastes all that is in the ring, so depth has to be earned. */
     uint64_t horizon = least(self->streak * self->streak / 8, MAX_HORIZON);
-    return skipped < horizon ? guess(self, skipped) : NULL;
+    aimdo_weight *next = skipped < horizon ? guess(self, skipped) : NULL;
+    return next && next->doubt <= DOUBT_PER_MISS ? next : NULL;
 }
 
 void forecast_forget(forecast *self) {

@@ -23,7 +23,7 @@ typedef struct forecast {
 
 /* True if the earlier guesses still stand, each now one step nearer. */
 bool forecast_observe(forecast *self, aimdo_weight *used);
-/* The use that comes after `skipped` others, or NULL if that is too far to say. */
+/* The use that comes after `skipped` others, or NULL if that is too far or too doubtful to say. */
 aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped);
 void forecast_forget(forecast *self);
 

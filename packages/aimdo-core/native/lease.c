@@ -12,6 +12,10 @@
 static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset) {
     transfer *engine = weight->set->transfer;
     weight->uploaded = true;
+    if (!weight->last_use && !weight->gambled_on) {
+        weight->gambled_on = true;
+        weight->set->gambled_bytes += weight->host.size;
+    }
     weight->set->uploaded_bytes += weight->host.size;
     engine->uploaded_bytes += weight->host.size;
     upload_start(&engine->uploads, copy, weight->host, weight->locked, vbar, offset);
@@ -46,6 +50,11 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     uint64_t size = weight->host.size;
     vbar_presence presence = vbar_peek(vbar, weight->offset, size, weight->home.signature);
     if (presence == RANGE_INTACT) return true;
+    if (!weight->last_use && weight->looked_up) return true;
+    /* Experts that are never routed to, and other dead weights, waste one ringful at most. */
+    if (!weight->last_use && !weight->gambled_on &&
+        weight->set->gambled_bytes >= engine->ring.planned_bytes)
+        return false;
     if (presence == RANGE_MAY_STAY) {
         if (upload_is_backlogged(&engine->uploads)) return false;
         int64_t signature = aimdo_vbar_fault(vbar, weight->offset, size);
@@ -94,6 +103,8 @@ void aimdo_transfer_begin_call(aimdo_device *device) {
 }
 
 static void note_use(transfer *engine, aimdo_weight *weight) {
+    if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
+    weight->gambled_on = false;
     if (!forecast_observe(&engine->forecast, weight))
         transfer_rethink(engine);
     else if (engine->prepared)
@@ -131,7 +142,7 @@ static int await_copy(transfer *engine, aimdo_weights *set, device_copy *copy, v
     if (!upload_is_queuing(&engine->uploads, copy) && copy->code == DRIVER_OK &&
         driver.query_event(copy->ready) == DRIVER_OK) {
         copy->in_flight = false;
-        return AIMDO_OK;
+        return upload_check_source(copy);
     }
     stall_probe *probe = stall_begin(&engine->stalls, stream);
     int status = upload_finish_queuing(&engine->uploads, copy);
@@ -139,7 +150,7 @@ static int await_copy(transfer *engine, aimdo_weights *set, device_copy *copy, v
     int code;
     RETRY(code, driver.order_after_event(stream, copy->ready));
     stall_end(&engine->stalls, probe, stream, &set->stall_ns);
-    return check_driver(code, "wait for a weight");
+    return code == DRIVER_OK ? upload_check_source(copy) : check_driver(code, "wait for a weight");
 }
 
 static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, void *stream) {
@@ -149,12 +160,15 @@ static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, v
 
 typedef ring_slot *(*detour)(transfer *engine, aimdo_weight *weight);
 
-static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot) {
-    aimdo_weights *set = weight->set;
-    if (set->closed) return fail(AIMDO_CLOSED, "the weights have been moved");
+static int check_leasable(const aimdo_weight *weight, void *stream) {
+    if (weight->set->closed) return fail(AIMDO_CLOSED, "the weights have been moved");
     if (driver.is_capturing(stream))
         return fail(AIMDO_CAPTURING, "an offloaded weight has no fixed address for a graph");
+    return AIMDO_OK;
+}
 
+static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot) {
+    aimdo_weights *set = weight->set;
     note_use(engine, weight);
     upload_discard_failure(&engine->uploads, &weight->home);
     int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
@@ -186,7 +200,8 @@ static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detou
 static int64_t acquire(aimdo_weight *weight, void *stream, detour find_slot) {
     transfer *engine = weight->set->transfer;
     driver_scope scope = transfer_enter(engine);
-    int64_t result = lease(engine, weight, stream, find_slot);
+    int64_t result = check_leasable(weight, stream);
+    if (result == AIMDO_OK) result = lease(engine, weight, stream, find_slot);
     transfer_leave(engine, scope);
     return result;
 }
@@ -197,6 +212,20 @@ int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream) {
 
 int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream) {
     return acquire(weight, stream, NULL);
+}
+
+int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream) {
+    transfer *engine = weight->set->transfer;
+    driver_scope scope = transfer_enter(engine);
+    int64_t result = check_leasable(weight, stream);
+    if (result == AIMDO_OK)
+        result = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
+    if (result > 0) {
+        result = lease(engine, weight, stream, NULL);
+        unpin_home(weight);
+    }
+    transfer_leave(engine, scope);
+    return result;
 }
 
 int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {

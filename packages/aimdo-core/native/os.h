@@ -44,6 +44,31 @@ bool os_commit(void *address, size_t size);
 bool os_decommit(void *address, size_t size);
 void os_unreserve(void *address, size_t size);
 
+/* Files, for reading only. Windows keeps writers out while one is open; Linux cannot. */
+typedef struct os_file {
+    intptr_t handle;
+} os_file;
+
+typedef struct os_file_state {
+    uint64_t size, written_at;
+} os_file_state;
+
+/* A multiple of every system's granularity for the offset of a mapping. */
+#define OS_MAPPING_ALIGNMENT 65536U
+
+/* These three return 0 or the system's error code. The path is UTF-8 on Windows. */
+int os_file_open(const char *path, os_file *file);
+int os_file_describe(os_file file, os_file_state *state);
+/* May read less than `*size`, and sets it to how much: 0 at the end of the file. */
+int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size);
+void os_file_close(os_file file);
+/* NULL on failure. On Linux, touching a page that the file has since lost ends the process. */
+void *os_map_shared(os_file file, uint64_t offset, size_t size);
+void *os_map_copy_on_write(os_file file, size_t size);
+void os_unmap(void *address, size_t size);
+/* As memcpy, but it stops at such a page. */
+void os_copy_mapped(void *destination, const void *source, size_t size);
+
 /* Finds a library that the process has already loaded, and never loads one. */
 void *os_loaded_library(const char *name);
 /* The library from which the loaded module `importer` takes `symbol`, or NULL. */

@@ -1,7 +1,9 @@
 /* Page-locks the host memory of weights that stream, where it lies.
  *
  * Only the whole OS pages inside a weight are locked. Its first and last pages may be shared with
- * other allocations, and drivers reject a copy that starts in a locked span and runs out of it. */
+ * other allocations, and drivers reject a copy that starts in a locked span and runs out of it.
+ * A weight in a file gets a mapping of its own, which locks the page cache and shares no address.
+ */
 #include <string.h>
 
 #include "transfer.h"
@@ -32,9 +34,33 @@ static void lock_edges(aimdo_weight *weight) {
     count_locked(weight, (int64_t)size);
 }
 
-void pagelock_weight(aimdo_weight *weight) {
+static bool within_limit(const transfer *engine, uint64_t bytes) {
+    return engine->locked_bytes + engine->uploads.planned_bytes + bytes <=
+           engine->pinned_limit_bytes;
+}
+
+static void lock_file(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
-    if (weight->locked.size || weight->lock_refused) return;
+    host_span host = weight->host;
+    uint64_t lead = host.file_offset % OS_MAPPING_ALIGNMENT;
+    uint64_t size = round_up(lead + host.size, os_page_bytes());
+    if (!within_limit(engine, size)) return;
+    void *mapped = NULL;
+    if (driver.lock_read_only)
+        mapped = os_map_shared(host.file->system, host.file_offset - lead, lead + host.size);
+    int code = mapped ? driver.lock_read_only(mapped, size) : DRIVER_OUT_OF_MEMORY;
+    if (code == DRIVER_OK) {
+        weight->locked = (locked_part){mapped, size, NULL};
+        count_locked(weight, (int64_t)size);
+        return;
+    }
+    if (mapped) os_unmap(mapped, size);
+    weight->lock_refused = code != DRIVER_CAPTURING;
+    if (weight->lock_refused) device_notice(engine->device, AIMDO_NOTICE_FILE_NOT_LOCKED);
+}
+
+static void lock_memory(aimdo_weight *weight) {
+    transfer *engine = weight->set->transfer;
     /* The first byte stays outside, so that its owner can still copy the whole weight. */
     uint64_t page_bytes = os_page_bytes();
     uintptr_t begin = round_up((uintptr_t)weight->host.address + 1, page_bytes);
@@ -42,8 +68,7 @@ void pagelock_weight(aimdo_weight *weight) {
     if (end <= begin) return;
     uint64_t size = end - begin;
     uint64_t needed = size + (driver.unlocked_uploads_block ? edges_bytes(weight, size) : 0);
-    if (engine->locked_bytes + engine->uploads.planned_bytes + needed > engine->pinned_limit_bytes)
-        return;
+    if (!within_limit(engine, needed)) return;
 
     int code = driver.lock_host((void *)begin, size);
     if (code == DRIVER_CAPTURING) return;
@@ -57,6 +82,11 @@ void pagelock_weight(aimdo_weight *weight) {
     if (driver.unlocked_uploads_block) lock_edges(weight);
 }
 
+void pagelock_weight(aimdo_weight *weight) {
+    if (weight->locked.size || weight->lock_refused) return;
+    (weight->host.file ? lock_file : lock_memory)(weight);
+}
+
 static int unlock(aimdo_weight *weight, const char *address, uint64_t size) {
     int code;
     RETRY(code, driver.unlock_host((void *)address));
@@ -67,13 +97,14 @@ static int unlock(aimdo_weight *weight, const char *address, uint64_t size) {
 int pagelock_release(aimdo_weight *weight) {
     locked_part *locked = &weight->locked;
     if (!locked->size || weight->locked_by_owner) return AIMDO_OK;
-    uint64_t size = edges_bytes(weight, locked->size);
+    uint64_t size = locked->edges ? edges_bytes(weight, locked->size) : 0;
     int status = upload_drain(&weight->set->transfer->uploads);
     if (status == AIMDO_OK && locked->edges) status = unlock(weight, locked->edges, size);
     if (status != AIMDO_OK) return status;
     if (locked->edges) os_unreserve(locked->edges, size);
     locked->edges = NULL;
     status = unlock(weight, locked->address, locked->size);
+    if (status == AIMDO_OK && weight->host.file) os_unmap((void *)locked->address, locked->size);
     if (status == AIMDO_OK) locked->size = 0;
     return status;
 }

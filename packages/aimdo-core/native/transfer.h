@@ -16,6 +16,9 @@ struct aimdo_weight {
     uint64_t offset;
     device_copy home; /* its copy in the VBAR */
     uint64_t last_use;
+    unsigned doubt; /* from the forecast's wrong guesses of it */
+    bool looked_up;
+    bool gambled_on; /* prefetched, and never yet used */
     bool locked_by_owner, lock_refused;
     bool streamed_before;
     bool opens_call; /* it has been the first that a call used */
@@ -27,6 +30,7 @@ struct aimdo_weights {
     aimdo_vbar *vbar;
     aimdo_weights *next;
     uint64_t locked_bytes, uploaded_bytes, stall_ns, lease_count;
+    uint64_t gambled_bytes;
     bool closed;
     uint64_t count;
     aimdo_weight weights[];

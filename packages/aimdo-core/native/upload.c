@@ -1,10 +1,22 @@
 #include "upload.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* Under this, a piece costs more to queue than to move. */
 #define MIN_PIECE_BYTES 65536U
 #define BACKLOG_PER_STAGING 4
+#define BOUNCE_BYTES (4U << 20U)
+/* In a copy's `code`, beside the driver's. */
+#define READ_FAILED (-200)
+
+static int read_piece(host_span source, uint64_t begin, uint64_t size, char *destination) {
+    if (source.file)
+        return file_read(source.file, source.file_offset + begin, size, destination) ? READ_FAILED
+                                                                                     : DRIVER_OK;
+    memcpy(destination, source.address + begin, size);
+    return DRIVER_OK;
+}
 
 static int queue_piece(const uploader *uploads, uint64_t destination, const char *source,
                        uint64_t size) {
@@ -26,8 +38,8 @@ static int stage_piece(upload_worker *worker, unsigned slot, const device_copy *
     char *staged = worker->slots + (slot * uploads->piece_bytes);
     int code;
     RETRY(code, driver.wait_for_event(worker->drained[slot]));
+    if (code == DRIVER_OK) code = read_piece(copy->source, begin, size, staged);
     if (code != DRIVER_OK) return code;
-    memcpy(staged, copy->source.address + begin, size);
     code = queue_piece(uploads, copy->vbar->address + copy->offset + begin, staged, size);
     if (code != DRIVER_OK) return code;
     RETRY(code, driver.record_event(worker->drained[slot], uploads->stream));
@@ -159,6 +171,24 @@ static int queue_directly(const uploader *uploads, const device_copy *copy, lock
     return code;
 }
 
+static int queue_from_file(const uploader *uploads, const device_copy *copy, locked_part locked) {
+    uint64_t destination = copy->vbar->address + copy->offset;
+    host_span source = copy->source;
+    if (locked.size) {
+        const char *mapped = locked.address + (source.file_offset % OS_MAPPING_ALIGNMENT);
+        return queue_piece(uploads, destination, mapped, source.size);
+    }
+    char *bounce = malloc(least(source.size, BOUNCE_BYTES));
+    int code = bounce ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
+    for (uint64_t begin = 0; begin < source.size && code == DRIVER_OK; begin += BOUNCE_BYTES) {
+        uint64_t size = least(source.size - begin, BOUNCE_BYTES);
+        code = read_piece(source, begin, size, bounce);
+        if (code == DRIVER_OK) code = queue_piece(uploads, destination + begin, bounce, size);
+    }
+    free(bounce);
+    return code;
+}
+
 void upload_start(uploader *uploads, device_copy *copy, host_span source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset) {
     copy->source = source;
@@ -172,7 +202,8 @@ void upload_start(uploader *uploads, device_copy *copy, host_span source, locked
         hand_to_workers(uploads, copy);
         return;
     }
-    if (code == DRIVER_OK) code = queue_directly(uploads, copy, locked);
+    if (code == DRIVER_OK)
+        code = (source.file ? queue_from_file : queue_directly)(uploads, copy, locked);
     copy->code = conclude(uploads, copy, code);
 }
 
@@ -181,7 +212,15 @@ int upload_finish_queuing(uploader *uploads, device_copy *copy) {
     while (copy->queuing) os_wait(&uploads->copy_queued, &uploads->lock);
     os_unlock(&uploads->lock);
     if (copy->code != DRIVER_OK) copy->signature = 0;
-    return check_driver(copy->code, "upload a weight");
+    if (copy->code != READ_FAILED) return check_driver(copy->code, "upload a weight");
+    int status = upload_check_source(copy);
+    return status == AIMDO_OK ? fail(AIMDO_FILE_FAILED, "reading failed") : status;
+}
+
+int upload_check_source(device_copy *copy) {
+    int status = copy->source.file ? file_check_unchanged(copy->source.file) : AIMDO_OK;
+    if (status != AIMDO_OK) copy->signature = 0;
+    return status;
 }
 
 bool upload_is_queuing(uploader *uploads, const device_copy *copy) {

@@ -1,23 +1,27 @@
 /* Host to device, on one copy stream per device.
  *
- * Page-locked sources are queued at once. Pageable ones go through worker threads, which copy
- * pieces into page-locked staging; the driver's own path for them is several times slower.
+ * Page-locked sources are queued at once. Pageable ones and files go through worker threads,
+ * which put pieces into page-locked staging; the driver's own path is several times slower.
  * Callers have entered the driver and hold the transfer lock, except where noted. */
 #ifndef AIMDO_UPLOAD_H
 #define AIMDO_UPLOAD_H
 
+#include "file.h"
 #include "vbar.h"
 
 #define MAX_WORKERS 8
 #define SLOTS_PER_WORKER 2
 
+/* In memory, or else in a file. */
 typedef struct host_span {
     const char *address;
     uint64_t size;
+    const aimdo_file *file;
+    uint64_t file_offset;
 } host_span;
 
 /* The page-locked part of a source, and optionally a locked copy of what lies before it followed
- * by what lies after it. */
+ * by what lies after it. For a file: a mapping of all of the span, from an aligned offset. */
 typedef struct locked_part {
     const char *address;
     uint64_t size;
@@ -68,6 +72,8 @@ void upload_start(uploader *uploads, device_copy *copy, host_span source, locked
                   aimdo_vbar *vbar, uint64_t offset);
 /* Waits until all of it is queued. On failure the copy is marked as not valid. */
 int upload_finish_queuing(uploader *uploads, device_copy *copy);
+/* The same outcome if its file has changed, so that it may hold other bytes. */
+int upload_check_source(device_copy *copy);
 bool upload_is_queuing(uploader *uploads, const device_copy *copy);
 /* Marks the copy as not valid if its upload has failed, so that it is made again. */
 void upload_discard_failure(uploader *uploads, device_copy *copy);

@@ -5,12 +5,21 @@
 
 #define MAX_WEIGHTS (1U << 24U)
 
+static int check_home(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    if (size && offset <= vbar->size && size <= vbar->size - offset) return AIMDO_OK;
+    return fail(AIMDO_MISUSE, "a weight lies outside its VBAR");
+}
+
+static host_span source_of(const aimdo_weight_spec *spec) {
+    if (spec->file) return (host_span){NULL, spec->size, spec->file, spec->source};
+    return (host_span){(const char *)(uintptr_t)spec->source, spec->size, NULL, 0};
+}
+
 int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint64_t count,
                          aimdo_weights **created) {
     if (count > MAX_WEIGHTS) return fail(AIMDO_MISUSE, "too many weights for one set");
     for (const aimdo_weight_spec *spec = specs; spec < specs + count; spec++) {
-        if (!spec->size || spec->offset > vbar->size || spec->size > vbar->size - spec->offset)
-            return fail(AIMDO_MISUSE, "a weight lies outside its VBAR");
+        if (check_home(vbar, spec->offset, spec->size)) return AIMDO_MISUSE;
     }
     aimdo_weights *set = calloc(1, sizeof *set + (count * sizeof(aimdo_weight)));
     if (!set) return fail(AIMDO_EXHAUSTED, "no host memory for a table of weights");
@@ -18,7 +27,7 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
     set->vbar = vbar;
     set->count = count;
     for (uint64_t i = 0; i < count; i++) {
-        host_span host = {(const char *)(uintptr_t)specs[i].host_address, specs[i].size};
+        host_span host = source_of(&specs[i]);
         set->weights[i] = (aimdo_weight){
             .set = set,
             .host = host,
@@ -26,6 +35,7 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
             .offset = specs[i].offset,
             .locked_by_owner = specs[i].page_locked != 0,
             .streamed_before = specs[i].used_before != 0,
+            .looked_up = specs[i].looked_up != 0,
         };
     }
     os_lock(&engine->lock);
@@ -38,6 +48,38 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
 
 aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index) {
     return index < set->count ? &set->weights[index] : NULL;
+}
+
+/* Queued kernels still read the homes, and the next upload would overwrite them. */
+static int finish_all_use(transfer *engine) {
+    upload_finish_queuing_all(&engine->uploads);
+    driver_scope resizing = device_begin_resize(engine->device);
+    int status = device_fence();
+    device_end_resize(engine->device, resizing);
+    transfer_rethink(engine);
+    return status;
+}
+
+static int move(aimdo_weights *set, const uint64_t *offsets) {
+    if (set->closed || set->lease_count) return 0;
+    for (uint64_t i = 0; i < set->count; i++) {
+        if (check_home(set->vbar, offsets[i], set->weights[i].host.size)) return AIMDO_MISUSE;
+    }
+    int status = finish_all_use(set->transfer);
+    if (status != AIMDO_OK) return status;
+    for (uint64_t i = 0; i < set->count; i++) {
+        aimdo_weight *weight = &set->weights[i];
+        if (weight->offset != offsets[i]) weight->home.signature = 0;
+        weight->offset = offsets[i];
+    }
+    return 1;
+}
+
+int aimdo_weights_move(aimdo_weights *set, const uint64_t *offsets) {
+    driver_scope scope = transfer_enter(set->transfer);
+    int result = move(set, offsets);
+    transfer_leave(set->transfer, scope);
+    return result;
 }
 
 int aimdo_weights_settle(aimdo_weights *set) {
@@ -66,13 +108,8 @@ int aimdo_weight_invalidate(aimdo_weight *weight) {
     int status = AIMDO_OK;
     driver_scope scope = transfer_enter(engine);
     if (weight->uploaded) {
-        /* Queued kernels still read the old bytes, and the next upload would overwrite them. */
-        upload_finish_queuing_all(&engine->uploads);
-        driver_scope resizing = device_begin_resize(engine->device);
-        status = device_fence();
-        device_end_resize(engine->device, resizing);
+        status = finish_all_use(engine);
         if (status == AIMDO_OK) status = forget_copies(weight);
-        transfer_rethink(engine);
     }
     transfer_leave(engine, scope);
     return status;

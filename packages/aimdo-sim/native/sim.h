@@ -48,7 +48,12 @@ int sim_begin(const char *call);
 int sim_end(int code);
 int sim_violation(void);
 bool sim_is_accessible(uint64_t address, uint64_t size);
-typedef enum sim_host_kind { HOST_PAGEABLE, HOST_LOCKED, HOST_STRADDLING } sim_host_kind;
+typedef enum sim_host_kind {
+    HOST_PAGEABLE,
+    HOST_LOCKED,
+    HOST_LOCKED_FILE,
+    HOST_STRADDLING
+} sim_host_kind;
 sim_host_kind sim_classify_host(const void *address, uint64_t size);
 
 int sim_reserve(uint64_t size, uint64_t *address);
@@ -59,6 +64,7 @@ int sim_map_page(uint64_t address, uint64_t size, uint64_t handle);
 int sim_unmap_page(uint64_t address, uint64_t size);
 int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size);
 int sim_lock_host(void *address, uint64_t size);
+int sim_lock_read_only(void *address, uint64_t size);
 int sim_unlock_host(void *address);
 int sim_allocate_locked(uint64_t size, void **address);
 int sim_free_locked(void *address);

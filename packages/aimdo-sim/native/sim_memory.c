@@ -9,7 +9,7 @@
 
 typedef struct span {
     uint64_t address, size;
-    bool enabled;
+    bool enabled, is_file;
     struct span *next;
 } span;
 
@@ -29,7 +29,7 @@ static bool contains(const span *outer, uint64_t address, uint64_t size) {
 static int add_span(span **list, uint64_t address, uint64_t size) {
     span *added = malloc(sizeof *added);
     if (!added) return DRIVER_OUT_OF_MEMORY;
-    *added = (span){address, size, false, *list};
+    *added = (span){.address = address, .size = size, .next = *list};
     *list = added;
     return DRIVER_OK;
 }
@@ -57,7 +57,8 @@ bool sim_is_accessible(uint64_t address, uint64_t size) {
 sim_host_kind sim_classify_host(const void *address, uint64_t size) {
     const span *locked = *find_overlap(&locked_spans, (uintptr_t)address, size);
     if (!locked) return HOST_PAGEABLE;
-    return contains(locked, (uintptr_t)address, size) ? HOST_LOCKED : HOST_STRADDLING;
+    if (!contains(locked, (uintptr_t)address, size)) return HOST_STRADDLING;
+    return locked->is_file ? HOST_LOCKED_FILE : HOST_LOCKED;
 }
 
 int sim_reserve(uint64_t size, uint64_t *address) {
@@ -142,11 +143,19 @@ static int remove_locked(const void *address) {
     return size ? DRIVER_OK : sim_violation();
 }
 
-int sim_lock_host(void *address, uint64_t size) {
+static int lock_span(void *address, uint64_t size, sim_host_kind kind) {
     int code = sim_begin("lock_host");
     if (code) return code;
     bool aligned = ((uintptr_t)address | size) % os_page_bytes() == 0;
-    return sim_end(aligned ? add_locked(address, size) : sim_violation());
+    code = aligned ? add_locked(address, size) : sim_violation();
+    if (code == DRIVER_OK) locked_spans->is_file = kind == HOST_LOCKED_FILE;
+    return sim_end(code);
+}
+
+int sim_lock_host(void *address, uint64_t size) { return lock_span(address, size, HOST_LOCKED); }
+
+int sim_lock_read_only(void *address, uint64_t size) {
+    return lock_span(address, size, HOST_LOCKED_FILE);
 }
 
 int sim_unlock_host(void *address) {

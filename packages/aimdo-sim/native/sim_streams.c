@@ -24,7 +24,7 @@ typedef struct task {
     void *destination;
     const void *source;
     uint64_t size, device_address;
-    bool needs_locked_source;
+    sim_host_kind source_kind;
     struct task *next;
     char snapshot[]; /* of a pageable source */
 } task;
@@ -61,10 +61,12 @@ static void perform(task *next) {
         drop_event(next->stamped);
     }
     if (next->size) {
-        bool source_gone =
-            next->needs_locked_source && sim_classify_host(next->source, next->size) != HOST_LOCKED;
+        bool source_gone = next->source_kind != HOST_PAGEABLE &&
+                           sim_classify_host(next->source, next->size) != next->source_kind;
         if (source_gone || !sim_is_accessible(next->device_address, next->size))
             sim_violation();
+        else if (next->source_kind == HOST_LOCKED_FILE) /* a GPU survives the file's shrinking */
+            os_copy_mapped(next->destination, next->source, next->size);
         else
             memcpy(next->destination, next->source, next->size);
     }
@@ -147,7 +149,7 @@ int sim_upload(uint64_t destination, const void *source, uint64_t size, void *st
                  .source = source,
                  .size = size,
                  .device_address = destination,
-                 .needs_locked_source = kind == HOST_LOCKED};
+                 .source_kind = kind};
     return sim_end(submit(stream, copy, kind == HOST_PAGEABLE ? size : 0));
 }
 

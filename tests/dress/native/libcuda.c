@@ -204,6 +204,8 @@ API cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void
 }
 
 API cuMemHostRegister(void *address, size_t size, unsigned flags) {
+    if (flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_READ_ONLY))
+        return RESULT(sim_lock_read_only(address, size));
     return RESULT(flags == CU_MEMHOSTREGISTER_PORTABLE ? sim_lock_host(address, size)
                                                        : dress_violation());
 }

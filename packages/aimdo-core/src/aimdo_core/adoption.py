@@ -1,57 +1,71 @@
 """Finds a module's large parameters, and the spans of memory behind them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from .errors import UsageError, warn_once
+from .errors import UsageError
+from .files import Extent
 from .model import Model
 from .raw import bytes_of, bytes_versioned_with
-from .sizes import KIB, MIB, format_size, round_down
+from .sizes import KIB, MIB, round_down
 from .tensor import OffloadedTensor, is_dense, wrap
 from .weight import Weight
 
 # Below this, a lease costs more than the memory is worth.
 MIN_WEIGHT_BYTES = 64 * KIB
-WORTH_A_WARNING_BYTES = 16 * MIB
+# Below this, streaming a table costs less than waiting for its indices.
+MIN_TABLE_BYTES = MIB
 
 
 @dataclass
 class Span:
-    """Parameters that overlap in one storage, and so must move as one."""
+    """Tensors that overlap in one storage, and so must move as one."""
 
     name: str
     begin: int
     end: int
-    parameters: list[nn.Parameter]
+    tensors: list[torch.Tensor]
+    extent: Extent | None = None  # where their values are, if not in that storage
 
     @property
     def size(self) -> int:
         return self.end - self.begin
 
-    def adopt(self, model: Model) -> Iterator[tuple[nn.Parameter, OffloadedTensor]]:
-        """Takes the memory as the host copy, and yields each parameter with its stand-in."""
-        first = self.parameters[0]
+    def offset_of(self, tensor: torch.Tensor) -> int:
+        return int(tensor.storage_offset()) - self.begin // tensor.element_size()
+
+    def is_table(self, tables: set[int]) -> bool:
+        return self.size >= MIN_TABLE_BYTES and all(id(tensor) in tables for tensor in self.tensors)
+
+    def _memory(self) -> torch.Tensor:
+        first = self.tensors[0]
         storage = first.untyped_storage()
         if self.size < storage.nbytes():
             storage = storage[self.begin : self.end]
         # Writes through older state dicts must be noticed, if they can be.
         watched = first.is_cpu and not first.is_inference()
-        host = bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
-        weight = Weight(model, self.name, host)
-        weight.private = not first.is_cpu
-        for parameter in self.parameters:
-            offset = parameter.storage_offset() - self.begin // parameter.element_size()
-            yield parameter, wrap(weight, parameter, int(offset))
+        return bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
+
+    def adopt(
+        self, model: Model, tables: set[int]
+    ) -> Iterator[tuple[torch.Tensor, OffloadedTensor]]:
+        """Takes the memory as the host copy, and yields each tensor with its stand-in."""
+        weight = Weight(model, self.name, self.extent or self._memory())
+        weight.private = not (self.extent or self.tensors[0].is_cpu)
+        weight.looked_up = self.is_table(tables)
+        for tensor in self.tensors:
+            yield tensor, wrap(weight, tensor, self.offset_of(tensor))
 
 
-def _span_of(name: str, parameter: nn.Parameter) -> Span:
-    last = sum((n - 1) * step for n, step in zip(parameter.shape, parameter.stride(), strict=True))
-    begin = int(parameter.storage_offset()) * parameter.element_size()
-    return Span(name, begin, begin + (last + 1) * parameter.element_size(), [parameter])
+def _span_of(name: str, tensor: torch.Tensor) -> Span:
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    begin = int(tensor.storage_offset()) * tensor.element_size()
+    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return Span(name, begin, begin + size, [tensor])
 
 
 def _merge(spans: list[Span]) -> list[Span]:
@@ -59,48 +73,48 @@ def _merge(spans: list[Span]) -> list[Span]:
     for span in sorted(spans, key=lambda span: span.begin):
         if merged and span.begin < merged[-1].end:
             merged[-1].end = max(merged[-1].end, span.end)
-            merged[-1].parameters += span.parameters
+            merged[-1].tensors += span.tensors
         else:
             merged.append(span)
     for span in merged:
-        span.begin = round_down(span.begin, max(p.element_size() for p in span.parameters))
+        span.begin = round_down(span.begin, max(t.element_size() for t in span.tensors))
     return merged
 
 
-def _check_usable(module: nn.Module) -> None:
+def group_into_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
+    by_storage: dict[tuple[torch.device, int], list[Span]] = defaultdict(list)
+    for name, tensor in tensors:
+        storage = tensor.untyped_storage()
+        identity = storage._cdata if tensor.is_meta else storage.data_ptr()
+        by_storage[tensor.device, identity].append(_span_of(name, tensor))
+    return [span for overlapping in by_storage.values() for span in _merge(overlapping)]
+
+
+def find_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
+    """The spans that are worth offloading and not offloaded yet, in the order given."""
+    spans = group_into_spans(named for named in tensors if is_dense(named[1]))
+    return [span for span in spans if span.size >= MIN_WEIGHT_BYTES]
+
+
+def find_tables(module: nn.Module) -> set[int]:
+    """The ids of the parameters that only embedding layers hold."""
+    held: dict[bool, set[int]] = {True: set(), False: set()}
+    for part in module.modules():
+        held[isinstance(part, nn.Embedding)].update(map(id, part._parameters.values()))
+    return held[True] - held[False]
+
+
+def _named_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(), *module.named_buffers()]
+
+
+def check_usable(module: nn.Module) -> None:
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise UsageError("a TorchScript module cannot be offloaded: pass the original module")
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+    for name, tensor in _named_tensors(module):
         if nn.parameter.is_lazy(tensor):
             raise UsageError(f"{name!r} is lazy: run the model once before offloading it")
-        if tensor.is_meta:
-            raise UsageError(f"{name!r} is on the meta device: load its values before offloading")
 
 
-def find_spans(module: nn.Module) -> list[Span]:
-    """The spans that are worth offloading and not offloaded yet, in order of registration."""
-    _check_usable(module)
-    # cuDNN re-points an RNN's parameters at a flat buffer of its own.
-    recurrent = {
-        id(parameter)
-        for part in module.modules()
-        if isinstance(part, nn.RNNBase)
-        for parameter in part.parameters()
-    }
-    by_storage: dict[tuple[torch.device, int], list[Span]] = defaultdict(list)
-    staying: dict[str, int] = {}
-    for name, parameter in module.named_parameters():
-        if is_dense(parameter) and id(parameter) not in recurrent:
-            key = (parameter.device, parameter.untyped_storage().data_ptr())
-            by_storage[key].append(_span_of(name, parameter))
-        elif not isinstance(parameter, OffloadedTensor):
-            staying[name] = parameter.numel() * parameter.element_size()
-
-    if sum(staying.values()) >= WORTH_A_WARNING_BYTES:
-        warn_once(
-            f"{format_size(sum(staying.values()))} of parameters stay on the device, such as "
-            f"{max(staying, key=staying.__getitem__)!r}: those of RNNs, tensor subclasses, and "
-            "sparse or complex ones are not offloaded"
-        )
-    spans = (span for overlapping in by_storage.values() for span in _merge(overlapping))
-    return [span for span in spans if span.size >= MIN_WEIGHT_BYTES]
+def first_on_meta(module: nn.Module) -> str | None:
+    return next((name for name, tensor in _named_tensors(module) if tensor.is_meta), None)

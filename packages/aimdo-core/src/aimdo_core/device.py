@@ -92,7 +92,7 @@ class Device:
     def replan(self) -> None:
         """Sizes the ring and staging for the models that there are now."""
         with lock:
-            sizes = [[weight.size for weight in model.weights()] for model in self.models]
+            sizes = [list(model.sizes_to_hold().values()) for model in self.models]
             self.plan = sizing.transfer_plan(sizes, self.budget, self.granularity)
             library = self.library
             library.check(library.aimdo_transfer_set_plan(self.handle, ctypes.byref(self.plan)))
@@ -162,7 +162,7 @@ def configure(changes: dict[str, int | None]) -> None:
         budgets = {device: device.budget_for(chosen) for device in _devices.values()}
         for device, budget in budgets.items():
             for model in device.models:
-                sizes = {weight.name: weight.size for weight in model.weights()}
+                sizes = {weight.name: size for weight, size in model.sizes_to_hold().items()}
                 sizing.check_room(sizes, budget, device.granularity)
         _chosen = chosen
         for device, budget in budgets.items():

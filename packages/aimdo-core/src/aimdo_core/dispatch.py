@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from . import lookups
 from . import tensor as offloaded
 from .errors import UsageError
 from .leases import lease_all, release_all
-from .raw import bytes_of, storage_at, tensor_like
+from .raw import bytes_of, geometry_of, storage_at, tensor_like
 from .weight import Weight
 
 aten = torch.ops.aten
@@ -77,6 +78,9 @@ def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # `set_` keeps the tensor that it is given beyond any lease, and another subclass's code might.
     kept = traits.reshapes_in_place or any(kind is not offloaded.OffloadedTensor for kind in types)
     to_lease = [w for w in weights if not (kept or w in written or w.model.editing)]
+    for weight in to_lease:
+        if weight.looked_up:
+            weight.model.note_whole_use(weight)
     acquire = weights[0].model.device.library.aimdo_weight_acquire
     leases = lease_all(to_lease, acquire)
     try:
@@ -110,8 +114,10 @@ def _without_upload(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
             "assign the result to its .data instead"
         )
     if traits.view:
-        views = func(weight.host_view(tensor), *rest, **kwargs)
+        views = func(geometry_of(tensor, weight.size), *rest, **kwargs)
         return _map(lambda view: offloaded.wrap(weight, view), views)
+    if func is aten.embedding.default and lookups.serves(tensor, rest[0]):
+        return lookups.look_up(tensor, rest[0])
     if func is aten._to_copy.default and tensor.device.type != "cpu":
         to_host = kwargs.get("device") == torch.device("cpu")
         if to_host and kwargs.get("dtype") in (None, tensor.dtype):

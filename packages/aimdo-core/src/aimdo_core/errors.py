@@ -22,6 +22,10 @@ class ArgumentTypeError(UsageError, TypeError):
     """An argument is of the wrong kind."""
 
 
+class CheckpointError(AimdoError, OSError, ValueError):
+    """A checkpoint cannot be read, or does not fit the model."""
+
+
 class ExhaustedError(AimdoError, MemoryError):
     """Memory ran out although everything evictable was evicted."""
 

@@ -35,10 +35,14 @@ def marking_passes(model: Model, forward: Forward) -> Forward:
         if _is_compiling():
             return forward(*args, **kwargs)
         size = sum(arg.numel() for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor))
+        # Autocast would keep a cast copy of every weight. Only gradients can tell that it does not.
+        caching = torch.is_autocast_cache_enabled()
         try:
             _enter_call(model, size)
+            torch.set_autocast_cache_enabled(caching and torch.is_grad_enabled())
             return forward(*args, **kwargs)
         finally:
+            torch.set_autocast_cache_enabled(caching)
             _leave_call(model)
 
     return marked
@@ -53,13 +57,8 @@ def _convolution(module: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
     return output
 
 
-def _embedding(module: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
-    return functional.embedding(input, weight, module.padding_idx)
-
-
 _KERNELS: dict[type[nn.Module], Kernel] = {
     nn.Linear: _linear,
-    nn.Embedding: _embedding,
     nn.Conv1d: _convolution,
     nn.Conv2d: _convolution,
     nn.Conv3d: _convolution,
@@ -104,7 +103,6 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             type(tensor) is not OffloadedTensor
             or type(input) is not Tensor
             or type(bias) not in _OURS_OR_TORCHS
-            or (kernel is _embedding and module.max_norm is not None)  # which writes
             or _function_mode_is_on()
             or _dispatch_mode_count()
             or _tracing_state()
@@ -128,7 +126,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
         finally:
             weight.release(lease)
         if model.learning:
-            weight.note_work(0 if kernel is _embedding else output.numel() // tensor.shape[0])
+            weight.note_work(output.numel() // tensor.shape[0])
         return output
 
     return direct

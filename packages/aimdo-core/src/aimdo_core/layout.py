@@ -6,6 +6,7 @@ the bytes above it are spread evenly over the pass's compute time.
 """
 
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -46,18 +47,30 @@ def streaming_order(sizes: Sequence[int], work: Sequence[float]) -> list[int]:
 
 
 def lay_out(
-    sizes: Sequence[int], work: Sequence[float], ring_bytes: int, page_bytes: int
+    sizes: Sequence[int],
+    work: Sequence[float],
+    ring_bytes: int,
+    page_bytes: int,
+    tiers: Sequence[int] = (),
 ) -> Layout:
-    """Weights with no `work` are taken to be unused, and go last."""
-    used = [index for index in range(len(sizes)) if work[index]]
+    """Lower `tiers` stay longer. Weights with no `work` are taken to be unused, and go last."""
     # What the ring cannot hold is slow to stream, so it is the last to go.
-    outsize = [index for index in used if sizes[index] > ring_bytes]
-    ordinary = [index for index in used if sizes[index] <= ring_bytes]
-    order = streaming_order([sizes[i] for i in ordinary], [work[i] for i in ordinary])
-    unused = [index for index in range(len(sizes)) if not work[index]]
+    outsize, unused = [], []
+    ordinary: dict[int, list[int]] = defaultdict(list)
+    for index, size in enumerate(sizes):
+        if not work[index]:
+            unused.append(index)
+        elif size > ring_bytes:
+            outsize.append(index)
+        else:
+            ordinary[tiers[index] if tiers else 0].append(index)
+    spread = []
+    for _, tier in sorted(ordinary.items()):
+        order = streaming_order([sizes[i] for i in tier], [work[i] for i in tier])
+        spread += [tier[i] for i in reversed(order)]
 
     offsets, end = [0] * len(sizes), 0
-    for index in (*outsize, *(ordinary[i] for i in reversed(order)), *unused):
+    for index in (*outsize, *spread, *unused):
         offsets[index] = round_up(end, page_bytes if sizes[index] > ring_bytes else ALIGNMENT)
         end = offsets[index] + sizes[index]
     return Layout(offsets, end)

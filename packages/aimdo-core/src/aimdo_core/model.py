@@ -9,7 +9,7 @@ import weakref
 from collections import Counter, deque
 from typing import TYPE_CHECKING, Any
 
-from . import janitor
+from . import janitor, reuse
 from .cache import CacheTrimmer
 from .device import Device, lock
 from .layout import Layout, lay_out, unevenness
@@ -34,6 +34,7 @@ LAPS_PER_CALL = 8
 class Model:
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.module: weakref.ref[torch.nn.Module] | None = None
         self.placement: Placement | None = None
         self.pointers = PointerLeases()
         # Host memory that the user holds, by the id of its weight.
@@ -50,6 +51,7 @@ class Model:
         )
         self._ranks = itertools.count()
         self._laid_out_by_work = False
+        self._reuse = reuse.Reuse()
         self._thread = threading.local()
         self._trimmer = CacheTrimmer(device)
         self._starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
@@ -69,6 +71,10 @@ class Model:
         with lock:
             return [weight for weight, _ in sorted(self._weights.items(), key=lambda item: item[1])]
 
+    def sizes_to_hold(self) -> dict[Weight, int]:
+        """Of the weights that have to be on the device whole."""
+        return {weight: weight.size for weight in self.weights() if not weight.looked_up}
+
     def add(self, weight: Weight) -> None:
         with lock:
             self.unplace()
@@ -85,6 +91,12 @@ class Model:
         with lock:
             if weight.offloaded:
                 self._weights[weight] = (0, next(self._ranks))
+
+    def note_whole_use(self, table: Weight) -> None:
+        """A table turns out to be read as any other weight is, and needs a place like theirs."""
+        with lock:
+            table.looked_up = False
+            self.unplace()
 
     def begin_edit(self) -> None:
         self.unplace()
@@ -142,8 +154,12 @@ class Model:
         sizes = [weight.footprint for weight in weights]
         work = [weight.work for weight in weights]
         known = not self.learning and any(work)
-        ring_bytes = self.device.plan.ring_bytes
-        return lay_out(sizes, work if known else sizes, ring_bytes, self._page_bytes(weights))
+        if not known:
+            work = [0 if weight.looked_up else weight.size for weight in weights]
+        # One that was first used after the first pass is taken to be memory-bound.
+        work = [cost or (w.heat and w.work_for(1)) for cost, w in zip(work, weights, strict=True)]
+        tiers = reuse.tiers([weight.heat for weight in weights])
+        return lay_out(sizes, work, self.device.plan.ring_bytes, self._page_bytes(weights), tiers)
 
     def _install(self, weights: list[Weight], layout: Layout, watermark: int) -> None:
         page_bytes = self._page_bytes(weights)
@@ -155,7 +171,7 @@ class Model:
             placement.set_watermark(round_down(max(watermark, 0), page_bytes))
         self.placement, self.editing = placement, False
         for index, weight in enumerate(weights):
-            weight.offset = layout.offsets[index]
+            weight.index, weight.offset = index, layout.offsets[index]
             weight.slot = (placement, placement.handle_of(index))
 
     def _first_watermark(self, size: int) -> int:
@@ -180,6 +196,24 @@ class Model:
         if now > max(self.device.plan.ring_bytes, 1.5 * then):
             self.unplace()
             self._install(weights, layout, watermark)
+
+    def _follow_reuse(self, placement: Placement) -> None:
+        self._reuse.passes += 1
+        if self._reuse.passes % reuse.WINDOW_PASSES:
+            return
+        weights, watermark = self.weights(), placement.residency().watermark_bytes
+        if not self._reuse.new_layout_pays(weights, watermark):
+            return
+        layout = self._lay_out(weights)
+        if layout.size > placement.size:
+            self.unplace()
+            self._install(weights, layout, watermark)
+        elif placement.move(weights, layout):
+            for weight, offset in zip(weights, layout.offsets, strict=True):
+                weight.offset = offset
+        else:
+            return
+        self._reuse.forget_favourites()
 
     # ---- Other models ----
 
@@ -259,6 +293,8 @@ class Model:
         placement.recover(bonus)
         if lacking and not (self._laid_out_by_work or self.learning) and placement.is_short():
             self._lay_out_by_work(placement)
+        elif lacking:
+            self._follow_reuse(placement)
 
     def _end_pass(self) -> None:
         device = self.device

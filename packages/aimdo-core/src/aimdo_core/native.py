@@ -5,11 +5,20 @@ from ctypes import c_char, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_
 from pathlib import Path
 from typing import Any
 
-from .errors import AimdoError, BackendError, CaptureError, DriverError, ExhaustedError, UsageError
+from .errors import (
+    AimdoError,
+    BackendError,
+    CaptureError,
+    CheckpointError,
+    DriverError,
+    ExhaustedError,
+    UsageError,
+)
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
+FILE_FAILED = -7
 _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     MISUSE: (UsageError, ""),
     CLOSED: (UsageError, "; create a new one"),
@@ -17,6 +26,7 @@ _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     DRIVER_FAILED: (DriverError, "; if this lasts, the GPU's context is lost: restart the process"),
     CAPTURING: (CaptureError, "; do this outside the capture"),
     UNAVAILABLE: (BackendError, "; for a diagnosis, run: aimdo doctor"),
+    FILE_FAILED: (CheckpointError, ""),
 }
 
 NOTICES = {
@@ -27,6 +37,7 @@ NOTICES = {
     16: "Windows' memory budget for this GPU cannot be read, as under WSL and in virtual machines, "
     "so aimdo goes by the driver's free memory. If steps turn slow, memory is spilling into RAM: "
     "raise aimdo.configure(headroom=...)",
+    32: "the driver does not page-lock this checkpoint, so threads read it, which is slower",
 }
 
 
@@ -67,9 +78,11 @@ class TransferInfo(ctypes.Structure):
 
 class WeightSpec(ctypes.Structure):
     _fields_ = (
-        *counters("host_address size offset"),
+        *counters("source size offset"),
         ("page_locked", c_uint32),
         ("used_before", c_uint32),
+        ("file", c_void_p),
+        ("looked_up", c_uint64),
     )
 
 
@@ -106,6 +119,11 @@ _SIGNATURES: Signatures = {
     "vbar_describe": (None, _P, _P),
     "vbar_close": (c_int, _P),
     "vbar_destroy": (c_int, _P),
+    "file_open": (c_int, c_char_p, _P),
+    "file_size": (_U, _P),
+    "file_read": (c_int, _P, _P, _U, _U, _P),
+    "file_view": (_P, _P),
+    "file_close": (None, _P),
     "transfer_set_plan": (c_int, _P, _P),
     "transfer_begin_call": (None, _P),
     "transfer_rest": (c_int, _P),
@@ -113,11 +131,13 @@ _SIGNATURES: Signatures = {
     "transfer_describe": (None, _P, _P, _P),
     "weights_create": (c_int, _P, _P, _U, _P),
     "weights_at": (_P, _P, _U),
+    "weights_move": (c_int, _P, _P),
     "weights_settle": (c_int, _P),
     "weights_close": (c_int, _P),
     "weights_destroy": (c_int, _P),
     "weight_acquire": (c_int64, _P, _P),
     "weight_acquire_at_home": (c_int64, _P, _P),
+    "weight_acquire_if_room": (c_int64, _P, _P),
     "weight_release": (c_int, _P, _FAST_U, _P),
     "weight_invalidate": (c_int, _P),
 }

@@ -1,43 +1,30 @@
 """`offload` and `restore`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch import nn
 
-from . import patches, sizing
-from .adoption import find_spans
+from . import adoption, inventory, patches, recurrent, sizing
+from .adoption import Span
+from .checkpoints import open_checkpoint, path_of
 from .device import Device, lock, open_device
-from .errors import ArgumentTypeError, UsageError
+from .errors import UsageError, warn_once
+from .filling import Filling, plan_filling
+from .inventory import inner_tensors, is_wrapper, modules_of, weights_behind, weights_of
 from .model import Model
 from .plugin import Plugin
+from .sizes import MIB, format_size
 from .tensor import OffloadedTensor, as_parameter_like, become
-from .weight import Weight
+
+WORTH_A_WARNING_BYTES = 16 * MIB
 
 
-def modules_of(target: object) -> list[nn.Module]:
-    if isinstance(target, nn.Module):
-        return [target]
-    components = getattr(target, "components", None)
-    parts = components.values() if isinstance(components, Mapping) else ()
-    modules = [part for part in parts if isinstance(part, nn.Module)]
-    if not modules:
-        raise ArgumentTypeError(
-            f"cannot work on a {type(target).__name__}: pass a torch.nn.Module, "
-            "or a pipeline with modules in its `components`"
-        )
-    return modules
-
-
-def weights_of(modules: Iterable[nn.Module]) -> list[Weight]:
-    tensors = (tensor for module in modules for tensor in module.parameters())
-    weights = (tensor._weight for tensor in tensors if isinstance(tensor, OffloadedTensor))
-    return list(dict.fromkeys(weights))
-
-
-def offload(plugin: Plugin, target: object, requested_device: object) -> None:
+def offload(plugin: Plugin, target: object, requested_device: object, checkpoint: object) -> None:
     modules = modules_of(target)
-    homes = {weight.model.device for weight in weights_of(modules) if weight.offloaded}
+    path = None if checkpoint is None else path_of(checkpoint)
+    homes = {weight.model.device for weight in weights_of(modules.values()) if weight.offloaded}
     if requested_device is None and homes:
         requested_device = next(iter(homes)).ordinal
     device = open_device(plugin, requested_device)
@@ -45,48 +32,125 @@ def offload(plugin: Plugin, target: object, requested_device: object) -> None:
         raise UsageError("it is offloaded to another device: call aimdo.restore() on it first")
 
     with lock, torch.inference_mode(False):
-        for module in modules:
-            sizes = {span.name: span.size for span in find_spans(module)}
-            sizing.check_room(sizes, device.budget, device.granularity)
+        fillings = {part: _prepare(part, name, path, device) for name, part in modules.items()}
         try:
-            for module in modules:
-                _offload_module(module, device)
+            for module, filling in fillings.items():
+                _offload_module(module, filling, device)
         except BaseException:
-            restore(target)
+            if path is None:  # or it would read a checkpoint into RAM that may not hold it
+                restore(target)
             raise
         device.replan()
 
 
-def _offload_module(module: nn.Module, device: Device) -> None:
-    spans = find_spans(module)
-    root = patches.root_of(module)
-    if spans or not weights_of([module]):
-        root = root or patches.Root(Model(device), _restore_module)
-        while spans:  # one at a time, so that a model on the GPU frees memory as it goes
-            _replace(module, spans.pop(0).adopt(root.model))
+def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> Filling:
+    """Makes every check, and changes nothing."""
+    adoption.check_usable(module)
+    empty = adoption.first_on_meta(module)
+    filling = Filling()
+    if path is not None and (empty or not component):
+        filling = plan_filling(module, open_checkpoint(device.library, path / component))
+    elif empty:
+        raise UsageError(f"{empty!r} is on the meta device: load its values, or pass checkpoint=")
 
-    for part in module.modules():
-        if any(isinstance(tensor, OffloadedTensor) for tensor in part._parameters.values()):
+    tables = adoption.find_tables(module)
+    spans = _dense_spans(module) + _inner_spans(module.named_parameters())
+    sizes = {span.name: span.size for span in spans if not span.is_table(tables)}
+    sizing.check_room(sizes, device.budget, device.granularity)
+    return filling
+
+
+def _dense_spans(module: nn.Module) -> list[Span]:
+    unmovable = inventory.unmovable(module)
+    return adoption.find_spans(p for p in module.named_parameters() if id(p[1]) not in unmovable)
+
+
+def _inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
+    return adoption.find_spans(
+        (f"{name}.{inner.attribute}", inner.tensor)
+        for name, parameter in parameters
+        for inner in inner_tensors(parameter)
+    )
+
+
+def _offload_module(module: nn.Module, filling: Filling, device: Device) -> None:
+    root = patches.root_of(module) or patches.Root(Model(device), _restore_module)
+    was_part = not patches.root_of(module) and bool(weights_of([module]))
+    recurrent.let_go_of_parameters(module)
+    unmovable, tables = inventory.unmovable(module), adoption.find_tables(module)
+    _replace(module, filling.in_memory)
+    for span in filling.on_file:
+        if id(span.tensors[0]) in unmovable and span.extent:
+            values = span.extent.read().view(span.tensors[0].dtype)
+            _replace(module, [(span.tensors[0], values.view(span.tensors[0].shape))])
+        else:
+            _replace(module, span.adopt(root.model, tables))
+    spans = _dense_spans(module)
+    while spans:  # one at a time, so that a model on the GPU frees memory as it goes
+        _replace(module, spans.pop(0).adopt(root.model, tables))
+
+    for prefix, part in module.named_modules():
+        if any(map(is_wrapper, part._parameters.values())):
+            _adopt_inner_tensors(part, prefix, root.model)
+        if weights_behind(part._parameters.values()):
             patches.patch(part)
-    if root:
+    if root.model.weights() or not was_part:
         patches.patch(module, root)
     module._apply(lambda tensor: tensor.to(device.torch_device))  # type: ignore[no-untyped-call]
+    _warn_of_kept(module)
+
+
+def _adopt_inner_tensors(part: nn.Module, prefix: str, model: Model) -> None:
+    """By way of the device, because some formats repack themselves on their way there."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(model.device.torch_device)
+
+    if weights_behind(part._parameters.values()):
+        patches.patch(part)
+    nn.Module._apply(part, move, recurse=False)  # type: ignore[no-untyped-call]
+    parameters = list(part.named_parameters(prefix, recurse=False))
+    spans = _inner_spans(parameters)
+    stand_ins = {id(old): new for span in spans for old, new in span.adopt(model, set())}
+    for _, parameter in parameters:
+        for inner in inner_tensors(parameter):
+            if id(inner.tensor) in stand_ins:
+                inner.replace(stand_ins[id(inner.tensor)])
+
+
+def _warn_of_kept(module: nn.Module) -> None:
+    kept = inventory.kept_on_device(module)
+    if sum(kept.values()) >= WORTH_A_WARNING_BYTES:
+        warn_once(
+            f"{format_size(sum(kept.values()))} of parameters and buffers stay on the device, such "
+            f"as {max(kept, key=kept.__getitem__)!r}: aimdo.stats(model).kept_names has them all"
+        )
 
 
 def _replace(module: nn.Module, changes: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    for parameter, values in changes:
-        replacement = as_parameter_like(parameter, values)
-        if become(parameter, replacement):
+    for tensor, values in changes:
+        replacement = as_parameter_like(tensor, values)
+        if become(tensor, replacement):
             continue
         for part in module.modules():
-            for name, held in part._parameters.items():
-                if held is parameter:
-                    part._parameters[name] = replacement  # type: ignore[assignment]
+            for holder in (part._parameters, part._buffers):
+                for name, held in holder.items():
+                    if held is tensor:
+                        holder[name] = replacement  # type: ignore[assignment]
 
 
 def restore(target: object) -> None:
-    for module in modules_of(target):
+    for module in modules_of(target).values():
         _restore_module(module)
+
+
+def _restore_inner_tensors(part: nn.Module) -> None:
+    """The way back from `_adopt_inner_tensors`."""
+    for parameter in part._parameters.values():
+        for inner in inner_tensors(parameter):
+            if isinstance(inner.tensor, OffloadedTensor):
+                inner.replace(inner.tensor._weight.host_view(inner.tensor).to(inner.tensor.device))
+    nn.Module._apply(part, lambda tensor: tensor.cpu(), recurse=False)  # type: ignore[no-untyped-call]
 
 
 def _restore_module(module: nn.Module) -> nn.Module:
@@ -95,11 +159,16 @@ def _restore_module(module: nn.Module) -> nn.Module:
         if not weights and not patches.root_of(module):
             return module
         for weight in weights:
+            weight.load()  # first, since it may fail
+        for weight in weights:
             weight.model.remove(weight)
+        recurrent.let_go_of_parameters(module)
         tensors = [tensor for tensor in module.parameters() if isinstance(tensor, OffloadedTensor)]
         _replace(module, ((tensor, tensor._weight.host_view(tensor)) for tensor in tensors))
         for part in module.modules():
             patches.unpatch(part)
+            if any(map(is_wrapper, part._parameters.values())):
+                _restore_inner_tensors(part)
         module.cpu()
         for device in {weight.model.device for weight in weights}:
             device.model_left()

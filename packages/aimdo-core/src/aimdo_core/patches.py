@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import forwards
+from . import forwards, recurrent
 from .model import Model
 from .tensor import OffloadedTensor
 
@@ -48,6 +49,9 @@ def _without_patches(attributes: dict[str, Any]) -> None:
 
 
 def unpatch(module: nn.Module) -> None:
+    root = root_of(module)
+    if root:
+        root.model.module = None
     _without_patches(vars(module))
 
 
@@ -75,7 +79,8 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
         save(destination, prefix, keep_vars)
         for name in () if keep_vars else module._parameters:
             tensor = destination.get(prefix + name)
-            if isinstance(tensor, OffloadedTensor):
+            # One in a file stays there: libraries take a state dict just to pick an adapter from it.
+            if isinstance(tensor, OffloadedTensor) and not tensor._weight.extent:
                 destination[prefix + name] = tensor._weight.lend_host_view(tensor)
 
     def plain_state() -> Any:
@@ -102,13 +107,17 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
     original = module.forward
     forward = original if "forward" in attributes else forwards.class_forward(module)
     kernel = None if "forward" in attributes else forwards.kernel_for(module)
+    if isinstance(module, nn.RNNBase) and not recurrent.is_customised(module):
+        ours["flatten_parameters"] = lambda: None
+        ours["forward"] = forward = recurrent.through_copies(module)
     if kernel:
         forward = forwards.short_cut(module, kernel, forward)
     if root:
         forward = forwards.marking_passes(root.model, forward)
+        root.model.module = weakref.ref(module)
         ours["cpu"] = functools.partial(root.restore, module)
         ours["to"] = _restoring_for_cpu(module, root)
-    if kernel or root:
+    if kernel or root or "forward" in ours:
         ours["forward"] = functools.update_wrapper(forward, original)
 
     for name, value in ours.items():

@@ -1,11 +1,12 @@
 """A model's weights as the native core knows them: one VBAR, and one table of weights.
 
-It never changes. A new layout, page size or host copy means a new placement, and the old one
-lasts as long as some thread holds a lease on it.
+Only the weights' homes can change. A new page size or host copy means a new placement, and the
+old one lasts as long as some thread holds a lease on it.
 """
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from .weight import Weight
 
 
+def _home(weight: Weight, offset: int) -> int:
+    return offset + weight.footprint - weight.size
+
+
 class Placement:
     def __init__(
         self, device: Device, weights: Sequence[Weight], layout: Layout, page_bytes: int
@@ -29,12 +34,18 @@ class Placement:
         self.page_bytes = page_bytes
         self.weight_count = len(weights)
         # Uploads read this memory until the native table is closed.
-        self._hosts = hosts = [weight.host for weight in weights]
+        self._hosts = hosts = [weight.extent or weight.host for weight in weights]
         specs = (WeightSpec * len(weights))()
         for index, (weight, offset) in enumerate(zip(weights, layout.offsets, strict=True)):
-            address, home = weight.host.data_ptr(), offset + weight.footprint - weight.size
+            extent = weight.extent
             specs[index] = WeightSpec(
-                address, weight.size, home, weight.page_locked, weight.work > 0
+                source=extent.offset if extent else weight.host.data_ptr(),
+                file=extent.file.handle if extent else None,
+                size=weight.size,
+                offset=_home(weight, offset),
+                page_locked=weight.page_locked,
+                used_before=weight.work > 0,
+                looked_up=weight.looked_up,
             )
 
         self._vbar = vbar = library.create(
@@ -55,6 +66,15 @@ class Placement:
 
     def handle_of(self, index: int) -> int:
         return int(self._library.aimdo_weights_at(self._table, index))
+
+    def move(self, weights: Sequence[Weight], layout: Layout) -> bool:
+        """Keeps pages and page locks, as a new placement would not. False if any is leased."""
+        homes = (ctypes.c_uint64 * self.weight_count)()
+        for weight, offset in zip(weights, layout.offsets, strict=True):
+            homes[weight.index] = _home(weight, offset)
+        moved = self._library.aimdo_weights_move(self._table, homes)
+        self._library.check(moved)
+        return bool(moved)
 
     def residency(self) -> VbarInfo:
         return describe_vbar(self._library, self._vbar)

@@ -40,6 +40,11 @@ def view_like(template: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
         return _shaped_like(template, whole.view(template.dtype))
 
 
+def geometry_of(template: torch.Tensor, storage_bytes: int) -> torch.Tensor:
+    """For working out views, with no values behind it."""
+    return view_like(template, torch.empty(storage_bytes, dtype=torch.uint8, device="meta"))
+
+
 def tensor_like(template: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """A tensor over `storage` that torch cannot tell from a parameter such as `template`."""
     with torch.inference_mode(False):

@@ -69,6 +69,7 @@ class OffloadedTensor(torch.Tensor):
                 host = value.detach().to("cpu", copy=True)
                 weight = Weight(model, self._weight.name, bytes_of(host.untyped_storage()))
             weight.private, weight.work = True, self._weight.work
+            weight.looked_up = self._weight.looked_up
             value = wrap(weight, host)
         _plain_data.__set__(self, value)
         self._weight, self._plain = value._weight, None
@@ -85,7 +86,9 @@ class OffloadedTensor(torch.Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """The host copy, by which libraries can tell tied weights."""
-        return self._weight.lend_storage()
+        extent = self._weight.extent
+        mapped = extent.mapped() if extent else None
+        return self._weight.lend_storage() if mapped is None else mapped
 
     def share_memory_(self) -> OffloadedTensor:
         return self  # as for any tensor on a GPU
@@ -118,7 +121,9 @@ class OffloadedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain CPU tensor, so that the file opens without aimdo."""
-        plain: Any = as_parameter_like(self, self._weight.lend_host_view(self))
+        weight = self._weight
+        values = weight.host_view(self) if weight.extent else weight.lend_host_view(self)
+        plain: Any = as_parameter_like(self, values)
         return plain.__reduce_ex__(protocol)
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .device import lock
-from .native import CLOSED
+from .files import Extent
+from .native import CLOSED, FILE_FAILED
 from .raw import bytes_versioned_with, view_like
 
 if TYPE_CHECKING:
@@ -32,17 +33,22 @@ def skew(host_address: int, device: torch.device) -> int:
 
 
 class Weight:
-    def __init__(self, model: Model, name: str, host: torch.Tensor) -> None:
-        """`host` is a flat uint8 tensor that covers its whole storage."""
+    def __init__(self, model: Model, name: str, source: torch.Tensor | Extent) -> None:
+        """A tensor as the `source` is flat uint8, and covers its whole storage."""
         self.model = model
         self.name = name
-        self.host = host
-        self.size = host.numel()
+        # While it is read from a file, the host copy is empty.
+        self.extent = source if isinstance(source, Extent) else None
+        self.host = host = torch.empty(0, device="cpu") if isinstance(source, Extent) else source
+        self.size = self.extent.size if self.extent else host.numel()
         self.page_locked = host.is_pinned()
         self.offloaded = True
         self.private = False  # nothing that the user had before offloading shares the host copy
         self.work = 0.0  # relative compute time in the model's first pass
-        self.offset = 0
+        self.looked_up = False  # it is an embedding table, of which only rows have been read
+        self.uses = 0  # since the model last counted them
+        self.heat = 0.0  # the uses before that, fading
+        self.index = self.offset = 0  # in its placement
         self.slot: tuple[Placement, int] | None = None
         self._skew = skew(host.data_ptr(), model.device.torch_device)
         self._version = host._version
@@ -51,7 +57,10 @@ class Weight:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
         with torch.inference_mode(False):
-            return Weight(copy.deepcopy(self.model, memo), self.name, self.host.clone())
+            source = self.extent or self.host.clone()
+            twin = Weight(copy.deepcopy(self.model, memo), self.name, source)
+        twin.looked_up = self.looked_up
+        return twin
 
     @property
     def footprint(self) -> int:
@@ -61,6 +70,7 @@ class Weight:
     def try_lease(self, acquire: Callable[[int, int], int]) -> Lease | None:
         """None if there is no room just now, or if it is no longer offloaded."""
         model = self.model
+        self.uses += 1
         model.uses_left -= 1
         if model.uses_left < 0:
             model.lap()
@@ -72,6 +82,8 @@ class Weight:
             address = acquire(slot[1], stream) if slot else CLOSED
             if slot and address > 0:
                 return address, slot[1], stream, slot[0]
+            if address == FILE_FAILED and self.extent:
+                raise self.extent.failure()
             if address != CLOSED:
                 self._library.check(address)
                 break
@@ -87,19 +99,34 @@ class Weight:
         """Records a use in which the weight is applied to that many vectors."""
         if not self.work:
             self.model.note_first_use(self)
-        self.work += self.size * max(rows, MEMORY_BOUND_ROWS)
+        self.work += self.work_for(rows)
+
+    def work_for(self, rows: int) -> int:
+        return self.size * max(rows, MEMORY_BOUND_ROWS)
 
     def temporary_copy(self) -> torch.UntypedStorage:
         """An ordinary copy on the device, for uses that a lease cannot serve."""
         self.model.count_bypass(self.size)
-        return self.host.to(self.model.device.torch_device, copy=True).untyped_storage()
+        return self.read().to(self.model.device.torch_device, copy=True).untyped_storage()
+
+    def read(self) -> torch.Tensor:
+        """The host copy, or a passing copy of what is in the file."""
+        extent = self.extent
+        with torch.inference_mode(False):
+            return extent.read() if extent else self.host
+
+    def load(self) -> None:
+        """Gives it a host copy in place of its file."""
+        if self.extent:
+            self._replace_host(self.read())
 
     def host_view(self, template: torch.Tensor) -> torch.Tensor:
         """The host bytes, seen as `template` sees the device's."""
-        return view_like(template, self.host)
+        return view_like(template, self.read())
 
     def lend_storage(self) -> torch.UntypedStorage:
         """The host bytes, for a user who may write to them."""
+        self.load()
         # A write through `.data` or numpy leaves no trace, so assume that one is coming.
         self.invalidate()
         storage = self.model.lent.get(id(self))
@@ -109,7 +136,8 @@ class Weight:
         return storage
 
     def lend_host_view(self, template: torch.Tensor) -> torch.Tensor:
-        return view_like(template, bytes_versioned_with(self.host, self.lend_storage())).detach()
+        storage = self.lend_storage()
+        return view_like(template, bytes_versioned_with(self.host, storage)).detach()
 
     def invalidate(self) -> None:
         self._version = self.host._version
@@ -119,6 +147,7 @@ class Weight:
 
     def write(self, change: Callable[[], object]) -> None:
         """Calls `change`, which writes to the host copy."""
+        self.load()
         if not self.private:
             self._make_private()
         self.invalidate()
@@ -131,8 +160,12 @@ class Weight:
         """A model on a GPU shares no memory with its checkpoint, nor with earlier state dicts."""
         # What we lent should follow the write, but a mapped file (not resizable) must not.
         if not (id(self) in self.model.lent and self.host.untyped_storage().resizable()):
-            with lock, torch.inference_mode(False):
-                self.model.begin_edit()
-                self.host = self.host.clone()
-                self.page_locked = False
+            with torch.inference_mode(False):
+                self._replace_host(self.host.clone())
         self.private = True
+
+    def _replace_host(self, host: torch.Tensor) -> None:
+        with lock:
+            self.model.begin_edit()
+            self.host, self.extent = host, None
+            self.page_locked, self.private = False, True

@@ -19,6 +19,8 @@ from aimdo_core.errors import AimdoError
 from ._discovery import backend
 
 if _TYPE_CHECKING:
+    from os import PathLike
+
     import torch
 
 __all__ = ["VBAR", "AimdoError", "backend", "configure", "offload", "restore", "stats"]
@@ -27,17 +29,26 @@ __version__ = _core.VERSION
 _Target = _TypeVar("_Target")
 
 
-def offload(target: _Target, device: torch.device | str | int | None = None) -> _Target:
+def offload(
+    target: _Target,
+    device: torch.device | str | int | None = None,
+    *,
+    checkpoint: str | PathLike[str] | None = None,
+) -> _Target:
     """Makes a module or a pipeline run on the GPU whether it fits or not, and returns it.
 
     Use it in place of `.to(device)`. Weights stay on the GPU while there is room, and stream from
     host memory when there is not. Calling it again takes in parameters added since.
+
+    Args:
+        checkpoint: a safetensors file, a sharded index or a model's folder, which fills a model
+            built on the meta device. Weights are then read from it, with no copy in RAM.
     """
     plugin = backend()
     plugin._runtime  # noqa: B018  # says what to install if torch is missing
     from aimdo_core import offloading
 
-    offloading.offload(plugin, target, device)
+    offloading.offload(plugin, target, device, checkpoint)
     return target
 
 

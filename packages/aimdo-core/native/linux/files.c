@@ -1,0 +1,61 @@
+/* Files and their mappings on Linux. */
+#define _GNU_SOURCE
+#include "os.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define NS_PER_SECOND 1000000000U
+
+int os_file_open(const char *path, os_file *file) {
+    file->handle = open(path, O_RDONLY | O_CLOEXEC);
+    return file->handle < 0 ? errno : 0;
+}
+
+int os_file_describe(os_file file, os_file_state *state) {
+    struct stat status;
+    if (fstat((int)file.handle, &status)) return errno;
+    state->size = (uint64_t)status.st_size;
+    state->written_at =
+        ((uint64_t)status.st_mtim.tv_sec * NS_PER_SECOND) + (uint64_t)status.st_mtim.tv_nsec;
+    return 0;
+}
+
+int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    ssize_t count;
+    do count = pread((int)file.handle, destination, *size, (off_t)offset);
+    while (count < 0 && errno == EINTR);
+    if (count < 0) return errno;
+    *size = (uint64_t)count;
+    return 0;
+}
+
+void os_file_close(os_file file) { close((int)file.handle); }
+
+static void *map(os_file file, uint64_t offset, size_t size, int protection, int flags) {
+    void *address = mmap(NULL, size, protection, flags, (int)file.handle, (off_t)offset);
+    return address == MAP_FAILED ? NULL : address;
+}
+
+void *os_map_shared(os_file file, uint64_t offset, size_t size) {
+    return map(file, offset, size, PROT_READ, MAP_SHARED);
+}
+
+void *os_map_copy_on_write(os_file file, size_t size) {
+    return map(file, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE);
+}
+
+void os_unmap(void *address, size_t size) { munmap(address, size); }
+
+void os_copy_mapped(void *destination, const void *source, size_t size) {
+    struct iovec to = {destination, size};
+    struct iovec from = {(void *)source, size};
+    /* Some sandboxes forbid the call. */
+    if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno != EFAULT)
+        memcpy(destination, source, size);
+}

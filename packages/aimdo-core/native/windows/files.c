@@ -1,0 +1,74 @@
+/* Files and their mappings on Windows. */
+#include <stdlib.h>
+#include <string.h>
+#include <windows.h>
+
+#include "os.h"
+
+#define MAX_READ_BYTES (1U << 30U)
+
+static uint64_t joined(DWORD high, DWORD low) { return ((uint64_t)high << 32U) | low; }
+
+int os_file_open(const char *path, os_file *file) {
+    int length = MultiByteToWideChar(CP_UTF8, 0, path, -1, NULL, 0);
+    wchar_t *wide = calloc((size_t)length + 1, sizeof *wide);
+    if (!wide) return ERROR_NOT_ENOUGH_MEMORY;
+    MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, length);
+    /* Overlapped, or the workers' reads would take turns. */
+    HANDLE handle = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL,
+                                OPEN_EXISTING, FILE_FLAG_OVERLAPPED, NULL);
+    int error = handle == INVALID_HANDLE_VALUE ? (int)GetLastError() : 0;
+    free(wide);
+    file->handle = (intptr_t)handle;
+    return error;
+}
+
+int os_file_describe(os_file file, os_file_state *state) {
+    BY_HANDLE_FILE_INFORMATION info;
+    if (!GetFileInformationByHandle((HANDLE)file.handle, &info)) return (int)GetLastError();
+    state->size = joined(info.nFileSizeHigh, info.nFileSizeLow);
+    state->written_at =
+        joined(info.ftLastWriteTime.dwHighDateTime, info.ftLastWriteTime.dwLowDateTime);
+    return 0;
+}
+
+int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    HANDLE handle = (HANDLE)file.handle;
+    OVERLAPPED request = {.Offset = (DWORD)offset, .OffsetHigh = (DWORD)(offset >> 32U)};
+    request.hEvent = CreateEventW(NULL, TRUE, FALSE, NULL);
+    if (!request.hEvent) return (int)GetLastError();
+    DWORD count = *size < MAX_READ_BYTES ? (DWORD)*size : MAX_READ_BYTES;
+    bool begun =
+        ReadFile(handle, destination, count, NULL, &request) || GetLastError() == ERROR_IO_PENDING;
+    DWORD error = begun && GetOverlappedResult(handle, &request, &count, TRUE) ? 0 : GetLastError();
+    CloseHandle(request.hEvent);
+    *size = error ? 0 : count;
+    return error == ERROR_HANDLE_EOF ? 0 : (int)error;
+}
+
+void os_file_close(os_file file) { CloseHandle((HANDLE)file.handle); }
+
+static void *map(os_file file, uint64_t offset, size_t size, DWORD protection, DWORD access) {
+    HANDLE section = CreateFileMappingW((HANDLE)file.handle, NULL, protection, 0, 0, NULL);
+    if (!section) return NULL;
+    void *address = MapViewOfFile(section, access, (DWORD)(offset >> 32U), (DWORD)offset, size);
+    CloseHandle(section);
+    return address;
+}
+
+void *os_map_shared(os_file file, uint64_t offset, size_t size) {
+    return map(file, offset, size, PAGE_READONLY, FILE_MAP_READ);
+}
+
+void *os_map_copy_on_write(os_file file, size_t size) {
+    return map(file, 0, size, PAGE_WRITECOPY, FILE_MAP_COPY);
+}
+
+void os_unmap(void *address, size_t size) {
+    (void)size;
+    UnmapViewOfFile(address);
+}
+
+void os_copy_mapped(void *destination, const void *source, size_t size) {
+    memcpy(destination, source, size);
+}

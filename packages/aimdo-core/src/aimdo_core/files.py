@@ -1,0 +1,73 @@
+"""Files that weights are read from for as long as a model lives."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .errors import CheckpointError
+from .native import Library
+
+
+class File:
+    def __init__(self, library: Library, path: Path) -> None:
+        self.path, self.library = path, library
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing, or is not a file: check the path")
+        try:
+            self.handle = library.create(library.aimdo_file_open, os.fsencode(path))
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{path}: {error}. Check its permissions, and that nothing is writing to it."
+            ) from None
+        weakref.finalize(self, library.aimdo_file_close, self.handle).atexit = False
+        self.size: int = library.aimdo_file_size(self.handle)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Named bytes of a file."""
+
+    file: File
+    name: str
+    offset: int
+    size: int
+
+    def read(self) -> torch.Tensor:
+        return self.read_pieces([0], self.size)[0]
+
+    def read_bytes(self) -> bytes:
+        values = self.read()
+        return ctypes.string_at(values.data_ptr(), self.size)
+
+    def read_pieces(self, offsets: Sequence[int], size: int) -> torch.Tensor:
+        """A row of `size` bytes for each offset into the extent."""
+        pieces = torch.empty(len(offsets), size, dtype=torch.uint8, device="cpu")
+        starts = (ctypes.c_uint64 * len(offsets))(*(self.offset + offset for offset in offsets))
+        read = self.file.library.aimdo_file_read
+        if read(self.file.handle, starts, len(starts), size, pieces.data_ptr()):
+            raise self.failure()
+        return pieces
+
+    def mapped(self) -> torch.UntypedStorage | None:
+        """Costs no RAM until it is touched, and its writes go nowhere."""
+        address = self.file.library.aimdo_file_view(self.file.handle)
+        if not address:
+            return None
+        memory = (ctypes.c_char * self.size).from_address(address + self.offset)
+        vars(memory)["owner"] = self.file
+        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+    def failure(self) -> CheckpointError:
+        """Words the native library's last error on this thread."""
+        reason = self.file.library.aimdo_last_error().decode(errors="replace")
+        return CheckpointError(
+            f"cannot read {self.name!r} at byte {self.offset} of {self.file.path}: {reason}. "
+            "Once the file is whole, build the model and offload it again."
+        )

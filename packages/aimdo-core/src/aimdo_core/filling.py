@@ -1,0 +1,148 @@
+"""Decides where each tensor of a module gets its values in a checkpoint, and changes nothing."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from .adoption import MIN_WEIGHT_BYTES, Span, group_into_spans
+from .checkpoints import Checkpoint
+from .errors import CheckpointError, UsageError, warn_once
+from .headers import Entry
+from .sizes import format_size
+from .tensor import OffloadedTensor, is_dense
+
+_BUILD_EMPTY = "build the model under accelerate.init_empty_weights(), which keeps buffers real"
+
+
+@dataclass
+class Filling:
+    on_file: list[Span] = field(default_factory=list)
+    # The module's tensor, and its values.
+    in_memory: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+
+
+def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Under every name that a tied tensor has."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return {**dict(parameters), **dict(module.named_buffers(remove_duplicate=False))}
+
+
+def _unsaved_buffers(module: nn.Module) -> set[str]:
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        for name in part._non_persistent_buffers_set
+    }
+
+
+def _by_models_names(names: set[str], entries: dict[str, Entry]) -> dict[str, Entry]:
+    """A checkpoint may be of the model's one part, or of a model that has ours as a part."""
+    if not names or not names.isdisjoint(entries):
+        return entries
+    readings = [
+        {f"{part}.{key}": entry for key, entry in entries.items()}
+        for part in {name.partition(".")[0] for name in names}
+    ]
+    last = f".{max(names, key=len)}"
+    for prefix in {key[: 1 - len(last)] for key in entries if key.endswith(last)}:
+        readings.append({k[len(prefix) :]: e for k, e in entries.items() if k.startswith(prefix)})
+    fitting = [reading for reading in readings if not names.isdisjoint(reading)]
+    return fitting[0] if len(fitting) == 1 else entries
+
+
+def _check_match(name: str, tensor: torch.Tensor, entry: Entry) -> None:
+    if isinstance(tensor, OffloadedTensor):
+        raise UsageError(f"{name!r} is offloaded already: use load_state_dict, or a new model")
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        raise UsageError(
+            f"{name!r} is a {type(tensor).__name__}, which a checkpoint's bytes alone cannot fill: "
+            "load the model with its own library, and offload it without a checkpoint"
+        )
+    if entry.shape != tensor.shape:
+        raise CheckpointError(
+            f"{entry.extent.name!r} has the shape {list(entry.shape)} in {entry.extent.file.path}, "
+            f"but {list(tensor.shape)} in the model: build it from this checkpoint's configuration"
+        )
+
+
+def _match(module: nn.Module, checkpoint: Checkpoint) -> dict[torch.Tensor, tuple[str, Entry]]:
+    tensors, unsaved = _named_tensors(module), _unsaved_buffers(module)
+    entries = _by_models_names(tensors.keys() - unsaved, checkpoint.entries)
+    matched = {}
+    for name, tensor in tensors.items():
+        if name in entries and (name not in unsaved or tensor.is_meta):
+            _check_match(name, tensor, entries[name])
+            matched[tensor] = (name, entries[name])
+
+    absent = [name for name, tensor in tensors.items() if tensor not in matched]
+    missing = [name for name in absent if name not in unsaved]
+    empty = [name for name in missing if tensors[name].is_meta or not matched]
+    if empty:
+        others = f", nor {len(empty) - 1} more of the model's tensors" if empty[1:] else ""
+        raise CheckpointError(
+            f"{checkpoint.path} does not hold {empty[0]!r}{others}: check that it is this model's. "
+            "If weights are tied, tie them first, as with model.tie_weights()."
+        )
+    for name in absent:
+        if tensors[name].is_meta:
+            raise CheckpointError(
+                f"the buffer {name!r} is on the meta device, and is not saved in "
+                f"{checkpoint.path}: give it its values first, or {_BUILD_EMPTY}"
+            )
+    if missing:
+        warn_once(
+            f"{checkpoint.path} lacks {len(missing)} of the model's tensors, such as "
+            f"{missing[0]!r}: they keep the values that they have"
+        )
+    return matched
+
+
+def _read_span(span: Span, entries: list[Entry]) -> list[torch.Tensor]:
+    """Laid out as the model's tensors are, so that strides and overlaps survive."""
+    storage = torch.UntypedStorage(span.size, device="cpu")
+    filled = []
+    for tensor, entry in zip(span.tensors, entries, strict=True):
+        values = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        values.set_(storage, span.offset_of(tensor), tensor.shape, tensor.stride())
+        # Without the repeats of an expanded tensor, to which nothing may be written.
+        once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+        values[once].copy_(entry.read()[once])
+        filled.append(values)
+    return filled
+
+
+def _warn_of_copies(copied: dict[str, list[Span]]) -> None:
+    for reason, spans in copied.items():
+        size = format_size(sum(span.size for span in spans))
+        warn_once(
+            f"{size} of weights, such as {spans[0].name!r}, are copied into RAM: the model {reason}"
+        )
+
+
+def _mismatch(span: Span, entry: Entry) -> str | None:
+    first = span.tensors[0]
+    if first.dtype != entry.dtype:
+        return f"has them as {first.dtype}. Build it as {entry.dtype} to read them from the file"
+    if len(span.tensors) > 1 or not first.is_contiguous():
+        return "lays them out otherwise than the file does"
+    return None
+
+
+def plan_filling(module: nn.Module, checkpoint: Checkpoint) -> Filling:
+    """Reads all that will not stay in the file, so that nothing can fail later."""
+    matched = _match(module, checkpoint)
+    filling, copied = Filling(), defaultdict(list)
+    for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):
+        entries = [matched[tensor][1] for tensor in span.tensors]
+        first = span.tensors[0]
+        if span.size >= MIN_WEIGHT_BYTES and isinstance(first, nn.Parameter) and is_dense(first):
+            reason = _mismatch(span, entries[0])
+            if not reason:
+                filling.on_file.append(replace(span, extent=entries[0].extent))
+                continue
+            copied[reason].append(span)
+        filling.in_memory += zip(span.tensors, _read_span(span, entries), strict=True)
+    _warn_of_copies(copied)
+    return filling

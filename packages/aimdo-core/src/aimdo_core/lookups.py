@@ -1,0 +1,59 @@
+"""Looks rows up in an embedding table that has no room on the device, by sending only those."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from .raw import storage_at, tensor_like
+
+if TYPE_CHECKING:
+    from .tensor import OffloadedTensor
+
+# A table that is also read whole is fetched for a lookup of more than this share of its rows.
+MOST_ROWS = 1 / 8
+
+
+def serves(table: OffloadedTensor, indices: torch.Tensor) -> bool:
+    weight = table._weight
+    return (
+        type(indices) is torch.Tensor
+        and indices.device == table.device
+        and indices.dtype in (torch.int32, torch.int64)
+        and not indices.is_nested
+        and table.dim() == 2
+        and table.is_contiguous()
+        and (weight.looked_up or indices.numel() <= MOST_ROWS * len(table))
+    )
+
+
+def _rows_on_host(table: OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
+    extent = table._weight.extent
+    if not 0 <= int(rows[0]) <= int(rows[-1]) < len(table):
+        raise IndexError(f"index out of range in {table._weight.name!r}, of {len(table)} rows")
+    if not extent:
+        return table._weight.host_view(table).index_select(0, rows)
+    row_bytes = table.shape[1] * table.element_size()
+    offsets = rows.long() * row_bytes + table.storage_offset() * table.element_size()
+    return extent.read_pieces(offsets.tolist(), row_bytes).view(table.dtype)
+
+
+def look_up(table: OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
+    weight = table._weight
+    model = weight.model
+    lease = not model.editing and weight.try_lease(
+        model.device.library.aimdo_weight_acquire_if_room
+    )
+    if lease:
+        try:
+            storage = storage_at(lease[0], weight.size, table.device)
+            return torch.embedding(tensor_like(table, storage).detach(), indices)
+        finally:
+            weight.release(lease)
+    if not indices.numel():
+        return indices.new_empty((*indices.shape, table.shape[1]), dtype=table.dtype)
+    rows, places = indices.cpu().unique(return_inverse=True)
+    values = _rows_on_host(table, rows)
+    model.count_bypass(values.nbytes)
+    return torch.embedding(values.to(table.device), places.to(table.device))

@@ -1,0 +1,46 @@
+"""Runs torch's RNNs over offloaded weights.
+
+cuDNN wants all of an RNN's weights in one buffer, and torch re-points the parameters at it, below
+any dispatch. So each call is made by a stand-in for the module, which holds copies.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .eager import never_compiled
+
+_STOCK_FORWARDS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
+
+
+def is_customised(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(module, nn.RNNBase) and (
+        type(module).forward not in _STOCK_FORWARDS
+        or (forward is not None and "flatten_parameters" not in vars(module))  # not ours
+    )
+
+
+def let_go_of_parameters(module: nn.Module) -> None:
+    """torch swaps no tensor that is weakly referenced. Moving the module renews these."""
+    for part in module.modules():
+        if isinstance(part, nn.RNNBase):
+            part._flat_weight_refs = [None] * len(part._flat_weights_names)
+
+
+def through_copies(module: nn.RNNBase) -> Callable[..., Any]:
+    @never_compiled
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        stand_in = object.__new__(type(module))
+        attributes = vars(stand_in)
+        attributes.update(vars(module))
+        attributes.pop("flatten_parameters", None)
+        with torch.inference_mode(False):  # so that they require gradients as the weights do
+            for name in module._flat_weights_names:
+                attributes[name] = getattr(module, name).clone()
+            stand_in._init_flat_weights()  # type: ignore[no-untyped-call]
+        return type(module).forward(stand_in, *args, **kwargs)
+
+    return forward

@@ -1,0 +1,66 @@
+"""Notices when the weights that stream are used more often than some that stay.
+
+In a model that uses every weight once a pass, none is. With routed experts, a shared layer or an
+encoder that runs once for many tokens, a new layout pays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .weight import Weight
+
+WINDOW_PASSES = 4
+HEAT_KEPT_PER_WINDOW = 0.9
+# Weights within this share of the hottest among them count as equally hot.
+TIER_SPREAD = 0.7
+# Smaller savings than this share of what streams are taken for chance.
+LEAST_GAIN = 0.1
+
+
+def tiers(heats: Sequence[float]) -> list[int]:
+    """Numbers each weight's tier, from 0 for the hottest."""
+    numbers: dict[float, int] = {}
+    tier, hottest = 0, max(heats, default=0.0)
+    for heat in sorted(set(heats), reverse=True):
+        if heat < TIER_SPREAD * hottest:
+            tier, hottest = tier + 1, heat
+        numbers[heat] = tier
+    return [numbers[heat] for heat in heats]
+
+
+class Reuse:
+    """Picks favourites from the past, and judges them on what comes after, so that luck in the
+    routing does not look like a gain."""
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self._favourites: set[int] = set()
+        self._savings = 0.0  # the uploads that keeping them would have spared
+
+    def forget_favourites(self) -> None:
+        self._favourites, self._savings = set(), 0.0
+
+    def new_layout_pays(self, weights: Sequence[Weight], watermark: int) -> bool:
+        """Ends a window. True once the savings would have paid for uploading all that stays."""
+        staying = {id(weight) for weight in weights if weight.offset + weight.size <= watermark}
+        now = then = 0
+        for weight in weights:
+            moved = 0 if weight.looked_up else weight.uses * weight.size
+            now += 0 if id(weight) in staying else moved
+            then += 0 if id(weight) in self._favourites else moved
+            weight.heat = HEAT_KEPT_PER_WINDOW * weight.heat + moved / weight.size
+            weight.uses = 0
+        self._savings = max(0.0, self._savings + (1 - LEAST_GAIN) * now - then)
+
+        held = room = sum(w.size for w in weights if w.heat and id(w) in staying)
+        ranks = zip(tiers([weight.heat for weight in weights]), weights, strict=True)
+        self._favourites = set()
+        for _, weight in sorted(ranks, key=lambda rank: (rank[0], id(rank[1]) not in staying)):
+            room -= weight.size
+            if room < 0:
+                break
+            self._favourites.add(id(weight))
+        return self._savings > held
