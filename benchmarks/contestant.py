@@ -1,16 +1,14 @@
 """Measures one offloader on one card, in a process of its own. flux.py starts it."""
 
-import json
-import statistics
-import sys
 import time
 import timeit
-from pathlib import Path
 
 import torch
 
+import harness
 import peers
 import workload
+from gauges import bus_bytes_per_second, machine, ram_bytes
 
 GIB = 1 << 30
 WARM_UP_STEPS, TIMED_STEPS = 5, 9
@@ -18,24 +16,6 @@ PEER_WARM_UP_STEPS, PEER_TIMED_STEPS = 2, 5
 # One step's time varies by more than the 3% that recovery is allowed.
 SQUEEZES = 3
 HIT_RANGE_BYTES = 3072 * 3072 * 2
-
-
-def ram_bytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
-def bus_bytes_per_second(sources):
-    target = torch.empty(max(host.nbytes for host in sources), dtype=torch.uint8, device="cuda")
-    rates = []
-    for _ in range(5):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for host in sources:
-            target[: host.nbytes].copy_(host, non_blocking=True)
-        torch.cuda.synchronize()
-        rates.append(sum(host.nbytes for host in sources) / (time.perf_counter() - started))
-    return statistics.median(rates)
 
 
 def weights_bus(model):
@@ -63,7 +43,7 @@ def measure_plain(stepper, job):
 
 def measure_peer(stepper, job):
     started = time.perf_counter()
-    _keep_alive = peers.PEERS[job["name"]](stepper.model, job["card_bytes"])
+    _keep_alive = peers.PEERS[job["name"]](stepper.model, job["card"] * GIB)
     stepper.step()
     result = {"start_seconds": time.perf_counter() - started}
     stepper.steps(PEER_WARM_UP_STEPS)
@@ -109,7 +89,7 @@ def measure_aimdo(stepper, job):
         "unused_bytes": torch.cuda.mem_get_info()[0],
         "torch_bytes": torch.cuda.memory_reserved(),
     }
-    if job["card_bytes"]:
+    if job["card"]:
         result["squeezes"] = [squeeze(stepper, aimdo) for _ in range(SQUEEZES)]
     result["weights_bus"] = weights_bus(aimdo.restore(stepper.model))
     return result
@@ -129,26 +109,20 @@ def measure_hit(name):
     return microseconds_per_call(hit)
 
 
-def main():
-    # Imports overlap between processes. Nothing touches the GPU until the job arrives.
-    print("imported", flush=True)
-    job = json.loads(sys.stdin.readline())
-    result = {"gpu": torch.cuda.get_device_name(), "free_bytes": torch.cuda.mem_get_info()[0]}
-    result["bus"] = bus_bytes_per_second([torch.ones(GIB // 4, dtype=torch.uint8).pin_memory()] * 4)
+def measure(job):
+    result = machine()
     inputs = workload.make_inputs()
-    workload.Stepper(workload.build(1, 1).cuda(), inputs).step()  # warms the GPU's libraries
-    torch.cuda.empty_cache()
-
+    workload.warm_libraries(inputs)
     stepper = workload.Stepper(workload.build(*job["depth"]), inputs)
     ram_before = ram_bytes("VmRSS")
-    measure = {"plain": measure_plain, "aimdo": measure_aimdo}.get(job["name"], measure_peer)
-    result |= measure(stepper, job)
+    own = {"plain": measure_plain, "aimdo": measure_aimdo}
+    result |= own.get(job["name"], measure_peer)(stepper, job)
     result["added_ram_bytes"] = ram_bytes("VmHWM") - ram_before
     result["digests"] = sorted(stepper.digests)
     if job["name"] in ("aimdo", "comfy-aimdo"):
         result["hit_microseconds"] = measure_hit(job["name"])
-    Path(job["result_path"]).write_text(json.dumps(result))
+    return result
 
 
 if __name__ == "__main__":
-    main()
+    harness.serve(measure)

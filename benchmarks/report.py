@@ -2,12 +2,10 @@
 
 from statistics import median
 
+from harness import card_name, verdict
+
 GB = 1e9
 STAGING_BYTES = 64 << 20
-
-
-def card_name(card):
-    return f"{card} GiB" if card else "whole card"
 
 
 def floor_seconds(result, plain):
@@ -81,8 +79,5 @@ def show(results):
             f"; the weights' own pages cross the bus at {ours['weights_bus'] / GB:.1f} GB/s"
         )
         for label, value, most in checks(ours, peers, plains[ours["allocator"]]):
-            print(
-                f"  {'met   ' if value <= most else 'MISSED'} {label}: {value:.4g} (at most {most})"
-            )
-            all_met &= value <= most
+            all_met &= verdict(label, value, most)
     return all_met

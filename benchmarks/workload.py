@@ -1,28 +1,45 @@
 """The reference workload: FLUX.1's transformer with random bf16 weights, at 1024 x 1024."""
 
-import hashlib
 import statistics
 import time
 
 import torch
 from diffusers import FluxTransformer2DModel
 
+from gauges import digest
+
 IMAGE_TOKENS, TEXT_TOKENS = 4096, 512
 POOL_ELEMENTS = 1 << 26
 
 
-def build(double_blocks, single_blocks):
-    """On the CPU, in ordinary pageable memory, and the same in every process."""
-    with torch.device("meta"):
-        model = FluxTransformer2DModel(num_layers=double_blocks, num_single_layers=single_blocks)
-    model = model.to(torch.bfloat16).to_empty(device="cpu").eval().requires_grad_(False)
+def fill(model):
+    """Gives a model on the meta device bf16 weights in pageable memory, the same in every process."""
     # Drawing twelve billion numbers would take minutes, so each weight is its own slice of a pool.
     generator = torch.Generator().manual_seed(0)
     pool = (torch.randn(POOL_ELEMENTS, generator=generator) * 0.02).bfloat16()
     for index, (name, parameter) in enumerate(model.named_parameters()):
-        values = pool[index * 1009 :][: parameter.numel()].view(parameter.shape)
-        parameter.copy_(values + 1 if parameter.dim() == 1 and name.endswith("weight") else values)
-    return model
+        values = torch.empty(parameter.shape, dtype=torch.bfloat16)
+        for number, piece in enumerate(values.view(-1).split(POOL_ELEMENTS * 15 // 16)):
+            piece.copy_(pool[(index + number) * 1009 :][: len(piece)])
+        if parameter.dim() == 1 and name.endswith("weight"):
+            values += 1
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=False))
+    return model.eval()
+
+
+def build_empty(double_blocks=19, single_blocks=38):
+    with torch.device("meta"):
+        model = FluxTransformer2DModel(num_layers=double_blocks, num_single_layers=single_blocks)
+    return model.bfloat16().eval().requires_grad_(False)
+
+
+def build(*depth):
+    return fill(build_empty(*depth))
+
+
+def warm_libraries(inputs):
+    Stepper(build(1, 1).cuda(), inputs).step()
+    torch.cuda.empty_cache()
 
 
 def make_inputs():
@@ -56,9 +73,7 @@ class Stepper:
         # The whole device, so that a prefetch for the next step is not had for free.
         torch.cuda.synchronize()
         seconds = time.perf_counter() - started
-        output = output.cpu()
-        assert output.isfinite().all()
-        self.digests.add(hashlib.sha256(output.view(torch.uint8).numpy()).hexdigest())
+        self.digests.add(digest(output))
         return seconds
 
     def steps(self, count):

@@ -1,9 +1,12 @@
 """Models, and the comparison that most tests make."""
 
 import copy
+import ctypes
+import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -35,6 +38,39 @@ def twins(model, card, vram_limit="8MiB"):
     plain = copy.deepcopy(model).to(card.device)
     aimdo.configure(vram_limit=vram_limit)
     return plain, aimdo.offload(model)
+
+
+def streaming_twins(model, card, share=0.4):
+    """The same, with room for that share of the weights."""
+    return twins(model, card, max(4 * MIB, int(share * sum(p.nbytes for p in model.parameters()))))
+
+
+@contextmanager
+def streaming(target):
+    """Fails unless what runs inside has to upload some weights more than once."""
+    before = aimdo.stats(target).uploaded_bytes
+    yield
+    after = aimdo.stats(target)
+    assert after.resident_bytes < after.weight_bytes
+    assert after.uploaded_bytes - before > after.resident_bytes
+
+
+def write_safetensors(path, header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+def save(tensors, path):
+    """Without the safetensors package, which the platform tests do not have."""
+    names = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, tensor in tensors.items():
+        dense = tensor.contiguous()
+        offsets = [len(data), len(data) + dense.nbytes]
+        header[name] = {"dtype": names[dense.dtype], "shape": dense.shape, "data_offsets": offsets}
+        data += ctypes.string_at(dense.data_ptr(), dense.nbytes)
+    return write_safetensors(path, header, data)
 
 
 class Runner:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import aimdo
-from models import MIB, Runner, run_python
+from models import MIB, Runner, run_python, streaming, twins
 
 pytestmark = pytest.mark.gpu
 
@@ -113,3 +113,14 @@ def test_owner_can_still_copy_a_page_locked_weight(card):
     assert run.stats.pinned_host_bytes >= 0.98 * streamed
     for tensor in state.values():
         assert torch.equal(tensor.to(card.device).cpu(), tensor.cpu())
+
+
+@torch.no_grad()
+def test_triton_kernel_is_handed_a_weight(card):
+    from triton_layer import Scaled
+
+    plain, model = twins(torch.nn.Sequential(*(Scaled(MIB // 4) for _ in range(32))), card)
+    x = torch.randn(MIB // 4, device=card.device)
+    with streaming(model):
+        for _ in range(3):
+            assert torch.equal(model(x), plain(x))

@@ -1,6 +1,7 @@
 """`offload` and `restore`, and that an offloaded model still looks like a model."""
 
 import copy
+import gc
 import inspect
 import io
 from types import SimpleNamespace
@@ -231,7 +232,42 @@ def test_unusable_target_is_refused(card, build, message):
         aimdo.offload(build())
 
 
-def test_parameters_that_stay_are_named_once(card, caplog):
+def test_what_stays_is_named_in_the_figures_and_warned_of_once(card, caplog):
+    class Tagged(nn.Parameter):
+        pass
+
+    model = stack(2)
+    model.register_buffer("table", torch.zeros(4 * MIB))
+    model.tagged = Tagged(torch.zeros(MIB // 4))
+    assert aimdo.stats(model).kept_names == ()
     for _ in range(2):
-        aimdo.offload(nn.GRU(1024, 1024))
-    assert caplog.text.count("stay on the device, such as 'weight_ih_l0'") == 1
+        aimdo.offload(model)
+    assert caplog.text.count("stay on the device, such as 'table'") == 1
+    assert type(model.tagged) is Tagged
+    for figures in (aimdo.stats(model), aimdo.stats()):
+        assert (figures.kept_names, figures.kept_bytes) == (("table", "tagged"), 17 * MIB)
+    aimdo.restore(model)
+    assert aimdo.stats().kept_names == ()
+
+
+def test_moving_to_its_own_device_leaves_graphs_and_attributes_alone(card):
+    plain, model = twins(stack(2), card)
+    model[0].weight.note = "mine"
+    x = input_for(model, card)
+    outputs = [each(x).sum() for each in (plain, model)]
+    model.to(card.device)
+    for output in outputs:
+        output.backward()
+    assert model[0].weight.note == "mine"
+    assert torch.equal(model[0].weight.grad, plain[0].weight.grad)
+
+
+def test_removed_layer_gives_its_memory_back(card):
+    plain, model = twins(stack(8), card, None)
+    x = input_for(model, card)
+    with torch.no_grad():
+        model(x)
+        del model[2:6], plain[2:6]
+        gc.collect()
+        assert torch.equal(model(x), plain(x))
+    assert aimdo.stats().weight_bytes == aimdo.stats().vram_bytes == 4 * MIB

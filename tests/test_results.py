@@ -1,16 +1,19 @@
 """An offloaded weight is valid wherever it is read: results equal the plain model's."""
 
+import copy
 import ctypes
 import functools
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import aimdo
-from models import MIB, input_for, run_python, stack, twins
+from models import MIB, input_for, stack, streaming, twins
 
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
@@ -78,11 +81,36 @@ def test_any_read(card, read, mode):
 class Recurrent(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.rnn = kind(256, 256, 2)
-        self.head = nn.Sequential(*(nn.Linear(256, 256) for _ in range(48)))
+        self.rnns = nn.ModuleList(kind(256, 256, 2) for _ in range(4))
 
     def forward(self, x):
-        return self.head(self.rnn(x)[0])
+        for rnn in self.rnns:
+            rnn.flatten_parameters()
+            x = rnn(x)[0]
+        return x
+
+
+class Attention(nn.ModuleList):
+    def __init__(self):
+        super().__init__(nn.MultiheadAttention(512, 4, batch_first=True) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x, x, x, need_weights=False)[0]
+        return x
+
+
+class Padded(nn.Module):
+    """A padding mask sends the encoder down its path for nested tensors."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 4)
+
+    def forward(self, x):
+        padding = torch.arange(9, device=x.device) >= torch.tensor([[9], [5]], device=x.device)
+        return self.encoder(x, src_key_padding_mask=padding)
 
 
 def encoder(batch_first):
@@ -104,6 +132,8 @@ LAYERS = {
     "wide_bias": (wide_bias, (3, 512)),
     "fused_encoder": (lambda: encoder(True), (2, 9, 256)),
     "encoder": (lambda: encoder(False), (9, 2, 256)),
+    "padded_encoder": (Padded, (2, 9, 256)),
+    "attention": (Attention, (2, 9, 512)),
     "convolution": (convolutions, (2, 128, 8, 8)),
     "channels_last": (lambda: convolutions().to(memory_format=torch.channels_last), (2, 128, 8, 8)),
     "lstm": (lambda: Recurrent(nn.LSTM), (5, 2, 256)),
@@ -123,10 +153,111 @@ def test_torch_layers(card, layers, mode, autocast):
     plain, model = twins(build().eval(), card)
     x = torch.randn(shape, device=card.device)
     autocast = autocast and layers != "lstm"  # not every CPU has it in bfloat16
+    autocast = autocast and (layers != "padded_encoder" or x.is_cuda)  # torch's own fails
     with mode(), torch.autocast(card.device.type, torch.bfloat16, enabled=autocast):
         for _ in range(3):
             assert torch.equal(model(x), plain(x))
     assert aimdo.stats(model).resident_bytes < aimdo.stats(model).weight_bytes
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_rnn_streams_and_gives_the_same_gradients(card, kind):
+    plain, model = twins(kind(256, 256, 3, bidirectional=True), card, "2MiB")
+    assert aimdo.stats(model).kept_names == ()
+    x = torch.randn(5, 2, 256, device=card.device)
+    packed = nn.utils.rnn.pack_padded_sequence(x, [5, 3])
+    with streaming(model):
+        for each in (plain, model):
+            each(packed)[0].data.sum().backward()
+    for expected, got in zip(plain.parameters(), model.parameters(), strict=True):
+        assert torch.equal(got.grad, expected.grad)
+    assert torch.equal(copy.deepcopy(model)(x)[0], plain(x)[0])
+    assert torch.equal(aimdo.restore(model).to(card.device)(x)[0], plain(x)[0])
+
+
+def test_rnn_with_a_forward_of_its_own_stays_and_is_named(card):
+    class Doubled(nn.GRU):
+        def forward(self, x):
+            return 2 * super().forward(x)[0]
+
+    plain, model = twins(Doubled(256, 256), card)
+    x = torch.randn(5, 2, 256, device=card.device)
+    assert torch.equal(model(x), plain(x))
+    assert aimdo.stats(model).kept_names == ("weight_ih_l0", "weight_hh_l0")
+
+
+@torch.no_grad()
+def test_buffers_that_are_updated_in_place_keep_every_update(card):
+    plain, model = twins(convolutions().train(), card, "4MiB")
+    with streaming(model):
+        for _ in range(3):
+            x = torch.randn(2, 128, 8, 8, device=card.device)
+            assert torch.equal(model(x), plain(x))
+    assert all(map(torch.equal, model.buffers(), plain.buffers()))
+
+
+@torch.no_grad()
+def test_autocast_keeps_no_cast_copy_of_a_weight(card):
+    casts = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.aten._to_copy.default and result.shape == (512, 512):
+                casts.append(weakref.ref(result))
+            return result
+
+    _, model = twins(Reader(lambda w, x: x @ w), card)
+    with torch.autocast(card.device.type, torch.bfloat16), Spy():
+        model(torch.randn(4, 512, device=card.device))
+        assert [cast() for cast in casts] == [None] * 7
+        assert torch.is_autocast_cache_enabled()
+
+
+class Packed(torch.Tensor):
+    """A format that aimdo cannot know, and that does not even tell torch of its inner tensors."""
+
+    @staticmethod
+    def __new__(cls, codes, scale):
+        return cls._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype, device=codes.device)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].codes, args[0].scale)
+        return func(*(a.codes * a.scale if isinstance(a, cls) else a for a in args), **kwargs or {})
+
+
+class Fp8Linear(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x, self.weight.to(x.dtype), self.bias)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "subclass"])
+@torch.no_grad()
+def test_quantised_weights_stream_as_their_bytes(card, kind):
+    def build():
+        torch.manual_seed(0)
+        model = stack(24).to(card.device)
+        for layer in model:
+            if kind == "fp8":
+                layer.__class__, packed = Fp8Linear, layer.weight.to(torch.float8_e4m3fn)
+            else:
+                packed = Packed((layer.weight * 500).to(torch.int8), layer.bias[:1] / 500)
+            layer.weight = nn.Parameter(packed, requires_grad=False)
+        return model
+
+    aimdo.configure(vram_limit="4MiB")
+    plain, model = build(), aimdo.offload(build())
+    x = input_for(model, card)
+    with streaming(model):
+        assert torch.equal(model(x), plain(x))
+    assert type(model[0].weight) is Packed or model[0].weight.dtype == torch.float8_e4m3fn
+    assert (aimdo.stats(model).weight_bytes, aimdo.stats(model).kept_bytes) == (6 * MIB, 0)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -332,22 +463,6 @@ def test_foreign_subclass_may_keep_what_it_is_given(card):
     plain, model = twins(stack(8), card, "2MiB")
     model(input_for(model, card).as_subclass(Keeper))
     assert all(torch.equal(got, layer.weight) for got, layer in zip(kept, plain, strict=True))
-
-
-@pytest.mark.undressed
-def test_compiled_model_gives_the_same_result():
-    script = """if True:
-        import torch, cards, models
-        card = cards.open_card()
-        plain, model = models.twins(models.stack(6), card, "4MiB")
-        x = models.input_for(model, card)
-        compiled = torch.compile(model, backend="aot_eager")
-        with torch.no_grad():
-            print([torch.equal(compiled(x), plain(x)) for _ in range(2)])
-    """
-    result = run_python("-c", script)  # the compiler's caches never let go of a model
-    assert result.stdout == "[True, True]\n", result.stderr
-    assert "aimdo_core" not in result.stderr
 
 
 @pytest.mark.parametrize("mode", MODES)

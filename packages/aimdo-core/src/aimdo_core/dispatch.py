@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import lookups
+from . import lookups, tracing
 from . import tensor as offloaded
 from .errors import UsageError
 from .leases import lease_all, release_all
@@ -54,11 +54,38 @@ def _map(change: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
-def _weights_in(value: Any) -> list[Weight]:
+def _ours_in(value: Any) -> list[offloaded.OffloadedTensor]:
     tensors: list[torch.Tensor] = []
     _map(tensors.append, value)
-    ours = (t._weight for t in tensors if isinstance(t, offloaded.OffloadedTensor))
-    return list(dict.fromkeys(ours))
+    return [tensor for tensor in tensors if isinstance(tensor, offloaded.OffloadedTensor)]
+
+
+def _weights_of(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
+    return list(dict.fromkeys(tensor._weight for tensor in tensors))
+
+
+def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
+    if writes:  # this breaks the graph, and the operator then runs as it would without compiling
+        raise torch._subclasses.fake_tensor.UnsupportedOperatorException(func)
+    if not (traits.view and isinstance(args[0], offloaded.OffloadedTensor)):
+
+        def fetch(tensor: torch.Tensor) -> torch.Tensor:
+            return (
+                tracing.fetched(tensor) if isinstance(tensor, offloaded.OffloadedTensor) else tensor
+            )
+
+        return func(*_map(fetch, args), **_map(fetch, kwargs))
+
+    tensor, *rest = args
+    with torch.utils._python_dispatch._disable_current_modes():
+        views = func(geometry_of(tensor, 1 << 48), *rest, **kwargs)
+
+    def rewrap(view: torch.Tensor) -> torch.Tensor:
+        context = (view.dtype, tensor.device, view.storage_offset())
+        inner = {"_handle": tensor._handle}
+        return tensor.__tensor_unflatten__(inner, context, view.shape, view.stride())
+
+    return _map(rewrap, views)
 
 
 def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -66,17 +93,22 @@ def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # Under inference_mode these arrive whole, and `to` or `reshape` may or may not be a view.
     if traits.composite and (traits.view or traits.written):
         return func.decompose(*args, **kwargs)
+    ours = _ours_in((args, kwargs))
+    changed = _ours_in(
+        [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+    )
+    if ours[0]._traced_handle is not None:
+        return _trace(func, traits, args, kwargs, bool(changed))
     if args and isinstance(args[0], offloaded.OffloadedTensor):
         result = _without_upload(func, traits, args, kwargs)
         if result is not NotImplemented:
             return result
 
-    weights = _weights_in((args, kwargs))
-    written = _weights_in(
-        [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
-    )
+    weights, written = _weights_of(ours), _weights_of(changed)
     # `set_` keeps the tensor that it is given beyond any lease, and another subclass's code might.
-    kept = traits.reshapes_in_place or any(kind is not offloaded.OffloadedTensor for kind in types)
+    kept = traits.reshapes_in_place or any(
+        not issubclass(kind, offloaded.OffloadedTensor) for kind in types
+    )
     to_lease = [w for w in weights if not (kept or w in written or w.model.editing)]
     for weight in to_lease:
         if weight.looked_up:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .eager import never_compiled
+from .eager import never_compiled, starts_no_graph
 from .model import Model
 from .raw import storage_at, tensor_like
 from .tensor import OffloadedTensor
@@ -27,18 +27,23 @@ _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _tracing_state = torch._C._get_tracing_state
 
 
-_enter_call, _leave_call = never_compiled(Model.enter_call), never_compiled(Model.leave_call)
+_leave_call = never_compiled(Model.leave_call)
+
+
+@never_compiled
+def _enter_call(model: Model, inputs: tuple[Any, ...]) -> None:
+    model.enter_call(sum(input.numel() for input in inputs if isinstance(input, Tensor)))
 
 
 def marking_passes(model: Model, forward: Forward) -> Forward:
+    @starts_no_graph
     def marked(*args: Any, **kwargs: Any) -> Any:
         if _is_compiling():
             return forward(*args, **kwargs)
-        size = sum(arg.numel() for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor))
         # Autocast would keep a cast copy of every weight. Only gradients can tell that it does not.
         caching = torch.is_autocast_cache_enabled()
         try:
-            _enter_call(model, size)
+            _enter_call(model, (*args, *kwargs.values()))
             torch.set_autocast_cache_enabled(caching and torch.is_grad_enabled())
             return forward(*args, **kwargs)
         finally:
@@ -46,6 +51,17 @@ def marking_passes(model: Model, forward: Forward) -> Forward:
             _leave_call(model)
 
     return marked
+
+
+def compiles_whole(module: nn.Module) -> bool:
+    """torch.compile(module) starts a graph above torch's own containers; module.compile() below."""
+    code = getattr(type(module).forward, "__code__", None)
+    is_torchs = code is not None and code.co_filename.startswith(nn.__path__[0])
+    return is_torchs and module._compiled_call_impl is None
+
+
+def starting_a_graph(forward: Forward) -> Forward:
+    return lambda *args, **kwargs: forward(*args, **kwargs)
 
 
 def _linear(module: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
@@ -83,7 +99,7 @@ def kernel_for(module: nn.Module) -> Kernel | None:
 
 def class_forward(module: nn.Module) -> Forward:
     """Looks the method up at each call, because the class may be patched or replaced later."""
-    return lambda *args, **kwargs: type(module).forward(module, *args, **kwargs)
+    return starts_no_graph(lambda *args, **kwargs: type(module).forward(module, *args, **kwargs))
 
 
 def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:

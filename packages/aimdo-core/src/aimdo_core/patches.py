@@ -12,7 +12,7 @@ from torch import nn
 
 from . import forwards, recurrent
 from .model import Model
-from .tensor import OffloadedTensor
+from .tensor import OffloadedTensor, untraceable
 
 _RECORD = "_aimdo_patches"
 _ABSENT = object()
@@ -69,19 +69,35 @@ def _restoring_for_cpu(module: nn.Module, root: Root) -> Callable[..., Any]:
     return to
 
 
+def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
+    """One in a file stays there: libraries take a state dict just to pick an adapter from it."""
+    return untraceable(tensor) if tensor._weight.extent else tensor._weight.lend_host_view(tensor)
+
+
 def patch(module: nn.Module, root: Root | None = None) -> None:
     root = root or root_of(module)
     unpatch(module)
     attributes, record = vars(module), _Record(root)
-    save, get_state = module._save_to_state_dict, module.__getstate__
+    save, get_state, apply = module._save_to_state_dict, module.__getstate__, module._apply
 
     def save_host_tensors(destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         save(destination, prefix, keep_vars)
         for name in () if keep_vars else module._parameters:
             tensor = destination.get(prefix + name)
-            # One in a file stays there: libraries take a state dict just to pick an adapter from it.
-            if isinstance(tensor, OffloadedTensor) and not tensor._weight.extent:
-                destination[prefix + name] = tensor._weight.lend_host_view(tensor)
+            if isinstance(tensor, OffloadedTensor):
+                destination[prefix + name] = _for_state_dict(tensor)
+
+    def apply_without_swapping(change: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
+        """torch would swap each weight for itself, which fails if anything refers to it."""
+
+        def changed(tensor: torch.Tensor) -> Any:
+            result = change(tensor)
+            is_parameter = result is tensor and getattr(tensor, "_is_param", False)
+            return (
+                untraceable(result) if is_parameter and type(result) is OffloadedTensor else result
+            )
+
+        return apply(changed, *args, **kwargs)
 
     def plain_state() -> Any:
         state = get_state()  # type: ignore[no-untyped-call]
@@ -99,8 +115,13 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
         patch(twin, copy.deepcopy(root, memo))
         return twin
 
+    def compile_in_place(*args: Any, **kwargs: Any) -> None:
+        type(module).compile(module, *args, **kwargs)
+        patch(module)
+
     ours: dict[str, Any] = {
         "_save_to_state_dict": save_host_tensors,
+        "_apply": apply_without_swapping,
         "__getstate__": plain_state,
         "__deepcopy__": offloaded_copy,
     }
@@ -114,6 +135,8 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
         forward = forwards.short_cut(module, kernel, forward)
     if root:
         forward = forwards.marking_passes(root.model, forward)
+        if forwards.compiles_whole(module):
+            forward, ours["compile"] = forwards.starting_a_graph(forward), compile_in_place
         root.model.module = weakref.ref(module)
         ours["cpu"] = functools.partial(root.restore, module)
         ours["to"] = _restoring_for_cpu(module, root)

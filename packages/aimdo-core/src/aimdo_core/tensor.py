@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import tracing
 from .eager import never_compiled
 from .errors import UsageError
 from .raw import bytes_of, copy_sign_bits
@@ -34,6 +35,9 @@ class OffloadedTensor(torch.Tensor):
     # The address last leased, and a plain tensor over it.
     _plain: tuple[int, torch.Tensor] | None = None
 
+    # In place of a weight, while torch.compile traces.
+    _traced_handle: torch.Tensor | None = None
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -42,6 +46,30 @@ class OffloadedTensor(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return dispatch.run(func, types, args, kwargs or {})
+
+    @property
+    def _handle(self) -> torch.Tensor:
+        traced = self._traced_handle
+        return tracing.handle_of(self._weight) if traced is None else traced
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_handle"], (self.dtype, self.device, self.storage_offset())
+
+    def _stable_hash_for_caching(self) -> str:
+        return str((self.shape, self.stride(), self.requires_grad, self.__tensor_flatten__()))
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: Any, size: Any, stride: Any
+    ) -> OffloadedTensor:
+        dtype, device, offset = context
+        handle = inner["_handle"]
+        if tracing.is_real(handle):
+            template = torch.empty_strided(size, stride, dtype=dtype, device="meta")
+            return wrap(tracing.weight_of(handle), template, offset)
+        tensor = _without_memory(size, stride, offset, dtype, device)
+        tensor._traced_handle = handle
+        return tensor
 
     @property
     def data(self) -> torch.Tensor:
@@ -76,6 +104,8 @@ class OffloadedTensor(torch.Tensor):
 
     @never_compiled
     def data_ptr(self) -> int:
+        if self._traced_handle is not None:
+            return 0
         weight = self._weight
         if self.is_cpu and not weight.model.calls:
             return weight.lend_host_view(self).data_ptr()  # as good, and needs no lease
@@ -86,6 +116,8 @@ class OffloadedTensor(torch.Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """The host copy, by which libraries can tell tied weights."""
+        if self._traced_handle is not None:
+            return super().untyped_storage()
         extent = self._weight.extent
         mapped = extent.mapped() if extent else None
         return self._weight.lend_storage() if mapped is None else mapped
@@ -108,6 +140,8 @@ class OffloadedTensor(torch.Tensor):
         return self.clone().__dlpack__(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self._traced_handle is not None:
+            return f"OffloadedTensor(size={tuple(self.shape)})"
         return f"Offloaded for {self.device}:\n{self._weight.host_view(self)!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> OffloadedTensor:
@@ -127,16 +161,37 @@ class OffloadedTensor(torch.Tensor):
         return plain.__reduce_ex__(protocol)
 
 
+class Untraceable(OffloadedTensor):
+    """For code that takes a traceable tensor apart, to swap it or to measure it."""
+
+    @property
+    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+        raise AttributeError("__tensor_flatten__")
+
+
+def untraceable(tensor: OffloadedTensor) -> torch.Tensor:
+    alias = tensor.detach()
+    alias.__class__ = Untraceable
+    return alias
+
+
+def _without_memory(
+    size: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device, **options: Any
+) -> OffloadedTensor:
+    return torch.Tensor._make_wrapper_subclass(
+        OffloadedTensor, size, stride, offset, dtype=dtype, device=device, **options
+    )
+
+
 def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
     """A tensor over `weight` with the dtype and geometry of `template`."""
     with torch.inference_mode(False):
-        tensor: OffloadedTensor = torch.Tensor._make_wrapper_subclass(
-            OffloadedTensor,
+        tensor = _without_memory(
             template.shape,
-            strides=template.stride(),
-            storage_offset=template.storage_offset() if offset is None else offset,
-            dtype=template.dtype,
-            device=weight.model.device.torch_device,
+            template.stride(),
+            template.storage_offset() if offset is None else offset,
+            template.dtype,
+            weight.model.device.torch_device,
             _extra_dispatch_keys=None if _forbid_access else _NO_KERNELS,
         )
     # C++ code that takes its pointer gets an exception, and not a null.

@@ -48,6 +48,7 @@ class Weight:
         self.looked_up = False  # it is an embedding table, of which only rows have been read
         self.uses = 0  # since the model last counted them
         self.heat = 0.0  # the uses before that, fading
+        self.handle: torch.Tensor | None = None  # stands for it in compiled graphs
         self.index = self.offset = 0  # in its placement
         self.slot: tuple[Placement, int] | None = None
         self._skew = skew(host.data_ptr(), model.device.torch_device)

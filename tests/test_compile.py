@@ -1,0 +1,107 @@
+"""torch.compile gives the compiled plain model's results, whatever is resident."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.nn import functional
+
+import aimdo
+from models import MIB, streaming, twins
+
+pytestmark = pytest.mark.undressed
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up = nn.LayerNorm(512), nn.Linear(512, 512)
+        self.down = nn.Parameter(torch.randn(512, 512) / 23)
+
+    def forward(self, x):
+        return x + functional.gelu(self.up(self.norm(x))) @ self.down.T + self.down[3]
+
+
+@pytest.fixture
+def pair(card):
+    torch.compiler.reset()
+    counters.clear()
+    pair = twins(nn.Sequential(*(Block() for _ in range(4))).bfloat16(), card, "2MiB")
+    yield pair
+    aimdo.restore(pair[1])  # the compiler's caches never let go of a model
+
+
+@pytest.fixture
+def x(card):
+    return torch.randn(8, 512, device=card.device, dtype=torch.bfloat16)
+
+
+def compile_in_place(model):
+    model.compile(fullgraph=True)
+    return model
+
+
+WAYS = {
+    "model": lambda model: torch.compile(model, fullgraph=True),
+    "in_place": compile_in_place,
+    "blocks": lambda model: nn.Sequential(*map(compile_in_place, model)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@torch.no_grad()
+def test_results_equal_and_one_graph_serves_every_residency(pair, x, way):
+    plain, model = map(WAYS[way], pair)
+    expected = plain(x)
+    counters.clear()
+    with streaming(model):
+        assert torch.equal(model(x), expected)
+    for limit in (None, "2MiB", None):
+        aimdo.configure(vram_limit=limit)
+        for _ in range(4):
+            assert torch.equal(model(x), expected)
+    assert aimdo.stats(model).resident_bytes == 4 * MIB
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_gradients_equal_and_no_weight_is_held_for_backward(pair, x):
+    saved, gradients = [], []
+    for each in pair:
+        each.requires_grad_(False)[0].norm.requires_grad_()
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            output = torch.compile(each, backend="aot_eager", fullgraph=True)(x)
+        output.float().square().sum().backward()
+        gradients.append(each[0].norm.weight.grad)
+    assert torch.equal(*gradients)
+    assert saved
+    assert all(tensor.numel() < 512 * 512 for tensor in saved)
+
+
+@torch.no_grad()
+def test_compiled_code_sees_later_writes_and_may_write_and_return_views(pair, x):
+    def step(model):
+        model[1].down.mul_(2)
+        return model(x), model[2].down[5:9]
+
+    compiled = torch.compile(step, backend="aot_eager")
+    for _ in range(2):
+        assert all(map(torch.equal, *map(compiled, pair)))
+        for each in pair:
+            each[0].up.weight.neg_()
+
+
+@torch.inference_mode()
+def test_changing_shapes_under_inference_mode(pair, x):
+    compiled = [torch.compile(each, backend="aot_eager", dynamic=True) for each in pair]
+    for rows in (8, 5, 3):
+        assert torch.equal(*(each(x[:rows]) for each in compiled))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_mode_that_captures_graphs_is_right_on_every_call(pair, x):
+    plain, model = (torch.compile(each, mode="reduce-overhead") for each in pair)
+    for step in range(5):
+        expected = plain(x * step).clone()
+        assert torch.equal(model(x * step), expected)
