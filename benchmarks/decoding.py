@@ -122,7 +122,7 @@ def report(results):
     print(
         f"  aimdo streams {ours['streamed_bytes'] / 1e9:.2f} GB a token at a bus speed of "
         f"{ours['bus'] / 1e9:.1f} GB/s. Resident: {ours['resident_bytes'] / 1e9:.2f} GB, and "
-        f"{ours['long_resident_bytes'] / 1e9:.2f} GB beside a cache of {CHUNKS * CHUNK_TOKENS} tokens"
+        f"{ours['long_resident_bytes'] / 1e9:.2f} GB beside 2 GiB of KV cache"
     )
     outputs = {fits["plain_digest"], fits["digest"], ours["digest"]}
     yield "unlike outputs", len(outputs) - 1 + (ours["long_digest"] != fits["long_digest"]), 0
@@ -131,7 +131,7 @@ def report(results):
     layers = fits["weight_bytes"] - fits["table_bytes"]
     moved = ours["streamed_bytes"] + ours["resident_bytes"] - layers
     yield (
-        "bytes resident or streamed beyond the layers / the table",
+        "share of the embedding table on the device",
         moved / fits["table_bytes"],
         0.1,
     )

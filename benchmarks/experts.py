@@ -94,12 +94,9 @@ def report(results):
         f"{staying}, with hindsight, {hindsight / 1e6:.0f} MB"
     )
     yield "unlike outputs", int(plain["digest"] != ours["digest"]), 0
-    yield (
-        "first token's uploads / what it uses",
-        ours["uploaded"][0] / (routed + ours["dense_bytes"]),
-        1.1,
-    )
-    yield "uploads / those of the best choice with hindsight", streamed / hindsight, 1.5
+    used = routed + ours["dense_bytes"]
+    yield "first token's uploads / what it uses", ours["uploaded"][0] / used, 1.1
+    yield "later uploads / those of keeping any experts", streamed / blind, 0.5
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ POOL_ELEMENTS = 1 << 26
 
 
 def fill(model):
-    """Gives a model on the meta device bf16 weights in pageable memory, the same in every process."""
+    """Gives an empty model bf16 weights in pageable memory, the same in every process."""
     # Drawing twelve billion numbers would take minutes, so each weight is its own slice of a pool.
     generator = torch.Generator().manual_seed(0)
     pool = (torch.randn(POOL_ELEMENTS, generator=generator) * 0.02).bfloat16()
