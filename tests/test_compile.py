@@ -19,7 +19,7 @@ class Block(nn.Module):
         self.down = nn.Parameter(torch.randn(512, 512) / 23)
 
     def forward(self, x):
-        return x + functional.gelu(self.up(self.norm(x))) @ self.down.T + self.down[3]
+        return x + functional.gelu(self.up(self.norm(x))) @ self.down.T + self.down[: len(x)]
 
 
 @pytest.fixture
@@ -95,7 +95,8 @@ def test_compiled_code_sees_later_writes_and_may_write_and_return_views(pair, x)
 def test_changing_shapes_under_inference_mode(pair, x):
     compiled = [torch.compile(each, backend="aot_eager", dynamic=True) for each in pair]
     for rows in (8, 5, 3):
-        assert torch.equal(*(each(x[:rows]) for each in compiled))
+        assert torch.equal(*(each(x[:rows].clone()) for each in compiled))
+    assert counters["stats"]["unique_graphs"] == 2
 
 
 @pytest.mark.gpu

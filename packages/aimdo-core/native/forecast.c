@@ -47,7 +47,9 @@ bool forecast_observe(forecast *self, aimdo_weight *used) {
     }
     *pair = ++self->count;
     self->log[self->count % FORECAST_LOG_LENGTH] = used;
-    self->streak = right ? least(self->streak + 1, MAX_HORIZON) : 0;
+    /* Layers are seldom registered in quite the order of their use. */
+    uint64_t after_miss = period ? 0 : self->streak / 2;
+    self->streak = right ? least(self->streak + 1, MAX_HORIZON) : after_miss;
     return right && period == self->period;
 }
 
@@ -56,6 +58,11 @@ aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped) {
     uint64_t horizon = least(self->streak * self->streak / 8, MAX_HORIZON);
     aimdo_weight *next = skipped < horizon ? guess(self, skipped) : NULL;
     return next && next->doubt <= DOUBT_PER_MISS ? next : NULL;
+}
+
+bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed) {
+    if (!guessed->last_use) return guessed->looked_up;
+    return !self->period && self->count - guessed->last_use < guessed->set->count / 2;
 }
 
 void forecast_forget(forecast *self) {

@@ -25,6 +25,8 @@ typedef struct forecast {
 bool forecast_observe(forecast *self, aimdo_weight *used);
 /* The use that comes after `skipped` others, or NULL if that is too far or too doubtful to say. */
 aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped);
+/* For a guess by the order of its set: a table that is only looked up, or a weight just used. */
+bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed);
 void forecast_forget(forecast *self);
 
 #endif

@@ -50,7 +50,7 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     uint64_t size = weight->host.size;
     vbar_presence presence = vbar_peek(vbar, weight->offset, size, weight->home.signature);
     if (presence == RANGE_INTACT) return true;
-    if (!weight->last_use && weight->looked_up) return true;
+    if (forecast_rules_out(&engine->forecast, weight)) return true;
     /* Experts that are never routed to, and other dead weights, waste one ringful at most. */
     if (!weight->last_use && !weight->gambled_on &&
         weight->set->gambled_bytes >= engine->ring.planned_bytes)

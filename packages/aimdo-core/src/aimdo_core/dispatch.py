@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 from . import lookups, tracing
 from . import tensor as offloaded
@@ -64,10 +65,19 @@ def _weights_of(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
     return list(dict.fromkeys(tensor._weight for tensor in tensors))
 
 
+def _is_static(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return _is_static([*value.shape, *value.stride(), value.storage_offset()])
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_static, value))
+    return not isinstance(value, torch.SymInt)
+
+
 def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
     if writes:  # this breaks the graph, and the operator then runs as it would without compiling
         raise torch._subclasses.fake_tensor.UnsupportedOperatorException(func)
-    if not (traits.view and isinstance(args[0], offloaded.OffloadedTensor)):
+    # A view stays lazy, so that a graph does not save a fetched copy for its backward pass.
+    if not (traits.view and isinstance(args[0], offloaded.OffloadedTensor) and _is_static(args)):
 
         def fetch(tensor: torch.Tensor) -> torch.Tensor:
             return (
@@ -77,7 +87,7 @@ def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes
         return func(*_map(fetch, args), **_map(fetch, kwargs))
 
     tensor, *rest = args
-    with torch.utils._python_dispatch._disable_current_modes():
+    with _disable_current_modes():
         views = func(geometry_of(tensor, 1 << 48), *rest, **kwargs)
 
     def rewrap(view: torch.Tensor) -> torch.Tensor:
@@ -85,7 +95,7 @@ def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes
         inner = {"_handle": tensor._handle}
         return tensor.__tensor_unflatten__(inner, context, view.shape, view.stride())
 
-    return _map(rewrap, views)
+    return return_and_correct_aliasing(func, args, kwargs, _map(rewrap, views))
 
 
 def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -17,8 +17,8 @@ from .raw import storage_at, tensor_like
 from .tensor import OffloadedTensor
 
 Forward = Callable[..., Any]
-# Computes a layer's output from the module, its input, and a plain tensor for its weight.
-Kernel = Callable[[Any, Tensor, Tensor], Tensor]
+# Computes a layer's output from the module, its input, a plain tensor for its weight, and its bias.
+Kernel = Callable[[Any, Tensor, Tensor, Any], Tensor]
 
 _OURS_OR_TORCHS = (Tensor, nn.Parameter, OffloadedTensor, type(None))
 _is_compiling = torch.compiler.is_compiling
@@ -64,12 +64,12 @@ def starting_a_graph(forward: Forward) -> Forward:
     return lambda *args, **kwargs: forward(*args, **kwargs)
 
 
-def _linear(module: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
-    return functional.linear(input, weight, module.bias)
+def _linear(module: nn.Linear, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(input, weight, bias)
 
 
-def _convolution(module: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
-    output: Tensor = module._conv_forward(input, weight, module.bias)
+def _convolution(module: nn.Conv2d, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = module._conv_forward(input, weight, bias)
     return output
 
 
@@ -114,7 +114,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
         input = args[0]
         parameters = module._parameters
         tensor: Any = parameters.get("weight")
-        bias = parameters.get("bias", module.__dict__.get("bias"))
+        bias = parameters["bias"] if "bias" in parameters else module.bias
         if (
             type(tensor) is not OffloadedTensor
             or type(input) is not Tensor
@@ -138,7 +138,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             if not plain or plain[0] != lease[0] or plain[1].requires_grad != tensor.requires_grad:
                 storage = storage_at(lease[0], weight.size, tensor.device)
                 tensor._plain = plain = (lease[0], tensor_like(tensor, storage))
-            output = kernel(module, input, plain[1])
+            output = kernel(module, input, plain[1], bias)
         finally:
             weight.release(lease)
         if model.learning:

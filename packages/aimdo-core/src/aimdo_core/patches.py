@@ -12,7 +12,7 @@ from torch import nn
 
 from . import forwards, recurrent
 from .model import Model
-from .tensor import OffloadedTensor, untraceable
+from .tensor import OffloadedTensor, Untraceable
 
 _RECORD = "_aimdo_patches"
 _ABSENT = object()
@@ -71,7 +71,10 @@ def _restoring_for_cpu(module: nn.Module, root: Root) -> Callable[..., Any]:
 
 def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
     """One in a file stays there: libraries take a state dict just to pick an adapter from it."""
-    return untraceable(tensor) if tensor._weight.extent else tensor._weight.lend_host_view(tensor)
+    if not tensor._weight.extent:
+        return tensor._weight.lend_host_view(tensor)
+    tensor.__class__ = Untraceable
+    return tensor
 
 
 def patch(module: nn.Module, root: Root | None = None) -> None:
@@ -89,15 +92,20 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
 
     def apply_without_swapping(change: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
         """torch would swap each weight for itself, which fails if anything refers to it."""
+        hidden = []
 
         def changed(tensor: torch.Tensor) -> Any:
             result = change(tensor)
-            is_parameter = result is tensor and getattr(tensor, "_is_param", False)
-            return (
-                untraceable(result) if is_parameter and type(result) is OffloadedTensor else result
-            )
+            if result is tensor and type(tensor) is OffloadedTensor:
+                hidden.append(tensor)
+                tensor.__class__ = Untraceable
+            return result
 
-        return apply(changed, *args, **kwargs)
+        try:
+            return apply(changed, *args, **kwargs)
+        finally:
+            for tensor in hidden:
+                tensor.__class__ = OffloadedTensor
 
     def plain_state() -> Any:
         state = get_state()  # type: ignore[no-untyped-call]

@@ -169,12 +169,6 @@ class Untraceable(OffloadedTensor):
         raise AttributeError("__tensor_flatten__")
 
 
-def untraceable(tensor: OffloadedTensor) -> torch.Tensor:
-    alias = tensor.detach()
-    alias.__class__ = Untraceable
-    return alias
-
-
 def _without_memory(
     size: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device, **options: Any
 ) -> OffloadedTensor:

@@ -51,7 +51,9 @@ def is_real(handle: torch.Tensor) -> bool:
     )
 
 
-def _span(size: Any, stride: Any) -> Any:
+def _span(size: list[int], stride: list[int]) -> int:
+    if 0 in size:
+        return 0
     return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
 
 
