@@ -83,6 +83,7 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
 static void prefetch(transfer *engine) {
     for (;; engine->prepared++) {
         aimdo_weight *next = forecast_peek(&engine->forecast, engine->prepared);
+        engine->prefetch_blocked = next != NULL;
         if (!next) return;
         bool due_now = engine->call_starting && engine->prepared == 0;
         if (next->opens_call && !due_now && !engine->past_call_end) {
@@ -153,8 +154,12 @@ static int await_copy(transfer *engine, aimdo_weights *set, device_copy *copy, v
     return code == DRIVER_OK ? upload_check_source(copy) : check_driver(code, "wait for a weight");
 }
 
+static bool is_home(const aimdo_weight *weight, uint64_t address) {
+    return address == weight->set->vbar->address + weight->offset;
+}
+
 static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, void *stream) {
-    if (address == weight->set->vbar->address + weight->offset) return unpin_home(weight);
+    if (is_home(weight, address)) return unpin_home(weight);
     return ring_release(&engine->ring, address, stream);
 }
 
@@ -230,13 +235,18 @@ int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream) {
 
 int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
     transfer *engine = weight->set->transfer;
-    driver_scope scope = transfer_enter(engine);
+    os_lock(&engine->lock);
+    /* A model that fits then makes no driver call here. */
+    bool idle = is_home(weight, address) && !engine->prefetch_blocked;
+    driver_scope scope;
+    if (!idle) driver.enter(&engine->device->hardware, &scope);
     int status = end_lease(engine, weight, address, stream);
     if (status != AIMDO_MISUSE) {
         weight->set->lease_count--;
         engine->lease_count--;
     }
-    if (status == AIMDO_OK) prefetch(engine);
-    transfer_leave(engine, scope);
+    if (status == AIMDO_OK && !idle) prefetch(engine);
+    if (!idle) driver.leave(&engine->device->hardware, &scope);
+    os_unlock(&engine->lock);
     return status;
 }

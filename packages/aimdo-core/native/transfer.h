@@ -42,9 +42,10 @@ typedef struct transfer {
     aimdo_weights *sets; /* the open ones */
     uint64_t pinned_limit_bytes, locked_bytes, uploaded_bytes;
     uint64_t lease_count, leases_granted;
-    uint64_t prepared;  /* how many of the forecast's uses have been seen to */
-    bool call_starting; /* and has used no weight yet */
-    bool past_call_end; /* the prefetcher is working for the next call */
+    uint64_t prepared;     /* how many of the forecast's uses have been seen to */
+    bool prefetch_blocked; /* it stopped before the end of the forecast */
+    bool call_starting;    /* and has used no weight yet */
+    bool past_call_end;    /* the prefetcher is working for the next call */
     uint64_t next_call_bytes;
     uploader uploads;
     ring ring;

@@ -17,11 +17,11 @@ from .raw import storage_at, tensor_like
 from .tensor import OffloadedTensor
 
 Forward = Callable[..., Any]
-# Computes a layer's output from the module, its input, a plain tensor for its weight, and its bias.
-Kernel = Callable[[Any, Tensor, Tensor, Any], Tensor]
+# Computes a layer's output from its input, a plain tensor for its weight, and its bias.
+Kernel = Callable[[Tensor, Tensor, Any], Tensor]
 
-_OURS_OR_TORCHS = (Tensor, nn.Parameter, OffloadedTensor, type(None))
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling
+_grad_is_on = torch.is_grad_enabled
 _function_mode_is_on = torch._C._is_torch_function_mode_enabled
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _tracing_state = torch._C._get_tracing_state
@@ -64,21 +64,8 @@ def starting_a_graph(forward: Forward) -> Forward:
     return lambda *args, **kwargs: forward(*args, **kwargs)
 
 
-def _linear(module: nn.Linear, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(input, weight, bias)
-
-
-def _convolution(module: nn.Conv2d, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    output: Tensor = module._conv_forward(input, weight, bias)
-    return output
-
-
-_KERNELS: dict[type[nn.Module], Kernel] = {
-    nn.Linear: _linear,
-    nn.Conv1d: _convolution,
-    nn.Conv2d: _convolution,
-    nn.Conv3d: _convolution,
-}
 
 
 def _is_torchs(method: Any, layer: type) -> bool:
@@ -90,10 +77,12 @@ def _is_torchs(method: Any, layer: type) -> bool:
 def kernel_for(module: nn.Module) -> Kernel | None:
     """Only for code that is torch's own: nobody else may see a plain tensor over our memory."""
     forward = type(module).forward
-    for layer, kernel in _KERNELS.items():
+    for layer in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d):
         if isinstance(module, layer) and forward is layer.forward and _is_torchs(forward, layer):
-            stock = kernel is not _convolution or _is_torchs(module._conv_forward, layer)
-            return kernel if stock else None
+            if isinstance(module, nn.Linear):
+                return _linear
+            if _is_torchs(module._conv_forward, layer):
+                return lambda *operands: module._conv_forward(*operands)
     return None
 
 
@@ -103,45 +92,45 @@ def class_forward(module: nn.Module) -> Forward:
 
 
 def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
-    """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost."""
+    """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost.
 
-    stock = type(module).forward
+    Decoding is as fast as the host, so every attribute and call here shows in its tokens/s.
+    """
+    stock, attributes = type(module).forward, vars(module)
 
     @never_compiled
     def direct(*args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or kwargs or len(args) != 1 or type(module).forward is not stock:
             return forward(*args, **kwargs)
         input = args[0]
-        parameters = module._parameters
+        parameters = attributes["_parameters"]
         tensor: Any = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else module.bias
         if (
             type(tensor) is not OffloadedTensor
             or type(input) is not Tensor
-            or type(bias) not in _OURS_OR_TORCHS
+            # A bias that is offloaded too must be leased together with the weight.
+            or not (bias is None or type(bias) is nn.Parameter or type(bias) is Tensor)
             or _function_mode_is_on()
             or _dispatch_mode_count()
             or _tracing_state()
-            or (torch.is_grad_enabled() and _would_be_saved(input, tensor, bias))
+            or (_grad_is_on() and _would_be_saved(input, tensor, bias))
         ):
             return forward(input)
 
         weight = tensor._weight
-        model = weight.model
-        # A bias that is offloaded too must be leased together with the weight.
-        alone = type(bias) is not OffloadedTensor
-        lease = alone and weight.try_lease(model.device.library.aimdo_weight_acquire)
-        if not lease:
+        lease = weight.try_lease()
+        if lease is None:
             return forward(input)
         try:
-            plain = tensor._plain
-            if not plain or plain[0] != lease[0] or plain[1].requires_grad != tensor.requires_grad:
-                storage = storage_at(lease[0], weight.size, tensor.device)
-                tensor._plain = plain = (lease[0], tensor_like(tensor, storage))
-            output = kernel(module, input, plain[1], bias)
+            address, requires_grad, plain = tensor._plain
+            if address != lease[0] or requires_grad is not tensor.requires_grad:
+                plain = tensor_like(tensor, storage_at(lease[0], weight.size, tensor.device))
+                tensor._plain = (lease[0], tensor.requires_grad, plain)
+            output = kernel(input, plain, bias)
         finally:
             weight.release(lease)
-        if model.learning:
+        if weight.model.learning:
             weight.note_work(output.numel() // tensor.shape[0])
         return output
 

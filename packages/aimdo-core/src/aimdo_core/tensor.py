@@ -32,8 +32,8 @@ _plain_data: Any = torch._C.TensorBase.__dict__["data"]
 
 class OffloadedTensor(torch.Tensor):
     _weight: Weight
-    # The address last leased, and a plain tensor over it.
-    _plain: tuple[int, torch.Tensor] | None = None
+    # The address last leased, and a plain tensor over it with this `requires_grad`.
+    _plain: tuple[int, bool, torch.Tensor | None] = (0, False, None)
 
     # In place of a weight, while torch.compile traces.
     _traced_handle: torch.Tensor | None = None
@@ -100,7 +100,7 @@ class OffloadedTensor(torch.Tensor):
             weight.looked_up = self._weight.looked_up
             value = wrap(weight, host)
         _plain_data.__set__(self, value)
-        self._weight, self._plain = value._weight, None
+        self._weight, self._plain = value._weight, OffloadedTensor._plain
 
     @never_compiled
     def data_ptr(self) -> int:

@@ -53,7 +53,9 @@ class Weight:
         self.slot: tuple[Placement, int] | None = None
         self._skew = skew(host.data_ptr(), model.device.torch_device)
         self._version = host._version
-        self._library = model.device.library
+        self._library = library = model.device.library
+        self._acquire, self._release = library.aimdo_weight_acquire, library.aimdo_weight_release
+        self._current_stream = model.device.current_stream
         model.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
@@ -68,7 +70,7 @@ class Weight:
         """Its size, plus what it starts past an aligned address on the device."""
         return self.size + self._skew
 
-    def try_lease(self, acquire: Callable[[int, int], int]) -> Lease | None:
+    def try_lease(self, acquire: Callable[[int, int], int] | None = None) -> Lease | None:
         """None if there is no room just now, or if it is no longer offloaded."""
         model = self.model
         self.uses += 1
@@ -77,10 +79,10 @@ class Weight:
             model.lap()
         if self.host._version != self._version:
             self.invalidate()
-        stream = model.device.current_stream()
+        stream = self._current_stream()
         while self.offloaded:
             slot = self.slot
-            address = acquire(slot[1], stream) if slot else CLOSED
+            address = (acquire or self._acquire)(slot[1], stream) if slot else CLOSED
             if slot and address > 0:
                 return address, slot[1], stream, slot[0]
             if address == FILE_FAILED and self.extent:
@@ -92,7 +94,7 @@ class Weight:
         return None
 
     def release(self, lease: Lease) -> None:
-        status = self._library.aimdo_weight_release(lease[1], lease[0], lease[2])
+        status = self._release(lease[1], lease[0], lease[2])
         if status:
             raise self._library.error(status)
 
