@@ -1,5 +1,6 @@
 """The FLUX-size transformer from a checkpoint in the page cache, on a 16 GiB card."""
 
+import gc
 import os
 import time
 from pathlib import Path
@@ -24,6 +25,7 @@ def measure(job):
         aimdo.configure(pinned_limit="64MiB")
 
     stepper, private = workload.Stepper(model, inputs), ram_bytes("RssAnon")
+    gc.collect()  # or the imports' garbage may be collected on our time
     started = time.perf_counter()
     aimdo.offload(model, checkpoint=None if job["name"] == "ram" else path)
     result["offload_seconds"] = time.perf_counter() - started

@@ -7,6 +7,7 @@ from statistics import median
 
 import accelerate
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import aimdo
@@ -16,7 +17,7 @@ from gauges import digest, machine
 
 JOBS = {"fits": 0, "aimdo": 12, "accelerate": 12}
 CONFIG = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
-PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, ROUNDS = 128, 32, 5, 5
+PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, ROUNDS = 128, 32, 5, 7
 CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
 
 
@@ -45,6 +46,8 @@ def decode(model, count=NEW_TOKENS):
     return clock.token_seconds, digest(torch.stack(output.logits[:COMPARED_TOKENS]))
 
 
+# Over long contexts cuDNN's attention differs from run to run, in the plain model too.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def grow_cache(model):
     cache = DynamicCache()
     for chunk in tokens(CHUNKS * CHUNK_TOKENS).split(CHUNK_TOKENS, 1):

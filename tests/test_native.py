@@ -50,7 +50,7 @@ def test_python_mirrors_the_header():
     for name, body in re.findall(r"typedef struct aimdo_(\w+) \{(.*?)\}", header, re.DOTALL):
         mirror = getattr(native, name.title().replace("_", ""))
         assert [field for field, _ in mirror._fields_] == re.findall(
-            r"(?:_t|char) (\w+)[;\[]", body
+            r"^ +\w+ \*?(\w+)[;\[]", body, re.MULTILINE
         )
     for name, value in re.findall(r"AIMDO_(\w+) = (-\d+),", header):
         assert getattr(native, name) == int(value)

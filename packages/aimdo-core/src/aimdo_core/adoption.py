@@ -92,7 +92,11 @@ def group_into_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
 
 def find_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
     """The spans that are worth offloading and not offloaded yet, in the order given."""
-    spans = group_into_spans(named for named in tensors if is_dense(named[1]))
+    spans = group_into_spans(
+        (name, tensor)
+        for name, tensor in tensors
+        if is_dense(tensor) and tensor.untyped_storage().nbytes() >= MIN_WEIGHT_BYTES
+    )
     return [span for span in spans if span.size >= MIN_WEIGHT_BYTES]
 
 
@@ -104,17 +108,16 @@ def find_tables(module: nn.Module) -> set[int]:
     return held[True] - held[False]
 
 
-def _named_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [*module.named_parameters(), *module.named_buffers()]
-
-
-def check_usable(module: nn.Module) -> None:
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise UsageError("a TorchScript module cannot be offloaded: pass the original module")
-    for name, tensor in _named_tensors(module):
-        if nn.parameter.is_lazy(tensor):
-            raise UsageError(f"{name!r} is lazy: run the model once before offloading it")
-
-
-def first_on_meta(module: nn.Module) -> str | None:
-    return next((name for name, tensor in _named_tensors(module) if tensor.is_meta), None)
+def check_usable(module: nn.Module) -> str | None:
+    """Returns the name of its first tensor that is on the meta device, if one is."""
+    empty = None
+    for prefix, part in module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise UsageError("a TorchScript module cannot be offloaded: pass the original module")
+        for attribute, tensor in (*part._parameters.items(), *part._buffers.items()):
+            name = f"{prefix}.{attribute}".lstrip(".")
+            if nn.parameter.is_lazy(tensor):
+                raise UsageError(f"{name!r} is lazy: run the model once before offloading it")
+            if tensor is not None and tensor.is_meta:
+                empty = empty or name
+    return empty

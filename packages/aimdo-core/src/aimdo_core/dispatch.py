@@ -90,12 +90,12 @@ def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes
     with _disable_current_modes():
         views = func(geometry_of(tensor, 1 << 48), *rest, **kwargs)
 
-    def rewrap(view: torch.Tensor) -> torch.Tensor:
+    def rewrap(view: torch.Tensor) -> Any:
         context = (view.dtype, tensor.device, view.storage_offset())
         inner = {"_handle": tensor._handle}
         return tensor.__tensor_unflatten__(inner, context, view.shape, view.stride())
 
-    return return_and_correct_aliasing(func, args, kwargs, _map(rewrap, views))
+    return return_and_correct_aliasing(func, args, kwargs, _map(rewrap, views))  # type: ignore[no-untyped-call]
 
 
 def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

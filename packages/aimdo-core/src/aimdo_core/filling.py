@@ -23,18 +23,17 @@ class Filling:
     in_memory: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
-def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Under every name that a tied tensor has."""
-    parameters = module.named_parameters(remove_duplicate=False)
-    return {**dict(parameters), **dict(module.named_buffers(remove_duplicate=False))}
-
-
-def _unsaved_buffers(module: nn.Module) -> set[str]:
-    return {
-        f"{prefix}.{name}".lstrip(".")
-        for prefix, part in module.named_modules(remove_duplicate=False)
-        for name in part._non_persistent_buffers_set
-    }
+def _named_tensors(module: nn.Module) -> tuple[dict[str, torch.Tensor], set[str]]:
+    """Under every name that a tied tensor has; and the names of buffers that are never saved."""
+    tensors, unsaved = {}, set()
+    for prefix, part in module.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*part._parameters.items(), *part._buffers.items()):
+            name = f"{prefix}.{attribute}".lstrip(".")
+            if tensor is not None:
+                tensors[name] = tensor
+            if attribute in part._non_persistent_buffers_set:
+                unsaved.add(name)
+    return tensors, unsaved
 
 
 def _by_models_names(names: set[str], entries: dict[str, Entry]) -> dict[str, Entry]:
@@ -68,7 +67,7 @@ def _check_match(name: str, tensor: torch.Tensor, entry: Entry) -> None:
 
 
 def _match(module: nn.Module, checkpoint: Checkpoint) -> dict[torch.Tensor, tuple[str, Entry]]:
-    tensors, unsaved = _named_tensors(module), _unsaved_buffers(module)
+    tensors, unsaved = _named_tensors(module)
     entries = _by_models_names(tensors.keys() - unsaved, checkpoint.entries)
     matched = {}
     for name, tensor in tensors.items():
@@ -101,7 +100,9 @@ def _match(module: nn.Module, checkpoint: Checkpoint) -> dict[torch.Tensor, tupl
 
 def _read_span(span: Span, entries: list[Entry]) -> list[torch.Tensor]:
     """Laid out as the model's tensors are, so that strides and overlaps survive."""
-    storage = torch.UntypedStorage(span.size, device="cpu")
+    if not _mismatch(span, entries[0]) and span.tensors[0].dim() == 1:
+        return [entries[0].read()]  # the many biases and norms
+    storage = torch.UntypedStorage(span.size, device="cpu")  # type: ignore[no-untyped-call]
     filled = []
     for tensor, entry in zip(span.tensors, entries, strict=True):
         values = torch.empty(0, dtype=tensor.dtype, device="cpu")

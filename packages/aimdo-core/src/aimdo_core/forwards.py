@@ -105,7 +105,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
         input = args[0]
         parameters = attributes["_parameters"]
         tensor: Any = parameters.get("weight")
-        bias = parameters["bias"] if "bias" in parameters else module.bias
+        bias = parameters["bias"] if "bias" in parameters else module.bias  # noqa: SIM401  # slow
         if (
             type(tensor) is not OffloadedTensor
             or type(input) is not Tensor

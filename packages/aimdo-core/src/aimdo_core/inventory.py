@@ -63,7 +63,9 @@ def modules_of(target: object) -> dict[str, nn.Module]:
 def weights_behind(parameters: Iterable[torch.Tensor | None]) -> list[Weight]:
     tensors: list[torch.Tensor | None] = []
     for parameter in parameters:
-        tensors += [parameter, *(inner.tensor for inner in inner_tensors(parameter))]
+        tensors.append(parameter)
+        if is_wrapper(parameter):
+            tensors += (inner.tensor for inner in inner_tensors(parameter))
     return list(dict.fromkeys(t._weight for t in tensors if isinstance(t, OffloadedTensor)))
 
 

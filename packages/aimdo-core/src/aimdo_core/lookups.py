@@ -35,7 +35,7 @@ def _rows_on_host(table: OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
     if not extent:
         return table._weight.host_view(table).index_select(0, rows)
     row_bytes = table.shape[1] * table.element_size()
-    offsets = rows.long() * row_bytes + table.storage_offset() * table.element_size()
+    offsets = rows.long() * row_bytes + int(table.storage_offset()) * table.element_size()
     return extent.read_pieces(offsets.tolist(), row_bytes).view(table.dtype)
 
 
@@ -53,7 +53,7 @@ def look_up(table: OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
             weight.release(lease)
     if not indices.numel():
         return indices.new_empty((*indices.shape, table.shape[1]), dtype=table.dtype)
-    rows, places = indices.cpu().unique(return_inverse=True)
+    rows, places = indices.cpu().unique(return_inverse=True)  # type: ignore[no-untyped-call]
     values = _rows_on_host(table, rows)
     model.count_bypass(values.nbytes)
     return torch.embedding(values.to(table.device), places.to(table.device))

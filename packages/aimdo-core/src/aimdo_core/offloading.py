@@ -45,8 +45,7 @@ def offload(plugin: Plugin, target: object, requested_device: object, checkpoint
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> Filling:
     """Makes every check, and changes nothing."""
-    adoption.check_usable(module)
-    empty = adoption.first_on_meta(module)
+    empty = adoption.check_usable(module)
     filling = Filling()
     if path is not None and (empty or not component):
         filling = plan_filling(module, open_checkpoint(device.library, path / component))

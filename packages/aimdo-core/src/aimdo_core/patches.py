@@ -102,7 +102,7 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
             return result
 
         try:
-            return apply(changed, *args, **kwargs)
+            return apply(changed, *args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
             for tensor in hidden:
                 tensor.__class__ = OffloadedTensor

@@ -40,7 +40,7 @@ def through_copies(module: nn.RNNBase) -> Callable[..., Any]:
         with torch.inference_mode(False):  # so that they require gradients as the weights do
             for name in module._flat_weights_names:
                 attributes[name] = getattr(module, name).clone()
-            stand_in._init_flat_weights()  # type: ignore[no-untyped-call]
+            stand_in._init_flat_weights()
         return type(module).forward(stand_in, *args, **kwargs)
 
     return forward

@@ -33,7 +33,7 @@ _plain_data: Any = torch._C.TensorBase.__dict__["data"]
 class OffloadedTensor(torch.Tensor):
     _weight: Weight
     # The address last leased, and a plain tensor over it with this `requires_grad`.
-    _plain: tuple[int, bool, torch.Tensor | None] = (0, False, None)
+    _plain: tuple[int, bool, Any] = (0, False, None)
 
     # In place of a weight, while torch.compile traces.
     _traced_handle: torch.Tensor | None = None
@@ -165,7 +165,7 @@ class Untraceable(OffloadedTensor):
     """For code that takes a traceable tensor apart, to swap it or to measure it."""
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         raise AttributeError("__tensor_flatten__")
 
 
