@@ -110,7 +110,7 @@ def measure_hit(name):
 
 
 def measure(job):
-    result = machine()
+    result = machine(keep_cache=True)
     inputs = workload.make_inputs()
     workload.warm_libraries(inputs)
     stepper = workload.Stepper(workload.build(*job["depth"]), inputs)

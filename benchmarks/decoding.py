@@ -17,7 +17,7 @@ from gauges import digest, machine
 
 JOBS = {"fits": 0, "aimdo": 12, "accelerate": 12}
 CONFIG = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
-PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, ROUNDS = 128, 32, 5, 7
+PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, ROUNDS = 128, 32, 5, 40
 CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
 
 
@@ -58,7 +58,7 @@ def grow_cache(model):
 
 
 def measure_fitting(model):
-    """In turns in one process, because decoding is as fast as the host happens to be."""
+    """In short turns, because decoding is as fast as the host is at that moment."""
     plain = copy.deepcopy(model).to("cuda")
     decode(plain)
     weight_bytes = sum(parameter.nbytes for parameter in plain.parameters())
@@ -69,10 +69,10 @@ def measure_fitting(model):
     }
     result |= grow_cache(plain)
     decode(aimdo.offload(model))
-    rounds = [(decode(plain), decode(model)) for _ in range(ROUNDS)]
+    rounds = [[decode(each, COMPARED_TOKENS) for each in (plain, model)] for _ in range(ROUNDS)]
     for name, runs in zip(("plain_", ""), zip(*rounds, strict=True), strict=True):
         result |= {f"{name}seconds": median(run[0] for run in runs), f"{name}digest": runs[-1][1]}
-    return result
+    return result | {"ratios": [ours[0] / theirs[0] for theirs, ours in rounds]}
 
 
 def measure_aimdo(model):
@@ -138,7 +138,7 @@ def report(results):
         moved / fits["table_bytes"],
         0.1,
     )
-    yield "time where it fits / plain", fits["seconds"] / fits["plain_seconds"], 1.10
+    yield "time where it fits / plain", median(fits["ratios"]), 1.10
 
 
 if __name__ == "__main__":

@@ -26,11 +26,12 @@ def bus_bytes_per_second(sources):
     return statistics.median(rates)
 
 
-def machine():
+def machine(keep_cache=False):
     """Call it first: what is free then is the card, less the context."""
     result = {"gpu": torch.cuda.get_device_name(), "free_bytes": torch.cuda.mem_get_info()[0]}
     result["bus"] = bus_bytes_per_second([torch.ones(1 << 28, dtype=torch.uint8).pin_memory()] * 4)
-    torch.cuda.empty_cache()
+    if not keep_cache:
+        torch.cuda.empty_cache()
     return result
 
 

@@ -193,7 +193,7 @@ def entry(dtype="F32", shape=(2,), offsets=(0, 8)):
 
 HEADERS = {
     "not valid JSON": b"{",
-    "not valid JSON.*recursion": b"[" * 100_000,
+    "not valid JSON.*(recursion|Stack overflow)": b"[" * 100_000,
     "not valid JSON.*utf-8": b'{"\xff": 1}',
     "'a' comes twice": b'{"a": 1, "a": 2}',
     "not a JSON object": [],

@@ -52,6 +52,7 @@ typedef struct cu_access {
     X(cuDeviceTotalMem_v2, size_t *, int)                                                          \
     X(cuDeviceGetMemPool, void **, int)                                                            \
     X(cuDevicePrimaryCtxRetain, void **, int)                                                      \
+    X(cuCtxGetCurrent, void **)                                                                    \
     X(cuCtxPushCurrent_v2, void *)                                                                 \
     X(cuCtxPopCurrent_v2, void **)                                                                 \
     X(cuCtxGetDevice, int *)                                                                       \

@@ -100,7 +100,10 @@ static int open_device(driver_device *device) {
 enum { SAVED_PUSHED, SAVED_CAPTURE_MODE };
 
 static void enter(const driver_device *device, driver_scope *scope) {
-    scope->saved[SAVED_PUSHED] = cuda.cuCtxPushCurrent_v2(device->context) == DRIVER_OK;
+    void *current = NULL;
+    cuda.cuCtxGetCurrent(&current);
+    scope->saved[SAVED_PUSHED] =
+        current != device->context && cuda.cuCtxPushCurrent_v2(device->context) == DRIVER_OK;
     scope->saved[SAVED_CAPTURE_MODE] = CU_CAPTURE_MODE_RELAXED;
     cuda.cuThreadExchangeStreamCaptureMode(&scope->saved[SAVED_CAPTURE_MODE]);
 }

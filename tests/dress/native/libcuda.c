@@ -100,6 +100,11 @@ API cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     return RESULT(device == SIM_ORDINAL ? 0 : dress_violation());
 }
 
+API cuCtxGetCurrent(CUcontext *context) {
+    *context = depth ? stack[depth - 1] : NULL;
+    return CUDA_SUCCESS;
+}
+
 API cuCtxPushCurrent(CUcontext context) {
     stack[depth++] = context;
     return CUDA_SUCCESS;

@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from .eager import never_compiled, starts_no_graph
 from .model import Model
-from .raw import storage_at, tensor_like
-from .tensor import OffloadedTensor
+from .tensor import OffloadedTensor, plain_at
 
 Forward = Callable[..., Any]
 # Computes a layer's output from its input, a plain tensor for its weight, and its bias.
@@ -24,7 +23,7 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_is_on = torch.is_grad_enabled
 _function_mode_is_on = torch._C._is_torch_function_mode_enabled
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
-_tracing_state = torch._C._get_tracing_state
+_is_tracing = torch._C._is_tracing
 
 
 _leave_call = never_compiled(Model.leave_call)
@@ -113,7 +112,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             or not (bias is None or type(bias) is nn.Parameter or type(bias) is Tensor)
             or _function_mode_is_on()
             or _dispatch_mode_count()
-            or _tracing_state()
+            or _is_tracing()
             or (_grad_is_on() and _would_be_saved(input, tensor, bias))
         ):
             return forward(input)
@@ -125,9 +124,8 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
         try:
             address, requires_grad, plain = tensor._plain
             if address != lease[0] or requires_grad is not tensor.requires_grad:
-                plain = tensor_like(tensor, storage_at(lease[0], weight.size, tensor.device))
-                tensor._plain = (lease[0], tensor.requires_grad, plain)
-            output = kernel(input, plain, bias)
+                plain = plain_at(tensor, lease[0])
+            output = (functional.linear if kernel is _linear else kernel)(input, plain, bias)
         finally:
             weight.release(lease)
         if weight.model.learning:

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
-from .raw import storage_at, tensor_like
-
-if TYPE_CHECKING:
-    from .tensor import OffloadedTensor
+from . import tensor as offloaded
 
 # A table that is also read whole is fetched for a lookup of more than this share of its rows.
 MOST_ROWS = 1 / 8
 
 
-def serves(table: OffloadedTensor, indices: torch.Tensor) -> bool:
+def serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
     weight = table._weight
     return (
         type(indices) is torch.Tensor
@@ -28,7 +23,7 @@ def serves(table: OffloadedTensor, indices: torch.Tensor) -> bool:
     )
 
 
-def _rows_on_host(table: OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
+def _rows_on_host(table: offloaded.OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
     extent = table._weight.extent
     if not 0 <= int(rows[0]) <= int(rows[-1]) < len(table):
         raise IndexError(f"index out of range in {table._weight.name!r}, of {len(table)} rows")
@@ -39,7 +34,7 @@ def _rows_on_host(table: OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
     return extent.read_pieces(offsets.tolist(), row_bytes).view(table.dtype)
 
 
-def look_up(table: OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
+def look_up(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
     weight = table._weight
     model = weight.model
     lease = not model.editing and weight.try_lease(
@@ -47,8 +42,7 @@ def look_up(table: OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
     )
     if lease:
         try:
-            storage = storage_at(lease[0], weight.size, table.device)
-            return torch.embedding(tensor_like(table, storage).detach(), indices)
+            return torch.embedding(offloaded.plain_at(table, lease[0]).detach(), indices)
         finally:
             weight.release(lease)
     if not indices.numel():

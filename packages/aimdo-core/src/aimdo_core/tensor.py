@@ -16,7 +16,7 @@ from torch import nn
 from . import tracing
 from .eager import never_compiled
 from .errors import UsageError
-from .raw import bytes_of, copy_sign_bits
+from .raw import bytes_of, copy_sign_bits, storage_at, tensor_like
 from .weight import Weight
 
 _NO_MEMORY = (
@@ -196,6 +196,16 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
     copy_sign_bits(template, tensor)
     tensor._weight = weight
     return tensor
+
+
+def plain_at(tensor: OffloadedTensor, address: int) -> torch.Tensor:
+    """A plain tensor in its likeness, over the memory that its weight has been leased at."""
+    entry = tensor._plain
+    if entry[:2] != (address, tensor.requires_grad):
+        storage = storage_at(address, tensor._weight.size, tensor.device)
+        entry = tensor._plain = (address, tensor.requires_grad, tensor_like(tensor, storage))
+    plain: torch.Tensor = entry[2]
+    return plain
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
