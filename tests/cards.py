@@ -44,7 +44,7 @@ class SimCard(Card):
         self.runtime = context.runtime
         self.controls = self.runtime.controls
         self.taken = 0
-        self.violations = self.info().violations
+        self.violations, self.loose_locks = self.info().violations, self.info().loose_locks
 
     def info(self):
         return describe(self.controls)
@@ -84,7 +84,7 @@ class SimCard(Card):
     def check_clean(self):
         super().check_clean()
         info = self.info()
-        assert info.violations == self.violations
+        assert (info.violations, info.loose_locks) == (self.violations, self.loose_locks)
         assert (info.used_bytes, info.locked_host_bytes) == (0, 0)
         assert info.reservations == 0 or self.pools_addresses
 

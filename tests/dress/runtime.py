@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import types
-from ctypes import c_uint64, c_void_p
+from ctypes import c_int, c_uint64, c_void_p
 from pathlib import Path
 
 from aimdo_core.errors import UsageError
@@ -39,6 +39,8 @@ TORCH_CALLS = {
     "torch_init": (),
     "torch_malloc": (c_uint64,),
     "torch_malloc_async": (c_uint64,),
+    "torch_allocate": (c_void_p, c_uint64, c_int, c_void_p),
+    "torch_free": (c_uint64, c_int, c_void_p),
     "torch_create": (c_uint64, c_void_p),
     "torch_release": (c_uint64,),
     "torch_reserve": (c_uint64, c_void_p),

@@ -59,7 +59,7 @@ class Rig:
         return [record.getMessage() for record in self._log.buffer]
 
     def check_manners(self):
-        assert self.info.violations == 0
+        assert (self.info.violations, self.info.loose_locks) == (0, 0)
         assert self.controls.dress_thread_is_untouched()
 
     def write_kernel_file(self, path, text):

@@ -114,7 +114,7 @@ int main(int count, char **arguments) {
     REQUIRE(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0}) == AIMDO_OK);
     aimdo_sim_info info;
     aimdo_sim_describe(&info);
-    REQUIRE(info.violations == 0);
+    REQUIRE(info.violations == 0 && info.loose_locks == 0);
     REQUIRE(info.used_bytes == 0 && info.locked_host_bytes == 0 && info.reservations == 0);
     return failures != 0;
 }

@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 2
+#define AIMDO_ABI_VERSION 3
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -25,6 +25,8 @@ typedef enum aimdo_status {
     AIMDO_CAPTURING = -5,
     AIMDO_UNAVAILABLE = -6,
     AIMDO_FILE_FAILED = -7,
+    AIMDO_PAGEOUT_FAILED = -8,
+    AIMDO_IN_USE = -9,
 } aimdo_status;
 
 /* Fallbacks that the core took, as bits. The caller words them. */
@@ -35,10 +37,13 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_NO_STAGING = 8,
     AIMDO_NOTICE_NO_SYSTEM_BUDGET = 16,
     AIMDO_NOTICE_FILE_NOT_LOCKED = 32,
+    AIMDO_NOTICE_PAGEOUT_STALLED = 64,
 } aimdo_notice;
 
 typedef struct aimdo_device aimdo_device;
 typedef struct aimdo_file aimdo_file;
+typedef struct aimdo_host_buffer aimdo_host_buffer;
+typedef struct aimdo_planner aimdo_planner;
 typedef struct aimdo_vbar aimdo_vbar;
 typedef struct aimdo_weights aimdo_weights;
 typedef struct aimdo_weight aimdo_weight;
@@ -56,6 +61,7 @@ typedef struct aimdo_device_info {
     uint64_t held_bytes;
     uint64_t evicted_bytes;
     uint64_t hook_calls;
+    uint64_t seen_bytes; /* others' live allocations, while there is a process limit */
 } aimdo_device_info;
 
 typedef struct aimdo_device_traits {
@@ -80,6 +86,11 @@ AIMDO_EXPORT uint32_t aimdo_device_take_notices(aimdo_device *device);
 /* Evicts down to the new budget before it returns. Fences. */
 AIMDO_EXPORT int aimdo_device_set_budget(aimdo_device *device, uint64_t limit_bytes,
                                          uint64_t headroom_bytes);
+/* A further limit, on what we hold plus the live allocations that the hooks see from now on.
+ * UINT64_MAX lifts it, and forgets them. Fences. */
+AIMDO_EXPORT int aimdo_device_set_process_limit(aimdo_device *device, uint64_t limit_bytes);
+/* Fences. */
+AIMDO_EXPORT int aimdo_device_wait(aimdo_device *device);
 /* Measures free memory, and evicts if it is short. Fences only then. */
 AIMDO_EXPORT int aimdo_device_poll(aimdo_device *device);
 /* How much more could be mapped now, without evicting. */
@@ -97,6 +108,12 @@ AIMDO_EXPORT int aimdo_hooks_install(void);
 AIMDO_EXPORT void aimdo_hooks_trust(aimdo_device *device);
 /* Whether the hooks have seen a graph capture begin and not yet end. */
 AIMDO_EXPORT int aimdo_capture_active(void);
+/* While set, the calling thread may evict during a capture, with no fence: it vouches that no
+ * queued work uses unpinned pages. */
+AIMDO_EXPORT void aimdo_waive_fences(int waived);
+/* For torch's CUDAPluggableAllocator. NULL if there is no room, or the device is not open. */
+AIMDO_EXPORT void *aimdo_pluggable_allocate(int64_t size, int ordinal, void *stream);
+AIMDO_EXPORT void aimdo_pluggable_free(void *address, int64_t size, int ordinal, void *stream);
 
 /* ---- Residency ---- */
 
@@ -116,11 +133,21 @@ AIMDO_EXPORT int aimdo_vbar_create(aimdo_device *device, uint64_t size, uint64_t
 AIMDO_EXPORT int64_t aimdo_vbar_fault(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 /* Work that uses the range may still be queued. Fences only if the watermark has passed it. */
 AIMDO_EXPORT int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* The same, but it passes over pages that are not pinned. */
+AIMDO_EXPORT int aimdo_vbar_unpin_if_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* Backs and pins the range at anybody's expense, as an allocation would. */
+AIMDO_EXPORT int aimdo_vbar_hold(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 AIMDO_EXPORT int aimdo_vbar_check_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 AIMDO_EXPORT int aimdo_vbar_prioritize(aimdo_vbar *vbar);
 AIMDO_EXPORT int aimdo_vbar_deprioritize(aimdo_vbar *vbar);
 /* Rounds up to pages. Lowering it evicts, and fences. */
 AIMDO_EXPORT int aimdo_vbar_set_watermark(aimdo_vbar *vbar, uint64_t watermark_bytes);
+/* Rounds up to pages. Nothing but aimdo_vbar_set_watermark() takes the watermark under it. */
+AIMDO_EXPORT int aimdo_vbar_set_floor(aimdo_vbar *vbar, uint64_t floor_bytes);
+/* Lowers the watermark until that much is evicted, or is due for a pageout. Fences. */
+AIMDO_EXPORT int aimdo_vbar_shed(aimdo_vbar *vbar, uint64_t bytes);
+/* A byte for each page: 1 if it is resident, plus 2 if it is pinned. */
+AIMDO_EXPORT void aimdo_vbar_list_pages(aimdo_vbar *vbar, uint8_t *flags);
 /* Call once a pass. Raises the watermark over refused pages, as far as the memory that stayed
  * spare since the last call will reach, plus `bonus_bytes` that the caller can free. */
 AIMDO_EXPORT int aimdo_vbar_recover(aimdo_vbar *vbar, uint64_t bonus_bytes);
@@ -132,7 +159,85 @@ AIMDO_EXPORT int aimdo_vbar_close(aimdo_vbar *vbar);
 /* Closes first; if that fails, the VBAR lives on. */
 AIMDO_EXPORT int aimdo_vbar_destroy(aimdo_vbar *vbar);
 
-/* ---- Files, which are never written ---- */
+/* ---- Pageouts ----
+ *
+ * A writable VBAR's page may be the only copy of its contents. When the watermark passes it, it is
+ * only due: it goes once its owner has saved it. The core never calls out, so no lock is held then.
+ * Until that is done, a fault that wants its room gets "no room", but keeps its watermark. */
+
+AIMDO_EXPORT int aimdo_vbar_make_writable(aimdo_vbar *vbar);
+/* Sets a byte for each page that is due, and returns how many. They stay readable. Fences. */
+AIMDO_EXPORT int64_t aimdo_pageout_begin(aimdo_vbar *vbar, uint8_t *due);
+/* On the same thread. Evicts those that are `saved`, and lifts the watermark over the rest. */
+AIMDO_EXPORT int aimdo_pageout_end(aimdo_vbar *vbar, const uint8_t *saved);
+/* For a thread that makes pageouts for the hooks. Reports on its last round, and waits until one
+ * is wanted. Returns 0 once it has been dismissed. */
+AIMDO_EXPORT int aimdo_pageout_serve(aimdo_device *device, int last_round_failed);
+/* How long an allocation waits for a round. 0 dismisses the thread. */
+AIMDO_EXPORT void aimdo_pageout_set_patience(aimdo_device *device, uint64_t patience_ns);
+
+/* ---- The planner: fixed addresses for the stream-ordered allocations of a loop ----
+ *
+ * While a thread is inside a planner's scopes, the planner serves that thread's allocations on its
+ * stream. What it cannot serve goes to the driver. */
+
+typedef struct aimdo_planner_info {
+    uint64_t peak_bytes;
+    uint64_t spanned_bytes;
+    uint64_t held_bytes;
+    uint64_t outliving_count; /* allocations that were still alive when their scope ended */
+    uint64_t break_count;
+} aimdo_planner_info;
+
+AIMDO_EXPORT int aimdo_planner_create(aimdo_device *device, void *stream, aimdo_planner **created);
+/* Name 0 begins a pass. Any other enters a scope inside the present one. */
+AIMDO_EXPORT int aimdo_planner_enter(aimdo_planner *planner, uint64_t name);
+/* Returns 1 if the scope departed from every sequence known for it. */
+AIMDO_EXPORT int aimdo_planner_leave(aimdo_planner *planner);
+AIMDO_EXPORT int aimdo_planner_set_paused(aimdo_planner *planner, int paused);
+AIMDO_EXPORT int aimdo_planner_follow(aimdo_planner *planner, void *stream);
+/* From any thread. Leaves every scope, and refuses further passes. */
+AIMDO_EXPORT void aimdo_planner_abort(aimdo_planner *planner);
+AIMDO_EXPORT void aimdo_planner_describe(aimdo_planner *planner, aimdo_planner_info *info);
+/* Aborts, and frees what no allocation uses. AIMDO_IN_USE while any is alive: call again. Fences.
+ */
+AIMDO_EXPORT int aimdo_planner_destroy(aimdo_planner *planner);
+
+/* ---- Host memory that grows in place. One thread at a time may use a buffer. ---- */
+
+AIMDO_EXPORT int aimdo_host_buffer_create(uint64_t capacity, aimdo_host_buffer **created);
+AIMDO_EXPORT void *aimdo_host_buffer_address(const aimdo_host_buffer *buffer);
+/* Gives it RAM up to `size`, and in the background for `ahead_bytes` more. */
+AIMDO_EXPORT int aimdo_host_buffer_grow(aimdo_host_buffer *buffer, uint64_t size,
+                                        uint64_t ahead_bytes);
+AIMDO_EXPORT int aimdo_host_buffer_shrink(aimdo_host_buffer *buffer, uint64_t size);
+AIMDO_EXPORT void aimdo_host_buffer_destroy(aimdo_host_buffer *buffer);
+/* Exactly these bytes, for every device. */
+AIMDO_EXPORT int aimdo_host_lock(aimdo_device *device, void *address, uint64_t size);
+/* Whoever locked the span that starts there. No queued copy may be reading it. */
+AIMDO_EXPORT int aimdo_host_unlock(aimdo_device *device, void *address);
+
+/* ---- Copies, to and from a file that the caller has open ---- */
+
+typedef struct aimdo_file_span {
+    int64_t handle; /* the system's */
+    uint64_t offset;
+    uint64_t size;
+    uint64_t cold; /* what is read need not stay in the system's cache */
+} aimdo_file_span;
+
+AIMDO_EXPORT int aimdo_copy_file_to_host(const aimdo_file_span *source, void *destination);
+AIMDO_EXPORT int aimdo_copy_host_to_file(const aimdo_file_span *destination, const void *source);
+/* These two are queued in order on `stream` when they return. */
+AIMDO_EXPORT int aimdo_copy_host_to_device(aimdo_device *device, const void *source, uint64_t size,
+                                           uint64_t destination, void *stream);
+AIMDO_EXPORT int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *source,
+                                           uint64_t destination, void *stream);
+/* Follows the work queued on `stream`, and is complete when it returns. */
+AIMDO_EXPORT int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_file_span *destination,
+                                           uint64_t source, void *stream);
+
+/* ---- Files that we open, which are never written ---- */
 
 /* The path is UTF-8 on Windows. Replacing the file by another of its name changes nothing here. */
 AIMDO_EXPORT int aimdo_file_open(const char *path, aimdo_file **opened);
@@ -140,8 +245,13 @@ AIMDO_EXPORT uint64_t aimdo_file_size(const aimdo_file *file);
 /* Reads `size` bytes at each offset, end to end. Fails if the file has changed since it opened. */
 AIMDO_EXPORT int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t count,
                                  uint64_t size, void *destination);
+AIMDO_EXPORT int64_t aimdo_file_handle(const aimdo_file *file);
 /* A copy-on-write mapping of all of it, which lasts until the close; or NULL. */
 AIMDO_EXPORT void *aimdo_file_view(aimdo_file *file);
+/* The same, but read-only, so that Windows does not count it against RAM and the page file. */
+AIMDO_EXPORT void *aimdo_file_read_only_view(aimdo_file *file);
+/* Takes that view out of the process's resident set. Returns 1 if it could. */
+AIMDO_EXPORT int aimdo_file_page_out_view(aimdo_file *file);
 AIMDO_EXPORT void aimdo_file_close(aimdo_file *file);
 
 /* ---- Transfer ---- */

@@ -14,14 +14,21 @@
 #define BUDGET_PER_SPILL_SLACK 64
 #define MAX_SPILL_SLACK_BYTES (128ULL << 20U)
 
+static int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
 int64_t budget_under_limit_bytes(const budget *budget) {
     return (int64_t)least(budget->limit_bytes, INT64_MAX) - (int64_t)budget->held_bytes;
 }
 
+int64_t budget_under_process_limit_bytes(const budget *budget) {
+    return (int64_t)least(budget->process_limit_bytes, INT64_MAX) -
+           (int64_t)(budget->held_bytes + budget->seen_bytes);
+}
+
 int64_t budget_spare_bytes(const budget *budget, uint64_t foreign_bytes) {
     int64_t unused = budget->free_bytes - (int64_t)(budget->headroom_bytes + foreign_bytes);
-    int64_t allowed = budget_under_limit_bytes(budget);
-    return unused < allowed ? unused : allowed;
+    return lesser(
+        unused, lesser(budget_under_limit_bytes(budget), budget_under_process_limit_bytes(budget)));
 }
 
 uint64_t budget_growth_bytes(const budget *budget, uint64_t foreign_bytes) {
@@ -39,8 +46,6 @@ void budget_charge(aimdo_device *device, int64_t mapped_bytes) {
     device->budget.free_bytes -= mapped_bytes;
     if (mapped_bytes > 0) recovery_observe(device, 0);
 }
-
-static int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* An integrated GPU has what is left of its carve-out, and then competes with the system. */
 static int64_t room_in_ram(const aimdo_device *device, uint64_t reported_bytes) {

@@ -10,6 +10,7 @@ typedef struct budget {
     uint64_t limit_bytes;
     uint64_t headroom_bytes;
     uint64_t held_bytes;
+    uint64_t process_limit_bytes, seen_bytes; /* see ledger.h */
     int64_t free_bytes;
     uint64_t measured_at_ns;
     uint64_t others_bytes; /* what the rest of the process held, when last nothing had spilled */
@@ -17,11 +18,12 @@ typedef struct budget {
 
 /* These need the `state` lock. `foreign_bytes` is what somebody else is about to allocate. */
 
-/* The least of what the limit and the headroom allow. Negative when we hold too much. */
+/* The least of what the limits and the headroom allow. Negative when we hold too much. */
 int64_t budget_spare_bytes(const budget *budget, uint64_t foreign_bytes);
 /* The same with a margin, so that growing does not end in an eviction. */
 uint64_t budget_growth_bytes(const budget *budget, uint64_t foreign_bytes);
 int64_t budget_under_limit_bytes(const budget *budget);
+int64_t budget_under_process_limit_bytes(const budget *budget);
 bool budget_is_stale(const budget *budget);
 void budget_charge(aimdo_device *device, int64_t mapped_bytes);
 

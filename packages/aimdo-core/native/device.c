@@ -8,6 +8,7 @@
 
 #define MIN_PAGE_BYTES (2U << 20U)
 
+static _Thread_local bool fences_waived;
 static os_mutex opening;
 static _Atomic(aimdo_device *) devices[MAX_DEVICES];
 
@@ -27,11 +28,23 @@ void device_end_resize(aimdo_device *device, driver_scope scope) {
     os_unlock(&device->resize);
 }
 
+void aimdo_waive_fences(int waived) { fences_waived = waived != 0; }
+
+bool device_may_evict(void) { return fences_waived || !aimdo_capture_active(); }
+
 int device_fence(void) {
-    if (aimdo_capture_active()) return fail(AIMDO_CAPTURING, "a graph capture is under way");
+    if (aimdo_capture_active())
+        return fences_waived ? AIMDO_OK : fail(AIMDO_CAPTURING, "a graph capture is under way");
     int code;
     RETRY(code, driver.synchronize());
     return check_driver(code, "wait for the device");
+}
+
+int aimdo_device_wait(aimdo_device *device) {
+    driver_scope scope = device_begin_resize(device);
+    int status = device_fence();
+    device_end_resize(device, scope);
+    return status;
 }
 
 void device_settle(aimdo_device *device) {
@@ -58,7 +71,7 @@ static int create_device(int ordinal) {
     if (!device) return fail(AIMDO_EXHAUSTED, "no host memory for a device context");
     device->hardware.ordinal = ordinal;
     device->ram_bytes = os_total_ram_bytes();
-    device->budget.limit_bytes = UINT64_MAX;
+    device->budget.limit_bytes = device->budget.process_limit_bytes = UINT64_MAX;
     int status = open_hardware(device);
     if (status == AIMDO_OK) {
         driver_scope scope = device_begin_resize(device);
@@ -92,6 +105,7 @@ void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info) {
     };
     os_lock(&device->state);
     info->held_bytes = device->budget.held_bytes;
+    info->seen_bytes = device->budget.seen_bytes;
     info->evicted_bytes = device->evicted_bytes;
     os_unlock(&device->state);
 }
@@ -129,6 +143,7 @@ int aimdo_device_poll(aimdo_device *device) {
     int status = budget_measure(device);
     evict_to_budget(device, 0);
     device_end_resize(device, scope);
+    pageout_prompt(device);
     return status;
 }
 

@@ -1,6 +1,7 @@
 /* The per-device context, and the locks.
  *
- * Lock order: the GIL, torch's allocator lock, the transfer lock, `resize`, `state`.
+ * Lock order: the GIL, torch's allocator lock, the planners' or the transfer lock, `resize`,
+ * `state`.
  * - `state` guards page tables, ranks and the budget. It is never held across a driver call, and
  *   it is all that a resident fault takes.
  * - `resize` is held by whoever maps or unmaps, across the fence that an eviction needs. Only
@@ -13,6 +14,7 @@
 #include "budget.h"
 #include "driver.h"
 #include "os.h"
+#include "pageout.h"
 #include "status.h"
 
 #define MAX_DEVICES 64
@@ -30,6 +32,7 @@ struct aimdo_device {
     int64_t generation;
     uint64_t evicted_bytes;
     struct transfer *transfer;
+    pageouts pageouts;
     atomic_uint notices;
     atomic_bool hooks_trusted;
     atomic_uint_fast64_t hook_calls;
@@ -42,6 +45,8 @@ aimdo_device *device_find(int ordinal);
 /* Takes `resize` and enters the driver. */
 driver_scope device_begin_resize(aimdo_device *device);
 void device_end_resize(aimdo_device *device, driver_scope scope);
+/* False during a graph capture, unless this thread has waived fences. */
+bool device_may_evict(void);
 /* Waits for all queued work. Needs `resize`. Refuses during a graph capture, which it would end. */
 int device_fence(void);
 /* Follows a batch of mappings, and returns once they keep what is written. */

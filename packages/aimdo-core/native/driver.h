@@ -17,6 +17,7 @@ enum {
     DRIVER_OUT_OF_MEMORY = 2,
     DRIVER_NOT_READY = 600,
     DRIVER_CAPTURING = 900,
+    DRIVER_UNKNOWN_ERROR = 999,
     DRIVER_NO_ADDRESSES = -100,
 };
 
@@ -73,7 +74,7 @@ typedef struct driver_table {
     int (*unmap_page)(uint64_t address, uint64_t size);
     int (*enable_page)(const driver_device *device, uint64_t address, uint64_t size);
 
-    /* Whole OS pages. Must fail if any of them is locked already. These four may answer
+    /* Must fail if any of the bytes is locked already. These four may answer
      * DRIVER_CAPTURING, which means "not now". */
     int (*lock_host)(void *address, uint64_t size);
     int (*unlock_host)(void *address);
@@ -90,6 +91,8 @@ typedef struct driver_table {
     int (*upload)(uint64_t destination, const void *source, uint64_t size, void *stream);
     /* Whether even a small upload from unlocked memory makes the caller wait for the stream. */
     bool unlocked_uploads_block;
+    /* Complete once the stream has been waited for. */
+    int (*download)(void *destination, uint64_t source, uint64_t size, void *stream);
 
     int (*create_event)(driver_event_kind kind, void **event);
     int (*destroy_event)(void *event);

@@ -1,15 +1,12 @@
 #include "evict.h"
 
-static bool is_evictable(const page *candidate) {
-    return candidate->state == PAGE_RESIDENT && candidate->pins == 0;
-}
-
 static uint64_t mark_victims(aimdo_device *device) {
     uint64_t count = 0;
     os_lock(&device->state);
     for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
+        if (vbar->writable) continue;
         for (uint64_t i = vbar->watermark; vbar->resident_count && i < vbar->page_count; i++) {
-            if (!is_evictable(&vbar->pages[i])) continue;
+            if (!page_is_idle(&vbar->pages[i])) continue;
             vbar->pages[i].state = PAGE_LEAVING;
             count++;
         }
@@ -34,34 +31,60 @@ static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
     os_unlock(&device->state);
 }
 
+int evict_leaving(aimdo_vbar *vbar, int fenced) {
+    int status = fenced;
+    for (uint64_t i = 0; vbar->resident_count && i < vbar->page_count; i++) {
+        if (vbar->pages[i].state != PAGE_LEAVING) continue;
+        int outcome = fenced ? fenced : check_driver(page_unwind(vbar, i), "free a page");
+        settle_victim(vbar, i, vbar->pages[i].backing != BACKING_MAPPED);
+        if (outcome != AIMDO_OK) status = outcome;
+    }
+    return status;
+}
+
 int evict_above_watermarks(aimdo_device *device) {
     if (mark_victims(device) == 0) return AIMDO_OK;
     int fenced = device_fence();
     int status = fenced;
     for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
-        for (uint64_t i = vbar->watermark; i < vbar->page_count; i++) {
-            if (vbar->pages[i].state != PAGE_LEAVING) continue;
-            int outcome = fenced ? fenced : check_driver(page_unwind(vbar, i), "free a page");
-            settle_victim(vbar, i, vbar->pages[i].backing != BACKING_MAPPED);
-            if (outcome != AIMDO_OK) status = outcome;
-        }
+        int outcome = evict_leaving(vbar, fenced);
+        if (outcome != AIMDO_OK) status = outcome;
     }
     return status;
 }
 
+uint64_t evict_lower_watermark(aimdo_vbar *vbar, uint64_t bytes, uint64_t kept_pages) {
+    uint64_t found = 0;
+    for (uint64_t i = vbar->page_count; i > greatest(kept_pages, vbar->floor) && found < bytes;) {
+        if (page_is_idle(&vbar->pages[--i])) found += vbar->page_bytes;
+        vbar->watermark = least(vbar->watermark, i);
+    }
+    return found;
+}
+
+enum { READ_ONLY = 1, WRITABLE = 2 };
+
+static uint64_t lower_watermarks(aimdo_device *device, uint64_t bytes, unsigned kinds,
+                                 const aimdo_vbar *last, uint64_t kept_pages) {
+    uint64_t found = 0;
+    for (aimdo_vbar *vbar = device->bottom; vbar && found < bytes; vbar = vbar->above) {
+        /* A VBAR that holds nothing has nothing to give, and keeps its watermark. */
+        if (vbar->resident_count && (kinds & (vbar->writable ? WRITABLE : READ_ONLY)))
+            found += evict_lower_watermark(vbar, bytes - found, vbar == last ? kept_pages : 0);
+        if (vbar == last) break;
+    }
+    return found;
+}
+
 void evict_ranked(aimdo_device *device, uint64_t bytes, const aimdo_vbar *last,
                   uint64_t kept_pages) {
-    if (aimdo_capture_active()) return;
-    uint64_t found = 0;
+    if (!device_may_evict()) return;
     os_lock(&device->state);
-    for (aimdo_vbar *vbar = device->bottom; vbar && found < bytes; vbar = vbar->above) {
-        uint64_t floor = vbar == last ? kept_pages : 0;
-        /* A VBAR that holds nothing has nothing to give, and keeps its watermark. */
-        for (uint64_t i = vbar->page_count; vbar->resident_count && i > floor && found < bytes;) {
-            if (is_evictable(&vbar->pages[--i])) found += vbar->page_bytes;
-            vbar->watermark = least(vbar->watermark, i);
-        }
-        if (vbar == last) break;
+    if (last) {
+        lower_watermarks(device, bytes, READ_ONLY + WRITABLE, last, kept_pages);
+    } else { /* this may be a hook, which cannot be sure that a pageout will come */
+        uint64_t found = lower_watermarks(device, bytes, READ_ONLY, NULL, 0);
+        lower_watermarks(device, bytes - least(bytes, found), WRITABLE, NULL, 0);
     }
     os_unlock(&device->state);
     evict_above_watermarks(device);

@@ -15,6 +15,10 @@ static inline aimdo_vbar *next_to_evict(const aimdo_device *device, const aimdo_
 }
 
 int evict_above_watermarks(aimdo_device *device);
+/* Unmaps the pages marked as leaving, or keeps them if `fenced` is a failure. */
+int evict_leaving(aimdo_vbar *vbar, int fenced);
+/* Needs `state` as well. Returns the bytes of the unpinned pages that are then above it. */
+uint64_t evict_lower_watermark(aimdo_vbar *vbar, uint64_t bytes, uint64_t kept_pages);
 /* Lowers watermarks until `bytes` are freed. With `last`, it stops at that VBAR's `kept_pages`. */
 void evict_ranked(aimdo_device *device, uint64_t bytes, const aimdo_vbar *last,
                   uint64_t kept_pages);

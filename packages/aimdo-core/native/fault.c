@@ -30,13 +30,23 @@ static int64_t signature_of(range pages) {
     return signature;
 }
 
-static void add_pins(range pages, int count) {
-    for (uint64_t i = pages.first; i < pages.end; i++) pages.vbar->pages[i].pins += (uint32_t)count;
+static void add_pins(range pages) {
+    for (uint64_t i = pages.first; i < pages.end; i++) pages.vbar->pages[i].pins++;
+}
+
+/* Returns whether that has freed a page which the watermark has passed. */
+static bool drop_pins(range pages) {
+    bool overtaken = false;
+    for (uint64_t i = pages.first; i < pages.end; i++) {
+        page *next = &pages.vbar->pages[i];
+        if (next->pins && --next->pins == 0 && i >= pages.vbar->watermark) overtaken = true;
+    }
+    return overtaken;
 }
 
 static int64_t pin_if_resident(range pages) {
     int64_t signature = signature_of(pages);
-    if (signature) add_pins(pages, 1);
+    if (signature) add_pins(pages);
     return signature;
 }
 
@@ -124,24 +134,26 @@ static int64_t back_range(range pages, const urgency *how) {
     if (hopeless)
         note_refusal(pages);
     else
-        add_pins(pages, 1);
+        add_pins(pages);
     os_unlock(&device->state);
     if (hopeless) return 0;
 
     int code = map_range(pages, how);
 
+    bool for_good = how->obeys_watermark && code != DRIVER_OK && !pageout_is_due(device);
     os_lock(&device->state);
     int64_t signature = signature_of(pages);
     if (!signature) {
-        add_pins(pages, -1);
+        drop_pins(pages);
         note_refusal(pages);
-        if (how->obeys_watermark) vbar->watermark = least(vbar->watermark, pages.end - 1);
+        if (for_good)
+            vbar->watermark = least(vbar->watermark, greatest(pages.end - 1, vbar->floor));
     }
     os_unlock(&device->state);
     if (signature) return signature;
 
     evict_above_watermarks(device);
-    if (code == DRIVER_OUT_OF_MEMORY) return 0;
+    if (code == DRIVER_OK || code == DRIVER_OUT_OF_MEMORY) return 0; /* OK: a page is being saved */
     device_notice(device, AIMDO_NOTICE_MAPPING_FAILED);
     return how->obeys_watermark ? 0 : check_driver(code, "map a page");
 }
@@ -203,19 +215,14 @@ int aimdo_vbar_check_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
     return status;
 }
 
-int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+static int unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size, int (*check)(range)) {
     int status = check_bounds(vbar, offset, size);
     if (status != AIMDO_OK) return status;
     aimdo_device *device = vbar->device;
     range pages = pages_of(vbar, offset, size);
-    bool overtaken = false;
     os_lock(&device->state);
-    status = check_pinned(pages);
-    if (status == AIMDO_OK) {
-        add_pins(pages, -1);
-        for (uint64_t i = pages.end; i > pages.first && i > vbar->watermark; i--)
-            overtaken = overtaken || vbar->pages[i - 1].pins == 0;
-    }
+    if (check) status = check(pages);
+    bool overtaken = status == AIMDO_OK && drop_pins(pages);
     os_unlock(&device->state);
 
     if (overtaken) {
@@ -225,4 +232,25 @@ int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
         device_end_resize(device, scope);
     }
     return status;
+}
+
+int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    return unpin(vbar, offset, size, check_pinned);
+}
+
+int aimdo_vbar_unpin_if_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    return unpin(vbar, offset, size, NULL);
+}
+
+int aimdo_vbar_hold(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    int64_t signature = check_bounds(vbar, offset, size);
+    for (pageout_outcome room = PAGEOUT_FREED; !signature && room == PAGEOUT_FREED;) {
+        signature = vbar_force(vbar, offset, size);
+        room = pageout_await(vbar->device);
+        if (room != PAGEOUT_FAILED) continue;
+        if (signature > 0) aimdo_vbar_unpin(vbar, offset, size);
+        return fail(AIMDO_PAGEOUT_FAILED, "the pages in its way could not be saved");
+    }
+    if (signature) return signature > 0 ? AIMDO_OK : (int)signature;
+    return fail(AIMDO_EXHAUSTED, "the device has no room for %" PRIu64 " bytes", size);
 }

@@ -21,6 +21,8 @@ int aimdo_file_open(const char *path, aimdo_file **opened) {
 
 uint64_t aimdo_file_size(const aimdo_file *file) { return file->opened.size; }
 
+int64_t aimdo_file_handle(const aimdo_file *file) { return file->system.handle; }
+
 int file_check_unchanged(const aimdo_file *file) {
     os_file_state now;
     int error = os_file_describe(file->system, &now);
@@ -61,7 +63,22 @@ void *aimdo_file_view(aimdo_file *file) {
     return view;
 }
 
+void *aimdo_file_read_only_view(aimdo_file *file) {
+    os_lock(&file->lock);
+    if (!file->read_only_view)
+        file->read_only_view = os_map_shared(file->system, 0, file->opened.size);
+    void *view = file->read_only_view;
+    os_unlock(&file->lock);
+    return view;
+}
+
+int aimdo_file_page_out_view(aimdo_file *file) {
+    void *view = aimdo_file_read_only_view(file);
+    return view && os_page_out_mapping(view, file->opened.size);
+}
+
 void aimdo_file_close(aimdo_file *file) {
+    if (file->read_only_view) os_unmap(file->read_only_view, file->opened.size);
     if (file->view) os_unmap(file->view, file->opened.size);
     os_file_close(file->system);
     free(file);

@@ -11,7 +11,7 @@ struct aimdo_file {
     os_file system;
     os_file_state opened;
     os_mutex lock; /* guards `view` */
-    void *view;
+    void *view, *read_only_view;
 };
 
 /* Fails if its size or its time of writing has changed. */

@@ -23,8 +23,7 @@ static aimdo_weight *guess(const forecast *self, uint64_t skipped) {
 }
 
 static uint64_t *pair_slot(forecast *self, const aimdo_weight *first, const aimdo_weight *second) {
-    const uint64_t golden_ratio = 0x9E3779B97F4A7C15ULL;
-    uint64_t hash = (((uintptr_t)first * golden_ratio) + (uintptr_t)second) * golden_ratio;
+    uint64_t hash = (((uintptr_t)first * GOLDEN_RATIO) + (uintptr_t)second) * GOLDEN_RATIO;
     return &self->pair_seen_at[hash >> (64U - FORECAST_PAIR_BITS)];
 }
 

@@ -22,6 +22,8 @@ typedef void (*os_function)(void);
 void os_lock(os_mutex *mutex);
 void os_unlock(os_mutex *mutex);
 void os_wait(os_cond *cond, os_mutex *mutex);
+/* May end sooner, unwoken. */
+void os_wait_at_most(os_cond *cond, os_mutex *mutex, uint64_t duration_ns);
 void os_wake_all(os_cond *cond);
 
 /* NULL on failure. The thread takes no signals. */
@@ -43,8 +45,11 @@ void *os_reserve(size_t size);
 bool os_commit(void *address, size_t size);
 bool os_decommit(void *address, size_t size);
 void os_unreserve(void *address, size_t size);
+/* A hint. They are several times quicker to fill and to page-lock. */
+void os_prefer_huge_pages(void *address, size_t size);
 
-/* Files, for reading only. Windows keeps writers out while one is open; Linux cannot. */
+/* Files, which we open only for reading. Windows keeps writers out while one is open; Linux cannot.
+ */
 typedef struct os_file {
     intptr_t handle;
 } os_file;
@@ -56,16 +61,22 @@ typedef struct os_file_state {
 /* A multiple of every system's granularity for the offset of a mapping. */
 #define OS_MAPPING_ALIGNMENT 65536U
 
-/* These three return 0 or the system's error code. The path is UTF-8 on Windows. */
+/* These four return 0 or the system's error code. The path is UTF-8 on Windows. */
 int os_file_open(const char *path, os_file *file);
 int os_file_describe(os_file file, os_file_state *state);
 /* May read less than `*size`, and sets it to how much: 0 at the end of the file. */
 int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size);
+/* Likewise may write less. */
+int os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size);
+/* A hint that the system need not keep these bytes in its cache. */
+void os_file_uncache(os_file file, uint64_t offset, uint64_t size);
 void os_file_close(os_file file);
 /* NULL on failure. On Linux, touching a page that the file has since lost ends the process. */
 void *os_map_shared(os_file file, uint64_t offset, size_t size);
 void *os_map_copy_on_write(os_file file, size_t size);
 void os_unmap(void *address, size_t size);
+/* Takes a shared mapping's pages out of the process's resident set. They come back on use. */
+bool os_page_out_mapping(void *address, size_t size);
 /* As memcpy, but it stops at such a page. */
 void os_copy_mapped(void *destination, const void *source, size_t size);
 

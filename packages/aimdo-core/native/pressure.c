@@ -1,6 +1,8 @@
 #include "pressure.h"
 
 #include "evict.h"
+#include "ledger.h"
+#include "planner.h"
 #include "transfer.h"
 
 static atomic_int captures;
@@ -27,31 +29,51 @@ static bool relieve(aimdo_device *device, uint64_t size) {
     return evicted;
 }
 
+static void make_room(aimdo_device *device, const allocation *request) {
+    driver_scope scope = device_begin_resize(device);
+    budget_measure(device);
+    ledger_expect(device, (int64_t)request->size);
+    evict_to_budget(device, request->growth_bytes);
+    ledger_expect(device, -(int64_t)request->size);
+    device_end_resize(device, scope);
+}
+
+static int refuse(const allocation *request) {
+    if (request->address) *request->address = 0;
+    return DRIVER_UNKNOWN_ERROR;
+}
+
 int pressure_allocate(const allocation *request) {
     aimdo_device *device = device_find(request->ordinal);
     if (!device || request->size > device->hardware.total_bytes)
         return request->attempt(request->arguments);
 
     atomic_fetch_add(&device->hook_calls, 1);
-    if (request->measure) {
-        driver_scope scope = device_begin_resize(device);
-        budget_measure(device);
-        evict_to_budget(device, request->growth_bytes);
-        device_end_resize(device, scope);
+    if (request->measure || ledger_would_overflow(device, request->size)) {
+        make_room(device, request);
+        if (pageout_await(device) == PAGEOUT_FAILED) return refuse(request);
     }
     int code = request->attempt(request->arguments);
     /* One attempt follows the last relief too: finished uploads may have let pages go. */
     for (bool hope = true; code == DRIVER_OUT_OF_MEMORY && hope;) {
         hope = relieve(device, request->size);
+        pageout_outcome saved = pageout_await(device);
+        if (saved == PAGEOUT_FAILED) return refuse(request);
+        hope = hope || saved == PAGEOUT_FREED;
         code = request->attempt(request->arguments);
     }
+    if (code != DRIVER_OK) return code;
+    if (request->address) ledger_add(device, *request->address, request->size);
     /* It may have taken more than it said, as a fragmented pool does. */
-    if (code == DRIVER_OK && request->measure) aimdo_device_poll(device);
+    if (request->measure) aimdo_device_poll(device);
     return code;
 }
 
-int pressure_allocate_pooled(allocation request, pool_reader read_pool) {
+int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool) {
     aimdo_device *device = device_find(request.ordinal);
+    int planned = planner_allocate(device, request.size, stream, request.address);
+    if (planned) return planned == AIMDO_PAGEOUT_FAILED ? refuse(&request) : DRIVER_OK;
+
     uint64_t reserved = 0;
     uint64_t used = 0;
     if (!device || aimdo_capture_active() || !read_pool(request.ordinal, &reserved, &used))
@@ -68,6 +90,12 @@ int pressure_allocate_pooled(allocation request, pool_reader read_pool) {
         after > reserved)
         device_settle(device);
     return code;
+}
+
+bool pressure_takes_free(uint64_t address, void *stream) {
+    if (planner_free(address, stream)) return true;
+    ledger_remove(address);
+    return false;
 }
 
 void pressure_settle(int ordinal) {

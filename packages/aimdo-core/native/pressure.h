@@ -13,6 +13,7 @@ typedef struct allocation {
     bool measure;          /* false only if neither it nor its pool has taken any since */
     int (*attempt)(void *arguments);
     void *arguments;
+    uint64_t *address; /* where the attempt puts it; NULL for memory that has none yet */
 } allocation;
 
 /* Reads a stream-ordered pool's figures, or returns false. */
@@ -21,8 +22,11 @@ typedef bool (*pool_reader)(int ordinal, uint64_t *reserved_bytes, uint64_t *use
 /* Makes room, then attempts the allocation, again and again while it is out of memory and there
  * is something to evict. Returns the last attempt's code. */
 int pressure_allocate(const allocation *request);
-/* The same for a pool, which serves nearly every request from what it has. */
-int pressure_allocate_pooled(allocation request, pool_reader read_pool);
+/* The same for a stream-ordered pool, which serves nearly every request from what it has. */
+int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool);
+/* Call before a free. True if the memory was a planner's, so that the driver must not hear of it.
+ */
+bool pressure_takes_free(uint64_t address, void *stream);
 /* Call when somebody else has mapped memory, and is about to use it. */
 void pressure_settle(int ordinal);
 

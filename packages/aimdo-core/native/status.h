@@ -7,6 +7,9 @@
 /* Drivers fail now and then for no lasting reason, so calls that matter get this many tries. */
 #define DRIVER_TRIES 3
 
+/* Multiplying by it spreads a number over the top bits, for a hash. */
+#define GOLDEN_RATIO 0x9E3779B97F4A7C15ULL
+
 #define RETRY(code, call)                                                                          \
     for (int tries_ = 1; ((code) = (call)) != 0 && tries_ < DRIVER_TRIES;) tries_++
 
@@ -19,5 +22,7 @@ static inline uint64_t round_up(uint64_t value, uint64_t step) {
 }
 
 static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static inline uint64_t greatest(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
 #endif

@@ -48,6 +48,7 @@ typedef struct transfer {
     bool past_call_end;    /* the prefetcher is working for the next call */
     uint64_t next_call_bytes;
     uploader uploads;
+    device_copy callers_copy; /* see copies.c */
     ring ring;
     forecast forecast;
     stall_meter stalls;

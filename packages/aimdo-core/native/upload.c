@@ -10,6 +10,10 @@
 /* In a copy's `code`, beside the driver's. */
 #define READ_FAILED (-200)
 
+static uint64_t destination_of(const device_copy *copy) {
+    return (copy->vbar ? copy->vbar->address : 0) + copy->offset;
+}
+
 static int read_piece(host_span source, uint64_t begin, uint64_t size, char *destination) {
     if (source.file)
         return file_read(source.file, source.file_offset + begin, size, destination) ? READ_FAILED
@@ -28,7 +32,7 @@ static int queue_piece(const uploader *uploads, uint64_t destination, const char
 /* Runs once every piece has been queued, or has failed. */
 static int conclude(const uploader *uploads, const device_copy *copy, int code) {
     if (code == DRIVER_OK) RETRY(code, driver.record_event(copy->ready, uploads->stream));
-    aimdo_vbar_unpin(copy->vbar, copy->offset, copy->source.size);
+    if (copy->vbar) aimdo_vbar_unpin(copy->vbar, copy->offset, copy->source.size);
     return code;
 }
 
@@ -40,7 +44,7 @@ static int stage_piece(upload_worker *worker, unsigned slot, const device_copy *
     RETRY(code, driver.wait_for_event(worker->drained[slot]));
     if (code == DRIVER_OK) code = read_piece(copy->source, begin, size, staged);
     if (code != DRIVER_OK) return code;
-    code = queue_piece(uploads, copy->vbar->address + copy->offset + begin, staged, size);
+    code = queue_piece(uploads, destination_of(copy) + begin, staged, size);
     if (code != DRIVER_OK) return code;
     RETRY(code, driver.record_event(worker->drained[slot], uploads->stream));
     /* Without the event, only this keeps the slot from being overwritten too soon. */
@@ -158,7 +162,7 @@ static void hand_to_workers(uploader *uploads, device_copy *copy) {
 
 /* A copy may not cross the edge of a locked span, so the ends go separately. */
 static int queue_directly(const uploader *uploads, const device_copy *copy, locked_part locked) {
-    uint64_t destination = copy->vbar->address + copy->offset;
+    uint64_t destination = destination_of(copy);
     const char *source = copy->source.address;
     uint64_t head = locked.size ? (uint64_t)(locked.address - source) : 0;
     uint64_t tail = head + locked.size;
@@ -172,7 +176,7 @@ static int queue_directly(const uploader *uploads, const device_copy *copy, lock
 }
 
 static int queue_from_file(const uploader *uploads, const device_copy *copy, locked_part locked) {
-    uint64_t destination = copy->vbar->address + copy->offset;
+    uint64_t destination = destination_of(copy);
     host_span source = copy->source;
     if (locked.size) {
         const char *mapped = locked.address + (source.file_offset % OS_MAPPING_ALIGNMENT);

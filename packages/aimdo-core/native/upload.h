@@ -67,7 +67,7 @@ typedef struct uploader {
 } uploader;
 
 /* Takes over one pin on the destination, and drops it once all is queued, when a fence protects
- * it instead. `copy` must not be queuing. */
+ * it instead. With no VBAR, `offset` is an address. `copy` must not be queuing. */
 void upload_start(uploader *uploads, device_copy *copy, host_span source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset);
 /* Waits until all of it is queued. On failure the copy is marked as not valid. */

@@ -84,9 +84,19 @@ static int adjust(aimdo_vbar *vbar, void (*change)(aimdo_vbar *, uint64_t), uint
     return status;
 }
 
-static void move_watermark(aimdo_vbar *vbar, uint64_t bytes) {
-    vbar->watermark = round_up(least(bytes, vbar->size), vbar->page_bytes) / vbar->page_bytes;
+static uint64_t pages_for(const aimdo_vbar *vbar, uint64_t bytes) {
+    return round_up(least(bytes, vbar->size), vbar->page_bytes) / vbar->page_bytes;
 }
+
+static void move_watermark(aimdo_vbar *vbar, uint64_t bytes) {
+    vbar->watermark = pages_for(vbar, bytes);
+}
+
+static void move_floor(aimdo_vbar *vbar, uint64_t bytes) { vbar->floor = pages_for(vbar, bytes); }
+
+static void shed(aimdo_vbar *vbar, uint64_t bytes) { evict_lower_watermark(vbar, bytes, 0); }
+
+static void set_writable(aimdo_vbar *vbar, uint64_t writable) { vbar->writable = writable != 0; }
 
 static void promote(aimdo_vbar *vbar, uint64_t watermark_bytes) {
     unlink_vbar(vbar);
@@ -102,6 +112,7 @@ static void demote(aimdo_vbar *vbar, uint64_t unused) {
 
 static void retire(aimdo_vbar *vbar, uint64_t watermark_bytes) {
     vbar->retiring = true;
+    vbar->writable = false;
     move_watermark(vbar, watermark_bytes);
 }
 
@@ -111,6 +122,17 @@ int aimdo_vbar_deprioritize(aimdo_vbar *vbar) { return adjust(vbar, demote, 0); 
 
 int aimdo_vbar_set_watermark(aimdo_vbar *vbar, uint64_t watermark_bytes) {
     return adjust(vbar, move_watermark, watermark_bytes);
+}
+
+int aimdo_vbar_set_floor(aimdo_vbar *vbar, uint64_t floor_bytes) {
+    return adjust(vbar, move_floor, floor_bytes);
+}
+
+int aimdo_vbar_shed(aimdo_vbar *vbar, uint64_t bytes) { return adjust(vbar, shed, bytes); }
+
+int aimdo_vbar_make_writable(aimdo_vbar *vbar) {
+    atomic_store(&vbar->device->pageouts.possible, true);
+    return adjust(vbar, set_writable, 1);
 }
 
 int vbar_retire(aimdo_vbar *vbar) { return adjust(vbar, retire, 0); }
@@ -130,6 +152,17 @@ void aimdo_vbar_describe(aimdo_vbar *vbar, aimdo_vbar_info *info) {
     os_unlock(&vbar->device->state);
 }
 
+static bool is_backed(const page *self) {
+    return self->state == PAGE_RESIDENT || self->state == PAGE_SAVING;
+}
+
+void aimdo_vbar_list_pages(aimdo_vbar *vbar, uint8_t *flags) {
+    os_lock(&vbar->device->state);
+    for (uint64_t i = 0; i < vbar->page_count; i++)
+        flags[i] = is_backed(&vbar->pages[i]) ? 1 + (2 * (vbar->pages[i].pins > 0)) : 0;
+    os_unlock(&vbar->device->state);
+}
+
 static int close_vbar(aimdo_vbar *vbar) {
     aimdo_device *device = vbar->device;
     if (vbar->closed) return AIMDO_OK;
@@ -139,7 +172,8 @@ static int close_vbar(aimdo_vbar *vbar) {
     os_unlock(&device->state);
 
     int status = evict_above_watermarks(device);
-    if (vbar->resident_count) return status;
+    if (vbar->resident_count)
+        return status ? status : fail(AIMDO_IN_USE, "the VBAR is being paged out");
     int code = DRIVER_OK;
     for (uint64_t i = 0; i < vbar->page_count && code == DRIVER_OK; i++)
         code = page_unwind(vbar, i);
@@ -178,7 +212,7 @@ int aimdo_device_audit(aimdo_device *device) {
     for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
         uint64_t resident = 0;
         for (uint64_t i = 0; i < vbar->page_count; i++) {
-            resident += vbar->pages[i].state == PAGE_RESIDENT;
+            resident += is_backed(&vbar->pages[i]);
             miscounted += vbar->pages[i].pins && vbar->pages[i].state != PAGE_RESIDENT;
         }
         miscounted += resident != vbar->resident_count;

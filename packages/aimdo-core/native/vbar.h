@@ -7,8 +7,14 @@
 #include "device.h"
 #include "recovery.h"
 
-/* A page is arriving or leaving only while `resize` is held. */
-typedef enum page_state { PAGE_ABSENT, PAGE_ARRIVING, PAGE_RESIDENT, PAGE_LEAVING } page_state;
+/* A page is arriving or leaving only while `resize` is held. It is being saved for longer. */
+typedef enum page_state {
+    PAGE_ABSENT,
+    PAGE_ARRIVING,
+    PAGE_RESIDENT,
+    PAGE_SAVING,
+    PAGE_LEAVING
+} page_state;
 /* An absent page has some backing left only where the driver refused to take it back. */
 typedef enum page_backing { BACKING_NONE, BACKING_CREATED, BACKING_MAPPED } page_backing;
 
@@ -26,13 +32,18 @@ struct aimdo_vbar {
     aimdo_vbar *above, *below;
     uint64_t address, size, page_bytes;
     uint64_t page_count, resident_count;
-    uint64_t watermark; /* in pages */
+    uint64_t watermark, floor; /* in pages */
     uint64_t evicted_bytes;
     recovery recovery;
     bool closed;
+    bool writable; /* its pages must be saved before they go */
     bool retiring; /* its owner is giving pages back, so they do not count as evicted */
     page pages[];
 };
+
+static inline bool page_is_idle(const page *self) {
+    return self->state == PAGE_RESIDENT && self->pins == 0;
+}
 
 typedef enum vbar_presence { RANGE_ABOVE_WATERMARK, RANGE_MAY_STAY, RANGE_INTACT } vbar_presence;
 

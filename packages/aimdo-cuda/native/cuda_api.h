@@ -26,6 +26,10 @@ enum {
     CU_POOL_RESERVED_CURRENT = 5,
     CU_POOL_USED_CURRENT = 7,
     CU_PROC_LEGACY_STREAM = 1,
+    CU_PROC_PER_THREAD_STREAM = 2,
+    /* As stream handles. 0 means one or the other, by the form of the call. */
+    CU_HANDLE_LEGACY = 1,
+    CU_HANDLE_PER_THREAD = 2,
     /* Later versions give some names other signatures. */
     CU_API_VERSION = 12000,
 };
@@ -73,6 +77,7 @@ typedef struct cu_access {
     X(cuMemHostAlloc, void **, size_t, unsigned)                                                   \
     X(cuMemFreeHost, void *)                                                                       \
     X(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, void *)                                \
+    X(cuMemcpyDtoHAsync_v2, void *, uint64_t, size_t, void *)                                      \
     X(cuStreamCreate, void **, unsigned)                                                           \
     X(cuStreamSynchronize, void *)                                                                 \
     X(cuStreamIsCapturing, void *, int *)                                                          \
@@ -97,6 +102,8 @@ int cuda_install_hooks(void);
 /* Called by address or found only on Windows, so not in the table. */
 typedef int (*cu_alloc)(uint64_t *, size_t);
 typedef int (*cu_alloc_async)(uint64_t *, size_t, void *);
+typedef int (*cu_free)(uint64_t);
+typedef int (*cu_free_async)(uint64_t, void *);
 typedef int (*cu_create)(uint64_t *, size_t, const cu_allocation *, uint64_t);
 typedef int (*cu_begin_capture)(void *, int);
 typedef int (*cu_end_capture)(void *, void **);

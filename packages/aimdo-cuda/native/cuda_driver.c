@@ -188,6 +188,10 @@ static int upload(uint64_t destination, const void *source, uint64_t size, void 
     return cuda.cuMemcpyHtoDAsync_v2(destination, source, size, stream);
 }
 
+static int download(void *destination, uint64_t source, uint64_t size, void *stream) {
+    return cuda.cuMemcpyDtoHAsync_v2(destination, source, size, stream);
+}
+
 static int create_event(driver_event_kind kind, void **event) {
     static const unsigned FLAGS[] = {
         [EVENT_ORDERS_STREAMS] = CU_EVENT_UNTIMED,
@@ -237,6 +241,7 @@ const driver_table driver = {
     .wait_for_stream = wait_for_stream,
     .is_capturing = is_capturing,
     .upload = upload,
+    .download = download,
     .create_event = create_event,
     .destroy_event = destroy_event,
     .record_event = record_event,

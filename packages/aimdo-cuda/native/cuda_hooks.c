@@ -7,7 +7,18 @@
 #include "driver.h"
 #include "pressure.h"
 
-enum { ALLOC, ALLOC_ASYNC, CREATE, BEGIN_CAPTURE, END_CAPTURE, HOOK_COUNT };
+enum {
+    ALLOC,
+    ALLOC_ASYNC,
+    ALLOC_PER_THREAD,
+    FREE,
+    FREE_ASYNC,
+    FREE_PER_THREAD,
+    CREATE,
+    BEGIN_CAPTURE,
+    END_CAPTURE,
+    HOOK_COUNT
+};
 static os_function originals[HOOK_COUNT];
 
 typedef struct arguments {
@@ -41,7 +52,7 @@ static int attempt_create(void *opaque) {
 static int hook_alloc(uint64_t *address, size_t size) {
     arguments call = {.result = address, .size = size};
     return pressure_allocate(
-        &(allocation){current_ordinal(), size, size, true, attempt_alloc, &call});
+        &(allocation){current_ordinal(), size, size, true, attempt_alloc, &call, address});
 }
 
 static int hook_create(uint64_t *handle, size_t size, const cu_allocation *properties,
@@ -49,7 +60,7 @@ static int hook_create(uint64_t *handle, size_t size, const cu_allocation *prope
     arguments call = {.result = handle, .size = size, .properties = properties, .flags = flags};
     bool on_device = properties && properties->location_type == CU_LOCATION_DEVICE;
     int ordinal = on_device ? properties->location_id : -1;
-    return pressure_allocate(&(allocation){ordinal, size, size, true, attempt_create, &call});
+    return pressure_allocate(&(allocation){ordinal, size, size, true, attempt_create, &call, NULL});
 }
 
 static bool read_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes) {
@@ -59,10 +70,36 @@ static bool read_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_byte
            !cuda.cuMemPoolGetAttribute(pool, CU_POOL_USED_CURRENT, used_bytes);
 }
 
+static void *legacy_as_null(void *stream) {
+    return (uintptr_t)stream == CU_HANDLE_LEGACY ? NULL : stream;
+}
+
+static void *null_as_per_thread(void *stream) {
+    return stream ? stream : (void *)CU_HANDLE_PER_THREAD;
+}
+
 static int hook_alloc_async(uint64_t *address, size_t size, void *stream) {
     arguments call = {.result = address, .size = size, .stream = stream};
     return pressure_allocate_pooled(
-        (allocation){current_ordinal(), size, size, true, attempt_alloc_async, &call}, read_pool);
+        (allocation){current_ordinal(), size, size, true, attempt_alloc_async, &call, address},
+        legacy_as_null(stream), read_pool);
+}
+
+static int hook_alloc_per_thread(uint64_t *address, size_t size, void *stream) {
+    return hook_alloc_async(address, size, null_as_per_thread(stream));
+}
+
+static int hook_free(uint64_t address) {
+    return pressure_takes_free(address, NULL) ? DRIVER_OK : ((cu_free)originals[FREE])(address);
+}
+
+static int hook_free_async(uint64_t address, void *stream) {
+    if (pressure_takes_free(address, legacy_as_null(stream))) return DRIVER_OK;
+    return ((cu_free_async)originals[FREE_ASYNC])(address, stream);
+}
+
+static int hook_free_per_thread(uint64_t address, void *stream) {
+    return hook_free_async(address, null_as_per_thread(stream));
 }
 
 static int hook_begin_capture(void *stream, int mode) {
@@ -87,19 +124,25 @@ int cuda_install_hooks(void) {
     static const struct {
         const char *name;
         os_function hook;
+        bool per_thread;
     } HOOKS[HOOK_COUNT] = {
-        [ALLOC] = {"cuMemAlloc", (os_function)hook_alloc},
-        [ALLOC_ASYNC] = {"cuMemAllocAsync", (os_function)hook_alloc_async},
-        [CREATE] = {"cuMemCreate", (os_function)hook_create},
-        [BEGIN_CAPTURE] = {"cuStreamBeginCapture", (os_function)hook_begin_capture},
-        [END_CAPTURE] = {"cuStreamEndCapture", (os_function)hook_end_capture},
+        [ALLOC] = {"cuMemAlloc", (os_function)hook_alloc, false},
+        [ALLOC_ASYNC] = {"cuMemAllocAsync", (os_function)hook_alloc_async, false},
+        [ALLOC_PER_THREAD] = {"cuMemAllocAsync", (os_function)hook_alloc_per_thread, true},
+        [FREE] = {"cuMemFree", (os_function)hook_free, false},
+        [FREE_ASYNC] = {"cuMemFreeAsync", (os_function)hook_free_async, false},
+        [FREE_PER_THREAD] = {"cuMemFreeAsync", (os_function)hook_free_per_thread, true},
+        [CREATE] = {"cuMemCreate", (os_function)hook_create, false},
+        [BEGIN_CAPTURE] = {"cuStreamBeginCapture", (os_function)hook_begin_capture, false},
+        [END_CAPTURE] = {"cuStreamEndCapture", (os_function)hook_end_capture, false},
     };
     if (!cuda.cuGetProcAddress_v2) return 0;
     /* All or none. */
     for (int i = 0; i < HOOK_COUNT; i++) {
         if (!originals[i])
-            cuda.cuGetProcAddress_v2(HOOKS[i].name, &originals[i], CU_API_VERSION,
-                                     CU_PROC_LEGACY_STREAM, NULL);
+            cuda.cuGetProcAddress_v2(
+                HOOKS[i].name, &originals[i], CU_API_VERSION,
+                HOOKS[i].per_thread ? CU_PROC_PER_THREAD_STREAM : CU_PROC_LEGACY_STREAM, NULL);
         if (!originals[i]) return 0;
     }
     int count = 0;

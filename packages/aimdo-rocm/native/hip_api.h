@@ -67,6 +67,8 @@ typedef struct hip_properties {
     X(hipThreadExchangeStreamCaptureMode, int *)                                                   \
     X(hipMalloc, void **, size_t)                                                                  \
     X(hipMallocAsync, void **, size_t, void *)                                                     \
+    X(hipFree, void *)                                                                             \
+    X(hipFreeAsync, void *, void *)                                                                \
     X(hipMemGetInfo, size_t *, size_t *)                                                           \
     X(hipMemGetAllocationGranularity, size_t *, const hip_allocation *, int)                       \
     X(hipMemAddressReserve, uint64_t *, size_t, size_t, uint64_t, uint64_t)                        \
@@ -84,6 +86,7 @@ typedef struct hip_properties {
     X(hipHostMalloc, void **, size_t, unsigned)                                                    \
     X(hipHostFree, void *)                                                                         \
     X(hipMemcpyHtoDAsync, uint64_t, const void *, size_t, void *)                                  \
+    X(hipMemcpyDtoHAsync, void *, uint64_t, size_t, void *)                                        \
     X(hipStreamCreateWithFlags, void **, unsigned)                                                 \
     X(hipStreamSynchronize, void *)                                                                \
     X(hipStreamBeginCapture, void *, int)                                                          \

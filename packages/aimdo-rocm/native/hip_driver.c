@@ -173,6 +173,10 @@ static int upload(uint64_t destination, const void *source, uint64_t size, void 
     return cleared(hip.hipMemcpyHtoDAsync(destination, source, size, stream));
 }
 
+static int download(void *destination, uint64_t source, uint64_t size, void *stream) {
+    return cleared(hip.hipMemcpyDtoHAsync(destination, source, size, stream));
+}
+
 static int create_event(driver_event_kind kind, void **event) {
     unsigned flags = kind == EVENT_TIMED ? 0 : HIP_EVENT_DISABLE_TIMING;
     if (kind == EVENT_BLOCKS_THREAD) flags |= HIP_EVENT_BLOCKING_SYNC;
@@ -222,6 +226,7 @@ const driver_table driver = {
     .is_capturing = is_capturing,
     .upload = upload,
     .unlocked_uploads_block = true,
+    .download = download,
     .create_event = create_event,
     .destroy_event = destroy_event,
     .record_event = record_event,

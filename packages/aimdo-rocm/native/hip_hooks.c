@@ -26,7 +26,8 @@ static int attempt(void *opaque) {
 }
 
 static allocation allocation_for(request *pending) {
-    return (allocation){current_ordinal(), pending->size, pending->size, true, attempt, pending};
+    return (allocation){current_ordinal(), pending->size, pending->size,  true,
+                        attempt,           pending,       pending->result};
 }
 
 static int call_malloc(const request *pending) {
@@ -57,13 +58,23 @@ static bool read_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_byte
 
 static int hook_malloc_async(void **address, size_t size, void *stream) {
     request pending = {call_malloc_async, (void *)address, size, .stream = stream};
-    return pressure_allocate_pooled(allocation_for(&pending), read_pool);
+    return pressure_allocate_pooled(allocation_for(&pending), stream, read_pool);
+}
+
+static int hook_free(void *address) {
+    return pressure_takes_free((uintptr_t)address, NULL) ? DRIVER_OK : hip.hipFree(address);
+}
+
+static int hook_free_async(void *address, void *stream) {
+    return pressure_takes_free((uintptr_t)address, stream) ? DRIVER_OK
+                                                           : hip.hipFreeAsync(address, stream);
 }
 
 static int hook_create(uint64_t *handle, size_t size, const hip_allocation *properties,
                        uint64_t flags) {
     request pending = {call_create, handle, size, .properties = properties, .flags = flags};
     allocation wanted = allocation_for(&pending);
+    wanted.address = NULL;
     if (!properties || properties->location_type != HIP_LOCATION_DEVICE) wanted.ordinal = -1;
     return pressure_allocate(&wanted);
 }
@@ -103,6 +114,8 @@ int hip_install_hooks(void) {
     if (!hip.library) return 0;
     return os_rebind_import(MODULES, "hipStreamEndCapture", (os_function)hook_end_capture) +
            os_rebind_import(MODULES, "hipStreamBeginCapture", (os_function)hook_begin_capture) +
+           os_rebind_import(MODULES, "hipFree", (os_function)hook_free) +
+           os_rebind_import(MODULES, "hipFreeAsync", (os_function)hook_free_async) +
            os_rebind_import(MODULES, "hipMalloc", (os_function)hook_malloc) +
            os_rebind_import(MODULES, "hipMallocAsync", (os_function)hook_malloc_async) +
            os_rebind_import(MODULES, "hipMemCreate", (os_function)hook_create) +

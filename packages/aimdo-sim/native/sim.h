@@ -7,11 +7,20 @@
 #include "driver.h"
 #include "os.h"
 
-enum { SIM_INVALID_VALUE = 1, SIM_NO_SUCH_DEVICE = 101, SIM_ALREADY_LOCKED = 712 };
+enum {
+    SIM_INVALID_VALUE = 1,
+    SIM_NO_SUCH_DEVICE = 101,
+    SIM_ALREADY_LOCKED = 712,
+    SIM_NOT_LOCKED = 713
+};
 
 typedef struct aimdo_sim_info {
     uint64_t capacity_bytes, used_bytes, locked_host_bytes;
     uint64_t reservations, fences, violations, injected_failures;
+    /* Locks of part pages, and unlocks of what is not locked: legal, but never the engine's doing.
+     */
+    uint64_t loose_locks;
+    uint64_t call_count;
 } aimdo_sim_info;
 
 /* ---- Controls, for aimdo_sim/_controls.py ---- */
@@ -21,6 +30,9 @@ AIMDO_EXPORT void aimdo_sim_set_capacity(uint64_t bytes);
 AIMDO_EXPORT void aimdo_sim_describe(aimdo_sim_info *info);
 /* As torch allocates: through the pressure hook. Returns the driver's code. */
 AIMDO_EXPORT int aimdo_sim_allocate(uint64_t bytes);
+/* The same with an address, which is good only for freeing, unless it is a planner's. */
+AIMDO_EXPORT int aimdo_sim_malloc(uint64_t *address, uint64_t bytes, int ordered, void *stream);
+AIMDO_EXPORT int aimdo_sim_free_address(uint64_t address, int ordered, void *stream);
 /* As another process allocates: unseen. */
 AIMDO_EXPORT int aimdo_sim_allocate_unseen(uint64_t bytes);
 AIMDO_EXPORT void aimdo_sim_free(uint64_t bytes);
@@ -47,6 +59,10 @@ int sim_begin(const char *call);
 /* Drops the lock, and passes the code on. */
 int sim_end(int code);
 int sim_violation(void);
+/* An address that is never given twice, and that tells the size of its allocation. */
+uint64_t sim_token_for(uint64_t size);
+/* 0 if it is no such address. */
+uint64_t sim_size_of_token(uint64_t address);
 bool sim_is_accessible(uint64_t address, uint64_t size);
 typedef enum sim_host_kind {
     HOST_PAGEABLE,
@@ -73,6 +89,7 @@ int sim_synchronize(void);
 int sim_create_stream(void **stream);
 int sim_wait_for_stream(void *stream);
 int sim_upload(uint64_t destination, const void *source, uint64_t size, void *stream);
+int sim_download(void *destination, uint64_t source, uint64_t size, void *stream);
 int sim_create_event(driver_event_kind kind, void **event);
 int sim_destroy_event(void *event);
 int sim_record_event(void *event, void *stream);

@@ -16,7 +16,26 @@ bool sim_is_entered(void) { return depth > 0; }
 static int attempt(void *bytes) { return aimdo_sim_allocate_unseen(*(uint64_t *)bytes); }
 
 int aimdo_sim_allocate(uint64_t bytes) {
-    return pressure_allocate(&(allocation){0, bytes, bytes, true, attempt, &bytes});
+    return pressure_allocate(&(allocation){0, bytes, bytes, true, attempt, &bytes, NULL});
+}
+
+static bool has_no_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes) {
+    (void)ordinal;
+    *reserved_bytes = *used_bytes = 0;
+    return false;
+}
+
+int aimdo_sim_malloc(uint64_t *address, uint64_t bytes, int ordered, void *stream) {
+    *address = sim_token_for(bytes);
+    allocation request = {0, bytes, bytes, true, attempt, &bytes, address};
+    return ordered ? pressure_allocate_pooled(request, stream, has_no_pool)
+                   : pressure_allocate(&request);
+}
+
+int aimdo_sim_free_address(uint64_t address, int ordered, void *stream) {
+    if (pressure_takes_free(address, ordered ? stream : NULL)) return DRIVER_OK;
+    aimdo_sim_free(sim_size_of_token(address));
+    return sim_size_of_token(address) ? DRIVER_OK : SIM_INVALID_VALUE;
 }
 
 void aimdo_sim_set_capturing(int now_capturing) {
@@ -47,7 +66,7 @@ static const char *describe(int code) {
     return code == DRIVER_OUT_OF_MEMORY ? "out of memory" : "simulated failure";
 }
 
-/* aimdo_sim_allocate() is the one hook, and it is always in place. */
+/* aimdo_sim_allocate() and its kin are the hooks, and they are always in place. */
 static int install_hooks(void) { return 1; }
 
 static void enter(const driver_device *device, driver_scope *scope) {
@@ -92,6 +111,7 @@ const driver_table driver = {
     .wait_for_stream = sim_wait_for_stream,
     .is_capturing = is_capturing,
     .upload = sim_upload,
+    .download = sim_download,
     .create_event = sim_create_event,
     .destroy_event = sim_destroy_event,
     .record_event = sim_record_event,

@@ -140,14 +140,15 @@ static int add_locked(const void *address, uint64_t size) {
 static int remove_locked(const void *address) {
     uint64_t size = remove_span(&locked_spans, (uintptr_t)address);
     sim.locked_host_bytes -= size;
-    return size ? DRIVER_OK : sim_violation();
+    sim.loose_locks += !size;
+    return size ? DRIVER_OK : SIM_NOT_LOCKED;
 }
 
 static int lock_span(void *address, uint64_t size, sim_host_kind kind) {
     int code = sim_begin("lock_host");
     if (code) return code;
-    bool aligned = ((uintptr_t)address | size) % os_page_bytes() == 0;
-    code = aligned ? add_locked(address, size) : sim_violation();
+    sim.loose_locks += ((uintptr_t)address | size) % os_page_bytes() != 0;
+    code = add_locked(address, size);
     if (code == DRIVER_OK) locked_spans->is_file = kind == HOST_LOCKED_FILE;
     return sim_end(code);
 }

@@ -1,4 +1,5 @@
 /* The simulator's lock, its capacity and its injected failures. */
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -15,6 +16,7 @@ static struct {
 
 int sim_begin(const char *call) {
     os_lock(&sim_lock);
+    sim.call_count++;
     if (!sim_is_entered()) sim_violation();
     if (!failure.count || (failure.call[0] && strcmp(failure.call, call) != 0)) return DRIVER_OK;
     if (failure.skipped) {
@@ -34,6 +36,18 @@ int sim_end(int code) {
 int sim_violation(void) {
     sim.violations++;
     return SIM_INVALID_VALUE;
+}
+
+#define TOKEN_MARK (1ULL << 63U)
+#define TOKEN_SIZE_BITS 40U
+
+uint64_t sim_token_for(uint64_t size) {
+    static atomic_uint_fast64_t serial;
+    return TOKEN_MARK | (++serial << TOKEN_SIZE_BITS) | size;
+}
+
+uint64_t sim_size_of_token(uint64_t address) {
+    return address & TOKEN_MARK ? address % (1ULL << TOKEN_SIZE_BITS) : 0;
 }
 
 void aimdo_sim_fail(const char *call, uint64_t skipped, uint64_t count, int code) {

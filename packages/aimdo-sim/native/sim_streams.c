@@ -237,3 +237,10 @@ void aimdo_sim_wait_for_stream(void *stream) {
     wait_until(end_of(stream));
     os_unlock(&sim_lock);
 }
+
+int sim_download(void *destination, uint64_t source, uint64_t size, void *stream) {
+    int code = sim_begin("download");
+    if (code) return code;
+    sim_end(DRIVER_OK);
+    return aimdo_sim_download(destination, source, size, stream);
+}

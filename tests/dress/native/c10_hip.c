@@ -22,6 +22,14 @@ EXPORT int torch_malloc_async(uint64_t size) {
     AS_TORCH(hipMallocAsync(&address, size, NULL));
 }
 
+EXPORT int torch_allocate(void **address, uint64_t size, int ordered, hipStream_t stream) {
+    AS_TORCH(ordered ? hipMallocAsync(address, size, stream) : hipMalloc(address, size));
+}
+
+EXPORT int torch_free(void *address, int ordered, hipStream_t stream) {
+    AS_TORCH(ordered ? hipFreeAsync(address, stream) : hipFree(address));
+}
+
 EXPORT int torch_create(uint64_t size, hipMemGenericAllocationHandle_t *handle) {
     hipMemAllocationProp page = {.type = hipMemAllocationTypePinned,
                                  .location = {hipMemLocationTypeDevice, SIM_ORDINAL}};

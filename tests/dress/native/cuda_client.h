@@ -6,6 +6,11 @@
 
 #include "dress.h"
 
+#define LOOK_UP_PER_THREAD(slot, name)                                                             \
+    if (!(slot))                                                                                   \
+    cuGetProcAddress(name, (void **)&(slot), CUDA_VERSION,                                         \
+                     CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, NULL)
+
 #define LOOK_UP(slot, name)                                                                        \
     if (!(slot))                                                                                   \
     cuGetProcAddress(name, (void **)&(slot), CUDA_VERSION, CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL)

@@ -3,12 +3,20 @@
 
 static __typeof__(cuMemAlloc) *volatile allocate;
 static __typeof__(cuMemAllocAsync) *volatile allocate_pooled;
+static __typeof__(cuMemAllocAsync) *volatile allocate_per_thread;
+static __typeof__(cuMemFree) *volatile release;
+static __typeof__(cuMemFreeAsync) *volatile release_pooled;
+static __typeof__(cuMemFreeAsync) *volatile release_per_thread;
 static __typeof__(cuStreamBeginCapture) *volatile begin_capture;
 static __typeof__(cuStreamEndCapture) *volatile end_capture;
 
 EXPORT void torch_init(void) {
     LOOK_UP(allocate, "cuMemAlloc");
     LOOK_UP(allocate_pooled, "cuMemAllocAsync");
+    LOOK_UP_PER_THREAD(allocate_per_thread, "cuMemAllocAsync");
+    LOOK_UP(release, "cuMemFree");
+    LOOK_UP(release_pooled, "cuMemFreeAsync");
+    LOOK_UP_PER_THREAD(release_per_thread, "cuMemFreeAsync");
     LOOK_UP(begin_capture, "cuStreamBeginCapture");
     LOOK_UP(end_capture, "cuStreamEndCapture");
 }
@@ -21,6 +29,17 @@ EXPORT int torch_malloc(uint64_t size) {
 EXPORT int torch_malloc_async(uint64_t size) {
     CUdeviceptr address = 0;
     IN_CONTEXT(allocate_pooled(&address, size, NULL));
+}
+
+/* `ordered` is 2 for the form that has a default stream for each thread. */
+EXPORT int torch_allocate(CUdeviceptr *address, uint64_t size, int ordered, CUstream stream) {
+    __typeof__(cuMemAllocAsync) *in_order = ordered == 2 ? allocate_per_thread : allocate_pooled;
+    IN_CONTEXT(ordered ? in_order(address, size, stream) : allocate(address, size));
+}
+
+EXPORT int torch_free(CUdeviceptr address, int ordered, CUstream stream) {
+    __typeof__(cuMemFreeAsync) *in_order = ordered == 2 ? release_per_thread : release_pooled;
+    IN_CONTEXT(ordered ? in_order(address, stream) : release(address));
 }
 
 EXPORT int torch_begin_capture(CUstream stream) {

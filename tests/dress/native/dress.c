@@ -49,6 +49,15 @@ int dress_allocate_pooled(uint64_t size) {
     return DRIVER_OK;
 }
 
+int dress_free_address(uint64_t address, bool pooled) {
+    uint64_t size = sim_size_of_token(address);
+    if (pooled)
+        dress.pool_used_bytes -= size;
+    else
+        dress_free(size);
+    return size ? DRIVER_OK : dress_violation();
+}
+
 int dress_create_page(uint64_t size, uint64_t *handle) {
     int code = sim_create_page(&(driver_device){.granularity_bytes = SIM_PAGE_BYTES}, size, handle);
     if (code == DRIVER_OK) dress_count_own((int64_t)size);

@@ -48,6 +48,8 @@ void dress_count_own(int64_t bytes);
 int dress_allocate(uint64_t size);
 EXPORT void dress_free(uint64_t size);
 int dress_allocate_pooled(uint64_t size);
+/* Or by address. */
+int dress_free_address(uint64_t address, bool pooled);
 int dress_create_page(uint64_t size, uint64_t *handle);
 int dress_release_page(uint64_t handle);
 /* For the stand-ins for DXGI and NVML. */

@@ -94,17 +94,24 @@ API hipMemGetInfo(size_t *free_bytes, size_t *total) {
 }
 
 API hipMalloc(void **address, size_t size) {
-    *address = &dress;
+    *address = (void *)sim_token_for(size);
     return answer(dress_allocate(size));
 }
 
 API hipMallocAsync(void **address, size_t size, hipStream_t stream) {
     (void)stream;
-    *address = &dress;
+    *address = (void *)sim_token_for(size);
     uint64_t before = dress.pool_reserved_bytes;
     int code = dress_allocate_pooled(size);
     if (dress.pool_reserved_bytes > before) pool_grew_at_ns = os_now_ns();
     return answer(code);
+}
+
+API hipFree(void *address) { return answer(dress_free_address((uintptr_t)address, false)); }
+
+API hipFreeAsync(void *address, hipStream_t stream) {
+    (void)stream;
+    return answer(dress_free_address((uintptr_t)address, true));
 }
 
 API hipDeviceGetMemPool(hipMemPool_t *pool, int device) {

@@ -190,6 +190,10 @@ API hipMemcpyHtoDAsync(hipDeviceptr_t destination, const void *source, size_t si
     return answer(code);
 }
 
+API hipMemcpyDtoHAsync(void *destination, hipDeviceptr_t source, size_t size, hipStream_t stream) {
+    return answer(sim_download(destination, (uintptr_t)source, size, stream));
+}
+
 API hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
     return answer(flags == hipStreamNonBlocking ? sim_create_stream((void **)stream)
                                                 : dress_violation());

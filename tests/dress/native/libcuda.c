@@ -185,14 +185,29 @@ API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *acce
 }
 
 static CUresult allocate(CUdeviceptr *address, size_t size) {
-    *address = 1;
+    *address = sim_token_for(size);
     return RESULT(dress_allocate(size));
 }
 
 static CUresult allocate_pooled(CUdeviceptr *address, size_t size, CUstream stream) {
     (void)stream;
-    *address = 1;
+    *address = sim_token_for(size);
     return RESULT(dress_allocate_pooled(size));
+}
+
+static CUresult release(CUdeviceptr address) { return RESULT(dress_free_address(address, false)); }
+
+static CUresult release_pooled(CUdeviceptr address, CUstream stream) {
+    (void)stream;
+    return RESULT(dress_free_address(address, true));
+}
+
+static CUresult allocate_per_thread(CUdeviceptr *address, size_t size, CUstream stream) {
+    return allocate_pooled(address, size, stream ? stream : CU_STREAM_PER_THREAD);
+}
+
+static CUresult release_per_thread(CUdeviceptr address, CUstream stream) {
+    return release_pooled(address, stream ? stream : CU_STREAM_PER_THREAD);
 }
 
 API cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) {
@@ -227,6 +242,10 @@ API cuMemFreeHost(void *address) { return RESULT(sim_free_locked(address)); }
 
 API cuMemcpyHtoDAsync(CUdeviceptr destination, const void *source, size_t size, CUstream stream) {
     return RESULT(sim_upload(destination, source, size, stream));
+}
+
+API cuMemcpyDtoHAsync(void *destination, CUdeviceptr source, size_t size, CUstream stream) {
+    return RESULT(sim_download(destination, source, size, stream));
 }
 
 API cuStreamCreate(CUstream *stream, unsigned flags) {
@@ -288,21 +307,24 @@ API cuGetProcAddress(const char *name, void **function, int version, cuuint64_t 
                      CUdriverProcAddressQueryResult *status) {
     static const struct {
         const char *name;
-        os_function function;
+        os_function legacy, per_thread;
     } ENTRIES[] = {
-        {"cuMemAlloc", (os_function)allocate},
-        {"cuMemAllocAsync", (os_function)allocate_pooled},
-        {"cuMemCreate", (os_function)create},
-        {"cuStreamBeginCapture", (os_function)begin_capture},
-        {"cuStreamEndCapture", (os_function)end_capture},
+        {"cuMemAlloc", (os_function)allocate, NULL},
+        {"cuMemAllocAsync", (os_function)allocate_pooled, (os_function)allocate_per_thread},
+        {"cuMemFree", (os_function)release, NULL},
+        {"cuMemFreeAsync", (os_function)release_pooled, (os_function)release_per_thread},
+        {"cuMemCreate", (os_function)create, NULL},
+        {"cuStreamBeginCapture", (os_function)begin_capture, NULL},
+        {"cuStreamEndCapture", (os_function)end_capture, NULL},
     };
     (void)status;
-    if (version < 11020 || flags != CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+    bool legacy = flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM;
+    if (version < 11020 || !(legacy || flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM))
         return RESULT(dress_violation());
     for (size_t i = 0; i < sizeof ENTRIES / sizeof *ENTRIES; i++) {
         if (strcmp(ENTRIES[i].name, name) != 0) continue;
-        *function = (void *)ENTRIES[i].function;
-        return CUDA_SUCCESS;
+        *function = (void *)(legacy ? ENTRIES[i].legacy : ENTRIES[i].per_thread);
+        return RESULT(*function ? 0 : dress_violation());
     }
     return CUDA_ERROR_NOT_FOUND;
 }

@@ -35,6 +35,20 @@ int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *siz
     return 0;
 }
 
+int os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size) {
+    ssize_t count;
+    do count = pwrite((int)file.handle, source, *size, (off_t)offset);
+    while (count < 0 && errno == EINTR);
+    if (count < 0) return errno;
+    *size = (uint64_t)count;
+    return 0;
+}
+
+void os_file_uncache(os_file file, uint64_t offset, uint64_t size) {
+    if (size)
+        (void)posix_fadvise((int)file.handle, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
+}
+
 void os_file_close(os_file file) { close((int)file.handle); }
 
 static void *map(os_file file, uint64_t offset, size_t size, int protection, int flags) {
@@ -51,6 +65,10 @@ void *os_map_copy_on_write(os_file file, size_t size) {
 }
 
 void os_unmap(void *address, size_t size) { munmap(address, size); }
+
+bool os_page_out_mapping(void *address, size_t size) {
+    return madvise(address, size, MADV_DONTNEED) == 0;
+}
 
 void os_copy_mapped(void *destination, const void *source, size_t size) {
     struct iovec to = {destination, size};

@@ -27,6 +27,15 @@ void os_wait(os_cond *cond, os_mutex *mutex) {
     pthread_cond_wait((pthread_cond_t *)cond, (pthread_mutex_t *)mutex);
 }
 
+void os_wait_at_most(os_cond *cond, os_mutex *mutex, uint64_t duration_ns) {
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    duration_ns += (uint64_t)end.tv_nsec;
+    end.tv_sec += (time_t)(duration_ns / NS_PER_SECOND);
+    end.tv_nsec = (long)(duration_ns % NS_PER_SECOND);
+    pthread_cond_timedwait((pthread_cond_t *)cond, (pthread_mutex_t *)mutex, &end);
+}
+
 void os_wake_all(os_cond *cond) { pthread_cond_broadcast((pthread_cond_t *)cond); }
 
 struct os_thread {
@@ -107,3 +116,5 @@ bool os_decommit(void *address, size_t size) {
 }
 
 void os_unreserve(void *address, size_t size) { munmap(address, size); }
+
+void os_prefer_huge_pages(void *address, size_t size) { madvise(address, size, MADV_HUGEPAGE); }

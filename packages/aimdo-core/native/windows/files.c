@@ -5,7 +5,7 @@
 
 #include "os.h"
 
-#define MAX_READ_BYTES (1U << 30U)
+#define MAX_MOVE_BYTES (1U << 30U)
 
 static uint64_t joined(DWORD high, DWORD low) { return ((uint64_t)high << 32U) | low; }
 
@@ -32,18 +32,42 @@ int os_file_describe(os_file file, os_file_state *state) {
     return 0;
 }
 
-int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+typedef BOOL (*mover)(HANDLE, void *, DWORD, OVERLAPPED *);
+
+static BOOL begin_read(HANDLE handle, void *memory, DWORD count, OVERLAPPED *request) {
+    return ReadFile(handle, memory, count, NULL, request);
+}
+
+static BOOL begin_write(HANDLE handle, void *memory, DWORD count, OVERLAPPED *request) {
+    return WriteFile(handle, memory, count, NULL, request);
+}
+
+static int move(mover begin, os_file file, uint64_t offset, void *memory, uint64_t *size) {
     HANDLE handle = (HANDLE)file.handle;
     OVERLAPPED request = {.Offset = (DWORD)offset, .OffsetHigh = (DWORD)(offset >> 32U)};
     request.hEvent = CreateEventW(NULL, TRUE, FALSE, NULL);
     if (!request.hEvent) return (int)GetLastError();
-    DWORD count = *size < MAX_READ_BYTES ? (DWORD)*size : MAX_READ_BYTES;
-    bool begun =
-        ReadFile(handle, destination, count, NULL, &request) || GetLastError() == ERROR_IO_PENDING;
+    DWORD count = *size < MAX_MOVE_BYTES ? (DWORD)*size : MAX_MOVE_BYTES;
+    bool begun = begin(handle, memory, count, &request) || GetLastError() == ERROR_IO_PENDING;
     DWORD error = begun && GetOverlappedResult(handle, &request, &count, TRUE) ? 0 : GetLastError();
     CloseHandle(request.hEvent);
     *size = error ? 0 : count;
     return error == ERROR_HANDLE_EOF ? 0 : (int)error;
+}
+
+int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    return move(begin_read, file, offset, destination, size);
+}
+
+int os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size) {
+    return move(begin_write, file, offset, (void *)source, size);
+}
+
+/* Windows has no such hint for a handle that is already open. */
+void os_file_uncache(os_file file, uint64_t offset, uint64_t size) {
+    (void)file;
+    (void)offset;
+    (void)size;
 }
 
 void os_file_close(os_file file) { CloseHandle((HANDLE)file.handle); }
@@ -67,6 +91,11 @@ void *os_map_copy_on_write(os_file file, size_t size) {
 void os_unmap(void *address, size_t size) {
     (void)size;
     UnmapViewOfFile(address);
+}
+
+bool os_page_out_mapping(void *address, size_t size) {
+    /* That is what unlocking does to pages that are not locked. */
+    return VirtualUnlock(address, size) || GetLastError() == ERROR_NOT_LOCKED;
 }
 
 void os_copy_mapped(void *destination, const void *source, size_t size) {

@@ -21,6 +21,11 @@ void os_wait(os_cond *cond, os_mutex *mutex) {
     SleepConditionVariableSRW((CONDITION_VARIABLE *)cond, (SRWLOCK *)mutex, INFINITE, 0);
 }
 
+void os_wait_at_most(os_cond *cond, os_mutex *mutex, uint64_t duration_ns) {
+    DWORD ms = (DWORD)(duration_ns / NS_PER_MS) + 1;
+    SleepConditionVariableSRW((CONDITION_VARIABLE *)cond, (SRWLOCK *)mutex, ms, 0);
+}
+
 void os_wake_all(os_cond *cond) { WakeAllConditionVariable((CONDITION_VARIABLE *)cond); }
 
 struct os_thread {
@@ -117,4 +122,10 @@ bool os_decommit(void *address, size_t size) { return VirtualFree(address, size,
 void os_unreserve(void *address, size_t size) {
     (void)size;
     VirtualFree(address, 0, MEM_RELEASE);
+}
+
+/* They need a privilege, and cannot be committed in part. */
+void os_prefer_huge_pages(void *address, size_t size) {
+    (void)address;
+    (void)size;
 }

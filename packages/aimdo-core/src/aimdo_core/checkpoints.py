@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from .errors import ArgumentTypeError, CheckpointError
-from .files import File
 from .headers import MAX_HEADER_BYTES, Entry, read_entries
 from .native import Library
+from .open_file import File
 
 INDEX_SUFFIX = ".safetensors.index.json"
 # What transformers and diffusers load, when a folder holds variants too.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from . import janitor, native, settings, sizing
 from .errors import warn_once
+from .pageouts import Pageouts
 from .plugin import Plugin
 from .settings import Budget
 
@@ -40,6 +41,9 @@ class Device:
         self.models: weakref.WeakSet[Model] = weakref.WeakSet()
         self.vbars: weakref.WeakSet[VBAR] = weakref.WeakSet()
         self.bypassed_bytes = 0  # uploaded by torch, past the transfer engine
+        self.extra_headroom = 0  # on top of the setting
+        self.stages_files = False  # for copies that belong to no model
+        self.pageouts = Pageouts(library, self.handle)
         info = self.info()
         self.total_bytes: int = info.total_bytes
         self.ram_bytes: int = info.ram_bytes
@@ -84,18 +88,22 @@ class Device:
         self.replan()
         for model in self.models:
             model.adapt_to_budget()
-        library = self.library
-        library.check(
-            library.aimdo_device_set_budget(self.handle, budget.vram_limit, budget.headroom)
-        )
+        library, headroom = self.library, budget.headroom + self.extra_headroom
+        library.check(library.aimdo_device_set_budget(self.handle, budget.vram_limit, headroom))
 
     def replan(self) -> None:
         """Sizes the ring and staging for the models that there are now."""
         with lock:
             sizes = [list(model.sizes_to_hold().values()) for model in self.models]
             self.plan = sizing.transfer_plan(sizes, self.budget, self.granularity)
+            if self.stages_files:
+                self.plan.staging_bytes = sizing.MAX_STAGING_BYTES
             library = self.library
             library.check(library.aimdo_transfer_set_plan(self.handle, ctypes.byref(self.plan)))
+
+    def wait(self) -> None:
+        """For all the work that is queued on it."""
+        self.library.check(self.library.aimdo_device_wait(self.handle))
 
     def rest_ring(self) -> None:
         self.library.check(self.library.aimdo_transfer_rest(self.handle))
@@ -116,6 +124,7 @@ class Device:
             self.library.aimdo_device_poll(self.handle)
 
     def _shut_down(self) -> None:
+        self.pageouts.stop()
         self.library.aimdo_transfer_drain(self.handle)
         self.library.aimdo_shut_down()
 

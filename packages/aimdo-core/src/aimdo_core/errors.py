@@ -38,6 +38,10 @@ class CaptureError(AimdoError, RuntimeError):
     """The call cannot be made during a graph capture."""
 
 
+class PageoutError(AimdoError, RuntimeError):
+    """A page was in the way, and its owner could not save it."""
+
+
 def warn_once(message: str) -> None:
     if message not in _said:
         _said.add(message)

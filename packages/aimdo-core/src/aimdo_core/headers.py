@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from .errors import CheckpointError
-from .files import Extent, File
+from .files import Extent
+from .open_file import File
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

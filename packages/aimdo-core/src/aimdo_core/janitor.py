@@ -23,6 +23,7 @@ _bell: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to ring from a
 _working = threading.RLock()
 _polls: list[Chore] = []
 _farewells: list[Chore] = []
+_unstarted = threading.Lock()
 _stopped = False
 
 
@@ -33,6 +34,7 @@ def _enqueue(chore: Chore) -> None:
 
 def after_collection(owner: object, chore: Chore) -> None:
     """`chore` must not refer to `owner`. It runs again later if it raises an AimdoError."""
+    _start()
     weakref.finalize(owner, _enqueue, chore).atexit = False
 
 
@@ -81,12 +83,16 @@ def _abandon() -> None:
     _stopped = True
 
 
-def watch(poll: Chore, farewell: Chore) -> None:
-    """Calls `poll` a few times a second, and `farewell` at exit. Neither may raise."""
-    _polls.append(poll)
-    _farewells.append(farewell)
-    if len(_polls) == 1:
+def _start() -> None:
+    if _unstarted.acquire(blocking=False):
         _thread.start()
         atexit.register(_stop)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_abandon)
+
+
+def watch(poll: Chore, farewell: Chore) -> None:
+    """Calls `poll` a few times a second, and `farewell` at exit. Neither may raise."""
+    _polls.append(poll)
+    _farewells.append(farewell)
+    _start()

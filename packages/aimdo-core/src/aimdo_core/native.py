@@ -12,13 +12,14 @@ from .errors import (
     CheckpointError,
     DriverError,
     ExhaustedError,
+    PageoutError,
     UsageError,
 )
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
-FILE_FAILED = -7
+FILE_FAILED, PAGEOUT_FAILED, IN_USE = -7, -8, -9
 _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     MISUSE: (UsageError, ""),
     CLOSED: (UsageError, "; create a new one"),
@@ -27,6 +28,8 @@ _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     CAPTURING: (CaptureError, "; do this outside the capture"),
     UNAVAILABLE: (BackendError, "; for a diagnosis, run: aimdo doctor"),
     FILE_FAILED: (CheckpointError, ""),
+    PAGEOUT_FAILED: (PageoutError, "; the log has the callback's error"),
+    IN_USE: (UsageError, "; try again later"),
 }
 
 NOTICES = {
@@ -38,6 +41,8 @@ NOTICES = {
     "so aimdo goes by the driver's free memory. If steps turn slow, memory is spilling into RAM: "
     "raise aimdo.configure(headroom=...)",
     32: "the driver does not page-lock this checkpoint, so threads read it, which is slower",
+    64: "an allocation gave up waiting for a pageout callback, which may need the GIL or torch's "
+    "allocator. The pages go once it has returned",
 }
 
 
@@ -47,7 +52,7 @@ def counters(names: str) -> list[tuple[str, Any]]:
 
 class DeviceInfo(ctypes.Structure):
     _fields_ = counters(
-        "total_bytes granularity_bytes ram_bytes held_bytes evicted_bytes hook_calls"
+        "total_bytes granularity_bytes ram_bytes held_bytes evicted_bytes hook_calls seen_bytes"
     )
 
 
@@ -86,6 +91,14 @@ class WeightSpec(ctypes.Structure):
     )
 
 
+class PlannerInfo(ctypes.Structure):
+    _fields_ = counters("peak_bytes spanned_bytes held_bytes outliving_count break_count")
+
+
+class FileSpan(ctypes.Structure):
+    _fields_ = (("handle", c_int64), *counters("offset size cold"))
+
+
 _P, _U = c_void_p, c_uint64
 # A uint64 on a hot path: ctypes converts an int to a pointer in two thirds of the time.
 _FAST_U = c_void_p
@@ -99,6 +112,8 @@ _SIGNATURES: Signatures = {
     "device_set_settle": (None, _P, _U),
     "device_take_notices": (c_uint32, _P),
     "device_set_budget": (c_int, _P, _U, _U),
+    "device_set_process_limit": (c_int, _P, _U),
+    "device_wait": (c_int, _P),
     "device_poll": (c_int, _P),
     "device_spare_bytes": (_U, _P),
     "device_free_bytes": (c_int64, _P),
@@ -107,22 +122,56 @@ _SIGNATURES: Signatures = {
     "hooks_install": (c_int,),
     "hooks_trust": (None, _P),
     "capture_active": (c_int,),
+    "waive_fences": (None, c_int),
     "vbar_create": (c_int, _P, _U, _U, _P),
     "vbar_fault": (c_int64, _P, _FAST_U, _FAST_U),
     "vbar_unpin": (c_int, _P, _FAST_U, _FAST_U),
+    "vbar_unpin_if_pinned": (c_int, _P, _FAST_U, _FAST_U),
+    "vbar_hold": (c_int, _P, _U, _U),
     "vbar_check_pinned": (c_int, _P, _U, _U),
     "vbar_prioritize": (c_int, _P),
     "vbar_deprioritize": (c_int, _P),
     "vbar_set_watermark": (c_int, _P, _U),
+    "vbar_set_floor": (c_int, _P, _U),
+    "vbar_shed": (c_int, _P, _U),
+    "vbar_list_pages": (None, _P, _P),
     "vbar_recover": (c_int, _P, _U),
     "vbar_lasting_spare_bytes": (_U, _P),
     "vbar_describe": (None, _P, _P),
     "vbar_close": (c_int, _P),
     "vbar_destroy": (c_int, _P),
+    "vbar_make_writable": (c_int, _P),
+    "pageout_begin": (c_int64, _P, _P),
+    "pageout_end": (c_int, _P, _P),
+    "pageout_serve": (c_int, _P, c_int),
+    "pageout_set_patience": (None, _P, _U),
+    "planner_create": (c_int, _P, _P, _P),
+    "planner_enter": (c_int, _P, _U),
+    "planner_leave": (c_int, _P),
+    "planner_set_paused": (c_int, _P, c_int),
+    "planner_follow": (c_int, _P, _P),
+    "planner_abort": (None, _P),
+    "planner_describe": (None, _P, _P),
+    "planner_destroy": (c_int, _P),
+    "host_buffer_create": (c_int, _U, _P),
+    "host_buffer_address": (_P, _P),
+    "host_buffer_grow": (c_int, _P, _U, _U),
+    "host_buffer_shrink": (c_int, _P, _U),
+    "host_buffer_destroy": (None, _P),
+    "host_lock": (c_int, _P, _P, _U),
+    "host_unlock": (c_int, _P, _P),
+    "copy_file_to_host": (c_int, _P, _P),
+    "copy_host_to_file": (c_int, _P, _P),
+    "copy_host_to_device": (c_int, _P, _P, _U, _U, _P),
+    "copy_file_to_device": (c_int, _P, _P, _U, _P),
+    "copy_device_to_file": (c_int, _P, _P, _U, _P),
     "file_open": (c_int, c_char_p, _P),
     "file_size": (_U, _P),
     "file_read": (c_int, _P, _P, _U, _U, _P),
     "file_view": (_P, _P),
+    "file_handle": (c_int64, _P),
+    "file_read_only_view": (_P, _P),
+    "file_page_out_view": (c_int, _P),
     "file_close": (None, _P),
     "transfer_set_plan": (c_int, _P, _P),
     "transfer_begin_call": (None, _P),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -37,10 +37,10 @@ class VBAR:
     once memory has stayed free. Every method is thread-safe.
     """
 
-    def __init__(self, size: int | str, device: Device) -> None:
+    def __init__(self, size: int | str, device: Device, page_size: int | None = None) -> None:
         self._size = parse_size(size, "size")
         self._device = device
-        self._page_size = device.page_bytes(self._size)
+        self._page_size = page_size or device.page_bytes(self._size)
         self._library = library = device.library
         self._handle = handle = library.create(
             library.aimdo_vbar_create, device.handle, self._size, self._page_size
@@ -48,6 +48,7 @@ class VBAR:
         janitor.after_collection(self, lambda: library.check(library.aimdo_vbar_destroy(handle)))
         self._fault, self._unpin = library.aimdo_vbar_fault, library.aimdo_vbar_unpin
         self._closed = False
+        self._save_page: Callable[[int], object] | None = None  # see pageouts.py
         self._trimmer = CacheTrimmer(device)
         self._first_refusal: tuple[int, float] | None = None
         with lock:
@@ -108,7 +109,8 @@ class VBAR:
 
     def close(self) -> None:
         """Waits for the device, then frees the memory, pinned or not. May be repeated."""
-        self._library.check(self._library.aimdo_vbar_close(self._handle))
+        with self._device.pageouts.lock:
+            self._library.check(self._library.aimdo_vbar_close(self._handle))
         self._closed = True
 
     def __enter__(self) -> Self:

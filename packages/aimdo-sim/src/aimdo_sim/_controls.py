@@ -25,7 +25,7 @@ _CONTROLS: Signatures = {
 class SimInfo(ctypes.Structure):
     _fields_ = counters(
         "capacity_bytes used_bytes locked_host_bytes "
-        "reservations fences violations injected_failures"
+        "reservations fences violations injected_failures loose_locks call_count"
     )
 
 

@@ -34,7 +34,7 @@ class Block(nn.Module):
 def _choose_device() -> torch.device:
     if not os.environ.get("AIMDO_BACKEND", "").strip() and not torch.cuda.is_available():
         print("No GPU was found.")
-        _discovery.use_simulator()
+        _discovery.use("sim", "there is no GPU to use, so the demo needs the simulator")
     device = open_device(aimdo.backend(), None)
     caveat = ". It shows behaviour, not speed." if device.torch_device.type == "cpu" else ""
     print(f"Device:   {device.traits().name.decode(errors='replace')}{caveat}")

@@ -5,6 +5,7 @@ import os
 from importlib import metadata
 
 from aimdo_core import VERSION
+from aimdo_core.device import open_devices
 from aimdo_core.errors import BackendError
 from aimdo_core.plugin import Plugin
 
@@ -77,10 +78,13 @@ def backend() -> Plugin:
     return _plugin
 
 
-def use_simulator() -> None:
-    """Only before any device has been opened."""
+def use(name: str, reason: str) -> Plugin:
+    """Overrides the choice, which is possible only before any device has been opened."""
     global _plugin
-    _plugin = _require("sim", "there is no GPU to use, so the demo needs the simulator")
+    if _plugin and _plugin.name != name and open_devices():
+        raise BackendError(f"{reason}, but this process is using aimdo-{_plugin.name} already")
+    _plugin = _require(name, reason)
+    return _plugin
 
 
 # A failure is met again, and raised, at first use.

@@ -1,0 +1,174 @@
+"""Start-up, settings and totals."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import operator
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import aimdo
+from aimdo import _discovery, _vendor
+from aimdo_comfyui import _session
+from aimdo_core import janitor
+from aimdo_core.errors import AimdoError, logger
+from aimdo_core.sizes import format_size
+
+MAX_HEADROOM = 1 << 60
+
+
+def __getattr__(name: str) -> Any:
+    if name == "devctxs":
+        return [device.handle for device in _session.devices()]
+    return _session.module_attribute(name)
+
+
+def detect_vendor() -> str | None:
+    return _vendor.detect_vendor()[0]
+
+
+def _choose(implementation: str | None) -> tuple[str, str]:
+    if os.environ.get("AIMDO_BACKEND", "").strip():
+        return _discovery.choose()
+    if implementation:
+        return implementation, f"{implementation} was asked for"
+    vendor, reason = _vendor.detect_vendor()
+    if not vendor:
+        logger.warning("aimdo: %s, so CUDA is assumed", reason)
+    return vendor or "cuda", reason
+
+
+def init(
+    implementation: str | None = None,
+    simple_vram_headroom: int | None = None,
+    nvml_pressure: bool = False,
+) -> bool:
+    """NVML is read wherever it is the better source, whatever `nvml_pressure` says."""
+    if implementation not in (None, "cuda", "rocm"):
+        raise KeyError(f'implementation={implementation!r}: pass "cuda", "rocm" or None')
+    if not _session.lib:
+        try:
+            _session.lib = _session.Lib(_discovery.use(*_choose(implementation)))
+        except AimdoError as error:
+            logger.info("aimdo is not active: %s", error)
+            return False
+    if simple_vram_headroom is not None:
+        set_simple_vram_headroom(simple_vram_headroom)
+    return True
+
+
+def _with_headroom(entry: Any) -> tuple[int | None, int]:
+    pair = entry if isinstance(entry, tuple) else (entry, 0)
+    if len(pair) != 2 or pair[1] < 0:
+        raise ValueError(f"{entry!r} must be an index, or (index, a headroom of 0 bytes or more)")
+    return None if pair[0] is None else operator.index(pair[0]), int(pair[1])
+
+
+def init_devices(device_ids: Iterable[Any]) -> bool:
+    wanted = [_with_headroom(entry) for entry in device_ids]
+    if not _session.lib or not wanted:
+        return False
+    if _session.attached:
+        logger.warning("aimdo: its devices are attached already; call deinit() to choose others")
+        return False
+    try:
+        _session.attach(wanted)
+    except (AimdoError, RuntimeError) as error:
+        logger.warning("aimdo is not active: %s", error)
+        _session.detach()
+        return False
+    cards = ", ".join(
+        f"{device.traits().name.decode(errors='replace')} ({format_size(device.total_bytes)})"
+        for device in _session.devices()
+    )
+    logger.info("aimdo %s is active in place of comfy-aimdo, on %s", aimdo.__version__, cards)
+    return True
+
+
+def init_device(device_id: int, extra_vram_headroom: int = 0) -> bool:
+    return init_devices([(device_id, extra_vram_headroom)])
+
+
+def deinit() -> None:
+    _session.detach()
+    _session.lib = None
+
+
+def get_devctx(device_id: int) -> int:
+    return _session.device(device_id).handle
+
+
+def set_simple_vram_headroom(headroom: int) -> None:
+    if not 0 <= headroom <= MAX_HEADROOM:
+        raise ValueError(f"a headroom of {headroom} is out of range: give 0 to 2**60 bytes")
+    _session.plugin()
+    _session.simple_headroom = int(headroom)
+    _session.apply_headroom()
+
+
+def get_simple_vram_headroom() -> int:
+    _session.plugin()
+    return _session.simple_headroom
+
+
+def get_total_vram_usage() -> int:
+    janitor.catch_up()
+    infos = [device.info() for device in _session.devices()]
+    return sum(info.held_bytes + info.seen_bytes for info in infos)
+
+
+def analyze() -> None:
+    for device in _session.devices():
+        info = device.info()
+        sizes = map(format_size, (info.held_bytes, info.seen_bytes, info.evicted_bytes))
+        logger.debug(
+            "aimdo: device %d has %s of ours and %s of torch's; %s evicted", device.ordinal, *sizes
+        )
+    for vbar in _session.open_vbars():
+        logger.debug(
+            "aimdo: VBAR %#x has %s resident, and its watermark at page %d of %d",
+            vbar.base_addr,
+            format_size(vbar.loaded_size()),
+            vbar.get_watermark(),
+            vbar.get_nr_pages(),
+        )
+
+
+def record(stream: Any, assert_graph_breaks: bool = False) -> Any:
+    return importlib.import_module(f"{__package__}.malloc_graph").record(
+        stream, assert_graph_breaks
+    )
+
+
+def set_log_none() -> None:
+    logger.setLevel(logging.CRITICAL + 1)
+
+
+def set_log_critical() -> None:
+    logger.setLevel(logging.CRITICAL)
+
+
+def set_log_error() -> None:
+    logger.setLevel(logging.ERROR)
+
+
+def set_log_warning() -> None:
+    logger.setLevel(logging.WARNING)
+
+
+def set_log_info() -> None:
+    logger.setLevel(logging.INFO)
+
+
+def set_log_debug() -> None:
+    logger.setLevel(logging.DEBUG)
+
+
+def set_log_verbose() -> None:
+    logger.setLevel(logging.DEBUG)
+
+
+def set_log_vverbose() -> None:
+    logger.setLevel(logging.DEBUG)

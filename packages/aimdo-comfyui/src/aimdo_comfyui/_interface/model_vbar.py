@@ -1,0 +1,188 @@
+"""A model's range of device addresses, over the same residency as `aimdo.VBAR`."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import operator
+import threading
+from collections.abc import Callable
+
+from aimdo_comfyui import _session
+from aimdo_comfyui._session import Failure, failing_plainly
+from aimdo_core import janitor
+from aimdo_core.device import lock
+from aimdo_core.native import MISUSE
+from aimdo_core.sizes import MIB, round_up
+from aimdo_core.vbar import VBAR, describe_vbar
+
+PAGE_BITS = 25
+PAGE_BYTES = 32 * MIB
+ALIGNMENT = 512
+
+# The core's number, and a length, by which those of unlike ranges are refused.
+Signature = tuple[int, int]
+Allocation = tuple["ModelVBAR", int, int]
+PageoutCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_uint64, ctypes.c_uint64)
+
+__getattr__ = _session.module_attribute
+
+
+def _saturated(size: float) -> int:
+    return math.ceil(max(0, min(size, 1 << 60)))
+
+
+class ModelVBAR:
+    def __init__(
+        self, size: int, device: int, pageout_callback: Callable[[int, int], object] | None = None
+    ) -> None:
+        context = _session.device(device)
+        self.device, self.max_size, self.offset = device, size, 0
+        self._page_count = (
+            min(round_up(_saturated(size), PAGE_BYTES), context.total_bytes) // PAGE_BYTES
+        )
+        self._vbar = VBAR(max(self._page_count, 1) * PAGE_BYTES, context, PAGE_BYTES)
+        self.base_addr = self._vbar.address
+        self._ptr, self._devctx = self._vbar._handle, context.handle
+        self._library, self._pageouts = context.library, context.pageouts
+        self._fault = context.library.aimdo_vbar_fault
+        self._unpin = context.library.aimdo_vbar_unpin_if_pinned
+        self._allocating = threading.Lock()
+        self._writable = pageout_callback is not None
+        if pageout_callback is not None:
+            end = _saturated(size)
+            self._pageouts.watch(
+                self._vbar, lambda at: pageout_callback(at, min(PAGE_BYTES, end - at))
+            )
+        with lock:
+            _session.vbars.add(self)
+
+    def alloc(self, num_bytes: int) -> Allocation:
+        with self._allocating:
+            start = round_up(self.offset, ALIGNMENT)
+            if not 0 <= num_bytes <= self.max_size - start:
+                raise MemoryError(f"a VBAR of {self.max_size} has no {num_bytes} bytes at {start}")
+            self.offset = start + num_bytes
+        return self, self.base_addr + start, num_bytes
+
+    def fault(self, alloc: int, size: int) -> Signature | None:
+        return vbar_fault((self, operator.index(alloc), operator.index(size)))
+
+    def unpin(self, alloc: int, size: int) -> None:
+        vbar_unpin((self, operator.index(alloc), operator.index(size)))
+
+    @failing_plainly
+    def _after_refusal(self, number: int, offset: int, size: int) -> Signature | None:
+        if number == MISUSE and offset >= 0 and size >= 0:  # beyond the last page, or empty
+            return None if size else (0, 0)
+        # What is in the way may be due for a pageout. So may this range, whose saved copy the
+        # caller will read next.
+        while number == 0 and self._pageouts.possible:
+            any_saved = self._pageouts.run()
+            number = self._fault(self._ptr, offset, size)
+            if not any_saved:
+                break
+        self._library.check(number)
+        return (number, size >> PAGE_BITS) if number else None
+
+    @failing_plainly
+    def prioritize(self, malloc_async_clamp: int | None = None) -> None:
+        """Allocations are charged only for their pool's growth, so there is nothing to clamp."""
+        janitor.catch_up()  # or its faults might meet a dead model's pinned pages
+        self._vbar.prioritize()
+        self._vbar._device.report_fallbacks()
+
+    @failing_plainly
+    def deprioritize(self) -> None:
+        self._vbar.deprioritize()
+
+    @failing_plainly
+    def _lower(self, change: Callable[[int, int], int], size: float, *, upwards: bool) -> int:
+        """Returns the bytes evicted."""
+        with self._pageouts.lock:
+            before = describe_vbar(self._library, self._ptr).evicted_bytes
+            self._library.check(change(self._ptr, _saturated(size)))
+            if self._writable:
+                self._pageouts.run(upwards=upwards)
+            return int(describe_vbar(self._library, self._ptr).evicted_bytes - before)
+
+    def set_watermark(self, size_bytes: float) -> None:
+        self._lower(self._library.aimdo_vbar_set_watermark, size_bytes, upwards=True)
+
+    def free_memory(self, size_bytes: float) -> int:
+        if self._vbar._closed:
+            return 0
+        return self._lower(self._library.aimdo_vbar_shed, size_bytes, upwards=False)
+
+    @failing_plainly
+    def set_watermark_limit(self, size_bytes: float) -> None:
+        self._library.check(self._library.aimdo_vbar_set_floor(self._ptr, _saturated(size_bytes)))
+
+    def get_nr_pages(self) -> int:
+        return self._page_count
+
+    def loaded_size(self) -> int:
+        return self._vbar.resident_bytes
+
+    def get_watermark(self) -> int:
+        return min(self._vbar.watermark // PAGE_BYTES, self._page_count)
+
+    def get_residency(self) -> list[int]:
+        flags = (ctypes.c_uint8 * max(self._page_count, 1))()
+        self._library.aimdo_vbar_list_pages(self._ptr, flags)
+        return list(flags)[: self._page_count]
+
+    @failing_plainly
+    def close(self) -> None:
+        self._vbar.close()
+
+    def __reduce__(self) -> str:
+        raise Failure("a ModelVBAR cannot be copied or pickled: create another")
+
+
+# These three run for every layer of every step, so a hit takes no call that it can do without.
+
+
+def vbar_fault(alloc: Allocation) -> Signature | None:
+    vbar, address, size = alloc
+    number = vbar._fault(vbar._ptr, address - vbar.base_addr, size)
+    if number > 0:
+        return number, size >> PAGE_BITS
+    return vbar._after_refusal(number, address - vbar.base_addr, size)
+
+
+def vbar_unpin(alloc: Allocation | None) -> None:
+    if alloc is None:
+        return
+    vbar, address, size = alloc
+    if not vbar._writable:
+        vbar._unpin(vbar._ptr, address - vbar.base_addr, size)  # fails only outside its pages
+        return
+    with vbar._pageouts.lock:
+        vbar._unpin(vbar._ptr, address - vbar.base_addr, size)
+        vbar._pageouts.run(upwards=True)
+
+
+def vbar_signature_compare(a: Signature | None, b: Signature | None) -> bool:
+    if a is None or b is None:
+        return False
+    if a == b:
+        return True
+    if a[1] != b[1]:
+        raise ValueError("these signatures are of ranges of different lengths")
+    return False
+
+
+def vbars_reset_watermark_limits() -> None:
+    for vbar in _session.open_vbars():
+        vbar.set_watermark_limit(0)
+    for device in _session.devices():
+        device.library.aimdo_device_poll(device.handle)
+        device.report_fallbacks()
+
+
+def vbars_analyze(device: int | None = None) -> int:
+    if not _session.attached:
+        return 0
+    handle = _session.device(device).handle
+    return sum(vbar.loaded_size() for vbar in _session.open_vbars() if vbar._devctx == handle)

@@ -1,0 +1,27 @@
+"""Scratch memory on the device."""
+
+from __future__ import annotations
+
+from aimdo_comfyui import _session
+from aimdo_comfyui._session import Failure, failing_plainly
+from aimdo_core.device_buffer import DeviceBuffer
+
+__getattr__ = _session.module_attribute
+
+
+class VRAMBuffer:
+    @failing_plainly
+    def __init__(self, max_size: int, device: int) -> None:
+        self.device, self.max_size = device, max_size
+        self._buffer = DeviceBuffer(int(max_size), _session.device(device))
+        self.base_addr = self._buffer.address
+
+    @failing_plainly
+    def get(self, size: int, offset: int = 0) -> tuple[VRAMBuffer, int, int]:
+        if size < 0 or offset < 0:
+            raise Failure(f"{size} bytes at {offset} are not a span of a buffer")
+        self._buffer.grow(offset + size)
+        return self, self.base_addr + offset, size
+
+    def size(self) -> int:
+        return self._buffer.backed_bytes

@@ -1,0 +1,137 @@
+"""The state behind `comfy_aimdo`. It lives here so that reloading those modules loses nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from aimdo_core import copies, janitor
+from aimdo_core.device import Device, lock, open_device
+from aimdo_core.errors import AimdoError
+from aimdo_core.native import Library
+from aimdo_core.plugin import Plugin
+from aimdo_core.sizes import MIB
+
+if TYPE_CHECKING:
+    from ._interface.model_vbar import ModelVBAR
+
+DEFAULT_HEADROOM = 256 * MIB
+NO_LIMIT = (1 << 64) - 1
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Failure(AimdoError, RuntimeError):
+    """ComfyUI catches RuntimeError, whatever went wrong."""
+
+
+def failing_plainly(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    @functools.wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except (AimdoError, OSError) as error:
+            if isinstance(error, RuntimeError):
+                raise
+            raise Failure(f"aimdo: {function.__qualname__}: {error}") from error
+
+    return wrapper
+
+
+class Lib:
+    """What add-ons look for in `lib`."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin, self._name = plugin, str(plugin._library_path)
+
+    def vbars_reset_watermark_limits(self, devctx: int) -> None:
+        for vbar in open_vbars():
+            if vbar._devctx == devctx:
+                vbar.set_watermark_limit(0)
+
+    def vbar_get_residency(self, devctx: int, pointer: int, flags: Any, count: int) -> None:
+        for vbar in open_vbars():
+            if vbar._ptr == pointer:
+                pages = bytes(vbar.get_residency()[:count])
+                ctypes.memmove(flags, pages, len(pages))
+
+
+lib: Lib | None = None
+simple_headroom = DEFAULT_HEADROOM
+# By ordinal: each attached device, and its extra headroom.
+attached: dict[int, tuple[Device, int]] = {}
+vbars: weakref.WeakSet[ModelVBAR] = weakref.WeakSet()
+
+
+def module_attribute(name: str) -> Lib | None:
+    """A module's `__getattr__`, by which `lib` is right whenever it was imported."""
+    if name != "lib":
+        raise AttributeError(f"this comfy_aimdo module has no attribute {name!r}")
+    return lib
+
+
+def plugin() -> Plugin:
+    if not lib:
+        raise Failure("aimdo is not initialised: call comfy_aimdo.control.init() first")
+    return lib._plugin
+
+
+def library() -> Library:
+    return plugin()._library
+
+
+def devices() -> list[Device]:
+    return [device for device, _ in list(attached.values())]
+
+
+def device(index: int | None) -> Device:
+    """None is the first, since the simulator's tensors have no index."""
+    entry = next(iter(attached.values()), None) if index is None else attached.get(index)
+    if not entry:
+        raise Failure(f"device {index} is not attached: call comfy_aimdo.control.init_devices()")
+    return entry[0]
+
+
+def open_vbars() -> list[ModelVBAR]:
+    with lock:
+        return [vbar for vbar in vbars if not vbar._vbar._closed]
+
+
+def _set_limits(device: Device, extra_headroom: int, process_limit: int) -> None:
+    device.extra_headroom = extra_headroom
+    device.apply(device.budget)
+    library = device.library
+    library.check(library.aimdo_device_set_process_limit(device.handle, process_limit))
+
+
+def apply_headroom() -> None:
+    with lock:
+        for device, extra in attached.values():
+            chosen = os.environ.get("AIMDO_HEADROOM", "").strip()
+            shortfall = 0 if chosen else max(0, DEFAULT_HEADROOM - device.budget.headroom)
+            limit = max(0, device.total_bytes - simple_headroom - extra)
+            _set_limits(device, min(extra + shortfall, device.total_bytes), limit)
+
+
+def attach(wanted: list[tuple[int | None, int]]) -> None:
+    opened = [(open_device(plugin(), index), extra) for index, extra in wanted]
+    with lock:
+        attached.update({device.ordinal: (device, extra) for device, extra in opened})
+        apply_headroom()
+
+
+def detach() -> None:
+    for vbar in open_vbars():
+        vbar.close()
+    janitor.catch_up()
+    while attached:
+        device, _ = attached.popitem()[1]
+        device.pageouts.stop()
+        with lock:
+            _set_limits(device, 0, NO_LIMIT)
+            copies.set_staging(device, wanted=False)

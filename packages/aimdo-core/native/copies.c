@@ -1,0 +1,107 @@
+/* Copies between a caller's file, host memory and device memory. */
+#include <stdlib.h>
+
+#include "crew.h"
+#include "transfer.h"
+
+#define BOUNCE_BYTES (16U << 20U)
+
+static aimdo_file borrow(const aimdo_file_span *span) {
+    return (aimdo_file){.system = {(intptr_t)span->handle}};
+}
+
+static int read_part(const aimdo_file_span *source, uint64_t begin, uint64_t size, char *memory) {
+    aimdo_file file = borrow(source);
+    int status = file_read(&file, source->offset + begin, size, memory + begin);
+    if (source->cold) os_file_uncache(file.system, source->offset + begin, size);
+    return status;
+}
+
+static bool read_piece(const crew_job *job, uint64_t begin, uint64_t size) {
+    return read_part(job->context, begin, size, job->memory) == AIMDO_OK;
+}
+
+int aimdo_copy_file_to_host(const aimdo_file_span *source, void *destination) {
+    crew_job job = {read_piece, destination, source, .size = source->size};
+    crew_start(&job);
+    /* A second try, on this thread, which is also the one that must know why it fails. */
+    return crew_finish(&job) ? AIMDO_OK : read_part(source, 0, source->size, destination);
+}
+
+int aimdo_copy_host_to_file(const aimdo_file_span *destination, const void *source) {
+    for (uint64_t done = 0; done < destination->size;) {
+        uint64_t count = destination->size - done;
+        int error = os_file_write(borrow(destination).system, destination->offset + done,
+                                  (const char *)source + done, &count);
+        if (error || !count)
+            return fail(AIMDO_FILE_FAILED, "writing failed (system error %d)", error);
+        done += count;
+    }
+    return AIMDO_OK;
+}
+
+int aimdo_copy_host_to_device(aimdo_device *device, const void *source, uint64_t size,
+                              uint64_t destination, void *stream) {
+    driver_scope scope;
+    driver.enter(&device->hardware, &scope);
+    int code;
+    RETRY(code, driver.upload(destination, source, size, stream));
+    int status = check_driver(code, "copy to the device");
+    driver.leave(&device->hardware, &scope);
+    return status;
+}
+
+/* The uploader has a stream of its own, which takes its turn within the caller's. */
+static int upload_in_turn(transfer *engine, host_span source, uint64_t destination, void *stream) {
+    device_copy *copy = &engine->callers_copy;
+    int code = DRIVER_OK;
+    if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
+    if (code == DRIVER_OK) RETRY(code, driver.record_event(copy->ready, stream));
+    if (code == DRIVER_OK)
+        RETRY(code, driver.order_after_event(engine->uploads.stream, copy->ready));
+    if (code != DRIVER_OK) return check_driver(code, "order an upload");
+
+    upload_start(&engine->uploads, copy, source, (locked_part){0}, NULL, destination);
+    int status = upload_finish_queuing(&engine->uploads, copy);
+    if (status == AIMDO_OK) RETRY(code, driver.order_after_event(stream, copy->ready));
+    if (status == AIMDO_OK) status = check_driver(code, "order an upload");
+    if (status != AIMDO_OK) upload_drain(&engine->uploads); /* no piece may land later */
+    return status;
+}
+
+int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *source,
+                              uint64_t destination, void *stream) {
+    aimdo_file file = borrow(source);
+    int error = os_file_describe(file.system, &file.opened);
+    if (error) return fail(AIMDO_FILE_FAILED, "it is out of reach (system error %d)", error);
+    if (source->offset + source->size > file.opened.size)
+        return fail(AIMDO_FILE_FAILED, "it ends too soon");
+    driver_scope scope = transfer_enter(device->transfer);
+    int status =
+        upload_in_turn(device->transfer, (host_span){NULL, source->size, &file, source->offset},
+                       destination, stream);
+    transfer_leave(device->transfer, scope);
+    if (source->cold) os_file_uncache(file.system, source->offset, source->size);
+    return status;
+}
+
+int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_file_span *destination,
+                              uint64_t source, void *stream) {
+    char *bounce = malloc(least(destination->size, BOUNCE_BYTES));
+    int status = bounce ? AIMDO_OK : fail(AIMDO_EXHAUSTED, "no host memory to copy through");
+    driver_scope scope;
+    driver.enter(&device->hardware, &scope);
+    for (uint64_t done = 0; done < destination->size && status == AIMDO_OK; done += BOUNCE_BYTES) {
+        aimdo_file_span piece = *destination;
+        piece.offset += done;
+        piece.size = least(destination->size - done, BOUNCE_BYTES);
+        int code;
+        RETRY(code, driver.download(bounce, source + done, piece.size, stream));
+        if (code == DRIVER_OK) RETRY(code, driver.wait_for_stream(stream));
+        status = check_driver(code, "copy from the device");
+        if (status == AIMDO_OK) status = aimdo_copy_host_to_file(&piece, bounce);
+    }
+    driver.leave(&device->hardware, &scope);
+    free(bounce);
+    return status;
+}

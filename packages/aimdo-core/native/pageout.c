@@ -1,0 +1,120 @@
+#include "evict.h"
+
+/* Saving may allocate, and must not wait for itself. */
+static _Thread_local bool saving;
+
+/* Needs `state`. */
+static bool any_due(const aimdo_device *device) {
+    for (const aimdo_vbar *vbar = device->top; vbar; vbar = vbar->below) {
+        for (uint64_t i = 0; vbar->writable && i < vbar->page_count; i++) {
+            const page *next = &vbar->pages[i];
+            if (next->state == PAGE_SAVING || (i >= vbar->watermark && page_is_idle(next)))
+                return true;
+        }
+    }
+    return false;
+}
+
+bool pageout_is_due(aimdo_device *device) {
+    if (!atomic_load(&device->pageouts.possible) || aimdo_capture_active() || saving) return false;
+    os_lock(&device->state);
+    bool due = any_due(device);
+    os_unlock(&device->state);
+    return due;
+}
+
+/* Needs `state`. Returns the round that will see what is due now. */
+static uint64_t ask(pageouts *self) {
+    self->wanted = self->begun + 1;
+    os_wake_all(&self->changed);
+    return self->wanted;
+}
+
+void pageout_prompt(aimdo_device *device) {
+    if (!pageout_is_due(device)) return;
+    os_lock(&device->state);
+    ask(&device->pageouts);
+    os_unlock(&device->state);
+}
+
+pageout_outcome pageout_await(aimdo_device *device) {
+    if (!pageout_is_due(device)) return PAGEOUT_NOTHING;
+    pageouts *self = &device->pageouts;
+    os_lock(&device->state);
+    uint64_t evicted_bytes = device->evicted_bytes;
+    uint64_t failed = self->last_failed;
+    uint64_t round = ask(self);
+    for (uint64_t began = os_now_ns(); self->ended < round && !self->stalled;) {
+        uint64_t waited_ns = os_now_ns() - began;
+        self->stalled = waited_ns >= self->patience_ns;
+        if (!self->stalled)
+            os_wait_at_most(&self->changed, &device->state, self->patience_ns - waited_ns);
+    }
+    if (self->stalled) device_notice(device, AIMDO_NOTICE_PAGEOUT_STALLED);
+    pageout_outcome outcome =
+        device->evicted_bytes > evicted_bytes ? PAGEOUT_FREED : PAGEOUT_NOTHING;
+    if (self->last_failed != failed) outcome = PAGEOUT_FAILED;
+    os_unlock(&device->state);
+    return outcome;
+}
+
+int aimdo_pageout_serve(aimdo_device *device, int last_round_failed) {
+    pageouts *self = &device->pageouts;
+    os_lock(&device->state);
+    self->ended = self->begun;
+    self->stalled = false;
+    if (last_round_failed) self->last_failed = self->ended;
+    os_wake_all(&self->changed);
+    while (self->patience_ns && self->wanted <= self->begun)
+        os_wait(&self->changed, &device->state);
+    bool employed = self->patience_ns > 0;
+    self->begun += employed;
+    os_unlock(&device->state);
+    return employed;
+}
+
+void aimdo_pageout_set_patience(aimdo_device *device, uint64_t patience_ns) {
+    os_lock(&device->state);
+    device->pageouts.patience_ns = patience_ns;
+    device->pageouts.stalled = false;
+    os_wake_all(&device->pageouts.changed);
+    os_unlock(&device->state);
+}
+
+static int end_pageout(aimdo_vbar *vbar, const uint8_t *saved) {
+    os_lock(&vbar->device->state);
+    for (uint64_t i = 0; i < vbar->page_count; i++) {
+        page *next = &vbar->pages[i];
+        if (next->state != PAGE_SAVING) continue;
+        next->state = saved && saved[i] ? PAGE_LEAVING : PAGE_RESIDENT;
+        if (next->state == PAGE_RESIDENT) vbar->watermark = greatest(vbar->watermark, i + 1);
+    }
+    os_unlock(&vbar->device->state);
+    return saved ? evict_leaving(vbar, device_fence()) : AIMDO_OK; /* saving may queue copies */
+}
+
+int64_t aimdo_pageout_begin(aimdo_vbar *vbar, uint8_t *due) {
+    if (!pageout_is_due(vbar->device)) return 0;
+    driver_scope scope = device_begin_resize(vbar->device);
+    int64_t count = 0;
+    os_lock(&vbar->device->state);
+    for (uint64_t i = 0; i < vbar->page_count; i++) {
+        due[i] = i >= vbar->watermark && page_is_idle(&vbar->pages[i]);
+        if (due[i]) vbar->pages[i].state = PAGE_SAVING;
+        count += due[i];
+    }
+    os_unlock(&vbar->device->state);
+    int status = count ? device_fence() : AIMDO_OK;
+    if (status != AIMDO_OK) end_pageout(vbar, NULL);
+    device_end_resize(vbar->device, scope);
+    saving = count && status == AIMDO_OK;
+    return status == AIMDO_OK ? count : status;
+}
+
+int aimdo_pageout_end(aimdo_vbar *vbar, const uint8_t *saved) {
+    saving = false;
+    driver_scope scope = device_begin_resize(vbar->device);
+    int status = end_pageout(vbar, saved);
+    device_end_resize(vbar->device, scope);
+    return status;
+}

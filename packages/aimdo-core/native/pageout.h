@@ -1,0 +1,32 @@
+/* How allocations wait for writable pages to be saved. aimdo.h describes pageouts.
+ *
+ * Saving needs the GIL, and a hook may hold that, or a lock that its holder wants. So another
+ * thread does it, and the hook waits only so long. */
+#ifndef AIMDO_PAGEOUT_H
+#define AIMDO_PAGEOUT_H
+
+#include <stdatomic.h>
+
+#include "aimdo.h"
+#include "os.h"
+
+/* Rounds are numbered from 1. Guarded by the device's `state`. */
+typedef struct pageouts {
+    atomic_bool possible; /* the device has had a writable VBAR */
+    os_cond changed;
+    uint64_t patience_ns;
+    uint64_t wanted, begun, ended, last_failed;
+    bool stalled; /* somebody has given up waiting for this round */
+} pageouts;
+
+typedef enum pageout_outcome { PAGEOUT_NOTHING, PAGEOUT_FREED, PAGEOUT_FAILED } pageout_outcome;
+
+/* None of these is called with `state`, nor the last with `resize`. */
+
+bool pageout_is_due(aimdo_device *device);
+/* Asks for a round if any page is due. */
+void pageout_prompt(aimdo_device *device);
+/* And waits for it. */
+pageout_outcome pageout_await(aimdo_device *device);
+
+#endif

@@ -1,0 +1,81 @@
+"""Copies between a file that the caller has open, host memory and device memory."""
+
+import ctypes
+import sys
+from typing import Protocol
+
+from .device import Device, lock
+from .errors import UsageError
+from .host_buffer import HostBuffer
+from .native import FileSpan, Library
+
+
+class HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+
+def file_span(file: int | HasFileno, offset: int, size: int, *, cold: bool = False) -> FileSpan:
+    """An int is a descriptor, or on Windows a handle."""
+    if not 0 <= offset <= offset + size < 1 << 63:
+        raise UsageError(f"{size} bytes at {offset} are not a span of a file")
+    if not isinstance(file, int):
+        file = file.fileno()
+        if sys.platform == "win32":
+            import msvcrt
+
+            file = msvcrt.get_osfhandle(file)
+    return FileSpan(file, offset, size, cold)
+
+
+def _check_address(address: int) -> int:
+    if not address or address < 0:
+        raise UsageError(f"{address!r} is not an address to copy to or from")
+    return address
+
+
+def file_to_buffer(
+    source: FileSpan, buffer: HostBuffer, offset: int, onward: tuple[Device, int, int] | None
+) -> None:
+    """`onward` is a device, an address there and a stream, on which to queue a copy as well."""
+    library = buffer._library
+    with buffer.pieces(offset, source.size) as pieces:
+        library.check(
+            library.aimdo_copy_file_to_host(ctypes.byref(source), buffer.address + offset)
+        )
+        if not onward:
+            return
+        device, destination, stream = onward
+        for begin, end in pieces:
+            there = _check_address(destination) + begin - offset
+            library.check(
+                library.aimdo_copy_host_to_device(
+                    device.handle, buffer.address + begin, end - begin, there, stream
+                )
+            )
+
+
+def host_to_file(library: Library, source: int, destination: FileSpan) -> None:
+    library.check(
+        library.aimdo_copy_host_to_file(ctypes.byref(destination), _check_address(source))
+    )
+
+
+def file_to_device(source: FileSpan, device: Device, destination: int, stream: int) -> None:
+    _check_address(destination)
+    if not device.stages_files:
+        set_staging(device, wanted=True)
+    copy = device.library.aimdo_copy_file_to_device
+    device.library.check(copy(device.handle, ctypes.byref(source), destination, stream))
+
+
+def device_to_file(device: Device, source: int, destination: FileSpan, stream: int) -> None:
+    copy = device.library.aimdo_copy_device_to_file
+    device.library.check(
+        copy(device.handle, ctypes.byref(destination), _check_address(source), stream)
+    )
+
+
+def set_staging(device: Device, *, wanted: bool) -> None:
+    with lock:
+        device.stages_files = wanted
+        device.replan()

@@ -1,0 +1,38 @@
+"""Device memory that grows in place, and is never evicted."""
+
+import threading
+
+from . import janitor
+from .device import Device
+from .errors import UsageError
+from .sizes import MIB, round_up
+from .vbar import describe_vbar
+
+# Growing is rare, and each step of it costs the same whatever its size.
+PAGE_BYTES = 8 * MIB
+
+
+class DeviceBuffer:
+    def __init__(self, capacity: int, device: Device) -> None:
+        self._library = library = device.library
+        self._page_bytes = round_up(min(PAGE_BYTES, max(capacity, 1)), device.granularity)
+        self._capacity = round_up(capacity, device.granularity)
+        self._lock = threading.Lock()
+        self.backed_bytes = 0
+        # More could never be backed, and HIP on Windows has few addresses.
+        size = round_up(min(max(capacity, 1), device.total_bytes), self._page_bytes)
+        self._handle = handle = library.create(
+            library.aimdo_vbar_create, device.handle, size, self._page_bytes
+        )
+        janitor.after_collection(self, lambda: library.check(library.aimdo_vbar_destroy(handle)))
+        self.address: int = describe_vbar(library, handle).address
+
+    def grow(self, size: int) -> None:
+        """Evicts for it, as for an allocation."""
+        if size > self._capacity:
+            raise UsageError(f"a buffer of at most {self._capacity} bytes cannot hold {size}")
+        with self._lock:
+            start, end = self.backed_bytes, round_up(size, self._page_bytes)
+            if end > start:
+                self._library.check(self._library.aimdo_vbar_hold(self._handle, start, end - start))
+                self.backed_bytes = end

@@ -1,0 +1,133 @@
+"""Host memory that grows in place, and whose spans can be page-locked."""
+
+import bisect
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from . import janitor
+from .device import open_devices
+from .errors import BackendError, DriverError, UsageError
+from .native import Library
+
+
+def _unlock(library: Library, address: int) -> None:
+    devices = open_devices()
+    if not devices:
+        raise BackendError("no GPU is attached, so no memory is page-locked")
+    for device in devices:  # queued copies may still read it
+        device.wait()
+    library.check(library.aimdo_host_unlock(devices[0].handle, address))
+
+
+def _unlock_any(library: Library, addresses: Iterable[int]) -> None:
+    """Callers lock extensions themselves too, and only trying can tell."""
+    for address in addresses:
+        with contextlib.suppress(BackendError, DriverError):
+            _unlock(library, address)
+
+
+class HostBuffer:
+    def __init__(self, library: Library, capacity: int, ahead_bytes: int) -> None:
+        self.size = 0
+        self._library, self._capacity, self._ahead_bytes = library, capacity, ahead_bytes
+        self._handle = self._base = 0  # until it first grows, since most never do
+        self._starts: list[int] = []  # of the extensions
+        self._locked: dict[int, int] = {}  # where each span that we locked starts and ends
+        self._lock = threading.RLock()
+
+    @property
+    def address(self) -> int:
+        return self._base if self.size else 0
+
+    def extend(self, size: int, *, locked: bool) -> int:
+        """Returns the address of the new bytes."""
+        with self._lock:
+            start, library = self.size, self._library
+            if not 0 <= size <= self._capacity - start:
+                raise UsageError(
+                    f"a buffer of {start} bytes, and at most {self._capacity}, cannot gain {size}"
+                )
+            if not size:
+                return self.address and self.address + start
+            if not self._handle:
+                self._reserve()
+            library.check(
+                library.aimdo_host_buffer_grow(self._handle, start + size, self._ahead_bytes)
+            )
+            if locked:
+                self._lock_span(start, size)
+            self._starts.append(start)
+            self.size += size
+            return self._base + start
+
+    def retract(self) -> None:
+        """Undoes the last extension, but keeps its RAM and its bytes for the next."""
+        with self._lock:
+            if self._starts:
+                self._cut(self._starts[-1], callers_too=True)
+
+    def truncate(self, size: int, *, callers_too: bool) -> None:
+        """Unlocks what we locked beyond `size`, and optionally what the caller did."""
+        with self._lock:
+            self.check_span(0, size)
+            self._cut(size, callers_too=callers_too)
+            if self._handle:
+                self._library.check(self._library.aimdo_host_buffer_shrink(self._handle, size))
+
+    def lock(self, offset: int, size: int) -> None:
+        with self._lock:
+            self.check_span(offset, size)
+            if size:
+                self._lock_span(offset, size)
+
+    def unlock(self, offset: int) -> None:
+        with self._lock:
+            self.check_span(offset, 1)
+            _unlock(self._library, self._base + offset)
+            self._locked.pop(offset, None)
+
+    def check_span(self, offset: int, size: int) -> None:
+        if not 0 <= offset <= offset + size <= self.size:
+            raise UsageError(
+                f"{size} bytes at {offset} lie outside a buffer of {self.size}: extend it first"
+            )
+
+    @contextlib.contextmanager
+    def pieces(self, offset: int, size: int) -> Iterator[list[tuple[int, int]]]:
+        """Holds a span in place, cut wherever a page lock may end: no copy may cross one."""
+        with self._lock:
+            self.check_span(offset, size)
+            end = offset + size
+            first, last = (bisect.bisect(self._starts, at) for at in (offset, end))
+            ours = (at for span in self._locked.items() for at in span if offset < at < end)
+            yield list(pairwise(sorted({offset, *self._starts[first:last], *ours, end})))
+
+    def _reserve(self) -> None:
+        library, starts, locked = self._library, self._starts, self._locked
+        self._handle = handle = library.create(library.aimdo_host_buffer_create, self._capacity)
+        self._base = base = library.aimdo_host_buffer_address(handle)
+
+        def destroy() -> None:
+            _unlock_any(library, [base + start for start in {*starts, *locked}])
+            library.aimdo_host_buffer_destroy(handle)
+
+        janitor.after_collection(self, destroy)
+
+    def _lock_span(self, offset: int, size: int) -> None:
+        devices, library = open_devices(), self._library
+        if not devices:
+            raise BackendError("page-locking needs a GPU: attach one first")
+        library.check(library.aimdo_host_lock(devices[0].handle, self._base + offset, size))
+        self._locked[offset] = offset + size
+
+    def _cut(self, size: int, *, callers_too: bool) -> None:
+        first = bisect.bisect_left(self._starts, size)
+        starts = {start for start, end in self._locked.items() if end > size}
+        theirs = {size, *self._starts[first:]} if callers_too and size < self.size else set()
+        _unlock_any(self._library, [self._base + start for start in starts | theirs])
+        for start in starts:
+            del self._locked[start]
+        del self._starts[first:]
+        self.size = size

@@ -1,0 +1,94 @@
+"""Saves the pages of writable VBARs before they go. native/aimdo.h describes the protocol."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from .errors import AimdoError, PageoutError, logger
+from .native import Library
+
+if TYPE_CHECKING:
+    from .vbar import VBAR
+
+# Long enough to write gigabytes to a disk. It runs out only in what would be a deadlock.
+PATIENCE_SECONDS = 10.0
+
+
+class Pageouts:
+    """One device's. They run on the thread that wants the room, unless that is in an allocation."""
+
+    def __init__(self, library: Library, device_handle: int) -> None:
+        self.lock = threading.RLock()
+        self._library, self._handle = library, device_handle
+        self._vbars: weakref.WeakSet[VBAR] = weakref.WeakSet()
+        self._thread: threading.Thread | None = None
+
+    def watch(self, vbar: VBAR, save_page: Callable[[int], object]) -> None:
+        """From now on no page of `vbar` is evicted until `save_page(its offset)` has returned."""
+        with self.lock:
+            vbar._save_page = save_page
+            self._vbars.add(vbar)
+            self._library.aimdo_pageout_set_patience(self._handle, int(PATIENCE_SECONDS * 1e9))
+            if not self._thread:
+                self._thread = threading.Thread(
+                    target=self._serve, name="aimdo-pageout", daemon=True
+                )
+                self._thread.start()
+            self._library.check(self._library.aimdo_vbar_make_writable(vbar._handle))
+
+    def run(self, *, upwards: bool = False) -> bool:
+        """Saves and evicts every page that is due. Returns whether there was any."""
+        with self.lock:
+            return sum(self._page_out(vbar, upwards) for vbar in list(self._vbars)) > 0
+
+    @property
+    def possible(self) -> bool:
+        return bool(self._vbars)
+
+    def stop(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread:
+            self._library.aimdo_pageout_set_patience(self._handle, 0)
+            thread.join(PATIENCE_SECONDS)
+
+    def _page_out(self, vbar: VBAR, upwards: bool) -> int:
+        library, offsets = self._library, range(0, vbar.size, vbar.page_size)
+        due, saved = ((ctypes.c_uint8 * len(offsets))() for _ in range(2))
+        count: int = 0
+        try:
+            count = library.aimdo_pageout_begin(vbar._handle, due)
+            library.check(count)
+            indices = [index for index in range(len(due)) if due[index]] if count else []
+            for index in indices if upwards else reversed(indices):
+                self._save(vbar, offsets[index])
+                saved[index] = 1
+        finally:
+            if any(bytes(due)):  # and not `count`, which an interrupt can leave unset
+                library.check(library.aimdo_pageout_end(vbar._handle, saved))
+        return count
+
+    def _save(self, vbar: VBAR, offset: int) -> None:
+        assert vbar._save_page
+        try:
+            vbar._save_page(offset)
+        except Exception as error:
+            logger.exception("aimdo: a pageout callback failed, so its page stays on the GPU")
+            raise PageoutError(f"could not save the page at offset {offset}: {error!r}") from error
+
+    def _serve(self) -> None:
+        failed = False
+        while self._library.aimdo_pageout_serve(self._handle, failed):
+            # The allocating thread may be in that mode, and only there can its tensors be written.
+            torch = sys.modules.get("torch")
+            try:
+                with torch.inference_mode() if torch else nullcontext():
+                    self.run()
+                failed = False
+            except (AimdoError, SystemExit):
+                failed = True

@@ -1,0 +1,44 @@
+"""Fixed addresses for the stream-ordered allocations of a loop. native/aimdo.h has the rules."""
+
+import ctypes
+
+from . import janitor
+from .device import Device
+from .native import PlannerInfo
+
+
+class Planner:
+    def __init__(self, device: Device, stream: int) -> None:
+        janitor.catch_up()  # one that was dropped in the middle of a pass still has its thread
+        self.device, self.stream = device, stream
+        self._library = library = device.library
+        self._handle = handle = library.create(library.aimdo_planner_create, device.handle, stream)
+        # This fails, and is tried again, for as long as any of its allocations lives.
+        janitor.after_collection(self, lambda: library.check(library.aimdo_planner_destroy(handle)))
+        self._numbers: dict[object, int] = {None: 0}
+
+    def enter(self, name: object = None) -> None:
+        """With no name, begins a pass."""
+        number = self._numbers.setdefault(name, len(self._numbers))
+        self._library.check(self._library.aimdo_planner_enter(self._handle, number))
+
+    def leave(self) -> bool:
+        """Whether the scope departed from every sequence known for it."""
+        broke = self._library.aimdo_planner_leave(self._handle)
+        self._library.check(broke)
+        return bool(broke)
+
+    def set_paused(self, paused: bool) -> None:
+        self._library.check(self._library.aimdo_planner_set_paused(self._handle, paused))
+
+    def follow(self, stream: int) -> None:
+        self._library.check(self._library.aimdo_planner_follow(self._handle, stream))
+        self.stream = stream
+
+    def abort(self) -> None:
+        self._library.aimdo_planner_abort(self._handle)
+
+    def info(self) -> PlannerInfo:
+        info = PlannerInfo()
+        self._library.aimdo_planner_describe(self._handle, ctypes.byref(info))
+        return info
