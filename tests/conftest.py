@@ -23,6 +23,7 @@ AVAILABLE = {
     "dress": DRESSED,
     "undressed": not DRESSED,
     "toolchains": bool(os.getenv("TOOLS")),
+    "comfyui": bool(os.getenv("COMFYUI_TREE")),
     "tooling": BACKEND == "sim",
 }
 

@@ -18,7 +18,7 @@ FOLDERS = [PACKAGES / "aimdo-core/native", PACKAGES / "aimdo-sim/native"]
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_stress(sanitizer, tmp_path):
-    sources = [Path(__file__).parent / "native/stress.c"]
+    sources = list(Path(__file__).parent.glob("native/*.c"))
     sources += [source for folder in FOLDERS for source in folder.glob("*.c")]
     sources += FOLDERS[0].glob("linux/*.c")
     flags = ["-std=c11", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"]

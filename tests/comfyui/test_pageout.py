@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from comfy_aimdo import host_buffer, model_vbar, vram_buffer
+from comfy_aimdo import host_buffer, malloc_graph, model_vbar, vram_buffer
 
 from aimdo_core import pageouts
 
@@ -43,8 +43,6 @@ def by_fault(machine, pages):
 
 
 def by_planner(machine, pages):
-    from comfy_aimdo import malloc_graph
-
     graph = malloc_graph.record(machine.stream())
     try:
         machine.free(machine.allocate(pages * PAGE, ORDERED))
@@ -164,3 +162,24 @@ def test_allocation_does_not_wait_for_ever_for_a_callback(machine, monkeypatch, 
     assert (vbar.loaded_size(), saved) == (0, [b"\1" * 4])
     vbar.prioritize()
     assert "gave up waiting" in caplog.text
+
+
+def test_page_that_cannot_be_saved_during_a_capture_stays_in_reach(machine):
+    cache = Cache(machine)
+    with machine.capture():
+        assert cache.vbar.free_memory(1e32) == 0
+        assert (fill(cache.vbar), cache.calls) == (cache.signatures, [])
+
+
+def test_larger_headroom_saves_at_once(machine):
+    cache = Cache(machine)
+    machine.leave_pages(-1)
+    assert (cache.calls, cache.vbar.loaded_size()) == (UPWARDS[2:], 2 * PAGE)
+
+
+@pytest.mark.sim
+def test_idle_process_saves_pages_to_give_way_to_another(machine):
+    saved = threading.Event()
+    vbar = machine.vbar(1, lambda *_: saved.set())
+    fill(vbar), machine.card.leave_free(MIB)
+    assert saved.wait(10)

@@ -1,15 +1,11 @@
 /* Threads lease weights on delayed streams while others allocate and change the settings.
  * Every read is checked. Built with the sanitizers by tests/test_native.py. */
-#include <stdatomic.h>
+#include "stress.h"
+
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "sim.h"
-
 enum { WEIGHTS = 24, READERS = 3, ROUNDS = 400, SAMPLE_BYTES = 64 };
-#define MIB (1ULL << 20U)
-#define REQUIRE(condition) require(condition, #condition)
 
 static aimdo_device *device;
 static aimdo_vbar *vbar;
@@ -18,13 +14,13 @@ static aimdo_weight_spec specs[WEIGHTS];
 static atomic_int readers_left = READERS;
 static atomic_int failures;
 
-static void require(bool holds, const char *what) {
+void require(bool holds, const char *what) {
     if (holds) return;
     (void)fprintf(stderr, "failed: %s (%s)\n", what, aimdo_last_error());
     failures++;
 }
 
-static unsigned next_random(unsigned *state, unsigned bound) {
+unsigned next_random(unsigned *state, unsigned bound) {
     *state = (*state * 1103515245U) + 12345U;
     return (*state >> 16U) % bound;
 }
@@ -112,6 +108,8 @@ int main(int count, char **arguments) {
     REQUIRE(aimdo_weights_destroy(set) == AIMDO_OK);
     REQUIRE(aimdo_vbar_destroy(vbar) == AIMDO_OK);
     REQUIRE(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0}) == AIMDO_OK);
+    aimdo_sim_set_capacity(64 * MIB);
+    stress_buffers(device, seed);
     aimdo_sim_info info;
     aimdo_sim_describe(&info);
     REQUIRE(info.violations == 0 && info.loose_locks == 0);

@@ -166,7 +166,8 @@ AIMDO_EXPORT int aimdo_vbar_destroy(aimdo_vbar *vbar);
  * Until that is done, a fault that wants its room gets "no room", but keeps its watermark. */
 
 AIMDO_EXPORT int aimdo_vbar_make_writable(aimdo_vbar *vbar);
-/* Sets a byte for each page that is due, and returns how many. They stay readable. Fences. */
+/* Sets a byte for each page that is due, and returns how many. They stay readable. During a
+ * graph capture it lifts the watermark over them instead. Fences. */
 AIMDO_EXPORT int64_t aimdo_pageout_begin(aimdo_vbar *vbar, uint8_t *due);
 /* On the same thread. Evicts those that are `saved`, and lifts the watermark over the rest. */
 AIMDO_EXPORT int aimdo_pageout_end(aimdo_vbar *vbar, const uint8_t *saved);

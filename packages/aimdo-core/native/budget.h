@@ -10,7 +10,8 @@ typedef struct budget {
     uint64_t limit_bytes;
     uint64_t headroom_bytes;
     uint64_t held_bytes;
-    uint64_t process_limit_bytes, seen_bytes; /* see ledger.h */
+    uint64_t process_limit_bytes;
+    _Atomic uint64_t seen_bytes; /* see ledger.h; frees change it without `resize` */
     int64_t free_bytes;
     uint64_t measured_at_ns;
     uint64_t others_bytes; /* what the rest of the process held, when last nothing had spilled */

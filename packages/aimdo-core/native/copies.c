@@ -88,7 +88,8 @@ int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *sourc
 int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_file_span *destination,
                               uint64_t source, void *stream) {
     char *bounce = malloc(least(destination->size, BOUNCE_BYTES));
-    int status = bounce ? AIMDO_OK : fail(AIMDO_EXHAUSTED, "no host memory to copy through");
+    if (!bounce) return fail(AIMDO_EXHAUSTED, "no host memory to copy through");
+    int status = AIMDO_OK;
     driver_scope scope;
     driver.enter(&device->hardware, &scope);
     for (uint64_t done = 0; done < destination->size && status == AIMDO_OK; done += BOUNCE_BYTES) {

@@ -39,7 +39,9 @@ static bool drop_pins(range pages) {
     bool overtaken = false;
     for (uint64_t i = pages.first; i < pages.end; i++) {
         page *next = &pages.vbar->pages[i];
-        if (next->pins && --next->pins == 0 && i >= pages.vbar->watermark) overtaken = true;
+        if (!next->pins) continue;
+        next->pins--;
+        overtaken = overtaken || (!next->pins && i >= pages.vbar->watermark);
     }
     return overtaken;
 }

@@ -19,9 +19,7 @@ static entry **bucket_of(uint64_t address) {
 }
 
 void ledger_expect(aimdo_device *device, int64_t size) {
-    os_lock(&device->state);
     device->budget.seen_bytes += (uint64_t)size;
-    os_unlock(&device->state);
 }
 
 bool ledger_would_overflow(aimdo_device *device, uint64_t size) {

@@ -1,27 +1,27 @@
+/* Pageouts, which aimdo.h describes. */
+#include <string.h>
+
 #include "evict.h"
 
 /* Saving may allocate, and must not wait for itself. */
 static _Thread_local bool saving;
 
-/* Needs `state`. */
-static bool any_due(const aimdo_device *device) {
+static bool any_due(aimdo_device *device) {
+    if (!atomic_load(&device->pageouts.possible) || saving) return false;
+    bool due = false;
+    os_lock(&device->state);
     for (const aimdo_vbar *vbar = device->top; vbar; vbar = vbar->below) {
-        for (uint64_t i = 0; vbar->writable && i < vbar->page_count; i++) {
+        for (uint64_t i = 0; vbar->writable && i < vbar->page_count && !due; i++) {
             const page *next = &vbar->pages[i];
-            if (next->state == PAGE_SAVING || (i >= vbar->watermark && page_is_idle(next)))
-                return true;
+            due = next->state == PAGE_SAVING || next->state == PAGE_LEAVING ||
+                  (i >= vbar->watermark && page_is_idle(next));
         }
     }
-    return false;
-}
-
-bool pageout_is_due(aimdo_device *device) {
-    if (!atomic_load(&device->pageouts.possible) || aimdo_capture_active() || saving) return false;
-    os_lock(&device->state);
-    bool due = any_due(device);
     os_unlock(&device->state);
     return due;
 }
+
+bool pageout_is_due(aimdo_device *device) { return !aimdo_capture_active() && any_due(device); }
 
 /* Needs `state`. Returns the round that will see what is due now. */
 static uint64_t ask(pageouts *self) {
@@ -31,9 +31,10 @@ static uint64_t ask(pageouts *self) {
 }
 
 void pageout_prompt(aimdo_device *device) {
-    if (!pageout_is_due(device)) return;
+    bool due = pageout_is_due(device);
     os_lock(&device->state);
-    ask(&device->pageouts);
+    if (due && device->pageouts.seen_due) ask(&device->pageouts);
+    device->pageouts.seen_due = due;
     os_unlock(&device->state);
 }
 
@@ -94,21 +95,27 @@ static int end_pageout(aimdo_vbar *vbar, const uint8_t *saved) {
 }
 
 int64_t aimdo_pageout_begin(aimdo_vbar *vbar, uint8_t *due) {
-    if (!pageout_is_due(vbar->device)) return 0;
+    if (!any_due(vbar->device)) return 0;
     driver_scope scope = device_begin_resize(vbar->device);
     int64_t count = 0;
     os_lock(&vbar->device->state);
+    vbar->device->pageouts.seen_due = false;
     for (uint64_t i = 0; i < vbar->page_count; i++) {
         due[i] = i >= vbar->watermark && page_is_idle(&vbar->pages[i]);
         if (due[i]) vbar->pages[i].state = PAGE_SAVING;
         count += due[i];
     }
     os_unlock(&vbar->device->state);
-    int status = count ? device_fence() : AIMDO_OK;
-    if (status != AIMDO_OK) end_pageout(vbar, NULL);
+    /* What cannot be saved now must be reachable again, or its owner would use a stale copy. */
+    bool capturing = aimdo_capture_active();
+    int status = count && !capturing ? device_fence() : AIMDO_OK;
+    saving = count && !capturing && status == AIMDO_OK;
+    if (count && !saving) {
+        end_pageout(vbar, NULL);
+        memset(due, 0, vbar->page_count);
+    }
     device_end_resize(vbar->device, scope);
-    saving = count && status == AIMDO_OK;
-    return status == AIMDO_OK ? count : status;
+    return saving ? count : status;
 }
 
 int aimdo_pageout_end(aimdo_vbar *vbar, const uint8_t *saved) {

@@ -16,7 +16,8 @@ typedef struct pageouts {
     os_cond changed;
     uint64_t patience_ns;
     uint64_t wanted, begun, ended, last_failed;
-    bool stalled; /* somebody has given up waiting for this round */
+    bool seen_due; /* by the last prompt */
+    bool stalled;  /* somebody has given up waiting for this round */
 } pageouts;
 
 typedef enum pageout_outcome { PAGEOUT_NOTHING, PAGEOUT_FREED, PAGEOUT_FAILED } pageout_outcome;
@@ -24,9 +25,10 @@ typedef enum pageout_outcome { PAGEOUT_NOTHING, PAGEOUT_FREED, PAGEOUT_FAILED } 
 /* None of these is called with `state`, nor the last with `resize`. */
 
 bool pageout_is_due(aimdo_device *device);
-/* Asks for a round if any page is due. */
+/* For polls. Asks for a round if pages were due last time too: until then, whoever made them due
+ * is left to see to them, and to hear of a failure. */
 void pageout_prompt(aimdo_device *device);
-/* And waits for it. */
+/* Asks for a round if any page is due, and waits for it. */
 pageout_outcome pageout_await(aimdo_device *device);
 
 #endif

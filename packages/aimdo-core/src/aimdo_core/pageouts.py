@@ -60,9 +60,8 @@ class Pageouts:
     def _page_out(self, vbar: VBAR, upwards: bool) -> int:
         library, offsets = self._library, range(0, vbar.size, vbar.page_size)
         due, saved = ((ctypes.c_uint8 * len(offsets))() for _ in range(2))
-        count: int = 0
         try:
-            count = library.aimdo_pageout_begin(vbar._handle, due)
+            count: int = library.aimdo_pageout_begin(vbar._handle, due)
             library.check(count)
             indices = [index for index in range(len(due)) if due[index]] if count else []
             for index in indices if upwards else reversed(indices):

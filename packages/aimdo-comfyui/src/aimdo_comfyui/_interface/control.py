@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
 import operator
@@ -13,7 +14,7 @@ import aimdo
 from aimdo import _discovery, _vendor
 from aimdo_comfyui import _session
 from aimdo_core import janitor
-from aimdo_core.errors import AimdoError, logger
+from aimdo_core.errors import AimdoError, PageoutError, logger
 from aimdo_core.sizes import format_size
 
 MAX_HEADROOM = 1 << 60
@@ -106,6 +107,9 @@ def set_simple_vram_headroom(headroom: int) -> None:
     _session.plugin()
     _session.simple_headroom = int(headroom)
     _session.apply_headroom()
+    for device in _session.devices():
+        with contextlib.suppress(PageoutError):  # it has been logged, and the setting stands
+            device.pageouts.run()
 
 
 def get_simple_vram_headroom() -> int:

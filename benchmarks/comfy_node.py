@@ -1,0 +1,88 @@
+"""A ComfyUI add-on: samples with fixed inputs, and reports the latent's hash and the times."""
+
+import hashlib
+import sys
+import time
+import timeit
+
+import comfy.model_management
+import comfy.sample
+import comfy_aimdo.control
+import torch
+from comfy_aimdo import model_vbar
+
+
+def hit_microseconds(index):
+    vbar = model_vbar.ModelVBAR(1 << 30, index)
+    span = vbar.alloc(3072 * 3072 * 2)
+    signature = model_vbar.vbar_fault(span)
+    model_vbar.vbar_unpin(span)
+
+    def hit():
+        assert model_vbar.vbar_signature_compare(model_vbar.vbar_fault(span), signature)
+        model_vbar.vbar_unpin(span)
+
+    return min(timeit.repeat(hit, number=5000, repeat=5)) * 200
+
+
+class Measure:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        numbers = dict.fromkeys(("turn", "side", "steps"), ("INT", {}))
+        return {"required": {"model": ("MODEL",), **numbers}}
+
+    def run(self, model, turn, side, steps):
+        generator, device, times = torch.Generator().manual_seed(0), model.load_device, []
+        shapes = [(1, 16, side, side), (1, 4 * side, 4096), (1, 768)]
+        noise, text, pooled = (torch.randn(shape, generator=generator) for shape in shapes)
+        prompt = [[text, {"pooled_output": pooled}]]
+
+        def note_step(*_):
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            times.append(time.time())
+
+        latent = comfy.sample.sample(
+            model,
+            noise,
+            steps,
+            1.0,
+            "euler",
+            "simple",
+            prompt,
+            prompt,
+            torch.zeros_like(noise),
+            callback=note_step,
+            disable_pbar=True,
+            seed=0,
+        )
+        assert latent.isfinite().all()
+        result = {
+            "digest": hashlib.sha256(latent.cpu().numpy().tobytes()).hexdigest(),
+            "times": times,
+            "resident_bytes": model.loaded_size(),
+            "model_bytes": model.model_size(),
+            "dynamic": model.is_dynamic(),
+            "ours": "aimdo_comfyui" in sys.modules
+            and "aimdo_comfyui" in comfy_aimdo.control.__file__,
+            "allocator": torch.cuda.get_allocator_backend() if device.type == "cuda" else None,
+        }
+        return {"ui": {"result": [result]}}
+
+
+class MeasureHit:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+    def run(self):
+        return {
+            "ui": {"result": [hit_microseconds(comfy.model_management.get_torch_device().index)]}
+        }
+
+
+NODE_CLASS_MAPPINGS = {"Measure": Measure, "MeasureHit": MeasureHit}

@@ -1,0 +1,65 @@
+"""ComfyUI's own main.py, from the tree that COMFYUI_TREE names, with its requirements installed."""
+
+import importlib
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.comfyui
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("comfy_server")
+
+
+@pytest.mark.tooling
+def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(rig, tmp_path):
+    rig.write_models(tmp_path, 128, 1, 1)
+    arguments = (os.environ["COMFYUI_TREE"], tmp_path, "--cpu")
+    with (
+        rig.Server(*arguments, "--enable-dynamic-vram", ours=True) as on,
+        rig.Server(*arguments, ours=True) as off,
+    ):
+        ours, plain = (
+            [server.sample(*turn, 8, 2) for turn in rig.TURNS[1:4]] for server in (on, off)
+        )
+    assert on.log.count("is active in place of comfy-aimdo, on the simulator") == 1
+    assert "DynamicVRAM support detected and enabled" in on.log
+    assert "DynamicVRAM support detected" not in off.log
+    assert [turn["digest"] for turn in ours] == [turn["digest"] for turn in plain]
+    assert len({turn["digest"] for turn in ours}) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ["cudaMallocAsync", "native"])
+def test_latents_equal_those_on_comfy_aimdo(rig, tmp_path, allocator, record_property):
+    rig.write_models(tmp_path, 1536, 4, 8)  # 1.3 GB
+    reserve = torch.cuda.get_device_properties(0).total_memory / 2**30 - 0.8
+    arguments = (
+        os.environ["COMFYUI_TREE"],
+        tmp_path,
+        "--reserve-vram",
+        str(reserve),
+        *rig.ALLOCATORS[allocator],
+    )
+    with ExitStack() as stack:
+        servers = [stack.enter_context(rig.Server(*arguments, ours=ours)) for ours in (True, False)]
+        ours, theirs = ([server.sample(*turn, 32, 3) for turn in rig.TURNS] for server in servers)
+        record_property("turns", [ours, theirs])
+        record_property("hit_microseconds", [server.hit_microseconds() for server in servers])
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a["ours"], b["ours"], a["allocator"], b["allocator"]) == (
+            True,
+            False,
+            allocator,
+            allocator,
+        )
+        assert a["dynamic"]
+        assert 0 < a["resident_bytes"] < a["model_bytes"]
+    assert [turn["digest"] for turn in ours] == [turn["digest"] for turn in theirs]
+    assert len({turn["digest"] for turn in ours}) >= 3
