@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-ALLOCATORS = {"cudaMallocAsync": [], "native": ["--disable-cuda-malloc"]}
+ALLOCATORS = {"cudaMallocAsync": ["--cuda-malloc"], "native": ["--disable-cuda-malloc"]}
 # Each is a model and whether it has the LoRA: plain twice, adapted, and two models in turn.
 TURNS = [("a", False), ("a", False), ("a", True), ("b", False), ("a", False), ("b", False)]
 POOL_ELEMENTS = 1 << 26

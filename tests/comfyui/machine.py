@@ -133,6 +133,8 @@ class CudaMachine(Machine):
         maps = Path("/proc/self/maps").read_text()
         self.runtime = ctypes.CDLL(re.search(r"/\S*/libcudart\.so\S*", maps)[0])
         self.streams = {}
+        # Before attaching, so that small tensors come from a segment that is not counted.
+        self.counter = torch.zeros(1, device=self.device)
 
     def _call(self, name, *arguments):
         code = getattr(self.runtime, name)(*arguments)
@@ -168,9 +170,8 @@ class CudaMachine(Machine):
 
     @contextmanager
     def capture(self):
-        counter = torch.zeros(1, device=self.device)
         with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-            counter += 1
+            self.counter += 1
             yield
 
     def reset(self):
