@@ -31,6 +31,14 @@ def measure(tree, folder, allocator, ours):
         return {"turns": turns, "hit": server.hit_microseconds()}
 
 
+def warm_up(tree):
+    """Or whoever runs first would pay for reading the GPU's libraries from the disk."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_models(Path(folder), 3072, 1, 1)
+        with Server(tree, Path(folder), ours=False) as server:
+            server.sample("a", True, LATENT_SIDE, 1)
+
+
 def step_seconds(turn):
     return median(after - before for before, after in pairwise(turn["times"][1:]))
 
@@ -64,6 +72,7 @@ def main():
     options = parser.parse_args()
 
     ballast, results, all_met = harness.Ballast(), {}, True
+    warm_up(options.tree)
     with tempfile.TemporaryDirectory() as folder:
         write_models(Path(folder), 3072, *options.depth)
         for allocator, ours in product(options.allocators, (True, False)):

@@ -27,7 +27,10 @@ def bus_bytes_per_second(sources):
 
 
 def machine(keep_cache=False):
-    """Call it first: what is free then is the card, less the context."""
+    """Call it first: what is free then is the card, less the context.
+
+    The buffer that the bus test leaves in torch's cache changes how that cache fragments.
+    """
     result = {"gpu": torch.cuda.get_device_name(), "free_bytes": torch.cuda.mem_get_info()[0]}
     result["bus"] = bus_bytes_per_second([torch.ones(1 << 28, dtype=torch.uint8).pin_memory()] * 4)
     if not keep_cache:

@@ -208,3 +208,12 @@ def test_threads_fault_while_another_allocates(machine):
         for _ in range(10):
             machine.free(machine.allocate(PAGE))
     assert sum(user.result() for user in users) > 0
+
+
+def test_empty_and_senseless_ranges(machine):
+    vbar = machine.vbar(1)
+    empty = vbar.alloc(0)
+    assert vbar_signature_compare(vbar_fault(empty), vbar_fault(empty))
+    with pytest.raises(RuntimeError, match="not a range"):
+        vbar.fault(vbar.base_addr - 1, 2)
+    assert vbar.loaded_size() == 0

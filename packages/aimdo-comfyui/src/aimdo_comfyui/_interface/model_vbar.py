@@ -58,6 +58,7 @@ class ModelVBAR:
             _session.vbars.add(self)
 
     def alloc(self, num_bytes: int) -> Allocation:
+        num_bytes = operator.index(num_bytes)  # ctypes takes no numpy integer
         with self._allocating:
             start = round_up(self.offset, ALIGNMENT)
             if not 0 <= num_bytes <= self.max_size - start:
