@@ -118,7 +118,7 @@ class SimMachine(Machine):
     def capture(self):
         self.card.runtime.set_capturing(True)
         try:
-            yield
+            yield getattr(self.card.runtime, "_capture_stream", 0)
         finally:
             self.card.runtime.set_capturing(False)
 
@@ -172,7 +172,7 @@ class CudaMachine(Machine):
     def capture(self):
         with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             self.counter += 1
-            yield
+            yield torch.cuda.current_stream().cuda_stream
 
     def reset(self):
         super().reset()

@@ -269,3 +269,14 @@ def test_model_mmap_refusals(machine, path, tmp_path):
     control.deinit()
     with pytest.raises(RuntimeError, match="not initialised"):
         ModelMMAP(path)
+
+
+@pytest.mark.sim
+def test_collecting_a_host_buffer_waits_for_the_device_only_once(machine):
+    buffer = HostBuffer(0, 0, MIB)
+    for _ in range(20):
+        buffer.extend(4096)
+    fences = machine.card.info().fences
+    del buffer
+    gc.collect(), janitor.catch_up()
+    assert (machine.card.info().fences - fences, machine.card.info().locked_host_bytes) == (1, 0)

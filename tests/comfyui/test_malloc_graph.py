@@ -241,3 +241,17 @@ def test_no_two_live_allocations_ever_overlap(machine):
             depth -= graph.pop() is not None
         graph.pop(), graph.push()
     assert most == graph.peak_used <= graph.virtual_bytes <= graph.physical_bytes
+
+
+def test_nothing_is_later_put_where_a_captured_graph_keeps_its_temporaries(machine):
+    graph = record(machine.stream())
+    graph.iterate("block"), work(machine), graph.iterate("block")
+    with machine.capture() as stream, graph.use_stream(machine.stream(stream)):
+        baked = work(machine, stream=stream)
+        assert graph.iterate("block") is False
+        assert work(machine, stream=stream) == baked
+    graph.iterate(), graph.pop(), graph.push()
+    for size in (MIB, 3 * MIB):  # a break, and alive while the graph replays
+        address = machine.allocate(size, ORDERED)
+        assert address + size <= min(baked) or address >= min(baked) + 4 * MIB
+    assert (graph.peak_used, graph.physical_bytes) == (4 * MIB, 16 * MIB)

@@ -27,7 +27,7 @@ static bool is_free(const arena *self, uint64_t offset, uint64_t size) {
 
 /* The smallest gap that will do, or else the top. */
 static uint64_t best_fit(const arena *self, uint64_t size) {
-    uint64_t best = ARENA_ANYWHERE;
+    uint64_t best = 0;
     uint64_t best_gap = UINT64_MAX;
     uint64_t end = 0;
     for (size_t i = 0; i < self->count; i++) {
@@ -38,7 +38,7 @@ static uint64_t best_fit(const arena *self, uint64_t size) {
         }
         end = self->live[i].offset + self->live[i].size;
     }
-    return best == ARENA_ANYWHERE ? end : best;
+    return best_gap == UINT64_MAX ? end : best;
 }
 
 static int hold_up_to(arena *self, uint64_t end) {
@@ -64,8 +64,8 @@ int arena_take(arena *self, uint64_t size, uint64_t preferred, block **taken) {
         self->capacity = 2 * (self->count + 1);
     }
     size = round_up(size, ALIGNMENT);
-    bool as_before = preferred != ARENA_ANYWHERE && is_free(self, preferred, size);
-    uint64_t offset = as_before ? preferred : best_fit(self, size);
+    uint64_t offset = preferred ? preferred - self->vbar->address : 0;
+    if (!preferred || !is_free(self, offset, size)) offset = best_fit(self, size);
     int status = hold_up_to(self, offset + size);
     if (status != AIMDO_OK) return status;
 
@@ -74,7 +74,6 @@ int arena_take(arena *self, uint64_t size, uint64_t preferred, block **taken) {
     memmove(*taken + 1, *taken, (self->count++ - index) * sizeof(block));
     **taken = (block){.offset = offset, .size = size};
     self->used_bytes += size;
-    self->peak_bytes = greatest(self->peak_bytes, self->used_bytes);
     self->spanned_bytes = greatest(self->spanned_bytes, offset + size);
     return AIMDO_OK;
 }
@@ -107,6 +106,8 @@ int arena_dissolve(arena *self) {
         return fail(AIMDO_IN_USE, "%zu of a planner's allocations are alive", self->count);
     }
     int status = self->vbar ? aimdo_vbar_destroy(self->vbar) : AIMDO_OK;
-    if (status == AIMDO_OK) free(self->live);
-    return status;
+    if (status != AIMDO_OK) return status;
+    free(self->live);
+    *self = (arena){0};
+    return AIMDO_OK;
 }

@@ -1,5 +1,8 @@
 /* The script says where an allocation was put last time, and the arena whether that is still free.
- * So no departure from the script, and nothing that outlives its scope, can make two overlap. */
+ * So no departure from the script, and nothing that outlives its scope, can make two overlap.
+ *
+ * A captured graph uses its temporaries at every replay, long after they were freed. So what is
+ * allocated during a capture has an arena of its own. */
 #include "planner.h"
 
 #include <stdlib.h>
@@ -17,14 +20,15 @@ typedef struct scope {
 
 struct aimdo_planner {
     aimdo_planner *next;
-    arena arena;
+    aimdo_device *device;
+    arena arenas[ARENA_COUNT];
     script script;
     void *stream, *event;
     uint64_t thread; /* 0 between passes */
     bool paused, aborted;
     unsigned depth;
     scope scopes[MAX_DEPTH];
-    uint64_t serial, outliving_count, break_count;
+    uint64_t serial, peak_bytes, outliving_count, break_count;
 };
 
 static os_mutex lock;
@@ -65,28 +69,32 @@ static uint32_t follow(aimdo_planner *self, step_kind kind, uint64_t key) {
 /* Memory is reused at once, which is safe only in the order of one stream. */
 static void order_after(aimdo_planner *self, void *earlier, void *later) {
     /* A capture may not wait for work outside it, and its owner has put the streams in order. */
-    if (earlier == later || !self->arena.vbar || aimdo_capture_active()) return;
-    driver_scope entered = device_begin_resize(self->arena.device);
+    if (earlier == later || !self->peak_bytes || aimdo_capture_active()) return;
+    driver_scope entered = device_begin_resize(self->device);
     int code = self->event ? DRIVER_OK : driver.create_event(EVENT_ORDERS_STREAMS, &self->event);
     if (code == DRIVER_OK) code = driver.record_event(self->event, earlier);
     if (code == DRIVER_OK) code = driver.order_after_event(later, self->event);
     if (code != DRIVER_OK) device_fence();
-    device_end_resize(self->arena.device, entered);
+    device_end_resize(self->device, entered);
 }
 
 /* ---- The hooks ---- */
 
 static int allocate(aimdo_planner *self, uint64_t size, uint64_t *address) {
+    arena_kind kind =
+        aimdo_capture_active() && driver.is_capturing(self->stream) ? ARENA_CAPTURED : ARENA_EAGER;
     uint32_t known = script_find(&self->script, innermost(self)->step, STEP_ALLOCATE, size);
+    uint64_t last_address = known ? self->script.steps[known].addresses[kind] : 0;
     block *taken = NULL;
-    int status = arena_take(&self->arena, size,
-                            known ? self->script.steps[known].offset : ARENA_ANYWHERE, &taken);
+    int status = arena_take(&self->arenas[kind], size, last_address, &taken);
     if (status != AIMDO_OK) return status == AIMDO_PAGEOUT_FAILED ? status : 0;
+    *address = self->arenas[kind].vbar->address + taken->offset;
     taken->step = follow(self, STEP_ALLOCATE, size);
-    if (!known) self->script.steps[taken->step].offset = taken->offset;
+    if (!last_address) self->script.steps[taken->step].addresses[kind] = *address;
     taken->scope = innermost(self)->serial;
     innermost(self)->live_count++;
-    *address = self->arena.vbar->address + taken->offset;
+    self->peak_bytes = greatest(self->peak_bytes, self->arenas[ARENA_EAGER].used_bytes +
+                                                      self->arenas[ARENA_CAPTURED].used_bytes);
     return 1;
 }
 
@@ -95,12 +103,12 @@ int planner_allocate(const aimdo_device *device, uint64_t size, const void *stre
     if (!planners || !device || !address || !size || size > device->hardware.total_bytes) return 0;
     os_lock(&lock);
     aimdo_planner *self = this_threads_planner();
-    bool ours = self && !self->paused && self->arena.device == device && self->stream == stream &&
+    bool ours = self && !self->paused && self->device == device && self->stream == stream &&
                 script_make_room(&self->script);
     return unlock_with(ours ? allocate(self, size, address) : 0);
 }
 
-static void release(aimdo_planner *self, block *taken, void *stream) {
+static void note_free(aimdo_planner *self, const block *taken, void *stream) {
     scope *owner = self->scopes;
     while (owner < self->scopes + self->depth && owner->serial != taken->scope) owner++;
     if (owner < self->scopes + self->depth) {
@@ -111,18 +119,25 @@ static void release(aimdo_planner *self, block *taken, void *stream) {
             follow(self, STEP_FREE, taken->step);
     }
     if (!self->aborted) order_after(self, stream, self->stream);
-    arena_give_back(&self->arena, taken);
+}
+
+static bool release(aimdo_planner *self, uint64_t address, void *stream) {
+    for (arena *each = self->arenas; each < self->arenas + ARENA_COUNT; each++) {
+        block *taken = arena_find(each, address);
+        if (!taken) continue;
+        note_free(self, taken, stream);
+        arena_give_back(each, taken);
+        return true;
+    }
+    return false;
 }
 
 bool planner_free(uint64_t address, void *stream) {
     if (!planners) return false;
     os_lock(&lock);
-    block *taken = NULL;
-    for (aimdo_planner *self = planners; self && !taken; self = self->next) {
-        taken = arena_find(&self->arena, address);
-        if (taken) release(self, taken, stream);
-    }
-    return unlock_with(taken != NULL);
+    aimdo_planner *owner = planners;
+    while (owner && !release(owner, address, stream)) owner = owner->next;
+    return unlock_with(owner != NULL);
 }
 
 /* ---- The owner ---- */
@@ -130,7 +145,7 @@ bool planner_free(uint64_t address, void *stream) {
 int aimdo_planner_create(aimdo_device *device, void *stream, aimdo_planner **created) {
     aimdo_planner *self = calloc(1, sizeof *self);
     if (!self) return fail(AIMDO_EXHAUSTED, "no host memory for a planner");
-    self->arena.device = device;
+    self->device = self->arenas[ARENA_EAGER].device = self->arenas[ARENA_CAPTURED].device = device;
     self->stream = stream;
     os_lock(&lock);
     self->next = planners;
@@ -207,17 +222,22 @@ void aimdo_planner_abort(aimdo_planner *planner) {
 
 void aimdo_planner_describe(aimdo_planner *planner, aimdo_planner_info *info) {
     os_lock(&lock);
-    const arena *arena = &planner->arena;
-    *info = (aimdo_planner_info){arena->peak_bytes, arena->spanned_bytes, arena->held_bytes,
-                                 planner->outliving_count, planner->break_count};
+    *info = (aimdo_planner_info){.peak_bytes = planner->peak_bytes,
+                                 .outliving_count = planner->outliving_count,
+                                 .break_count = planner->break_count};
+    for (int i = 0; i < ARENA_COUNT; i++) {
+        info->spanned_bytes += planner->arenas[i].spanned_bytes;
+        info->held_bytes += planner->arenas[i].held_bytes;
+    }
     os_unlock(&lock);
 }
 
 int aimdo_planner_destroy(aimdo_planner *planner) {
     aimdo_planner_abort(planner);
     os_lock(&lock);
-    int status = arena_dissolve(&planner->arena);
-    if (status != AIMDO_OK) return unlock_with(status);
+    int eager = arena_dissolve(&planner->arenas[ARENA_EAGER]);
+    int captured = arena_dissolve(&planner->arenas[ARENA_CAPTURED]);
+    if (eager || captured) return unlock_with(eager ? eager : captured);
     aimdo_planner *before = planners;
     while (before != planner && before->next != planner) before = before->next;
     if (before == planner)
@@ -226,9 +246,9 @@ int aimdo_planner_destroy(aimdo_planner *planner) {
         before->next = planner->next;
     os_unlock(&lock);
 
-    driver_scope entered = device_begin_resize(planner->arena.device);
+    driver_scope entered = device_begin_resize(planner->device);
     if (planner->event) driver.destroy_event(planner->event);
-    device_end_resize(planner->arena.device, entered);
+    device_end_resize(planner->device, entered);
     free(planner->script.steps);
     free(planner);
     return AIMDO_OK;

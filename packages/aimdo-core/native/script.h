@@ -12,12 +12,14 @@
 /* Where a pass begins. No step leads to it, so as a link it means "none". */
 #define SCRIPT_START 0U
 
+typedef enum arena_kind { ARENA_EAGER, ARENA_CAPTURED, ARENA_COUNT } arena_kind;
+
 /* The key is a size; the step that allocated; a name; and nothing. */
 typedef enum step_kind { STEP_ALLOCATE, STEP_FREE, STEP_SCOPE, STEP_END } step_kind;
 
 typedef struct step {
     uint64_t key;
-    uint64_t offset; /* that an allocation was given */
+    uint64_t addresses[ARENA_COUNT]; /* that an allocation was first given, or 0 */
     uint32_t first_branch, next_branch;
     step_kind kind;
     bool passed; /* a scope has gone on from here */

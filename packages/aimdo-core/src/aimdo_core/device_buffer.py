@@ -16,11 +16,11 @@ class DeviceBuffer:
     def __init__(self, capacity: int, device: Device) -> None:
         self._library = library = device.library
         self._page_bytes = round_up(min(PAGE_BYTES, max(capacity, 1)), device.granularity)
-        self._capacity = round_up(capacity, device.granularity)
+        # More than the device could never be backed, and HIP on Windows has few addresses.
+        self._capacity = min(round_up(capacity, device.granularity), device.total_bytes)
         self._lock = threading.Lock()
         self.backed_bytes = 0
-        # More could never be backed, and HIP on Windows has few addresses.
-        size = round_up(min(max(capacity, 1), device.total_bytes), self._page_bytes)
+        size = round_up(max(self._capacity, 1), self._page_bytes)
         self._handle = handle = library.create(
             library.aimdo_vbar_create, device.handle, size, self._page_bytes
         )

@@ -3,29 +3,27 @@
 import bisect
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from . import janitor
 from .device import open_devices
-from .errors import BackendError, DriverError, UsageError
-from .native import Library
+from .errors import BackendError, UsageError
+from .native import CAPTURING, Library
 
 
-def _unlock(library: Library, address: int) -> None:
-    devices = open_devices()
-    if not devices:
-        raise BackendError("no GPU is attached, so no memory is page-locked")
-    for device in devices:  # queued copies may still read it
+def _unlock(library: Library, addresses: Sequence[int]) -> int:
+    """Returns how many of them were locked."""
+    devices = open_devices() if addresses else []
+    for device in devices:  # queued copies may still read them
         device.wait()
-    library.check(library.aimdo_host_unlock(devices[0].handle, address))
-
-
-def _unlock_any(library: Library, addresses: Iterable[int]) -> None:
-    """Callers lock extensions themselves too, and only trying can tell."""
-    for address in addresses:
-        with contextlib.suppress(BackendError, DriverError):
-            _unlock(library, address)
+    unlocked = 0
+    for address in addresses if devices else ():
+        status = library.aimdo_host_unlock(devices[0].handle, address)
+        if status == CAPTURING:
+            raise library.error(status)
+        unlocked += status == 0
+    return unlocked
 
 
 class HostBuffer:
@@ -85,7 +83,8 @@ class HostBuffer:
     def unlock(self, offset: int) -> None:
         with self._lock:
             self.check_span(offset, 1)
-            _unlock(self._library, self._base + offset)
+            if not _unlock(self._library, [self._base + offset]):
+                raise UsageError(f"no page lock could be released at {offset}: give its start")
             self._locked.pop(offset, None)
 
     def check_span(self, offset: int, size: int) -> None:
@@ -110,7 +109,8 @@ class HostBuffer:
         self._base = base = library.aimdo_host_buffer_address(handle)
 
         def destroy() -> None:
-            _unlock_any(library, [base + start for start in {*starts, *locked}])
+            # Callers lock extensions themselves too, and only trying can tell.
+            _unlock(library, [base + start for start in {*starts, *locked}])
             library.aimdo_host_buffer_destroy(handle)
 
         janitor.after_collection(self, destroy)
@@ -126,7 +126,7 @@ class HostBuffer:
         first = bisect.bisect_left(self._starts, size)
         starts = {start for start, end in self._locked.items() if end > size}
         theirs = {size, *self._starts[first:]} if callers_too and size < self.size else set()
-        _unlock_any(self._library, [self._base + start for start in starts | theirs])
+        _unlock(self._library, [self._base + start for start in starts | theirs])
         for start in starts:
             del self._locked[start]
         del self._starts[first:]
