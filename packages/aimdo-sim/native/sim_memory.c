@@ -118,6 +118,7 @@ int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size
     span *mapping = *find_overlap(&mappings, address, size);
     if (!contains(mapping, address, size)) return sim_end(sim_violation());
     if (!os_commit((void *)address, size)) return sim_end(DRIVER_OUT_OF_MEMORY);
+    os_prefer_huge_pages((void *)address, size); /* or filling it is most of a test's time */
     memset((void *)address, GARBAGE, size);
     mapping->enabled = true;
     return sim_end(DRIVER_OK);
