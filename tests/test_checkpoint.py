@@ -298,3 +298,17 @@ def test_file_that_is_moved_away_and_replaced_gives_the_old_values(build, tmp_pa
     run.path.rename(tmp_path / "old")
     save({name: tensor * 0 for name, tensor in run.state.items()}, run.path)
     run.check(4)
+
+
+@torch.no_grad()
+def test_rnn_with_a_forward_of_its_own_is_read_in_and_stays(card, tmp_path):
+    class Customised(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    plain = Customised(128, 128)
+    path = save(plain.state_dict(), tmp_path / "model.safetensors")
+    model = aimdo.offload(Customised(128, 128, device="meta"), checkpoint=path)
+    x = torch.randn(3, 128, device=card.device)
+    assert torch.equal(model(x), plain.to(card.device)(x))
+    assert set(aimdo.stats(model).kept_names) == {"weight_ih_l0", "weight_hh_l0"}

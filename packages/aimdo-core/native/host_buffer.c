@@ -24,23 +24,18 @@ static bool touch(const crew_job *job, uint64_t begin, uint64_t size) {
     return true;
 }
 
-static void start_warming(aimdo_host_buffer *self, uint64_t end) {
-    crew_finish(&self->warming);
-    if (end <= self->committed_bytes) return;
-    self->warming = (crew_job){touch, self->address + self->committed_bytes,
-                               .size = end - self->committed_bytes};
-    self->committed_bytes = end;
-    crew_start(&self->warming);
-}
-
+/* And starts to warm what it adds. */
 static bool commit(aimdo_host_buffer *self, uint64_t size) {
     uint64_t end = least(round_up(size, HUGE_PAGE_BYTES), self->capacity);
-    if (end > self->committed_bytes) {
-        char *fresh = self->address + self->committed_bytes;
-        if (!os_commit(fresh, end - self->committed_bytes)) return false;
-        os_prefer_huge_pages(fresh, end - self->committed_bytes);
-    }
-    start_warming(self, end);
+    if (end <= self->committed_bytes) return true;
+    crew_job fresh = {touch, self->address + self->committed_bytes,
+                      .size = end - self->committed_bytes};
+    if (!os_commit(fresh.memory, fresh.size)) return false;
+    os_prefer_huge_pages(fresh.memory, fresh.size);
+    crew_finish(&self->warming);
+    self->warming = fresh;
+    self->committed_bytes = end;
+    crew_start(&self->warming);
     return true;
 }
 

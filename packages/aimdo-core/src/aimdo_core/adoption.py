@@ -10,7 +10,7 @@ from torch import nn
 from .errors import UsageError
 from .files import Extent
 from .model import Model
-from .raw import bytes_of, bytes_versioned_with
+from .raw import bytes_of, bytes_versioned_with, elements_spanned
 from .sizes import KIB, MIB, round_down
 from .tensor import OffloadedTensor, is_dense, wrap
 from .weight import Weight
@@ -62,9 +62,8 @@ class Span:
 
 
 def _span_of(name: str, tensor: torch.Tensor) -> Span:
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     begin = int(tensor.storage_offset()) * tensor.element_size()
-    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    size = elements_spanned(tensor.shape, tensor.stride()) * tensor.element_size()
     return Span(name, begin, begin + size, [tensor])
 
 

@@ -2,11 +2,10 @@
 
 import threading
 
-from . import janitor
 from .device import Device
 from .errors import UsageError
 from .sizes import MIB, round_up
-from .vbar import describe_vbar
+from .vbar import create_vbar, describe_vbar
 
 # Growing is rare, and each step of it costs the same whatever its size.
 PAGE_BYTES = 8 * MIB
@@ -14,18 +13,15 @@ PAGE_BYTES = 8 * MIB
 
 class DeviceBuffer:
     def __init__(self, capacity: int, device: Device) -> None:
-        self._library = library = device.library
+        self._library = device.library
         self._page_bytes = round_up(min(PAGE_BYTES, max(capacity, 1)), device.granularity)
         # More than the device could never be backed, and HIP on Windows has few addresses.
         self._capacity = min(round_up(capacity, device.granularity), device.total_bytes)
         self._lock = threading.Lock()
         self.backed_bytes = 0
         size = round_up(max(self._capacity, 1), self._page_bytes)
-        self._handle = handle = library.create(
-            library.aimdo_vbar_create, device.handle, size, self._page_bytes
-        )
-        janitor.after_collection(self, lambda: library.check(library.aimdo_vbar_destroy(handle)))
-        self.address: int = describe_vbar(library, handle).address
+        self._handle = create_vbar(self, device, size, self._page_bytes)
+        self.address: int = describe_vbar(self._library, self._handle).address
 
     def grow(self, size: int) -> None:
         """Evicts for it, as for an allocation."""

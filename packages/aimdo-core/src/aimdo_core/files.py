@@ -10,6 +10,7 @@ import torch
 
 from .errors import CheckpointError
 from .open_file import File
+from .raw import host_bytes_at
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,7 @@ class Extent:
         address = self.file.library.aimdo_file_view(self.file.handle)
         if not address:
             return None
-        memory = (ctypes.c_char * self.size).from_address(address + self.offset)
-        vars(memory)["owner"] = self.file
-        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        return host_bytes_at(address + self.offset, self.size, self.file).untyped_storage()
 
     def failure(self) -> CheckpointError:
         """Words the native library's last error on this thread."""

@@ -10,6 +10,7 @@ from .adoption import MIN_WEIGHT_BYTES, Span, group_into_spans
 from .checkpoints import Checkpoint
 from .errors import CheckpointError, UsageError, warn_once
 from .headers import Entry
+from .inventory import unmovable
 from .sizes import format_size
 from .tensor import OffloadedTensor, is_dense
 
@@ -133,17 +134,18 @@ def _mismatch(span: Span, entry: Entry) -> str | None:
 
 def plan_filling(module: nn.Module, checkpoint: Checkpoint) -> Filling:
     """Reads all that will not stay in the file, so that nothing can fail later."""
-    matched = _match(module, checkpoint)
+    matched, staying = _match(module, checkpoint), unmovable(module)
     filling, copied = Filling(), defaultdict(list)
     for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):
         entries = [matched[tensor][1] for tensor in span.tensors]
         first = span.tensors[0]
         if span.size >= MIN_WEIGHT_BYTES and isinstance(first, nn.Parameter) and is_dense(first):
             reason = _mismatch(span, entries[0])
-            if not reason:
+            if reason:
+                copied[reason].append(span)
+            elif id(first) not in staying:
                 filling.on_file.append(replace(span, extent=entries[0].extent))
                 continue
-            copied[reason].append(span)
         filling.in_memory += zip(span.tensors, _read_span(span, entries), strict=True)
     _warn_of_copies(copied)
     return filling

@@ -76,14 +76,10 @@ def _offload_module(module: nn.Module, filling: Filling, device: Device) -> None
     root = patches.root_of(module) or patches.Root(Model(device), _restore_module)
     was_part = not patches.root_of(module) and bool(weights_of([module]))
     recurrent.let_go_of_parameters(module)
-    unmovable, tables = inventory.unmovable(module), adoption.find_tables(module)
+    tables = adoption.find_tables(module)
     _replace(module, filling.in_memory)
     for span in filling.on_file:
-        if id(span.tensors[0]) in unmovable and span.extent:
-            values = span.extent.read().view(span.tensors[0].dtype)
-            _replace(module, [(span.tensors[0], values.view(span.tensors[0].shape))])
-        else:
-            _replace(module, span.adopt(root.model, tables))
+        _replace(module, span.adopt(root.model, tables))
     spans = _dense_spans(module)
     while spans:  # one at a time, so that a model on the GPU frees memory as it goes
         _replace(module, spans.pop(0).adopt(root.model, tables))

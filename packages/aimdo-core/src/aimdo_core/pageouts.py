@@ -63,7 +63,7 @@ class Pageouts:
         try:
             count: int = library.aimdo_pageout_begin(vbar._handle, due)
             library.check(count)
-            indices = [index for index in range(len(due)) if due[index]] if count else []
+            indices = [index for index in range(len(due)) if due[index]]
             for index in indices if upwards else reversed(indices):
                 self._save(vbar, offsets[index])
                 saved[index] = 1

@@ -1,5 +1,8 @@
 """Plain tensors over given memory."""
 
+import ctypes
+from collections.abc import Sequence
+
 import torch
 
 
@@ -12,6 +15,20 @@ def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedSt
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def host_bytes_at(address: int, size: int, owner: object) -> torch.Tensor:
+    """Keeps `owner` alive, since collecting it would leave the tensor dangling."""
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    vars(memory)["owner"] = owner
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def elements_spanned(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """From a tensor's first element to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((count - 1) * step for count, step in zip(shape, stride, strict=True))
 
 
 def bytes_versioned_with(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

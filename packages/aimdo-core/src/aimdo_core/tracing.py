@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .errors import UsageError
+from .raw import elements_spanned
 
 if TYPE_CHECKING:
     from .tensor import OffloadedTensor
@@ -51,18 +52,12 @@ def is_real(handle: torch.Tensor) -> bool:
     )
 
 
-def _span(size: list[int], stride: list[int]) -> int:
-    if 0 in size:
-        return 0
-    return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
-
-
 def _fetch(
     handle: torch.Tensor, size: Any, stride: Any, offset: int, dtype: torch.dtype, *_: Any
 ) -> torch.Tensor:
     from .tensor import wrap
 
-    flat = torch.empty(_span(size, stride), dtype=dtype, device="meta")
+    flat = torch.empty(elements_spanned(size, stride), dtype=dtype, device="meta")
     return wrap(weight_of(handle), flat, offset).clone().as_strided(size, stride)
 
 

@@ -24,6 +24,14 @@ if TYPE_CHECKING:
 LONGEST_PASS_SECONDS = 5.0
 
 
+def create_vbar(owner: object, device: Device, size: int, page_bytes: int) -> int:
+    """The handle of a native VBAR that lasts as long as `owner`."""
+    library = device.library
+    handle = library.create(library.aimdo_vbar_create, device.handle, size, page_bytes)
+    janitor.after_collection(owner, lambda: library.check(library.aimdo_vbar_destroy(handle)))
+    return handle
+
+
 def describe_vbar(library: Library, handle: int) -> VbarInfo:
     info = VbarInfo()
     library.aimdo_vbar_describe(handle, ctypes.byref(info))
@@ -42,10 +50,7 @@ class VBAR:
         self._device = device
         self._page_size = page_size or device.page_bytes(self._size)
         self._library = library = device.library
-        self._handle = handle = library.create(
-            library.aimdo_vbar_create, device.handle, self._size, self._page_size
-        )
-        janitor.after_collection(self, lambda: library.check(library.aimdo_vbar_destroy(handle)))
+        self._handle = create_vbar(self, device, self._size, self._page_size)
         self._fault, self._unpin = library.aimdo_vbar_fault, library.aimdo_vbar_unpin
         self._closed = False
         self._save_page: Callable[[int], object] | None = None  # see pageouts.py

@@ -81,7 +81,9 @@ def backend() -> Plugin:
 def use(name: str, reason: str) -> Plugin:
     """Overrides the choice, which is possible only before any device has been opened."""
     global _plugin
-    if _plugin and _plugin.name != name and open_devices():
+    if _plugin and _plugin.name == name:
+        return _plugin
+    if _plugin and open_devices():
         raise BackendError(f"{reason}, but this process is using aimdo-{_plugin.name} already")
     _plugin = _require(name, reason)
     return _plugin

@@ -35,7 +35,7 @@ def _choose(implementation: str | None) -> tuple[str, str]:
         return _discovery.choose()
     if implementation:
         return implementation, f"{implementation} was asked for"
-    vendor, reason = _vendor.detect_vendor()
+    vendor, reason = _discovery.vendor, _discovery.vendor_reason
     if not vendor:
         logger.warning("aimdo: %s, so CUDA is assumed", reason)
     return vendor or "cuda", reason

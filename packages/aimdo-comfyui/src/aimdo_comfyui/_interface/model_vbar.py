@@ -13,11 +13,11 @@ from aimdo_comfyui._session import Failure, failing_plainly
 from aimdo_core import janitor
 from aimdo_core.device import lock
 from aimdo_core.native import MISUSE
-from aimdo_core.sizes import MIB, round_up
+from aimdo_core.sizes import round_up
 from aimdo_core.vbar import VBAR, describe_vbar
 
 PAGE_BITS = 25
-PAGE_BYTES = 32 * MIB
+PAGE_BYTES = 1 << PAGE_BITS  # 32 MiB
 ALIGNMENT = 512
 
 # The core's number, and a length, by which those of unlike ranges are refused.

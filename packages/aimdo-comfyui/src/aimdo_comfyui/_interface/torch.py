@@ -1,13 +1,12 @@
 """Tensors over the other modules' memory."""
 
-import ctypes
 from typing import Any
 
 import torch
 
 from aimdo_comfyui import _session
 from aimdo_core.errors import logger
-from aimdo_core.raw import bytes_of, storage_at
+from aimdo_core.raw import bytes_of, host_bytes_at, storage_at
 
 
 def get_tensor_from_raw_ptr(ptr: int, size: int, device: torch.device) -> torch.Tensor:
@@ -22,9 +21,7 @@ def aimdo_to_tensor(alloc: tuple[Any, int, int], device: torch.device) -> torch.
 def hostbuf_to_tensor(hostbuf: Any) -> torch.Tensor:
     if not hostbuf.size:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    memory = (ctypes.c_uint8 * hostbuf.size).from_address(hostbuf.get_raw_address())
-    vars(memory)["owner"] = hostbuf  # or collecting it would leave the tensor dangling
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    return host_bytes_at(hostbuf.get_raw_address(), hostbuf.size, hostbuf)
 
 
 class CUDAPluggableAllocator(torch.cuda.memory.CUDAPluggableAllocator):
