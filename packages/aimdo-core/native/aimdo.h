@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 3
+#define AIMDO_ABI_VERSION 4
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -125,6 +125,12 @@ typedef struct aimdo_vbar_info {
     uint64_t lacking_bytes; /* refused since the last recovery, and still absent */
 } aimdo_vbar_info;
 
+typedef struct aimdo_range {
+    aimdo_vbar *vbar;
+    uint64_t offset;
+    uint64_t size;
+} aimdo_range;
+
 /* Starts at the top rank with a full watermark, and costs no device memory. */
 AIMDO_EXPORT int aimdo_vbar_create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
                                    aimdo_vbar **created);
@@ -135,6 +141,11 @@ AIMDO_EXPORT int64_t aimdo_vbar_fault(aimdo_vbar *vbar, uint64_t offset, uint64_
 AIMDO_EXPORT int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 /* The same, but it passes over pages that are not pinned. */
 AIMDO_EXPORT int aimdo_vbar_unpin_if_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* Short cuts for the fault and the last unpin above, on a range that is resident and may stay so.
+ * They never wait, so a caller may keep the GIL. For any other range they do nothing, and give 0.
+ */
+AIMDO_EXPORT int64_t aimdo_range_pin(const aimdo_range *span);
+AIMDO_EXPORT int aimdo_range_unpin(const aimdo_range *span);
 /* Backs and pins the range at anybody's expense, as an allocation would. */
 AIMDO_EXPORT int aimdo_vbar_hold(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 AIMDO_EXPORT int aimdo_vbar_check_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size);

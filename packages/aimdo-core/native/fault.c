@@ -244,6 +244,28 @@ int aimdo_vbar_unpin_if_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size)
     return unpin(vbar, offset, size, NULL);
 }
 
+int64_t aimdo_range_pin(const aimdo_range *span) {
+    aimdo_vbar *vbar = span->vbar;
+    if (check_bounds(vbar, span->offset, span->size) || !atomic_load(&vbar->device->hooks_trusted))
+        return 0;
+    range pages = pages_of(vbar, span->offset, span->size);
+    os_lock(&vbar->device->state);
+    int64_t signature = pages.end <= vbar->watermark ? pin_if_resident(pages) : 0;
+    os_unlock(&vbar->device->state);
+    return signature;
+}
+
+int aimdo_range_unpin(const aimdo_range *span) {
+    aimdo_vbar *vbar = span->vbar;
+    if (check_bounds(vbar, span->offset, span->size)) return 0;
+    range pages = pages_of(vbar, span->offset, span->size);
+    os_lock(&vbar->device->state);
+    bool stays = pages.end <= vbar->watermark;
+    if (stays) drop_pins(pages);
+    os_unlock(&vbar->device->state);
+    return stays;
+}
+
 int aimdo_vbar_hold(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
     int64_t signature = check_bounds(vbar, offset, size);
     for (pageout_outcome room = PAGEOUT_FREED; !signature && room == PAGEOUT_FREED;) {

@@ -16,7 +16,7 @@ from .errors import (
     UsageError,
 )
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
 FILE_FAILED, PAGEOUT_FAILED, IN_USE = -7, -8, -9
@@ -68,6 +68,10 @@ class DeviceTraits(ctypes.Structure):
 
 class VbarInfo(ctypes.Structure):
     _fields_ = counters("address watermark_bytes resident_bytes evicted_bytes lacking_bytes")
+
+
+class Range(ctypes.Structure):
+    _fields_ = (("vbar", c_void_p), *counters("offset size"))
 
 
 class TransferPlan(ctypes.Structure):
@@ -210,6 +214,10 @@ class Library(ctypes.CDLL):
         if version != ABI_VERSION:
             raise BackendError(f"it provides ABI {version}, but aimdo needs ABI {ABI_VERSION}")
         declare(self, _SIGNATURES)
+        # Keeping the GIL and converting no argument more than halves the cost of a call.
+        with_gil = ctypes.PyDLL(str(path))
+        self.pin_range, self.unpin_range = with_gil.aimdo_range_pin, with_gil.aimdo_range_unpin
+        self.pin_range.restype = c_int64
 
     def error(self, status: int) -> AimdoError:
         kind, remedy = _ERRORS[status]

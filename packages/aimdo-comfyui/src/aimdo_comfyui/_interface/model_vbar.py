@@ -12,13 +12,14 @@ from aimdo_comfyui import _session
 from aimdo_comfyui._session import Failure, failing_plainly
 from aimdo_core import janitor
 from aimdo_core.device import lock
-from aimdo_core.native import MISUSE
+from aimdo_core.native import MISUSE, Range
 from aimdo_core.sizes import round_up
 from aimdo_core.vbar import VBAR, describe_vbar
 
 PAGE_BITS = 25
 PAGE_BYTES = 1 << PAGE_BITS  # 32 MiB
 ALIGNMENT = 512
+_NO_RANGE = (None, None)
 
 # The core's number, and a length, by which those of unlike ranges are refused.
 Signature = tuple[int, int]
@@ -47,6 +48,9 @@ class ModelVBAR:
         self._library, self._pageouts = context.library, context.pageouts
         self._fault = context.library.aimdo_vbar_fault
         self._unpin = context.library.aimdo_vbar_unpin_if_pinned
+        self._pin_range, self._unpin_range = self._library.pin_range, self._library.unpin_range
+        # By address: the size of each allocation, and the argument for those two.
+        self._ranges: dict[int, tuple[int, object]] = {}
         self._allocating = threading.Lock()
         self._writable = pageout_callback is not None
         if pageout_callback is not None:
@@ -64,6 +68,8 @@ class ModelVBAR:
             if not 0 <= num_bytes <= self.max_size - start:
                 raise MemoryError(f"a VBAR of {self.max_size} has no {num_bytes} bytes at {start}")
             self.offset = start + num_bytes
+            argument = ctypes.byref(Range(self._ptr, start, num_bytes))
+            self._ranges[self.base_addr + start] = (num_bytes, argument)
         return self, self.base_addr + start, num_bytes
 
     def fault(self, alloc: int, size: int) -> Signature | None:
@@ -146,7 +152,10 @@ class ModelVBAR:
 
 def vbar_fault(alloc: Allocation) -> Signature | None:
     vbar, address, size = alloc
-    number = vbar._fault(vbar._ptr, address - vbar.base_addr, size)
+    known_size, argument = vbar._ranges.get(address, _NO_RANGE)
+    number = (size == known_size and vbar._pin_range(argument)) or vbar._fault(
+        vbar._ptr, address - vbar.base_addr, size
+    )
     if number > 0:
         return number, size >> PAGE_BITS
     return vbar._after_refusal(number, address - vbar.base_addr, size)
@@ -157,7 +166,9 @@ def vbar_unpin(alloc: Allocation | None) -> None:
         return
     vbar, address, size = alloc
     if not vbar._writable:
-        vbar._unpin(vbar._ptr, address - vbar.base_addr, size)  # fails only outside its pages
+        known_size, argument = vbar._ranges.get(address, _NO_RANGE)
+        if size != known_size or not vbar._unpin_range(argument):
+            vbar._unpin(vbar._ptr, address - vbar.base_addr, size)  # fails only outside its pages
         return
     with vbar._pageouts.lock:
         vbar._unpin(vbar._ptr, address - vbar.base_addr, size)
