@@ -22,7 +22,8 @@ def hit_microseconds(index):
         assert model_vbar.vbar_signature_compare(model_vbar.vbar_fault(span), signature)
         model_vbar.vbar_unpin(span)
 
-    return min(timeit.repeat(hit, number=5000, repeat=5)) * 200
+    # The best of many, because a busy host halves the speed of a core for tenths of a second.
+    return min(timeit.repeat(hit, number=5000, repeat=200)) * 200
 
 
 class Measure:

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 ALLOCATORS = {"cudaMallocAsync": ["--cuda-malloc"], "native": ["--disable-cuda-malloc"]}
 # Each is a model and whether it has the LoRA: plain twice, adapted, and two models in turn.
 TURNS = [("a", False), ("a", False), ("a", True), ("b", False), ("a", False), ("b", False)]
-POOL_ELEMENTS = 1 << 26
+POOL_ELEMENTS = 1 << 27
 TIMEOUT_SECONDS = 240
 
 
