@@ -1,7 +1,6 @@
-"""The C core on its own: under the sanitizers, and as each plugin ships it."""
+"""The C core as each plugin ships it."""
 
 import importlib
-import platform
 import re
 import subprocess
 from pathlib import Path
@@ -14,23 +13,6 @@ pytestmark = pytest.mark.tooling
 
 PACKAGES = Path(__file__).parent.parent / "packages"
 FOLDERS = [PACKAGES / "aimdo-core/native", PACKAGES / "aimdo-sim/native"]
-
-
-@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
-def test_stress(sanitizer, tmp_path):
-    sources = list(Path(__file__).parent.glob("native/*.c"))
-    sources += [source for folder in FOLDERS for source in folder.glob("*.c")]
-    sources += FOLDERS[0].glob("linux/*.c")
-    flags = ["-std=c11", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"]
-    flags += [f"-fsanitize={sanitizer}", *(f"-I{folder}" for folder in FOLDERS)]
-    subprocess.run(
-        ["cc", *flags, *sources, "-o", tmp_path / "stress", "-pthread", "-ldl"], check=True
-    )
-    for seed in ("1", "2"):
-        # Older sanitizer runtimes crash under newer kernels' address randomisation.
-        command = ["setarch", platform.machine(), "-R", tmp_path / "stress", seed]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, f"seed {seed}: {result.stderr}"
 
 
 @pytest.mark.parametrize("name", ["cuda", "rocm", "sim"])

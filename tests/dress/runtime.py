@@ -93,6 +93,7 @@ class DressedRuntime:
         if WINDOWS and options["nvml"] and vendor == "cuda":
             load(folder / "nvml.dll")
 
+        self.shared_name, self._live_bytes = None, 0
         self._lock = threading.RLock()  # torch's allocator lock
         self._capture_stream = self.controls.aimdo_sim_create_stream()
         self.allocator = ALLOCATORS[options["allocator"]](self)
@@ -107,6 +108,9 @@ class DressedRuntime:
             raise UsageError(f"device={device!r} does not exist")
         return ORDINAL, sys.modules["torch"].device("cpu")
 
+    def identity(self, ordinal):
+        return self.shared_name
+
     def prepare(self, ordinal, library):
         getattr(self.torch, "torch_init", int)()
 
@@ -120,6 +124,9 @@ class DressedRuntime:
             self.free(1)
             self.empty_cache()
 
+    def reserved_bytes(self, ordinal):
+        return self._live_bytes + self.allocator.idle_bytes
+
     def idle_cache_bytes(self, ordinal):
         return self.allocator.idle_bytes
 
@@ -129,15 +136,16 @@ class DressedRuntime:
 
     def allocate(self, size):
         with self._lock:
-            if self.allocator.try_allocate(size):
-                return
-            self.empty_cache()
             if not self.allocator.try_allocate(size):
-                torch = sys.modules.get("torch")
-                raise (torch.OutOfMemoryError if torch else RuntimeError)(f"no room for {size}")
+                self.empty_cache()
+                if not self.allocator.try_allocate(size):
+                    torch = sys.modules.get("torch")
+                    raise (torch.OutOfMemoryError if torch else RuntimeError)(f"no room for {size}")
+            self._live_bytes += size
 
     def free(self, size):
         with self._lock:
+            self._live_bytes -= size
             self.allocator.free(size)
 
     def set_capturing(self, capturing):

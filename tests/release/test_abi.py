@@ -75,7 +75,12 @@ def test_shipped_library_finds_every_symbol_in_a_real_hip_runtime(tmp_path):
     ids=["qemu", "wine"],
 )
 def test_stress_on_another_platform(target, system, emulator, tmp_path):
-    sources = [*ROOT.glob("tests/native/*.c"), *CORE.glob("*.c"), *SIM.glob("*.c")]
+    sources = [
+        *ROOT.glob("tests/native/*.c"),
+        *ROOT.glob("tests/native/stress/*.c"),
+        *CORE.glob("*.c"),
+        *SIM.glob("*.c"),
+    ]
     sources += CORE.glob(f"{system}/*.c")
     program = tmp_path / "stress.exe"
     flags = ["-target", target, "-std=c11", "-O2", "-s", f"-I{CORE}", f"-I{SIM}"]

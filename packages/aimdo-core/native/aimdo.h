@@ -38,7 +38,21 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_NO_SYSTEM_BUDGET = 16,
     AIMDO_NOTICE_FILE_NOT_LOCKED = 32,
     AIMDO_NOTICE_PAGEOUT_STALLED = 64,
+    AIMDO_NOTICE_NO_VIRTUAL_MEMORY = 128,
+    AIMDO_NOTICE_LOCKED_COPY_FAILED = 256,
+    AIMDO_NOTICE_RAM_SHORT = 512,
 } aimdo_notice;
+
+/* Who wanted the memory that an eviction freed. */
+typedef enum aimdo_cause {
+    AIMDO_CAUSE_REQUEST,    /* the VBAR's owner lowered its watermark */
+    AIMDO_CAUSE_ALLOCATION, /* one that the hooks saw */
+    AIMDO_CAUSE_UNSEEN,     /* free memory fell */
+    AIMDO_CAUSE_SETTING,
+    AIMDO_CAUSE_FAULT,
+    AIMDO_CAUSE_NEIGHBOUR,
+    AIMDO_CAUSE_COUNT
+} aimdo_cause;
 
 typedef struct aimdo_device aimdo_device;
 typedef struct aimdo_file aimdo_file;
@@ -62,12 +76,15 @@ typedef struct aimdo_device_info {
     uint64_t evicted_bytes;
     uint64_t hook_calls;
     uint64_t seen_bytes; /* others' live allocations, while there is a process limit */
+    uint64_t free_bytes; /* when last measured */
+    uint64_t evicted_bytes_by_cause[AIMDO_CAUSE_COUNT];
 } aimdo_device_info;
 
 typedef struct aimdo_device_traits {
     uint64_t integrated;
-    uint64_t spills;        /* allocations beyond its memory go to system RAM, and do not fail */
-    uint64_t system_budget; /* the system's budget for it is being followed */
+    uint64_t virtual_memory; /* without it, only VBARs that hold a set of weights get any pages */
+    uint64_t spills;         /* allocations beyond its memory go to system RAM, and do not fail */
+    uint64_t system_budget;  /* the system's budget for it is being followed */
     uint64_t settle_ns;
     uint64_t runtime_version; /* in the vendor's own encoding */
     char name[256];
@@ -76,6 +93,11 @@ typedef struct aimdo_device_traits {
     char runtime_path[1024];
 } aimdo_device_traits;
 
+/* These two come before the device is opened. */
+AIMDO_EXPORT void aimdo_forgo_virtual_memory(void);
+/* Shares the device fairly with this user's other processes that give the same name, and waits a
+ * moment for them to leave room for a context. A hint. */
+AIMDO_EXPORT void aimdo_neighbours_join(int ordinal, const char *name, uint64_t context_bytes);
 /* One context per ordinal, which lives as long as the process: hooks may run at any time. */
 AIMDO_EXPORT int aimdo_device_open(int ordinal, aimdo_device **opened);
 AIMDO_EXPORT void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info);
@@ -276,7 +298,6 @@ typedef struct aimdo_transfer_plan {
 } aimdo_transfer_plan;
 
 typedef struct aimdo_transfer_info {
-    uint64_t resident_bytes;
     uint64_t pinned_host_bytes;
     uint64_t uploaded_bytes;
     uint64_t stall_ns;
@@ -286,6 +307,15 @@ typedef struct aimdo_transfer_info {
     uint64_t leases_granted;
     uint64_t copy_stream;
 } aimdo_transfer_info;
+
+/* The last timed pass that the device has finished. */
+typedef struct aimdo_pass {
+    uint64_t duration_ns;
+    uint64_t stall_ns;
+    uint64_t uploaded_bytes;
+    uint64_t reading_ns;      /* from files, summed over threads */
+    uint64_t staging_wait_ns; /* of those threads, for the bus */
+} aimdo_pass;
 
 typedef struct aimdo_weight_spec {
     uint64_t source; /* an address, or an offset in `file`; valid until the set is closed */
@@ -301,6 +331,12 @@ typedef struct aimdo_weight_spec {
 AIMDO_EXPORT int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *plan);
 /* Says that a model's call begins, and prefetches for it. A hint. */
 AIMDO_EXPORT void aimdo_transfer_begin_call(aimdo_device *device);
+/* Never 0, and never reused. */
+AIMDO_EXPORT uint64_t aimdo_thread_number(void);
+/* For a caller that was interrupted, and may have lost track. The first ends the calling thread's
+ * leases, but for those taken at home. The second ends all of that thread's. */
+AIMDO_EXPORT void aimdo_transfer_abandon_operation(aimdo_device *device);
+AIMDO_EXPORT void aimdo_transfer_abandon_thread(aimdo_device *device, uint64_t thread);
 /* Gives the ring's memory back until a weight next streams. Fences. */
 AIMDO_EXPORT int aimdo_transfer_rest(aimdo_device *device);
 /* Waits until no upload reads host memory. */
@@ -309,13 +345,20 @@ AIMDO_EXPORT int aimdo_transfer_drain(aimdo_device *device);
 AIMDO_EXPORT void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set,
                                           aimdo_transfer_info *info);
 
-/* The order of `specs` is the first guess at the order of use. The VBAR must outlive the set. */
+/* The order of `specs` is the first guess at the order of use. The VBAR must outlive the set.
+ * Without virtual memory, the pages that a weight spans come and go together. */
 AIMDO_EXPORT int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs,
                                       uint64_t count, aimdo_weights **created);
 AIMDO_EXPORT aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index);
 /* Gives every weight a new home, and keeps the pages and the page locks. Returns 1, or 0 with
- * nothing changed if any is leased. Fences. */
+ * nothing changed if any is leased. Needs virtual memory. Fences. */
 AIMDO_EXPORT int aimdo_weights_move(aimdo_weights *set, const uint64_t *offsets);
+/* Returns the bytes of those that are resident, and sets a byte for each unless it is NULL. */
+AIMDO_EXPORT uint64_t aimdo_weights_list_resident(aimdo_weights *set, uint8_t *resident);
+/* These time the work that is queued on `stream` between them. */
+AIMDO_EXPORT void aimdo_weights_begin_pass(aimdo_weights *set, void *stream);
+AIMDO_EXPORT void aimdo_weights_end_pass(aimdo_weights *set, void *stream);
+AIMDO_EXPORT void aimdo_weights_describe_pass(aimdo_weights *set, aimdo_pass *pass);
 /* Unlocks the host pages of weights that no longer stream. */
 AIMDO_EXPORT int aimdo_weights_settle(aimdo_weights *set);
 /* Lets go of host memory and of all pages that are not leased. Leases stay valid. Fences. */
@@ -329,6 +372,7 @@ AIMDO_EXPORT int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream);
 AIMDO_EXPORT int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream);
 /* The same, but 0 unless it may stay there. */
 AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream);
+/* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
 /* Forgets device copies and unlocks host pages, so that the host bytes may change. Fences. */
 AIMDO_EXPORT int aimdo_weight_invalidate(aimdo_weight *weight);

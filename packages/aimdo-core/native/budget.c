@@ -1,6 +1,7 @@
 #include "budget.h"
 
 #include "device.h"
+#include "neighbours.h"
 #include "recovery.h"
 
 /* A measurement takes about 15 us, so this keeps polling under 1% of a burst of faults. */
@@ -26,7 +27,8 @@ int64_t budget_under_process_limit_bytes(const budget *budget) {
 }
 
 int64_t budget_spare_bytes(const budget *budget, uint64_t foreign_bytes) {
-    int64_t unused = budget->free_bytes - (int64_t)(budget->headroom_bytes + foreign_bytes);
+    int64_t unused = budget->free_bytes -
+                     (int64_t)(budget->headroom_bytes + budget->claimed_bytes + foreign_bytes);
     return lesser(
         unused, lesser(budget_under_limit_bytes(budget), budget_under_process_limit_bytes(budget)));
 }
@@ -44,6 +46,7 @@ bool budget_is_stale(const budget *budget) {
 void budget_charge(aimdo_device *device, int64_t mapped_bytes) {
     device->budget.held_bytes += (uint64_t)mapped_bytes;
     device->budget.free_bytes -= mapped_bytes;
+    neighbours_note_held(device);
     if (mapped_bytes > 0) recovery_observe(device, 0);
 }
 
@@ -98,6 +101,7 @@ int budget_measure(aimdo_device *device) {
     os_lock(&device->state);
     device->budget.free_bytes = free_bytes;
     device->budget.measured_at_ns = os_now_ns();
+    device->budget.claimed_bytes = neighbours_consult(device);
     recovery_observe(device, 0);
     os_unlock(&device->state);
     return AIMDO_OK;

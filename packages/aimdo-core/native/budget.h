@@ -10,6 +10,7 @@ typedef struct budget {
     uint64_t limit_bytes;
     uint64_t headroom_bytes;
     uint64_t held_bytes;
+    uint64_t claimed_bytes, awaited_bytes; /* by neighbours, and from them */
     uint64_t process_limit_bytes;
     _Atomic uint64_t seen_bytes; /* see ledger.h; frees change it without `resize` */
     int64_t free_bytes;

@@ -77,11 +77,10 @@ int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *sourc
     if (source->offset + source->size > file.opened.size)
         return fail(AIMDO_FILE_FAILED, "it ends too soon");
     driver_scope scope = transfer_enter(device->transfer);
-    int status =
-        upload_in_turn(device->transfer, (host_span){NULL, source->size, &file, source->offset},
-                       destination, stream);
+    int status = upload_in_turn(
+        device->transfer, (host_span){NULL, source->size, &file, source->offset, source->cold},
+        destination, stream);
     transfer_leave(device->transfer, scope);
-    if (source->cold) os_file_uncache(file.system, source->offset, source->size);
     return status;
 }
 

@@ -2,13 +2,16 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "evict.h"
+#include "probe.h"
 #include "transfer.h"
 
 #define MIN_PAGE_BYTES (2U << 20U)
 
 static _Thread_local bool fences_waived;
+static atomic_bool virtual_memory_forgone;
 static os_mutex opening;
 static _Atomic(aimdo_device *) devices[MAX_DEVICES];
 
@@ -19,6 +22,7 @@ aimdo_device *device_find(int ordinal) {
 driver_scope device_begin_resize(aimdo_device *device) {
     driver_scope scope;
     os_lock(&device->resize);
+    device->cause = AIMDO_CAUSE_REQUEST;
     driver.enter(&device->hardware, &scope);
     return scope;
 }
@@ -27,6 +31,15 @@ void device_end_resize(aimdo_device *device, driver_scope scope) {
     driver.leave(&device->hardware, &scope);
     os_unlock(&device->resize);
 }
+
+uint64_t aimdo_thread_number(void) {
+    static atomic_uint_fast64_t count;
+    static _Thread_local uint64_t number;
+    if (!number) number = ++count;
+    return number;
+}
+
+void aimdo_forgo_virtual_memory(void) { virtual_memory_forgone = true; }
 
 void aimdo_waive_fences(int waived) { fences_waived = waived != 0; }
 
@@ -66,6 +79,13 @@ static int open_hardware(aimdo_device *device) {
     return AIMDO_OK;
 }
 
+static void choose_backing(aimdo_device *device) {
+    bool *usable = &device->hardware.virtual_memory;
+    *usable = *usable && !virtual_memory_forgone &&
+              probe_virtual_memory(&device->hardware, device->transfer->uploads.stream);
+    if (!*usable && !virtual_memory_forgone) device_notice(device, AIMDO_NOTICE_NO_VIRTUAL_MEMORY);
+}
+
 static int create_device(int ordinal) {
     aimdo_device *device = calloc(1, sizeof *device);
     if (!device) return fail(AIMDO_EXHAUSTED, "no host memory for a device context");
@@ -77,6 +97,7 @@ static int create_device(int ordinal) {
         driver_scope scope = device_begin_resize(device);
         status = budget_measure(device);
         if (status == AIMDO_OK) status = transfer_create(device);
+        if (status == AIMDO_OK) choose_backing(device);
         device_end_resize(device, scope);
     }
     if (status == AIMDO_OK)
@@ -106,7 +127,10 @@ void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info) {
     os_lock(&device->state);
     info->held_bytes = device->budget.held_bytes;
     info->seen_bytes = device->budget.seen_bytes;
+    info->free_bytes = device->budget.free_bytes > 0 ? (uint64_t)device->budget.free_bytes : 0;
     info->evicted_bytes = device->evicted_bytes;
+    memcpy(info->evicted_bytes_by_cause, device->evicted_bytes_by_cause,
+           sizeof device->evicted_bytes_by_cause);
     os_unlock(&device->state);
 }
 
@@ -114,6 +138,7 @@ void aimdo_device_identify(aimdo_device *device, aimdo_device_traits *traits) {
     const driver_device *hardware = &device->hardware;
     *traits = (aimdo_device_traits){
         .integrated = hardware->integrated,
+        .virtual_memory = hardware->virtual_memory,
         .spills = device->adapter.spills,
         .system_budget = device->adapter.handle != NULL,
         .settle_ns = atomic_load(&device->settle_ns),
@@ -138,19 +163,24 @@ uint32_t aimdo_device_take_notices(aimdo_device *device) {
     return atomic_exchange(&device->notices, 0);
 }
 
-int aimdo_device_poll(aimdo_device *device) {
+int device_poll(aimdo_device *device, aimdo_cause cause) {
     driver_scope scope = device_begin_resize(device);
     int status = budget_measure(device);
+    bool claimed = cause == AIMDO_CAUSE_UNSEEN && device->budget.claimed_bytes;
+    device->cause = claimed ? AIMDO_CAUSE_NEIGHBOUR : cause;
     evict_to_budget(device, 0);
     device_end_resize(device, scope);
     pageout_prompt(device);
     return status;
 }
 
+int aimdo_device_poll(aimdo_device *device) { return device_poll(device, AIMDO_CAUSE_UNSEEN); }
+
 int aimdo_device_set_budget(aimdo_device *device, uint64_t limit_bytes, uint64_t headroom_bytes) {
     /* Uploads pin their pages until they are queued. */
     transfer_finish_queuing(device);
     driver_scope scope = device_begin_resize(device);
+    device->cause = AIMDO_CAUSE_SETTING;
     os_lock(&device->state);
     device->budget.limit_bytes = limit_bytes;
     device->budget.headroom_bytes = least(headroom_bytes, device->hardware.total_bytes);

@@ -30,7 +30,9 @@ struct aimdo_device {
     aimdo_vbar *top, *bottom; /* ranked VBARs */
     aimdo_vbar *scratch;      /* the ring's: unranked, and evicted last */
     int64_t generation;
-    uint64_t evicted_bytes;
+    uint64_t evicted_bytes, evicted_bytes_by_cause[AIMDO_CAUSE_COUNT];
+    aimdo_cause cause; /* of what the holder of `resize` evicts */
+    bool faulted;      /* since the neighbours were last told */
     struct transfer *transfer;
     pageouts pageouts;
     atomic_uint notices;
@@ -45,6 +47,7 @@ aimdo_device *device_find(int ordinal);
 /* Takes `resize` and enters the driver. */
 driver_scope device_begin_resize(aimdo_device *device);
 void device_end_resize(aimdo_device *device, driver_scope scope);
+int device_poll(aimdo_device *device, aimdo_cause cause);
 /* False during a graph capture, unless this thread has waived fences. */
 bool device_may_evict(void);
 /* Waits for all queued work. Needs `resize`. Refuses during a graph capture, which it would end. */

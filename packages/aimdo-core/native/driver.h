@@ -27,6 +27,7 @@ typedef struct driver_device {
     uint64_t total_bytes;
     uint64_t granularity_bytes; /* a power of two; the core raises it to 2 MiB */
     uint64_t settle_ns;         /* fresh mappings lose what is written for this long */
+    bool virtual_memory;        /* as it claims; the core tries it */
     bool integrated;            /* its memory is, or is carved out of, system RAM */
     bool compute_only;          /* the system's video memory manager has no say in it */
     os_adapter_id id;
@@ -73,6 +74,10 @@ typedef struct driver_table {
     int (*map_page)(uint64_t address, uint64_t size, uint64_t handle);
     int (*unmap_page)(uint64_t address, uint64_t size);
     int (*enable_page)(const driver_device *device, uint64_t address, uint64_t size);
+
+    /* In place of all those, where they do not work. Hooks do not see them. */
+    int (*allocate)(uint64_t size, uint64_t *address);
+    int (*free)(uint64_t address);
 
     /* Must fail if any of the bytes is locked already. These four may answer
      * DRIVER_CAPTURING, which means "not now". */

@@ -1,17 +1,15 @@
 #include "evict.h"
 
-static uint64_t mark_victims(aimdo_device *device) {
+/* Needs `state`. */
+static uint64_t mark_victims(aimdo_vbar *vbar) {
+    if (vbar->writable || !vbar->resident_count) return 0;
     uint64_t count = 0;
-    os_lock(&device->state);
-    for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
-        if (vbar->writable) continue;
-        for (uint64_t i = vbar->watermark; vbar->resident_count && i < vbar->page_count; i++) {
-            if (!page_is_idle(&vbar->pages[i])) continue;
-            vbar->pages[i].state = PAGE_LEAVING;
-            count++;
-        }
+    for (uint64_t i = first_joined(vbar, vbar->watermark); i < vbar->page_count; i++) {
+        if (!page_is_idle(&vbar->pages[i])) continue;
+        vbar->pages[i].state = PAGE_LEAVING;
+        count++;
     }
-    os_unlock(&device->state);
+    vbar->leaving_count += count;
     return count;
 }
 
@@ -19,6 +17,7 @@ static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
     aimdo_device *device = vbar->device;
     os_lock(&device->state);
     vbar->pages[index].state = unmapped ? PAGE_ABSENT : PAGE_RESIDENT;
+    vbar->leaving_count--;
     if (unmapped) {
         vbar->resident_count--;
         budget_charge(device, -(int64_t)vbar->page_bytes);
@@ -26,6 +25,7 @@ static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
     if (unmapped && !vbar->retiring && vbar != device->scratch) {
         vbar->evicted_bytes += vbar->page_bytes;
         device->evicted_bytes += vbar->page_bytes;
+        device->evicted_bytes_by_cause[vbar->cause] += vbar->page_bytes;
         vbar->recovery.evicted_pages++;
     }
     os_unlock(&device->state);
@@ -33,7 +33,7 @@ static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
 
 int evict_leaving(aimdo_vbar *vbar, int fenced) {
     int status = fenced;
-    for (uint64_t i = 0; vbar->resident_count && i < vbar->page_count; i++) {
+    for (uint64_t i = 0; vbar->leaving_count; i++) {
         if (vbar->pages[i].state != PAGE_LEAVING) continue;
         int outcome = fenced ? fenced : check_driver(page_unwind(vbar, i), "free a page");
         settle_victim(vbar, i, vbar->pages[i].backing != BACKING_MAPPED);
@@ -42,8 +42,20 @@ int evict_leaving(aimdo_vbar *vbar, int fenced) {
     return status;
 }
 
+int evict_above_watermark(aimdo_vbar *vbar) {
+    os_lock(&vbar->device->state);
+    uint64_t count = mark_victims(vbar);
+    os_unlock(&vbar->device->state);
+    return count ? evict_leaving(vbar, device_fence()) : AIMDO_OK;
+}
+
 int evict_above_watermarks(aimdo_device *device) {
-    if (mark_victims(device) == 0) return AIMDO_OK;
+    uint64_t count = 0;
+    os_lock(&device->state);
+    for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar))
+        count += mark_victims(vbar);
+    os_unlock(&device->state);
+    if (count == 0) return AIMDO_OK;
     int fenced = device_fence();
     int status = fenced;
     for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
@@ -57,7 +69,9 @@ uint64_t evict_lower_watermark(aimdo_vbar *vbar, uint64_t bytes, uint64_t kept_p
     uint64_t found = 0;
     for (uint64_t i = vbar->page_count; i > greatest(kept_pages, vbar->floor) && found < bytes;) {
         if (page_is_idle(&vbar->pages[--i])) found += vbar->page_bytes;
-        vbar->watermark = least(vbar->watermark, i);
+        if (i >= vbar->watermark) continue;
+        vbar->watermark = i;
+        vbar->cause = vbar->device->cause;
     }
     return found;
 }
@@ -99,7 +113,7 @@ static void set_scratch_watermark(aimdo_device *device, uint64_t pages) {
 int evict_scratch(aimdo_device *device) {
     if (!device->scratch) return AIMDO_OK;
     set_scratch_watermark(device, 0);
-    int status = evict_above_watermarks(device);
+    int status = evict_above_watermark(device->scratch);
     set_scratch_watermark(device, device->scratch->page_count);
     return status;
 }

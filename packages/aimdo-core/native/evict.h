@@ -15,6 +15,7 @@ static inline aimdo_vbar *next_to_evict(const aimdo_device *device, const aimdo_
 }
 
 int evict_above_watermarks(aimdo_device *device);
+int evict_above_watermark(aimdo_vbar *vbar);
 /* Unmaps the pages marked as leaving, or keeps them if `fenced` is a failure. */
 int evict_leaving(aimdo_vbar *vbar, int fenced);
 /* Needs `state` as well. Returns the bytes of the unpinned pages that are then above it. */

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "evict.h"
+#include "neighbours.h"
 
 typedef struct range {
     aimdo_vbar *vbar;
@@ -9,7 +10,8 @@ typedef struct range {
 } range;
 
 static range pages_of(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
-    return (range){vbar, offset / vbar->page_bytes, ((offset + size - 1) / vbar->page_bytes) + 1};
+    return (range){vbar, first_joined(vbar, offset / vbar->page_bytes),
+                   end_joined(vbar, (offset + size - 1) / vbar->page_bytes)};
 }
 
 static int check_bounds(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
@@ -49,11 +51,15 @@ static bool drop_pins(range pages) {
 static int64_t pin_if_resident(range pages) {
     int64_t signature = signature_of(pages);
     if (signature) add_pins(pages);
+    pages.vbar->device->faulted = true;
     return signature;
 }
 
 static void note_refusal(range pages) {
     for (uint64_t i = pages.first; i < pages.end; i++) pages.vbar->pages[i].refused = true;
+    pages.vbar->wanted_pages = greatest(pages.vbar->wanted_pages, pages.end);
+    pages.vbar->refused_at_ns = os_now_ns();
+    pages.vbar->device->faulted = true;
 }
 
 static int check_pinned(range pages) {
@@ -103,7 +109,9 @@ static bool make_room_by_force(range pages, int64_t bytes) {
 }
 
 static bool evict_more_by_force(range pages) {
-    return evict_anything(pages.vbar->device, pages.vbar->page_bytes);
+    aimdo_device *device = pages.vbar->device;
+    return evict_anything(device, pages.vbar->page_bytes) ||
+           neighbours_make_way(device, (uint64_t)absent_bytes(pages));
 }
 
 static const urgency BY_RANK = {true, make_room_by_rank, evict_more_by_rank};
@@ -128,6 +136,8 @@ static int64_t back_range(range pages, const urgency *how) {
     aimdo_vbar *vbar = pages.vbar;
     aimdo_device *device = vbar->device;
     if (vbar->closed) return vbar_fail_closed();
+    if (vbar->fixed && !device->hardware.virtual_memory) return 0;
+    device->cause = AIMDO_CAUSE_FAULT;
     /* What could never fit must not evict anything on its way to being refused. */
     uint64_t bytes = (pages.end - pages.first) * vbar->page_bytes;
     bool hopeless = bytes > least(device->budget.limit_bytes, device->hardware.total_bytes) ||
@@ -148,13 +158,15 @@ static int64_t back_range(range pages, const urgency *how) {
     if (!signature) {
         drop_pins(pages);
         note_refusal(pages);
-        if (for_good)
+        if (for_good) {
             vbar->watermark = least(vbar->watermark, greatest(pages.end - 1, vbar->floor));
+            vbar->cause = AIMDO_CAUSE_FAULT;
+        }
     }
     os_unlock(&device->state);
     if (signature) return signature;
 
-    evict_above_watermarks(device);
+    evict_above_watermark(vbar);
     if (code == DRIVER_OK || code == DRIVER_OUT_OF_MEMORY) return 0; /* OK: a page is being saved */
     device_notice(device, AIMDO_NOTICE_MAPPING_FAILED);
     return how->obeys_watermark ? 0 : check_driver(code, "map a page");
@@ -230,7 +242,7 @@ static int unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size, int (*check)(
     if (overtaken) {
         /* If the pages cannot go now, the next poll takes them. */
         driver_scope scope = device_begin_resize(device);
-        evict_above_watermarks(device);
+        evict_above_watermark(vbar);
         device_end_resize(device, scope);
     }
     return status;

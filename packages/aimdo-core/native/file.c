@@ -36,9 +36,11 @@ int file_check_unchanged(const aimdo_file *file) {
 }
 
 int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
+    int failures = 0;
     for (uint64_t done = 0; done < size;) {
         uint64_t count = size - done;
         int error = os_file_read(file->system, offset + done, (char *)destination + done, &count);
+        if (error && ++failures < DRIVER_TRIES) continue; /* network mounts fail now and then */
         if (error) return fail(AIMDO_FILE_FAILED, "reading failed (system error %d)", error);
         if (!count) return fail(AIMDO_FILE_FAILED, "it ends before byte %" PRIu64, offset + done);
         done += count;

@@ -2,6 +2,9 @@
  *
  * In order of preference, a weight is read from its home in the VBAR, from the ring, or from its
  * home backed by force. The last serves what the ring cannot hold, at the price of a fence. */
+#include <stdlib.h>
+#include <string.h>
+
 #include "transfer.h"
 
 /* A call starts with host work, and with a full ring the bus would sit that out. So only this part
@@ -18,7 +21,10 @@ static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
     }
     weight->set->uploaded_bytes += weight->host.size;
     engine->uploaded_bytes += weight->host.size;
-    upload_start(&engine->uploads, copy, weight->host, weight->locked, vbar, offset);
+    host_span source = weight->host;
+    /* Where the device's memory is RAM, the system's cache would be a second copy. */
+    source.cold = engine->device->hardware.integrated && copy == &weight->home;
+    upload_start(&engine->uploads, copy, source, weight->locked, vbar, offset);
 }
 
 /* Page-locking costs more than one staged upload, so it waits for the second. */
@@ -150,12 +156,12 @@ static int await_copy(transfer *engine, aimdo_weights *set, device_copy *copy, v
     if (status != AIMDO_OK) return status;
     int code;
     RETRY(code, driver.order_after_event(stream, copy->ready));
-    stall_end(&engine->stalls, probe, stream, &set->stall_ns);
+    stall_end(&engine->stalls, probe, stream, &set->stalls);
     return code == DRIVER_OK ? upload_check_source(copy) : check_driver(code, "wait for a weight");
 }
 
 static bool is_home(const aimdo_weight *weight, uint64_t address) {
-    return address == weight->set->vbar->address + weight->offset;
+    return address == vbar_address_of(weight->set->vbar, weight->offset);
 }
 
 static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, void *stream) {
@@ -165,14 +171,22 @@ static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, v
 
 typedef ring_slot *(*detour)(transfer *engine, aimdo_weight *weight);
 
-static int check_leasable(const aimdo_weight *weight, void *stream) {
+static int prepare_lease(const aimdo_weight *weight, void *stream) {
     if (weight->set->closed) return fail(AIMDO_CLOSED, "the weights have been moved");
     if (driver.is_capturing(stream))
         return fail(AIMDO_CAPTURING, "an offloaded weight has no fixed address for a graph");
+    transfer *engine = weight->set->transfer;
+    if (engine->lease_count < engine->lease_capacity) return AIMDO_OK;
+    uint64_t capacity = 2 * (engine->lease_capacity + 1);
+    lease_record *larger = realloc(engine->leases, capacity * sizeof *larger);
+    if (!larger) return fail(AIMDO_EXHAUSTED, "no host memory for a lease");
+    engine->leases = larger;
+    engine->lease_capacity = capacity;
     return AIMDO_OK;
 }
 
-static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot) {
+static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot,
+                     bool lasting) {
     aimdo_weights *set = weight->set;
     note_use(engine, weight);
     upload_discard_failure(&engine->uploads, &weight->home);
@@ -189,48 +203,68 @@ static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detou
     if (!slot) fill_home(weight, signature);
 
     prefetch(engine);
-    uint64_t address =
-        slot ? engine->ring.vbar->address + slot->offset : set->vbar->address + weight->offset;
+    uint64_t address = slot ? vbar_address_of(engine->ring.vbar, slot->offset)
+                            : vbar_address_of(set->vbar, weight->offset);
     int status = await_copy(engine, set, slot ? &slot->copy : &weight->home, stream);
     if (status != AIMDO_OK) {
         end_lease(engine, weight, address, stream);
         return status;
     }
     set->lease_count++;
-    engine->lease_count++;
+    engine->leases[engine->lease_count++] =
+        (lease_record){weight, address, aimdo_thread_number(), stream, lasting};
     engine->leases_granted++;
     return (int64_t)address;
 }
 
-static int64_t acquire(aimdo_weight *weight, void *stream, detour find_slot) {
+static int64_t acquire(aimdo_weight *weight, void *stream, detour find_slot, bool lasting) {
     transfer *engine = weight->set->transfer;
     driver_scope scope = transfer_enter(engine);
-    int64_t result = check_leasable(weight, stream);
-    if (result == AIMDO_OK) result = lease(engine, weight, stream, find_slot);
+    int64_t result = prepare_lease(weight, stream);
+    if (result == AIMDO_OK) result = lease(engine, weight, stream, find_slot, lasting);
     transfer_leave(engine, scope);
     return result;
 }
 
 int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream) {
-    return acquire(weight, stream, lease_slot);
+    return acquire(weight, stream, lease_slot, false);
 }
 
 int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream) {
-    return acquire(weight, stream, NULL);
+    return acquire(weight, stream, NULL, true);
 }
 
 int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream) {
     transfer *engine = weight->set->transfer;
     driver_scope scope = transfer_enter(engine);
-    int64_t result = check_leasable(weight, stream);
+    int64_t result = prepare_lease(weight, stream);
     if (result == AIMDO_OK)
         result = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
     if (result > 0) {
-        result = lease(engine, weight, stream, NULL);
+        result = lease(engine, weight, stream, NULL, false);
         unpin_home(weight);
     }
     transfer_leave(engine, scope);
     return result;
+}
+
+static int strike(transfer *engine, lease_record *record, void *stream) {
+    lease_record struck = *record;
+    size_t later = (size_t)(engine->leases + --engine->lease_count - record);
+    memmove(record, record + 1, later * sizeof *record);
+    struck.weight->set->lease_count--;
+    return end_lease(engine, struck.weight, struck.address, stream);
+}
+
+/* The newest, so that an operation's is found before a lasting one. */
+static lease_record *find_own(transfer *engine, const aimdo_weight *weight, uint64_t address) {
+    uint64_t thread = aimdo_thread_number();
+    for (uint64_t i = engine->lease_count; i--;) {
+        lease_record *record = &engine->leases[i];
+        if (record->weight == weight && record->address == address && record->thread == thread)
+            return record;
+    }
+    return NULL;
 }
 
 int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
@@ -240,13 +274,32 @@ int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
     bool idle = is_home(weight, address) && !engine->prefetch_blocked;
     driver_scope scope;
     if (!idle) driver.enter(&engine->device->hardware, &scope);
-    int status = end_lease(engine, weight, address, stream);
-    if (status != AIMDO_MISUSE) {
-        weight->set->lease_count--;
-        engine->lease_count--;
-    }
+    lease_record *record = find_own(engine, weight, address);
+    int status =
+        record ? strike(engine, record, stream) : fail(AIMDO_MISUSE, "that address is not leased");
     if (status == AIMDO_OK && !idle) prefetch(engine);
     if (!idle) driver.leave(&engine->device->hardware, &scope);
     os_unlock(&engine->lock);
     return status;
 }
+
+static void abandon(transfer *engine, uint64_t thread, bool lasting_too, const aimdo_weights *set) {
+    driver_scope scope = transfer_enter(engine);
+    for (uint64_t i = engine->lease_count; i--;) {
+        lease_record *record = &engine->leases[i];
+        if (record->weight->set == set ||
+            (record->thread == thread && (lasting_too || !record->lasting)))
+            strike(engine, record, record->stream);
+    }
+    transfer_leave(engine, scope);
+}
+
+void aimdo_transfer_abandon_operation(aimdo_device *device) {
+    abandon(device->transfer, aimdo_thread_number(), false, NULL);
+}
+
+void aimdo_transfer_abandon_thread(aimdo_device *device, uint64_t thread) {
+    abandon(device->transfer, thread, true, NULL);
+}
+
+void lease_abandon_set(aimdo_weights *set) { abandon(set->transfer, 0, true, set); }

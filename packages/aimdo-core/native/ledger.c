@@ -82,5 +82,5 @@ int aimdo_device_set_process_limit(aimdo_device *device, uint64_t limit_bytes) {
     os_unlock(&device->state);
     os_unlock(&lock);
     device_end_resize(device, scope);
-    return aimdo_device_poll(device);
+    return device_poll(device, AIMDO_CAUSE_SETTING);
 }

@@ -36,7 +36,7 @@ uint64_t os_now_ns(void);
 void os_sleep_ns(uint64_t duration_ns);
 
 size_t os_page_bytes(void);
-/* The total is capped by a container's limit. */
+/* Both are capped by a container's limit. */
 uint64_t os_total_ram_bytes(void);
 uint64_t os_available_ram_bytes(void);
 
@@ -47,6 +47,10 @@ bool os_decommit(void *address, size_t size);
 void os_unreserve(void *address, size_t size);
 /* A hint. They are several times quicker to fill and to page-lock. */
 void os_prefer_huge_pages(void *address, size_t size);
+
+/* Zeros at first, and the same memory in each of this user's processes that gives the name. It is
+ * never unmapped. NULL on failure. */
+void *os_share_memory(const char *name, size_t size);
 
 /* Files, which we open only for reading. Windows keeps writers out while one is open; Linux cannot.
  */

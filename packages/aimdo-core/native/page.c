@@ -5,7 +5,29 @@ static uint64_t address_of(const aimdo_vbar *vbar, uint64_t index) {
     return vbar->address + (index * vbar->page_bytes);
 }
 
-int page_unwind(aimdo_vbar *vbar, uint64_t index) {
+/* Without virtual memory, the first of a run of joined pages holds the allocation for them all. */
+static int try_allocating(aimdo_vbar *vbar, uint64_t index) {
+    page *self = &vbar->pages[index];
+    int code = DRIVER_OK;
+    if (self->joined)
+        self->handle = self[-1].handle + vbar->page_bytes;
+    else
+        code = driver.allocate((end_joined(vbar, index) - index) * vbar->page_bytes, &self->handle);
+    if (code == DRIVER_OK) self->backing = BACKING_MAPPED;
+    return code;
+}
+
+static int free_allocation(aimdo_vbar *vbar, uint64_t index) {
+    page *self = &vbar->pages[index];
+    int code = DRIVER_OK;
+    if (self->backing == BACKING_NONE || (self->joined && self[-1].backing != BACKING_NONE))
+        return DRIVER_OK;
+    if (!self->joined) RETRY(code, driver.free(self->handle));
+    if (code == DRIVER_OK) self->backing = BACKING_NONE;
+    return code;
+}
+
+static int unmap_and_release(aimdo_vbar *vbar, uint64_t index) {
     page *self = &vbar->pages[index];
     int code = DRIVER_OK;
     if (self->backing == BACKING_MAPPED) {
@@ -16,6 +38,12 @@ int page_unwind(aimdo_vbar *vbar, uint64_t index) {
         RETRY(code, driver.release_page(self->handle));
         if (code == DRIVER_OK) self->backing = BACKING_NONE;
     }
+    return code;
+}
+
+int page_unwind(aimdo_vbar *vbar, uint64_t index) {
+    int code =
+        (vbar->device->hardware.virtual_memory ? unmap_and_release : free_allocation)(vbar, index);
     if (code != DRIVER_OK) device_notice(vbar->device, AIMDO_NOTICE_RELEASE_FAILED);
     return code;
 }
@@ -41,7 +69,7 @@ static int try_backing(aimdo_vbar *vbar, uint64_t index) {
 int page_bring_in(aimdo_vbar *vbar, uint64_t index) {
     aimdo_device *device = vbar->device;
     int code;
-    RETRY(code, try_backing(vbar, index));
+    RETRY(code, (device->hardware.virtual_memory ? try_backing : try_allocating)(vbar, index));
     if (code != DRIVER_OK) return code;
     os_lock(&device->state);
     vbar->pages[index].state = PAGE_ARRIVING;

@@ -8,6 +8,9 @@
 
 #include "transfer.h"
 
+#define RAM_PER_RESERVE 32
+#define RAM_FRESH_NS 100000000U
+
 static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
     return round_up(weight->host.size - inner_bytes, os_page_bytes());
 }
@@ -15,6 +18,7 @@ static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
 static void count_locked(aimdo_weight *weight, int64_t bytes) {
     weight->set->locked_bytes += (uint64_t)bytes;
     weight->set->transfer->locked_bytes += (uint64_t)bytes;
+    if (weight->host.file) weight->set->transfer->locked_file_bytes += (uint64_t)bytes;
 }
 
 /* Without this, every prefetch would hold the host until the ring's slot was free. */
@@ -34,9 +38,25 @@ static void lock_edges(aimdo_weight *weight) {
     count_locked(weight, (int64_t)size);
 }
 
-static bool within_limit(const transfer *engine, uint64_t bytes) {
-    return engine->locked_bytes + engine->uploads.planned_bytes + bytes <=
-           engine->pinned_limit_bytes;
+/* Locking may take RAM, if the pages are a file's, and keeps the system from reclaiming it. What
+ * we have locked of its cache, it still counts as available. */
+static bool claim_ram(transfer *engine, uint64_t bytes) {
+    if (os_now_ns() - engine->ram_measured_at_ns > RAM_FRESH_NS) {
+        uint64_t kept = (engine->device->ram_bytes / RAM_PER_RESERVE) + engine->locked_file_bytes;
+        engine->lockable_ram_bytes = (int64_t)os_available_ram_bytes() - (int64_t)kept;
+        engine->ram_measured_at_ns = os_now_ns();
+    }
+    bool enough = engine->lockable_ram_bytes >= (int64_t)bytes;
+    if (enough)
+        engine->lockable_ram_bytes -= (int64_t)bytes;
+    else
+        device_notice(engine->device, AIMDO_NOTICE_RAM_SHORT);
+    return enough;
+}
+
+static bool may_lock(transfer *engine, uint64_t bytes) {
+    uint64_t total = engine->locked_bytes + engine->uploads.planned_bytes + bytes;
+    return total <= engine->pinned_limit_bytes && claim_ram(engine, bytes);
 }
 
 static void lock_file(aimdo_weight *weight) {
@@ -44,7 +64,8 @@ static void lock_file(aimdo_weight *weight) {
     host_span host = weight->host;
     uint64_t lead = host.file_offset % OS_MAPPING_ALIGNMENT;
     uint64_t size = round_up(lead + host.size, os_page_bytes());
-    if (!within_limit(engine, size)) return;
+    /* On an integrated GPU, what is worth the RAM is worth keeping resident. */
+    if (engine->device->hardware.integrated || !may_lock(engine, size)) return;
     void *mapped = NULL;
     if (driver.lock_read_only)
         mapped = os_map_shared(host.file->system, host.file_offset - lead, lead + host.size);
@@ -68,7 +89,7 @@ static void lock_memory(aimdo_weight *weight) {
     if (end <= begin) return;
     uint64_t size = end - begin;
     uint64_t needed = size + (driver.unlocked_uploads_block ? edges_bytes(weight, size) : 0);
-    if (!within_limit(engine, needed)) return;
+    if (!may_lock(engine, needed)) return;
 
     int code = driver.lock_host((void *)begin, size);
     if (code == DRIVER_CAPTURING) return;

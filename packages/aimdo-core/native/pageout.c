@@ -88,6 +88,7 @@ static int end_pageout(aimdo_vbar *vbar, const uint8_t *saved) {
         page *next = &vbar->pages[i];
         if (next->state != PAGE_SAVING) continue;
         next->state = saved && saved[i] ? PAGE_LEAVING : PAGE_RESIDENT;
+        vbar->leaving_count += next->state == PAGE_LEAVING;
         if (next->state == PAGE_RESIDENT) vbar->watermark = greatest(vbar->watermark, i + 1);
     }
     os_unlock(&vbar->device->state);

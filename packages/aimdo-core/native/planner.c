@@ -34,17 +34,9 @@ struct aimdo_planner {
 static os_mutex lock;
 static _Atomic(aimdo_planner *) planners;
 
-/* Never reused, so that no thread inherits the planner of one that has ended. */
-static uint64_t this_thread(void) {
-    static atomic_uint_fast64_t count;
-    static _Thread_local uint64_t number;
-    if (!number) number = ++count;
-    return number;
-}
-
 static aimdo_planner *this_threads_planner(void) {
     aimdo_planner *found = planners;
-    while (found && found->thread != this_thread()) found = found->next;
+    while (found && found->thread != aimdo_thread_number()) found = found->next;
     return found;
 }
 
@@ -114,7 +106,7 @@ static void note_free(aimdo_planner *self, const block *taken, void *stream) {
     if (owner < self->scopes + self->depth) {
         owner->live_count--;
         /* Other frees are no part of the scope's sequence: they differ from turn to turn. */
-        if (owner == innermost(self) && self->thread == this_thread() &&
+        if (owner == innermost(self) && self->thread == aimdo_thread_number() &&
             script_make_room(&self->script))
             follow(self, STEP_FREE, taken->step);
     }
@@ -154,8 +146,9 @@ int aimdo_planner_create(aimdo_device *device, void *stream, aimdo_planner **cre
 }
 
 static int check_active(const aimdo_planner *self) {
-    return self->thread == this_thread() ? AIMDO_OK
-                                         : fail(AIMDO_MISUSE, "it is not active on this thread");
+    return self->thread == aimdo_thread_number()
+               ? AIMDO_OK
+               : fail(AIMDO_MISUSE, "it is not active on this thread");
 }
 
 static int check_idle(const aimdo_planner *self) {
@@ -176,7 +169,7 @@ int aimdo_planner_enter(aimdo_planner *planner, uint64_t name) {
         return unlock_with(fail(AIMDO_EXHAUSTED, "no host memory for a planner"));
     uint32_t start = name ? follow(planner, STEP_SCOPE, name) : SCRIPT_START;
     planner->scopes[planner->depth++] = (scope){.serial = ++planner->serial, .step = start};
-    planner->thread = this_thread();
+    planner->thread = aimdo_thread_number();
     return unlock_with(AIMDO_OK);
 }
 

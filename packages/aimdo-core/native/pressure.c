@@ -2,6 +2,7 @@
 
 #include "evict.h"
 #include "ledger.h"
+#include "neighbours.h"
 #include "planner.h"
 #include "transfer.h"
 
@@ -20,17 +21,20 @@ void aimdo_hooks_trust(aimdo_device *device) { atomic_store(&device->hooks_trust
 static bool relieve(aimdo_device *device, uint64_t size) {
     transfer_finish_queuing(device);
     driver_scope scope = device_begin_resize(device);
+    device->cause = AIMDO_CAUSE_ALLOCATION;
     budget_measure(device);
     /* The driver has refused, so the figures flatter us: give a fair share even if they agree. */
     int64_t shortfall = (int64_t)size - device->budget.free_bytes;
     int64_t share = (int64_t)(size / 8) + 1;
     bool evicted = evict_anything(device, (uint64_t)(shortfall > share ? shortfall : share));
+    if (!evicted && !pageout_is_due(device)) evicted = neighbours_make_way(device, size);
     device_end_resize(device, scope);
     return evicted;
 }
 
 static void make_room(aimdo_device *device, const allocation *request) {
     driver_scope scope = device_begin_resize(device);
+    device->cause = AIMDO_CAUSE_ALLOCATION;
     budget_measure(device);
     ledger_expect(device, (int64_t)request->size);
     evict_to_budget(device, request->growth_bytes);
@@ -65,7 +69,7 @@ int pressure_allocate(const allocation *request) {
     if (code != DRIVER_OK) return code;
     if (request->address) ledger_add(device, *request->address, request->size);
     /* It may have taken more than it said, as a fragmented pool does. */
-    if (request->measure) aimdo_device_poll(device);
+    if (request->measure) device_poll(device, AIMDO_CAUSE_ALLOCATION);
     return code;
 }
 

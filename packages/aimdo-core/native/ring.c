@@ -147,7 +147,8 @@ bool ring_lease(ring *self, ring_slot *slot) {
 
 int ring_release(ring *self, uint64_t address, void *stream) {
     EACH_SLOT(self) {
-        if (slot->state != SLOT_LEASED || self->vbar->address + slot->offset != address) continue;
+        if (slot->state != SLOT_LEASED || vbar_address_of(self->vbar, slot->offset) != address)
+            continue;
         int code = DRIVER_OK;
         if (!slot->spent) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &slot->spent));
         if (code == DRIVER_OK) RETRY(code, driver.record_event(slot->spent, stream));

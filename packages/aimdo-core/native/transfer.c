@@ -79,16 +79,6 @@ int aimdo_transfer_drain(aimdo_device *device) {
     return status;
 }
 
-static uint64_t resident_bytes(const aimdo_weights *set) {
-    uint64_t bytes = 0;
-    for (const aimdo_weight *weight = set->weights; weight < set->weights + set->count; weight++) {
-        if (vbar_peek(set->vbar, weight->offset, weight->host.size, weight->home.signature) ==
-            RANGE_INTACT)
-            bytes += weight->host.size;
-    }
-    return bytes;
-}
-
 void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_transfer_info *info) {
     transfer *self = device->transfer;
     driver_scope scope = transfer_enter(self);
@@ -96,15 +86,12 @@ void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_tra
     *info = (aimdo_transfer_info){
         .pinned_host_bytes = set ? set->locked_bytes : self->locked_bytes,
         .uploaded_bytes = set ? set->uploaded_bytes : self->uploaded_bytes,
-        .stall_ns = set ? set->stall_ns : self->stalls.total_ns,
+        .stall_ns = set ? set->stalls.stall_ns : self->stalls.total_ns,
         .staging_bytes = self->uploads.staging_bytes,
         .ring_bytes = ring_mapped_bytes(&self->ring),
         .lease_count = self->lease_count,
         .leases_granted = self->leases_granted,
         .copy_stream = (uintptr_t)self->uploads.stream,
     };
-    for (const aimdo_weights *open = self->sets; open; open = open->next) {
-        if (!set || open == set) info->resident_bytes += resident_bytes(open);
-    }
     transfer_leave(self, scope);
 }

@@ -29,19 +29,34 @@ struct aimdo_weights {
     struct transfer *transfer;
     aimdo_vbar *vbar;
     aimdo_weights *next;
-    uint64_t locked_bytes, uploaded_bytes, stall_ns, lease_count;
+    uint64_t locked_bytes, uploaded_bytes, lease_count;
+    stall_account stalls;
+    void *pass_began;    /* an event */
+    aimdo_pass at_start; /* the running totals then */
+    bool timing;
     uint64_t gambled_bytes;
     bool closed;
     uint64_t count;
     aimdo_weight weights[];
 };
 
+typedef struct lease_record {
+    aimdo_weight *weight;
+    uint64_t address, thread;
+    void *stream;
+    bool lasting; /* beyond one operation */
+} lease_record;
+
 typedef struct transfer {
     os_mutex lock;
     aimdo_device *device;
     aimdo_weights *sets; /* the open ones */
     uint64_t pinned_limit_bytes, locked_bytes, uploaded_bytes;
-    uint64_t lease_count, leases_granted;
+    uint64_t locked_file_bytes;
+    int64_t lockable_ram_bytes; /* see pagelock.c */
+    uint64_t ram_measured_at_ns;
+    lease_record *leases;
+    uint64_t lease_count, lease_capacity, leases_granted;
     uint64_t prepared;     /* how many of the forecast's uses have been seen to */
     bool prefetch_blocked; /* it stopped before the end of the forecast */
     bool call_starting;    /* and has used no weight yet */
@@ -62,6 +77,9 @@ void transfer_leave(transfer *self, driver_scope scope);
 void transfer_finish_queuing(aimdo_device *device);
 /* What was prefetched may no longer be what comes next. */
 void transfer_rethink(transfer *self);
+
+/* lease.c. Ends whatever leases the set still has. */
+void lease_abandon_set(aimdo_weights *set);
 
 /* pagelock.c. Unlocking waits for the uploads. */
 void pagelock_weight(aimdo_weight *weight);

@@ -10,16 +10,16 @@
 /* In a copy's `code`, beside the driver's. */
 #define READ_FAILED (-200)
 
-static uint64_t destination_of(const device_copy *copy) {
-    return (copy->vbar ? copy->vbar->address : 0) + copy->offset;
-}
-
-static int read_piece(host_span source, uint64_t begin, uint64_t size, char *destination) {
-    if (source.file)
-        return file_read(source.file, source.file_offset + begin, size, destination) ? READ_FAILED
-                                                                                     : DRIVER_OK;
-    memcpy(destination, source.address + begin, size);
-    return DRIVER_OK;
+static int read_piece(uploader *uploads, host_span source, uint64_t begin, uint64_t size,
+                      char *destination) {
+    if (!source.file) {
+        memcpy(destination, source.address + begin, size);
+        return DRIVER_OK;
+    }
+    uint64_t began = os_now_ns();
+    int status = file_read(source.file, source.file_offset + begin, size, destination);
+    uploads->reading_ns += os_now_ns() - began;
+    return status == AIMDO_OK ? DRIVER_OK : READ_FAILED;
 }
 
 static int queue_piece(const uploader *uploads, uint64_t destination, const char *source,
@@ -29,23 +29,50 @@ static int queue_piece(const uploader *uploads, uint64_t destination, const char
     return code;
 }
 
+/* The slow way, which needs no page-locked memory. */
+static int queue_unlocked(uploader *uploads, const device_copy *copy, uint64_t begin,
+                          uint64_t end) {
+    char *bounce = malloc(least(end - begin, BOUNCE_BYTES));
+    int code = bounce ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
+    for (; begin < end && code == DRIVER_OK; begin += BOUNCE_BYTES) {
+        uint64_t size = least(end - begin, BOUNCE_BYTES);
+        code = read_piece(uploads, copy->source, begin, size, bounce);
+        if (code == DRIVER_OK) code = queue_piece(uploads, copy->destination + begin, bounce, size);
+    }
+    free(bounce);
+    return code;
+}
+
+/* On some machines with several GPUs, only copies from page-locked memory fail. */
+static int queue_again_unlocked(uploader *uploads, const device_copy *copy, uint64_t begin,
+                                uint64_t end) {
+    int code = queue_unlocked(uploads, copy, begin, end);
+    if (code == DRIVER_OK) device_notice(uploads->device, AIMDO_NOTICE_LOCKED_COPY_FAILED);
+    return code;
+}
+
 /* Runs once every piece has been queued, or has failed. */
 static int conclude(const uploader *uploads, const device_copy *copy, int code) {
     if (code == DRIVER_OK) RETRY(code, driver.record_event(copy->ready, uploads->stream));
+    host_span source = copy->source;
+    if (source.file && source.cold)
+        os_file_uncache(source.file->system, source.file_offset, source.size);
     if (copy->vbar) aimdo_vbar_unpin(copy->vbar, copy->offset, copy->source.size);
     return code;
 }
 
 static int stage_piece(upload_worker *worker, unsigned slot, const device_copy *copy,
                        uint64_t begin, uint64_t size) {
-    const uploader *uploads = worker->owner;
+    uploader *uploads = worker->owner;
     char *staged = worker->slots + (slot * uploads->piece_bytes);
     int code;
+    uint64_t began = os_now_ns();
     RETRY(code, driver.wait_for_event(worker->drained[slot]));
-    if (code == DRIVER_OK) code = read_piece(copy->source, begin, size, staged);
+    uploads->staging_wait_ns += os_now_ns() - began;
+    if (code == DRIVER_OK) code = read_piece(uploads, copy->source, begin, size, staged);
     if (code != DRIVER_OK) return code;
-    code = queue_piece(uploads, destination_of(copy) + begin, staged, size);
-    if (code != DRIVER_OK) return code;
+    code = queue_piece(uploads, copy->destination + begin, staged, size);
+    if (code != DRIVER_OK) return queue_again_unlocked(uploads, copy, begin, begin + size);
     RETRY(code, driver.record_event(worker->drained[slot], uploads->stream));
     /* Without the event, only this keeps the slot from being overwritten too soon. */
     return code == DRIVER_OK ? code : driver.wait_for_stream(uploads->stream);
@@ -162,7 +189,7 @@ static void hand_to_workers(uploader *uploads, device_copy *copy) {
 
 /* A copy may not cross the edge of a locked span, so the ends go separately. */
 static int queue_directly(const uploader *uploads, const device_copy *copy, locked_part locked) {
-    uint64_t destination = destination_of(copy);
+    uint64_t destination = copy->destination;
     const char *source = copy->source.address;
     uint64_t head = locked.size ? (uint64_t)(locked.address - source) : 0;
     uint64_t tail = head + locked.size;
@@ -175,22 +202,17 @@ static int queue_directly(const uploader *uploads, const device_copy *copy, lock
     return code;
 }
 
-static int queue_from_file(const uploader *uploads, const device_copy *copy, locked_part locked) {
-    uint64_t destination = destination_of(copy);
+static int queue_whole(uploader *uploads, const device_copy *copy, locked_part locked) {
     host_span source = copy->source;
-    if (locked.size) {
+    if (source.file && !locked.size) return queue_unlocked(uploads, copy, 0, source.size);
+    int code;
+    if (source.file) {
         const char *mapped = locked.address + (source.file_offset % OS_MAPPING_ALIGNMENT);
-        return queue_piece(uploads, destination, mapped, source.size);
+        code = queue_piece(uploads, copy->destination, mapped, source.size);
+    } else {
+        code = queue_directly(uploads, copy, locked);
     }
-    char *bounce = malloc(least(source.size, BOUNCE_BYTES));
-    int code = bounce ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
-    for (uint64_t begin = 0; begin < source.size && code == DRIVER_OK; begin += BOUNCE_BYTES) {
-        uint64_t size = least(source.size - begin, BOUNCE_BYTES);
-        code = read_piece(source, begin, size, bounce);
-        if (code == DRIVER_OK) code = queue_piece(uploads, destination + begin, bounce, size);
-    }
-    free(bounce);
-    return code;
+    return code && locked.size ? queue_again_unlocked(uploads, copy, 0, source.size) : code;
 }
 
 void upload_start(uploader *uploads, device_copy *copy, host_span source, locked_part locked,
@@ -198,6 +220,7 @@ void upload_start(uploader *uploads, device_copy *copy, host_span source, locked
     copy->source = source;
     copy->vbar = vbar;
     copy->offset = offset;
+    copy->destination = vbar ? vbar_address_of(vbar, offset) : offset;
     copy->in_flight = true;
     int code = DRIVER_OK;
     if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
@@ -206,8 +229,7 @@ void upload_start(uploader *uploads, device_copy *copy, host_span source, locked
         hand_to_workers(uploads, copy);
         return;
     }
-    if (code == DRIVER_OK)
-        code = (source.file ? queue_from_file : queue_directly)(uploads, copy, locked);
+    if (code == DRIVER_OK) code = queue_whole(uploads, copy, locked);
     copy->code = conclude(uploads, copy, code);
 }
 

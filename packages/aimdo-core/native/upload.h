@@ -18,6 +18,7 @@ typedef struct host_span {
     uint64_t size;
     const aimdo_file *file;
     uint64_t file_offset;
+    bool cold; /* what is read need not stay in the system's cache */
 } host_span;
 
 /* The page-locked part of a source, and optionally a locked copy of what lies before it followed
@@ -39,7 +40,7 @@ typedef struct device_copy {
     int code;
     host_span source;
     aimdo_vbar *vbar;
-    uint64_t offset, taken_bytes, queued_bytes;
+    uint64_t offset, destination, taken_bytes, queued_bytes;
     struct device_copy *next;
 } device_copy;
 
@@ -56,6 +57,7 @@ typedef struct uploader {
     uint64_t planned_bytes, staging_bytes, piece_bytes;
     void *staging;
     bool staging_refused;
+    _Atomic uint64_t reading_ns, staging_wait_ns; /* see aimdo_pass */
     unsigned worker_count;
     upload_worker workers[MAX_WORKERS];
 

@@ -43,10 +43,12 @@ static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
     vbar->page_bytes = page_bytes;
     vbar->page_count = vbar->watermark = page_count;
     vbar->recovery = NO_HISTORY;
+    vbar->fixed = true;
 
     driver_scope scope = device_begin_resize(device);
-    int code;
-    RETRY(code, driver.reserve(page_count * page_bytes, &vbar->address));
+    int code = DRIVER_OK;
+    if (device->hardware.virtual_memory)
+        RETRY(code, driver.reserve(page_count * page_bytes, &vbar->address));
     if (code == DRIVER_OK) {
         os_lock(&device->state);
         enrol(vbar);
@@ -66,10 +68,31 @@ int aimdo_vbar_create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
 
 int vbar_create_scratch(aimdo_device *device, uint64_t size, uint64_t page_bytes,
                         aimdo_vbar **created) {
-    return create(device, size, page_bytes, become_scratch, created);
+    int status = create(device, size, page_bytes, become_scratch, created);
+    if (status == AIMDO_OK) vbar_allow_moving(*created, 0, size);
+    return status;
 }
 
-/* Applies `change` under both locks, then evicts whatever it left above a watermark. */
+void vbar_allow_moving(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    if (vbar->device->hardware.virtual_memory) return;
+    os_lock(&vbar->device->state);
+    vbar->fixed = false;
+    for (uint64_t i = (offset / vbar->page_bytes) + 1; i * vbar->page_bytes < offset + size; i++)
+        vbar->pages[i].joined = true;
+    os_unlock(&vbar->device->state);
+}
+
+uint64_t vbar_address_of(aimdo_vbar *vbar, uint64_t offset) {
+    if (vbar->device->hardware.virtual_memory) return vbar->address + offset;
+    const page *holder = &vbar->pages[offset / vbar->page_bytes];
+    os_lock(&vbar->device->state);
+    uint64_t address =
+        holder->state == PAGE_RESIDENT ? holder->handle + (offset % vbar->page_bytes) : 0;
+    os_unlock(&vbar->device->state);
+    return address;
+}
+
+/* Applies `change` under both locks, then evicts whatever it left above the watermark. */
 static int adjust(aimdo_vbar *vbar, void (*change)(aimdo_vbar *, uint64_t), uint64_t argument) {
     aimdo_device *device = vbar->device;
     driver_scope scope = device_begin_resize(device);
@@ -78,7 +101,7 @@ static int adjust(aimdo_vbar *vbar, void (*change)(aimdo_vbar *, uint64_t), uint
         os_lock(&device->state);
         change(vbar, argument);
         os_unlock(&device->state);
-        status = evict_above_watermarks(device);
+        status = evict_above_watermark(vbar);
     }
     device_end_resize(device, scope);
     return status;
@@ -90,6 +113,7 @@ static uint64_t pages_for(const aimdo_vbar *vbar, uint64_t bytes) {
 
 static void move_watermark(aimdo_vbar *vbar, uint64_t bytes) {
     vbar->watermark = pages_for(vbar, bytes);
+    vbar->cause = AIMDO_CAUSE_REQUEST;
 }
 
 static void move_floor(aimdo_vbar *vbar, uint64_t bytes) { vbar->floor = pages_for(vbar, bytes); }
@@ -171,13 +195,13 @@ static int close_vbar(aimdo_vbar *vbar) {
     for (uint64_t i = 0; i < vbar->page_count; i++) vbar->pages[i].pins = 0;
     os_unlock(&device->state);
 
-    int status = evict_above_watermarks(device);
+    int status = evict_above_watermark(vbar);
     if (vbar->resident_count)
         return status ? status : fail(AIMDO_IN_USE, "the VBAR is being paged out");
     int code = DRIVER_OK;
     for (uint64_t i = 0; i < vbar->page_count && code == DRIVER_OK; i++)
         code = page_unwind(vbar, i);
-    if (code == DRIVER_OK)
+    if (code == DRIVER_OK && device->hardware.virtual_memory)
         RETRY(code, driver.unreserve(vbar->address, vbar->page_count * vbar->page_bytes));
     if (code != DRIVER_OK) return check_driver(code, "free a VBAR");
 

@@ -19,11 +19,12 @@ typedef enum page_state {
 typedef enum page_backing { BACKING_NONE, BACKING_CREATED, BACKING_MAPPED } page_backing;
 
 typedef struct page {
-    uint64_t handle;
+    uint64_t handle;    /* or its address, without virtual memory */
     int64_t generation; /* never reused on a device, so a range's greatest is its signature */
     uint32_t pins;
     uint8_t state;
     uint8_t backing; /* like `handle`, guarded by `resize` alone */
+    bool joined;     /* without virtual memory: it is part of the allocation of the page before */
     bool refused;    /* asked for in vain during this recovery window */
 } page;
 
@@ -31,11 +32,14 @@ struct aimdo_vbar {
     aimdo_device *device;
     aimdo_vbar *above, *below;
     uint64_t address, size, page_bytes;
-    uint64_t page_count, resident_count;
-    uint64_t watermark, floor; /* in pages */
+    uint64_t page_count, resident_count, leaving_count;
+    uint64_t watermark, floor;            /* in pages */
+    uint64_t wanted_pages, refused_at_ns; /* the furthest and the last refused fault */
     uint64_t evicted_bytes;
+    aimdo_cause cause; /* of the watermark's last fall */
     recovery recovery;
     bool closed;
+    bool fixed;    /* its owner counts on `address`, as all but the transfer engine do */
     bool writable; /* its pages must be saved before they go */
     bool retiring; /* its owner is giving pages back, so they do not count as evicted */
     page pages[];
@@ -43,6 +47,19 @@ struct aimdo_vbar {
 
 static inline bool page_is_idle(const page *self) {
     return self->state == PAGE_RESIDENT && self->pins == 0;
+}
+
+/* The first page of the allocation that holds this one. */
+static inline uint64_t first_joined(const aimdo_vbar *vbar, uint64_t index) {
+    while (index < vbar->page_count && vbar->pages[index].joined) index--;
+    return index;
+}
+
+/* Just past its last. */
+static inline uint64_t end_joined(const aimdo_vbar *vbar, uint64_t index) {
+    do index++;
+    while (index < vbar->page_count && vbar->pages[index].joined);
+    return index;
 }
 
 typedef enum vbar_presence { RANGE_ABOVE_WATERMARK, RANGE_MAY_STAY, RANGE_INTACT } vbar_presence;
@@ -55,6 +72,10 @@ int page_unwind(aimdo_vbar *vbar, uint64_t index);
 void pages_publish(aimdo_vbar *vbar, uint64_t first, uint64_t end);
 
 int vbar_fail_closed(void);
+/* For the transfer engine, before any fault: the range must be contiguous, but may move. */
+void vbar_allow_moving(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* Takes `state`. Without virtual memory it holds only while pinned, and is 0 if not resident. */
+uint64_t vbar_address_of(aimdo_vbar *vbar, uint64_t offset);
 /* The device's one scratch VBAR, which is only faulted by force. */
 int vbar_create_scratch(aimdo_device *device, uint64_t size, uint64_t page_bytes,
                         aimdo_vbar **created);

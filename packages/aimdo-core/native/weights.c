@@ -11,8 +11,8 @@ static int check_home(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
 }
 
 static host_span source_of(const aimdo_weight_spec *spec) {
-    if (spec->file) return (host_span){NULL, spec->size, spec->file, spec->source};
-    return (host_span){(const char *)(uintptr_t)spec->source, spec->size, NULL, 0};
+    if (spec->file) return (host_span){NULL, spec->size, spec->file, spec->source, false};
+    return (host_span){(const char *)(uintptr_t)spec->source, spec->size, NULL, 0, false};
 }
 
 int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint64_t count,
@@ -28,6 +28,7 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
     set->count = count;
     for (uint64_t i = 0; i < count; i++) {
         host_span host = source_of(&specs[i]);
+        vbar_allow_moving(vbar, specs[i].offset, host.size);
         set->weights[i] = (aimdo_weight){
             .set = set,
             .host = host,
@@ -62,6 +63,7 @@ static int finish_all_use(transfer *engine) {
 
 static int move(aimdo_weights *set, const uint64_t *offsets) {
     if (set->closed || set->lease_count) return 0;
+    if (!set->vbar->fixed) return fail(AIMDO_MISUSE, "weights cannot move without virtual memory");
     for (uint64_t i = 0; i < set->count; i++) {
         if (check_home(set->vbar, offsets[i], set->weights[i].host.size)) return AIMDO_MISUSE;
     }
@@ -82,14 +84,29 @@ int aimdo_weights_move(aimdo_weights *set, const uint64_t *offsets) {
     return result;
 }
 
+static bool is_resident(const aimdo_weight *weight) {
+    return vbar_peek(weight->set->vbar, weight->offset, weight->host.size,
+                     weight->home.signature) == RANGE_INTACT;
+}
+
+uint64_t aimdo_weights_list_resident(aimdo_weights *set, uint8_t *resident) {
+    uint64_t bytes = 0;
+    os_lock(&set->transfer->lock);
+    for (uint64_t i = 0; i < set->count; i++) {
+        bool intact = is_resident(&set->weights[i]);
+        if (intact) bytes += set->weights[i].host.size;
+        if (resident) resident[i] = intact;
+    }
+    os_unlock(&set->transfer->lock);
+    return bytes;
+}
+
 int aimdo_weights_settle(aimdo_weights *set) {
     int status = AIMDO_OK;
     driver_scope scope = transfer_enter(set->transfer);
     for (uint64_t i = 0; i < set->count && set->locked_bytes && status == AIMDO_OK; i++) {
         aimdo_weight *weight = &set->weights[i];
-        if (weight->locked.size && vbar_peek(set->vbar, weight->offset, weight->host.size,
-                                             weight->home.signature) == RANGE_INTACT)
-            status = pagelock_release(weight);
+        if (weight->locked.size && is_resident(weight)) status = pagelock_release(weight);
     }
     transfer_leave(set->transfer, scope);
     return status;
@@ -127,7 +144,8 @@ static int close_set(aimdo_weights *set) {
     for (uint64_t i = 0; i < set->count; i++) {
         if (set->weights[i].home.ready) driver.destroy_event(set->weights[i].home.ready);
     }
-    stall_close_account(&engine->stalls, &set->stall_ns);
+    stall_close_account(&engine->stalls, &set->stalls);
+    if (set->pass_began) driver.destroy_event(set->pass_began);
     forecast_forget(&engine->forecast);
     transfer_rethink(engine);
     aimdo_weights **link = &engine->sets;
@@ -147,9 +165,7 @@ int aimdo_weights_close(aimdo_weights *set) {
 int aimdo_weights_destroy(aimdo_weights *set) {
     int status = aimdo_weights_close(set);
     if (status != AIMDO_OK) return status;
-    os_lock(&set->transfer->lock);
-    set->transfer->lease_count -= set->lease_count; /* those behind raw pointers may remain */
-    os_unlock(&set->transfer->lock);
+    lease_abandon_set(set); /* those behind raw pointers may remain */
     free(set);
     return AIMDO_OK;
 }

@@ -63,6 +63,8 @@ typedef struct cu_access {
     X(cuCtxSynchronize, void)                                                                      \
     X(cuThreadExchangeStreamCaptureMode, int *)                                                    \
     X(cuMemGetInfo_v2, size_t *, size_t *)                                                         \
+    X(cuMemAlloc_v2, uint64_t *, size_t)                                                           \
+    X(cuMemFree_v2, uint64_t)                                                                      \
     X(cuMemGetAllocationGranularity, size_t *, const cu_allocation *, int)                         \
     X(cuMemAddressReserve, uint64_t *, size_t, size_t, uint64_t, uint64_t)                         \
     X(cuMemAddressFree, uint64_t, size_t)                                                          \

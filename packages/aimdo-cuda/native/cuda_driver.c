@@ -13,7 +13,7 @@ static const bool ON_WINDOWS = false;
 #endif
 
 /* Codes of our own, where the driver has none. */
-enum { NOT_LOADED = -1, TOO_OLD = -2, NO_VIRTUAL_MEMORY = -3 };
+enum { NOT_LOADED = -1, TOO_OLD = -2 };
 
 cuda_api cuda;
 static void *library;
@@ -36,7 +36,6 @@ static int bind_library(void) {
 static const char *describe(int code) {
     if (code == NOT_LOADED) return "torch has not loaded " DRIVER_LIBRARY;
     if (code == TOO_OLD) return "the NVIDIA driver is older than CUDA 12; update it";
-    if (code == NO_VIRTUAL_MEMORY) return "the GPU has no virtual memory API, as on some vGPUs";
     const char *text = NULL;
     return cuda.cuGetErrorString(code, &text) == DRIVER_OK && text ? text : "unknown error";
 }
@@ -78,18 +77,15 @@ static void identify(driver_device *device, int id) {
 static int open_device(driver_device *device) {
     cu_allocation properties = page_properties(device);
     int id = 0;
-    int supported = 0;
     size_t total = 0;
     size_t granularity = 0;
     int code = bind_library();
     if (!code) code = cuda.cuInit(0);
     if (!code) code = cuda.cuDeviceGet(&id, device->ordinal);
-    if (!code) code = cuda.cuDeviceGetAttribute(&supported, CU_ATTRIBUTE_VMM_SUPPORTED, id);
-    if (!code && !supported) code = NO_VIRTUAL_MEMORY;
     if (!code) code = cuda.cuDeviceTotalMem_v2(&total, id);
-    if (!code)
-        code = cuda.cuMemGetAllocationGranularity(&granularity, &properties,
-                                                  CU_GRANULARITY_RECOMMENDED);
+    device->virtual_memory =
+        !code && attribute(CU_ATTRIBUTE_VMM_SUPPORTED, id) &&
+        !cuda.cuMemGetAllocationGranularity(&granularity, &properties, CU_GRANULARITY_RECOMMENDED);
     if (!code) code = cuda.cuDevicePrimaryCtxRetain(&device->context, id);
     device->total_bytes = total;
     device->granularity_bytes = granularity;
@@ -156,6 +152,10 @@ static int enable_page(const driver_device *device, uint64_t address, uint64_t s
     cu_access access = {CU_LOCATION_DEVICE, device->ordinal, CU_ACCESS_READ_WRITE};
     return cuda.cuMemSetAccess(address, size, &access, 1);
 }
+
+static int allocate(uint64_t size, uint64_t *address) { return cuda.cuMemAlloc_v2(address, size); }
+
+static int free_allocation(uint64_t address) { return cuda.cuMemFree_v2(address); }
 
 static int lock_host(void *address, uint64_t size) {
     return cuda.cuMemHostRegister_v2(address, size, CU_HOST_PORTABLE);
@@ -232,6 +232,8 @@ const driver_table driver = {
     .map_page = map_page,
     .unmap_page = unmap_page,
     .enable_page = enable_page,
+    .allocate = allocate,
+    .free = free_allocation,
     .lock_host = lock_host,
     .unlock_host = unlock_host,
     .allocate_locked = allocate_locked,

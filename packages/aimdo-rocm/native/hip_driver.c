@@ -18,7 +18,7 @@ static const char *const RUNTIMES[] = {"libamdhip64.so.7", "libamdhip64.so.6", "
 #define SETTLE_NS 3000000U
 
 /* Codes of our own, where the runtime has none. */
-enum { NOT_LOADED = -1, TOO_OLD = -2, NO_VIRTUAL_MEMORY = -3 };
+enum { NOT_LOADED = -1, TOO_OLD = -2 };
 
 hip_api hip;
 
@@ -43,7 +43,6 @@ static int bind_library(void) {
 static const char *describe(int code) {
     if (code == NOT_LOADED) return "torch has not loaded HIP; install a ROCm build of torch";
     if (code == TOO_OLD) return "torch's HIP is older than ROCm 6.2; update torch";
-    if (code == NO_VIRTUAL_MEMORY) return "HIP offers no virtual memory API for this GPU";
     if (code == DRIVER_NO_ADDRESSES) return "HIP on Windows has few of them, and all are used up";
     const char *text = NULL;
     return !cleared(hip.hipDrvGetErrorString(code, &text)) && text ? text : "unknown error";
@@ -85,11 +84,12 @@ static int open_device(driver_device *device) {
     code = hip.hipInit(0);
     if (!code) code = hip.hipGetDevicePropertiesR0600(&properties, id);
     if (!code) code = hip.hipDeviceGetAttribute(&integrated, HIP_ATTRIBUTE_INTEGRATED, id);
-    if (!code) code = hip.hipDeviceGetAttribute(&supported, HIP_ATTRIBUTE_VMM_SUPPORTED, id);
-    if (!code && !supported) return NO_VIRTUAL_MEMORY;
-    if (!code)
-        code = hip.hipMemGetAllocationGranularity(&granularity, &page, HIP_GRANULARITY_RECOMMENDED);
     if (code) return cleared(code);
+    device->virtual_memory =
+        !cleared(hip.hipDeviceGetAttribute(&supported, HIP_ATTRIBUTE_VMM_SUPPORTED, id)) &&
+        supported &&
+        !cleared(
+            hip.hipMemGetAllocationGranularity(&granularity, &page, HIP_GRANULARITY_RECOMMENDED));
     device->granularity_bytes = granularity;
     device->integrated = integrated != 0;
     identify(device, &properties);
@@ -156,6 +156,12 @@ static int enable_page(const driver_device *device, uint64_t address, uint64_t s
     return cleared(hip.hipMemSetAccess(address, size, &access, 1));
 }
 
+static int allocate(uint64_t size, uint64_t *address) {
+    return cleared(hip.hipMalloc((void **)address, size));
+}
+
+static int free_allocation(uint64_t address) { return cleared(hip.hipFree((void *)address)); }
+
 static int create_stream(void **stream) {
     return cleared(hip.hipStreamCreateWithFlags(stream, HIP_STREAM_NON_BLOCKING));
 }
@@ -217,6 +223,8 @@ const driver_table driver = {
     .map_page = map_page,
     .unmap_page = unmap_page,
     .enable_page = enable_page,
+    .allocate = allocate,
+    .free = free_allocation,
     .lock_host = hip_lock_host,
     .unlock_host = hip_unlock_host,
     .allocate_locked = hip_allocate_locked,

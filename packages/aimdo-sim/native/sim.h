@@ -21,12 +21,17 @@ typedef struct aimdo_sim_info {
      */
     uint64_t loose_locks;
     uint64_t call_count;
+    uint64_t second_capacity_bytes, second_used_bytes, second_call_count;
 } aimdo_sim_info;
 
 /* ---- Controls, for aimdo_sim/_controls.py ---- */
 
 /* Call before the device is opened. */
 AIMDO_EXPORT void aimdo_sim_set_capacity(uint64_t bytes);
+/* The same for device 1, which otherwise does not exist. The other controls are device 0's. */
+AIMDO_EXPORT void aimdo_sim_add_second_card(uint64_t bytes);
+/* Processes that give the same name draw on one device's memory. Call it first. */
+AIMDO_EXPORT void aimdo_sim_share(const char *name);
 AIMDO_EXPORT void aimdo_sim_describe(aimdo_sim_info *info);
 /* As torch allocates: through the pressure hook. Returns the driver's code. */
 AIMDO_EXPORT int aimdo_sim_allocate(uint64_t bytes);
@@ -52,6 +57,13 @@ AIMDO_EXPORT void aimdo_sim_wait_for_stream(void *stream);
 extern os_mutex sim_lock;
 extern aimdo_sim_info sim;
 
+extern _Thread_local unsigned sim_card; /* the current one */
+
+uint64_t sim_free_bytes(unsigned card);
+bool sim_take(unsigned card, uint64_t bytes);
+void sim_give(unsigned card, uint64_t bytes);
+/* An injected failure of that very name, for a call that has begun. */
+int sim_failure_of(const char *name);
 /* Whether the calling thread has made the device current. */
 bool sim_is_entered(void);
 /* Takes the lock, unless it returns an injected failure. */
@@ -79,6 +91,8 @@ int sim_release_page(uint64_t handle);
 int sim_map_page(uint64_t address, uint64_t size, uint64_t handle);
 int sim_unmap_page(uint64_t address, uint64_t size);
 int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size);
+int sim_allocate(uint64_t size, uint64_t *address);
+int sim_free(uint64_t address, uint64_t *size);
 int sim_lock_host(void *address, uint64_t size);
 int sim_lock_read_only(void *address, uint64_t size);
 int sim_unlock_host(void *address);

@@ -54,12 +54,14 @@ static bool is_capturing(void *stream) {
 
 static int open_device(driver_device *device) {
     os_lock(&sim_lock);
-    device->total_bytes = sim.capacity_bytes;
+    device->total_bytes = device->ordinal ? sim.second_capacity_bytes : sim.capacity_bytes;
+    device->virtual_memory = true;
     device->granularity_bytes = GRANULARITY_BYTES;
     device->free_source = "the simulator";
     device->compute_only = true;
     memcpy(device->name, NAME, sizeof NAME);
-    return sim_end(device->ordinal == 0 ? DRIVER_OK : SIM_NO_SUCH_DEVICE);
+    return sim_end(device->ordinal <= (sim.second_capacity_bytes > 0) ? DRIVER_OK
+                                                                      : SIM_NO_SUCH_DEVICE);
 }
 
 static const char *describe(int code) {
@@ -70,22 +72,26 @@ static const char *describe(int code) {
 static int install_hooks(void) { return 1; }
 
 static void enter(const driver_device *device, driver_scope *scope) {
-    (void)device;
     scope->saved[0] = depth++;
+    scope->saved[1] = (int)sim_card;
+    sim_card = (unsigned)device->ordinal;
 }
 
 static void leave(const driver_device *device, const driver_scope *scope) {
     (void)device;
     depth = scope->saved[0];
+    sim_card = (unsigned)scope->saved[1];
 }
 
 static int free_bytes(const driver_device *device, uint64_t *bytes) {
     (void)device;
     int code = sim_begin("free_bytes");
     if (code) return code;
-    *bytes = sim.capacity_bytes - sim.used_bytes;
+    *bytes = sim_free_bytes(sim_card);
     return sim_end(DRIVER_OK);
 }
+
+static int free_allocation(uint64_t address) { return sim_free(address, &(uint64_t){0}); }
 
 const driver_table driver = {
     .open = open_device,
@@ -102,6 +108,8 @@ const driver_table driver = {
     .map_page = sim_map_page,
     .unmap_page = sim_unmap_page,
     .enable_page = sim_enable_page,
+    .allocate = sim_allocate,
+    .free = free_allocation,
     .lock_host = sim_lock_host,
     .unlock_host = sim_unlock_host,
     .allocate_locked = sim_allocate_locked,

@@ -88,8 +88,7 @@ int sim_create_page(const driver_device *device, uint64_t size, uint64_t *handle
     int code = sim_begin("create_page");
     if (code) return code;
     if (size % device->granularity_bytes) return sim_end(sim_violation());
-    if (size > sim.capacity_bytes - sim.used_bytes) return sim_end(DRIVER_OUT_OF_MEMORY);
-    sim.used_bytes += size;
+    if (!sim_take(sim_card, size)) return sim_end(DRIVER_OUT_OF_MEMORY);
     *handle = size;
     return sim_end(DRIVER_OK);
 }
@@ -97,8 +96,7 @@ int sim_create_page(const driver_device *device, uint64_t size, uint64_t *handle
 int sim_release_page(uint64_t handle) {
     int code = sim_begin("release_page");
     if (code) return code;
-    if (handle > sim.used_bytes) return sim_end(sim_violation());
-    sim.used_bytes -= handle;
+    sim_give(sim_card, handle);
     return sim_end(DRIVER_OK);
 }
 
@@ -111,17 +109,46 @@ int sim_map_page(uint64_t address, uint64_t size, uint64_t handle) {
     return sim_end(add_span(&mappings, address, size));
 }
 
+static bool make_accessible(span *mapping) {
+    void *memory = (void *)mapping->address;
+    if (!os_commit(memory, mapping->size)) return false;
+    os_prefer_huge_pages(memory, mapping->size); /* or filling it is most of a test's time */
+    memset(memory, GARBAGE, mapping->size);
+    mapping->enabled = true;
+    return true;
+}
+
+int sim_allocate(uint64_t size, uint64_t *address) {
+    int code = sim_begin("allocate");
+    if (code) return code;
+    if (!sim_take(sim_card, size)) return sim_end(DRIVER_OUT_OF_MEMORY);
+    void *memory = os_reserve(size);
+    *address = (uintptr_t)memory;
+    if (memory && add_span(&mappings, *address, size) == DRIVER_OK && make_accessible(mappings))
+        return sim_end(DRIVER_OK);
+    remove_span(&mappings, *address);
+    if (memory) os_unreserve(memory, size);
+    sim_give(sim_card, size);
+    return sim_end(DRIVER_OUT_OF_MEMORY);
+}
+
+int sim_free(uint64_t address, uint64_t *size) {
+    int code = sim_begin("free");
+    if (code) return code;
+    *size = remove_span(&mappings, address);
+    if (!*size) return sim_end(sim_violation());
+    os_unreserve((void *)address, *size);
+    sim_give(sim_card, *size);
+    return sim_end(DRIVER_OK);
+}
+
 int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size) {
     (void)device;
     int code = sim_begin("enable_page");
     if (code) return code;
     span *mapping = *find_overlap(&mappings, address, size);
     if (!contains(mapping, address, size)) return sim_end(sim_violation());
-    if (!os_commit((void *)address, size)) return sim_end(DRIVER_OUT_OF_MEMORY);
-    os_prefer_huge_pages((void *)address, size); /* or filling it is most of a test's time */
-    memset((void *)address, GARBAGE, size);
-    mapping->enabled = true;
-    return sim_end(DRIVER_OK);
+    return sim_end(make_accessible(mapping) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY);
 }
 
 int sim_unmap_page(uint64_t address, uint64_t size) {

@@ -14,18 +14,49 @@ static struct {
     int code;
 } failure;
 
-int sim_begin(const char *call) {
-    os_lock(&sim_lock);
-    sim.call_count++;
-    if (!sim_is_entered()) sim_violation();
-    if (!failure.count || (failure.call[0] && strcmp(failure.call, call) != 0)) return DRIVER_OK;
+_Thread_local unsigned sim_card;
+static _Atomic uint64_t own_counts[2];
+static _Atomic uint64_t *used_bytes[2] = {&own_counts[0], &own_counts[1]};
+
+static uint64_t capacity_of(unsigned card) {
+    return card ? sim.second_capacity_bytes : sim.capacity_bytes;
+}
+
+uint64_t sim_free_bytes(unsigned card) { return capacity_of(card) - *used_bytes[card]; }
+
+bool sim_take(unsigned card, uint64_t bytes) {
+    for (uint64_t used = *used_bytes[card]; bytes <= capacity_of(card) - used;) {
+        if (atomic_compare_exchange_weak(used_bytes[card], &used, used + bytes)) return true;
+    }
+    return false;
+}
+
+void sim_give(unsigned card, uint64_t bytes) {
+    if (atomic_fetch_sub(used_bytes[card], bytes) < bytes) sim_violation();
+}
+
+static int next_failure(void) {
+    if (!failure.count) return DRIVER_OK;
     if (failure.skipped) {
         failure.skipped--;
         return DRIVER_OK;
     }
     failure.count--;
     sim.injected_failures++;
-    return sim_end(failure.code);
+    return failure.code;
+}
+
+int sim_failure_of(const char *name) {
+    return strcmp(failure.call, name) == 0 ? next_failure() : DRIVER_OK;
+}
+
+int sim_begin(const char *call) {
+    os_lock(&sim_lock);
+    sim.call_count++;
+    sim.second_call_count += sim_card;
+    if (!sim_is_entered()) sim_violation();
+    int code = failure.call[0] ? sim_failure_of(call) : next_failure();
+    return code ? sim_end(code) : DRIVER_OK;
 }
 
 int sim_end(int code) {
@@ -65,21 +96,32 @@ void aimdo_sim_set_capacity(uint64_t bytes) {
     os_unlock(&sim_lock);
 }
 
+void aimdo_sim_add_second_card(uint64_t bytes) {
+    os_lock(&sim_lock);
+    sim.second_capacity_bytes = bytes;
+    os_unlock(&sim_lock);
+}
+
+void aimdo_sim_share(const char *name) {
+    _Atomic uint64_t *shared = os_share_memory(name, sizeof *shared);
+    if (shared) used_bytes[0] = shared;
+}
+
 void aimdo_sim_describe(aimdo_sim_info *info) {
     os_lock(&sim_lock);
     *info = sim;
+    info->used_bytes = *used_bytes[0];
+    info->second_used_bytes = *used_bytes[1];
     os_unlock(&sim_lock);
 }
 
 int aimdo_sim_allocate_unseen(uint64_t bytes) {
     os_lock(&sim_lock);
-    if (bytes > sim.capacity_bytes - sim.used_bytes) return sim_end(DRIVER_OUT_OF_MEMORY);
-    sim.used_bytes += bytes;
-    return sim_end(DRIVER_OK);
+    return sim_end(sim_take(0, bytes) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY);
 }
 
 void aimdo_sim_free(uint64_t bytes) {
     os_lock(&sim_lock);
-    sim.used_bytes -= bytes;
+    sim_give(0, bytes);
     os_unlock(&sim_lock);
 }

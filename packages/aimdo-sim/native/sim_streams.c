@@ -32,6 +32,7 @@ typedef struct task {
 typedef struct sim_stream {
     task *first, *last;
     uint64_t queued_count, done_count, delay_ns;
+    unsigned card;
     struct sim_stream *next;
 } sim_stream;
 
@@ -91,6 +92,7 @@ static void run_stream(void *argument) {
 }
 
 static int submit(sim_stream *stream, task work, uint64_t snapshot_bytes) {
+    if (stream && stream->card != sim_card) return sim_violation();
     task *queued = malloc(sizeof *queued + snapshot_bytes);
     if (!queued) return DRIVER_OUT_OF_MEMORY;
     *queued = work;
@@ -113,6 +115,7 @@ static sim_stream *start_stream(void) {
         free(stream);
         return NULL;
     }
+    stream->card = sim_card;
     stream->next = streams;
     streams = stream;
     return stream;
@@ -145,6 +148,8 @@ int sim_upload(uint64_t destination, const void *source, uint64_t size, void *st
     if (code) return code;
     sim_host_kind kind = sim_classify_host(source, size);
     if (kind == HOST_STRADDLING) return sim_end(sim_violation());
+    if (kind != HOST_PAGEABLE) code = sim_failure_of("locked_upload");
+    if (code) return sim_end(code);
     task copy = {.destination = (void *)destination,
                  .source = source,
                  .size = size,

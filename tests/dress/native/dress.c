@@ -58,6 +58,19 @@ int dress_free_address(uint64_t address, bool pooled) {
     return size ? DRIVER_OK : dress_violation();
 }
 
+int dress_allocate_real(uint64_t size, uint64_t *address) {
+    int code = sim_allocate(size, address);
+    if (code == DRIVER_OK) dress_count_own((int64_t)size);
+    return code;
+}
+
+int dress_free_real(uint64_t address) {
+    uint64_t size = 0;
+    int code = sim_free(address, &size);
+    dress_count_own(-(int64_t)size);
+    return code;
+}
+
 int dress_create_page(uint64_t size, uint64_t *handle) {
     int code = sim_create_page(&(driver_device){.granularity_bytes = SIM_PAGE_BYTES}, size, handle);
     if (code == DRIVER_OK) dress_count_own((int64_t)size);

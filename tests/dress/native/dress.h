@@ -50,6 +50,9 @@ EXPORT void dress_free(uint64_t size);
 int dress_allocate_pooled(uint64_t size);
 /* Or by address. */
 int dress_free_address(uint64_t address, bool pooled);
+/* Memory that can be used, for the plugin's own plain allocations. */
+int dress_allocate_real(uint64_t size, uint64_t *address);
+int dress_free_real(uint64_t address);
 int dress_create_page(uint64_t size, uint64_t *handle);
 int dress_release_page(uint64_t handle);
 /* For the stand-ins for DXGI and NVML. */

@@ -13,6 +13,8 @@
 hipError_t answer(int code);
 /* Whether a write there would be lost, because its mapping is fresh. */
 bool loses_writes(const void *address);
+/* For itself, and not on torch's behalf. */
+bool plugin_is_calling(void);
 /* For calls that do not depend on the current device. */
 void any_device_will_do(bool now);
 

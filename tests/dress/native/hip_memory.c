@@ -89,11 +89,12 @@ API hipMemGetInfo(size_t *free_bytes, size_t *total) {
     int code = sim_begin("free_bytes");
     if (code) return answer(code);
     *total = sim.capacity_bytes;
-    *free_bytes = *total - (ON_WINDOWS ? dress.own_bytes : sim.used_bytes) + dress.phantom_bytes;
+    *free_bytes = (ON_WINDOWS ? *total - dress.own_bytes : sim_free_bytes(0)) + dress.phantom_bytes;
     return answer(sim_end(0));
 }
 
 API hipMalloc(void **address, size_t size) {
+    if (plugin_is_calling()) return answer(dress_allocate_real(size, (uint64_t *)address));
     *address = (void *)sim_token_for(size);
     return answer(dress_allocate(size));
 }
@@ -107,7 +108,10 @@ API hipMallocAsync(void **address, size_t size, hipStream_t stream) {
     return answer(code);
 }
 
-API hipFree(void *address) { return answer(dress_free_address((uintptr_t)address, false)); }
+API hipFree(void *address) {
+    if (plugin_is_calling()) return answer(dress_free_real((uintptr_t)address));
+    return answer(dress_free_address((uintptr_t)address, false));
+}
 
 API hipFreeAsync(void *address, hipStream_t stream) {
     (void)stream;

@@ -13,12 +13,14 @@ static atomic_bool capture_invalidated;
 
 bool sim_is_entered(void) { return current_device == SIM_ORDINAL || device_is_irrelevant; }
 
+bool plugin_is_calling(void) { return capture_mode == hipStreamCaptureModeRelaxed; }
+
 void any_device_will_do(bool now) { device_is_irrelevant = now; }
 
 /* Other programs show only here, so that a plugin has to ask DXGI. */
 uint64_t dress_budget_bytes(void) {
     os_lock(&sim_lock);
-    uint64_t room = sim.capacity_bytes - sim.used_bytes + dress.own_bytes;
+    uint64_t room = sim_free_bytes(0) + dress.own_bytes;
     os_unlock(&sim_lock);
     return dress.budget_bytes && dress.budget_bytes < room ? dress.budget_bytes : room;
 }

@@ -131,7 +131,7 @@ API cuMemGetInfo(size_t *free_bytes, size_t *total) {
     if (code) return RESULT(code);
     *total = sim.capacity_bytes;
     /* Under WDDM it drifts, and misses other programs. */
-    *free_bytes = *total - (ON_WINDOWS && !dress.tcc ? dress.own_bytes : sim.used_bytes);
+    *free_bytes = ON_WINDOWS && !dress.tcc ? *total - dress.own_bytes : sim_free_bytes(0);
     return RESULT(sim_end(0));
 }
 
@@ -183,6 +183,12 @@ API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *acce
                 access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return RESULT(ours ? sim_enable_page(NULL, address, size) : dress_violation());
 }
+
+API cuMemAlloc(CUdeviceptr *address, size_t size) {
+    return RESULT(dress_allocate_real(size, (uint64_t *)address));
+}
+
+API cuMemFree(CUdeviceptr address) { return RESULT(dress_free_real(address)); }
 
 static CUresult allocate(CUdeviceptr *address, size_t size) {
     *address = sim_token_for(size);

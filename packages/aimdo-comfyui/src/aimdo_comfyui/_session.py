@@ -65,6 +65,8 @@ lib: Lib | None = None
 simple_headroom = DEFAULT_HEADROOM
 # By ordinal: each attached device, and its extra headroom.
 attached: dict[int, tuple[Device, int]] = {}
+# And the extra headroom of those that are not opened until they are used.
+waiting: dict[int, int] = {}
 vbars: weakref.WeakSet[ModelVBAR] = weakref.WeakSet()
 
 
@@ -91,6 +93,8 @@ def devices() -> list[Device]:
 
 def device(index: int | None) -> Device:
     """None is the first, since the simulator's tensors have no index."""
+    if index is not None and index in waiting:
+        _open(index, waiting[index])
     entry = next(iter(attached.values()), None) if index is None else attached.get(index)
     if not entry:
         raise Failure(f"device {index} is not attached: call comfy_aimdo.control.init_devices()")
@@ -118,14 +122,25 @@ def apply_headroom() -> None:
             _set_limits(device, min(extra + shortfall, device.total_bytes), limit)
 
 
-def attach(wanted: list[tuple[int | None, int]]) -> None:
-    opened = [(open_device(plugin(), index), extra) for index, extra in wanted]
+def _open(ordinal: int, extra_headroom: int) -> None:
+    opened = open_device(plugin(), ordinal)
+    if not opened.virtual_memory:
+        raise Failure(f"device {ordinal} has no virtual memory API, which dynamic VRAM needs")
     with lock:
-        attached.update({device.ordinal: (device, extra) for device, extra in opened})
+        attached[ordinal] = (opened, extra_headroom)
+        waiting.pop(ordinal, None)
         apply_headroom()
 
 
+def attach(wanted: list[tuple[int | None, int]]) -> None:
+    """ComfyUI names every GPU, and opening one takes memory on it. So only the first is opened."""
+    resolve = plugin()._runtime.resolve
+    waiting.update({resolve(index)[0]: extra for index, extra in wanted})
+    _open(*next(iter(waiting.items())))
+
+
 def detach() -> None:
+    waiting.clear()
     for vbar in open_vbars():
         vbar.close()
     janitor.catch_up()

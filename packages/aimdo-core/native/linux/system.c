@@ -3,15 +3,16 @@
 #include "os.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
-
-#include "kernel_files.h"
 
 #define NS_PER_SECOND 1000000000U
 #define UNCOMMITTED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
@@ -90,18 +91,6 @@ void os_sleep_ns(uint64_t duration_ns) {
 
 size_t os_page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
-uint64_t os_total_ram_bytes(void) {
-    uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * os_page_bytes();
-    uint64_t limit = kernel_number("/sys/fs/cgroup/memory.max", "");
-    if (!limit) limit = kernel_number("/sys/fs/cgroup/memory/memory.limit_in_bytes", "");
-    return limit && limit < total ? limit : total;
-}
-
-uint64_t os_available_ram_bytes(void) {
-    uint64_t available = kernel_number("/proc/meminfo", "MemAvailable:") * 1024;
-    return available ? available : (uint64_t)sysconf(_SC_AVPHYS_PAGES) * os_page_bytes();
-}
-
 void *os_reserve(size_t size) {
     void *address = mmap(NULL, size, PROT_NONE, UNCOMMITTED, -1, 0);
     return address == MAP_FAILED ? NULL : address;
@@ -118,3 +107,17 @@ bool os_decommit(void *address, size_t size) {
 void os_unreserve(void *address, size_t size) { munmap(address, size); }
 
 void os_prefer_huge_pages(void *address, size_t size) { madvise(address, size, MADV_HUGEPAGE); }
+
+void *os_share_memory(const char *name, size_t size) {
+    char path[256];
+    (void)snprintf(path, sizeof path, "/dev/shm/%s-%u", name, (unsigned)geteuid());
+    int file = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    if (file < 0) return NULL;
+    struct stat status;
+    /* Another user's could shrink under us. And in a full folder, touching a hole would kill us. */
+    bool sound = !fstat(file, &status) && status.st_uid == geteuid() && status.st_nlink == 1 &&
+                 !posix_fallocate(file, 0, (off_t)size);
+    void *address = sound ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : NULL;
+    close(file);
+    return address == MAP_FAILED ? NULL : address;
+}

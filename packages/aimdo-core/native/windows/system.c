@@ -109,7 +109,11 @@ uint64_t os_total_ram_bytes(void) {
     return total;
 }
 
-uint64_t os_available_ram_bytes(void) { return memory_status().ullAvailPhys; }
+uint64_t os_available_ram_bytes(void) {
+    uint64_t available = memory_status().ullAvailPhys;
+    uint64_t total = os_total_ram_bytes();
+    return available < total ? available : total;
+}
 
 void *os_reserve(size_t size) { return VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_NOACCESS); }
 
@@ -128,4 +132,11 @@ void os_unreserve(void *address, size_t size) {
 void os_prefer_huge_pages(void *address, size_t size) {
     (void)address;
     (void)size;
+}
+
+void *os_share_memory(const char *name, size_t size) {
+    /* Names belong to the logon session. The handle stays open, or the name would go. */
+    HANDLE section =
+        CreateFileMappingA(INVALID_HANDLE_VALUE, NULL, PAGE_READWRITE, 0, (DWORD)size, name);
+    return section ? MapViewOfFile(section, FILE_MAP_WRITE, 0, 0, size) : NULL;
 }

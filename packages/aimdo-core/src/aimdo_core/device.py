@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from . import janitor, native, settings, sizing
-from .errors import warn_once
+from . import janitor, native, neighbours, settings, sizing
+from .errors import UsageError, warn_once
+from .history import History
 from .pageouts import Pageouts
 from .plugin import Plugin
+from .progress import Progress
 from .settings import Budget
+from .sizes import format_size
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
 lock = threading.RLock()
 _devices: dict[int, Device] = {}
 _chosen: dict[str, int] = {}
+_forked = False
 
 
 class Device:
@@ -33,6 +38,10 @@ class Device:
         self.ordinal = ordinal
         self.torch_device = torch_device
         settle_ns = settings.settle_ns()
+        if not settings.virtual_memory_wanted():
+            library.aimdo_forgo_virtual_memory()
+        if identity := self.runtime.identity(ordinal):
+            neighbours.join(library, ordinal, identity)
         self.runtime.prepare(ordinal, library)
         self.handle = library.create(library.aimdo_device_open, ordinal)
         if settle_ns is not None:
@@ -44,6 +53,14 @@ class Device:
         self.extra_headroom = 0  # on top of the setting
         self.stages_files = False  # for copies that belong to no model
         self.pageouts = Pageouts(library, self.handle)
+        self.history = History(self)
+        # Of a first pass, with the bytes that had been uploaded before it.
+        self.loading: tuple[Progress, int] | None = None
+        self.passes_unranked, self.ranked_at = 0, 0.0  # see rivals.py
+        self.virtual_memory = bool(self.traits().virtual_memory)
+        self._demand = sizing.Demand()
+        self._blind_headroom = 0  # while hooks do not fire
+        self._muted_notices = 0
         info = self.info()
         self.total_bytes: int = info.total_bytes
         self.ram_bytes: int = info.ram_bytes
@@ -51,6 +68,7 @@ class Device:
         self.apply(self.budget_for(_chosen))
         self._install_hooks()
         self.report_fallbacks()
+        self.history.note()
         janitor.watch(self._poll, self._shut_down)
 
     def info(self) -> native.DeviceInfo:
@@ -78,10 +96,14 @@ class Device:
         return int(self.library.aimdo_device_spare_bytes(self.handle))
 
     def page_bytes(self, vbar_bytes: int) -> int:
+        if not self.virtual_memory:  # weights then do not straddle pages, so large ones waste much
+            return self.granularity
         return sizing.page_bytes(vbar_bytes, self.budget, self.granularity)
 
     def budget_for(self, chosen: dict[str, int]) -> Budget:
-        return settings.resolve(chosen, self.total_bytes, self.ram_bytes, self.traits().spills)
+        ram_share = self.ram_bytes // len({*_devices, self.ordinal})
+        spills = self.traits().spills
+        return settings.resolve(chosen, self.total_bytes, ram_share, spills, self._blind_headroom)
 
     def apply(self, budget: Budget) -> None:
         self.budget = budget
@@ -91,11 +113,13 @@ class Device:
         library, headroom = self.library, budget.headroom + self.extra_headroom
         library.check(library.aimdo_device_set_budget(self.handle, budget.vram_limit, headroom))
 
-    def replan(self) -> None:
-        """Sizes the ring and staging for the models that there are now."""
+    def replan(self, grown: Model | None = None) -> None:
+        """Sizes the ring and staging for the models that there are now. Naming the one that has
+        changed saves asking the others, but shrinks nothing."""
         with lock:
-            sizes = [list(model.sizes_to_hold().values()) for model in self.models]
-            self.plan = sizing.transfer_plan(sizes, self.budget, self.granularity)
+            demands = [self._demand, grown.demand()] if grown else [m.demand() for m in self.models]
+            self._demand = sizing.greatest(demands)
+            self.plan = sizing.transfer_plan(self._demand, self.budget, self.granularity)
             if self.stages_files:
                 self.plan.staging_bytes = sizing.MAX_STAGING_BYTES
             library = self.library
@@ -114,14 +138,29 @@ class Device:
 
     def report_fallbacks(self) -> None:
         notices = self.library.aimdo_device_take_notices(self.handle)
-        if notices:
-            for bit, message in native.NOTICES.items():
-                if notices & bit:
-                    warn_once(message)
+        if notices & native.NO_STAGING:
+            self._muted_notices = native.REFUSED_LOCKS
+        for bit, message in native.NOTICES.items() if notices else ():
+            if notices & bit & ~self._muted_notices:
+                warn_once(message)
 
-    def _poll(self) -> None:
-        if self.info().held_bytes:
-            self.library.aimdo_device_poll(self.handle)
+    def note_out_of_memory(self) -> None:
+        """Without hooks, that shows that the headroom is too small."""
+        if self._blind_headroom:
+            with lock:
+                self._blind_headroom = min(2 * self._blind_headroom, self.total_bytes)
+                self.apply(self.budget_for(_chosen))
+
+    def _poll(self) -> bool:
+        before = self.info()
+        if not before.held_bytes:
+            return False
+        self.library.aimdo_device_poll(self.handle)
+        gave_way: bool = self.info().evicted_bytes > before.evicted_bytes
+        self.history.note()
+        if loading := self.loading:
+            loading[0].reach(self.transfers().uploaded_bytes - loading[1])
+        return gave_way
 
     def _shut_down(self) -> None:
         self.pageouts.stop()
@@ -141,23 +180,52 @@ class Device:
         self.library.aimdo_hooks_install()
         if fired or self.hooks_fire():
             self.library.aimdo_hooks_trust(self.handle)
-        else:
-            warn_once(
-                "cannot see torch's allocations, so weights give way only when free memory is "
-                "polled. If torch runs out of memory, raise aimdo.configure(headroom=...)."
-            )
+            return
+        self._blind_headroom = self.total_bytes // settings.DEVICE_PER_BLIND_HEADROOM
+        self.apply(self.budget_for(_chosen))
+        warn_once(
+            "cannot see torch's allocations, so weights give way only when free memory is polled, "
+            f"and {format_size(self.budget.headroom)} is left free. If torch runs out of memory, "
+            "try again, or raise aimdo.configure(headroom=...)."
+        )
+
+
+def check_not_forked() -> None:
+    if _forked:
+        raise UsageError(
+            "a forked process cannot use its parent's GPU: keep offloaded models in the parent, "
+            'or start workers with multiprocessing\'s "spawn" method'
+        )
+
+
+def _after_fork() -> None:
+    """The threads that serve uploads, and may have held locks, are gone."""
+    global _forked
+    _forked = bool(_devices)
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    for device in _devices.values():
+        for model in device.models:
+            model.disown_placement()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def open_device(plugin: Plugin, requested: object) -> Device:
+    check_not_forked()
     ordinal, torch_device = plugin._runtime.resolve(requested)
     janitor.catch_up()
     with lock:
         if ordinal not in _devices:
             _devices[ordinal] = Device(plugin, ordinal, torch_device)
+            for other in _devices.values() if len(_devices) > 1 else ():
+                other.apply(other.budget_for(_chosen))  # they share the RAM
         return _devices[ordinal]
 
 
 def open_devices() -> list[Device]:
+    check_not_forked()
     with lock:
         return list(_devices.values())
 
@@ -168,7 +236,7 @@ def configure(changes: dict[str, int | None]) -> None:
     janitor.catch_up()
     with lock:
         chosen = {name: size for name, size in (_chosen | changes).items() if size is not None}
-        budgets = {device: device.budget_for(chosen) for device in _devices.values()}
+        budgets = {device: device.budget_for(chosen) for device in open_devices()}
         for device, budget in budgets.items():
             for model in device.models:
                 sizes = {weight.name: size for weight, size in model.sizes_to_hold().items()}

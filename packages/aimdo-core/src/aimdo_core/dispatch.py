@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes, return_and_corr
 from . import lookups, tracing
 from . import tensor as offloaded
 from .errors import UsageError
-from .leases import lease_all, release_all
+from .leases import abandon_operation, lease_all, release_all
 from .raw import bytes_of, geometry_of, storage_at, tensor_like
 from .weight import Weight
 
@@ -123,9 +123,8 @@ def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for weight in to_lease:
         if weight.looked_up:
             weight.model.note_whole_use(weight)
-    acquire = weights[0].model.device.library.aimdo_weight_acquire
-    leases = lease_all(to_lease, acquire)
     try:
+        leases = lease_all(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
         storages = {
             weight: storage_at(leases[weight][0], weight.size, weight.model.device.torch_device)
             if weight in leases
@@ -133,8 +132,11 @@ def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             for weight in weights
         }
         result = _call(func, traits, args, kwargs, storages)
-    finally:
         release_all(leases)
+    except BaseException:
+        for weight in to_lease:
+            abandon_operation(weight.model.device)
+        raise
 
     for weight in written:
         _write_back(weight, storages[weight])

@@ -3,7 +3,7 @@
 import logging
 
 logger = logging.getLogger("aimdo")
-_said: set[str] = set()
+_said: dict[str, None] = {}  # in order
 
 
 class AimdoError(Exception):
@@ -26,6 +26,10 @@ class CheckpointError(AimdoError, OSError, ValueError):
     """A checkpoint cannot be read, or does not fit the model."""
 
 
+class ReportError(AimdoError, OSError):
+    """The report cannot be written there."""
+
+
 class ExhaustedError(AimdoError, MemoryError):
     """Memory ran out although everything evictable was evicted."""
 
@@ -44,5 +48,9 @@ class PageoutError(AimdoError, RuntimeError):
 
 def warn_once(message: str) -> None:
     if message not in _said:
-        _said.add(message)
+        _said[message] = None
         logger.warning("aimdo: %s", message)
+
+
+def warnings_given() -> list[str]:
+    return list(_said)

@@ -11,6 +11,7 @@ from .checkpoints import Checkpoint
 from .errors import CheckpointError, UsageError, warn_once
 from .headers import Entry
 from .inventory import unmovable
+from .progress import Progress
 from .sizes import format_size
 from .tensor import OffloadedTensor, is_dense
 
@@ -136,6 +137,7 @@ def plan_filling(module: nn.Module, checkpoint: Checkpoint) -> Filling:
     """Reads all that will not stay in the file, so that nothing can fail later."""
     matched, staying = _match(module, checkpoint), unmovable(module)
     filling, copied = Filling(), defaultdict(list)
+    to_read = []
     for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):
         entries = [matched[tensor][1] for tensor in span.tensors]
         first = span.tensors[0]
@@ -146,6 +148,10 @@ def plan_filling(module: nn.Module, checkpoint: Checkpoint) -> Filling:
             elif id(first) not in staying:
                 filling.on_file.append(replace(span, extent=entries[0].extent))
                 continue
-        filling.in_memory += zip(span.tensors, _read_span(span, entries), strict=True)
+        to_read.append((span, entries))
+    with Progress("reading weights", sum(span.size for span, _ in to_read)) as progress:
+        for span, entries in to_read:
+            filling.in_memory += zip(span.tensors, _read_span(span, entries), strict=True)
+            progress.advance(span.size)
     _warn_of_copies(copied)
     return filling

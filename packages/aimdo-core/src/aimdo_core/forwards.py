@@ -4,6 +4,8 @@ Module hooks would be the usual way, but their mere presence turns torch's fused
 of this is needed for correctness: without it, the offloaded tensors still serve every operator.
 """
 
+import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .eager import never_compiled, starts_no_graph
+from .errors import AimdoError
+from .leases import abandon_operation, abandon_thread
 from .model import Model
 from .tensor import OffloadedTensor, plain_at
 
@@ -26,7 +30,21 @@ _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 
 
-_leave_call = never_compiled(Model.leave_call)
+@never_compiled
+def _leave_call(model: Model, outermost: bool, caching: bool) -> None:
+    torch.set_autocast_cache_enabled(caching)
+    if outermost:
+        model.leave_call()
+
+
+@never_compiled
+def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseException) -> None:
+    with contextlib.suppress(AimdoError):
+        if outermost and not isinstance(error, Exception):
+            abandon_thread(model.device)
+        _leave_call(model, outermost, caching)  # again, for an interrupt may have cut it short
+        if outermost and isinstance(error, torch.OutOfMemoryError):
+            model.device.note_out_of_memory()
 
 
 @never_compiled
@@ -41,13 +59,18 @@ def marking_passes(model: Model, forward: Forward) -> Forward:
             return forward(*args, **kwargs)
         # Autocast would keep a cast copy of every weight. Only gradients can tell that it does not.
         caching = torch.is_autocast_cache_enabled()
+        outermost = threading.get_ident() not in model.calls
         try:
-            _enter_call(model, (*args, *kwargs.values()))
-            torch.set_autocast_cache_enabled(caching and torch.is_grad_enabled())
-            return forward(*args, **kwargs)
-        finally:
-            torch.set_autocast_cache_enabled(caching)
-            _leave_call(model)
+            try:
+                if outermost:
+                    _enter_call(model, (*args, *kwargs.values()))
+                torch.set_autocast_cache_enabled(caching and torch.is_grad_enabled())
+                return forward(*args, **kwargs)
+            finally:
+                _leave_call(model, outermost, caching)
+        except BaseException as error:
+            _after_failure(model, outermost, caching, error)
+            raise
 
     return marked
 
@@ -118,16 +141,19 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             return forward(input)
 
         weight = tensor._weight
-        lease = weight.try_lease()
+        try:
+            lease = weight.try_lease()
+            if lease is not None:
+                address, requires_grad, plain = tensor._plain
+                if address != lease[0] or requires_grad is not tensor.requires_grad:
+                    plain = plain_at(tensor, lease[0])
+                output = (functional.linear if kernel is _linear else kernel)(input, plain, bias)
+                weight.release(lease)
+        except BaseException:
+            abandon_operation(weight.model.device)
+            raise
         if lease is None:
             return forward(input)
-        try:
-            address, requires_grad, plain = tensor._plain
-            if address != lease[0] or requires_grad is not tensor.requires_grad:
-                plain = plain_at(tensor, lease[0])
-            output = (functional.linear if kernel is _linear else kernel)(input, plain, bias)
-        finally:
-            weight.release(lease)
         if weight.model.learning:
             weight.note_work(output.numel() // tensor.shape[0])
         return output

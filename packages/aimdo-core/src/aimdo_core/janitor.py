@@ -1,27 +1,32 @@
 """A background thread for finalisers' work, and for the slow poll of free memory.
 
 A finaliser can run on any thread, inside any lock, or during a graph capture, so it only enqueues.
+And Ctrl-C never reaches this thread, so no chore is left half done.
 """
 
 import atexit
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from .errors import AimdoError
+from .errors import AimdoError, logger
 
 POLL_SECONDS = 0.25
+# A program that has begun to take memory usually wants more, and gets only the headroom each time.
+ALERT_POLL_SECONDS = 0.005
+ALERT_SECONDS = 2.0
 
 Chore = Callable[[], None]
 
-_chores: deque[Chore] = deque()
-_bell: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to ring from a finaliser
-_working = threading.RLock()
-_polls: list[Chore] = []
+_chores: deque[Chore] = deque()  # each stays until it is done
+# Unlike an Event, safe to ring from a finaliser. A lock in it is released after the next round.
+_bell: "SimpleQueue[threading.Lock | None]" = SimpleQueue()
+_polls: list[Callable[[], bool]] = []
 _farewells: list[Chore] = []
 _unstarted = threading.Lock()
 _stopped = False
@@ -39,27 +44,53 @@ def after_collection(owner: object, chore: Chore) -> None:
 
 
 def catch_up() -> None:
-    """Does the pending chores now. The caller must hold no lock of ours."""
-    if _stopped:
+    """Waits for the pending chores. The caller must hold no lock of ours."""
+    if not _chores or threading.current_thread() is _thread:
         return
-    with _working:
-        failed = []
-        while _chores:
-            chore = _chores.popleft()
-            try:
-                chore()
-            except AimdoError:
-                failed.append(chore)
-        _chores.extend(failed)
+    done = threading.Lock()
+    done.acquire()
+    _bell.put(done)
+    while not _stopped and not done.acquire(timeout=1):
+        pass
+
+
+def _do_chores() -> None:
+    failed = 0
+    while len(_chores) > failed:
+        try:
+            _chores[failed]()
+        except AimdoError:
+            failed += 1
+            continue
+        except Exception:
+            logger.exception("aimdo: could not free something; please report this")
+        del _chores[failed]
+
+
+def _poll() -> bool:
+    gave_way = False
+    for poll in _polls:
+        try:
+            gave_way |= poll()
+        except Exception:
+            logger.debug("aimdo: a poll failed", exc_info=True)
+    return gave_way
 
 
 def _run() -> None:
+    polled_at, alert_until = time.monotonic(), 0.0
     while not _stopped:
+        due_at = polled_at + (ALERT_POLL_SECONDS if polled_at < alert_until else POLL_SECONDS)
+        waiter = None
         with contextlib.suppress(Empty):
-            _bell.get(timeout=POLL_SECONDS)
-        catch_up()
-        for poll in _polls:
-            poll()
+            waiter = _bell.get(timeout=max(0, due_at - time.monotonic()))
+        _do_chores()
+        if waiter:
+            waiter.release()
+        if time.monotonic() >= due_at:
+            if _poll():
+                alert_until = time.monotonic() + ALERT_SECONDS
+            polled_at = time.monotonic()
 
 
 _thread = threading.Thread(target=_run, name="aimdo-janitor", daemon=True)
@@ -91,8 +122,9 @@ def _start() -> None:
             os.register_at_fork(after_in_child=_abandon)
 
 
-def watch(poll: Chore, farewell: Chore) -> None:
-    """Calls `poll` a few times a second, and `farewell` at exit. Neither may raise."""
+def watch(poll: Callable[[], bool], farewell: Chore) -> None:
+    """Calls `poll` a few times a second, and more often if it says that it gave way. Calls
+    `farewell`, which may not raise, at exit."""
     _polls.append(poll)
     _farewells.append(farewell)
     _start()

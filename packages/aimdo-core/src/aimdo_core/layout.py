@@ -52,8 +52,12 @@ def lay_out(
     ring_bytes: int,
     page_bytes: int,
     tiers: Sequence[int] = (),
+    apart: bool = False,
 ) -> Layout:
-    """Lower `tiers` stay longer. Weights with no `work` are taken to be unused, and go last."""
+    """Lower `tiers` stay longer. Weights with no `work` are taken to be unused, and go last.
+
+    If they must be `apart`, one that would run over the end of a page starts on the next.
+    """
     # What the ring cannot hold is slow to stream, so it is the last to go.
     outsize, unused = [], []
     ordinary: dict[int, list[int]] = defaultdict(list)
@@ -71,7 +75,9 @@ def lay_out(
 
     offsets, end = [0] * len(sizes), 0
     for index in (*outsize, *spread, *unused):
-        offsets[index] = round_up(end, page_bytes if sizes[index] > ring_bytes else ALIGNMENT)
+        end = round_up(end, ALIGNMENT)
+        straddles = apart and end % page_bytes + sizes[index] > page_bytes
+        offsets[index] = round_up(end, page_bytes if straddles or sizes[index] > ring_bytes else 1)
         end = offsets[index] + sizes[index]
     return Layout(offsets, end)
 

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .device import lock
+from . import janitor
+from .device import Device, check_not_forked, lock
 from .errors import AimdoError, ExhaustedError
 from .sizes import format_size
 
@@ -19,24 +20,59 @@ PATIENCE_SECONDS = 30.0
 # One kernel is taken to need no more raw pointers than this.
 KERNEL_WEIGHTS = 8
 
+_this_thread = threading.local()
+
+
+def abandon_operation(device: Device) -> None:
+    """Follows any failure between a lease and its release. Ctrl-C can come just as the native
+    call returns, so only the core knows for sure what this thread holds."""
+    check_not_forked()
+    device.library.aimdo_transfer_abandon_operation(device.handle)
+
+
+def abandon_thread(device: Device) -> None:
+    """The same for the leases behind its raw pointers too."""
+    check_not_forked()
+    with lock:
+        for model in device.models:
+            model.pointers.forget_own()
+    device.library.aimdo_transfer_abandon_thread(
+        device.handle, device.library.aimdo_thread_number()
+    )
+
+
+class _ThreadMark:
+    """Dies with its thread, whose leases then end."""
+
+    def __init__(self, device: Device) -> None:
+        library = device.library
+        self.number = number = library.aimdo_thread_number()
+        janitor.after_collection(
+            self, lambda: library.aimdo_transfer_abandon_thread(device.handle, number)
+        )
+
+
+def _thread_number(device: Device) -> int:
+    marks, key = vars(_this_thread), str(device.ordinal)
+    if key not in marks:
+        marks[key] = _ThreadMark(device)
+    return int(marks[key].number)
+
 
 def lease_all(weights: list[Weight], acquire: Callable[[int, int], int]) -> dict[Weight, Lease]:
-    """Leases all of the weights that are still offloaded, together, or raises."""
+    """Leases all of the weights that are still offloaded, together. If it raises, the caller
+    must abandon the operation."""
     before, deadline = None, 0.0
     while True:
         leases: dict[Weight, Lease] = {}
-        try:
-            for weight in weights:
-                lease = weight.try_lease(acquire)
-                if lease:
-                    leases[weight] = lease
-                elif weight.offloaded:
-                    break
-            else:
-                return leases
-        except BaseException:
-            release_all(leases)
-            raise
+        for weight in weights:
+            lease = weight.try_lease(acquire)
+            if lease:
+                leases[weight] = lease
+            elif weight.offloaded:
+                break
+        else:
+            return leases
         # Holding none while we wait keeps two threads from starving each other.
         release_all(leases)
         device = weight.model.device
@@ -90,12 +126,13 @@ class PointerLeases:
     of the model ends, or until it needs the room for later ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._by_thread: dict[int, dict[Weight, Lease]] = {}
 
     def address_of(self, weight: Weight) -> int | None:
         """None if the weight is no longer offloaded."""
-        device, thread = weight.model.device, threading.get_ident()
+        device, thread = self._device, _thread_number(self._device)
         held = self._by_thread.pop(thread, {})
         try:
             # Pinned weights cannot give way to torch, so they may take only half of the room.
@@ -114,9 +151,15 @@ class PointerLeases:
             if lease:
                 held[weight] = lease
             return lease[0] if lease else None
+        except (KeyboardInterrupt, SystemExit):
+            held.clear()
+            abandon_thread(device)
+            raise
         finally:
             self._by_thread[thread] = held
 
+    def forget_own(self) -> dict[Weight, Lease]:
+        return self._by_thread.pop(_thread_number(self._device), {}) if self._by_thread else {}
+
     def release_own(self) -> None:
-        if self._by_thread:
-            release_all(self._by_thread.pop(threading.get_ident(), {}))
+        release_all(self.forget_own())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from . import tensor as offloaded
+from .leases import abandon_operation
 
 # A table that is also read whole is fetched for a lookup of more than this share of its rows.
 MOST_ROWS = 1 / 8
@@ -37,14 +38,15 @@ def _rows_on_host(table: offloaded.OffloadedTensor, rows: torch.Tensor) -> torch
 def look_up(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
     weight = table._weight
     model = weight.model
-    lease = not model.editing and weight.try_lease(
-        model.device.library.aimdo_weight_acquire_if_room
-    )
-    if lease:
-        try:
-            return torch.embedding(offloaded.plain_at(table, lease[0]).detach(), indices)
-        finally:
+    try:
+        acquire = model.device.library.aimdo_weight_acquire_if_room
+        if not model.editing and (lease := weight.try_lease(acquire)):
+            found = torch.embedding(offloaded.plain_at(table, lease[0]).detach(), indices)
             weight.release(lease)
+            return found
+    except BaseException:
+        abandon_operation(model.device)
+        raise
     if not indices.numel():
         return indices.new_empty((*indices.shape, table.shape[1]), dtype=table.dtype)
     rows, places = indices.cpu().unique(return_inverse=True)  # type: ignore[no-untyped-call]

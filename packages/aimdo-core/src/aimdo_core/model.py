@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 import threading
-import time
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from . import janitor, reuse
+from . import janitor, reuse, rivals, sizing
 from .cache import CacheTrimmer
-from .device import Device, lock
+from .device import Device, check_not_forked, lock
 from .layout import Layout, lay_out, unevenness
 from .leases import PointerLeases
 from .placement import Placement
+from .progress import Progress
 from .sizes import round_down
 
 if TYPE_CHECKING:
@@ -22,11 +22,6 @@ if TYPE_CHECKING:
 
     from .weight import Weight
 
-# Another model is idle once it has sat out this many of our passes,
-IDLE_PASSES = 2
-# or has rested for this long, and several times as long as it last rested.
-IDLE_SECONDS = 2.0
-IDLE_RESTS = 4
 # A call that goes over its weights this many times holds a loop, and is treated as many passes.
 LAPS_PER_CALL = 8
 
@@ -36,7 +31,7 @@ class Model:
         self.device = device
         self.module: weakref.ref[torch.nn.Module] | None = None
         self.placement: Placement | None = None
-        self.pointers = PointerLeases()
+        self.pointers = PointerLeases(self.device)
         # Host memory that the user holds, by the id of its weight.
         self.lent: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
             weakref.WeakValueDictionary()
@@ -44,7 +39,8 @@ class Model:
         self.totals: Counter[str] = Counter()  # of placements that are gone
         self.learning = True  # the first pass measures each weight's work
         self.editing = False  # host copies are being replaced, so placing now would be in vain
-        self.calls = 0
+        self.calls: set[int] = set()  # the threads that are in one
+        self.activity = rivals.Activity()
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
         self._weights: weakref.WeakKeyDictionary[Weight, tuple[int, int]] = (
             weakref.WeakKeyDictionary()
@@ -52,11 +48,10 @@ class Model:
         self._ranks = itertools.count()
         self._laid_out_by_work = False
         self._reuse = reuse.Reuse()
-        self._thread = threading.local()
+        self._demand: sizing.Demand | None = None
+        self._timed: Placement | None = None
+        self._loading: Progress | None = None
         self._trimmer = CacheTrimmer(device)
-        self._starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
-        self._active_at = time.monotonic()
-        self._last_rest = 0.0
         with lock:
             device.models.add(self)
         janitor.after_collection(self, device.model_left)
@@ -74,6 +69,11 @@ class Model:
     def sizes_to_hold(self) -> dict[Weight, int]:
         """Of the weights that have to be on the device whole."""
         return {weight: weight.size for weight in self.weights() if not weight.looked_up}
+
+    def demand(self) -> sizing.Demand:
+        if not (self._demand and self.placement):  # whatever changes it also unplaces
+            self._demand = sizing.demand_of(list(self.sizes_to_hold().values()))
+        return self._demand
 
     def add(self, weight: Weight) -> None:
         with lock:
@@ -126,17 +126,26 @@ class Model:
             self.pointers.release_own()
             if not self.placement:
                 return
+            self._timed = None
             self.placement.close()
-            self.totals = self.running_totals()
-            self.placement = None
             for weight in self._weights:
                 weight.slot = None
+            self.totals, self.placement = self.running_totals(), None
+
+    def disown_placement(self) -> None:
+        """In a forked child, which may not touch it."""
+        self.placement, self.pointers = None, PointerLeases(self.device)
+        for weight in self._weights:
+            weight.slot = None
 
     def place(self) -> None:
         with lock:
+            if self.placement and not self.placement.in_service:
+                self.unplace()  # it was interrupted
             if self.placement or not self._weights:
                 return
-            self.device.replan()
+            check_not_forked()
+            self.device.replan(None if self.editing else self)
             weights = self.weights()
             layout = self._lay_out(weights)
             self._install(weights, layout, self._first_watermark(layout.size))
@@ -159,27 +168,30 @@ class Model:
         # One that was first used after the first pass is taken to be memory-bound.
         work = [cost or (w.heat and w.work_for(1)) for cost, w in zip(work, weights, strict=True)]
         tiers = reuse.tiers([weight.heat for weight in weights])
-        return lay_out(sizes, work, self.device.plan.ring_bytes, self._page_bytes(weights), tiers)
+        device, page_bytes = self.device, self._page_bytes(weights)
+        apart = not device.virtual_memory
+        return lay_out(sizes, work, device.plan.ring_bytes, page_bytes, tiers, apart)
 
     def _install(self, weights: list[Weight], layout: Layout, watermark: int) -> None:
         page_bytes = self._page_bytes(weights)
         placement = Placement(self.device, weights, layout, page_bytes)
         # Below every model in use, so that it displaces only those that are idle.
         placement.deprioritize()
-        self._demote_idle_models()
+        rivals.demote_idle(self)
         if watermark < layout.size:
             placement.set_watermark(round_down(max(watermark, 0), page_bytes))
         self.placement, self.editing = placement, False
         for index, weight in enumerate(weights):
             weight.index, weight.offset = index, layout.offsets[index]
             weight.slot = (placement, placement.handle_of(index))
+        placement.in_service = True
 
     def _first_watermark(self, size: int) -> int:
         """Starting at the top would upload weights only to evict them for lower ones."""
         device = self.device
         if device.spare_bytes() < size:
             device.runtime.empty_cache()
-        room = device.spare_bytes() + self._demote_idle_models()
+        room = device.spare_bytes() + rivals.demote_idle(self)
         if room >= size:
             return size
         return int(room - max(0, device.plan.ring_bytes - device.transfers().ring_bytes))
@@ -205,7 +217,7 @@ class Model:
         if not self._reuse.new_layout_pays(weights, watermark):
             return
         layout = self._lay_out(weights)
-        if layout.size > placement.size:
+        if layout.size > placement.size or not self.device.virtual_memory:
             self.unplace()
             self._install(weights, layout, watermark)
         elif placement.move(weights, layout):
@@ -215,49 +227,27 @@ class Model:
             return
         self._reuse.forget_favourites()
 
-    # ---- Other models ----
-
-    def _has_been_idle(self, other: Model) -> bool:
-        if other.calls:
-            return False
-        sat_out = len(self._starts) > IDLE_PASSES and other._active_at < self._starts[0]
-        rested = time.monotonic() - other._active_at
-        return sat_out or rested > max(IDLE_SECONDS, IDLE_RESTS * other._last_rest)
-
-    def _others(self) -> list[tuple[Model, Placement]]:
-        models = sorted(self.device.models, key=lambda model: -model._active_at)
-        return [(m, m.placement) for m in models if m is not self and m.placement]
-
-    def _demote_idle_models(self) -> int:
-        """Returns the bytes that they hold, which our faults can then take."""
-        held_bytes = 0
-        for other, placement in self._others():
-            if self._has_been_idle(other):
-                placement.deprioritize()
-                held_bytes += placement.residency().resident_bytes
-        return held_bytes
-
     # ---- Passes ----
 
     def enter_call(self, input_size: int) -> None:
-        """Must be followed by `leave_call`, even if it raises."""
-        self._thread.depth = depth = getattr(self._thread, "depth", 0) + 1
-        if depth == 1:
-            with lock:
-                self.calls += 1
-                self._begin_pass(input_size)
-            self.device.library.aimdo_transfer_begin_call(self.device.handle)
+        """For a thread's outermost call. Must be followed by `leave_call`, even if it raises."""
+        check_not_forked()
+        with lock:
+            self.calls.add(threading.get_ident())
+            self._begin_pass(input_size)
+        self.device.library.aimdo_transfer_begin_call(self.device.handle)
 
     def leave_call(self) -> None:
-        self._thread.depth -= 1
-        if self._thread.depth == 0:
-            with lock:
-                self.calls -= 1
-                self.pointers.release_own()
-                self._end_pass()
+        """May be repeated."""
+        check_not_forked()
+        with lock:
+            self.calls.discard(threading.get_ident())
+            self.pointers.release_own()
+            self._end_pass()
 
     def lap(self) -> None:
         """Ends a pass for a model that is used through its parts, or that loops inside a call."""
+        check_not_forked()
         with lock:
             self._end_pass()
             self._begin_pass(None)
@@ -266,25 +256,29 @@ class Model:
         self.uses_left = len(self._weights) * (LAPS_PER_CALL if self.calls else 1)
         if self.device.library.aimdo_capture_active():
             return
-        now = time.monotonic()
-        self._last_rest, self._active_at = now - self._active_at, now
-        self._starts.append(now)
+        self.activity.begin_pass()
         if self.placement and self.placement.weight_count != len(self._weights):
             self.unplace()  # a parameter was deleted
-        if not self.placement:
+        if not (self.placement and self.placement.in_service):
             self.place()
         elif self.placement.is_short():
             self._regrow(self.placement, input_size)
+        else:
+            return
+        if self.placement and not self._timed:
+            self._timed = self.placement
+            self._timed.begin_timing()
+        if self.learning and self.calls and not self._loading:
+            self._loading = Progress("loading weights", self.demand().model_bytes)
+            self.device.loading = (self._loading, self.device.transfers().uploaded_bytes)
 
     def _regrow(self, placement: Placement, input_size: int | None) -> None:
         self._trimmer.before_short_pass(placement.page_bytes, input_size)
-        bonus = self._demote_idle_models()
+        bonus = rivals.demote_idle(self)
         lacking = placement.residency().lacking_bytes
         ring_bytes = self.device.transfers().ring_bytes
         spare = placement.lasting_spare_bytes() + bonus
-        if 0 < lacking <= spare + ring_bytes and not any(
-            theirs.is_short() and not self._has_been_idle(other) for other, theirs in self._others()
-        ):
+        if 0 < lacking <= spare + ring_bytes and not rivals.any_active_is_short(self):
             self.device.rest_ring()
             bonus += ring_bytes
         elif ring_bytes and 0 < self.device.plan.ring_bytes - ring_bytes <= spare:
@@ -302,7 +296,15 @@ class Model:
             return
         if not self.calls:
             self.uses_left = len(self._weights)
-        self._active_at = time.monotonic()
+        self.activity.end_pass()
+        timed, self._timed = self._timed, None
+        if timed:
+            timed.end_timing()
+        if self._loading:
+            device.loading = None
+            self._loading.reach(self.running_totals()["uploaded_bytes"])
+            self._loading.close()
+            self._loading = None
         self.learning = self.learning and not any(weight.work for weight in self._weights)
         self._trimmer.after_pass()
         if self.placement:
@@ -310,4 +312,5 @@ class Model:
         if self.lent:
             # The user may write to those tensors next, while queued uploads still read them.
             device.library.check(device.library.aimdo_transfer_drain(device.handle))
+        device.history.note()
         device.report_fallbacks()

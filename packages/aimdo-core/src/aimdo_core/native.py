@@ -43,7 +43,22 @@ NOTICES = {
     32: "the driver does not page-lock this checkpoint, so threads read it, which is slower",
     64: "an allocation gave up waiting for a pageout callback, which may need the GIL or torch's "
     "allocator. The pages go once it has returned",
+    128: "this GPU has no working virtual memory API, as on some vGPUs, so weights are held in "
+    "plain allocations. Models run as usual, but an aimdo.VBAR never has room",
+    256: "copies from page-locked memory fail, so they are repeated from ordinary memory, which is "
+    "slow. Set aimdo.configure(pinned_limit=0) to save the attempt",
+    512: "RAM is short, so some weights are not page-locked, and stream more slowly",
 }
+# Once there is no staging, further refusals to lock tell nothing new.
+NO_STAGING, REFUSED_LOCKS = 8, 4 | 32
+CAUSES = (
+    "asked to by its owner",
+    "torch allocated",
+    "another program or library took memory",
+    "a setting changed",
+    "other weights needed the room",
+    "another aimdo process needed its share",
+)
 
 
 def counters(names: str) -> list[tuple[str, Any]]:
@@ -51,14 +66,16 @@ def counters(names: str) -> list[tuple[str, Any]]:
 
 
 class DeviceInfo(ctypes.Structure):
-    _fields_ = counters(
-        "total_bytes granularity_bytes ram_bytes held_bytes evicted_bytes hook_calls seen_bytes"
+    _fields_ = (
+        *counters("total_bytes granularity_bytes ram_bytes held_bytes evicted_bytes"),
+        *counters("hook_calls seen_bytes free_bytes"),
+        ("evicted_bytes_by_cause", c_uint64 * len(CAUSES)),
     )
 
 
 class DeviceTraits(ctypes.Structure):
     _fields_ = (
-        *counters("integrated spills system_budget settle_ns runtime_version"),
+        *counters("integrated virtual_memory spills system_budget settle_ns runtime_version"),
         ("name", c_char * 256),
         ("architecture", c_char * 64),
         ("free_source", c_char * 32),
@@ -80,9 +97,13 @@ class TransferPlan(ctypes.Structure):
 
 class TransferInfo(ctypes.Structure):
     _fields_ = counters(
-        "resident_bytes pinned_host_bytes uploaded_bytes stall_ns "
+        "pinned_host_bytes uploaded_bytes stall_ns "
         "staging_bytes ring_bytes lease_count leases_granted copy_stream"
     )
+
+
+class Pass(ctypes.Structure):
+    _fields_ = counters("duration_ns stall_ns uploaded_bytes reading_ns staging_wait_ns")
 
 
 class WeightSpec(ctypes.Structure):
@@ -110,6 +131,8 @@ _FAST_U = c_void_p
 Signatures = dict[str, tuple[Any, ...]]
 _SIGNATURES: Signatures = {
     "last_error": (c_char_p,),
+    "forgo_virtual_memory": (None,),
+    "neighbours_join": (None, c_int, c_char_p, _U),
     "device_open": (c_int, c_int, _P),
     "device_describe": (None, _P, _P),
     "device_identify": (None, _P, _P),
@@ -179,12 +202,19 @@ _SIGNATURES: Signatures = {
     "file_close": (None, _P),
     "transfer_set_plan": (c_int, _P, _P),
     "transfer_begin_call": (None, _P),
+    "thread_number": (_U,),
+    "transfer_abandon_operation": (None, _P),
+    "transfer_abandon_thread": (None, _P, _U),
     "transfer_rest": (c_int, _P),
     "transfer_drain": (c_int, _P),
     "transfer_describe": (None, _P, _P, _P),
     "weights_create": (c_int, _P, _P, _U, _P),
     "weights_at": (_P, _P, _U),
     "weights_move": (c_int, _P, _P),
+    "weights_list_resident": (_U, _P, _P),
+    "weights_begin_pass": (None, _P, _P),
+    "weights_end_pass": (None, _P, _P),
+    "weights_describe_pass": (None, _P, _P),
     "weights_settle": (c_int, _P),
     "weights_close": (c_int, _P),
     "weights_destroy": (c_int, _P),

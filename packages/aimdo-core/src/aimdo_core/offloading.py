@@ -10,11 +10,12 @@ from . import adoption, inventory, patches, recurrent, sizing
 from .adoption import Span
 from .checkpoints import open_checkpoint, path_of
 from .device import Device, lock, open_device
-from .errors import UsageError, warn_once
+from .errors import UsageError, logger, warn_once
 from .filling import Filling, plan_filling
 from .inventory import inner_tensors, is_wrapper, modules_of, weights_behind, weights_of
 from .model import Model
 from .plugin import Plugin
+from .progress import Progress
 from .sizes import MIB, format_size
 from .tensor import OffloadedTensor, as_parameter_like, become
 
@@ -40,7 +41,6 @@ def offload(plugin: Plugin, target: object, requested_device: object, checkpoint
             if path is None:  # or it would read a checkpoint into RAM that may not hold it
                 restore(target)
             raise
-        device.replan()
 
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> Filling:
@@ -81,8 +81,12 @@ def _offload_module(module: nn.Module, filling: Filling, device: Device) -> None
     for span in filling.on_file:
         _replace(module, span.adopt(root.model, tables))
     spans = _dense_spans(module)
-    while spans:  # one at a time, so that a model on the GPU frees memory as it goes
-        _replace(module, spans.pop(0).adopt(root.model, tables))
+    spans.reverse()
+    with Progress("moving weights to RAM", sum(span.size for span in spans)) as progress:
+        while spans:  # one at a time, so that a model on the GPU frees memory as it goes
+            size = spans[-1].size
+            _replace(module, spans.pop().adopt(root.model, tables))
+            progress.advance(size)
 
     for prefix, part in module.named_modules():
         if any(map(is_wrapper, part._parameters.values())):
@@ -92,6 +96,9 @@ def _offload_module(module: nn.Module, filling: Filling, device: Device) -> None
     if root.model.weights() or not was_part:
         patches.patch(module, root)
     module._apply(lambda tensor: tensor.to(device.torch_device))  # type: ignore[no-untyped-call]
+    device.replan(root.model)
+    held = format_size(sum(weight.size for weight in root.model.weights()))
+    logger.info("aimdo: offloaded %s of %s to %s", held, type(module).__name__, device.torch_device)
     _warn_of_kept(module)
 
 
@@ -153,8 +160,10 @@ def _restore_module(module: nn.Module) -> nn.Module:
         weights = weights_of([module])
         if not weights and not patches.root_of(module):
             return module
-        for weight in weights:
-            weight.load()  # first, since it may fail
+        with Progress("reading weights", sum(weight.size for weight in weights)) as progress:
+            for weight in weights:
+                weight.load()  # first, since it may fail
+                progress.advance(weight.size)
         for weight in weights:
             weight.model.remove(weight)
         recurrent.let_go_of_parameters(module)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from . import janitor
 from .device import Device
 from .layout import Layout
-from .native import TransferInfo, VbarInfo, WeightSpec
+from .native import Pass, TransferInfo, VbarInfo, WeightSpec
 from .vbar import describe_vbar
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class Placement:
         self.size = layout.size
         self.page_bytes = page_bytes
         self.weight_count = len(weights)
+        self.in_service = False  # from when every weight knows of it, until it begins to close
         # Uploads read this memory until the native table is closed.
         self._hosts = hosts = [weight.extent or weight.host for weight in weights]
         specs = (WeightSpec * len(weights))()
@@ -48,21 +49,22 @@ class Placement:
                 looked_up=weight.looked_up,
             )
 
-        self._vbar = vbar = library.create(
-            library.aimdo_vbar_create, device.handle, self.size, page_bytes
-        )
-        tables: list[int] = []
+        vbar, table = ctypes.c_void_p(), ctypes.c_void_p()
 
         def destroy() -> None:
-            if tables:
-                library.check(library.aimdo_weights_destroy(tables[0]))
-                tables.clear()
+            if table:
+                library.check(library.aimdo_weights_destroy(table))
+                table.value = None
             hosts.clear()
-            library.check(library.aimdo_vbar_destroy(vbar))
+            if vbar:
+                library.check(library.aimdo_vbar_destroy(vbar))
 
-        janitor.after_collection(self, destroy)
-        tables.append(library.create(library.aimdo_weights_create, vbar, specs, len(weights)))
-        self._table = tables[0]
+        janitor.after_collection(self, destroy)  # first, so that an interrupt loses neither
+        library.check(
+            library.aimdo_vbar_create(device.handle, self.size, page_bytes, ctypes.byref(vbar))
+        )
+        library.check(library.aimdo_weights_create(vbar, specs, len(weights), ctypes.byref(table)))
+        self._vbar, self._table = vbar.value or 0, table.value or 0
 
     def handle_of(self, index: int) -> int:
         return int(self._library.aimdo_weights_at(self._table, index))
@@ -81,6 +83,26 @@ class Placement:
 
     def transfers(self) -> TransferInfo:
         return self._device.transfers(self._table)
+
+    def resident_bytes(self) -> int:
+        return int(self._library.aimdo_weights_list_resident(self._table, None))
+
+    def list_resident(self) -> list[int]:
+        """1 or 0, by the index of each weight."""
+        flags = (ctypes.c_uint8 * self.weight_count)()
+        self._library.aimdo_weights_list_resident(self._table, flags)
+        return list(flags)
+
+    def begin_timing(self) -> None:
+        self._library.aimdo_weights_begin_pass(self._table, self._device.current_stream())
+
+    def end_timing(self) -> None:
+        self._library.aimdo_weights_end_pass(self._table, self._device.current_stream())
+
+    def last_pass(self) -> Pass:
+        timed = Pass()
+        self._library.aimdo_weights_describe_pass(self._table, ctypes.byref(timed))
+        return timed
 
     def is_short(self) -> bool:
         return bool(self.residency().watermark_bytes < self.size)
@@ -101,5 +123,6 @@ class Placement:
         self._library.check(self._library.aimdo_weights_settle(self._table))
 
     def close(self) -> None:
+        self.in_service = False
         self._library.check(self._library.aimdo_weights_close(self._table))
         self._hosts.clear()

@@ -25,6 +25,9 @@ class Runtime(Protocol):
     def resolve(self, device: object) -> tuple[int, torch.device]:
         """Checks a user's `device` argument, and returns its ordinal and its name in torch."""
 
+    def identity(self, ordinal: int) -> str | None:
+        """What every process calls the device, whatever its ordinal there."""
+
     def prepare(self, ordinal: int, library: Library) -> None:
         """Makes the device ready to be opened."""
 
@@ -33,6 +36,9 @@ class Runtime(Protocol):
 
     def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
         """Makes the allocator ask the driver for memory, whatever it has cached."""
+
+    def reserved_bytes(self, ordinal: int) -> int:
+        """All that torch holds, its cache included."""
 
     def idle_cache_bytes(self, ordinal: int) -> int: ...
 

@@ -14,6 +14,8 @@ MAX_DEFAULT_HEADROOM = 256 * MIB
 DEVICE_PER_HEADROOM = 32
 # Where allocations spill into RAM, none fails to warn us, and one spill costs seconds.
 HEADROOM_FACTOR_WITH_SPILLING = 2
+# Without hooks it must hold all that torch allocates between two polls.
+DEVICE_PER_BLIND_HEADROOM = 8
 MAX_SETTLE_MS = 1000
 # Windows refuses to lock much more than half of RAM, and other programs need their share.
 DEFAULT_PINNED_SHARE = 0.4 if os.name == "nt" else 0.5
@@ -30,7 +32,11 @@ class Budget:
 
 
 def resolve(
-    chosen: dict[str, int], device_bytes: int, ram_bytes: int, spills: bool = False
+    chosen: dict[str, int],
+    device_bytes: int,
+    ram_bytes: int,
+    spills: bool = False,
+    blind_headroom: int = 0,
 ) -> Budget:
     values = dict(chosen)
     for name in NAMES:
@@ -44,7 +50,7 @@ def resolve(
         headroom *= HEADROOM_FACTOR_WITH_SPILLING
     return Budget(
         vram_limit=limit,
-        headroom=values.get("headroom", headroom),
+        headroom=values.get("headroom", max(headroom, blind_headroom)),
         pinned_limit=values.get("pinned_limit", int(ram_bytes * DEFAULT_PINNED_SHARE)),
         capacity=capacity,
     )
@@ -61,3 +67,10 @@ def settle_ns() -> int | None:
     raise UsageError(
         f"AIMDO_SETTLE_MS={text!r} is not a delay: give milliseconds, from 0 to {MAX_SETTLE_MS}"
     )
+
+
+def virtual_memory_wanted() -> bool:
+    text = os.environ.get("AIMDO_VIRTUAL_MEMORY", "").strip()
+    if text not in ("", "0", "1"):
+        raise UsageError(f"AIMDO_VIRTUAL_MEMORY={text!r} is unknown: give 0 to do without it, or 1")
+    return text != "0"

@@ -1,6 +1,7 @@
 """Sizes for pages, the ring and staging, scaled to the budget and the models."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .errors import UsageError
 from .native import TransferPlan
@@ -39,14 +40,25 @@ def largest_ordinary(sizes: Sequence[int]) -> int:
     return next(size for size in largest if size <= RING_PER_WEIGHT * largest[-1])
 
 
-def transfer_plan(
-    models: Sequence[Sequence[int]], budget: Budget, granularity: int
-) -> TransferPlan:
-    """`models` holds the sizes of each model's weights."""
-    ordinary = max(map(largest_ordinary, models), default=0)
+class Demand(NamedTuple):
+    """What a model needs of the ring and of staging."""
+
+    ordinary_bytes: int = 0
+    model_bytes: int = 0
+
+
+def demand_of(sizes: Sequence[int]) -> Demand:
+    return Demand(largest_ordinary(sizes), sum(sizes))
+
+
+def greatest(demands: Sequence[Demand]) -> Demand:
+    return Demand(*map(max, zip(*demands, strict=True)))
+
+
+def transfer_plan(demand: Demand, budget: Budget, granularity: int) -> TransferPlan:
+    ordinary, model_bytes = demand
     if not ordinary:
         return TransferPlan(0, granularity, 0, budget.pinned_limit)
-    model_bytes = max(map(sum, models))
     small_share = min(budget.capacity, model_bytes) // 16
     ring = max(int(RING_PER_WEIGHT * ordinary), min(RING_FOR_SMALL_WEIGHTS, small_share))
     ring = min(ring, max(2 * ordinary, budget.capacity // 2))

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from . import janitor
+from . import janitor, verdict
 from .device import Device, lock, open_devices
+from .sizes import format_size
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,13 +30,35 @@ class Stats:
     stall_seconds: float = 0.0
     kept_bytes: int = 0
     kept_names: tuple[str, ...] = ()
+    verdict: str | None = None
+    lacking_bytes: int = 0
+
+    def __str__(self) -> str:
+        rows = [f"{label:17}{value:>10}" for label, value in table_of(self)]
+        return "\n".join([*rows, f"Verdict: {verdict.in_words(self.verdict, self.lacking_bytes)}"])
+
+
+def table_of(figures: Stats) -> list[tuple[str, str]]:
+    sizes = {
+        "Weights": figures.weight_bytes,
+        "Resident": figures.resident_bytes,
+        **({"Not offloaded": figures.kept_bytes} if figures.kept_bytes else {}),
+        "VRAM held": figures.vram_bytes,
+        "Page-locked RAM": figures.pinned_host_bytes,
+        "Uploaded so far": figures.uploaded_bytes,
+        "Evicted so far": figures.evicted_bytes,
+    }
+    rows = [(label, format_size(size)) for label, size in sizes.items()]
+    return [*rows, ("Stalled so far", f"{figures.stall_seconds:.2f} s")]
 
 
 def _of_device(device: Device) -> Counter[str]:
     info, transfers = device.info(), device.transfers()
+    placements = [model.placement for model in device.models if model.placement]
+    resident_bytes = sum(placement.resident_bytes() for placement in placements)
     return Counter(
         weight_bytes=sum(weight.size for model in device.models for weight in model.weights()),
-        resident_bytes=transfers.resident_bytes + sum(vbar.resident_bytes for vbar in device.vbars),
+        resident_bytes=resident_bytes + sum(vbar.resident_bytes for vbar in device.vbars),
         vram_bytes=info.held_bytes,
         pinned_host_bytes=transfers.pinned_host_bytes + transfers.staging_bytes,
         uploaded_bytes=transfers.uploaded_bytes + device.bypassed_bytes,
@@ -48,10 +71,9 @@ def _of_model(model: Model) -> Counter[str]:
     figures = model.running_totals()
     figures["weight_bytes"] = sum(weight.size for weight in model.weights())
     if model.placement:
-        transfers = model.placement.transfers()
-        figures["resident_bytes"] = transfers.resident_bytes
+        figures["resident_bytes"] = model.placement.resident_bytes()
         figures["vram_bytes"] = model.placement.residency().resident_bytes
-        figures["pinned_host_bytes"] = transfers.pinned_host_bytes
+        figures["pinned_host_bytes"] = model.placement.transfers().pinned_host_bytes
     return figures
 
 
@@ -74,7 +96,8 @@ def _roots(models: Iterable[Model]) -> list[nn.Module]:
 def collect(target: object) -> Stats:
     janitor.catch_up()
     with lock:
-        roots = _roots(model for device in open_devices() for model in device.models)
+        models = {model for device in open_devices() for model in device.models}
+        roots = _roots(models)
         if target is None:
             parts = [_of_device(device) for device in open_devices()]
             kept = _kept(("", module) for module in roots)
@@ -82,13 +105,17 @@ def collect(target: object) -> Stats:
             from .inventory import modules_of, weights_of  # needs torch
 
             modules = modules_of(target)
-            parts = [_of_model(model) for model in {w.model for w in weights_of(modules.values())}]
+            models = {weight.model for weight in weights_of(modules.values())}
+            parts = [_of_model(model) for model in models]
             offloaded = parts or any(module in roots for module in modules.values())
             kept = _kept(modules.items() if offloaded else ())
+        limit = verdict.judge(models)
     figures = sum(parts, Counter[str]())
     return Stats(
         stall_seconds=figures.pop("stall_ns", 0) / 1e9,
         kept_bytes=sum(size for _, size in kept),
         kept_names=tuple(name for name, _ in kept),
+        verdict=limit.name,
+        lacking_bytes=limit.lacking_bytes,
         **figures,
     )

@@ -29,6 +29,11 @@ class TorchGpu:
             raise UsageError(f"there is no GPU {ordinal}: choose from 0 to {count - 1}")
         return ordinal, torch.device("cuda", ordinal)
 
+    def identity(self, ordinal: int) -> str | None:
+        uuid = str(torch.cuda.get_device_properties(ordinal).uuid)
+        # Some AMD GPUs have none, and two of those must not be taken for one.
+        return uuid if len(set(uuid) - {"-"}) > 2 else None
+
     def prepare(self, ordinal: int, library: Library) -> None:
         torch.cuda.init()  # type: ignore[no-untyped-call]
         # The first kernel and the BLAS library each take much memory, where no hook sees it, and
@@ -48,6 +53,10 @@ class TorchGpu:
             with torch.cuda.stream(stream):
                 torch.empty(1, device=stream.device)
             self.empty_cache()
+
+    def reserved_bytes(self, ordinal: int) -> int:
+        figures = torch.cuda.memory_stats_as_nested_dict(ordinal)
+        return int(figures["reserved_bytes"]["all"]["current"])
 
     def idle_cache_bytes(self, ordinal: int) -> int:
         figures = torch.cuda.memory_stats_as_nested_dict(ordinal)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from . import janitor
 from .cache import CacheTrimmer
 from .device import Device, lock
-from .errors import ArgumentTypeError, UsageError
+from .errors import ArgumentTypeError, BackendError, UsageError
 from .native import Library, VbarInfo
 from .sizes import parse_size
 
@@ -145,6 +145,8 @@ class VBAR:
         """The device address of offset 0. It never moves."""
         if self._closed:
             raise UsageError("the VBAR is closed; create a new one")
+        if not self._device.virtual_memory:
+            raise BackendError("without virtual memory a VBAR has no address: use temporary copies")
         return int(describe_vbar(self._library, self._handle).address)
 
     @property

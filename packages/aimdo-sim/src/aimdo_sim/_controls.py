@@ -11,6 +11,8 @@ DEFAULT_CAPACITY = "1GiB"
 
 _CONTROLS: Signatures = {
     "sim_set_capacity": (None, c_uint64),
+    "sim_add_second_card": (None, c_uint64),
+    "sim_share": (None, c_char_p),
     "sim_describe": (None, c_void_p),
     "sim_allocate_unseen": (c_int, c_uint64),
     "sim_free": (None, c_uint64),
@@ -25,7 +27,8 @@ _CONTROLS: Signatures = {
 class SimInfo(ctypes.Structure):
     _fields_ = counters(
         "capacity_bytes used_bytes locked_host_bytes "
-        "reservations fences violations injected_failures loose_locks call_count"
+        "reservations fences violations injected_failures loose_locks call_count "
+        "second_capacity_bytes second_used_bytes second_call_count"
     )
 
 

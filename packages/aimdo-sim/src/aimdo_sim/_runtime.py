@@ -16,15 +16,21 @@ class SimRuntime:
     """CPU tensors take none of the device's memory, so `allocate` stands in for torch's own."""
 
     def __init__(self) -> None:
-        self._cached_bytes = 0
+        self._cached_bytes = self._live_bytes = 0
+        self.card_count = 1
+        self.shared_name: str | None = None
 
     def ordinals(self) -> list[int]:
-        return [0]
+        return list(range(self.card_count))
 
     def resolve(self, device: object) -> tuple[int, torch.device]:
-        if parse_device(device, "cpu"):
+        ordinal = parse_device(device, "cpu") or 0
+        if ordinal not in self.ordinals():
             raise UsageError(f"device={device!r} does not exist: the simulator has only device 0")
-        return 0, torch.device("cpu")
+        return ordinal, torch.device("cpu")
+
+    def identity(self, ordinal: int) -> str | None:
+        return self.shared_name
 
     def prepare(self, ordinal: int, library: Library) -> None:
         self.controls = library
@@ -36,6 +42,9 @@ class SimRuntime:
 
     def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
         self.controls.aimdo_sim_allocate(0)
+
+    def reserved_bytes(self, ordinal: int) -> int:
+        return self._live_bytes + self._cached_bytes
 
     def idle_cache_bytes(self, ordinal: int) -> int:
         return self._cached_bytes
@@ -52,8 +61,10 @@ class SimRuntime:
             self.empty_cache()
             if self.controls.aimdo_sim_allocate(size):
                 raise torch.OutOfMemoryError(f"the simulated device has no room for {size} bytes")
+        self._live_bytes += size
 
     def free(self, size: int) -> None:
+        self._live_bytes -= size
         self._cached_bytes += size
 
     def set_capturing(self, capturing: bool) -> None:

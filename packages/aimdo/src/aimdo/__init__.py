@@ -23,7 +23,7 @@ if _TYPE_CHECKING:
 
     import torch
 
-__all__ = ["VBAR", "AimdoError", "backend", "configure", "offload", "restore", "stats"]
+__all__ = ["VBAR", "AimdoError", "backend", "configure", "offload", "report", "restore", "stats"]
 __version__ = _core.VERSION
 
 _Target = _TypeVar("_Target")
@@ -86,6 +86,13 @@ def configure(
 def stats(target: object = None) -> _stats.Stats:
     """A frozen snapshot of the figures for one offloaded target, or for the whole process."""
     return _stats.collect(target)
+
+
+def report(path: str | PathLike[str]) -> None:
+    """Writes one self-contained HTML page: which layers stream, memory, evictions and stalls."""
+    from aimdo_core.report import write
+
+    write(path)
 
 
 class VBAR(_vbar.VBAR):

@@ -15,7 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"aimdo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     about = "run a model that is larger than the memory allowed, and check its output"
-    commands.add_parser("demo", help=about, description=about)
+    demo = commands.add_parser("demo", help=about, description=about)
+    demo.add_argument("--report", metavar="FILE", help="also write an HTML report of the run")
     about = "describe this machine, and test that aimdo works on each of its GPUs"
     doctor = commands.add_parser("doctor", help=about, description=about)
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from . import _demo
 
     try:
-        return _demo.run()
+        return _demo.run(options.report)
     except AimdoError as error:
         print(f"aimdo: {error}", file=sys.stderr)
         return 1

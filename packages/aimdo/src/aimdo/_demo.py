@@ -64,7 +64,7 @@ def _run_steps(
 
 
 @torch.no_grad()
-def run() -> int:
+def run(report_path: str | None) -> int:
     device = _choose_device()
     on_gpu = device.type != "cpu"
     width, tokens, dtype = (1536, 16384, torch.half) if on_gpu else (384, 64, torch.float)
@@ -93,4 +93,7 @@ def run() -> int:
         )
     verdict = "bit-identical to" if identical else "DIFFERENT from"
     print(f"Output:   {verdict} the plain model's")
+    if report_path is not None:
+        aimdo.report(report_path)
+        print(f"Report:   {report_path}")
     return 0 if identical else 1

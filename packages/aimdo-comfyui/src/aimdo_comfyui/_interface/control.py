@@ -22,7 +22,7 @@ MAX_HEADROOM = 1 << 60
 
 def __getattr__(name: str) -> Any:
     if name == "devctxs":
-        return [device.handle for device in _session.devices()]
+        return [get_devctx(index) for index in [*_session.attached, *_session.waiting]]
     return _session.module_attribute(name)
 
 

@@ -194,7 +194,7 @@ def vbars_reset_watermark_limits() -> None:
 
 
 def vbars_analyze(device: int | None = None) -> int:
-    if not _session.attached:
+    if not _session.attached or device in _session.waiting:
         return 0
     handle = _session.device(device).handle
     return sum(vbar.loaded_size() for vbar in _session.open_vbars() if vbar._devctx == handle)

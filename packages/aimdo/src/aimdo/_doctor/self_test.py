@@ -25,6 +25,7 @@ EVICTION_WAIT_SECONDS = 1.0
 LAYERS = 16
 WARM_UP_PASSES, TIMED_PASSES = 3, 5
 UPDATE = "Update torch and the GPU's driver; if that does not help, report this output."
+WITHOUT_MAPPING = f"{UPDATE} Meanwhile, set AIMDO_VIRTUAL_MEMORY=0."
 DO_NOT_USE = f"Do not use aimdo on this device. {UPDATE}"
 
 
@@ -42,9 +43,9 @@ class SelfTest:
                 yield Check("room", False, detail, "Close other programs, or lower AIMDO_HEADROOM.")
                 return
             self._test_bytes = min(MAX_TEST_BYTES, room // 8 // MIB * MIB * 2)
-            # First, since a leak would starve the others.
-            yield self._check_eviction()
-            yield self._check_writes()
+            if self._device.virtual_memory:  # these two are its faults
+                yield self._check_eviction()  # first, since a leak would starve the others
+                yield self._check_writes()
         yield self._check_hooks()
         yield self._check_streaming()
 
@@ -76,9 +77,9 @@ class SelfTest:
             if held and freed >= 0.75 * held:
                 return Check("eviction", True, detail)
         if not held:
-            return Check("eviction", False, "the driver would not map any memory", UPDATE)
-        remedy = f"The driver keeps what is unmapped, unless another program took it. {UPDATE}"
-        return Check("eviction", False, detail, remedy)
+            return Check("eviction", False, "the driver would not map any memory", WITHOUT_MAPPING)
+        cause = "The driver keeps what is unmapped, unless another program took it."
+        return Check("eviction", False, detail, f"{cause} {WITHOUT_MAPPING}")
 
     def _lost_writes(self) -> int:
         """Writes to each page as soon as it is mapped: by a kernel, and then by an upload."""
@@ -101,7 +102,7 @@ class SelfTest:
         lost = self._lost_writes()
         if not lost:
             return Check("writes", True, "fresh mappings keep what is written to them at once")
-        device, remedy = self._device, DO_NOT_USE
+        device, remedy = self._device, WITHOUT_MAPPING
         settle_ns = device.traits().settle_ns
         for delay_ms in SETTLE_MS_TO_TRY:
             device.library.aimdo_device_set_settle(device.handle, delay_ms * 1_000_000)

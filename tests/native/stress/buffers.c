@@ -1,9 +1,8 @@
 /* Threads write to a writable VBAR, plan allocations and grow host memory, under a process limit,
- * while another saves pages for the hooks. Built with the sanitizers by tests/test_native.py. */
-#include "stress.h"
+ * while another saves pages for the hooks. */
+#include "buffers.h"
 
 enum { PAGES = 8, PLANNERS = 2, ROUNDS = 150 };
-#define PAGE_BYTES (2 * MIB)
 
 static aimdo_device *device;
 static aimdo_vbar *vbar;

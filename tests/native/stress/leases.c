@@ -1,9 +1,8 @@
 /* Threads lease weights on delayed streams while others allocate and change the settings.
- * Every read is checked. Built with the sanitizers by tests/test_native.py. */
-#include "stress.h"
-
-#include <stdio.h>
+ * Every read is checked. Usage: stress SEED [plain] */
 #include <string.h>
+
+#include "buffers.h"
 
 enum { WEIGHTS = 24, READERS = 3, ROUNDS = 400, SAMPLE_BYTES = 64 };
 
@@ -12,18 +11,6 @@ static aimdo_vbar *vbar;
 static aimdo_weights *set;
 static aimdo_weight_spec specs[WEIGHTS];
 static atomic_int readers_left = READERS;
-static atomic_int failures;
-
-void require(bool holds, const char *what) {
-    if (holds) return;
-    (void)fprintf(stderr, "failed: %s (%s)\n", what, aimdo_last_error());
-    failures++;
-}
-
-unsigned next_random(unsigned *state, unsigned bound) {
-    *state = (*state * 1103515245U) + 12345U;
-    return (*state >> 16U) % bound;
-}
 
 static void read_weights(void *argument) {
     unsigned *seed = argument;
@@ -76,13 +63,14 @@ static void change_settings(unsigned *seed) {
     }
 }
 
-static uint64_t make_weights(unsigned *seed) {
+static uint64_t make_weights(unsigned *seed, bool apart) {
     uint64_t end = 0;
     for (int i = 0; i < WEIGHTS; i++) {
         uint64_t size = (MIB / 4 * (1 + next_random(seed, 8))) + next_random(seed, 999);
         unsigned char *host = malloc(size);
         if (!host) abort();
         for (uint64_t at = 0; at < size; at++) host[at] = (unsigned char)(i + (at % 199));
+        if (apart && (end % PAGE_BYTES) + size > PAGE_BYTES) end += PAGE_BYTES - (end % PAGE_BYTES);
         specs[i] = (aimdo_weight_spec){.source = (uintptr_t)host, .size = size, .offset = end};
         end += (size + 511) / 512 * 512;
     }
@@ -94,8 +82,10 @@ int main(int count, char **arguments) {
     unsigned seeds[READERS + 1];
     os_thread *threads[READERS + 1];
     aimdo_sim_set_capacity(40 * MIB);
+    bool plain = count > 2;
+    if (plain) aimdo_forgo_virtual_memory();
     if (aimdo_device_open(0, &device) ||
-        aimdo_vbar_create(device, make_weights(&seed), 2 * MIB, &vbar) ||
+        aimdo_vbar_create(device, make_weights(&seed, plain), 2 * MIB, &vbar) ||
         aimdo_weights_create(vbar, specs, WEIGHTS, &set))
         return 2;
     for (int i = 0; i <= READERS; i++) {
@@ -109,10 +99,7 @@ int main(int count, char **arguments) {
     REQUIRE(aimdo_vbar_destroy(vbar) == AIMDO_OK);
     REQUIRE(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0}) == AIMDO_OK);
     aimdo_sim_set_capacity(64 * MIB);
-    stress_buffers(device, seed);
-    aimdo_sim_info info;
-    aimdo_sim_describe(&info);
-    REQUIRE(info.violations == 0 && info.loose_locks == 0);
-    REQUIRE(info.used_bytes == 0 && info.locked_host_bytes == 0 && info.reservations == 0);
+    if (!plain) stress_buffers(device, seed);
+    require_nothing_left();
     return failures != 0;
 }

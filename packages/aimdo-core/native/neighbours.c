@@ -1,0 +1,152 @@
+#include "neighbours.h"
+
+#include "vbar.h"
+
+#define SEAT_COUNT 64
+/* A process that holds anything polls four times a second. */
+#define VACANT_AFTER_NS 3000000000ULL
+#define IDLE_AFTER_NS 5000000000ULL
+#define PATIENCE_NS 2000000000ULL
+#define NAP_NS 5000000U
+/* Keeps sums of whatever is in the table from overflowing. */
+#define MAX_FIGURE (1ULL << 48U)
+
+/* Other releases read this too, so a new layout needs a new name: see neighbours.py. */
+typedef struct seat {
+    _Atomic uint64_t owner, seen_at_ns;
+    _Atomic uint64_t held_bytes, free_bytes, lacking_bytes;
+    _Atomic uint64_t urgent_bytes; /* that its owner is waiting for */
+} seat;
+
+typedef struct neighbourhood {
+    seat *seats, *own;
+    uint64_t owner, active_at_ns;
+} neighbourhood;
+
+typedef struct census {
+    uint64_t count, held_bytes, urgent_bytes, least_free_bytes;
+    uint64_t hungry_count, hungry_held_bytes;
+} census;
+
+static neighbourhood by_ordinal[MAX_DEVICES];
+
+static uint64_t figure(const _Atomic uint64_t *shared) { return least(*shared, MAX_FIGURE); }
+
+static bool is_taken(const seat *place) {
+    uint64_t seen_at_ns = place->seen_at_ns;
+    return os_now_ns() - seen_at_ns < VACANT_AFTER_NS;
+}
+
+static bool is_neighbour(const neighbourhood *self, const seat *place) {
+    return place != self->own && place->owner && is_taken(place);
+}
+
+/* A seat is lost by staying away too long. */
+static bool take_seat(neighbourhood *self) {
+    if (!self->seats) return false;
+    if (self->own && self->own->owner != self->owner) self->own = NULL;
+    for (seat *place = self->seats; !self->own && place < self->seats + SEAT_COUNT; place++) {
+        uint64_t last = place->owner;
+        if (is_taken(place) || !atomic_compare_exchange_strong(&place->owner, &last, self->owner))
+            continue;
+        place->held_bytes = place->lacking_bytes = place->urgent_bytes = 0;
+        self->own = place;
+    }
+    if (self->own) self->own->seen_at_ns = os_now_ns();
+    return self->own != NULL;
+}
+
+static census take_census(const neighbourhood *self) {
+    census found = {.least_free_bytes = UINT64_MAX};
+    for (const seat *place = self->seats; place < self->seats + SEAT_COUNT; place++) {
+        if (!is_neighbour(self, place)) continue;
+        uint64_t held = figure(&place->held_bytes);
+        found.count++;
+        found.held_bytes += held;
+        found.urgent_bytes += figure(&place->urgent_bytes);
+        if (held) found.least_free_bytes = least(found.least_free_bytes, place->free_bytes);
+        if (!place->lacking_bytes) continue;
+        found.hungry_count++;
+        found.hungry_held_bytes += held;
+    }
+    return found;
+}
+
+void aimdo_neighbours_join(int ordinal, const char *name, uint64_t context_bytes) {
+    if (ordinal < 0 || ordinal >= MAX_DEVICES || device_find(ordinal)) return;
+    neighbourhood *self = &by_ordinal[ordinal];
+    if (!self->seats) {
+        self->seats = os_share_memory(name, SEAT_COUNT * sizeof(seat));
+        self->owner = ((os_now_ns() ^ (uintptr_t)self) * GOLDEN_RATIO) | 1U;
+    }
+    for (uint64_t began = os_now_ns(); os_now_ns() - began < PATIENCE_NS; os_sleep_ns(NAP_NS)) {
+        if (!take_seat(self) || take_census(self).least_free_bytes >= context_bytes) return;
+        self->own->urgent_bytes = context_bytes; /* until the device is first measured */
+    }
+}
+
+static uint64_t lacking_bytes(const aimdo_device *device) {
+    uint64_t bytes = 0;
+    uint64_t now = os_now_ns();
+    for (const aimdo_vbar *vbar = device->top; vbar; vbar = vbar->below) {
+        if (vbar->wanted_pages > vbar->resident_count && now - vbar->refused_at_ns < IDLE_AFTER_NS)
+            bytes += (vbar->wanted_pages - vbar->resident_count) * vbar->page_bytes;
+    }
+    int64_t allowed = budget_under_limit_bytes(&device->budget);
+    return allowed > 0 ? least(bytes, (uint64_t)allowed) : 0;
+}
+
+static uint64_t fair_claims(const neighbourhood *self, const budget *ours, census others) {
+    int64_t within_reach =
+        (int64_t)ours->held_bytes + ours->free_bytes - (int64_t)ours->headroom_bytes;
+    if (!others.hungry_count || within_reach <= 0) return 0;
+    bool active = os_now_ns() - self->active_at_ns < IDLE_AFTER_NS;
+    uint64_t share =
+        ((uint64_t)within_reach + others.hungry_held_bytes) / (others.hungry_count + active);
+    uint64_t claims = 0;
+    for (const seat *place = self->seats; place < self->seats + SEAT_COUNT; place++) {
+        if (is_neighbour(self, place))
+            claims += least(place->lacking_bytes, share - least(share, place->held_bytes));
+    }
+    return least(claims,
+                 (uint64_t)within_reach - least((uint64_t)within_reach, active ? share : 0));
+}
+
+void neighbours_note_held(const aimdo_device *device) {
+    neighbourhood *self = &by_ordinal[device->hardware.ordinal];
+    if (!take_seat(self)) return;
+    const budget *ours = &device->budget;
+    self->own->held_bytes = ours->held_bytes;
+    self->own->free_bytes = ours->free_bytes > 0 ? (uint64_t)ours->free_bytes : 0;
+}
+
+uint64_t neighbours_consult(aimdo_device *device) {
+    neighbourhood *self = &by_ordinal[device->hardware.ordinal];
+    neighbours_note_held(device);
+    if (!self->own) return 0;
+    if (device->faulted) self->active_at_ns = os_now_ns();
+    device->faulted = false;
+    census others = take_census(self);
+    self->own->urgent_bytes = device->budget.awaited_bytes;
+    self->own->lacking_bytes = others.count ? lacking_bytes(device) : 0;
+    return fair_claims(self, &device->budget, others) + others.urgent_bytes;
+}
+
+bool neighbours_make_way(aimdo_device *device, uint64_t size) {
+    const neighbourhood *self = &by_ordinal[device->hardware.ordinal];
+    budget *ours = &device->budget;
+    if (!self->seats || budget_measure(device) != AIMDO_OK) return false;
+    /* The driver has refused, so the figures flatter us. */
+    int64_t more = ours->free_bytes + (int64_t)(size / 8) + 1;
+    int64_t wanted = more > (int64_t)size ? more : (int64_t)size;
+    if (ours->free_bytes + (int64_t)take_census(self).held_bytes < wanted) return false;
+    ours->awaited_bytes = (uint64_t)wanted;
+    for (uint64_t began = os_now_ns(); os_now_ns() - began < PATIENCE_NS;) {
+        budget_measure(device);
+        if (ours->free_bytes >= wanted) break;
+        os_sleep_ns(NAP_NS);
+    }
+    ours->awaited_bytes = 0;
+    budget_measure(device);
+    return ours->free_bytes >= wanted;
+}

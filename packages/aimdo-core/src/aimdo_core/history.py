@@ -1,0 +1,75 @@
+"""A device's memory and totals over time, for the report. Bounded: older samples thin out."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .device import Device
+
+MAX_SAMPLES = 1024
+# A sample takes about a tenth of a millisecond.
+FIRST_INTERVAL_SECONDS = 0.05
+
+
+class Sample(NamedTuple):
+    seconds: float
+    aimdo_bytes: int
+    torch_bytes: int
+    other_bytes: int
+    # Running totals, so that dropping a sample loses nothing of them.
+    stall_seconds: float
+    evicted_bytes_by_cause: tuple[int, ...]
+
+
+class History:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._began = self._due_at = time.monotonic()
+        self._interval = FIRST_INTERVAL_SECONDS
+        self._torch_bytes = 0
+        self._samples: list[Sample] = []
+        self._lock = threading.Lock()
+
+    def note(self) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        self._due_at = time.monotonic() + self._interval
+        sample = self._measure()
+        with self._lock:
+            self._samples.append(sample)
+            if len(self._samples) >= MAX_SAMPLES:
+                self._thin_out()
+
+    def samples(self) -> list[Sample]:
+        """Up to the present."""
+        self._device.spare_bytes()  # measures free memory
+        last = self._measure()
+        with self._lock:
+            return sorted([*self._samples, last])
+
+    def _thin_out(self) -> None:
+        first, *rest = self._samples
+        pairs = (rest[at : at + 2] for at in range(0, len(rest), 2))
+        # A squeeze is what the reader is looking for.
+        self._samples = [first, *(min(pair, key=lambda each: each.aimdo_bytes) for pair in pairs)]
+        self._interval = max(self._interval, 2 * (rest[-1].seconds - first.seconds) / MAX_SAMPLES)
+
+    def _measure(self) -> Sample:
+        device = self._device
+        # Asking torch waits for its allocator with the GIL held, which a pageout may need.
+        if not (device.pageouts.possible or device.library.aimdo_capture_active()):
+            self._torch_bytes = device.runtime.reserved_bytes(device.ordinal)
+        info = device.info()
+        rest = max(0, info.total_bytes - info.free_bytes - info.held_bytes)
+        torch_bytes = min(self._torch_bytes, rest)
+        return Sample(
+            time.monotonic() - self._began,
+            info.held_bytes,
+            torch_bytes,
+            rest - torch_bytes,
+            device.transfers().stall_ns / 1e9,
+            tuple(info.evicted_bytes_by_cause),
+        )

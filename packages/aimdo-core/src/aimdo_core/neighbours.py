@@ -1,0 +1,16 @@
+"""Finds the other aimdo processes on a device. native/neighbours.h says how they share it."""
+
+import hashlib
+
+from .native import Library
+from .sizes import GIB
+
+# Names the table's layout, since processes of other releases may be running.
+TABLE_VERSION = 1
+# A context, the first kernels and the BLAS library.
+CONTEXT_BYTES = GIB
+
+
+def join(library: Library, ordinal: int, identity: str) -> None:
+    name = f"aimdo-{TABLE_VERSION}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    library.aimdo_neighbours_join(ordinal, name.encode(), CONTEXT_BYTES)

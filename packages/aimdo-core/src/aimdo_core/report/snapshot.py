@@ -1,0 +1,99 @@
+"""All that the report shows, copied at one moment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from .. import stats, verdict
+from ..device import Device, lock, open_devices
+from ..history import Sample
+from ..native import CAUSES
+
+if TYPE_CHECKING:
+    from ..model import Model
+
+# Evictions of one cause that are no further apart than this are one event.
+EVENT_SECONDS = 1.0
+
+
+class Layer(NamedTuple):
+    name: str
+    size: int
+    state: str  # resident, streamed or unused
+
+
+@dataclass
+class Eviction:
+    began: float
+    ended: float
+    cause: str
+    size: int
+
+
+@dataclass(frozen=True)
+class ModelView:
+    name: str
+    layers: list[Layer]
+    verdict: verdict.Verdict
+
+
+@dataclass(frozen=True)
+class DeviceView:
+    name: str
+    total_bytes: int
+    samples: list[Sample]
+    evictions: list[Eviction]
+    models: list[ModelView]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    figures: stats.Stats
+    devices: list[DeviceView]
+
+
+def _evictions(samples: list[Sample]) -> list[Eviction]:
+    events, latest = [], dict[str, Eviction]()
+    for before, after in pairwise(samples):
+        totals = zip(
+            CAUSES, before.evicted_bytes_by_cause, after.evicted_bytes_by_cause, strict=True
+        )
+        for cause, then, now in totals:
+            if now <= then:
+                continue
+            event = latest.get(cause)
+            if not event or after.seconds - event.ended > EVENT_SECONDS:
+                event = latest[cause] = Eviction(after.seconds, after.seconds, cause, 0)
+                events.append(event)
+            event.ended = after.seconds
+            event.size += now - then
+    return events
+
+
+def _view_model(model: Model) -> ModelView:
+    resident = model.placement.list_resident() if model.placement else None
+    layers = []
+    for weight in model.weights():
+        state = "streamed" if weight.work or weight.uses or weight.heat else "unused"
+        if resident and weight.slot and resident[weight.index]:
+            state = "resident"
+        layers.append(Layer(weight.name, weight.size, state))
+    module = model.module() if model.module else None
+    name = "Weights without a model" if module is None else type(module).__name__
+    return ModelView(name, layers, verdict.judge_model(model))
+
+
+def _view_device(device: Device) -> DeviceView:
+    samples = device.history.samples()
+    name = f"Device {device.ordinal}: {device.traits().name.decode(errors='replace')}"
+    models = [view for view in map(_view_model, device.models) if view.layers]
+    models.sort(key=lambda view: -sum(layer.size for layer in view.layers))
+    return DeviceView(name, device.total_bytes, samples, _evictions(samples), models)
+
+
+def take() -> Snapshot:
+    figures = stats.collect(None)
+    with lock:
+        return Snapshot(figures, [_view_device(device) for device in open_devices()])

@@ -1,0 +1,61 @@
+"""Says what limits a model's speed, from its last pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from .native import Pass
+from .sizes import format_size
+
+if TYPE_CHECKING:
+    from .model import Model
+
+# Even a perfect overlap waits for the first weights of a pass.
+NEGLIGIBLE_STALL = 0.05
+
+
+class Verdict(NamedTuple):
+    name: str | None = None
+    lacking_bytes: int = 0
+
+
+def judge_pass(timed: Pass, absent_bytes: int) -> Verdict:
+    if not timed.duration_ns:
+        return Verdict()
+    if not timed.uploaded_bytes:
+        return Verdict("fits")
+    stalled = timed.stall_ns / timed.duration_ns
+    if stalled < NEGLIGIBLE_STALL:
+        return Verdict("compute")
+    # At the same rate, that share fewer bytes would arrive while the GPU computes.
+    lacking_bytes = min(int(timed.uploaded_bytes * stalled), absent_bytes)
+    from_disk = timed.reading_ns > max(timed.staging_wait_ns, timed.stall_ns / 2)
+    return Verdict("disk" if from_disk else "bus", lacking_bytes)
+
+
+def judge_model(model: Model) -> Verdict:
+    placement = model.placement
+    if not placement:
+        return Verdict()
+    if not placement.is_short():
+        return Verdict("fits")
+    return judge_pass(placement.last_pass(), placement.size - placement.resident_bytes())
+
+
+def judge(models: Iterable[Model]) -> Verdict:
+    """Of those that do not fit, the one that has waited longest speaks for all."""
+    verdicts = [(judge_model(model), model.running_totals()["stall_ns"]) for model in models]
+    known = [(each.name != "fits", stall_ns, each) for each, stall_ns in verdicts if each.name]
+    return max(known)[2] if known else Verdict()
+
+
+def in_words(name: str | None, lacking_bytes: int) -> str:
+    more = f"About {format_size(lacking_bytes)} more VRAM would remove the stall."
+    return {
+        None: "none yet. It takes a whole pass of an offloaded model.",
+        "fits": "it fits. Nothing streams.",
+        "compute": "limited by compute. Streaming keeps up, so more VRAM would gain little.",
+        "bus": f"limited by the bus. {more}",
+        "disk": f"limited by the disk, or by reading it. {more}",
+    }[name]

@@ -1,0 +1,74 @@
+"""Builds the core with a sanitizer or for coverage, and links the programs beside this file.
+
+As a script, it makes the installed simulator count coverage: python -m native.build FOLDER
+"""
+
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).absolute().parent
+CORE, SIM = (HERE.parents[1] / f"packages/aimdo-{name}/native" for name in ("core", "sim"))
+FLAVOURS = {
+    "thread": ["-fsanitize=thread"],
+    "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    # Inlining would count one branch several times.
+    "coverage": ["--coverage", "-fprofile-update=atomic", "-O0", "-fPIC", "-fvisibility=hidden"],
+}
+
+
+def run(*command):
+    subprocess.run(command, check=True)
+
+
+class Build:
+    def __init__(self, flavour, folder):
+        self.folder = folder
+        self.flags = ["-std=c11", "-O1", "-g", f"-I{CORE}", f"-I{SIM}", *FLAVOURS[flavour]]
+        folder.mkdir(parents=True, exist_ok=True)
+        sources = [*CORE.glob("*.c"), *CORE.glob("linux/*.c"), *SIM.glob("*.c")]
+        self.objects = {source: self.compile(source) for source in sources}
+
+    def compile(self, source):
+        output = self.folder / f"{source.parent.name}-{source.stem}.o"
+        if not output.exists():
+            run("cc", *self.flags, "-c", source, "-o", output)
+        return output
+
+    def link(self, output, *inputs):
+        warnings = ["-Wall", "-Wextra", "-Werror"]
+        run("cc", *self.flags, *warnings, *inputs, "-o", output, "-pthread", "-ldl")
+
+    def _failing(self, source):
+        """The same object, with its allocations and file accesses going through the sweep's."""
+        names = re.findall(r"failing_(\w+)\(", (HERE / "sweep/sabotage.h").read_text())
+        output = self.folder / f"failing-{source.stem}.o"
+        renames = (f"--redefine-sym={name}=failing_{name}" for name in names)
+        run("objcopy", *renames, self.objects[source], output)
+        return output
+
+    def program(self, name, mutant=None):
+        """Returns the command that starts it. A `mutant` is an edit to the core."""
+        objects, output = dict(self.objects), self.folder / name
+        if mutant:
+            output = self.folder / f"{name}-{mutant.library_name}"
+            text = (CORE / mutant.file).read_text()
+            assert mutant.old in text
+            edited = output.with_suffix(".c")
+            edited.write_text(text.replace(mutant.old, mutant.new))
+            objects[CORE / mutant.file] = self.compile(edited)
+        if not output.exists():
+            if name == "sweep":
+                objects |= {each: self._failing(each) for each in objects if each.parent == CORE}
+            self.link(output, HERE / "check.c", *HERE.glob(f"{name}/*.c"), *objects.values())
+        # Older sanitizer runtimes crash under newer kernels' address randomisation.
+        return ["setarch", platform.machine(), "-R", output]
+
+
+if __name__ == "__main__":
+    from aimdo_sim import plugin
+
+    build = Build("coverage", Path(sys.argv[1]))
+    build.link(plugin._library_path, "-shared", "-Wl,--exclude-libs,ALL", *build.objects.values())

@@ -1,0 +1,203 @@
+/* Lives a whole life cycle again and again, with its Nth call of one kind failing, for every N.
+ * Each step must give the right result or a typed error, and must then work when tried again.
+ *
+ * Usage: sweep driver|host|file once|lasting mapped|plain SCRATCH_FILE */
+#define _GNU_SOURCE
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "sabotage.h"
+
+enum { WEIGHTS = 4, WEIGHT_BYTES = 70000, FILE_BYTES = WEIGHTS * WEIGHT_BYTES, QUIET_ROUNDS = 12 };
+#define FOREVER UINT64_MAX
+
+static sabotage_kind kind;
+static bool lasting, plain;
+static const char *path;
+static int scratch;
+static char bytes[FILE_BYTES];
+static aimdo_device *device;
+
+/* With a lasting fault, it comes back as soon as the second try is over. */
+#define STEP(call)                                                                                 \
+    do {                                                                                           \
+        if (!was_refused(call, #call)) break;                                                      \
+        require((call) >= 0, "a second try of " #call);                                            \
+        if (lasting) sabotage(kind, 0, FOREVER);                                                   \
+    } while (0)
+
+static bool was_refused(int64_t result, const char *call) {
+    static const aimdo_status TYPES[] = {AIMDO_DRIVER_FAILED, AIMDO_EXHAUSTED, AIMDO_FILE_FAILED};
+    if (result >= 0) return false;
+    require(result == TYPES[kind] && *aimdo_last_error(), call);
+    require(lasting || kind != KIND_DRIVER, "one driver error is absorbed");
+    sabotage(kind, 0, 0);
+    return true;
+}
+
+static int64_t use(aimdo_weights *set, uint64_t index, int64_t (*acquire)(aimdo_weight *, void *)) {
+    aimdo_weight *weight = aimdo_weights_at(set, index);
+    int64_t address = acquire(weight, NULL);
+    REQUIRE(address || acquire == aimdo_weight_acquire_if_room || lasting);
+    if (address <= 0) return address;
+    REQUIRE(memcmp((void *)address, bytes + (index * WEIGHT_BYTES), WEIGHT_BYTES) == 0);
+    return aimdo_weight_release(weight, (uint64_t)address, NULL);
+}
+
+static void pass(aimdo_weights *set) {
+    aimdo_weights_begin_pass(set, NULL);
+    aimdo_transfer_begin_call(device);
+    for (uint64_t i = 0; i < WEIGHTS; i++) STEP(use(set, i, aimdo_weight_acquire));
+    aimdo_weights_end_pass(set, NULL);
+    STEP(aimdo_weights_settle(set));
+}
+
+static void press(aimdo_vbar *vbar, aimdo_weights *set) {
+    if (aimdo_sim_allocate(8 * MIB) == DRIVER_OK) aimdo_sim_free(8 * MIB);
+    pass(set);
+    STEP(aimdo_vbar_recover(vbar, 0));
+    STEP(aimdo_vbar_recover(vbar, 0));
+    STEP(use(set, 0, aimdo_weight_acquire_if_room));
+    STEP(use(set, WEIGHTS - 1, aimdo_weight_acquire_at_home));
+}
+
+static void run_model(aimdo_file *file) {
+    aimdo_weight_spec specs[WEIGHTS];
+    uint64_t reversed[WEIGHTS];
+    for (uint64_t i = 0; i < WEIGHTS; i++) {
+        uint64_t at = i * WEIGHT_BYTES;
+        /* The last two share a page, and the second runs over into it. */
+        uint64_t offset = i ? PAGE_BYTES - 1024 + ((i - 1) * 2 * WEIGHT_BYTES) : 0;
+        specs[i] = (aimdo_weight_spec){i % 2 ? at : (uintptr_t)(bytes + at), WEIGHT_BYTES, offset,
+                                       .file = i % 2 ? file : NULL};
+        reversed[WEIGHTS - 1 - i] = offset;
+    }
+    aimdo_vbar *vbar = NULL;
+    aimdo_weights *set = NULL;
+    STEP(aimdo_vbar_create(device, 2 * PAGE_BYTES, PAGE_BYTES, &vbar));
+    STEP(aimdo_weights_create(vbar, specs, WEIGHTS, &set));
+    pass(set);
+    press(vbar, set);
+    STEP(aimdo_weight_invalidate(aimdo_weights_at(set, 2)));
+    if (!plain) STEP(aimdo_weights_move(set, reversed));
+    STEP(aimdo_vbar_set_watermark(vbar, 0));
+    pass(set);
+    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){PAGE_BYTES, PAGE_BYTES, 0, 0}));
+    pass(set);
+    STEP(aimdo_weights_destroy(set));
+    STEP(aimdo_vbar_destroy(vbar));
+}
+
+static void copy_around(const aimdo_file *file) {
+    aimdo_vbar *vbar = NULL;
+    aimdo_host_buffer *buffer = NULL;
+    aimdo_vbar_info info;
+    aimdo_file_span source = {aimdo_file_handle(file), 0, WEIGHT_BYTES, 1};
+    aimdo_file_span copy = {scratch, 0, WEIGHT_BYTES, 0};
+    STEP(aimdo_vbar_create(device, PAGE_BYTES, PAGE_BYTES, &vbar));
+    STEP(aimdo_vbar_hold(vbar, 0, PAGE_BYTES));
+    aimdo_vbar_describe(vbar, &info);
+    STEP(aimdo_host_buffer_create(WEIGHT_BYTES, &buffer));
+    STEP(aimdo_host_buffer_grow(buffer, WEIGHT_BYTES, 0));
+    void *host = aimdo_host_buffer_address(buffer);
+    STEP(aimdo_copy_file_to_device(device, &source, info.address, NULL));
+    STEP(aimdo_copy_device_to_file(device, &copy, info.address, NULL));
+    STEP(aimdo_copy_file_to_host(&copy, host));
+    STEP(aimdo_copy_host_to_device(device, host, WEIGHT_BYTES, info.address + MIB, NULL));
+    REQUIRE(memcmp((void *)(info.address + MIB), bytes, WEIGHT_BYTES) == 0);
+    REQUIRE(ftruncate(scratch, 0) == 0);
+    STEP(aimdo_host_buffer_shrink(buffer, 0));
+    aimdo_host_buffer_destroy(buffer);
+    STEP(aimdo_vbar_destroy(vbar));
+}
+
+static void plan_a_loop(void) {
+    aimdo_planner *planner = NULL;
+    uint64_t address = 0;
+    STEP(aimdo_planner_create(device, NULL, &planner));
+    STEP(aimdo_planner_enter(planner, 0));
+    if (aimdo_sim_malloc(&address, 1000, 1, NULL) == DRIVER_OK)
+        REQUIRE(aimdo_sim_free_address(address, 1, NULL) == DRIVER_OK);
+    STEP(aimdo_planner_leave(planner));
+    STEP(aimdo_planner_destroy(planner));
+}
+
+static void live(void) {
+    aimdo_file *file = NULL;
+    char header[8];
+    STEP(aimdo_device_open(0, &device));
+    aimdo_hooks_trust(device);
+    STEP(aimdo_device_set_budget(device, UINT64_MAX, 0));
+    STEP(aimdo_file_open(path, &file));
+    STEP(aimdo_file_read(file, &(uint64_t){0}, 1, sizeof header, header));
+    REQUIRE(memcmp(header, bytes, sizeof header) == 0);
+    aimdo_transfer_plan plan = {PAGE_BYTES, PAGE_BYTES, MIB / 8, MIB};
+    STEP(aimdo_transfer_set_plan(device, &plan));
+    run_model(file);
+    STEP(aimdo_transfer_set_plan(device, &plan));
+    if (!plain) copy_around(file);
+    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0}));
+    plan_a_loop();
+    aimdo_file_close(file);
+
+    sabotage(kind, 0, 0);
+    aimdo_transfer_info transfers;
+    aimdo_transfer_describe(device, NULL, &transfers);
+    REQUIRE(transfers.lease_count == 0 && transfers.pinned_host_bytes == 0);
+    REQUIRE(aimdo_device_audit(device) == AIMDO_OK);
+    require_nothing_left();
+}
+
+/* A device opens once in a process. Returns whether the failure was reached. */
+static bool open_in_a_child(uint64_t skipped) {
+    enum { UNREACHED = 2 };
+    pid_t child = fork();
+    if (child == 0) {
+        sabotage(kind, skipped, lasting ? FOREVER : 1);
+        STEP(aimdo_device_open(0, &device));
+        aimdo_device_traits traits;
+        aimdo_device_identify(device, &traits);
+        REQUIRE(lasting || traits.virtual_memory == !plain);
+        if (!lasting) require_nothing_left(); /* or the driver has kept the page that was tried */
+        /* NOLINTNEXTLINE(concurrency-mt-unsafe): exit handlers write the coverage counts */
+        exit(failures ? 1 : sabotaged_so_far() ? 0 : UNREACHED);
+    }
+    int status = 0;
+    REQUIRE(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) != 1);
+    return status == 0;
+}
+
+int main(int count, char **arguments) {
+    if (count != 5) return 2;
+    kind = *arguments[1] == 'd' ? KIND_DRIVER : *arguments[1] == 'h' ? KIND_HOST : KIND_FILE;
+    lasting = strcmp(arguments[2], "lasting") == 0;
+    plain = strcmp(arguments[3], "plain") == 0;
+    path = arguments[4];
+    for (int i = 0; i < FILE_BYTES; i++) bytes[i] = (char)(i % 251);
+    FILE *file = fopen(path, "wb");
+    if (!file) return 2;
+    bool written = fwrite(bytes, 1, FILE_BYTES, file) == FILE_BYTES;
+    if (fclose(file) || !written) return 2;
+    FILE *copies = tmpfile();
+    if (!copies) return 2;
+    scratch = fileno(copies);
+    aimdo_sim_set_capacity(8 * MIB);
+    if (plain) aimdo_forgo_virtual_memory();
+
+    for (uint64_t skipped = 0; open_in_a_child(skipped);) skipped++;
+    REQUIRE(aimdo_device_open(0, &device) == AIMDO_OK);
+    /* The number of calls varies with timing, so one round without a failure is not the end. */
+    uint64_t skipped = 0;
+    for (int quiet = 0; quiet < QUIET_ROUNDS && !failures; skipped++) {
+        uint64_t before = sabotaged_so_far();
+        sabotage(kind, skipped, lasting ? FOREVER : 1);
+        live();
+        quiet = sabotaged_so_far() == before ? quiet + 1 : 0;
+        if (failures) (void)fprintf(stderr, "after %llu good calls\n", (unsigned long long)skipped);
+    }
+    (void)printf("%llu\n", (unsigned long long)(skipped - QUIET_ROUNDS));
+    (void)fclose(copies);
+    return failures != 0;
+}

@@ -1,0 +1,85 @@
+"""The stress test, the property test and the fault sweep; and that they can fail."""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from drivers.scenario import Without
+
+from .build import Build
+
+pytestmark = pytest.mark.tooling
+
+# ci/test has the simulator count there too.
+COVERAGE = os.getenv("COVERAGE_FOLDER")
+COUNTED = ["coverage"] if COVERAGE else []
+
+NO_LOCKING = """#include <inttypes.h>
+#include "os.h"
+#define os_lock(mutex)
+#define os_unlock(mutex)"""
+FENCE = Without("the fence", "device.c", "RETRY(code, driver.synchronize());", "code = 0;")
+RING_ORDER = Without("the ring's event", "ring.c", "if (slot->state == SLOT_SPENT)\n", "if (0)\n")
+UPLOAD_ORDER = Without("the upload's event", "lease.c", "if (!copy->in_flight)", "if (1)")
+LOCK = Without("the lock", "fault.c", "#include <inttypes.h>", NO_LOCKING)
+SIGNATURE = Without("new signatures", "page.c", "++device->generation", "1")
+UNDOING = Without("undoing", "fault.c", "        drop_pins(pages);\n        note", "note")
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    @functools.cache
+    def build(flavour):
+        counted = flavour == "coverage"
+        return Build(flavour, Path(COVERAGE) if counted else tmp_path_factory.mktemp(flavour))
+
+    def launch(flavour, name, *arguments, mutant=None, **environment):
+        command = [*build(flavour).program(name, mutant), *map(str, arguments)]
+        variables = os.environ | environment | {"TSAN_OPTIONS": "halt_on_error=1"}
+        return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+
+    return launch
+
+
+@pytest.mark.parametrize("flavour", ["thread", "address", *COUNTED])
+@pytest.mark.parametrize(
+    "arguments", [("stress", 1), ("stress", 2, "plain"), ("residency", 1)], ids=str
+)
+def test_holds(launch, flavour, arguments):
+    result = launch(flavour, *arguments)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("flavour", ["address", *COUNTED])
+@pytest.mark.parametrize("backing", ["mapped", "plain"])
+@pytest.mark.parametrize("how", ["once", "lasting"])
+@pytest.mark.parametrize(("kind", "fewest"), [("driver", 100), ("host", 8), ("file", 8)])
+def test_any_call_may_fail(launch, tmp_path, flavour, kind, fewest, how, backing):
+    # An event that the driver will not take back is its leak, and not ours.
+    (tmp_path / "allowed").write_text("leak:sim_create_event\n" * (kind == "driver"))
+    options = f"suppressions={tmp_path / 'allowed'}"
+    result = launch(flavour, "sweep", kind, how, backing, tmp_path / "file", LSAN_OPTIONS=options)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) >= fewest
+
+
+@pytest.mark.parametrize(
+    ("mutant", "flavour", "name", "symptom"),
+    [
+        (FENCE, "address", "residency", "violations == 0"),
+        (SIGNATURE, "address", "residency", "== intact"),
+        (UNDOING, "address", "residency", "failed: "),
+        (FENCE, "address", "stress", "failed: "),
+        (SIGNATURE, "address", "stress", "memcmp"),
+        (RING_ORDER, "address", "stress", "memcmp"),
+        (UPLOAD_ORDER, "address", "stress", "memcmp"),
+        (LOCK, "thread", "stress", "data race"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_fails_without(launch, mutant, flavour, name, symptom):
+    results = (launch(flavour, name, seed, mutant=mutant) for seed in (1, 2, 3))
+    assert any(result.returncode and symptom in result.stderr for result in results)
