@@ -90,9 +90,17 @@ def test_catches_hooks_that_do_not_fire():
 
 
 @pytest.mark.dress(machines=[("cuda", "linux"), ("rocm", "linux")])
+def test_gpu_without_virtual_memory_passes_with_a_warning():
+    report = doctor({"no_virtual_memory": 1})
+    assert [check["name"] for check in report["devices"][0]["checks"]] == ["hooks", "streaming"]
+    assert report["ok"]
+    assert ["no working virtual memory" in warning for warning in report["warnings"]] == [True]
+
+
+@pytest.mark.dress(machines=[("rocm", "linux")])
 def test_device_that_does_not_open_is_a_problem():
-    (problem,) = doctor({"no_virtual_memory": 1})["problems"]
-    assert "no virtual memory API" in problem
+    (problem,) = doctor({"rocm_libraries": ["driver_5"]})["problems"]
+    assert "older than ROCm 6.2" in problem
     assert "aimdo doctor" not in problem
 
 

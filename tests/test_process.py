@@ -18,9 +18,10 @@ RUNNING_MODEL = """if True:
 """
 
 
-def test_demo():
+def test_demo(tmp_path):
     backend = os.environ["AIMDO_BACKEND"] if os.getenv("DRESS") else None
-    result = run_python("-m", "aimdo", "demo", AIMDO_BACKEND=backend)
+    result = run_python("-m", "aimdo", "demo", "--report", tmp_path / "r", AIMDO_BACKEND=backend)
+    assert "0.up.weight" in (tmp_path / "r").read_text(encoding="utf-8")
     assert result.returncode == 0, result.stderr
     assert "Output:   bit-identical" in result.stdout
     assert re.search(r"Streamed: [1-9][\d.]+ MiB", result.stdout)
@@ -59,27 +60,6 @@ def test_forked_child_exits_and_leaves_the_parent_working():
     print(os.waitstatus_to_exitcode(os.wait()[1]), run.step() > 0)
     """
     assert run_python("-c", script).stdout == "7 True\n"
-
-
-@pytest.mark.sim
-@pytest.mark.undressed
-def test_without_hooks_it_warns_once_and_polls():
-    script = """if True:
-        import aimdo, cards, models
-        from aimdo_core import janitor
-        janitor.POLL_SECONDS = 1000
-        aimdo.backend()._runtime.provoke_allocation = lambda *arguments: None
-        card = cards.open_card()
-        run = models.Runner(card, 32)
-        run.step()
-        aimdo.configure(headroom="8MiB")
-        card.leave_free(0)
-        run.step(3)
-        print(card.free_bytes() >= 8 << 20)
-    """
-    result = run_python("-c", script)
-    assert result.stdout == "True\n"
-    assert result.stderr.count("cannot see torch's allocations") == 1
 
 
 @pytest.mark.sim

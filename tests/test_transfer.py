@@ -2,7 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -139,18 +139,6 @@ def test_write_does_not_reach_back_to_a_queued_read(card):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(
-    ("call", "message"), [("lock_host", "page-lock"), ("allocate_locked", "staging")]
-)
-def test_refused_page_locking_costs_speed_and_one_warning(card, caplog, call, message):
-    aimdo.configure(vram_limit="8MiB")
-    card.fail(call, times=1000)
-    Runner(card).step(4)
-    assert sum(message in record.message for record in caplog.records if "slow" in record.message)
-    assert len(set(caplog.messages)) == len(caplog.messages)
-
-
-@pytest.mark.sim
 @pytest.mark.parametrize("call", ["create_page", "map_page", "enable_page"])
 def test_weight_that_cannot_be_mapped_streams(card, caplog, call):
     run = Runner(card)
@@ -158,33 +146,3 @@ def test_weight_that_cannot_be_mapped_streams(card, caplog, call):
     run.step(2)
     assert "would not map" in caplog.text
     assert run.step(2) == 0
-
-
-@pytest.mark.sim
-@pytest.mark.parametrize("times", [1, 10**6], ids=["once", "lasting"])
-def test_any_driver_call_may_fail(card, times):
-    plain, model = twins(stack(8), card, "6MiB")
-    x = input_for(model, card)
-    expected = plain(x)
-    last_failure = 0
-    for successes in range(0, 10_000, 3):
-        failures = card.info().injected_failures
-        card.fail(after=successes, times=times)
-        # One failure must be absorbed. A lasting one may raise, but only our own error.
-        with torch.no_grad(), nullcontext() if times == 1 else suppress(aimdo.AimdoError):
-            aimdo.configure(vram_limit="6MiB")
-            assert torch.equal(model(x), expected)
-            aimdo.configure(vram_limit="4MiB")
-            assert torch.equal(model(x), expected)
-            assert torch.equal(model(x), expected)
-        card.fail(times=0)
-        assert card.context.transfers().lease_count == 0
-        card.audit()
-        assert torch.equal(model(x), expected)
-        aimdo.offload(aimdo.restore(model))
-        if card.info().injected_failures > failures:
-            last_failure = successes
-        # The number of calls varies with timing, so one round without a failure is not the end.
-        elif successes > last_failure + 15:
-            break
-    assert 100 < last_failure < 9000

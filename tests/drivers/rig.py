@@ -95,7 +95,8 @@ class Rig:
 class Weights:
     """Host buffers, leased through the transfer engine as a model's weights are."""
 
-    def __init__(self, rig, count=8, hosts=None, streaming=True):
+    def __init__(self, rig, count=8, hosts=None, streaming=True, file=None):
+        """A `file` holds the same bytes as the hosts, end to end, and is read in their place."""
         self.rig, library = rig, rig.library
         self.hosts = hosts or [
             ctypes.create_string_buffer(os.urandom(MIB), MIB) for _ in range(count)
@@ -108,6 +109,8 @@ class Weights:
         specs = (WeightSpec * len(self.hosts))(
             *((ctypes.addressof(host), len(host), i * PAGE) for i, host in enumerate(self.hosts))
         )
+        for index, spec in enumerate(specs if file else ()):
+            spec.file, spec.source = file.handle, index * MIB
         self.table = library.create(
             library.aimdo_weights_create, self.vbar._handle, specs, len(specs)
         )

@@ -2,7 +2,7 @@
 
 import aimdo
 
-from .rig import MIB, PAGE, refusal
+from .rig import MIB, PAGE, Weights, refusal
 from .scenario import Without, scenario
 
 MODES = [{"allocator": name} for name in ("native", "async", "expandable")]
@@ -65,9 +65,34 @@ def test_both_kinds_of_import_entry_are_rebound(rig):
     assert not rig.library.aimdo_capture_active()
 
 
-@scenario(options={"no_virtual_memory": 1})
-def test_gpu_without_virtual_memory_is_refused_clearly(rig):
-    with refusal(r"no virtual memory API.*run: aimdo doctor"):
+def check_plain_allocations_serve(rig):
+    resident, streaming = Weights(rig, streaming=False), Weights(rig)
+    assert resident.arrive_intact(2)
+    assert streaming.arrive_intact(3)
+    assert resident.vbar.resident_bytes == resident.vbar.size
+    rig.runtime.allocate(rig.device.total_bytes - 12 * MIB)
+    assert resident.vbar.resident_bytes < 12 * MIB
+    assert resident.arrive_intact(2)
+    assert ["no working virtual memory" in warning for warning in rig.warnings] == [True]
+    with refusal("has no address"):
+        print(aimdo.VBAR(PAGE).address)
+
+
+@scenario(Without("the trial", "probe.c", "code != DRIVER_OK) return false", "code) return true"))
+def test_gpu_that_claims_virtual_memory_but_reserves_none_gets_plain_allocations(rig):
+    rig.fail("reserve", times=10**6, code=801)
+    check_plain_allocations_serve(rig)
+
+
+@scenario()
+def test_gpu_whose_mappings_cannot_be_used_gets_plain_allocations(rig):
+    rig.fail("enable_page", times=10**6, code=801)
+    check_plain_allocations_serve(rig)
+
+
+@scenario(AIMDO_VIRTUAL_MEMORY="off")
+def test_bad_switch_is_refused_clearly(rig):
+    with refusal("AIMDO_VIRTUAL_MEMORY='off' is unknown: give 0"):
         aimdo.VBAR(PAGE)
 
 

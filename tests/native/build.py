@@ -1,6 +1,6 @@
 """Builds the core with a sanitizer or for coverage, and links the programs beside this file.
 
-As a script, it makes the installed simulator count coverage: python -m native.build FOLDER
+As a script, it makes the installed simulator count coverage: python build.py FOLDER
 """
 
 import platform

@@ -35,7 +35,9 @@ AIMDO_EXPORT void aimdo_sim_share(const char *name);
 AIMDO_EXPORT void aimdo_sim_describe(aimdo_sim_info *info);
 /* As torch allocates: through the pressure hook. Returns the driver's code. */
 AIMDO_EXPORT int aimdo_sim_allocate(uint64_t bytes);
-/* The same with an address, which is good only for freeing, unless it is a planner's. */
+/* Shows that device's hook an allocation of nothing. */
+AIMDO_EXPORT void aimdo_sim_provoke(int ordinal);
+/* An allocation with an address, which is good only for freeing, unless it is a planner's. */
 AIMDO_EXPORT int aimdo_sim_malloc(uint64_t *address, uint64_t bytes, int ordered, void *stream);
 AIMDO_EXPORT int aimdo_sim_free_address(uint64_t address, int ordered, void *stream);
 /* As another process allocates: unseen. */

@@ -19,6 +19,10 @@ int aimdo_sim_allocate(uint64_t bytes) {
     return pressure_allocate(&(allocation){0, bytes, bytes, true, attempt, &bytes, NULL});
 }
 
+void aimdo_sim_provoke(int ordinal) {
+    pressure_allocate(&(allocation){ordinal, 0, 0, true, attempt, &(uint64_t){0}, NULL});
+}
+
 static bool has_no_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes) {
     (void)ordinal;
     *reserved_bytes = *used_bytes = 0;

@@ -14,6 +14,7 @@ import torch
 from .errors import CheckpointError
 from .files import Extent
 from .open_file import File
+from .sizes import MAX_BYTES
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -114,6 +115,8 @@ def _entry(file: File, name: str, fields: Any, start: int) -> Entry:
         )
     begin, end = offsets
     needed = math.prod(shape) * _DTYPES[kind].itemsize
+    if math.prod(filter(None, shape)) >= MAX_BYTES:  # an empty tensor's strides can overflow too
+        raise _damaged(file, f"{name!r} has the impossible shape {shape}")
     if end - begin != needed:
         raise _damaged(file, f"{name!r} has {end - begin} bytes, but {kind} {shape} needs {needed}")
     return Entry(Extent(file, name, start + begin, needed), _DTYPES[kind], tuple(shape))

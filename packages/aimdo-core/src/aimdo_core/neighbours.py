@@ -11,6 +11,9 @@ TABLE_VERSION = 1
 CONTEXT_BYTES = GIB
 
 
+def table_name(identity: str) -> str:
+    return f"aimdo-{TABLE_VERSION}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+
+
 def join(library: Library, ordinal: int, identity: str) -> None:
-    name = f"aimdo-{TABLE_VERSION}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-    library.aimdo_neighbours_join(ordinal, name.encode(), CONTEXT_BYTES)
+    library.aimdo_neighbours_join(ordinal, table_name(identity).encode(), CONTEXT_BYTES)

@@ -41,7 +41,7 @@ class SimRuntime:
         return lambda: 0
 
     def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
-        self.controls.aimdo_sim_allocate(0)
+        self.controls.aimdo_sim_provoke(ordinal)
 
     def reserved_bytes(self, ordinal: int) -> int:
         return self._live_bytes + self._cached_bytes

@@ -14,7 +14,8 @@ def _check_replaceable(path: Path) -> None:
         return
     if path.is_file():
         with path.open("rb") as file:
-            if file.read(64).lstrip()[:1] in (b"", b"<"):
+            start = file.read(64).lstrip().lower()
+            if not start or start.startswith((b"<!doctype", b"<html")):
                 return
     raise ReportError(f"{path} exists, and is not a web page: choose another name for the report")
 

@@ -1,0 +1,217 @@
+"""Ctrl-C, exceptions, exhaustion, dying threads and forks leave nothing behind."""
+
+import contextlib
+import gc
+import itertools
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import aimdo
+from models import MIB, Runner, run_python, stack, twins
+
+LINUX = [(name, "linux") for name in ("sim", "cuda", "rocm")]
+
+
+class EveryRoute(nn.Module):
+    """Reads weights by a lookup, the short cut, dispatch and a raw pointer."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(1024, 256)
+        self.layers = stack(3, MIB // 4)
+        self.wide = nn.Parameter(torch.randn(256, 4096))
+
+    def forward(self, indices):
+        x = self.layers(self.table(indices)) @ self.wide
+        assert self.layers[0].weight.data_ptr()
+        return x
+
+
+@contextlib.contextmanager
+def interrupt_at(count):
+    """Python raises KeyboardInterrupt as a function begins or returns. This is that many later."""
+    events = itertools.count()
+
+    def profile(frame, event, argument):
+        ours = "aimdo_core" in frame.f_code.co_filename or frame.f_code.co_name == "native_call"
+        # Those of a generator or of a lock's exit are not places where a signal is checked for.
+        possible = event in ("call", "return") and not frame.f_code.co_flags & 0x20
+        if ours and possible and next(events) == count:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.fixture
+def visible_native_calls(card, monkeypatch):
+    """A profiler does not see ctypes calls, after which an interrupt is most likely of all."""
+
+    def visible(function):
+        def native_call(*arguments):
+            return function(*arguments)
+
+        return native_call
+
+    for name, function in list(vars(card.library).items()):
+        if name.startswith("aimdo_"):
+            monkeypatch.setattr(card.library, name, visible(function))
+
+
+@pytest.mark.usefixtures("visible_native_calls")
+@pytest.mark.parametrize("moment", ["first pass", "steady pass", "after a new limit"])
+@torch.no_grad()
+def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, moment):
+    plain, model = twins(EveryRoute(), card, "6MiB")
+    indices = torch.arange(4, device=card.device)
+    expected, engine = plain(indices), model.wide._weight.model
+    for count in itertools.count():
+        if moment == "first pass":
+            engine.unplace()
+        elif moment == "after a new limit":
+            aimdo.configure(vram_limit="4MiB")
+            aimdo.configure(vram_limit="6MiB")
+        try:
+            with interrupt_at(count):
+                model(indices)
+            break
+        except KeyboardInterrupt:
+            assert card.context.transfers().lease_count == 0, count
+            assert not engine.calls, count
+            assert torch.is_autocast_cache_enabled()
+        assert torch.equal(model(indices), expected), count
+    assert count > 100
+    aimdo.configure(vram_limit=None, headroom=card.context.total_bytes)
+    assert aimdo.stats(model).vram_bytes == 0
+
+
+@pytest.mark.usefixtures("visible_native_calls")
+@torch.no_grad()
+def test_ctrl_c_outside_a_call_leaves_no_pin(card):
+    plain, model = twins(stack(2), card, "2MiB")
+    x = torch.randn(512, device=card.device)
+    expected = plain[1].weight @ plain[0](x)
+    for count in itertools.count():
+        with contextlib.suppress(KeyboardInterrupt), interrupt_at(count):
+            assert torch.equal(model[1].weight @ model[0](x), expected)
+            break
+        assert card.context.transfers().lease_count == 0, count
+    assert count > 20
+
+
+@pytest.mark.alone
+@pytest.mark.allocates
+def test_exhaustion_inside_a_pass_is_torchs_error_and_leaves_no_pin(card):
+    run = Runner(card, 16)
+    run.step()
+
+    def take_everything(*arguments):
+        with card.tensor(card.context.total_bytes - MIB):
+            pass
+
+    card.take(4 * MIB)
+    hook = run.model[8].register_forward_pre_hook(take_everything)
+    with pytest.raises(torch.OutOfMemoryError):
+        run.step()
+    assert (card.context.transfers().lease_count, aimdo.stats().vram_bytes) == (0, 0)
+    hook.remove()
+    run.step(3)
+
+
+def test_thread_that_ends_takes_its_raw_pointers_with_it(card):
+    run = Runner(card)
+    weight = run.model[0].weight._weight
+    thread = threading.Thread(target=weight.model.pointers.address_of, args=[weight])
+    thread.start()
+    thread.join()
+    aimdo.stats()
+    assert card.context.transfers().leases_granted
+    assert card.context.transfers().lease_count == 0
+
+
+def test_finalisers_may_run_on_any_thread_and_inside_any_lock(card):
+    aimdo.configure(vram_limit="8MiB")
+    run, doomed = Runner(card), [Runner(card, 4) for _ in range(6)]
+    for each in doomed:
+        each.step()
+    del each
+
+    def collect_inside_our_code(frame, event, argument):
+        if doomed and frame.f_code.co_name in ("_begin_pass", "try_lease", "_end_pass"):
+            doomed.pop()
+            gc.collect()
+
+    def work():
+        sys.setprofile(collect_inside_our_code)
+        run.step(2)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert (doomed, aimdo.stats().weight_bytes) == ([], 16 * MIB)
+    run.step()
+
+
+FORKING = """if True:
+    import os, sys, threading, torch, aimdo, cards, models
+    aimdo.configure(vram_limit="8MiB")
+    run = models.Runner(cards.open_card())
+    run.step(3)
+
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            for use in (lambda: run.model(run.x), lambda: run.model[0](run.x), aimdo.stats):
+                try:
+                    with torch.no_grad():
+                        use()
+                except aimdo.AimdoError as error:
+                    assert "spawn" in str(error)
+                else:
+                    sys.exit("it ran")
+            return index
+
+    busy = threading.Thread(target=run.step, args=[60])
+    busy.start()
+    for epoch in range(3):
+        loader = torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork")
+        assert [int(each) for each in loader] == [0, 1, 2, 3]
+    busy.join()
+    run.step()
+"""
+
+
+@pytest.mark.sim(machines=LINUX)
+def test_forked_loader_is_silent_and_its_workers_are_told_not_to_use_the_gpu():
+    result = run_python("-W", "ignore::DeprecationWarning", "-c", FORKING)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_exit_while_a_daemon_thread_holds_a_lease_is_silent():
+    script = """if True:
+        import threading, aimdo, cards, models
+        aimdo.configure(vram_limit="8MiB")
+        run = models.Runner(cards.open_card())
+        run.step(3)
+        inside = threading.Event()
+
+        def stay(layer, inputs):
+            layer.weight.data_ptr()
+            inside.set()
+            threading.Event().wait()
+
+        run.model[9].register_forward_pre_hook(stay)
+        threading.Thread(target=run.step, daemon=True).start()
+        inside.wait()
+    """
+    result = run_python("-c", script)
+    assert (result.returncode, result.stderr) == (0, "")

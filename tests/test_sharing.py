@@ -1,0 +1,115 @@
+"""Other programs, other aimdo processes, and several GPUs."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+import aimdo
+from aimdo_core import neighbours
+from models import MIB, Runner, run_python
+from neighbour import Neighbour
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("running", [True, False], ids=["running", "idle"])
+def test_another_program_gets_its_memory_and_we_recover_when_it_leaves(card, running):
+    """On a GPU it takes 4 GiB, a headroom at a time: no process can see another's refusal."""
+    unit = card.unit * (1 if card.device.type == "cpu" else 4)
+    run = Runner(card, 80, unit)
+    aimdo.configure(headroom=8 * unit)
+    card.leave_free(100 * unit)
+    assert run.step(3) == 0
+
+    def room_has_come():
+        if running:
+            run.step()
+        return card.free_bytes() >= 7 * unit
+
+    for _ in range(16):
+        wait_until(room_has_come)
+        card.take(4 * unit)
+    wait_until(room_has_come)
+    assert 16 * unit <= run.stats.resident_bytes <= 32 * unit
+    assert run.step(2) > 0
+    card.give_back()
+    card.leave_free(100 * unit - aimdo.stats().vram_bytes)
+    assert run.step(5) == 0
+
+
+@pytest.mark.alone
+def test_two_processes_share_evenly_and_make_way_for_each_other(card):
+    on_gpu = card.device.type != "cpu"
+    name, unit = ("", 128 * MIB) if on_gpu else (f"aimdo-test-{os.urandom(6).hex()}", MIB)
+    if on_gpu:
+        card.leave_free(96 * unit)
+    first, second = Neighbour(name, 128 * unit), Neighbour(name, 128 * unit)
+    try:
+        first.ask("start")
+        first.wait_until(f"vbar.resident_bytes > {80 * unit}")
+        second.ask("start")
+        for each in (second, first):
+            each.wait_until(f"{36 * unit} <= vbar.resident_bytes <= {50 * unit}")
+
+        first.ask("busy.clear()")
+        second.wait_until(f"vbar.resident_bytes > {72 * unit}")
+        first.ask("busy.set()")
+        first.wait_until(f"vbar.resident_bytes >= {36 * unit}")
+
+        assert second.ask(f"allocate({70 * unit})") is None
+        assert first.ask("vbar.resident_bytes") < 26 * unit
+        first.leave()
+        second.wait_until(f"vbar.resident_bytes >= {8 * unit}")
+        second.leave()
+    finally:
+        for each in (first, second):
+            each.process.kill()
+            each.process.wait()
+        for stem in (name, neighbours.table_name(name)) if name else ():
+            for path in Path("/dev/shm").glob(f"{stem}-*"):
+                path.unlink()
+
+
+@pytest.mark.tooling
+def test_gpus_have_separate_budgets_and_an_unused_one_is_never_touched():
+    script = """if True:
+        import copy, time, torch, aimdo, aimdo_comfyui, cards, models
+        MIB = 1 << 20
+        card = cards.open_card()
+        card.controls.aimdo_sim_add_second_card(16 * MIB)
+        card.runtime.card_count = 2
+        aimdo_comfyui.install()
+        from comfy_aimdo import control, model_vbar
+        assert control.init() and control.init_devices([0, 1])
+        assert model_vbar.vbars_analyze(1) == 0
+        control.deinit()
+        first = models.Runner(card, 32)
+        assert first.step(3) == 0
+        aimdo.configure(headroom=0)
+        aimdo.stats(), time.sleep(0.3)
+        assert card.info().second_call_count == 0
+
+        whole = card.context.budget.pinned_limit
+        plain = models.stack(32)
+        second, x = aimdo.offload(copy.deepcopy(plain), 1), torch.randn(512)
+        assert card.context.budget.pinned_limit == whole // 2
+        for _ in range(3):
+            assert torch.equal(second(x), plain(x)) and first.step() == 0
+        resident = aimdo.stats(second).resident_bytes
+        assert 0 < resident < card.info().second_used_bytes <= 16 * MIB
+        with card.tensor(card.context.total_bytes - 8 * MIB):
+            assert first.stats.resident_bytes <= 8 * MIB
+            assert aimdo.stats(second).resident_bytes == resident
+            first.step()
+        assert card.info().violations == 0
+    """
+    result = run_python("-c", script)
+    assert (result.returncode, result.stderr) == (0, "")

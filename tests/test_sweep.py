@@ -1,0 +1,51 @@
+"""Fails each driver call of a model's life in turn. native/sweep does so for the core alone."""
+
+import copy
+import itertools
+from contextlib import nullcontext, suppress
+
+import pytest
+import torch
+
+import aimdo
+from models import MIB, input_for, save, stack
+
+QUIET_ROUNDS = 10
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("times", [1, 10**6], ids=["once", "lasting"])
+@torch.no_grad()
+def test_any_driver_call_may_fail(card, tmp_path, times):
+    plain = stack(3)
+    path = save(plain.state_dict(), tmp_path / "model.safetensors")
+    x, empty = input_for(plain, card, 1), copy.deepcopy(plain).to("meta")
+    expected, quiet = plain(x), 0
+
+    def live(model):
+        aimdo.configure(vram_limit="4MiB")
+        aimdo.offload(model, checkpoint=path if model[0].weight.is_meta else None)
+        model[2].weight.mul_(1)  # which takes it out of the file
+        assert torch.equal(model(x), expected)
+        aimdo.configure(vram_limit=2 * MIB)
+        assert torch.equal(model(x), expected)
+        assert torch.equal(model(x), expected)
+        assert torch.equal(aimdo.restore(model)(x), expected)
+
+    for successes in itertools.count():
+        model, failures = copy.deepcopy(empty), card.info().injected_failures
+        card.fail(after=successes, times=times)
+        # One failure must be absorbed. A lasting one may raise, but only our own error.
+        with nullcontext() if times == 1 else suppress(aimdo.AimdoError):
+            live(model)
+        card.fail(times=0)
+        assert card.context.transfers().lease_count == 0
+        card.audit()
+        if times > 1:
+            live(model)
+        card.check_clean()
+        # The number of calls varies with timing, so one round without a failure is not the end.
+        quiet = quiet + 1 if card.info().injected_failures == failures else 0
+        if quiet == QUIET_ROUNDS:
+            break
+    assert successes > 100
