@@ -1,8 +1,9 @@
 """Builds the core with a sanitizer or for coverage, and links the programs beside this file.
 
-As a script, it makes the installed simulator count coverage: python build.py FOLDER
+As a script, it makes an installed plugin count coverage: python build.py FOLDER sim|cuda|rocm
 """
 
+import importlib
 import platform
 import re
 import subprocess
@@ -68,7 +69,9 @@ class Build:
 
 
 if __name__ == "__main__":
-    from aimdo_sim import plugin
-
-    build = Build("coverage", Path(sys.argv[1]))
-    build.link(plugin._library_path, "-shared", "-Wl,--exclude-libs,ALL", *build.objects.values())
+    build, vendor = Build("coverage", Path(sys.argv[1]).absolute()), sys.argv[2]
+    native = CORE.parents[1] / f"aimdo-{vendor}/native"
+    core = [each for source, each in build.objects.items() if CORE in source.parents]
+    table = map(build.compile, [*native.glob("*.c"), *native.glob("linux/*.c")])
+    library = importlib.import_module(f"aimdo_{vendor}").plugin._library_path
+    build.link(library, "-shared", "-Wl,--exclude-libs,ALL", *core, *table)

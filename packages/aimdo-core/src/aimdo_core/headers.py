@@ -115,10 +115,10 @@ def _entry(file: File, name: str, fields: Any, start: int) -> Entry:
         )
     begin, end = offsets
     needed = math.prod(shape) * _DTYPES[kind].itemsize
-    if math.prod(filter(None, shape)) >= MAX_BYTES:  # an empty tensor's strides can overflow too
-        raise _damaged(file, f"{name!r} has the impossible shape {shape}")
     if end - begin != needed:
         raise _damaged(file, f"{name!r} has {end - begin} bytes, but {kind} {shape} needs {needed}")
+    if math.prod(filter(None, shape)) >= MAX_BYTES:  # an empty tensor's strides can overflow too
+        raise _damaged(file, f"{name!r} has the impossible shape {shape}")
     return Entry(Extent(file, name, start + begin, needed), _DTYPES[kind], tuple(shape))
 
 

@@ -1,0 +1,109 @@
+"""Three models, four threads and random allocations, in each allocator mode at once, on one card
+that a fourth program keeps taking memory from. See docs/promises.md."""
+
+import argparse
+import ctypes
+import json
+import os
+import random
+import shlex
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import harness
+
+MIB = 1 << 20
+PIECE_BYTES, MOST_PIECES = 128 * MIB, 16
+
+
+class Worker:
+    def __init__(self, mode, options):
+        command = [sys.executable, Path(__file__).with_name("soak_worker.py"), str(options.width)]
+        self.mode = mode
+        self.process = subprocess.Popen(
+            [*shlex.split(options.under), *command],
+            env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": harness.ALLOCATORS[mode]},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def tell(self, line):
+        print(line, file=self.process.stdin, flush=True)
+
+    def hear(self):
+        for line in self.process.stdout:
+            if line.startswith("{"):
+                return json.loads(line)
+            print(line, end="")
+        sys.exit(f"the {self.mode} worker ended with {self.process.wait()}")
+
+
+def intrude(ballast, done):
+    """Takes and frees up to 2 GiB. Returns how often it got memory."""
+    chance, pieces, granted = random.Random(0), [], 0
+    while not done.is_set():
+        wanted = chance.randrange(MOST_PIECES + 1)
+        while len(pieces) > wanted:
+            ballast.call("cuMemFree_v2", pieces.pop())
+        while len(pieces) < wanted and not done.wait(0.02):
+            piece = ctypes.c_uint64()
+            if not ballast.driver.cuMemAlloc_v2(ctypes.byref(piece), ctypes.c_size_t(PIECE_BYTES)):
+                pieces.append(piece)
+                granted += 1
+        done.wait(chance.uniform(0, 2))
+    for piece in pieces:
+        ballast.call("cuMemFree_v2", piece)
+    return granted
+
+
+def run_round(workers, ballast, seconds):
+    for worker in workers:
+        worker.tell(seconds)
+    done = threading.Event()
+    threading.Timer(seconds, done.set).start()
+    granted = intrude(ballast, done)
+    # Each answers once it has let go of all that it can, so what is still taken has leaked.
+    results = {worker.mode: worker.hear() for worker in workers}
+    print(f"{ballast.measure() >> 20} MiB free; the neighbour allocated {granted} times")
+    for mode, result in results.items():
+        print(f"  {mode:11}", result)
+    return {"free_bytes": ballast.measure(), "modes": results}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=60, help="of each round")
+    parser.add_argument("--card", type=int, default=16, metavar="GIB", help="0 for all of it")
+    parser.add_argument("--width", type=int, default=2048, help="of the models")
+    parser.add_argument("--allocators", nargs="+", default=list(harness.ALLOCATORS))
+    parser.add_argument("--under", default="", help="a command to run the workers under")
+    options = parser.parse_args()
+
+    workers = [Worker(mode, options) for mode in options.allocators]
+    for worker in workers:
+        worker.hear()
+    ballast = harness.Ballast()
+    ballast.leave(options.card * harness.GIB)
+    rounds = [run_round(workers, ballast, options.seconds) for _ in range(options.rounds)]
+    for worker in workers:
+        print(worker.process.communicate("")[0], end="")
+
+    first, last = rounds[0], rounds[-1]
+    checks = [("MiB of VRAM lost", (first["free_bytes"] - last["free_bytes"]) / MIB, 64)]
+    for worker in workers:
+        before, after = first["modes"][worker.mode], last["modes"][worker.mode]
+        checks += [
+            (f"{worker.mode}: wrong outputs and errors", after["wrong"] + after["errors"], 0),
+            (f"{worker.mode}: MiB of RAM gained", after["ram_mib"] - before["ram_mib"], 64),
+            (f"{worker.mode}: exit code", abs(worker.process.returncode), 0),
+        ]
+    return 0 if all([harness.verdict(*check) for check in checks]) else 1  # noqa: C419  # prints all
+
+
+if __name__ == "__main__":
+    sys.exit(main())
