@@ -1,5 +1,6 @@
 """The same tests run on the simulator, on a dress (see dress/), and on a GPU."""
 
+import functools
 import gc
 import os
 
@@ -42,7 +43,26 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or every test's collection walks all that the libraries imported
 
 
+@pytest.fixture
+def form(request, card, monkeypatch):
+    """Packs weights of any type, however little they shrink. So the same models and limits serve:
+    half of a float32 is noise, and it stays about as large."""
+    if getattr(request, "param", "raw") == "raw":
+        return "raw"
+    import torch
+
+    from aimdo_core.packing import format, packer, policy
+
+    monkeypatch.setattr(format, "DTYPES", {*format.DTYPES, torch.float32, torch.int8, torch.uint8})
+    monkeypatch.setattr(packer, "MOST_PACKED_SHARE", 1.25)
+    monkeypatch.setattr(policy.Policy, "_room", lambda *arguments: 0)
+    monkeypatch.setattr(aimdo, "offload", functools.partial(aimdo.offload, compress=True))
+    return "packed"
+
+
 def pytest_generate_tests(metafunc):
+    if "form" in metafunc.fixturenames and not DRESSED:
+        metafunc.parametrize("form", ["raw", "packed"], indirect=True)
     if DRESSED and metafunc.definition.get_closest_marker("allocates"):
         metafunc.parametrize("card", ["native", "async", "expandable"], indirect=True)
 

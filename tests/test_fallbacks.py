@@ -30,14 +30,16 @@ WITHOUT_VIRTUAL_MEMORY = """if True:
     aimdo.configure(vram_limit="24MiB")
     assert aimdo.stats().vram_bytes <= 24 << 20
     assert 0 < step(model, 5) < aimdo.stats(model).weight_bytes
+    aimdo.configure(pinned_limit=0)  # or HIP would add a warning of its own
     assert step(empty, 5) > 0
-    aimdo.configure(vram_limit="6MiB")
+    aimdo.restore(empty)
+    aimdo.configure(vram_limit="6MiB", pinned_limit=None)
     assert step(model, 3) > 0
     aimdo.configure(vram_limit=None)
     assert step(model, 4) == 0
     with aimdo.VBAR("8MiB") as vbar:
         assert vbar.fault(0, 1) is None
-    aimdo.restore(model), aimdo.restore(empty)
+    aimdo.restore(model)
     card.check_clean()
 """
 

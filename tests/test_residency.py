@@ -219,3 +219,14 @@ def test_stats_are_frozen_and_zero_for_a_plain_model(card):
     assert not any(dataclasses.astuple(figures))
     with pytest.raises(dataclasses.FrozenInstanceError):
         figures.weight_bytes = 1
+
+
+@torch.no_grad()
+def test_edited_model_that_is_read_only_by_operators_becomes_resident_again(card):
+    weights = aimdo.offload(torch.nn.ParameterList(torch.randn(512, 512) for _ in range(4)))
+    weights[0].mul_(2)
+    for _ in range(3):
+        before = aimdo.stats(weights).uploaded_bytes
+        for weight in weights:
+            weight.sum()
+    assert aimdo.stats(weights).uploaded_bytes == before

@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import aimdo
 from models import MIB, input_for, stack, streaming, twins
 
+pytestmark = pytest.mark.usefixtures("form")
+
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
 
@@ -359,8 +361,12 @@ def test_tied_and_overlapping_weights_stay_one(card):
     assert torch.equal(model(x), plain(x))
 
 
-def test_operation_that_needs_more_than_the_limit_says_so(card):
+def test_operation_that_needs_more_than_the_limit_says_so(card, form):
     plain, model = twins(stack(4), card, "2MiB")
+    if form == "packed":  # widened weights are ordinary tensors, which the limit does not count
+        assert torch.equal(*(torch.stack([each.weight for each in m]) for m in (plain, model)))
+        assert all(layer.weight._weight.packed for layer in model)
+        return
     with pytest.raises(aimdo.AimdoError, match=r"'0.weight'.*raise vram_limit"):
         torch.stack([layer.weight for layer in model])
     x = input_for(model, card)

@@ -48,7 +48,12 @@ def build_dress(vendor, platform, headers, folder):
     }
     build, driver = partial(link, platform, headers), paths["driver"]
     simulator = [SIM / f"sim_{part}.c" for part in ("state", "memory", "streams")]
-    simulator += [CORE / system / "system.c", CORE / system / "files.c", NATIVE / "dress.c"]
+    simulator += [
+        CORE / system / "system.c",
+        CORE / system / "files.c",
+        NATIVE / "dress.c",
+        CORE / "spans.c",
+    ]
     if vendor == "cuda":
         build(driver, NATIVE / "libcuda.c", *simulator)
         build(paths["torch"], NATIVE / "cudart.c", driver)

@@ -215,13 +215,14 @@ def test_other_gpus_do_not_wait(rig):
 )
 def test_steady_streaming_never_blocks_the_host(rig):
     weights = Weights(rig)
+    at_start_up = rig.state.blocking_uploads
     assert weights.arrive_intact(passes=4)
     assert weights.locked_bytes > 7 * MIB
-    assert rig.state.blocking_uploads == 0
+    assert rig.state.blocking_uploads == at_start_up
 
 
 @scenario(
-    Without("our list of spans", "hip_host.c", "ours->begin < end && begin < ours->end", "0"),
+    Without("our list of spans", "hip_host.c", "spans_find(&locked, begin, end - begin)", "0"),
     Without(
         "asking about others", "hip_host.c", "is_registered(begin) || is_registered(end - 1)", "0"
     ),

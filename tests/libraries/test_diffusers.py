@@ -5,11 +5,14 @@ import copy
 import accelerate
 import diffusers
 import peft
+import pytest
 import torch
 
 import aimdo
 from models import MIB, streaming
 from zoo import flux_pipeline
+
+pytestmark = pytest.mark.usefixtures("form")
 
 
 def draw(pipeline, prompt="a cat", **options):

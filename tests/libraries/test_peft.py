@@ -8,6 +8,8 @@ import aimdo
 from models import streaming, streaming_twins
 from zoo import language_model, prompt
 
+pytestmark = pytest.mark.usefixtures("form")
+
 
 def lora(**options):
     targets = ["q_proj", "down_proj", "embed_tokens"]

@@ -10,6 +10,8 @@ from torch import nn
 import aimdo
 from models import MIB, input_for, stack, streaming
 
+pytestmark = pytest.mark.usefixtures("form")
+
 
 def with_torchao(config_name):
     def quantise(model):

@@ -12,6 +12,8 @@ import aimdo
 from models import streaming, streaming_twins
 from zoo import SIZES, TOKENS, language_model, prompt
 
+pytestmark = pytest.mark.usefixtures("form")
+
 GENERATION = {
     "max_new_tokens": 6,
     "min_new_tokens": 6,

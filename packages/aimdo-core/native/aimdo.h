@@ -239,6 +239,7 @@ AIMDO_EXPORT int aimdo_planner_destroy(aimdo_planner *planner);
 
 /* ---- Host memory that grows in place. One thread at a time may use a buffer. ---- */
 
+AIMDO_EXPORT uint64_t aimdo_available_ram_bytes(void);
 AIMDO_EXPORT int aimdo_host_buffer_create(uint64_t capacity, aimdo_host_buffer **created);
 AIMDO_EXPORT void *aimdo_host_buffer_address(const aimdo_host_buffer *buffer);
 /* Gives it RAM up to `size`, and in the background for `ahead_bytes` more. */
@@ -267,6 +268,9 @@ AIMDO_EXPORT int aimdo_copy_host_to_device(aimdo_device *device, const void *sou
                                            uint64_t destination, void *stream);
 AIMDO_EXPORT int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *source,
                                            uint64_t destination, void *stream);
+/* The same from pageable memory, which it has read when it returns. */
+AIMDO_EXPORT int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source,
+                                               uint64_t size, uint64_t destination, void *stream);
 /* Follows the work queued on `stream`, and is complete when it returns. */
 AIMDO_EXPORT int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_file_span *destination,
                                            uint64_t source, void *stream);

@@ -84,6 +84,15 @@ int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *sourc
     return status;
 }
 
+int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source, uint64_t size,
+                                  uint64_t destination, void *stream) {
+    driver_scope scope = transfer_enter(device->transfer);
+    int status =
+        upload_in_turn(device->transfer, (host_span){source, .size = size}, destination, stream);
+    transfer_leave(device->transfer, scope);
+    return status;
+}
+
 int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_file_span *destination,
                               uint64_t source, void *stream) {
     char *bounce = malloc(least(destination->size, BOUNCE_BYTES));

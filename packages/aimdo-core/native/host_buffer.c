@@ -39,6 +39,8 @@ static bool commit(aimdo_host_buffer *self, uint64_t size) {
     return true;
 }
 
+uint64_t aimdo_available_ram_bytes(void) { return os_available_ram_bytes(); }
+
 int aimdo_host_buffer_create(uint64_t capacity, aimdo_host_buffer **created) {
     aimdo_host_buffer *self = capacity <= MAX_CAPACITY ? calloc(1, sizeof *self) : NULL;
     if (self) {

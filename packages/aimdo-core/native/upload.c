@@ -7,6 +7,8 @@
 #define MIN_PIECE_BYTES 65536U
 #define BACKLOG_PER_STAGING 4
 #define BOUNCE_BYTES (4U << 20U)
+/* Linux caches files in runs of up to this, and drops only whole ones. */
+#define CACHE_UNIT_BYTES (2ULL << 20U)
 /* In a copy's `code`, beside the driver's. */
 #define READ_FAILED (-200)
 
@@ -51,12 +53,16 @@ static int queue_again_unlocked(uploader *uploads, const device_copy *copy, uint
     return code;
 }
 
+static void uncache(host_span source) {
+    uint64_t begin = source.file_offset / CACHE_UNIT_BYTES * CACHE_UNIT_BYTES;
+    uint64_t end = round_up(source.file_offset + source.size, CACHE_UNIT_BYTES);
+    os_file_uncache(source.file->system, begin, end - begin);
+}
+
 /* Runs once every piece has been queued, or has failed. */
 static int conclude(const uploader *uploads, const device_copy *copy, int code) {
     if (code == DRIVER_OK) RETRY(code, driver.record_event(copy->ready, uploads->stream));
-    host_span source = copy->source;
-    if (source.file && source.cold)
-        os_file_uncache(source.file->system, source.file_offset, source.size);
+    if (copy->source.file && copy->source.cold) uncache(copy->source);
     if (copy->vbar) aimdo_vbar_unpin(copy->vbar, copy->offset, copy->source.size);
     return code;
 }

@@ -3,62 +3,37 @@
 #include <string.h>
 
 #include "sim.h"
+#include "spans.h"
 
 /* NaN in every floating-point format, so a read of memory that was never written shows. */
 #define GARBAGE 0xFF
 
-typedef struct span {
-    uint64_t address, size;
-    bool enabled, is_file;
-    struct span *next;
-} span;
+enum { MAPPING_ENABLED = 1 };
 
-static span *reservations, *mappings, *locked_spans;
-
-static span **find_overlap(span **list, uint64_t address, uint64_t size) {
-    for (; *list; list = &(*list)->next) {
-        if ((*list)->address < address + size && address < (*list)->address + (*list)->size) break;
-    }
-    return list;
-}
+static spans reservations, mappings, locked_spans;
 
 static bool contains(const span *outer, uint64_t address, uint64_t size) {
     return outer && outer->address <= address && address + size <= outer->address + outer->size;
 }
 
-static int add_span(span **list, uint64_t address, uint64_t size) {
-    span *added = malloc(sizeof *added);
-    if (!added) return DRIVER_OUT_OF_MEMORY;
-    *added = (span){.address = address, .size = size, .next = *list};
-    *list = added;
-    return DRIVER_OK;
-}
-
-/* Returns the size of the span that started there, or 0. */
-static uint64_t remove_span(span **list, uint64_t address) {
-    span **link = find_overlap(list, address, 1);
-    span *found = *link;
-    if (!found || found->address != address) return 0;
-    uint64_t size = found->size;
-    *link = found->next;
-    free(found);
-    return size;
+static int add_span(spans *set, uint64_t address, uint64_t size) {
+    return spans_add(set, address, size) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
 }
 
 bool sim_is_accessible(uint64_t address, uint64_t size) {
     for (uint64_t at = address; at < address + size;) {
-        const span *mapping = *find_overlap(&mappings, at, 1);
-        if (!mapping || !mapping->enabled) return false;
+        const span *mapping = spans_find(&mappings, at, 1);
+        if (!mapping || mapping->kind != MAPPING_ENABLED) return false;
         at = mapping->address + mapping->size;
     }
     return true;
 }
 
 sim_host_kind sim_classify_host(const void *address, uint64_t size) {
-    const span *locked = *find_overlap(&locked_spans, (uintptr_t)address, size);
+    const span *locked = spans_find(&locked_spans, (uintptr_t)address, size);
     if (!locked) return HOST_PAGEABLE;
     if (!contains(locked, (uintptr_t)address, size)) return HOST_STRADDLING;
-    return locked->is_file ? HOST_LOCKED_FILE : HOST_LOCKED;
+    return locked->kind == HOST_LOCKED_FILE ? HOST_LOCKED_FILE : HOST_LOCKED;
 }
 
 int sim_reserve(uint64_t size, uint64_t *address) {
@@ -76,7 +51,7 @@ int sim_reserve(uint64_t size, uint64_t *address) {
 int sim_unreserve(uint64_t address, uint64_t size) {
     int code = sim_begin("unreserve");
     if (code) return code;
-    if (*find_overlap(&mappings, address, size) || remove_span(&reservations, address) != size)
+    if (spans_find(&mappings, address, size) || spans_remove(&reservations, address) != size)
         return sim_end(sim_violation());
     os_unreserve((void *)address, size);
     sim.reservations--;
@@ -103,8 +78,8 @@ int sim_release_page(uint64_t handle) {
 int sim_map_page(uint64_t address, uint64_t size, uint64_t handle) {
     int code = sim_begin("map_page");
     if (code) return code;
-    if (handle != size || *find_overlap(&mappings, address, size) ||
-        !contains(*find_overlap(&reservations, address, size), address, size))
+    if (handle != size || spans_find(&mappings, address, size) ||
+        !contains(spans_find(&reservations, address, size), address, size))
         return sim_end(sim_violation());
     return sim_end(add_span(&mappings, address, size));
 }
@@ -114,7 +89,7 @@ static bool make_accessible(span *mapping) {
     if (!os_commit(memory, mapping->size)) return false;
     os_prefer_huge_pages(memory, mapping->size); /* or filling it is most of a test's time */
     memset(memory, GARBAGE, mapping->size);
-    mapping->enabled = true;
+    mapping->kind = MAPPING_ENABLED;
     return true;
 }
 
@@ -124,9 +99,10 @@ int sim_allocate(uint64_t size, uint64_t *address) {
     if (!sim_take(sim_card, size)) return sim_end(DRIVER_OUT_OF_MEMORY);
     void *memory = os_reserve(size);
     *address = (uintptr_t)memory;
-    if (memory && add_span(&mappings, *address, size) == DRIVER_OK && make_accessible(mappings))
+    if (memory && add_span(&mappings, *address, size) == DRIVER_OK &&
+        make_accessible(spans_find(&mappings, *address, size)))
         return sim_end(DRIVER_OK);
-    remove_span(&mappings, *address);
+    spans_remove(&mappings, *address);
     if (memory) os_unreserve(memory, size);
     sim_give(sim_card, size);
     return sim_end(DRIVER_OUT_OF_MEMORY);
@@ -135,7 +111,7 @@ int sim_allocate(uint64_t size, uint64_t *address) {
 int sim_free(uint64_t address, uint64_t *size) {
     int code = sim_begin("free");
     if (code) return code;
-    *size = remove_span(&mappings, address);
+    *size = spans_remove(&mappings, address);
     if (!*size) return sim_end(sim_violation());
     os_unreserve((void *)address, *size);
     sim_give(sim_card, *size);
@@ -146,7 +122,7 @@ int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size
     (void)device;
     int code = sim_begin("enable_page");
     if (code) return code;
-    span *mapping = *find_overlap(&mappings, address, size);
+    span *mapping = spans_find(&mappings, address, size);
     if (!contains(mapping, address, size)) return sim_end(sim_violation());
     return sim_end(make_accessible(mapping) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY);
 }
@@ -154,7 +130,7 @@ int sim_enable_page(const driver_device *device, uint64_t address, uint64_t size
 int sim_unmap_page(uint64_t address, uint64_t size) {
     int code = sim_begin("unmap_page");
     if (code) return code;
-    if (remove_span(&mappings, address) != size) return sim_end(sim_violation());
+    if (spans_remove(&mappings, address) != size) return sim_end(sim_violation());
     return sim_end(os_decommit((void *)address, size) ? DRIVER_OK : SIM_INVALID_VALUE);
 }
 
@@ -166,7 +142,7 @@ static int add_locked(const void *address, uint64_t size) {
 }
 
 static int remove_locked(const void *address) {
-    uint64_t size = remove_span(&locked_spans, (uintptr_t)address);
+    uint64_t size = spans_remove(&locked_spans, (uintptr_t)address);
     sim.locked_host_bytes -= size;
     sim.loose_locks += !size;
     return size ? DRIVER_OK : SIM_NOT_LOCKED;
@@ -177,7 +153,7 @@ static int lock_span(void *address, uint64_t size, sim_host_kind kind) {
     if (code) return code;
     sim.loose_locks += ((uintptr_t)address | size) % os_page_bytes() != 0;
     code = add_locked(address, size);
-    if (code == DRIVER_OK) locked_spans->is_file = kind == HOST_LOCKED_FILE;
+    if (code == DRIVER_OK) spans_find(&locked_spans, (uintptr_t)address, size)->kind = (int)kind;
     return sim_end(code);
 }
 

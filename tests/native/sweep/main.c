@@ -107,6 +107,8 @@ static void copy_around(const aimdo_file *file) {
     STEP(aimdo_copy_file_to_host(&copy, host));
     STEP(aimdo_copy_host_to_device(device, host, WEIGHT_BYTES, info.address + MIB, NULL));
     REQUIRE(memcmp((void *)(info.address + MIB), bytes, WEIGHT_BYTES) == 0);
+    STEP(aimdo_copy_pageable_to_device(device, bytes + 1, WEIGHT_BYTES, info.address, NULL));
+    REQUIRE(memcmp((void *)info.address, bytes + 1, WEIGHT_BYTES) == 0);
     REQUIRE(ftruncate(scratch, 0) == 0);
     STEP(aimdo_host_buffer_shrink(buffer, 0));
     aimdo_host_buffer_destroy(buffer);

@@ -10,6 +10,7 @@ from torch import nn
 from .errors import UsageError
 from .files import Extent
 from .model import Model
+from .packing import format as packing
 from .raw import bytes_of, bytes_versioned_with, elements_spanned
 from .sizes import KIB, MIB, round_down
 from .tensor import OffloadedTensor, is_dense, wrap
@@ -57,6 +58,7 @@ class Span:
         weight = Weight(model, self.name, self.extent or self._memory())
         weight.private = not (self.extent or self.tensors[0].is_cpu)
         weight.looked_up = self.is_table(tables)
+        weight.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
         for tensor in self.tensors:
             yield tensor, wrap(weight, tensor, self.offset_of(tensor))
 

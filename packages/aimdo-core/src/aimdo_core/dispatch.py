@@ -119,6 +119,9 @@ def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kept = traits.reshapes_in_place or any(
         not issubclass(kind, offloaded.OffloadedTensor) for kind in types
     )
+    for weight in weights:
+        if weight.model.editing and not written:
+            weight.model.note_read_while_editing()
     to_lease = [w for w in weights if not (kept or w in written or w.model.editing)]
     for weight in to_lease:
         if weight.looked_up:

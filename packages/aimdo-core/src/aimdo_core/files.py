@@ -38,6 +38,9 @@ class Extent:
             raise self.failure()
         return pieces
 
+    def check_unchanged(self) -> None:
+        self.read_pieces([], 0)
+
     def mapped(self) -> torch.UntypedStorage | None:
         """Costs no RAM until it is touched, and its writes go nowhere."""
         address = self.file.library.aimdo_file_view(self.file.handle)

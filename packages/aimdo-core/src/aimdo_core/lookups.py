@@ -18,6 +18,7 @@ def serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
         and indices.device == table.device
         and indices.dtype in (torch.int32, torch.int64)
         and not indices.is_nested
+        and not weight.packed
         and table.dim() == 2
         and table.is_contiguous()
         and (weight.looked_up or indices.numel() <= MOST_ROWS * len(table))

@@ -20,6 +20,7 @@ from .sizes import round_down
 if TYPE_CHECKING:
     import torch
 
+    from .packing.policy import Policy
     from .weight import Weight
 
 # A call that goes over its weights this many times holds a loop, and is treated as many passes.
@@ -31,6 +32,7 @@ class Model:
         self.device = device
         self.module: weakref.ref[torch.nn.Module] | None = None
         self.placement: Placement | None = None
+        self.packing: Policy | None = None
         self.pointers = PointerLeases(self.device)
         # Host memory that the user holds, by the id of its weight.
         self.lent: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
@@ -57,7 +59,9 @@ class Model:
         janitor.after_collection(self, device.model_left)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        return Model(self.device)
+        twin = Model(self.device)
+        twin.packing = self.packing and type(self.packing)(twin)
+        return twin
 
     # ---- Weights ----
 
@@ -72,7 +76,9 @@ class Model:
 
     def demand(self) -> sizing.Demand:
         if not (self._demand and self.placement):  # whatever changes it also unplaces
-            self._demand = sizing.demand_of(list(self.sizes_to_hold().values()))
+            self._demand = sizing.demand_of(
+                [weight.stored_bytes for weight in self.sizes_to_hold()]
+            )
         return self._demand
 
     def add(self, weight: Weight) -> None:
@@ -100,8 +106,16 @@ class Model:
 
     def begin_edit(self) -> None:
         self.unplace()
+        if self.packing:
+            self.packing.note_edit()
         self.editing = True
         self.uses_left = len(self._weights)
+
+    def note_read_while_editing(self) -> None:
+        """With no call to mark it, the edit is over once there has been a pass's worth of these."""
+        self.uses_left -= 1
+        if self.uses_left < 0:
+            self.lap()
 
     def count_bypass(self, size: int) -> None:
         with lock:
@@ -157,7 +171,7 @@ class Model:
             self.unplace()
 
     def _page_bytes(self, weights: list[Weight]) -> int:
-        return self.device.page_bytes(sum(weight.size for weight in weights))
+        return self.device.page_bytes(sum(weight.stored_bytes for weight in weights))
 
     def _lay_out(self, weights: list[Weight]) -> Layout:
         sizes = [weight.footprint for weight in weights]
@@ -183,7 +197,7 @@ class Model:
         self.placement, self.editing = placement, False
         for index, weight in enumerate(weights):
             weight.index, weight.offset = index, layout.offsets[index]
-            weight.slot = (placement, placement.handle_of(index))
+            weight.slot = (placement, placement.handle_of(index), weight.packed)
         placement.in_service = True
 
     def _first_watermark(self, size: int) -> int:
@@ -200,7 +214,7 @@ class Model:
         """Costs an upload of all that is resident: so once at most, and only for a clear gain."""
         self._laid_out_by_work = True
         weights = self.weights()
-        sizes, work = [weight.size for weight in weights], [weight.work for weight in weights]
+        sizes, work = [w.stored_bytes for w in weights], [w.work for w in weights]
         watermark = placement.residency().watermark_bytes
         layout = self._lay_out(weights)
         now = unevenness(sizes, work, [weight.offset for weight in weights], watermark)
@@ -256,6 +270,8 @@ class Model:
         self.uses_left = len(self._weights) * (LAPS_PER_CALL if self.calls else 1)
         if self.device.library.aimdo_capture_active():
             return
+        if self.packing:
+            self.packing.before_pass()
         self.activity.begin_pass()
         if self.placement and self.placement.weight_count != len(self._weights):
             self.unplace()  # a parameter was deleted

@@ -10,10 +10,11 @@ from . import adoption, inventory, patches, recurrent, sizing
 from .adoption import Span
 from .checkpoints import open_checkpoint, path_of
 from .device import Device, lock, open_device
-from .errors import UsageError, logger, warn_once
+from .errors import ArgumentTypeError, UsageError, logger, warn_once
 from .filling import Filling, plan_filling
 from .inventory import inner_tensors, is_wrapper, modules_of, weights_behind, weights_of
 from .model import Model
+from .packing.policy import Policy
 from .plugin import Plugin
 from .progress import Progress
 from .sizes import MIB, format_size
@@ -22,7 +23,13 @@ from .tensor import OffloadedTensor, as_parameter_like, become
 WORTH_A_WARNING_BYTES = 16 * MIB
 
 
-def offload(plugin: Plugin, target: object, requested_device: object, checkpoint: object) -> None:
+def offload(
+    plugin: Plugin, target: object, requested_device: object, checkpoint: object, compress: object
+) -> None:
+    if not isinstance(compress, bool):
+        raise ArgumentTypeError(
+            f"compress={compress!r} is neither True nor False: pass one of those"
+        )
     modules = modules_of(target)
     path = None if checkpoint is None else path_of(checkpoint)
     homes = {weight.model.device for weight in weights_of(modules.values()) if weight.offloaded}
@@ -35,12 +42,21 @@ def offload(plugin: Plugin, target: object, requested_device: object, checkpoint
     with lock, torch.inference_mode(False):
         fillings = {part: _prepare(part, name, path, device) for name, part in modules.items()}
         try:
-            for module, filling in fillings.items():
-                _offload_module(module, filling, device)
+            for module in list(fillings):
+                _offload_module(module, fillings.pop(module), device)  # which frees what it read
         except BaseException:
             if path is None:  # or it would read a checkpoint into RAM that may not hold it
                 restore(target)
             raise
+        if compress:
+            _allow_packing(modules.values())
+
+
+def _allow_packing(modules: Iterable[nn.Module]) -> None:
+    for model in dict.fromkeys(weight.model for weight in weights_of(modules)):
+        model.packing = model.packing or Policy(model)
+        model.packing.note_edit()
+        model.packing.before_first_pass()
 
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> Filling:

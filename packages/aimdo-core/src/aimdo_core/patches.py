@@ -70,8 +70,8 @@ def _restoring_for_cpu(module: nn.Module, root: Root) -> Callable[..., Any]:
 
 
 def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
-    """One in a file stays there: libraries take a state dict just to pick an adapter from it."""
-    if not tensor._weight.extent:
+    """One that is packed or in a file stays so: libraries take a state dict to pick an adapter."""
+    if tensor._weight.is_in_ram:
         return tensor._weight.lend_host_view(tensor)
     tensor.__class__ = Untraceable
     return tensor

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def _home(weight: Weight, offset: int) -> int:
-    return offset + weight.footprint - weight.size
+    return offset + weight.footprint - weight.stored_bytes
 
 
 class Placement:
@@ -34,15 +34,16 @@ class Placement:
         self.page_bytes = page_bytes
         self.weight_count = len(weights)
         self.in_service = False  # from when every weight knows of it, until it begins to close
+        self.saved_bytes = sum(weight.size - weight.stored_bytes for weight in weights)
         # Uploads read this memory until the native table is closed.
-        self._hosts = hosts = [weight.extent or weight.host for weight in weights]
+        self._hosts = hosts = [weight.extent or weight.packed or weight.host for weight in weights]
         specs = (WeightSpec * len(weights))()
         for index, (weight, offset) in enumerate(zip(weights, layout.offsets, strict=True)):
-            extent = weight.extent
+            extent, host = weight.extent, weight.packed.data if weight.packed else weight.host
             specs[index] = WeightSpec(
-                source=extent.offset if extent else weight.host.data_ptr(),
+                source=extent.offset if extent else host.data_ptr(),
                 file=extent.file.handle if extent else None,
-                size=weight.size,
+                size=weight.stored_bytes,
                 offset=_home(weight, offset),
                 page_locked=weight.page_locked,
                 used_before=weight.work > 0,

@@ -45,21 +45,23 @@ class Reuse:
 
     def new_layout_pays(self, weights: Sequence[Weight], watermark: int) -> bool:
         """Ends a window. True once the savings would have paid for uploading all that stays."""
-        staying = {id(weight) for weight in weights if weight.offset + weight.size <= watermark}
+        staying = {
+            id(weight) for weight in weights if weight.offset + weight.stored_bytes <= watermark
+        }
         now = then = 0
         for weight in weights:
-            moved = 0 if weight.looked_up else weight.uses * weight.size
+            moved = 0 if weight.looked_up else weight.uses * weight.stored_bytes
             now += 0 if id(weight) in staying else moved
             then += 0 if id(weight) in self._favourites else moved
-            weight.heat = HEAT_KEPT_PER_WINDOW * weight.heat + moved / weight.size
+            weight.heat = HEAT_KEPT_PER_WINDOW * weight.heat + moved / weight.stored_bytes
             weight.uses = 0
         self._savings = max(0.0, self._savings + (1 - LEAST_GAIN) * now - then)
 
-        held = room = sum(w.size for w in weights if w.heat and id(w) in staying)
+        held = room = sum(w.stored_bytes for w in weights if w.heat and id(w) in staying)
         ranks = zip(tiers([weight.heat for weight in weights]), weights, strict=True)
         self._favourites = set()
         for _, weight in sorted(ranks, key=lambda rank: (rank[0], id(rank[1]) not in staying)):
-            room -= weight.size
+            room -= weight.stored_bytes
             if room < 0:
                 break
             self._favourites.add(id(weight))

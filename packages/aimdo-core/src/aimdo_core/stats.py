@@ -23,6 +23,7 @@ class Stats:
 
     weight_bytes: int = 0
     resident_bytes: int = 0
+    saved_bytes: int = 0
     vram_bytes: int = 0
     pinned_host_bytes: int = 0
     uploaded_bytes: int = 0
@@ -42,6 +43,7 @@ def table_of(figures: Stats) -> list[tuple[str, str]]:
     sizes = {
         "Weights": figures.weight_bytes,
         "Resident": figures.resident_bytes,
+        **({"Saved by packing": figures.saved_bytes} if figures.saved_bytes else {}),
         **({"Not offloaded": figures.kept_bytes} if figures.kept_bytes else {}),
         "VRAM held": figures.vram_bytes,
         "Page-locked RAM": figures.pinned_host_bytes,
@@ -52,26 +54,33 @@ def table_of(figures: Stats) -> list[tuple[str, str]]:
     return [*rows, ("Stalled so far", f"{figures.stall_seconds:.2f} s")]
 
 
+def _of_weights(model: Model) -> Counter[str]:
+    """Sizes before packing, so that they compare with the plain model's."""
+    weights = model.weights()
+    resident = model.placement.list_resident() if model.placement else None
+    return Counter(
+        weight_bytes=sum(weight.size for weight in weights),
+        resident_bytes=sum(w.size for w in weights if resident and w.slot and resident[w.index]),
+        saved_bytes=sum(weight.size - weight.stored_bytes for weight in weights),
+    )
+
+
 def _of_device(device: Device) -> Counter[str]:
     info, transfers = device.info(), device.transfers()
-    placements = [model.placement for model in device.models if model.placement]
-    resident_bytes = sum(placement.resident_bytes() for placement in placements)
-    return Counter(
-        weight_bytes=sum(weight.size for model in device.models for weight in model.weights()),
-        resident_bytes=resident_bytes + sum(vbar.resident_bytes for vbar in device.vbars),
+    own = Counter(
+        resident_bytes=sum(vbar.resident_bytes for vbar in device.vbars),
         vram_bytes=info.held_bytes,
         pinned_host_bytes=transfers.pinned_host_bytes + transfers.staging_bytes,
         uploaded_bytes=transfers.uploaded_bytes + device.bypassed_bytes,
         evicted_bytes=info.evicted_bytes,
         stall_ns=transfers.stall_ns,
     )
+    return sum(map(_of_weights, device.models), own)
 
 
 def _of_model(model: Model) -> Counter[str]:
-    figures = model.running_totals()
-    figures["weight_bytes"] = sum(weight.size for weight in model.weights())
+    figures = model.running_totals() + _of_weights(model)
     if model.placement:
-        figures["resident_bytes"] = model.placement.resident_bytes()
         figures["vram_bytes"] = model.placement.residency().resident_bytes
         figures["pinned_host_bytes"] = model.placement.transfers().pinned_host_bytes
     return figures

@@ -16,6 +16,7 @@ from torch import nn
 from . import tracing
 from .eager import never_compiled
 from .errors import UsageError
+from .packing import format as packing
 from .raw import bytes_of, copy_sign_bits, storage_at, tensor_like
 from .weight import Weight
 
@@ -98,6 +99,7 @@ class OffloadedTensor(torch.Tensor):
                 weight = Weight(model, self._weight.name, bytes_of(host.untyped_storage()))
             weight.private, weight.work = True, self._weight.work
             weight.looked_up = self._weight.looked_up
+            weight.packable = value.dtype in packing.DTYPES
             value = wrap(weight, host)
         _plain_data.__set__(self, value)
         self._weight, self._plain = value._weight, OffloadedTensor._plain
@@ -109,6 +111,9 @@ class OffloadedTensor(torch.Tensor):
         weight = self._weight
         if self.is_cpu and not weight.model.calls:
             return weight.lend_host_view(self).data_ptr()  # as good, and needs no lease
+        weight.packable = False  # widened, it would have no lasting address
+        if weight.packed:
+            weight.load()
         address = weight.model.pointers.address_of(weight)
         if address is None:
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
@@ -118,6 +123,8 @@ class OffloadedTensor(torch.Tensor):
         """The host copy, by which libraries can tell tied weights."""
         if self._traced_handle is not None:
             return super().untyped_storage()
+        if self._weight.packed and torch._guards.CompileContext.try_get():
+            return self._weight.packed.stand_in(self._weight.size)  # which unpacks nothing
         extent = self._weight.extent
         mapped = extent.mapped() if extent else None
         return self._weight.lend_storage() if mapped is None else mapped
@@ -156,7 +163,7 @@ class OffloadedTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain CPU tensor, so that the file opens without aimdo."""
         weight = self._weight
-        values = weight.host_view(self) if weight.extent else weight.lend_host_view(self)
+        values = weight.lend_host_view(self) if weight.is_in_ram else weight.host_view(self)
         plain: Any = as_parameter_like(self, values)
         return plain.__reduce_ex__(protocol)
 

@@ -15,6 +15,7 @@ from .raw import bytes_versioned_with, view_like
 
 if TYPE_CHECKING:
     from .model import Model
+    from .packing.widening import Packed
     from .placement import Placement
 
 # Below this many rows a product takes as long as reading its weight: GPUs do a few hundred
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
 MEMORY_BOUND_ROWS = 200
 CPU_ALIGNMENT = 64
 
-# The address, then what it takes to end the lease. The placement is there to be kept alive.
-Lease = tuple[int, int, int, "Placement"]
+# The address, then what it takes to end the lease, then what must be kept alive: the placement,
+# or the tensor that a packed weight was widened into.
+Lease = tuple[int, int, int, object]
 
 
 def skew(host_address: int, device: torch.device) -> int:
@@ -37,7 +39,9 @@ class Weight:
         """A tensor as the `source` is flat uint8, and covers its whole storage."""
         self.model = model
         self.name = name
-        # While it is read from a file, the host copy is empty.
+        # While it is read from a file or is packed, the host copy is empty.
+        self.packed: Packed | None = None
+        self.packable = False  # it is bfloat16, and has not been found unfit
         self.extent = source if isinstance(source, Extent) else None
         self.host = host = torch.empty(0, device="cpu") if isinstance(source, Extent) else source
         self.size = self.extent.size if self.extent else host.numel()
@@ -50,7 +54,7 @@ class Weight:
         self.heat = 0.0  # the uses before that, fading
         self.handle: torch.Tensor | None = None  # stands for it in compiled graphs
         self.index = self.offset = 0  # in its placement
-        self.slot: tuple[Placement, int] | None = None
+        self.slot: tuple[Placement, int, Packed | None] | None = None
         self._skew = skew(host.data_ptr(), model.device.torch_device)
         self._version = host._version
         self._library = library = model.device.library
@@ -60,15 +64,25 @@ class Weight:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
         with torch.inference_mode(False):
-            source = self.extent or self.host.clone()
+            source = self.extent or (self.read() if self.packed else self.host.clone())
             twin = Weight(copy.deepcopy(self.model, memo), self.name, source)
-        twin.looked_up = self.looked_up
+        twin.looked_up, twin.packable = self.looked_up, self.packable
         return twin
 
     @property
+    def is_in_ram(self) -> bool:
+        """As it is, so that the host copy can be handed out."""
+        return not (self.extent or self.packed)
+
+    @property
+    def stored_bytes(self) -> int:
+        """What crosses the bus, and stays on the device."""
+        return len(self.packed.data) if self.packed else self.size
+
+    @property
     def footprint(self) -> int:
-        """Its size, plus what it starts past an aligned address on the device."""
-        return self.size + self._skew
+        """That, plus what it starts past an aligned address on the device."""
+        return self.stored_bytes + (0 if self.packed else self._skew)
 
     def try_lease(self, acquire: Callable[[int, int], int] | None = None) -> Lease | None:
         """None if there is no room just now, or if it is no longer offloaded."""
@@ -82,8 +96,16 @@ class Weight:
         stream = self._current_stream()
         while self.offloaded:
             slot = self.slot
+            # First, so that nothing is pinned while weights give way to it.
+            room = (
+                slot[2].room_on(model.device.torch_device, self._skew) if slot and slot[2] else None
+            )
             address = (acquire or self._acquire)(slot[1], stream) if slot else CLOSED
             if slot and address > 0:
+                if slot[2] and room is not None:
+                    slot[2].widen(address, slot[2], room)
+                    self.release((address, slot[1], stream, None))
+                    return room.data_ptr(), 0, 0, room
                 return address, slot[1], stream, slot[0]
             if address == FILE_FAILED and self.extent:
                 raise self.extent.failure()
@@ -94,7 +116,7 @@ class Weight:
         return None
 
     def release(self, lease: Lease) -> None:
-        status = self._release(lease[1], lease[0], lease[2])
+        status = lease[1] and self._release(lease[1], lease[0], lease[2])
         if status:
             raise self._library.error(status)
 
@@ -113,15 +135,37 @@ class Weight:
         return self.read().to(self.model.device.torch_device, copy=True).untyped_storage()
 
     def read(self) -> torch.Tensor:
-        """The host copy, or a passing copy of what is in the file."""
-        extent = self.extent
+        """The host copy, or a passing copy of what is packed or in the file."""
+        host, extent, packed = self.host, self.extent, self.packed
+        if packed:
+            return packed.unpack(self.size, self.model.device.torch_device, self._skew)
+        if not extent and not len(host):  # another thread is changing its form
+            with lock:
+                return self.read()
         with torch.inference_mode(False):
-            return extent.read() if extent else self.host
+            return extent.read() if extent else host
 
     def load(self) -> None:
-        """Gives it a host copy in place of its file."""
-        if self.extent:
-            self._replace_host(self.read())
+        """Gives it a host copy in place of its file or its packed bytes."""
+        with lock:
+            if not self.is_in_ram:
+                self._replace_host(self.read())
+
+    def take_packed(self, packed: Packed | None) -> None:
+        """Needs the lock, and its model not to be placed. None means that it would not shrink."""
+        if packed:
+            self._set_form(torch.empty(0, device="cpu"), None, packed)
+        self.packable = bool(packed)
+
+    def drop_packed(self) -> None:
+        """Likewise. One that came from a file goes back to it."""
+        origin = self.packed.origin if self.packed else None
+        self._set_form(self.host if origin else self.read(), origin, None)
+
+    def _set_form(self, host: torch.Tensor, extent: Extent | None, packed: Packed | None) -> None:
+        version = host._version
+        self.host, self.extent, self.packed, self._version = host, extent, packed, version
+        self.page_locked, self.private = False, not extent
 
     def host_view(self, template: torch.Tensor) -> torch.Tensor:
         """The host bytes, seen as `template` sees the device's."""
@@ -129,14 +173,15 @@ class Weight:
 
     def lend_storage(self) -> torch.UntypedStorage:
         """The host bytes, for a user who may write to them."""
-        self.load()
-        # A write through `.data` or numpy leaves no trace, so assume that one is coming.
-        self.invalidate()
-        storage = self.model.lent.get(id(self))
-        if storage is None or storage.data_ptr() != self.host.data_ptr():
-            # A slice, so that moving it to shared memory or resizing it cannot free ours.
-            storage = self.model.lent[id(self)] = self.host.untyped_storage()[:]
-        return storage
+        with lock:  # or it might be packed again before it is known to be lent
+            self.load()
+            # A write through `.data` or numpy leaves no trace, so assume that one is coming.
+            self.invalidate()
+            storage = self.model.lent.get(id(self))
+            if storage is None or storage.data_ptr() != self.host.data_ptr():
+                # A slice, so that moving it to shared memory or resizing it cannot free ours.
+                storage = self.model.lent[id(self)] = self.host.untyped_storage()[:]
+            return storage
 
     def lend_host_view(self, template: torch.Tensor) -> torch.Tensor:
         storage = self.lend_storage()
@@ -150,14 +195,17 @@ class Weight:
 
     def write(self, change: Callable[[], object]) -> None:
         """Calls `change`, which writes to the host copy."""
-        self.load()
-        if not self.private:
-            self._make_private()
-        self.invalidate()
-        try:
-            change()
-        finally:
-            self.invalidate()  # another thread may have prefetched it meanwhile
+        with lock:  # or it might be packed meanwhile
+            self.load()
+            if not self.private:
+                self._make_private()
+            if self.model.packing:
+                self.model.packing.note_edit()
+            self.invalidate()
+            try:
+                change()
+            finally:
+                self.invalidate()  # another thread may have prefetched it meanwhile
 
     def _make_private(self) -> None:
         """A model on a GPU shares no memory with its checkpoint, nor with earlier state dicts."""
@@ -170,5 +218,4 @@ class Weight:
     def _replace_host(self, host: torch.Tensor) -> None:
         with lock:
             self.model.begin_edit()
-            self.host, self.extent = host, None
-            self.page_locked, self.private = False, True
+            self._set_form(host, None, None)

@@ -34,6 +34,7 @@ def offload(
     device: torch.device | str | int | None = None,
     *,
     checkpoint: str | PathLike[str] | None = None,
+    compress: bool = False,
 ) -> _Target:
     """Makes a module or a pipeline run on the GPU whether it fits or not, and returns it.
 
@@ -43,12 +44,14 @@ def offload(
     Args:
         checkpoint: a safetensors file, a sharded index or a model's folder, which fills a model
             built on the meta device. Weights are then read from it, with no copy in RAM.
+        compress: while the model does not fit, holds its bfloat16 weights packed into about 70%
+            of their size, so that more stay and the rest move faster. Results are the same.
     """
     plugin = backend()
     plugin._runtime  # noqa: B018  # says what to install if torch is missing
     from aimdo_core import offloading
 
-    offloading.offload(plugin, target, device, checkpoint)
+    offloading.offload(plugin, target, device, checkpoint, compress)
     return target
 
 

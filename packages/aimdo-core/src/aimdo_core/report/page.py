@@ -32,7 +32,9 @@ def _model(model: ModelView) -> Iterator[str]:
     sizes = Counter[str]()
     for layer in model.layers:
         sizes[layer.state] += layer.size
-    yield f"<h3>{escape(model.name)}, {format_size(sizes.total())}</h3>"
+    stored_bytes = sum(layer.stored_bytes for layer in model.layers)
+    packed = f", packed into {format_size(stored_bytes)}" if stored_bytes < sizes.total() else ""
+    yield f"<h3>{escape(model.name)}, {format_size(sizes.total())}{packed}</h3>"
     yield f'<p class="note">Verdict: {verdict.in_words(*model.verdict)}</p>'
     yield charts.layer_map(model.layers)
     yield _legend({state: f"{format_size(size)} {state}" for state, size in sorted(sizes.items())})

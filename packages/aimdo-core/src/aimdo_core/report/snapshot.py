@@ -22,6 +22,7 @@ class Layer(NamedTuple):
     name: str
     size: int
     state: str  # resident, streamed or unused
+    stored_bytes: int
 
 
 @dataclass
@@ -79,7 +80,7 @@ def _view_model(model: Model) -> ModelView:
         state = "streamed" if weight.work or weight.uses or weight.heat else "unused"
         if resident and weight.slot and resident[weight.index]:
             state = "resident"
-        layers.append(Layer(weight.name, weight.size, state))
+        layers.append(Layer(weight.name, weight.size, state, weight.stored_bytes))
     module = model.module() if model.module else None
     name = "Weights without a model" if module is None else type(module).__name__
     return ModelView(name, layers, verdict.judge_model(model))

@@ -1,0 +1,162 @@
+"""Packs weights on the device, a few at a time, and frees each one's raw bytes as it goes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..copies import file_span
+from ..device import Device
+from ..errors import ExhaustedError, warn_once
+from ..native import FILE_FAILED, Library
+from ..progress import Progress
+from ..raw import host_bytes_at
+from ..sizes import MIB, round_up
+from . import format as layout
+from .widening import Packed, Widener
+
+if TYPE_CHECKING:
+    from ..weight import Weight
+
+# A smaller saving does not pay for the widening.
+MOST_PACKED_SHARE = 0.85
+# Packing takes about four times a piece in temporaries.
+MAX_PIECE_BYTES, DEVICE_PER_PIECE = 32 * MIB, 256
+# Uploads, kernels, downloads and freeing RAM then overlap.
+MAX_THREADS = 4
+# Of the model, and of the device, for the weights that are being packed at once.
+MODEL_PER_BACKLOG, DEVICE_PER_BACKLOG = 16, 16
+RAM_PER_RESERVE = 16
+HUGE_PAGE_BYTES = 2 * MIB
+
+
+class _HostMemory:
+    """In huge pages, which are several times faster to fill and to page-lock."""
+
+    def __init__(self, library: Library, size: int) -> None:
+        handle = library.create(library.aimdo_host_buffer_create, size)
+        weakref.finalize(self, library.aimdo_host_buffer_destroy, handle).atexit = False
+        library.check(library.aimdo_host_buffer_grow(handle, size, 0))
+        self.address: int = library.aimdo_host_buffer_address(handle)
+
+
+def _upload(weight: Weight, device: Device) -> torch.Tensor:
+    size = round_up(weight.size, layout.BLOCK_BYTES)
+    raw = torch.empty(size, dtype=torch.uint8, device=device.torch_device)
+    raw[weight.size :] = 0
+    library, extent = device.library, weight.extent
+    if raw.is_cpu:  # the simulator's tensors are not in its memory
+        raw[: weight.size] = weight.read()
+        return raw
+    target = (raw.data_ptr(), device.current_stream())
+    if extent:
+        span = file_span(library.aimdo_file_handle(extent.file.handle), extent.offset, extent.size)
+        status = library.aimdo_copy_file_to_device(device.handle, ctypes.byref(span), *target)
+        if status == FILE_FAILED:
+            raise extent.failure()
+    else:
+        source = weight.host.data_ptr()
+        status = library.aimdo_copy_pageable_to_device(device.handle, source, weight.size, *target)
+    library.check(status)
+    return raw
+
+
+def _download(packed: torch.Tensor, device: Device, may_lock: bool) -> torch.Tensor:
+    size, library = len(packed), device.library
+    if size < HUGE_PAGE_BYTES:
+        return packed.to("cpu", copy=True)
+    memory = _HostMemory(library, size)
+    host = host_bytes_at(memory.address, size, memory)
+    locked = (
+        may_lock
+        and not packed.is_cpu
+        and not library.aimdo_host_lock(device.handle, memory.address, size)
+    )
+    try:
+        return host.copy_(packed)
+    finally:
+        if locked:
+            library.check(library.aimdo_host_unlock(device.handle, memory.address))
+
+
+class _Packing:
+    def __init__(self, device: Device, widen: Widener, model_bytes: int) -> None:
+        self._device, self._widen = device, widen
+        piece_bytes = min(MAX_PIECE_BYTES, device.total_bytes // DEVICE_PER_PIECE)
+        self._piece_blocks = layout.blocks_for(min(piece_bytes, model_bytes // 64))
+        self.backlog_bytes = min(
+            model_bytes // MODEL_PER_BACKLOG, device.total_bytes // DEVICE_PER_BACKLOG
+        )
+        lockable = device.budget.pinned_limit - device.transfers().pinned_host_bytes
+        self._lockable_bytes = (lockable - device.plan.staging_bytes) // MAX_THREADS
+        on_gpu = device.torch_device.type != "cpu"
+        self._streams = deque(
+            torch.cuda.Stream(device.torch_device) if on_gpu else None  # type: ignore[no-untyped-call]
+            for _ in range(MAX_THREADS)
+        )
+
+    @contextlib.contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        stream = self._streams.pop()
+        try:
+            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+                yield
+        finally:
+            self._streams.append(stream)
+
+    def pack(self, weight: Weight) -> Packed | None:
+        device, most_bytes = self._device, int(MOST_PACKED_SHARE * weight.size)
+        reserve = device.ram_bytes // RAM_PER_RESERVE if weight.extent else 0
+        if device.library.aimdo_available_ram_bytes() < reserve + MAX_THREADS * most_bytes:
+            raise ExhaustedError("RAM is short")
+        with self._own_stream():
+            result = layout.pack(_upload(weight, device), most_bytes, self._piece_blocks)
+            if not result:
+                return None
+            host = _download(result[0], device, len(result[0]) <= self._lockable_bytes)
+        if weight.extent:
+            weight.extent.check_unchanged()
+        return Packed(host, result[1], self._widen, weight.extent)
+
+
+def pack_all(weights: list[Weight], device: Device, widen: Widener) -> None:
+    """Needs the lock, and none of them to be placed. Whatever is not packed stays as it is."""
+    total_bytes = sum(weight.size for weight in weights)
+    packing = _Packing(device, widen, total_bytes)
+    pending: deque[tuple[Weight, int, Future[Packed | None]]] = deque()
+    with (
+        ThreadPoolExecutor(MAX_THREADS, "aimdo-packing") as pool,
+        Progress("packing weights", total_bytes) as progress,
+    ):
+
+        def finish_oldest() -> None:
+            weight, version, future = pending.popleft()
+            packed = future.result()
+            weight.model.count_bypass(weight.size)
+            if weight.host._version == version:  # or another thread has written to it
+                weight.take_packed(packed)
+            progress.advance(weight.size)
+
+        try:
+            for weight in weights:
+                while pending and (
+                    sum(each.size for each, _, _ in pending) + weight.size > packing.backlog_bytes
+                ):
+                    finish_oldest()
+                pending.append((weight, weight.host._version, pool.submit(packing.pack, weight)))
+            while pending:
+                finish_oldest()
+        except (torch.OutOfMemoryError, ExhaustedError):
+            warn_once(
+                "there is too little RAM or VRAM to pack all the weights, so some stay as they are"
+            )
+        finally:
+            pool.shutdown(cancel_futures=True)
+    device.runtime.empty_cache()

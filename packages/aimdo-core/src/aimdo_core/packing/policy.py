@@ -1,0 +1,130 @@
+"""Decides when a model's weights are held packed: only while they would not fit as they are."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .. import rivals, sizing
+from ..progress import Progress
+from ..sizes import MIB
+from .format import MAX_RAW_BYTES
+from .packer import pack_all
+from .widening import widener_for
+
+if TYPE_CHECKING:
+    from ..model import Model
+    from ..weight import Weight
+
+# Widening a weight costs the host what moving a megabyte costs the bus.
+MIN_PACKED_BYTES, MODEL_PER_MIN_PACKED = 4 * MIB, 4096
+# A change of form takes seconds, so the reason for it must have lasted some times as long.
+PATIENCE_PASSES = 3
+PATIENCE_SECONDS_PER_BYTE = 1e-9
+MAX_DOUBLINGS = 4
+
+
+class Policy:
+    def __init__(self, model: Model) -> None:
+        self._owner = weakref.ref(model)  # a cycle would delay freeing its memory
+        self._changes = 0
+        self._may_pack_more = True
+        self._passes, self._since = 0, 0.0  # for which the other form has seemed better
+
+    @property
+    def _model(self) -> Model:
+        model = self._owner()
+        assert model
+        return model
+
+    def note_edit(self) -> None:
+        """Weights that keep being written to are not worth packing again each time."""
+        self._passes, self._may_pack_more = 0, True
+
+    def before_first_pass(self) -> None:
+        model = self._model
+        wanted = sum(weight.size for weight in model.weights() if not weight.looked_up)
+        if self._may_pack_more and not model.placement and self._room(wanted) < wanted:
+            self._pack(self._candidates())
+
+    def before_pass(self) -> None:
+        model = self._model
+        if not model.activity.starts:
+            self.before_first_pass()
+        placement = model.placement
+        if not placement:
+            return
+        saved_bytes = placement.saved_bytes
+        streams = placement.is_short() and placement.last_pass().uploaded_bytes > 0
+        if streams:
+            other_is_better = self._may_pack_more
+        else:
+            other_is_better = 0 < saved_bytes <= model.device.spare_bytes()
+        if not other_is_better:
+            self._passes = 0
+        elif self._has_lasted(placement.size + saved_bytes):
+            self._changes, self._passes = self._changes + 1, 0
+            if streams:
+                self._pack(self._candidates())
+            else:
+                self.unpack()
+
+    def unpack(self) -> None:
+        model = self._model
+        weights = [weight for weight in model.weights() if weight.packed]
+        model.unplace()
+        self._may_pack_more = True
+        with Progress("unpacking weights", sum(weight.size for weight in weights)) as progress:
+            for weight in weights:
+                weight.drop_packed()
+                progress.advance(weight.size)
+        model.device.runtime.empty_cache()
+
+    def _has_lasted(self, model_bytes: int) -> bool:
+        if not self._passes:
+            self._since = time.monotonic()
+        self._passes += 1
+        patience = 1 << min(self._changes, MAX_DOUBLINGS)
+        seconds = patience * PATIENCE_SECONDS_PER_BYTE * model_bytes
+        return (
+            self._passes >= patience * PATIENCE_PASSES and time.monotonic() - self._since >= seconds
+        )
+
+    def _room(self, wanted: int) -> int:
+        device = self._model.device
+        if device.spare_bytes() < wanted:
+            device.runtime.empty_cache()
+        return device.spare_bytes() + rivals.demote_idle(self._model)
+
+    def _candidates(self) -> list[Weight]:
+        model = self._model
+        sizes = {weight: weight.size for weight in model.weights() if not weight.looked_up}
+        # Widened, an outsize weight would take more room than packing it saves.
+        most = min(sizing.largest_ordinary(list(sizes.values())), MAX_RAW_BYTES - 1)
+        least = min(MIN_PACKED_BYTES, sum(sizes.values()) // MODEL_PER_MIN_PACKED)
+        # There the packed bytes would be a second copy in the same RAM.
+        integrated = model.device.traits().integrated
+        return [
+            weight
+            for weight, size in sizes.items()
+            if weight.packable
+            and least <= size <= most
+            and not (weight.packed or id(weight) in model.lent or (integrated and weight.extent))
+        ]
+
+    def _pack(self, weights: list[Weight]) -> None:
+        model = self._model
+        self._may_pack_more = False
+        if not weights:
+            return
+        with _disable_current_modes(), torch.inference_mode(False):
+            widen = widener_for(model.device.torch_device)
+        if widen:
+            model.unplace()
+            model.device.replan(model)  # for staging
+            pack_all(weights, model.device, widen)
+            model.device.replan()

@@ -1,0 +1,259 @@
+"""compress=True: when weights are packed, what that gains, and that nothing else changes."""
+
+import copy
+import itertools
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import aimdo
+from aimdo_core.packing import format, packer, policy, widening
+from models import MIB, run_python, save, stack
+
+SHARE = pytest.approx(11.3 / 16, abs=0.01)
+
+
+class Packing:
+    """16 MiB of bfloat16 weights, each of whose steps is checked."""
+
+    def __init__(self, card, limit, model=None, **options):
+        self.model = stack(32).bfloat16() if model is None else model
+        self.plain = copy.deepcopy(self.model).to(card.device)
+        self.x = torch.randn(4, 512, device=card.device).bfloat16()
+        aimdo.configure(vram_limit=limit)
+        if options:
+            self.model.to("meta")
+        aimdo.offload(self.model, compress=True, **options)
+
+    @property
+    def share(self):
+        figures = aimdo.stats(self.model)
+        return 1 - figures.saved_bytes / figures.weight_bytes
+
+    @torch.no_grad()
+    def step(self, count=1):
+        for _ in range(count):
+            before = aimdo.stats(self.model).uploaded_bytes
+            assert torch.equal(self.model(self.x), self.plain(self.x))
+        return aimdo.stats(self.model).uploaded_bytes - before
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(policy, "PATIENCE_SECONDS_PER_BYTE", 0)
+
+
+def test_more_stays_and_the_rest_moves_packed(card):
+    run = Packing(card, "8MiB")
+    assert run.share == SHARE
+    streamed = run.step(5)
+    figures = aimdo.stats(run.model)
+    assert figures.resident_bytes > 1.3 * figures.vram_bytes
+    assert streamed / (figures.weight_bytes - figures.resident_bytes) == SHARE
+    assert "Saved by packing" in str(figures)
+    assert aimdo.stats().vram_bytes <= 8 * MIB
+
+
+def test_model_that_fits_only_packed_streams_nothing(card, tmp_path):
+    run = Packing(card, "12MiB")
+    assert run.step(2) == 0
+    aimdo.report(tmp_path / "report.html")
+    assert "Sequential, 16.0 MiB, packed into 11." in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.usefixtures("impatient")
+def test_model_is_packed_only_while_it_would_not_fit(card):
+    run = Packing(card, "24MiB")
+    assert (run.step(10), run.share) == (0, 1)
+    aimdo.configure(vram_limit="8MiB")
+    run.step(2)
+    assert run.share == 1
+    run.step(3)
+    assert run.share == SHARE
+    aimdo.configure(vram_limit="14MiB")
+    assert (run.step(15), run.share) == (0, SHARE)
+    aimdo.configure(vram_limit="24MiB")
+    assert (run.step(10), run.share) == (0, 1)
+
+
+def test_limit_that_is_set_before_the_first_pass_packs_at_once(card):
+    run = Packing(card, None)
+    aimdo.configure(vram_limit="8MiB")
+    run.step()
+    assert run.share == SHARE
+
+
+@pytest.mark.alone
+@pytest.mark.allocates
+def test_packed_weights_give_way_and_return(card):
+    run = Packing(card, None)
+    aimdo.configure(vram_limit="12MiB")
+    assert run.step(2) == 0
+    aimdo.configure(headroom=card.free_bytes() - 32 * card.unit)
+    with card.tensor(32 * card.unit + 6 * MIB):
+        assert run.step(2) > 0
+    aimdo.configure(headroom=None)
+    assert (run.step(4), run.share) == (0, SHARE)
+
+
+def test_what_would_not_shrink_stays_as_it_is(card):
+    model = stack(32).bfloat16()
+    noise = torch.randint(-(2**15), 2**15, (512, 512), dtype=torch.int16).view(torch.bfloat16)
+    model[0].noise = nn.Parameter(noise)
+    model[0].single = nn.Parameter(torch.randn(256, 512))
+    model[0].outsize = nn.Parameter(torch.randn(2048, 512).bfloat16())
+    model[0].odd = nn.Parameter(torch.randn(333, 301).bfloat16()[1:].T)
+    run = Packing(card, "8MiB", model)
+    run.step()
+    packed = {
+        name for name, p in model[0].named_parameters() if name != "bias" and p._weight.packed
+    }
+    assert packed == {"weight", "odd"}
+    for got, expected in zip(model.parameters(), run.plain.parameters(), strict=True):
+        assert torch.equal(got.view(torch.int16), expected.view(torch.int16))
+
+
+@pytest.mark.usefixtures("impatient")
+@torch.no_grad()
+def test_edited_weight_is_packed_again_once_the_edits_stop(card):
+    run = Packing(card, "8MiB")
+    run.step()
+    for _ in range(6):
+        for each in (run.model, run.plain):
+            each[3].weight.mul_(1.5)
+        run.step()
+        assert not run.model[3].weight._weight.packed
+    run.step(5)
+    assert run.share == SHARE
+    assert run.model[3].weight._weight.packed
+
+
+def test_state_dict_unpacks_nothing_and_restore_all(card, tmp_path):
+    run = Packing(card, "8MiB")
+    state, twin = run.model.state_dict(), copy.deepcopy(run.model)
+    assert run.share == SHARE
+    torch.save(state, tmp_path / "state")
+    assert torch.equal(twin(run.x), run.plain(run.x))
+    assert aimdo.stats(twin).saved_bytes == aimdo.stats(run.model).saved_bytes
+    for got in (torch.load(tmp_path / "state"), aimdo.restore(run.model).state_dict()):
+        for name, expected in run.plain.state_dict().items():
+            assert type(got[name]) is torch.Tensor
+            assert torch.equal(got[name].cpu(), expected.cpu())
+
+
+@pytest.mark.usefixtures("impatient")
+def test_checkpoint_is_packed_and_goes_back_to_its_file(card, tmp_path):
+    model = stack(32).bfloat16()
+    path = save(model.state_dict(), tmp_path / "model.safetensors")
+    content = path.read_bytes()
+    run = Packing(card, "8MiB", model, checkpoint=path)
+    assert (run.step(3) > 0, run.share) == (True, SHARE)
+    aimdo.configure(vram_limit=None)
+    run.step(10)
+    assert all(layer.weight._weight.extent for layer in model)
+    assert path.read_bytes() == content
+
+
+def test_short_ram_leaves_weights_in_their_file(card, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(card.library, "aimdo_available_ram_bytes", lambda: 32 * MIB)
+    model = stack(32).bfloat16()
+    run = Packing(card, "8MiB", model, checkpoint=save(model.state_dict(), tmp_path / "model"))
+    assert (run.step(2) > 0, run.share) == (True, 1)
+    assert ["too little RAM" in message for message in caplog.messages].count(True) == 1
+
+
+@pytest.mark.parametrize("fault", ["raises", "lies"])
+def test_kernel_that_cannot_run_is_said_once_and_weights_stream_unpacked(
+    card, caplog, monkeypatch, fault
+):
+    def broken(address, packed, room):
+        if fault == "raises":
+            raise ImportError("No module named 'triton'")
+        room.zero_()
+
+    monkeypatch.setattr(widening, "_widen_in_torch", broken)
+    monkeypatch.setattr(widening, "_load_kernel", lambda device: broken)
+    monkeypatch.setattr(policy, "widener_for", widening.widener_for.__wrapped__)
+    runs = [Packing(card, "8MiB") for _ in range(2)]
+    assert [(run.step(6) > 0, run.share) for run in runs] == [(True, 1)] * 2
+    assert ["stream unpacked" in message for message in caplog.messages] == [True]
+
+
+def test_packing_that_is_interrupted_leaves_a_model_that_works(card, monkeypatch):
+    counter, download = itertools.count(), packer._download
+
+    def interrupt(*arguments):
+        if next(counter) == 9:
+            raise KeyboardInterrupt
+        return download(*arguments)
+
+    monkeypatch.setattr(packer, "_download", interrupt)
+    run = Packing(card, None)
+    aimdo.configure(vram_limit="8MiB")
+    with pytest.raises(KeyboardInterrupt):
+        run.step()
+    assert 0.75 < run.share < 1
+    run.step(2)
+
+
+def test_threads_keep_running_while_the_form_changes(card, monkeypatch):
+    monkeypatch.setattr(policy.Policy, "_has_lasted", lambda *arguments: True)
+    run, shares, errors = Packing(card, "8MiB", stack(12).bfloat16()), set(), []
+
+    def work():
+        try:
+            run.step(30)
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for limit in itertools.cycle(["4MiB", None]):
+        aimdo.configure(vram_limit=limit)
+        run.step(4)
+        shares.add(run.share == 1)
+        if len(shares) == 2 and not any(thread.is_alive() for thread in threads):
+            break
+    assert errors == []
+
+
+def test_compress_must_be_true_or_false(card):
+    with pytest.raises(TypeError, match="neither True nor False"):
+        aimdo.offload(stack(1), compress="no")
+
+
+def test_widener_equals_the_reference_for_every_size_and_density_of_escapes(card):
+    widen = widening.widener_for(card.device)
+    for blocks, wild in itertools.product([1, 2, 3, 4, 5, 63, 1031], [0, 0.03, 0.5, 1]):
+        values = torch.randn(blocks * 512).bfloat16().view(torch.int16)
+        noise = torch.randint_like(values, -(2**15), 2**15)
+        raw = noise.where(torch.rand(len(values)) < wild, values).view(torch.uint8).to(card.device)
+        packed = widening.Packed(*format.pack(raw, 2 * len(raw), 7), widen)
+        room = packed.room_on(card.device)
+        widen(packed.data.data_ptr(), packed, room)
+        assert torch.equal(room, raw)
+
+
+@pytest.mark.undressed
+def test_ram_stays_near_the_raw_size_while_packing():
+    script = """if True:
+        import pathlib, torch, aimdo, models
+        def kib(field):
+            status = pathlib.Path("/proc/self/status").read_text()
+            return int(status.partition(field + ":")[2].split()[0])
+        aimdo.configure(vram_limit="32MiB")
+        warm = aimdo.offload(models.stack(12, 16 << 20).bfloat16(), compress=True)
+        pool, before = torch.randn(2048, 2048).bfloat16(), kib("VmRSS")
+        model = torch.nn.ParameterList(pool.clone() for _ in range(48))
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+        aimdo.offload(model, compress=True)
+        print((kib("VmHWM") - before) / (48 << 13), (kib("VmRSS") - before) / (48 << 13))
+    """
+    result = run_python("-c", script, MALLOC_MMAP_THRESHOLD_="131072")
+    assert result.returncode == 0, result.stderr
+    peak, afterwards = map(float, result.stdout.split())
+    assert peak <= 1.1
+    assert afterwards <= 0.75
