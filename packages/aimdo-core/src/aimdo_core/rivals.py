@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -43,9 +44,9 @@ def _has_been_idle(other: Model, beside: Model) -> bool:
     return sat_out or rested > max(IDLE_SECONDS, IDLE_RESTS * theirs.last_rest)
 
 
-def _others(model: Model) -> list[tuple[Model, Placement]]:
-    models = sorted(model.device.models, key=lambda each: -each.activity.active_at)
-    return [(each, each.placement) for each in models if each is not model and each.placement]
+def _others(model: Model) -> Iterator[tuple[Model, Placement]]:
+    models = model.device.models
+    return ((each, each.placement) for each in models if each is not model and each.placement)
 
 
 def any_active_is_short(model: Model) -> bool:
@@ -65,7 +66,7 @@ def demote_idle(model: Model) -> int:
         return 0
     device.passes_unranked, device.ranked_at = 0, time.monotonic()
     held_bytes = 0
-    for other, placement in _others(model):
+    for other, placement in sorted(_others(model), key=lambda pair: -pair[0].activity.active_at):
         if _has_been_idle(other, model):
             placement.deprioritize()
             held_bytes += placement.residency().resident_bytes
