@@ -13,10 +13,15 @@ import aimdo
 import decoding
 import harness
 import workload
+from aimdo_core.device import open_device
 from aimdo_core.packing import format, widening
 from gauges import machine, ram_bytes
 
 WARM_UP_STEPS, TIMED_STEPS = 5, 9
+
+
+def widener():
+    return widening.widener_for(open_device(aimdo.backend(), None))
 
 
 def gpu_seconds(action, repeats=20):
@@ -33,11 +38,12 @@ def gpu_seconds(action, repeats=20):
 
 def widening_rate(count):
     """Bytes read and written a second, over enough weights that no cache holds them."""
-    device = torch.device("cuda", 0)
-    raw = (torch.randn(count, device=device) * 0.02).bfloat16().view(torch.uint8)
-    packed = widening.Packed(*format.pack(raw, len(raw), 1 << 15), widening.widener_for(device))
-    pairs = [(packed.data.clone(), packed.room_on(device)) for _ in range((1 << 30) // len(raw))]
-    seconds = gpu_seconds(lambda: [packed.widen(a.data_ptr(), packed, b) for a, b in pairs], 3)
+    raw = (torch.randn(count, device="cuda") * 0.02).bfloat16().view(torch.uint8)
+    packed = widening.Packed(*format.pack(raw, len(raw), 1 << 15), widener())
+    pairs = [(packed.data.clone(), torch.empty_like(raw)) for _ in range((1 << 30) // len(raw))]
+    seconds = gpu_seconds(
+        lambda: [packed.widen(a.data_ptr(), b.data_ptr(), 0) for a, b in pairs], 3
+    )
     assert torch.equal(pairs[-1][1], raw)
     return len(pairs) * (len(raw) + len(packed.data)) / seconds
 
@@ -57,7 +63,7 @@ def offload(model, name):
         aimdo.configure(pinned_limit=0)
     started = time.perf_counter()
     if name.endswith("packed"):
-        widening.widener_for(torch.device("cuda", 0))
+        widener()
     compiled = time.perf_counter()
     before = ram_bytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # restarts the peak

@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def form(request, card, monkeypatch):
+def weight_form(request, card, monkeypatch):
     """Packs weights of any type, however little they shrink. So the same models and limits serve:
     half of a float32 is noise, and it stays about as large."""
     if getattr(request, "param", "raw") == "raw":
@@ -61,8 +61,8 @@ def form(request, card, monkeypatch):
 
 
 def pytest_generate_tests(metafunc):
-    if "form" in metafunc.fixturenames and not DRESSED:
-        metafunc.parametrize("form", ["raw", "packed"], indirect=True)
+    if "weight_form" in metafunc.fixturenames and not DRESSED:
+        metafunc.parametrize("weight_form", ["raw", "packed"], indirect=True)
     if DRESSED and metafunc.definition.get_closest_marker("allocates"):
         metafunc.parametrize("card", ["native", "async", "expandable"], indirect=True)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 import aimdo
 from models import MIB, streaming, twins
 
-pytestmark = [pytest.mark.undressed, pytest.mark.usefixtures("form")]
+pytestmark = [pytest.mark.undressed, pytest.mark.usefixtures("weight_form")]
 
 
 class Block(nn.Module):
@@ -50,13 +50,13 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 @torch.no_grad()
-def test_results_equal_and_one_graph_serves_every_residency(form, pair, x, way):
+def test_results_equal_and_one_graph_serves_every_residency(weight_form, pair, x, way):
     plain, model = map(WAYS[way], pair)
     expected = plain(x)
     counters.clear()
     with streaming(model):
         assert torch.equal(model(x), expected)
-    assert (aimdo.stats(model).saved_bytes > 0) == (form == "packed")
+    assert (aimdo.stats(model).saved_bytes > 0) == (weight_form == "packed")
     for limit in (None, "2MiB", None):
         aimdo.configure(vram_limit=limit)
         for _ in range(4):

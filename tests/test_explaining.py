@@ -144,7 +144,7 @@ def test_report_gives_each_eviction_its_cause_and_follows_memory(card, tmp_path)
     note()
     with card.tensor(24 * unit):
         note()
-        aimdo.configure(vram_limit=40 * unit, headroom=8 * unit)
+        aimdo.configure(headroom=8 * unit)
         note()
         card.take(6 * unit)
         note()

@@ -113,10 +113,10 @@ def test_exhaustion_inside_a_pass_is_torchs_error_and_leaves_no_pin(card):
     run.step()
 
     def take_everything(*arguments):
-        with card.tensor(card.context.total_bytes - MIB):
+        with card.tensor(card.context.total_bytes - 8 * card.unit):
             pass
 
-    card.take(4 * MIB)
+    card.take(16 * card.unit)
     hook = run.model[8].register_forward_pre_hook(take_everything)
     with pytest.raises(torch.OutOfMemoryError):
         run.step()
@@ -213,5 +213,5 @@ def test_exit_while_a_daemon_thread_holds_a_lease_is_silent():
         threading.Thread(target=run.step, daemon=True).start()
         inside.wait()
     """
-    result = run_python("-c", script)
+    result = run_python("-W", "ignore:Attempting to run cuBLAS", "-c", script)
     assert (result.returncode, result.stderr) == (0, "")

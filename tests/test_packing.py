@@ -10,6 +10,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.packing import format, packer, policy, widening
+from aimdo_core.raw import bytes_of, storage_at
 from models import MIB, run_python, save, stack
 
 SHARE = pytest.approx(11.3 / 16, abs=0.01)
@@ -168,13 +169,14 @@ def test_short_ram_leaves_weights_in_their_file(card, tmp_path, caplog, monkeypa
 def test_kernel_that_cannot_run_is_said_once_and_weights_stream_unpacked(
     card, caplog, monkeypatch, fault
 ):
-    def broken(address, packed, room):
+    def broken(shape):
         if fault == "raises":
             raise ImportError("No module named 'triton'")
-        room.zero_()
+        return lambda source, target, stream: None
 
-    monkeypatch.setattr(widening, "_widen_in_torch", broken)
-    monkeypatch.setattr(widening, "_load_kernel", lambda device: broken)
+    monkeypatch.setattr(widening, "_in_torch", broken)
+    monkeypatch.setattr(widening, "_in_triton", lambda *arguments: broken)
+    monkeypatch.setattr(widening, "hard_example", lambda: torch.randn(512).view(torch.uint8))
     monkeypatch.setattr(policy, "widener_for", widening.widener_for.__wrapped__)
     runs = [Packing(card, "8MiB") for _ in range(2)]
     assert [(run.step(6) > 0, run.share) for run in runs] == [(True, 1)] * 2
@@ -220,21 +222,33 @@ def test_threads_keep_running_while_the_form_changes(card, monkeypatch):
     assert errors == []
 
 
+def test_raw_pointers_unpack_the_model_and_stay_valid_together(card):
+    run, seen = Packing(card, "8MiB"), []
+
+    def launch(layer, inputs):
+        addresses = [run.model[index].weight.data_ptr() for index in (1, 2, 3)]
+        for index, address in enumerate(addresses, 1):
+            there = bytes_of(storage_at(address, MIB // 2, card.device)).view(torch.bfloat16)
+            seen.append(torch.equal(there, run.plain[index].weight.flatten()))
+
+    run.model[0].register_forward_hook(launch)
+    run.step(2)
+    assert (seen, run.share) == ([True] * 6, 1)
+
+
 def test_compress_must_be_true_or_false(card):
     with pytest.raises(TypeError, match="neither True nor False"):
         aimdo.offload(stack(1), compress="no")
 
 
 def test_widener_equals_the_reference_for_every_size_and_density_of_escapes(card):
-    widen = widening.widener_for(card.device)
+    widen = widening.widener_for(card.context)
     for blocks, wild in itertools.product([1, 2, 3, 4, 5, 63, 1031], [0, 0.03, 0.5, 1]):
         values = torch.randn(blocks * 512).bfloat16().view(torch.int16)
         noise = torch.randint_like(values, -(2**15), 2**15)
         raw = noise.where(torch.rand(len(values)) < wild, values).view(torch.uint8).to(card.device)
         packed = widening.Packed(*format.pack(raw, 2 * len(raw), 7), widen)
-        room = packed.room_on(card.device)
-        widen(packed.data.data_ptr(), packed, room)
-        assert torch.equal(room, raw)
+        assert torch.equal(packed.widened_on(card.context), raw)
 
 
 @pytest.mark.undressed

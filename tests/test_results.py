@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import aimdo
 from models import MIB, input_for, stack, streaming, twins
 
-pytestmark = pytest.mark.usefixtures("form")
+pytestmark = pytest.mark.usefixtures("weight_form")
 
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
@@ -361,9 +361,11 @@ def test_tied_and_overlapping_weights_stay_one(card):
     assert torch.equal(model(x), plain(x))
 
 
-def test_operation_that_needs_more_than_the_limit_says_so(card, form):
+def test_operation_that_needs_more_than_the_limit_says_so(card, weight_form):
     plain, model = twins(stack(4), card, "2MiB")
-    if form == "packed":  # widened weights are ordinary tensors, which the limit does not count
+    if (
+        weight_form == "packed"
+    ):  # widened weights are ordinary tensors, which the limit does not count
         assert torch.equal(*(torch.stack([each.weight for each in m]) for m in (plain, model)))
         assert all(layer.weight._weight.packed for layer in model)
         return

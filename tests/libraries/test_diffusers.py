@@ -12,7 +12,7 @@ import aimdo
 from models import MIB, streaming
 from zoo import flux_pipeline
 
-pytestmark = pytest.mark.usefixtures("form")
+pytestmark = pytest.mark.usefixtures("weight_form")
 
 
 def draw(pipeline, prompt="a cat", **options):

@@ -55,10 +55,11 @@ def test_real_checkpoint_takes_at_most_11_4_bits_a_weight():
 def test_kernel_equals_the_reference_in_tritons_interpreter():
     script = """if True:
         import torch
-        from aimdo_core.packing import kernel, widening
-        def widen(address, packed, room):
-            kernel.launch(address, room.data_ptr(), packed.shape)
-        widening._check(widen, torch.device("cpu"))
+        from aimdo_core.packing import format, kernel, widening
+        raw = widening.hard_example()
+        (packed, shape), room = format.pack(raw, 2 * len(raw), 99), torch.zeros_like(raw)
+        kernel.launcher(shape, packed.data_ptr(), room.data_ptr())
+        assert torch.equal(room, raw)
     """
     result = run_python("-c", script, TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stderr

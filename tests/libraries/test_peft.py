@@ -8,7 +8,7 @@ import aimdo
 from models import streaming, streaming_twins
 from zoo import language_model, prompt
 
-pytestmark = pytest.mark.usefixtures("form")
+pytestmark = pytest.mark.usefixtures("weight_form")
 
 
 def lora(**options):

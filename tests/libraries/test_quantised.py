@@ -10,7 +10,7 @@ from torch import nn
 import aimdo
 from models import MIB, input_for, stack, streaming
 
-pytestmark = pytest.mark.usefixtures("form")
+pytestmark = pytest.mark.usefixtures("weight_form")
 
 
 def with_torchao(config_name):

@@ -12,7 +12,7 @@ import aimdo
 from models import streaming, streaming_twins
 from zoo import SIZES, TOKENS, language_model, prompt
 
-pytestmark = pytest.mark.usefixtures("form")
+pytestmark = pytest.mark.usefixtures("weight_form")
 
 GENERATION = {
     "max_new_tokens": 6,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from . import janitor, native, neighbours, settings, sizing
 from .errors import UsageError, warn_once
 from .history import History
+from .packing.rooms import Rooms
 from .pageouts import Pageouts
 from .plugin import Plugin
 from .progress import Progress
@@ -53,6 +54,7 @@ class Device:
         self.extra_headroom = 0  # on top of the setting
         self.stages_files = False  # for copies that belong to no model
         self.pageouts = Pageouts(library, self.handle)
+        self.rooms = Rooms(torch_device)
         self.history = History(self)
         # Of a first pass, with the bytes that had been uploaded before it.
         self.loading: tuple[Progress, int] | None = None
@@ -152,6 +154,8 @@ class Device:
                 self.apply(self.budget_for(_chosen))
 
     def _poll(self) -> bool:
+        if not self.library.aimdo_capture_active():
+            self.rooms.drop_if_unused()
         before = self.info()
         if not before.held_bytes:
             return False

@@ -111,9 +111,8 @@ class OffloadedTensor(torch.Tensor):
         weight = self._weight
         if self.is_cpu and not weight.model.calls:
             return weight.lend_host_view(self).data_ptr()  # as good, and needs no lease
-        weight.packable = False  # widened, it would have no lasting address
-        if weight.packed:
-            weight.load()
+        if weight.model.packing:
+            weight.model.packing.make_addressable()
         address = weight.model.pointers.address_of(weight)
         if address is None:
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 MEMORY_BOUND_ROWS = 200
 CPU_ALIGNMENT = 64
 
-# The address, then what it takes to end the lease, then what must be kept alive: the placement,
-# or the tensor that a packed weight was widened into.
-Lease = tuple[int, int, int, object]
+# The address, the native handle, the stream, and the placement, which is there to be kept alive.
+# A packed weight has no handle, and the room that it was widened into in place of a placement.
+Lease = tuple[int, int, int, Any]
 
 
 def skew(host_address: int, device: torch.device) -> int:
@@ -96,17 +96,16 @@ class Weight:
         stream = self._current_stream()
         while self.offloaded:
             slot = self.slot
+            packed = slot[2] if slot else None
             # First, so that nothing is pinned while weights give way to it.
-            room = (
-                slot[2].room_on(model.device.torch_device, self._skew) if slot and slot[2] else None
-            )
+            room = packed and model.device.rooms.take(stream, self._skew + packed.room_bytes)
             address = (acquire or self._acquire)(slot[1], stream) if slot else CLOSED
             if slot and address > 0:
-                if slot[2] and room is not None:
-                    slot[2].widen(address, slot[2], room)
-                    self.release((address, slot[1], stream, None))
-                    return room.data_ptr(), 0, 0, room
-                return address, slot[1], stream, slot[0]
+                if not (packed and room):
+                    return address, slot[1], stream, slot[0]
+                packed.widen(address, room.address + self._skew, stream)
+                self._library.check(self._release(slot[1], address, stream))
+                return room.address + self._skew, 0, stream, room
             if address == FILE_FAILED and self.extent:
                 raise self.extent.failure()
             if address != CLOSED:
@@ -116,8 +115,9 @@ class Weight:
         return None
 
     def release(self, lease: Lease) -> None:
-        status = lease[1] and self._release(lease[1], lease[0], lease[2])
-        if status:
+        if not lease[1]:
+            self.model.device.rooms.give_back(lease[2], lease[3])
+        elif status := self._release(lease[1], lease[0], lease[2]):
             raise self._library.error(status)
 
     def note_work(self, rows: int) -> None:
@@ -138,7 +138,7 @@ class Weight:
         """The host copy, or a passing copy of what is packed or in the file."""
         host, extent, packed = self.host, self.extent, self.packed
         if packed:
-            return packed.unpack(self.size, self.model.device.torch_device, self._skew)
+            return packed.unpack(self.size, self.model.device, self._skew)
         if not extent and not len(host):  # another thread is changing its form
             with lock:
                 return self.read()

@@ -12,6 +12,7 @@ and word `q` of the second make a quad, whose four values each have one byte lan
 So a GPU widens four values with each integer operation, and reads and writes in straight runs.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -34,9 +35,14 @@ _SIGN_AND_MANTISSA = 0x807F807F - (1 << 32)
 _EVEN_LANES = 0x00FF00FF
 
 
+# Widens one weight from a device address to another, on a stream.
+Launch = Callable[[int, int, int], object]
+
+
 class Shape(NamedTuple):
     blocks: int
     base: int  # the exponent that the code 0 would stand for
+    size: int  # packed
 
 
 def blocks_for(raw_bytes: int) -> int:
@@ -69,7 +75,7 @@ def _choose_base(raw: Tensor) -> int:
 
 def pack(raw: Tensor, most_bytes: int, piece_blocks: int) -> tuple[Tensor, Shape] | None:
     """`raw` is whole blocks of bytes. None if it would take more than `most_bytes`."""
-    shape = Shape(len(raw) // BLOCK_BYTES, _choose_base(raw))
+    shape = Shape(len(raw) // BLOCK_BYTES, _choose_base(raw), most_bytes)
     room = most_bytes - shape.blocks * FIXED_BYTES - SLACK_BYTES
     if room < 0:
         return None
@@ -97,7 +103,8 @@ def pack(raw: Tensor, most_bytes: int, piece_blocks: int) -> tuple[Tensor, Shape
         escapes[count : count + len(found)] = found
         count += len(found)
     escapes[count : count + SLACK_BYTES] = 0
-    return packed[: most_bytes - room + count], shape
+    size = most_bytes - room + count
+    return packed[:size], shape._replace(size=size)
 
 
 def widen(packed: Tensor, shape: Shape, raw: Tensor, piece_blocks: int = 1024) -> None:

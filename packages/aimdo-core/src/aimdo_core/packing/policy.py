@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import rivals, sizing
+from ..device import lock
 from ..progress import Progress
 from ..sizes import MIB
 from .format import MAX_RAW_BYTES
@@ -32,7 +33,7 @@ class Policy:
     def __init__(self, model: Model) -> None:
         self._owner = weakref.ref(model)  # a cycle would delay freeing its memory
         self._changes = 0
-        self._may_pack_more = True
+        self._may_pack_more, self._any_packed = True, False
         self._passes, self._since = 0, 0.0  # for which the other form has seemed better
 
     @property
@@ -44,6 +45,14 @@ class Policy:
     def note_edit(self) -> None:
         """Weights that keep being written to are not worth packing again each time."""
         self._passes, self._may_pack_more = 0, True
+
+    def make_addressable(self) -> None:
+        """A widened weight has no address of its own. All are unpacked at once, because doing so
+        ends the leases behind earlier pointers."""
+        self._passes = 0
+        if self._any_packed:
+            with lock:
+                self.unpack()
 
     def before_first_pass(self) -> None:
         model = self._model
@@ -82,6 +91,7 @@ class Policy:
             for weight in weights:
                 weight.drop_packed()
                 progress.advance(weight.size)
+        self._any_packed = False
         model.device.runtime.empty_cache()
 
     def _has_lasted(self, model_bytes: int) -> bool:
@@ -122,8 +132,9 @@ class Policy:
         if not weights:
             return
         with _disable_current_modes(), torch.inference_mode(False):
-            widen = widener_for(model.device.torch_device)
+            widen = widener_for(model.device)
         if widen:
+            self._any_packed = True
             model.unplace()
             model.device.replan(model)  # for staging
             pack_all(weights, model.device, widen)

@@ -5,100 +5,110 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
-from ..device import check_not_forked
+from ..device import Device, check_not_forked
 from ..errors import UsageError, warn_once
 from ..files import Extent
 from ..raw import bytes_of, storage_at
 from . import format as layout
 
-# From a device address, into a tensor of whole blocks.
-Widener = Callable[[int, "Packed", torch.Tensor], None]
+Widener = Callable[[layout.Shape], layout.Launch]
 
 
-@dataclass(frozen=True)
 class Packed:
-    data: torch.Tensor
-    shape: layout.Shape
-    widen: Widener
-    origin: Extent | None = None
+    def __init__(
+        self,
+        data: torch.Tensor,
+        shape: layout.Shape,
+        widener: Widener,
+        origin: Extent | None = None,
+    ) -> None:
+        self.data, self.shape, self.origin = data, shape, origin
+        self.widen = widener(shape)
+        self.room_bytes = shape.blocks * layout.BLOCK_BYTES
+        self._stand_in: torch.UntypedStorage | None = None
 
-    def room_on(self, device: torch.device, skew: int = 0) -> torch.Tensor:
-        """For the widened bytes, that far past an aligned address."""
-        size = self.shape.blocks * layout.BLOCK_BYTES
-        room = torch.empty(skew + size, dtype=torch.uint8, device=device)
-        return room[skew:] if skew else room
+    def widened_on(self, device: Device) -> torch.Tensor:
+        source = self.data.to(device.torch_device)
+        room = source.new_empty(self.room_bytes)
+        self.widen(source.data_ptr(), room.data_ptr(), device.current_stream())
+        return room
 
     def stand_in(self, size: int) -> torch.UntypedStorage:
         """For the compiler, which wants only a storage's size and identity."""
-        storage = torch.UntypedStorage(size, device="meta")  # type: ignore[no-untyped-call]
-        kept: torch.UntypedStorage = vars(self).setdefault("_stand_in", storage)
-        return kept
+        if self._stand_in is None:
+            self._stand_in = torch.UntypedStorage(size, device="meta")  # type: ignore[no-untyped-call]
+        return self._stand_in
 
-    def unpack(self, size: int, device: torch.device, skew: int) -> torch.Tensor:
+    def unpack(self, size: int, device: Device, skew: int) -> torch.Tensor:
         """Into host memory: by way of the device, which is many times faster, if it will serve."""
         with torch.inference_mode(False):
             storage = torch.UntypedStorage(skew + size, device="cpu")  # type: ignore[no-untyped-call]
             host = bytes_of(storage[skew:] if skew else storage)
             with contextlib.suppress(RuntimeError, UsageError):
                 check_not_forked()
-                source, room = self.data.to(device), self.room_on(device)
-                self.widen(source.data_ptr(), self, room)
-                return host.copy_(room[:size])
-            room = self.room_on(host.device)
+                return host.copy_(self.widened_on(device)[:size])
+            room = self.data.new_empty(self.room_bytes)
             layout.widen(self.data, self.shape, room)
             return host.copy_(room[:size])
 
 
-def _widen_in_torch(address: int, packed: Packed, room: torch.Tensor) -> None:
-    source = bytes_of(storage_at(address, len(packed.data), room.device))
-    if room.storage_offset() % 4:  # words need aligning
-        aligned = torch.empty_like(room)
-        layout.widen(source, packed.shape, aligned)
-        room.copy_(aligned)
-    else:
-        layout.widen(source, packed.shape, room)
+def _in_torch(shape: layout.Shape) -> layout.Launch:
+    """For the simulator."""
+    cpu, size = torch.device("cpu"), shape.blocks * layout.BLOCK_BYTES
 
-
-def _load_kernel(device: torch.device) -> Widener:
-    from .kernel import launch
-
-    index, current = device.index, torch.cuda.current_device
-
-    def widen(address: int, packed: Packed, room: torch.Tensor) -> None:
-        if current() == index:
-            launch(address, room.data_ptr(), packed.shape)
-            return
-        with torch.cuda.device(index):
-            launch(address, room.data_ptr(), packed.shape)
+    def widen(source: int, target: int, stream: int) -> None:
+        room = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may not be aligned
+        layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, room)
+        bytes_of(storage_at(target, size, cpu)).copy_(room)
 
     return widen
 
 
-def _check(widen: Widener, device: torch.device) -> None:
-    """A compiler that is wrong for this GPU must not change a result."""
+def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Widener:
+    from .kernel import launcher
+
+    ordinal, current = device.ordinal, torch._C._cuda_getDevice
+    source = example.to(device.torch_device)
+    room = source.new_empty(shape.blocks * layout.BLOCK_BYTES)
+    with torch.cuda.device(ordinal):
+        bind = launcher(shape, source.data_ptr(), room.data_ptr())
+
+    def widener(shape: layout.Shape) -> layout.Launch:
+        with torch.cuda.device(ordinal):
+            launch = bind(shape)
+
+        def widen(source: int, target: int, stream: int) -> object:
+            if current() == ordinal:
+                return launch(source, target, stream)
+            with torch.cuda.device(ordinal):
+                return launch(source, target, stream)
+
+        return widen
+
+    return widener
+
+
+def hard_example() -> torch.Tensor:
+    """Every bit pattern, as escapes that are dense and that are sparse; and an odd last block."""
     every = torch.arange(1 << 16, dtype=torch.int32, device="cpu")
     mixed = (every * 25033) & 0xFFFF
-    # Every bit pattern, as escapes that are dense and that are sparse; and a short last program.
-    values = torch.cat([every, mixed & 0xBBFF | 0x3800, mixed, every[:512]]).to(torch.int16)
-    raw = values.view(torch.uint8)
-    result = layout.pack(raw, 2 * len(raw), 1024)
-    assert result
-    packed = Packed(*result, widen)
-    source, room = packed.data.to(device), packed.room_on(device)
-    widen(source.data_ptr(), packed, room)
-    if not torch.equal(room.cpu(), raw):
-        raise RuntimeError("it gave wrong bytes in a test")
+    values = torch.cat([every, mixed & 0xBBFF | 0x3800, mixed, every[:512]])
+    return values.to(torch.int16).view(torch.uint8)
 
 
 @functools.cache
-def widener_for(device: torch.device) -> Widener | None:
+def widener_for(device: Device) -> Widener | None:
+    """Tested, since a compiler that is wrong for this GPU must not change a result."""
+    raw = hard_example()
+    example = layout.pack(raw, 2 * len(raw), 1024)
+    assert example
     try:
-        widen = _widen_in_torch if device.type == "cpu" else _load_kernel(device)
-        _check(widen, device)
+        widener = _in_torch if device.torch_device.type == "cpu" else _in_triton(device, *example)
+        if not torch.equal(Packed(*example, widener).widened_on(device).cpu(), raw):
+            raise RuntimeError("it gave wrong bytes in a test")
     except Exception as error:  # Triton's compilers fail in many ways
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         warn_once(
@@ -106,4 +116,4 @@ def widener_for(device: torch.device) -> Widener | None:
             "stream unpacked. Install Triton and a C compiler; on Windows, triton-windows."
         )
         return None
-    return widen
+    return widener
