@@ -88,7 +88,11 @@ def main():
         worker.hear()
     ballast = harness.Ballast()
     ballast.leave(options.card * harness.GIB)
-    rounds = [run_round(workers, ballast, options.seconds) for _ in range(options.rounds)]
+    rounds = []
+    for _ in range(options.rounds):
+        rounds.append(run_round(workers, ballast, options.seconds))
+        if any(each["wrong"] + each["errors"] for each in rounds[-1]["modes"].values()):
+            break
     for worker in workers:
         print(worker.process.communicate("")[0], end="")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import json
 import random
 import sys
@@ -52,6 +53,7 @@ def prepare(folder):
     cases = [(i, x, models[i](x)) for i, xs in enumerate([inputs, inputs, tokens]) for x in xs]
     save_file(models[2].state_dict(), folder / "model.safetensors")
     models[2] = copy.deepcopy(models[2].to("meta"))
+    aimdo.configure(vram_limit=DEPTH * BLOCK_BYTES // 2)  # so that one starts packed
     aimdo.offload(models[0])
     aimdo.offload(models[1], compress=True)
     aimdo.offload(models[2], checkpoint=folder)
@@ -90,6 +92,7 @@ def let_go():
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     aimdo.configure(headroom=None)
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def main(folder, pool):
@@ -102,7 +105,7 @@ def main(folder, pool):
         figures = aimdo.stats()
         let_go()
         sizes = {
-            "ram_mib": ram_bytes("RssAnon") >> 20,
+            "ram_mib": (ram_bytes("RssAnon") + figures.saved_bytes) >> 20,  # as if unpacked
             "uploaded_gib": figures.uploaded_bytes >> 30,
             "evicted_gib": figures.evicted_bytes >> 30,
             "saved_mib": figures.saved_bytes >> 20,

@@ -225,7 +225,7 @@ def test_threads_keep_running_while_the_form_changes(card, monkeypatch):
 def test_raw_pointers_unpack_the_model_and_stay_valid_together(card):
     run, seen = Packing(card, "8MiB"), []
 
-    def launch(layer, inputs):
+    def launch(layer, inputs, output):
         addresses = [run.model[index].weight.data_ptr() for index in (1, 2, 3)]
         for index, address in enumerate(addresses, 1):
             there = bytes_of(storage_at(address, MIB // 2, card.device)).view(torch.bfloat16)
@@ -260,11 +260,11 @@ def test_ram_stays_near_the_raw_size_while_packing():
             return int(status.partition(field + ":")[2].split()[0])
         aimdo.configure(vram_limit="32MiB")
         warm = aimdo.offload(models.stack(12, 16 << 20).bfloat16(), compress=True)
-        pool, before = torch.randn(2048, 2048).bfloat16(), kib("VmRSS")
-        model = torch.nn.ParameterList(pool.clone() for _ in range(48))
+        pool, before = torch.randn(1536, 1024).bfloat16(), kib("VmRSS")
+        model = torch.nn.ParameterList(pool.clone() for _ in range(192))
         pathlib.Path("/proc/self/clear_refs").write_text("5")
         aimdo.offload(model, compress=True)
-        print((kib("VmHWM") - before) / (48 << 13), (kib("VmRSS") - before) / (48 << 13))
+        print((kib("VmHWM") - before) / (576 << 10), (kib("VmRSS") - before) / (576 << 10))
     """
     result = run_python("-c", script, MALLOC_MMAP_THRESHOLD_="131072")
     assert result.returncode == 0, result.stderr

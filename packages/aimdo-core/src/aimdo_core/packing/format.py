@@ -28,7 +28,7 @@ FIXED_BYTES = LOW_BYTES + PLANES_BYTES + START_BYTES
 SLACK_BYTES = 4
 # So that every index fits in 31 bits.
 MAX_RAW_BYTES = 1 << 31
-SAMPLE_VALUES = 1 << 16
+SAMPLE_VALUES = 1 << 13
 
 _LANES = 0x01010101
 _SIGN_AND_MANTISSA = 0x807F807F - (1 << 32)
@@ -91,9 +91,9 @@ def pack(raw: Tensor, most_bytes: int, piece_blocks: int) -> tuple[Tensor, Shape
         )
         escaped = exponents - (shape.base + 1) >= WINDOW  # which wraps round
         codes = (exponents - shape.base).masked_fill_(escaped, 0).view(torch.int32)
-        codes = codes.view(-1, len(rows), PLANE_WORDS)
-        for bit in range(PLANES):
-            planes[piece, bit] = (((codes >> bit) & _LANES) << rows).sum(1, True, dtype=torch.int32)
+        codes = codes.view(-1, 1, len(rows), PLANE_WORDS) >> rows[:PLANES, None]
+        codes.bitwise_and_(_LANES).bitwise_left_shift_(rows)
+        torch.sum(codes, 2, keepdim=True, dtype=torch.int32, out=planes[piece])
 
         found = exponents[escaped]
         if count + len(found) > room:

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -28,11 +28,12 @@ if TYPE_CHECKING:
 # A smaller saving does not pay for the widening.
 MOST_PACKED_SHARE = 0.85
 # Packing takes about four times a piece in temporaries.
-MAX_PIECE_BYTES, DEVICE_PER_PIECE = 32 * MIB, 256
+MAX_PIECE_BYTES, DEVICE_PER_PIECE = 64 * MIB, 256
 # Uploads, kernels, downloads and freeing RAM then overlap.
-MAX_THREADS = 4
+MAX_THREADS = 6
+STAGING_BYTES = 16 * MIB  # for each
 # Of the model, and of the device, for the weights that are being packed at once.
-MODEL_PER_BACKLOG, DEVICE_PER_BACKLOG = 16, 16
+MODEL_PER_BACKLOG, DEVICE_PER_BACKLOG = 32, 16
 RAM_PER_RESERVE = 16
 HUGE_PAGE_BYTES = 2 * MIB
 
@@ -44,7 +45,10 @@ class _HostMemory:
         handle = library.create(library.aimdo_host_buffer_create, size)
         weakref.finalize(self, library.aimdo_host_buffer_destroy, handle).atexit = False
         library.check(library.aimdo_host_buffer_grow(handle, size, 0))
-        self.address: int = library.aimdo_host_buffer_address(handle)
+        self._span = (library.aimdo_host_buffer_address(handle), size)
+
+    def bytes(self) -> torch.Tensor:
+        return host_bytes_at(*self._span, self)
 
 
 def _upload(weight: Weight, device: Device) -> torch.Tensor:
@@ -68,59 +72,74 @@ def _upload(weight: Weight, device: Device) -> torch.Tensor:
     return raw
 
 
-def _download(packed: torch.Tensor, device: Device, may_lock: bool) -> torch.Tensor:
-    size, library = len(packed), device.library
+def _download(packed: torch.Tensor, library: Library, staging: torch.Tensor | None) -> torch.Tensor:
+    size = len(packed)
     if size < HUGE_PAGE_BYTES:
         return packed.to("cpu", copy=True)
-    memory = _HostMemory(library, size)
-    host = host_bytes_at(memory.address, size, memory)
-    locked = (
-        may_lock
-        and not packed.is_cpu
-        and not library.aimdo_host_lock(device.handle, memory.address, size)
+    host = _HostMemory(library, size).bytes()
+    if staging is None:
+        return host.copy_(packed)
+    for begin in range(0, size, len(staging)):
+        piece = packed[begin : begin + len(staging)]
+        staging[: len(piece)].copy_(piece)
+        ctypes.memmove(host.data_ptr() + begin, staging.data_ptr(), len(piece))
+    return host
+
+
+class _Lane(NamedTuple):
+    """What one thread works with."""
+
+    stream: torch.cuda.Stream | None
+    staging: torch.Tensor | None
+
+
+@contextlib.contextmanager
+def _lanes(device: Device) -> Iterator[deque[_Lane]]:
+    """Page-locking each packed weight to download it would keep the driver from launching."""
+    if device.torch_device.type == "cpu":
+        yield deque([_Lane(None, None)] * MAX_THREADS)
+        return
+    library, size = device.library, MAX_THREADS * STAGING_BYTES
+    pinned = device.transfers().pinned_host_bytes + device.plan.staging_bytes
+    staging = _HostMemory(library, size).bytes()
+    locked = pinned + size <= device.budget.pinned_limit and not library.aimdo_host_lock(
+        device.handle, staging.data_ptr(), size
     )
     try:
-        return host.copy_(packed)
+        yield deque(
+            _Lane(torch.cuda.Stream(device.torch_device), part if locked else None)  # type: ignore[no-untyped-call]
+            for part in staging.chunk(MAX_THREADS)
+        )
     finally:
         if locked:
-            library.check(library.aimdo_host_unlock(device.handle, memory.address))
+            library.check(library.aimdo_host_unlock(device.handle, staging.data_ptr()))
 
 
 class _Packing:
-    def __init__(self, device: Device, widen: Widener, model_bytes: int) -> None:
-        self._device, self._widen = device, widen
+    def __init__(
+        self, device: Device, widen: Widener, model_bytes: int, lanes: deque[_Lane]
+    ) -> None:
+        self._device, self._widen, self._lanes = device, widen, lanes
         piece_bytes = min(MAX_PIECE_BYTES, device.total_bytes // DEVICE_PER_PIECE)
         self._piece_blocks = layout.blocks_for(min(piece_bytes, model_bytes // 64))
         self.backlog_bytes = min(
             model_bytes // MODEL_PER_BACKLOG, device.total_bytes // DEVICE_PER_BACKLOG
         )
-        lockable = device.budget.pinned_limit - device.transfers().pinned_host_bytes
-        self._lockable_bytes = (lockable - device.plan.staging_bytes) // MAX_THREADS
-        on_gpu = device.torch_device.type != "cpu"
-        self._streams = deque(
-            torch.cuda.Stream(device.torch_device) if on_gpu else None  # type: ignore[no-untyped-call]
-            for _ in range(MAX_THREADS)
-        )
-
-    @contextlib.contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        stream = self._streams.pop()
-        try:
-            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-                yield
-        finally:
-            self._streams.append(stream)
 
     def pack(self, weight: Weight) -> Packed | None:
         device, most_bytes = self._device, int(MOST_PACKED_SHARE * weight.size)
         reserve = device.ram_bytes // RAM_PER_RESERVE if weight.extent else 0
         if device.library.aimdo_available_ram_bytes() < reserve + MAX_THREADS * most_bytes:
             raise ExhaustedError("RAM is short")
-        with self._own_stream():
-            result = layout.pack(_upload(weight, device), most_bytes, self._piece_blocks)
-            if not result:
-                return None
-            host = _download(result[0], device, len(result[0]) <= self._lockable_bytes)
+        lane = self._lanes.pop()
+        try:
+            with torch.cuda.stream(lane.stream) if lane.stream else contextlib.nullcontext():
+                result = layout.pack(_upload(weight, device), most_bytes, self._piece_blocks)
+                if not result:
+                    return None
+                host = _download(result[0], device.library, lane.staging)
+        finally:
+            self._lanes.append(lane)
         if weight.extent:
             weight.extent.check_unchanged()
         return Packed(host, result[1], self._widen, weight.extent)
@@ -129,12 +148,13 @@ class _Packing:
 def pack_all(weights: list[Weight], device: Device, widen: Widener) -> None:
     """Needs the lock, and none of them to be placed. Whatever is not packed stays as it is."""
     total_bytes = sum(weight.size for weight in weights)
-    packing = _Packing(device, widen, total_bytes)
     pending: deque[tuple[Weight, int, Future[Packed | None]]] = deque()
     with (
+        _lanes(device) as lanes,
         ThreadPoolExecutor(MAX_THREADS, "aimdo-packing") as pool,
         Progress("packing weights", total_bytes) as progress,
     ):
+        packing = _Packing(device, widen, total_bytes, lanes)
 
         def finish_oldest() -> None:
             weight, version, future = pending.popleft()
