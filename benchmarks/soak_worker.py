@@ -1,6 +1,5 @@
 """One of soak.py's processes. Each line that it reads is the length of a round, in seconds."""
 
-import contextlib
 import copy
 import ctypes
 import json
@@ -61,28 +60,27 @@ def prepare(folder):
 
 
 @torch.no_grad()
-def work(cases, stream, seed, seconds):
+def work(cases, seed, seconds):
     chance, counts, held = random.Random(seed), Counter(), []
     deadline = time.monotonic() + seconds
-    with torch.cuda.stream(stream) if ON_GPU else contextlib.nullcontext():
-        while time.monotonic() < deadline:
-            model, x, expected = chance.choice(cases)
-            try:
-                size, stamp = chance.randrange(1, 2 * BLOCK_BYTES), chance.randrange(256)
-                held.append((torch.full((size,), stamp, dtype=torch.uint8, device=DEVICE), stamp))
-                for _ in range(chance.randint(1, 6)):
-                    counts["wrong"] += not torch.equal(model(x), expected)
-                    counts["passes"] += 1
-                while len(held) > chance.randrange(3):
-                    tensor, stamp = held.pop(0)
-                    counts["wrong"] += not tensor.min() == stamp == tensor.max()
-                    del tensor
-                if chance.random() < 0.05:
-                    aimdo.configure(vram_limit=chance.choice([None, DEPTH * BLOCK_BYTES]))
-            except Exception:
-                counts["errors"] += 1
-                if counts["errors"] == 1:
-                    traceback.print_exc()
+    while time.monotonic() < deadline:
+        model, x, expected = chance.choice(cases)
+        try:
+            size, stamp = chance.randrange(1, 2 * BLOCK_BYTES), chance.randrange(256)
+            held.append((torch.full((size,), stamp, dtype=torch.uint8, device=DEVICE), stamp))
+            for _ in range(chance.randint(1, 6)):
+                counts["wrong"] += not torch.equal(model(x), expected)
+                counts["passes"] += 1
+            while len(held) > chance.randrange(3):
+                tensor, stamp = held.pop(0)
+                counts["wrong"] += not tensor.min() == stamp == tensor.max()
+                del tensor
+            if chance.random() < 0.05:
+                aimdo.configure(vram_limit=chance.choice([None, DEPTH * BLOCK_BYTES]))
+        except Exception:
+            counts["errors"] += 1
+            if counts["errors"] == 1:
+                traceback.print_exc()
     return counts
 
 
@@ -95,17 +93,23 @@ def let_go():
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def take_own_stream():
+    """For good: torch keeps a BLAS workspace for each pairing of a thread and a stream."""
+    if ON_GPU:
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
 def main(folder, pool):
     cases, totals = prepare(Path(folder)), Counter(passes=0, wrong=0, errors=0)
-    streams = [torch.cuda.Stream() if ON_GPU else None for _ in range(THREADS)]
     for line in (line for lines in (["0.5"], sys.stdin) for line in lines):
         seeds = range(totals["passes"], totals["passes"] + THREADS)
-        for counts in pool.map(work, [cases] * THREADS, streams, seeds, [float(line)] * THREADS):
+        for counts in pool.map(work, [cases] * THREADS, seeds, [float(line)] * THREADS):
             totals.update(counts)
         figures = aimdo.stats()
         let_go()
         sizes = {
             "ram_mib": (ram_bytes("RssAnon") + figures.saved_bytes) >> 20,  # as if unpacked
+            "torch_mib": torch.cuda.memory_reserved() >> 20,
             "uploaded_gib": figures.uploaded_bytes >> 30,
             "evicted_gib": figures.evicted_bytes >> 30,
             "saved_mib": figures.saved_bytes >> 20,
@@ -114,5 +118,8 @@ def main(folder, pool):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(THREADS) as threads:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ThreadPoolExecutor(THREADS, initializer=take_own_stream) as threads,
+    ):
         main(scratch, threads)

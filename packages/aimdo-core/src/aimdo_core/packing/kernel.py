@@ -66,10 +66,11 @@ def launcher(example: layout.Shape, source: int, target: int) -> Callable[[layou
     )
 
     def bind(shape: layout.Shape) -> Launch:
-        # Triton's usual way looks the kernel up again each time, at several times the cost.
-        run, (blocks, base, _) = compiled[_grid(shape)], shape
+        # As torch.compile launches its kernels: Triton's usual way costs the host far more.
+        run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+        grid, rest = _grid(shape), (shape.blocks, shape.base, BLOCKS_PER_PROGRAM)
         return lambda source, target, stream: run(
-            source, target, blocks, base, BLOCKS_PER_PROGRAM, stream=stream
+            *grid, stream, function, metadata, None, None, None, source, target, *rest
         )
 
     return bind
