@@ -1,5 +1,5 @@
 """Three models, four threads and random allocations, in each allocator mode at once, on one card
-that a fourth program keeps taking memory from. See docs/promises.md."""
+that a fourth program keeps taking memory from. See docs/benchmarks.md."""
 
 import argparse
 import ctypes

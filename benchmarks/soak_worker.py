@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import aimdo
+from aimdo_core.device import open_device
 from gauges import ram_bytes
 
 THREADS, DEPTH, ROWS = 4, 24, (1, 64, 1024)
@@ -86,6 +87,8 @@ def work(cases, seed, seconds):
 
 def let_go():
     aimdo.configure(vram_limit=None, headroom="1TiB")
+    open_device(aimdo.backend(), None).rest_ring()  # which does not make way for headroom
+    time.sleep(0.6)  # for the tensors that weights are widened into
     if ON_GPU:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

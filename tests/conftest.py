@@ -36,6 +36,12 @@ def can_run(item):
     )
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """On a GPU, many tests need the card to themselves."""
+    return 0 if AVAILABLE["gpu"] else min(4, os.cpu_count())
+
+
 def pytest_collection_modifyitems(config, items):
     """Deselects what this back end cannot run, so that no skip can be read as a pass."""
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])

@@ -56,6 +56,15 @@ def test_slow_bus_is_named_and_the_memory_that_it_asks_for_removes_the_stall(car
     assert run.stats.verdict == "fits"
 
 
+@pytest.mark.dress(machines=[("rocm", "linux")])
+def test_uploads_that_hold_up_the_host_are_named_as_the_bus(card):
+    aimdo.configure(vram_limit="8MiB", pinned_limit=0)
+    run = Runner(card)
+    card.delay_uploads(0.005)
+    run.step(3)
+    assert run.stats.verdict == "bus"
+
+
 def test_slow_layers_are_named_as_compute(card):
     def compute(*arguments):
         time.sleep(0.04) if card.device.type == "cpu" else torch.cuda._sleep(20_000_000)

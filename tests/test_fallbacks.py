@@ -66,7 +66,14 @@ def test_without_hooks_it_warns_once_and_polls():
         import torch, aimdo, cards, models
         from aimdo_core import janitor
         janitor.POLL_SECONDS = 1000
-        aimdo.backend()._runtime.provoke_allocation = lambda *arguments: None
+        runtime = aimdo.backend()._runtime
+        prepare, runtime.provoke_allocation = runtime.prepare, lambda *arguments: None
+
+        def prepare_beside_another_program(*arguments):
+            prepare(*arguments)
+            runtime.controls.aimdo_sim_allocate_unseen(192 << 20)
+
+        runtime.prepare = prepare_beside_another_program
         card = cards.open_card()
         run = models.Runner(card, 64)
 
@@ -78,6 +85,7 @@ def test_without_hooks_it_warns_once_and_polls():
         run.model[-1].register_forward_pre_hook(activations)
         size = 8 << 20
         run.step(3)
+        assert run.stats.resident_bytes > 48 << 20
         size = 14 << 20
         try:
             run.step()
@@ -89,7 +97,7 @@ def test_without_hooks_it_warns_once_and_polls():
         run.step(3)
         print(card.free_bytes() >= 16 << 20)
     """
-    result = run_python("-c", script, AIMDO_SIM_VRAM="64MiB")
+    result = run_python("-c", script, AIMDO_SIM_VRAM="256MiB")
     assert result.stdout.splitlines() == ["out of memory", "True"], result.stderr
     assert ["cannot see torch's" in line for line in result.stderr.splitlines()] == [True]
 

@@ -255,11 +255,14 @@ def test_widener_equals_the_reference_for_every_size_and_density_of_escapes(card
 def test_ram_stays_near_the_raw_size_while_packing():
     script = """if True:
         import pathlib, torch, aimdo, models
+        from aimdo_core.packing import packer
         def kib(field):
             status = pathlib.Path("/proc/self/status").read_text()
             return int(status.partition(field + ":")[2].split()[0])
         aimdo.configure(vram_limit="32MiB")
         warm = aimdo.offload(models.stack(12, 16 << 20).bfloat16(), compress=True)
+        if warm[0].weight.is_cpu:  # there each thread's device temporaries are in RAM too
+            packer.MAX_THREADS = 1
         pool, before = torch.randn(1536, 1024).bfloat16(), kib("VmRSS")
         model = torch.nn.ParameterList(pool.clone() for _ in range(192))
         pathlib.Path("/proc/self/clear_refs").write_text("5")

@@ -24,7 +24,11 @@ static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
     host_span source = weight->host;
     /* Where the device's memory is RAM, the system's cache would be a second copy. */
     source.cold = engine->device->hardware.integrated && copy == &weight->home;
+    uint64_t began = os_now_ns();
     upload_start(&engine->uploads, copy, source, weight->locked, vbar, offset);
+    /* With nothing page-locked it is the host that waits, and the device sees no stall. */
+    if (!weight->locked.size && !engine->uploads.worker_count)
+        stall_add(&engine->stalls, &weight->set->stalls, os_now_ns() - began);
 }
 
 /* Page-locking costs more than one staged upload, so it waits for the second. */

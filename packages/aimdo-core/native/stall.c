@@ -7,11 +7,15 @@
 
 #define NS_PER_MS 1e6
 
+void stall_add(stall_meter *meter, stall_account *account, uint64_t ns) {
+    meter->total_ns += ns;
+    if (account) account->stall_ns += ns;
+}
+
 static void charge(stall_meter *meter, const stall_probe *probe, uint64_t ns) {
     stall_account *account = probe->account;
     if (!probe->is_pass) {
-        meter->total_ns += ns;
-        if (account) account->stall_ns += ns;
+        stall_add(meter, account, ns);
     } else if (account) {
         account->last_pass = probe->pass;
         account->last_pass.duration_ns = ns;

@@ -32,6 +32,7 @@ typedef struct stall_meter {
 /* NULL, which stall_end() accepts, if this wait cannot be timed. */
 stall_probe *stall_begin(stall_meter *meter, void *stream);
 void stall_end(stall_meter *meter, stall_probe *probe, void *stream, stall_account *account);
+void stall_add(stall_meter *meter, stall_account *account, uint64_t ns);
 /* Records a timed event, which it creates if need be. */
 bool stall_mark(void **event, void *stream);
 /* Exchanges the event `began` for a spare one, or for NULL. */

@@ -62,12 +62,11 @@ bool model_fault(model *self, int index, int first, int end) {
 }
 
 void model_move_to(model *self, int index, int place) {
-    int others[VBARS] = {0};
-    for (int from = 0, count = 0; from < VBARS; from++) {
-        if (self->order[from] != index) others[count++] = self->order[from];
-    }
-    for (int to = 0; to < VBARS; to++)
-        self->order[to] = to == place ? index : others[to - (to > place)];
+    int at = 0;
+    while (at < VBARS - 1 && self->order[at] != index) at++;
+    for (; at < place; at++) self->order[at] = self->order[at + 1];
+    for (; at > place; at--) self->order[at] = self->order[at - 1];
+    self->order[place] = index;
 }
 
 void model_poll(model *self) { evict(self, -spare(self, 0), -1, 0); }

@@ -40,8 +40,8 @@ static void find_group(const hierarchy *version, char group[GROUP_BYTES]) {
     while (fgets(line, sizeof line, file)) {
         const char *colon = strchr(line, ':');
         if (!colon || strncmp(colon, version->controllers, length) != 0) continue;
-        (void)snprintf(group, GROUP_BYTES, "%s", colon + length);
-        group[strcspn(group, "\n")] = 0;
+        const char *path = colon + length;
+        (void)snprintf(group, GROUP_BYTES, "%.*s", (int)strcspn(path, "\n"), path);
         break;
     }
     (void)fclose(file);

@@ -15,7 +15,7 @@ DEVICE_PER_HEADROOM = 32
 # Where allocations spill into RAM, none fails to warn us, and one spill costs seconds.
 HEADROOM_FACTOR_WITH_SPILLING = 2
 # Without hooks it must hold all that torch allocates between two polls.
-DEVICE_PER_BLIND_HEADROOM = 8
+FREE_PER_BLIND_HEADROOM = 8
 MAX_SETTLE_MS = 1000
 # Windows refuses to lock much more than half of RAM, and other programs need their share.
 DEFAULT_PINNED_SHARE = 0.4 if os.name == "nt" else 0.5

@@ -18,7 +18,7 @@ from ..errors import ExhaustedError, warn_once
 from ..native import FILE_FAILED, Library
 from ..progress import Progress
 from ..raw import host_bytes_at
-from ..sizes import MIB, round_up
+from ..sizes import KIB, MIB, round_up
 from . import format as layout
 from .widening import Packed, Widener
 
@@ -31,7 +31,8 @@ MOST_PACKED_SHARE = 0.85
 MAX_PIECE_BYTES, DEVICE_PER_PIECE = 64 * MIB, 256
 # Uploads, kernels, downloads and freeing RAM then overlap.
 MAX_THREADS = 6
-STAGING_BYTES = 16 * MIB  # for each
+# For each thread. Together they take at most a sixty-fourth of the model's size.
+MAX_STAGING_BYTES, MODEL_PER_STAGING = 16 * MIB, 64 * MAX_THREADS
 # Of the model, and of the device, for the weights that are being packed at once.
 MODEL_PER_BACKLOG, DEVICE_PER_BACKLOG = 32, 16
 RAM_PER_RESERVE = 16
@@ -94,12 +95,13 @@ class _Lane(NamedTuple):
 
 
 @contextlib.contextmanager
-def _lanes(device: Device) -> Iterator[deque[_Lane]]:
+def _lanes(device: Device, model_bytes: int) -> Iterator[deque[_Lane]]:
     """Page-locking each packed weight to download it would keep the driver from launching."""
     if device.torch_device.type == "cpu":
         yield deque([_Lane(None, None)] * MAX_THREADS)
         return
-    library, size = device.library, MAX_THREADS * STAGING_BYTES
+    each_bytes = min(MAX_STAGING_BYTES, round_up(model_bytes // MODEL_PER_STAGING, 64 * KIB))
+    library, size = device.library, MAX_THREADS * each_bytes
     pinned = device.transfers().pinned_host_bytes + device.plan.staging_bytes
     staging = _HostMemory(library, size).bytes()
     locked = pinned + size <= device.budget.pinned_limit and not library.aimdo_host_lock(
@@ -150,7 +152,7 @@ def pack_all(weights: list[Weight], device: Device, widen: Widener) -> None:
     total_bytes = sum(weight.size for weight in weights)
     pending: deque[tuple[Weight, int, Future[Packed | None]]] = deque()
     with (
-        _lanes(device) as lanes,
+        _lanes(device, total_bytes) as lanes,
         ThreadPoolExecutor(MAX_THREADS, "aimdo-packing") as pool,
         Progress("packing weights", total_bytes) as progress,
     ):
