@@ -46,6 +46,15 @@ def test_examples_in_the_docs_run(page):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.tooling
+def test_each_promise_names_tests_that_exist():
+    tests = Path(__file__).parent
+    named = set(re.findall(r"`(test_\w+)`", (tests.parent / "docs/promises.md").read_text("utf-8")))
+    sources = "".join(path.read_text("utf-8") for path in tests.rglob("test_*.py"))
+    assert len(named) > 40
+    assert named - set(re.findall(r"^def (test_\w+)", sources, re.MULTILINE)) == set()
+
+
 def test_exit_with_live_models_is_silent():
     result = run_python("-c", RUNNING_MODEL)
     assert (result.returncode, result.stderr) == (0, "")

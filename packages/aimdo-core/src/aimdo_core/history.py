@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .device import Device
 
 MAX_SAMPLES = 1024
-# A sample takes about a tenth of a millisecond.
+# A sample takes tens of microseconds.
 FIRST_INTERVAL_SECONDS = 0.05
 
 
