@@ -147,6 +147,7 @@ def test_finalisers_may_run_on_any_thread_and_inside_any_lock(card):
         if doomed and frame.f_code.co_name in ("_begin_pass", "try_lease", "_end_pass"):
             doomed.pop()
             gc.collect()
+            aimdo.stats()  # as a signal handler might
 
     def work():
         sys.setprofile(collect_inside_our_code)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import janitor, native, neighbours, settings, sizing
@@ -15,7 +15,6 @@ from .history import History
 from .packing.rooms import Rooms
 from .pageouts import Pageouts
 from .plugin import Plugin
-from .progress import Progress
 from .settings import Budget
 from .sizes import format_size
 
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from .vbar import VBAR
 
 # Guards the devices, their models and placements. Using a placed weight never takes it.
-lock = threading.RLock()
+lock = janitor.chores_lock
 _devices: dict[int, Device] = {}
 _chosen: dict[str, int] = {}
 _forked = False
@@ -56,8 +55,7 @@ class Device:
         self.pageouts = Pageouts(library, self.handle)
         self.rooms = Rooms(torch_device)
         self.history = History(self)
-        # Of a first pass, with the bytes that had been uploaded before it.
-        self.loading: tuple[Progress, int] | None = None
+        self.show_progress: Callable[[], None] | None = None  # of a first pass
         self.passes_unranked, self.ranked_at = 0, 0.0  # see rivals.py
         self.virtual_memory = bool(self.traits().virtual_memory)
         self._demand = sizing.Demand()
@@ -162,8 +160,8 @@ class Device:
         self.library.aimdo_device_poll(self.handle)
         gave_way: bool = self.info().evicted_bytes > before.evicted_bytes
         self.history.note()
-        if loading := self.loading:
-            loading[0].reach(self.transfers().uploaded_bytes - loading[1])
+        if show_progress := self.show_progress:
+            show_progress()
         return gave_way
 
     def _shut_down(self) -> None:

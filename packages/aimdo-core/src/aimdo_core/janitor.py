@@ -23,6 +23,8 @@ ALERT_SECONDS = 2.0
 
 Chore = Callable[[], None]
 
+# The only lock that a chore may wait for.
+chores_lock = threading.RLock()
 _chores: deque[Chore] = deque()  # each stays until it is done
 # Unlike an Event, safe to ring from a finaliser. A lock in it is released after the next round.
 _bell: "SimpleQueue[threading.Lock | None]" = SimpleQueue()
@@ -44,8 +46,8 @@ def after_collection(owner: object, chore: Chore) -> None:
 
 
 def catch_up() -> None:
-    """Waits for the pending chores. The caller must hold no lock of ours."""
-    if not _chores or threading.current_thread() is _thread:
+    """Waits for the pending chores, unless they might wait for us: as in a signal handler."""
+    if not _chores or threading.current_thread() is _thread or chores_lock._is_owned():  # type: ignore[attr-defined]
         return
     done = threading.Lock()
     done.acquire()

@@ -13,8 +13,8 @@ from .cache import CacheTrimmer
 from .device import Device, check_not_forked, lock
 from .layout import Layout, lay_out, unevenness
 from .leases import PointerLeases
+from .observer import Observer
 from .placement import Placement
-from .progress import Progress
 from .sizes import round_down
 
 if TYPE_CHECKING:
@@ -51,8 +51,7 @@ class Model:
         self._laid_out_by_work = False
         self._reuse = reuse.Reuse()
         self._demand: sizing.Demand | None = None
-        self._timed: Placement | None = None
-        self._loading: Progress | None = None
+        self._observer = Observer(device)
         self._trimmer = CacheTrimmer(device)
         with lock:
             device.models.add(self)
@@ -140,7 +139,6 @@ class Model:
             self.pointers.release_own()
             if not self.placement:
                 return
-            self._timed = None
             self.placement.close()
             for weight in self._weights:
                 weight.slot = None
@@ -281,12 +279,9 @@ class Model:
             self._regrow(self.placement, input_size)
         else:
             return
-        if self.placement and not self._timed:
-            self._timed = self.placement
-            self._timed.begin_timing()
-        if self.learning and self.calls and not self._loading:
-            self._loading = Progress("loading weights", self.demand().model_bytes)
-            self.device.loading = (self._loading, self.device.transfers().uploaded_bytes)
+        if self.placement:
+            first = bool(self.calls) and len(self.activity.starts) == 1
+            self._observer.begin_pass(self.placement, first=first)
 
     def _regrow(self, placement: Placement, input_size: int | None) -> None:
         self._trimmer.before_short_pass(placement.page_bytes, input_size)
@@ -313,14 +308,7 @@ class Model:
         if not self.calls:
             self.uses_left = len(self._weights)
         self.activity.end_pass()
-        timed, self._timed = self._timed, None
-        if timed:
-            timed.end_timing()
-        if self._loading:
-            device.loading = None
-            self._loading.reach(self.running_totals()["uploaded_bytes"])
-            self._loading.close()
-            self._loading = None
+        self._observer.end_pass()
         self.learning = self.learning and not any(weight.work for weight in self._weights)
         self._trimmer.after_pass()
         if self.placement:
@@ -328,5 +316,4 @@ class Model:
         if self.lent:
             # The user may write to those tensors next, while queued uploads still read them.
             device.library.check(device.library.aimdo_transfer_drain(device.handle))
-        device.history.note()
         device.report_fallbacks()
