@@ -62,11 +62,11 @@ bool model_fault(model *self, int index, int first, int end) {
 }
 
 void model_move_to(model *self, int index, int place) {
-    int at = 0;
-    while (at < VBARS - 1 && self->order[at] != index) at++;
-    for (; at < place; at++) self->order[at] = self->order[at + 1];
-    for (; at > place; at--) self->order[at] = self->order[at - 1];
-    self->order[place] = index;
+    int others[VBARS] = {0}, count = 0;
+    for (int i = 0; i < VBARS; i++) {
+        if (self->order[i] != index) others[count++] = self->order[i];
+    }
+    for (int i = 0, next = 0; i < VBARS; i++) self->order[i] = i == place ? index : others[next++];
 }
 
 void model_poll(model *self) { evict(self, -spare(self, 0), -1, 0); }
