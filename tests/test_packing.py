@@ -165,9 +165,11 @@ def test_short_ram_leaves_weights_in_their_file(card, tmp_path, caplog, monkeypa
     assert ["too little RAM" in message for message in caplog.messages].count(True) == 1
 
 
-@pytest.mark.parametrize("fault", ["raises", "lies"])
+@pytest.mark.parametrize(
+    ("fault", "remedy"), [("raises", "Install triton"), ("lies", "supports this GPU")]
+)
 def test_kernel_that_cannot_run_is_said_once_and_weights_stream_unpacked(
-    card, caplog, monkeypatch, fault
+    card, caplog, monkeypatch, fault, remedy
 ):
     def broken(shape):
         if fault == "raises":
@@ -181,6 +183,7 @@ def test_kernel_that_cannot_run_is_said_once_and_weights_stream_unpacked(
     runs = [Packing(card, "8MiB") for _ in range(2)]
     assert [(run.step(6) > 0, run.share) for run in runs] == [(True, 1)] * 2
     assert ["stream unpacked" in message for message in caplog.messages] == [True]
+    assert remedy in caplog.text
 
 
 def test_packing_that_is_interrupted_leaves_a_model_that_works(card, monkeypatch):
@@ -198,6 +201,25 @@ def test_packing_that_is_interrupted_leaves_a_model_that_works(card, monkeypatch
         run.step()
     assert 0.75 < run.share < 1
     run.step(2)
+
+
+@pytest.mark.parametrize("pinned_limit", [None, 0])
+def test_downloads_go_through_staging_that_is_small_beside_the_model(
+    card, monkeypatch, pinned_limit
+):
+    sizes, download = set(), packer._download
+
+    def measure(packed, library, staging):
+        sizes.add(0 if staging is None else len(staging))
+        return download(packed, library, staging)
+
+    monkeypatch.setattr(packer, "_download", measure)
+    aimdo.configure(pinned_limit=pinned_limit)
+    shapes = [(512, 3072), (3072, 512)] * 8
+    run = Packing(card, "24MiB", nn.Sequential(*(nn.Linear(*s) for s in shapes)).bfloat16())
+    run.step()
+    assert run.share == SHARE
+    assert sizes == {0 if pinned_limit == 0 else 48 * MIB // 64 // packer.MAX_THREADS}
 
 
 def test_threads_keep_running_while_the_form_changes(card, monkeypatch):

@@ -75,9 +75,35 @@ def test_kernel_compiles_for_amd_and_nvidia_and_needs_no_shared_memory(tmp_path)
         source = triton.compiler.ASTSource(kernel.widen_blocks, types, constants)
         amd = [("hip", name, "hsaco") for name in ("gfx1030", "gfx1100", "gfx1151", "gfx1201")]
         for vendor, name, binary in [*amd, ("cuda", 86, "cubin")]:
-            built = triton.compile(source, GPUTarget(vendor, name, 32), {"num_warps": kernel.WARPS})
+            built = triton.compile(source, GPUTarget(vendor, name, 32), kernel.OPTIONS)
             print(name, built.asm[binary][:4], built.metadata.shared)
     """
     result = run_python("-c", script, TRITON_CACHE_DIR=str(tmp_path))
     names = ["gfx1030", "gfx1100", "gfx1151", "gfx1201", "86"]
     assert result.stdout.splitlines() == [rf"{name} b'\x7fELF' 0" for name in names], result.stderr
+
+
+def test_direct_launch_passes_what_tritons_own_does(tmp_path):
+    """That call is private to Triton, so a new version may change it."""
+    script = """if True:
+        from unittest.mock import MagicMock
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from aimdo_core.packing import format, kernel
+        driver, stream, source, target = MagicMock(), 77, 1 << 40, 1 << 41
+        driver.get_current_target.return_value = GPUTarget("cuda", 86, 32)
+        driver.get_current_device.return_value = 0
+        driver.get_current_stream.return_value = stream
+        driver.utils.get_device_properties.return_value = {"max_shared_mem": 0}
+        driver.utils.load_binary.return_value = ("module", "function", 32, 0, 1024)
+        triton.runtime.driver.set_active(driver)
+        shape = format.Shape(blocks=9, base=120, size=7000)
+        kernel.launcher(shape, source, target)(shape)(source, target, stream)
+        own, ours = (call.args for call in driver.launcher_cls.return_value.call_args_list)
+        assert ours == (*own[:6], None, None, None, *own[9:]), (ours, own)  # no profiler's hooks
+        assert ours[9:] == (source, target, 9, 120, kernel.BLOCKS_PER_PROGRAM)
+        types = list(driver.launcher_cls.call_args.args[0].signature.values())
+        assert types == ["i64", "i64", "i32", "i32", "constexpr"], types
+    """
+    result = run_python("-c", script, TRITON_CACHE_DIR=str(tmp_path))
+    assert (result.returncode, result.stderr) == (0, "")

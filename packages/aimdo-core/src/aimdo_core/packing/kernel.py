@@ -10,6 +10,8 @@ from .format import Launch
 
 # On an H200, from 2 to 8 blocks and 1 or 2 for each warp are within 4%; 4 for each warp lose 15%.
 BLOCKS_PER_PROGRAM, WARPS = 4, 4
+# There is no floating point to fuse, but Triton 3.9 warns unless it is told.
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
 
 QUADS, PLANE_WORDS = tl.constexpr(layout.QUADS), tl.constexpr(layout.PLANE_WORDS)
 LANES, SIGN_AND_MANTISSA = tl.constexpr(0x01010101), tl.constexpr(0x807F807F)
@@ -62,7 +64,7 @@ def widen_blocks(
 def launcher(example: layout.Shape, source: int, target: int) -> Callable[[layout.Shape], Launch]:
     """Compiles the kernel for the current device, by running it on an example."""
     compiled = widen_blocks[_grid(example)](
-        source, target, example.blocks, example.base, BLOCKS_PER_PROGRAM, num_warps=WARPS
+        source, target, example.blocks, example.base, BLOCKS_PER_PROGRAM, **OPTIONS
     )
 
     def bind(shape: layout.Shape) -> Launch:

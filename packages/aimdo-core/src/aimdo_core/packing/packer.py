@@ -94,12 +94,15 @@ class _Lane(NamedTuple):
     staging: torch.Tensor | None
 
 
+def _new_stream(device: Device) -> torch.cuda.Stream | None:
+    if device.torch_device.type == "cpu":
+        return None
+    return torch.cuda.Stream(device.torch_device)  # type: ignore[no-untyped-call]
+
+
 @contextlib.contextmanager
 def _lanes(device: Device, model_bytes: int) -> Iterator[deque[_Lane]]:
     """Page-locking each packed weight to download it would keep the driver from launching."""
-    if device.torch_device.type == "cpu":
-        yield deque([_Lane(None, None)] * MAX_THREADS)
-        return
     each_bytes = min(MAX_STAGING_BYTES, round_up(model_bytes // MODEL_PER_STAGING, 64 * KIB))
     library, size = device.library, MAX_THREADS * each_bytes
     pinned = device.transfers().pinned_host_bytes + device.plan.staging_bytes
@@ -109,7 +112,7 @@ def _lanes(device: Device, model_bytes: int) -> Iterator[deque[_Lane]]:
     )
     try:
         yield deque(
-            _Lane(torch.cuda.Stream(device.torch_device), part if locked else None)  # type: ignore[no-untyped-call]
+            _Lane(_new_stream(device), part if locked else None)
             for part in staging.chunk(MAX_THREADS)
         )
     finally:

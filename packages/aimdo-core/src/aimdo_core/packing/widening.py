@@ -111,9 +111,14 @@ def widener_for(device: Device) -> Widener | None:
             raise RuntimeError("it gave wrong bytes in a test")
     except Exception as error:  # Triton's compilers fail in many ways
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        remedy = (
+            "Install triton; on Windows, triton-windows."
+            if isinstance(error, ImportError)
+            else "Triton needs a C compiler, and must be a version that supports this GPU."
+        )
         warn_once(
             f"compress=True needs a Triton kernel, which cannot run here ({reason}), so weights "
-            "stream unpacked. Install Triton and a C compiler; on Windows, triton-windows."
+            f"stream unpacked. {remedy}"
         )
         return None
     return widener
