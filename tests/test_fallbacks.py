@@ -71,7 +71,7 @@ def test_without_hooks_it_warns_once_and_polls():
 
         def prepare_beside_another_program(*arguments):
             prepare(*arguments)
-            runtime.controls.aimdo_sim_allocate_unseen(192 << 20)
+            runtime.controls.aimdo_sim_allocate_unseen(64 << 20)
 
         runtime.prepare = prepare_beside_another_program
         card = cards.open_card()
@@ -97,7 +97,7 @@ def test_without_hooks_it_warns_once_and_polls():
         run.step(3)
         print(card.free_bytes() >= 16 << 20)
     """
-    result = run_python("-c", script, AIMDO_SIM_VRAM="256MiB")
+    result = run_python("-c", script, AIMDO_SIM_VRAM="128MiB")
     assert result.stdout.splitlines() == ["out of memory", "True"], result.stderr
     assert ["cannot see torch's" in line for line in result.stderr.splitlines()] == [True]
 

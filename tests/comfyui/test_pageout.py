@@ -109,6 +109,24 @@ def test_failure_keeps_the_page_fails_the_demand_and_does_not_linger(machine, de
     assert cache.calls == UPWARDS[::-1]
 
 
+@pytest.mark.parametrize("demand", DEMANDS)
+def test_poll_in_the_middle_of_a_failure_does_not_make_it_linger(machine, demand, monkeypatch):
+    cache, run = Cache(machine), pageouts.Pageouts.run
+
+    def run_then_poll(self, **options):
+        try:
+            return run(self, **options)
+        finally:
+            machine.card.library.aimdo_device_poll(machine.card.context.handle)
+
+    cache.broken_at = PAGE
+    machine.leave_pages(0)
+    monkeypatch.setattr(pageouts.Pageouts, "run", run_then_poll)
+    with pytest.raises((Refused, RuntimeError)):
+        DEMANDS[demand](machine, 3)
+    assert fill(cache.vbar) == [*cache.signatures[:2], None]
+
+
 def test_failure_in_set_watermark_and_unpin_still_drops_the_pins(machine):
     cache = Cache(machine)
     cache.broken_at, vbar = 0, cache.vbar

@@ -319,7 +319,7 @@ def test_newer_runtimes_have_more_addresses(rig):
 def test_pool_is_drained_at_exit(rig):
     late = aimdo.VBAR(GIB)
     aimdo.VBAR(GIB).close()
-    assert rig.info.reservations == 2
+    assert rig.info.reservations == 3  # with that of the page that was tried at start-up
     rig.run_exit_handlers()
     assert rig.info.reservations == 1
     late.close()

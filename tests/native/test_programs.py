@@ -23,7 +23,9 @@ NO_LOCKING = """#include <inttypes.h>
 #define os_unlock(mutex)"""
 FENCE = Without("the fence", "device.c", "RETRY(code, driver.synchronize());", "code = 0;")
 RING_ORDER = Without("the ring's event", "ring.c", "if (slot->state == SLOT_SPENT)\n", "if (0)\n")
-UPLOAD_ORDER = Without("the upload's event", "lease.c", "if (!copy->in_flight)", "if (1)")
+UPLOAD_ORDER = Without(
+    "the upload's event", "lease.c", "driver.order_after_event(stream, copy->ready)", "0"
+)
 LOCK = Without("the lock", "fault.c", "#include <inttypes.h>", NO_LOCKING)
 SIGNATURE = Without("new signatures", "page.c", "++device->generation", "1")
 UNDOING = Without("undoing", "fault.c", "        drop_pins(pages);\n        note", "note")

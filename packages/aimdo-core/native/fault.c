@@ -285,6 +285,7 @@ int aimdo_vbar_hold(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
         room = pageout_await(vbar->device);
         if (room != PAGEOUT_FAILED) continue;
         if (signature > 0) aimdo_vbar_unpin(vbar, offset, size);
+        pageout_withdraw(vbar->device);
         return fail(AIMDO_PAGEOUT_FAILED, "the pages in its way could not be saved");
     }
     if (signature) return signature > 0 ? AIMDO_OK : (int)signature;

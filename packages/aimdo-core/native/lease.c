@@ -129,7 +129,6 @@ static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight) {
     ring *ring = &engine->ring;
     ring_slot *slot = ring_find(ring, weight, SLOT_EXPECTED);
     if (!slot) slot = ring_find(ring, weight, SLOT_DOUBTED);
-    if (slot) upload_discard_failure(&engine->uploads, &slot->copy);
     if (slot && ring_lease(ring, slot)) return slot;
 
     if (ring_room_for(weight) > ring->planned_bytes) return NULL;
@@ -189,11 +188,9 @@ static int prepare_lease(const aimdo_weight *weight, void *stream) {
     return AIMDO_OK;
 }
 
-static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot,
-                     bool lasting) {
+/* Returns the address of a pinned copy, or 0 if there is no room. */
+static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot) {
     aimdo_weights *set = weight->set;
-    note_use(engine, weight);
-    upload_discard_failure(&engine->uploads, &weight->home);
     int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
     ring_slot *slot = signature == 0 && find_slot ? find_slot(engine, weight) : NULL;
     if (signature == 0 && !slot) {
@@ -210,15 +207,23 @@ static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detou
     uint64_t address = slot ? vbar_address_of(engine->ring.vbar, slot->offset)
                             : vbar_address_of(set->vbar, weight->offset);
     int status = await_copy(engine, set, slot ? &slot->copy : &weight->home, stream);
-    if (status != AIMDO_OK) {
-        end_lease(engine, weight, address, stream);
-        return status;
-    }
-    set->lease_count++;
+    if (status == AIMDO_OK) return (int64_t)address;
+    end_lease(engine, weight, address, stream);
+    return status;
+}
+
+static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot,
+                     bool lasting) {
+    note_use(engine, weight);
+    int64_t address = pin_copy(engine, weight, stream, find_slot);
+    /* That may have been a prefetch, which failed for a reason that has since passed. */
+    if (address < 0) address = pin_copy(engine, weight, stream, find_slot);
+    if (address <= 0) return address;
+    weight->set->lease_count++;
     engine->leases[engine->lease_count++] =
-        (lease_record){weight, address, aimdo_thread_number(), stream, lasting};
+        (lease_record){weight, (uint64_t)address, aimdo_thread_number(), stream, lasting};
     engine->leases_granted++;
-    return (int64_t)address;
+    return address;
 }
 
 static int64_t acquire(aimdo_weight *weight, void *stream, detour find_slot, bool lasting) {

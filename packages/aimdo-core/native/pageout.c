@@ -59,6 +59,18 @@ pageout_outcome pageout_await(aimdo_device *device) {
     return outcome;
 }
 
+void pageout_withdraw(aimdo_device *device) {
+    driver_scope scope = device_begin_resize(device);
+    os_lock(&device->state);
+    for (aimdo_vbar *vbar = device->top; vbar; vbar = vbar->below) {
+        for (uint64_t i = vbar->watermark; vbar->writable && i < vbar->page_count; i++) {
+            if (page_is_idle(&vbar->pages[i])) vbar->watermark = i + 1;
+        }
+    }
+    os_unlock(&device->state);
+    device_end_resize(device, scope);
+}
+
 int aimdo_pageout_serve(aimdo_device *device, int last_round_failed) {
     pageouts *self = &device->pageouts;
     os_lock(&device->state);

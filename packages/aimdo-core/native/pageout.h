@@ -22,7 +22,7 @@ typedef struct pageouts {
 
 typedef enum pageout_outcome { PAGEOUT_NOTHING, PAGEOUT_FREED, PAGEOUT_FAILED } pageout_outcome;
 
-/* None of these is called with `state`, nor the last with `resize`. */
+/* None of these is called with `state`, nor the last two with `resize`. */
 
 bool pageout_is_due(aimdo_device *device);
 /* For polls. Asks for a round if pages were due last time too: until then, whoever made them due
@@ -30,5 +30,7 @@ bool pageout_is_due(aimdo_device *device);
 void pageout_prompt(aimdo_device *device);
 /* Asks for a round if any page is due, and waits for it. */
 pageout_outcome pageout_await(aimdo_device *device);
+/* For a demand that has failed and given its room back. A poll may have made pages due for it. */
+void pageout_withdraw(aimdo_device *device);
 
 #endif

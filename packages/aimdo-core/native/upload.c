@@ -262,11 +262,6 @@ bool upload_is_queuing(uploader *uploads, const device_copy *copy) {
     return queuing;
 }
 
-void upload_discard_failure(uploader *uploads, device_copy *copy) {
-    if (copy->in_flight && !upload_is_queuing(uploads, copy) && copy->code != DRIVER_OK)
-        copy->signature = 0;
-}
-
 bool upload_is_backlogged(uploader *uploads) {
     os_lock(&uploads->lock);
     bool backlogged = uploads->backlog_bytes > BACKLOG_PER_STAGING * uploads->staging_bytes;

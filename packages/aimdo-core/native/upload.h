@@ -77,8 +77,6 @@ int upload_finish_queuing(uploader *uploads, device_copy *copy);
 /* The same outcome if its file has changed, so that it may hold other bytes. */
 int upload_check_source(device_copy *copy);
 bool upload_is_queuing(uploader *uploads, const device_copy *copy);
-/* Marks the copy as not valid if its upload has failed, so that it is made again. */
-void upload_discard_failure(uploader *uploads, device_copy *copy);
 /* True while the workers have enough to do. */
 bool upload_is_backlogged(uploader *uploads);
 /* Needs no lock. */

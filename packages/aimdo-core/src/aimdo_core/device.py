@@ -183,7 +183,8 @@ class Device:
         if fired or self.hooks_fire():
             self.library.aimdo_hooks_trust(self.handle)
             return
-        self._blind_headroom = max(1, self.free_bytes() // settings.FREE_PER_BLIND_HEADROOM)
+        # Not the driver's figure, which on Windows leaves out other programs.
+        self._blind_headroom = max(1, self.info().free_bytes // settings.FREE_PER_BLIND_HEADROOM)
         self.apply(self.budget_for(_chosen))
         warn_once(
             "cannot see torch's allocations, so weights give way only when free memory is polled, "
