@@ -78,6 +78,61 @@ def test_two_processes_share_evenly_and_make_way_for_each_other(card):
                 path.unlink()
 
 
+@pytest.fixture
+def table():
+    """A card's name, and the path of the table for it."""
+    name = f"aimdo-test-{os.urandom(6).hex()}"
+    path = Path(f"/dev/shm/{neighbours.table_name(name)}-{os.geteuid()}")
+    yield name, path
+    for each in (path, path.with_suffix(".other")):
+        each.unlink(missing_ok=True)
+
+
+@pytest.mark.tooling
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to], ids=["symbolic", "hard"])
+def test_table_that_is_a_link_is_left_alone(table, link):
+    name, path = table
+    other = path.with_suffix(".other")
+    other.write_text("someone's data")
+    link(path, other)
+    script = """if True:
+        import sys, aimdo
+        aimdo.backend()._runtime.shared_name = sys.argv[1]
+        assert aimdo.VBAR(1).fault(0, 1)
+    """
+    result = run_python("-c", script, name)
+    assert (result.returncode, result.stderr, other.read_text()) == (0, "", "someone's data")
+
+
+@pytest.mark.tooling
+def test_whatever_is_in_the_table_costs_only_time(table):
+    script = """if True:
+        import itertools, mmap, random, struct, sys, time, aimdo, cards, models
+        aimdo.backend()._runtime.shared_name = sys.argv[1]
+        card, chance = cards.open_card(), random.Random(0)
+        run = models.Runner(card)
+        assert run.step(2) == 0
+        with open(sys.argv[2], "r+b") as file:
+            seats = mmap.mmap(file.fileno(), 0)
+        figures, streamed = [0, 1, 1 << 24, 1 << 47, 1 << 63, (1 << 64) - 1], 0
+        for count, age in itertools.product([1, 2, 63, 64], [0, -(10**12), 10**10]):
+            seats[:] = bytes(len(seats))
+            for seat in range(count):
+                owner, seen_at = chance.choice(figures), (time.monotonic_ns() - age) % (1 << 64)
+                struct.pack_into(
+                    "6Q", seats, 48 * seat, owner, seen_at, *chance.choices(figures, k=4)
+                )
+            card.library.aimdo_device_poll(card.context.handle)
+            with card.tensor(1 << 20):
+                streamed += run.step()
+        assert streamed
+        seats[:] = bytes(len(seats))
+        assert run.step(70) == 0
+    """
+    result = run_python("-c", script, *table)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.tooling
 def test_gpus_have_separate_budgets_and_an_unused_one_is_never_touched():
     script = """if True:
