@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import sys
 
 os.environ.setdefault("AIMDO_BACKEND", "sim")
 os.environ["AIMDO_SIM_VRAM"] = "1GiB"
@@ -17,6 +18,7 @@ import aimdo  # noqa: E402
 from aimdo_core import errors  # noqa: E402
 
 BACKEND, DRESSED = os.environ["AIMDO_BACKEND"], bool(os.getenv("DRESS"))
+MANY_MODULES = 50
 MACHINE = (BACKEND, "windows" if os.name == "nt" else "linux")
 AVAILABLE = {
     "sim": BACKEND == "sim" or DRESSED,
@@ -86,7 +88,7 @@ def card(request):
         torch.cuda.manual_seed(0)
     torch.backends.cudnn.deterministic = True  # or a plain model differs from itself
     errors._said.clear()
-    card = open_card()
+    card, module_count = open_card(), len(sys.modules)
     if DRESSED:
         card.use_allocator(getattr(request, "param", "native"))
     yield card
@@ -94,3 +96,5 @@ def card(request):
     gc.collect()
     aimdo.configure(vram_limit=None, headroom=None, pinned_limit=None)
     card.check_clean()
+    if len(sys.modules) > module_count + MANY_MODULES:
+        gc.freeze()  # as after collection, for what libraries import on first use
