@@ -204,9 +204,9 @@ AIMDO_EXPORT int aimdo_vbar_make_writable(aimdo_vbar *vbar);
 AIMDO_EXPORT int64_t aimdo_pageout_begin(aimdo_vbar *vbar, uint8_t *due);
 /* On the same thread. Evicts those that are `saved`, and lifts the watermark over the rest. */
 AIMDO_EXPORT int aimdo_pageout_end(aimdo_vbar *vbar, const uint8_t *saved);
-/* For a thread that makes pageouts for the hooks. Reports on its last round, and waits until one
+/* For a thread that makes pageouts for the hooks. Ends its last round, and waits until one
  * is wanted. Returns 0 once it has been dismissed. */
-AIMDO_EXPORT int aimdo_pageout_serve(aimdo_device *device, int last_round_failed);
+AIMDO_EXPORT int aimdo_pageout_serve(aimdo_device *device);
 /* How long an allocation waits for a round. 0 dismisses the thread. */
 AIMDO_EXPORT void aimdo_pageout_set_patience(aimdo_device *device, uint64_t patience_ns);
 

@@ -27,6 +27,7 @@ static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
         device->evicted_bytes += vbar->page_bytes;
         device->evicted_bytes_by_cause[vbar->cause] += vbar->page_bytes;
         vbar->recovery.evicted_pages++;
+        if (vbar->writable) atomic_fetch_add(&device->pageouts.evictions, 1);
     }
     os_unlock(&device->state);
 }

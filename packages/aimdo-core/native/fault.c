@@ -281,8 +281,9 @@ int aimdo_range_unpin(const aimdo_range *span) {
 int aimdo_vbar_hold(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
     int64_t signature = check_bounds(vbar, offset, size);
     for (pageout_outcome room = PAGEOUT_FREED; !signature && room == PAGEOUT_FREED;) {
+        pageout_tally before = pageout_take_tally(vbar->device);
         signature = vbar_force(vbar, offset, size);
-        room = pageout_await(vbar->device);
+        room = pageout_await(vbar->device, before);
         if (room != PAGEOUT_FAILED) continue;
         if (signature > 0) aimdo_vbar_unpin(vbar, offset, size);
         pageout_withdraw(vbar->device);

@@ -38,12 +38,14 @@ void pageout_prompt(aimdo_device *device) {
     os_unlock(&device->state);
 }
 
-pageout_outcome pageout_await(aimdo_device *device) {
-    if (!pageout_is_due(device)) return PAGEOUT_NOTHING;
+pageout_tally pageout_take_tally(aimdo_device *device) {
+    return (pageout_tally){atomic_load(&device->pageouts.failures),
+                           atomic_load(&device->pageouts.evictions)};
+}
+
+static void await_round(aimdo_device *device) {
     pageouts *self = &device->pageouts;
     os_lock(&device->state);
-    uint64_t evicted_bytes = device->evicted_bytes;
-    uint64_t failed = self->last_failed;
     uint64_t round = ask(self);
     for (uint64_t began = os_now_ns(); self->ended < round && !self->stalled;) {
         uint64_t waited_ns = os_now_ns() - began;
@@ -52,11 +54,14 @@ pageout_outcome pageout_await(aimdo_device *device) {
             os_wait_at_most(&self->changed, &device->state, self->patience_ns - waited_ns);
     }
     if (self->stalled) device_notice(device, AIMDO_NOTICE_PAGEOUT_STALLED);
-    pageout_outcome outcome =
-        device->evicted_bytes > evicted_bytes ? PAGEOUT_FREED : PAGEOUT_NOTHING;
-    if (self->last_failed != failed) outcome = PAGEOUT_FAILED;
     os_unlock(&device->state);
-    return outcome;
+}
+
+pageout_outcome pageout_await(aimdo_device *device, pageout_tally before) {
+    if (pageout_is_due(device)) await_round(device);
+    pageout_tally now = pageout_take_tally(device);
+    if (now.failures != before.failures) return PAGEOUT_FAILED;
+    return now.evictions != before.evictions ? PAGEOUT_FREED : PAGEOUT_NOTHING;
 }
 
 void pageout_withdraw(aimdo_device *device) {
@@ -71,12 +76,11 @@ void pageout_withdraw(aimdo_device *device) {
     device_end_resize(device, scope);
 }
 
-int aimdo_pageout_serve(aimdo_device *device, int last_round_failed) {
+int aimdo_pageout_serve(aimdo_device *device) {
     pageouts *self = &device->pageouts;
     os_lock(&device->state);
     self->ended = self->begun;
     self->stalled = false;
-    if (last_round_failed) self->last_failed = self->ended;
     os_wake_all(&self->changed);
     while (self->patience_ns && self->wanted <= self->begun)
         os_wait(&self->changed, &device->state);
@@ -101,7 +105,9 @@ static int end_pageout(aimdo_vbar *vbar, const uint8_t *saved) {
         if (next->state != PAGE_SAVING) continue;
         next->state = saved && saved[i] ? PAGE_LEAVING : PAGE_RESIDENT;
         vbar->leaving_count += next->state == PAGE_LEAVING;
-        if (next->state == PAGE_RESIDENT) vbar->watermark = greatest(vbar->watermark, i + 1);
+        if (next->state == PAGE_LEAVING) continue;
+        vbar->watermark = greatest(vbar->watermark, i + 1);
+        if (saved) atomic_fetch_add(&vbar->device->pageouts.failures, 1);
     }
     os_unlock(&vbar->device->state);
     return saved ? evict_leaving(vbar, device_fence()) : AIMDO_OK; /* saving may queue copies */
@@ -122,6 +128,7 @@ int64_t aimdo_pageout_begin(aimdo_vbar *vbar, uint8_t *due) {
     /* What cannot be saved now must be reachable again, or its owner would use a stale copy. */
     bool capturing = aimdo_capture_active();
     int status = count && !capturing ? device_fence() : AIMDO_OK;
+    if (status != AIMDO_OK) atomic_fetch_add(&vbar->device->pageouts.failures, 1);
     saving = count && !capturing && status == AIMDO_OK;
     if (count && !saving) {
         end_pageout(vbar, NULL);
@@ -135,6 +142,7 @@ int aimdo_pageout_end(aimdo_vbar *vbar, const uint8_t *saved) {
     saving = false;
     driver_scope scope = device_begin_resize(vbar->device);
     int status = end_pageout(vbar, saved);
+    if (status != AIMDO_OK) atomic_fetch_add(&vbar->device->pageouts.failures, 1);
     device_end_resize(vbar->device, scope);
     return status;
 }

@@ -15,12 +15,17 @@ typedef struct pageouts {
     atomic_bool possible; /* the device has had a writable VBAR */
     os_cond changed;
     uint64_t patience_ns;
-    uint64_t wanted, begun, ended, last_failed;
-    bool seen_due; /* by the last prompt */
-    bool stalled;  /* somebody has given up waiting for this round */
+    uint64_t wanted, begun, ended;
+    atomic_uint_fast64_t failures, evictions; /* so far; read without the lock */
+    bool seen_due;                            /* by the last prompt */
+    bool stalled;                             /* somebody has given up waiting for this round */
 } pageouts;
 
 typedef enum pageout_outcome { PAGEOUT_NOTHING, PAGEOUT_FREED, PAGEOUT_FAILED } pageout_outcome;
+
+typedef struct pageout_tally {
+    uint64_t failures, evictions;
+} pageout_tally;
 
 /* None of these is called with `state`, nor the last two with `resize`. */
 
@@ -28,8 +33,10 @@ bool pageout_is_due(aimdo_device *device);
 /* For polls. Asks for a round if pages were due last time too: until then, whoever made them due
  * is left to see to them, and to hear of a failure. */
 void pageout_prompt(aimdo_device *device);
-/* Asks for a round if any page is due, and waits for it. */
-pageout_outcome pageout_await(aimdo_device *device);
+/* A demand takes this before it makes pages due, since a prompted round may get to them first. */
+pageout_tally pageout_take_tally(aimdo_device *device);
+/* Asks for a round if any page is due, and waits for it. Says what has happened since `before`. */
+pageout_outcome pageout_await(aimdo_device *device, pageout_tally before);
 /* For a demand that has failed and given its room back. A poll may have made pages due for it. */
 void pageout_withdraw(aimdo_device *device);
 

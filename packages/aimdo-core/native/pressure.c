@@ -54,14 +54,16 @@ int pressure_allocate(const allocation *request) {
 
     atomic_fetch_add(&device->hook_calls, 1);
     if (request->measure || ledger_would_overflow(device, request->size)) {
+        pageout_tally before = pageout_take_tally(device);
         make_room(device, request);
-        if (pageout_await(device) == PAGEOUT_FAILED) return refuse(request);
+        if (pageout_await(device, before) == PAGEOUT_FAILED) return refuse(request);
     }
     int code = request->attempt(request->arguments);
     /* One attempt follows the last relief too: finished uploads may have let pages go. */
     for (bool hope = true; code == DRIVER_OUT_OF_MEMORY && hope;) {
+        pageout_tally before = pageout_take_tally(device);
         hope = relieve(device, request->size);
-        pageout_outcome saved = pageout_await(device);
+        pageout_outcome saved = pageout_await(device, before);
         if (saved == PAGEOUT_FAILED) return refuse(request);
         hope = hope || saved == PAGEOUT_FREED;
         code = request->attempt(request->arguments);

@@ -29,7 +29,7 @@ static void save_what_is_due(void) {
 
 static void serve(void *unused) {
     (void)unused;
-    while (aimdo_pageout_serve(device, 0)) save_what_is_due();
+    while (aimdo_pageout_serve(device)) save_what_is_due();
 }
 
 /* Each page holds a count, which must survive every eviction. */

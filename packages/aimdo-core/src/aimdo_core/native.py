@@ -170,7 +170,7 @@ _SIGNATURES: Signatures = {
     "vbar_make_writable": (c_int, _P),
     "pageout_begin": (c_int64, _P, _P),
     "pageout_end": (c_int, _P, _P),
-    "pageout_serve": (c_int, _P, c_int),
+    "pageout_serve": (c_int, _P),
     "pageout_set_patience": (None, _P, _U),
     "planner_create": (c_int, _P, _P, _P),
     "planner_enter": (c_int, _P, _U),

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from .errors import AimdoError, PageoutError, logger
@@ -81,13 +81,9 @@ class Pageouts:
             raise PageoutError(f"could not save the page at offset {offset}: {error!r}") from error
 
     def _serve(self) -> None:
-        failed = False
-        while self._library.aimdo_pageout_serve(self._handle, failed):
+        while self._library.aimdo_pageout_serve(self._handle):
             # The allocating thread may be in that mode, and only there can its tensors be written.
             torch = sys.modules.get("torch")
-            try:
-                with torch.inference_mode() if torch else nullcontext():
-                    self.run()
-                failed = False
-            except (AimdoError, SystemExit):
-                failed = True
+            mode = torch.inference_mode() if torch else nullcontext()
+            with suppress(AimdoError, SystemExit), mode:  # the core tells whoever waits
+                self.run()

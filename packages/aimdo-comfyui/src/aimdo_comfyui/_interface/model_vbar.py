@@ -84,11 +84,10 @@ class ModelVBAR:
             return None if size else (0, 0)
         # What is in the way may be due for a pageout. So may this range, whose saved copy the
         # caller will read next.
-        while number == 0 and self._pageouts.possible:
-            any_saved = self._pageouts.run()
-            number = self._fault(self._ptr, offset, size)
-            if not any_saved:
-                break
+        if number == 0 and self._pageouts.possible:
+            with self._pageouts.lock:  # or another thread might save them, and hear of a failure
+                while not (number := self._fault(self._ptr, offset, size)) and self._pageouts.run():
+                    pass
         self._library.check(number)
         return (number, size >> PAGE_BITS) if number else None
 
