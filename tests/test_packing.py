@@ -1,6 +1,7 @@
 """compress=True: when weights are packed, what that gains, and that nothing else changes."""
 
 import copy
+import functools
 import itertools
 import threading
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import aimdo
+from aimdo_core.errors import ExhaustedError
 from aimdo_core.packing import format, packer, policy, widening
 from aimdo_core.raw import bytes_of, storage_at
 from models import MIB, run_python, save, stack
@@ -163,6 +165,31 @@ def test_short_ram_leaves_weights_in_their_file(card, tmp_path, caplog, monkeypa
     run = Packing(card, "8MiB", model, checkpoint=save(model.state_dict(), tmp_path / "model"))
     assert (run.step(2) > 0, run.share) == (True, 1)
     assert ["too little RAM" in message for message in caplog.messages].count(True) == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (widening.Packed, "widened_on", torch.OutOfMemoryError),
+        (packer, "_HostMemory", ExhaustedError),
+        (packer, "_upload", torch.OutOfMemoryError),
+    ],
+    ids=["self_test", "staging", "upload"],
+)
+def test_passing_lack_of_memory_leaves_only_that_model_unpacked(
+    card, caplog, monkeypatch, owner, name, error
+):
+    def refuse(*arguments):
+        raise error("no room")
+
+    monkeypatch.setattr(policy, "widener_for", functools.cache(widening.widener_for.__wrapped__))
+    with monkeypatch.context() as short:
+        short.setattr(owner, name, refuse)
+        first = Packing(card, "8MiB")
+    assert (first.step(2) > 0, first.share) == (True, 1)
+    assert ["too little RAM or VRAM" in message for message in caplog.messages] == [True]
+    second = Packing(card, "8MiB")
+    assert (second.step(2) > 0, second.share) == (True, SHARE)
 
 
 @pytest.mark.parametrize(

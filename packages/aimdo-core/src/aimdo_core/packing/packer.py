@@ -14,7 +14,7 @@ import torch
 
 from ..copies import file_span
 from ..device import Device
-from ..errors import ExhaustedError, warn_once
+from ..errors import ExhaustedError
 from ..native import FILE_FAILED, Library
 from ..progress import Progress
 from ..raw import host_bytes_at
@@ -178,10 +178,5 @@ def pack_all(weights: list[Weight], device: Device, widen: Widener) -> None:
                 pending.append((weight, weight.host._version, pool.submit(packing.pack, weight)))
             while pending:
                 finish_oldest()
-        except (torch.OutOfMemoryError, ExhaustedError):
-            warn_once(
-                "there is too little RAM or VRAM to pack all the weights, so some stay as they are"
-            )
         finally:
             pool.shutdown(cancel_futures=True)
-    device.runtime.empty_cache()

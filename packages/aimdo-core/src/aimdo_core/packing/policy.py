@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import rivals, sizing
 from ..device import lock
+from ..errors import ExhaustedError, warn_once
 from ..progress import Progress
 from ..sizes import MIB
 from .format import MAX_RAW_BYTES
@@ -131,11 +132,18 @@ class Policy:
         self._may_pack_more = False
         if not weights:
             return
-        with _disable_current_modes(), torch.inference_mode(False):
-            widen = widener_for(model.device)
-        if widen:
+        try:
+            with _disable_current_modes(), torch.inference_mode(False):
+                widen = widener_for(model.device)
+            if not widen:
+                return
             self._any_packed = True
             model.unplace()
             model.device.replan(model)  # for staging
             pack_all(weights, model.device, widen)
-            model.device.replan()
+        except (torch.OutOfMemoryError, ExhaustedError):
+            warn_once(
+                "there is too little RAM or VRAM to pack all the weights, so some stay as they are"
+            )
+        model.device.runtime.empty_cache()
+        model.device.replan()

@@ -109,6 +109,8 @@ def widener_for(device: Device) -> Widener | None:
         widener = _in_torch if device.torch_device.type == "cpu" else _in_triton(device, *example)
         if not torch.equal(Packed(*example, widener).widened_on(device).cpu(), raw):
             raise RuntimeError("it gave wrong bytes in a test")
+    except torch.OutOfMemoryError:  # no fault of the kernel's, and not to be remembered
+        raise
     except Exception as error:  # Triton's compilers fail in many ways
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         remedy = (
