@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from .eager import never_compiled, starts_no_graph
@@ -28,6 +29,7 @@ _grad_is_on = torch.is_grad_enabled
 _function_mode_is_on = torch._C._is_torch_function_mode_enabled
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
+_transform_is_on = torch._C._are_functorch_transforms_active
 
 
 @never_compiled
@@ -136,6 +138,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             or _function_mode_is_on()
             or _dispatch_mode_count()
             or _is_tracing()
+            or _transform_is_on()
             or (_grad_is_on() and _would_be_saved(input, tensor, bias))
         ):
             return forward(input)
@@ -162,4 +165,9 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
 
 
 def _would_be_saved(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    return (
+        input.requires_grad
+        or weight.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or forward_ad._current_level >= 0  # a tangent may require it where its tensor does not
+    )

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
+
 
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
     storage: torch.UntypedStorage = torch._C._construct_storage_from_data_pointer(  # type: ignore[assignment]
@@ -69,5 +71,6 @@ def tensor_like(template: torch.Tensor, storage: torch.UntypedStorage) -> torch.
         # matmul chooses its kernel by this flag, which views take from their base.
         base.requires_grad_(template.requires_grad)
         # A view, or autocast would keep a cast copy of every weight.
-        with torch.no_grad():
+        # Within dispatch torch tracks no views, and this one would lose the flag.
+        with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
             return _shaped_like(template, base)
