@@ -15,6 +15,7 @@ from torch import nn
 import aimdo
 
 MIB = 1 << 20
+MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
 
 def stack(layers=16, layer_bytes=MIB):

@@ -13,11 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import aimdo
-from models import MIB, input_for, stack, streaming, twins
+from models import MIB, MODES, input_for, stack, streaming, twins
 
 pytestmark = pytest.mark.usefixtures("weight_form")
-
-MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
 
 class Reader(nn.Module):

@@ -7,11 +7,9 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import aimdo
-from models import input_for, stack, twins
+from models import MODES, input_for, stack, twins
 
 pytestmark = pytest.mark.usefixtures("weight_form")
-
-MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
 _library = torch.library.Library("aimdo_tests", "DEF")
 _library.define("requires_grad(Tensor weight) -> bool")
