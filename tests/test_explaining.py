@@ -169,7 +169,7 @@ def test_report_gives_each_eviction_its_cause_and_follows_memory(card, tmp_path)
 
 
 def test_background_thread_records_without_waiting_for_torchs_allocator(card, monkeypatch):
-    """That wait keeps the GIL, which tools such as compute-sanitizer take inside an allocation."""
+    """That wait keeps the GIL, which tools such as compute-sanitizer take inside driver calls."""
     runtime, askers = card.context.runtime, set()
     for name in ("reserved_bytes", "idle_cache_bytes"):
         monkeypatch.setattr(runtime, name, lambda _: askers.add(threading.current_thread()) or 0)

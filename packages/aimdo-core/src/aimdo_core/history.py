@@ -41,7 +41,7 @@ class History:
 
     def note_in_background(self) -> None:
         """Keeps torch's last figure. Asking waits for its allocator with the GIL held, and a tool
-        such as compute-sanitizer takes the GIL inside the program's allocations."""
+        such as compute-sanitizer takes the GIL inside driver calls that an allocation waits for."""
         if time.monotonic() < self._due_at:
             return
         self._due_at = time.monotonic() + self._interval
