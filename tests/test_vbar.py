@@ -1,7 +1,6 @@
 import copy
 import gc
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 import aimdo
+from models import wait_until
 
 MIB = 1 << 20
 PAGE = 2 * MIB
@@ -128,9 +128,7 @@ def test_idle_process_gives_way_to_another(card):
     touch(vbar, range(vbar.size // vbar.page_size))
     aimdo.configure(headroom=16 * card.unit)
     card.leave_free(4 * card.unit)
-    deadline = time.monotonic() + 20
-    while card.free_bytes() < 16 * card.unit and time.monotonic() < deadline:
-        time.sleep(0.05)
+    wait_until(lambda: card.free_bytes() >= 16 * card.unit)
     assert 18 * card.unit <= vbar.resident_bytes <= 20 * card.unit
 
 

@@ -6,7 +6,6 @@ import importlib
 import logging
 import sys
 import threading
-import time
 
 import comfy_aimdo
 import pytest
@@ -16,6 +15,7 @@ from comfy_aimdo import torch as aimdo_torch
 import aimdo
 from aimdo_comfyui import _disks
 from aimdo_comfyui._disks import NVME, Disk
+from models import wait_until
 
 from .machine import MIB, ORDERED, PAGE, PER_THREAD, Refused, fill
 
@@ -188,9 +188,7 @@ def test_measured_limit_keeps_256_mib_and_the_extra_free(machine, extra_pages):
     fill(vbar)
     assert vbar.loaded_size() == (3 - extra_pages) * PAGE
     machine.card.take(PAGE)  # another process, while we are idle
-    deadline = time.monotonic() + 10
-    while vbar.loaded_size() > (2 - extra_pages) * PAGE and time.monotonic() < deadline:
-        time.sleep(0.02)
+    wait_until(lambda: vbar.loaded_size() <= (2 - extra_pages) * PAGE, seconds=10)
     assert vbar.loaded_size() == (2 - extra_pages) * PAGE
 
 
