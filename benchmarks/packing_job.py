@@ -13,7 +13,7 @@ import aimdo
 import decoding
 import harness
 import workload
-from aimdo_core.device import open_device
+from aimdo_core.device.device import open_device
 from aimdo_core.packing import format, widening
 from gauges import machine, ram_bytes
 

@@ -10,9 +10,9 @@ from torch import nn
 
 import aimdo
 import harness
-from aimdo_core import history
-from aimdo_core.device import open_device
-from aimdo_core.vbar import VBAR
+from aimdo_core.device import history
+from aimdo_core.device.device import open_device
+from aimdo_core.memory.vbar import VBAR
 
 WIDTH = 128  # the smallest that is offloaded
 LAYER_BYTES = 4 * WIDTH * WIDTH

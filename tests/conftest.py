@@ -12,10 +12,10 @@ for _name in ("AIMDO_VRAM_LIMIT", "AIMDO_HEADROOM", "AIMDO_PINNED_LIMIT", "AIMDO
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("cards", "models")
+pytest.register_assert_rewrite("support")
 
 import aimdo  # noqa: E402
-from aimdo_core import errors  # noqa: E402
+from aimdo_core.base import errors  # noqa: E402
 
 BACKEND, DRESSED = os.environ["AIMDO_BACKEND"], bool(os.getenv("DRESS"))
 MANY_MODULES = 50
@@ -59,11 +59,12 @@ def weight_form(request, card, monkeypatch):
         return "raw"
     import torch
 
-    from aimdo_core.packing import format, packer, policy
+    from aimdo_core.engine import packing_policy
+    from aimdo_core.packing import format, packer
 
     monkeypatch.setattr(format, "DTYPES", {*format.DTYPES, torch.float32, torch.int8, torch.uint8})
     monkeypatch.setattr(packer, "MOST_PACKED_SHARE", 1.25)
-    monkeypatch.setattr(policy.Policy, "_room", lambda *arguments: 0)
+    monkeypatch.setattr(packing_policy.Policy, "_room", lambda *arguments: 0)
     monkeypatch.setattr(aimdo, "offload", functools.partial(aimdo.offload, compress=True))
     return "packed"
 
@@ -80,7 +81,7 @@ def card(request):
     """The device. Afterwards, checks that the test left nothing behind and broke no rule."""
     import torch
 
-    from cards import open_card
+    from support.cards import open_card
 
     # Not torch.manual_seed, which formats the whole stack: under Wine that takes seconds.
     torch.default_generator.manual_seed(0)

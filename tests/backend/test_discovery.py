@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from aimdo_core import VERSION
-from models import run_python
+from support.models import run_python
 
 pytestmark = pytest.mark.tooling
 
@@ -34,7 +34,7 @@ def add_rocm_plugin(folder, source, version):
     metadata.mkdir()
     (metadata / "METADATA").write_text(f"Name: aimdo-rocm\nVersion: {version}\n")
     (metadata / "entry_points.txt").write_text("[aimdo.backends]\nrocm = stand_in:plugin\n")
-    (folder / "stand_in.py").write_text(f"from aimdo_core.plugin import Plugin\n{source}")
+    (folder / "stand_in.py").write_text(f"from aimdo_core.backend.plugin import Plugin\n{source}")
 
 
 @pytest.mark.parametrize(

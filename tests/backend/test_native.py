@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from aimdo_core import native
+from aimdo_core.backend import native
 
 pytestmark = pytest.mark.tooling
 
-PACKAGES = Path(__file__).parent.parent / "packages"
+PACKAGES = Path(__file__).parents[2] / "packages"
 FOLDERS = [PACKAGES / "aimdo-core/native", PACKAGES / "aimdo-sim/native"]
 
 

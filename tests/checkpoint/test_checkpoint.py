@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import aimdo
-from models import MIB, input_for, save, stack, streaming, write_safetensors
+from support.models import MIB, input_for, save, stack, streaming, write_safetensors
 
 LOCKS_FILES = os.environ["AIMDO_BACKEND"] != "rocm"
 

@@ -5,14 +5,14 @@ import math
 
 import pytest
 
-from models import MIB, run_python, save, stack, write_safetensors
+from support.models import MIB, run_python, save, stack, write_safetensors
 
 pytestmark = pytest.mark.undressed
 
 RANK = """
 import json, os, sys, torch, aimdo
 from pathlib import Path
-from models import stack
+from support.models import stack
 
 torch.distributed.init_process_group("gloo")
 aimdo.configure(vram_limit="8MiB")

@@ -16,7 +16,7 @@ from comfy_aimdo.torch import aimdo_to_tensor, hostbuf_to_tensor
 from comfy_aimdo.vram_buffer import VRAMBuffer
 
 import aimdo
-from aimdo_core import janitor
+from aimdo_core.base import background
 
 from .machine import MIB, PAGE, fill
 
@@ -112,7 +112,7 @@ def test_host_buffer_grows_in_place_by_exact_sizes(machine):
 def test_tensor_keeps_its_host_buffer_alive(machine):
     tensor = hostbuf_to_tensor(HostBuffer(MIB))[1024:]
     tensor.untyped_storage().note = "ComfyUI's"
-    gc.collect(), janitor.catch_up()
+    gc.collect(), background.catch_up()
     assert tensor.fill_(1).sum() == MIB - 1024
 
 
@@ -143,7 +143,7 @@ def test_registrations_ours_and_the_callers(machine):
             call()
     assert machine.lock(buffer.extend(MIB, register=False), MIB)
     buffer = call = None
-    gc.collect(), janitor.catch_up()
+    gc.collect(), background.catch_up()
     assert not machine.unlock(ours + 4096)
     assert not machine.unlock(theirs)
 
@@ -278,5 +278,5 @@ def test_collecting_a_host_buffer_waits_for_the_device_only_once(machine):
         buffer.extend(4096)
     fences = machine.card.info().fences
     del buffer
-    gc.collect(), janitor.catch_up()
+    gc.collect(), background.catch_up()
     assert (machine.card.info().fences - fences, machine.card.info().locked_host_bytes) == (1, 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from models import run_python
+from support.models import run_python
 
 pytestmark = pytest.mark.tooling
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from models import run_python
+from support.models import run_python
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from comfy_aimdo import host_buffer, malloc_graph, model_vbar, vram_buffer
 
-from aimdo_core import pageouts
+from aimdo_core.device import pageouts
 
 from .machine import MIB, ORDERED, PAGE, Refused, fill
 

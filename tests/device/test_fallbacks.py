@@ -5,10 +5,11 @@ import json
 import pytest
 
 import aimdo
-from models import MIB, Runner, run_python
+from support.models import MIB, Runner, run_python
 
 WITHOUT_VIRTUAL_MEMORY = """if True:
-    import copy, sys, pathlib, torch, aimdo, cards, models
+    import copy, sys, pathlib, torch, aimdo
+    from support import cards, models
     from torch import nn
     card = cards.open_card()
     widths = [700, 300, 1100, 64, 900, 1500, 250] * 3
@@ -62,9 +63,10 @@ def test_gpu_without_virtual_memory_runs_the_same_with_one_message(tmp_path):
 @pytest.mark.sim
 def test_without_hooks_it_warns_once_and_polls():
     script = """if True:
-        import torch, aimdo, cards, models
-        from aimdo_core import janitor
-        janitor.POLL_SECONDS = 1000
+        import torch, aimdo
+        from support import cards, models
+        from aimdo_core.base import background
+        background.POLL_SECONDS = 1000
         runtime = aimdo.backend()._runtime
         prepare, runtime.provoke_allocation = runtime.prepare, lambda *arguments: None
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import aimdo
-from aimdo_core.settings import resolve
-from aimdo_core.sizes import parse_size
-from models import MIB, Runner
+from aimdo_core.base.sizes import parse_size
+from aimdo_core.device.settings import resolve
+from support.models import MIB, Runner
 
 GIB = 1 << 30
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import aimdo
-from aimdo_core import neighbours
-from models import MIB, Runner, run_python, wait_until
-from neighbour import Neighbour
+from aimdo_core.device import neighbours
+from support.models import MIB, Runner, run_python, wait_until
+from support.neighbour import Neighbour
 
 
 @pytest.mark.parametrize("running", [True, False], ids=["running", "idle"])
@@ -97,7 +97,8 @@ def test_table_that_is_a_link_is_left_alone(table, link):
 @pytest.mark.tooling
 def test_whatever_is_in_the_table_costs_only_time(table):
     script = """if True:
-        import itertools, mmap, random, struct, sys, time, aimdo, cards, models
+        import itertools, mmap, random, struct, sys, time, aimdo
+        from support import cards, models
         aimdo.backend()._runtime.shared_name = sys.argv[1]
         card, chance = cards.open_card(), random.Random(0)
         run = models.Runner(card)
@@ -126,7 +127,8 @@ def test_whatever_is_in_the_table_costs_only_time(table):
 @pytest.mark.tooling
 def test_gpus_have_separate_budgets_and_an_unused_one_is_never_touched():
     script = """if True:
-        import copy, time, torch, aimdo, aimdo_comfyui, cards, models
+        import copy, time, torch, aimdo, aimdo_comfyui
+        from support import cards, models
         MIB = 1 << 20
         card = cards.open_card()
         card.controls.aimdo_sim_add_second_card(16 * MIB)

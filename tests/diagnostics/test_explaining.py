@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core import history, progress, verdict
-from aimdo_core.native import Pass
-from aimdo_core.report import snapshot
-from models import MIB, Runner, run_python, save, stack, wait_until
+from aimdo_core.backend.native import Pass
+from aimdo_core.base import progress
+from aimdo_core.device import history
+from aimdo_core.diagnostics import verdict
+from aimdo_core.diagnostics.report import snapshot
+from support.models import MIB, Runner, run_python, save, stack, wait_until
 
 
 class Page(HTMLParser):
@@ -92,7 +94,8 @@ def test_slow_disk_is_named(tmp_path):
         ["cc", "-shared", "-xc", "-", "-o", library], input=slow_reads.encode(), check=True
     )
     script = """if True:
-        import sys, torch, aimdo, models
+        import sys, torch, aimdo
+        from support import models
         aimdo.configure(vram_limit="8MiB", pinned_limit="1MiB")
         model = aimdo.offload(models.stack().to("meta"), checkpoint=sys.argv[1])
         for _ in range(3):

@@ -13,9 +13,9 @@ import types
 from ctypes import c_int, c_uint64, c_void_p
 from pathlib import Path
 
-from aimdo_core.errors import UsageError
-from aimdo_core.native import counters
-from aimdo_core.plugin import parse_device
+from aimdo_core.backend.native import counters
+from aimdo_core.backend.plugin import parse_device
+from aimdo_core.base.errors import UsageError
 from aimdo_sim._controls import power_on
 
 from .allocators import ALLOCATORS

@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 
 import aimdo
-from aimdo_core import janitor
-from aimdo_core.device import open_device
-from aimdo_core.native import TransferPlan, WeightSpec
+from aimdo_core.backend.native import TransferPlan, WeightSpec
+from aimdo_core.base import background
+from aimdo_core.device.device import open_device
 from aimdo_sim._controls import describe
 
 MIB = 1 << 20
@@ -32,7 +32,7 @@ def refusal(pattern):
 
 class Rig:
     def __init__(self):
-        janitor.POLL_SECONDS = 1000  # so that only what a scenario does has an effect
+        background.POLL_SECONDS = 1000  # so that only what a scenario does has an effect
         self._log = logging.handlers.BufferingHandler(100)
         logging.getLogger("aimdo").addHandler(self._log)
         self.library = aimdo.backend()._library

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from aimdo_core.errors import AimdoError
+from aimdo_core.base.errors import AimdoError
 
 SYSTEM = "windows" if os.name == "nt" else "linux"
 # An assertion or an error of ours: unlike a crash, or a test that could not start.

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from aimdo_core.open_file import File
+from aimdo_core.memory.file import File
 
 from .rig import GIB, MIB, Weights
 from .scenario import Without, scenario

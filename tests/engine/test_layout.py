@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from aimdo_core.layout import lay_out, unevenness
+from aimdo_core.engine.layout import lay_out, unevenness
 
 MIB = 1 << 20
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import aimdo
-from models import MIB, Runner, twins
+from support.models import MIB, Runner, twins
 
 
 def test_model_that_fits_is_uploaded_once(card):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import aimdo
-from models import MIB, input_for, save, stack, twins
+from support.models import MIB, input_for, save, stack, twins
 
 LAYERS, EXPERTS = 3, 8
 EXPERT_BYTES = MIB // 2

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aimdo
-from models import MIB, Runner, input_for, stack, twins
+from support.models import MIB, Runner, input_for, stack, twins
 
 
 @torch.no_grad()

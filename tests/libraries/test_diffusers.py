@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import aimdo
-from models import MIB, streaming
+from support.models import MIB, streaming
 from zoo import flux_pipeline
 
 pytestmark = pytest.mark.usefixtures("weight_form")

@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import aimdo
-from aimdo_core.checkpoints import open_checkpoint
-from aimdo_core.sizes import MAX_BYTES, parse_size
-from models import save, write_safetensors
+from aimdo_core.base.sizes import MAX_BYTES, parse_size
+from aimdo_core.checkpoint.opening import open_checkpoint
+from support.models import save, write_safetensors
 
 pytestmark = pytest.mark.tooling
 fuzz = settings(

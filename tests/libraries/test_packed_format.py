@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from aimdo_core.packing import format
-from models import run_python
+from support.models import run_python
 
 pytestmark = pytest.mark.tooling
 

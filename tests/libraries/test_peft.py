@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import aimdo
-from models import streaming, streaming_twins
+from support.models import streaming, streaming_twins
 from zoo import language_model, prompt
 
 pytestmark = pytest.mark.usefixtures("weight_form")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import aimdo
-from models import MIB, input_for, stack, streaming
+from support.models import MIB, input_for, stack, streaming
 
 pytestmark = pytest.mark.usefixtures("weight_form")
 

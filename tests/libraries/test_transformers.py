@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import aimdo
-from models import streaming, streaming_twins
+from support.models import streaming, streaming_twins
 from zoo import SIZES, TOKENS, language_model, prompt
 
 pytestmark = pytest.mark.usefixtures("weight_form")

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import aimdo
-from models import MIB, Runner, input_for, stack, twins
+from support.models import MIB, Runner, input_for, stack, twins
 
 
 def assert_plain_on_cpu(model):

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.errors import ExhaustedError
-from aimdo_core.packing import format, packer, policy, widening
-from aimdo_core.raw import bytes_of, storage_at
-from models import MIB, run_python, save, stack
+from aimdo_core.base.errors import ExhaustedError
+from aimdo_core.engine import packing_policy
+from aimdo_core.packing import format, packer, widening
+from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+from support.models import MIB, run_python, save, stack
 
 SHARE = pytest.approx(11.3 / 16, abs=0.01)
 
@@ -45,7 +46,7 @@ class Packing:
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(policy, "PATIENCE_SECONDS_PER_BYTE", 0)
+    monkeypatch.setattr(packing_policy, "PATIENCE_SECONDS_PER_BYTE", 0)
 
 
 def test_more_stays_and_the_rest_moves_packed(card):
@@ -181,7 +182,9 @@ def test_passing_lack_of_memory_leaves_only_that_model_unpacked(
     def refuse(*arguments):
         raise error("no room")
 
-    monkeypatch.setattr(policy, "widener_for", functools.cache(widening.widener_for.__wrapped__))
+    monkeypatch.setattr(
+        packing_policy, "widener_for", functools.cache(widening.widener_for.__wrapped__)
+    )
     with monkeypatch.context() as short:
         short.setattr(owner, name, refuse)
         first = Packing(card, "8MiB")
@@ -205,7 +208,7 @@ def test_kernel_that_cannot_run_is_said_once_and_weights_stream_unpacked(
     monkeypatch.setattr(widening, "_in_torch", broken)
     monkeypatch.setattr(widening, "_in_triton", lambda *arguments: broken)
     monkeypatch.setattr(widening, "hard_example", lambda: torch.randn(512).view(torch.uint8))
-    monkeypatch.setattr(policy, "widener_for", widening.widener_for.__wrapped__)
+    monkeypatch.setattr(packing_policy, "widener_for", widening.widener_for.__wrapped__)
     runs = [Packing(card, "8MiB") for _ in range(2)]
     assert [(run.step(6) > 0, run.share) for run in runs] == [(True, 1)] * 2
     assert ["stream unpacked" in message for message in caplog.messages] == [True]
@@ -249,7 +252,7 @@ def test_downloads_go_through_staging_that_is_small_beside_the_model(
 
 
 def test_threads_keep_running_while_the_form_changes(card, monkeypatch):
-    monkeypatch.setattr(policy.Policy, "_has_lasted", lambda *arguments: True)
+    monkeypatch.setattr(packing_policy.Policy, "_has_lasted", lambda *arguments: True)
     run, shares, errors = Packing(card, "8MiB", stack(12).bfloat16()), set(), []
 
     def work():
@@ -302,7 +305,8 @@ def test_widener_equals_the_reference_for_every_size_and_density_of_escapes(card
 @pytest.mark.undressed
 def test_ram_stays_near_the_raw_size_while_packing():
     script = """if True:
-        import pathlib, torch, aimdo, models
+        import pathlib, torch, aimdo
+        from support import models
         from aimdo_core.packing import packer
         def kib(field):
             status = pathlib.Path("/proc/self/status").read_text()

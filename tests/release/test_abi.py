@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from aimdo_core.native import UNAVAILABLE
+from aimdo_core.backend.native import UNAVAILABLE
 
 from .places import ROOT, TOOLS, ZIG_TARGETS, wheel
 

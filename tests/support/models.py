@@ -107,7 +107,11 @@ def wait_until(condition, seconds=20):
 
 def run_python(*arguments, **environment):
     """In a new process, which can import the tests' helpers. `None` unsets a variable."""
-    paths = [environment.pop("PYTHONPATH", None), Path(__file__).parent, os.getenv("PYTHONPATH")]
+    paths = [
+        environment.pop("PYTHONPATH", None),
+        Path(__file__).parents[1],
+        os.getenv("PYTHONPATH"),
+    ]
     environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     variables = {k: v for k, v in (os.environ | environment).items() if v is not None}
     return subprocess.run(

@@ -7,15 +7,18 @@ import pytest
 import torch
 
 import aimdo
-from models import MIB, Runner, run_python, streaming, twins
+from support.models import MIB, Runner, run_python, streaming, twins
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("mode", ["backend:cudaMallocAsync", "expandable_segments:True"])
 def test_pressure_in_the_other_allocator_modes(mode):
-    tests = Path(__file__).parent
-    files = [tests / name for name in ("test_vbar.py", "test_residency.py", "test_gpu.py")]
+    tests = Path(__file__).parents[1]
+    files = [
+        tests / name
+        for name in ("memory/test_vbar.py", "engine/test_residency.py", "system/test_gpu.py")
+    ]
     chosen = "tensor or shrink or runs_out or headroom or allocates or capture or hooks or doctor"
     result = run_python("-m", "pytest", "-q", "-k", chosen, *files, PYTORCH_CUDA_ALLOC_CONF=mode)
     assert result.returncode == 0, result.stdout
@@ -23,7 +26,8 @@ def test_pressure_in_the_other_allocator_modes(mode):
 
 def test_default_headroom_lets_libraries_load_on_a_full_card():
     script = """if True:
-        import concurrent.futures, torch, aimdo, cards
+        import concurrent.futures, torch, aimdo
+        from support import cards
         card = cards.open_card()
         card.leave_free(4 << 30)
         vbar = aimdo.VBAR("8GiB")
@@ -117,7 +121,7 @@ def test_owner_can_still_copy_a_page_locked_weight(card):
 
 @torch.no_grad()
 def test_triton_kernel_is_handed_a_weight(card):
-    from triton_layer import Scaled
+    from support.triton_layer import Scaled
 
     plain, model = twins(torch.nn.Sequential(*(Scaled(MIB // 4) for _ in range(32))), card)
     x = torch.randn(MIB // 4, device=card.device)

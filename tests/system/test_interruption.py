@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import aimdo
-from models import MIB, Runner, run_python, stack, twins
+from support.models import MIB, Runner, run_python, stack, twins
 
 LINUX = [(name, "linux") for name in ("sim", "cuda", "rocm")]
 
@@ -160,7 +160,8 @@ def test_finalisers_may_run_on_any_thread_and_inside_any_lock(card):
 
 
 FORKING = """if True:
-    import os, sys, threading, torch, aimdo, cards, models
+    import os, sys, threading, torch, aimdo
+    from support import cards, models
     aimdo.configure(vram_limit="8MiB")
     run = models.Runner(cards.open_card())
     run.step(3)
@@ -198,7 +199,8 @@ def test_forked_loader_is_silent_and_its_workers_are_told_not_to_use_the_gpu():
 
 def test_exit_while_a_daemon_thread_holds_a_lease_is_silent():
     script = """if True:
-        import threading, aimdo, cards, models
+        import threading, aimdo
+        from support import cards, models
         aimdo.configure(vram_limit="8MiB")
         run = models.Runner(cards.open_card())
         run.step(3)

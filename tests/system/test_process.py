@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from models import run_python
+from support.models import run_python
 
 RUNNING_MODEL = """if True:
-    import os, sys, aimdo, cards, models
+    import os, sys, aimdo
+    from support import cards, models
     aimdo.configure(vram_limit="8MiB")
     run = models.Runner(cards.open_card())
     run.step(3)
@@ -39,7 +40,7 @@ def test_demo_reports_a_bad_setting_without_a_traceback():
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 @pytest.mark.undressed
 def test_examples_in_the_docs_run(page):
-    text = (Path(__file__).parent.parent / page).read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     result = run_python("-c", "\n".join(examples))
@@ -48,7 +49,7 @@ def test_examples_in_the_docs_run(page):
 
 @pytest.mark.tooling
 def test_each_promise_names_tests_that_exist():
-    tests = Path(__file__).parent
+    tests = Path(__file__).parents[1]
     named = set(re.findall(r"`(test_\w+)`", (tests.parent / "docs/promises.md").read_text("utf-8")))
     sources = "".join(path.read_text("utf-8") for path in tests.rglob("test_*.py"))
     assert len(named) > 40
@@ -75,7 +76,8 @@ def test_forked_child_exits_and_leaves_the_parent_working():
 @pytest.mark.undressed
 def test_simulator_takes_its_size_from_the_environment():
     script = """if True:
-        import aimdo, cards, models
+        import aimdo
+        from support import cards, models
         run = models.Runner(cards.open_card(), 48)
         print(run.step(3) > 0, 28 << 20 <= aimdo.stats().vram_bytes <= 31 << 20)
     """

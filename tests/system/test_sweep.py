@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aimdo
-from models import MIB, input_for, save, stack
+from support.models import MIB, input_for, save, stack
 
 QUIET_ROUNDS = 10
 

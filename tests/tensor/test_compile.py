@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch.nn import functional
 
 import aimdo
-from models import MIB, streaming, twins
+from support.models import MIB, streaming, twins
 
 pytestmark = [pytest.mark.undressed, pytest.mark.usefixtures("weight_form")]
 

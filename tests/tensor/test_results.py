@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import aimdo
-from models import MIB, MODES, input_for, stack, streaming, twins
+from support.models import MIB, MODES, input_for, stack, streaming, twins
 
 pytestmark = pytest.mark.usefixtures("weight_form")
 

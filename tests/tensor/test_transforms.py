@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import aimdo
-from models import MODES, input_for, stack, twins
+from support.models import MODES, input_for, stack, twins
 
 pytestmark = pytest.mark.usefixtures("weight_form")
 

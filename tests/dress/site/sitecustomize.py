@@ -13,5 +13,7 @@ def _make_runtime():
 
 
 if os.environ.get("DRESS"):
-    _module = sys.modules["aimdo_core.torch_gpu"] = types.ModuleType("aimdo_core.torch_gpu")
+    _module = sys.modules["aimdo_core.backend.gpu_runtime"] = types.ModuleType(
+        "aimdo_core.backend.gpu_runtime"
+    )
     _module.TorchGpu = _make_runtime

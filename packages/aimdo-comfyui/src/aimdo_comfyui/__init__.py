@@ -4,7 +4,7 @@ import importlib.util as _util
 import sys as _sys
 from pathlib import Path as _Path
 
-from aimdo_core.errors import BackendError as _BackendError
+from aimdo_core.base.errors import BackendError as _BackendError
 
 __all__ = ["install"]
 

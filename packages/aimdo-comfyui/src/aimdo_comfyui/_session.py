@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from aimdo_core import copies, janitor
-from aimdo_core.device import Device, lock, open_device
-from aimdo_core.errors import AimdoError
-from aimdo_core.native import Library
-from aimdo_core.plugin import Plugin
-from aimdo_core.sizes import MIB
+from aimdo_core.backend.native import Library
+from aimdo_core.backend.plugin import Plugin
+from aimdo_core.base import background
+from aimdo_core.base.errors import AimdoError
+from aimdo_core.base.sizes import MIB
+from aimdo_core.device.device import Device, lock, open_device
+from aimdo_core.memory import copies
 
 if TYPE_CHECKING:
     from ._interface.model_vbar import ModelVBAR
@@ -143,7 +144,7 @@ def detach() -> None:
     waiting.clear()
     for vbar in open_vbars():
         vbar.close()
-    janitor.catch_up()
+    background.catch_up()
     while attached:
         device, _ = attached.popitem()[1]
         device.pageouts.stop()

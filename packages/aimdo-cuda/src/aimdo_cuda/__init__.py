@@ -1,6 +1,6 @@
 """aimdo's plugin for NVIDIA GPUs. Nothing here is public: use the `aimdo` package."""
 
-from aimdo_core.plugin import Plugin, library_beside, torch_gpu
+from aimdo_core.backend.plugin import Plugin, library_beside, torch_gpu
 
 
 def _runtime_name(version: int) -> str:

@@ -1,6 +1,6 @@
 """aimdo's plugin for AMD GPUs. Nothing here is public: use the `aimdo` package."""
 
-from aimdo_core.plugin import Plugin, library_beside, torch_gpu
+from aimdo_core.backend.plugin import Plugin, library_beside, torch_gpu
 
 # By the start of the gfx target; the first match counts.
 _GENERATIONS = {

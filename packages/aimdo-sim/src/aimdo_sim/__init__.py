@@ -1,6 +1,6 @@
 """aimdo's plugin for a simulated device. Nothing here is public: set AIMDO_BACKEND=sim."""
 
-from aimdo_core.plugin import Plugin, Runtime, library_beside
+from aimdo_core.backend.plugin import Plugin, Runtime, library_beside
 
 
 def _make_runtime() -> Runtime:

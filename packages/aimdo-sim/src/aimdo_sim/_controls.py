@@ -4,8 +4,8 @@ import ctypes
 import os
 from ctypes import c_char_p, c_int, c_uint64, c_void_p
 
-from aimdo_core.native import Signatures, counters, declare
-from aimdo_core.sizes import parse_size
+from aimdo_core.backend.native import Signatures, counters, declare
+from aimdo_core.base.sizes import parse_size
 
 DEFAULT_CAPACITY = "1GiB"
 

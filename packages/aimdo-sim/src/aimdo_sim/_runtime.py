@@ -5,9 +5,9 @@ from ctypes import c_int, c_uint64
 
 import torch
 
-from aimdo_core.errors import UsageError
-from aimdo_core.native import Library, declare
-from aimdo_core.plugin import parse_device
+from aimdo_core.backend.native import Library, declare
+from aimdo_core.backend.plugin import parse_device
+from aimdo_core.base.errors import UsageError
 
 from ._controls import power_on
 

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import TypeVar as _TypeVar
 
 import aimdo_core as _core
-from aimdo_core import device as _device
-from aimdo_core import sizes as _sizes
-from aimdo_core import stats as _stats
-from aimdo_core import vbar as _vbar
-from aimdo_core.errors import AimdoError
-
-from ._discovery import backend
+from aimdo_core.backend.discovery import backend
+from aimdo_core.base import sizes as _sizes
+from aimdo_core.base.errors import AimdoError
+from aimdo_core.device import device as _device
+from aimdo_core.diagnostics import stats as _stats
+from aimdo_core.memory import vbar as _vbar
 
 if _TYPE_CHECKING:
     from os import PathLike
@@ -49,7 +48,7 @@ def offload(
     """
     plugin = backend()
     plugin._runtime  # noqa: B018  # says what to install if torch is missing
-    from aimdo_core import offloading
+    from aimdo_core.modules import offloading
 
     offloading.offload(plugin, target, device, checkpoint, compress)
     return target
@@ -57,7 +56,7 @@ def offload(
 
 def restore(target: _Target) -> _Target:
     """Undoes `offload`: the target has plain CPU weights again. Returns it."""
-    from aimdo_core import offloading
+    from aimdo_core.modules import offloading
 
     offloading.restore(target)
     return target
@@ -93,7 +92,7 @@ def stats(target: object = None) -> _stats.Stats:
 
 def report(path: str | PathLike[str]) -> None:
     """Writes one self-contained HTML page: which layers stream, memory, evictions and stalls."""
-    from aimdo_core.report import write
+    from aimdo_core.diagnostics.report import write
 
     write(path)
 

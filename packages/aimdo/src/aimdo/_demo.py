@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.device import open_device
-from aimdo_core.sizes import format_size
-
-from . import _discovery
+from aimdo_core.backend import discovery
+from aimdo_core.base.sizes import format_size
+from aimdo_core.device.device import open_device
 
 BLOCKS = 24
 WARM_UP_STEPS = 4
@@ -34,7 +33,7 @@ class Block(nn.Module):
 def _choose_device() -> torch.device:
     if not os.environ.get("AIMDO_BACKEND", "").strip() and not torch.cuda.is_available():
         print("No GPU was found.")
-        _discovery.use("sim", "there is no GPU to use, so the demo needs the simulator")
+        discovery.use("sim", "there is no GPU to use, so the demo needs the simulator")
     device = open_device(aimdo.backend(), None)
     caveat = ". It shows behaviour, not speed." if device.torch_device.type == "cpu" else ""
     print(f"Device:   {device.traits().name.decode(errors='replace')}{caveat}")

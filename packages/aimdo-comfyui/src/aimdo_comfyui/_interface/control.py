@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import aimdo
-from aimdo import _discovery, _vendor
 from aimdo_comfyui import _session
-from aimdo_core import janitor
-from aimdo_core.errors import AimdoError, PageoutError, logger
-from aimdo_core.sizes import format_size
+from aimdo_core.backend import discovery, vendor
+from aimdo_core.base import background
+from aimdo_core.base.errors import AimdoError, PageoutError, logger
+from aimdo_core.base.sizes import format_size
 
 MAX_HEADROOM = 1 << 60
 
@@ -27,18 +27,18 @@ def __getattr__(name: str) -> Any:
 
 
 def detect_vendor() -> str | None:
-    return _vendor.detect_vendor()[0]
+    return vendor.detect_vendor()[0]
 
 
 def _choose(implementation: str | None) -> tuple[str, str]:
     if os.environ.get("AIMDO_BACKEND", "").strip():
-        return _discovery.choose()
+        return discovery.choose()
     if implementation:
         return implementation, f"{implementation} was asked for"
-    vendor, reason = _discovery.vendor, _discovery.vendor_reason
-    if not vendor:
+    name, reason = discovery.vendor, discovery.vendor_reason
+    if not name:
         logger.warning("aimdo: %s, so CUDA is assumed", reason)
-    return vendor or "cuda", reason
+    return name or "cuda", reason
 
 
 def init(
@@ -51,7 +51,7 @@ def init(
         raise KeyError(f'implementation={implementation!r}: pass "cuda", "rocm" or None')
     if not _session.lib:
         try:
-            _session.lib = _session.Lib(_discovery.use(*_choose(implementation)))
+            _session.lib = _session.Lib(discovery.use(*_choose(implementation)))
         except AimdoError as error:
             logger.info("aimdo is not active: %s", error)
             return False
@@ -118,7 +118,7 @@ def get_simple_vram_headroom() -> int:
 
 
 def get_total_vram_usage() -> int:
-    janitor.catch_up()
+    background.catch_up()
     infos = [device.info() for device in _session.devices()]
     return sum(info.held_bytes + info.seen_bytes for info in infos)
 

@@ -2,9 +2,9 @@
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._session import failing_plainly
-from aimdo_core import copies
-from aimdo_core import host_buffer as core
-from aimdo_core.copies import HasFileno, file_span
+from aimdo_core.memory import copies
+from aimdo_core.memory import host_buffer as core
+from aimdo_core.memory.copies import HasFileno, file_span
 
 File = int | HasFileno
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._session import Failure, failing_plainly
-from aimdo_core.errors import AimdoError
-from aimdo_core.planner import Planner
+from aimdo_core.base.errors import AimdoError
+from aimdo_core.memory.planner import Planner
 
 
 class MallocGraph:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._session import Failure, failing_plainly
-from aimdo_core.open_file import File
+from aimdo_core.memory.file import File
 
 __getattr__ = _session.module_attribute
 

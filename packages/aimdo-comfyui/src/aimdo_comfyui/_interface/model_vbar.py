@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._session import Failure, failing_plainly
-from aimdo_core import janitor
-from aimdo_core.device import lock
-from aimdo_core.native import MISUSE, Range
-from aimdo_core.sizes import round_up
-from aimdo_core.vbar import VBAR, describe_vbar
+from aimdo_core.backend.native import MISUSE, Range
+from aimdo_core.base import background
+from aimdo_core.base.sizes import round_up
+from aimdo_core.device.device import lock
+from aimdo_core.memory.vbar import VBAR, describe_vbar
 
 PAGE_BITS = 25
 PAGE_BYTES = 1 << PAGE_BITS  # 32 MiB
@@ -94,7 +94,7 @@ class ModelVBAR:
     @failing_plainly
     def prioritize(self, malloc_async_clamp: int | None = None) -> None:
         """Allocations are charged only for their pool's growth, so there is nothing to clamp."""
-        janitor.catch_up()  # or its faults might meet a dead model's pinned pages
+        background.catch_up()  # or its faults might meet a dead model's pinned pages
         self._vbar.prioritize()
         self._vbar._device.report_fallbacks()
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from aimdo_comfyui import _session
-from aimdo_core.errors import logger
-from aimdo_core.raw import bytes_of, host_bytes_at, storage_at
+from aimdo_core.base.errors import logger
+from aimdo_core.torch_compat.plain_tensors import bytes_of, host_bytes_at, storage_at
 
 
 def get_tensor_from_raw_ptr(ptr: int, size: int, device: torch.device) -> torch.Tensor:

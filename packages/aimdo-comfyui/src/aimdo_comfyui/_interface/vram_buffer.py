@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._session import Failure, failing_plainly
-from aimdo_core.device_buffer import DeviceBuffer
+from aimdo_core.memory.device_buffer import DeviceBuffer
 
 __getattr__ = _session.module_attribute
 

@@ -5,12 +5,12 @@ import os
 from importlib import metadata
 
 from aimdo_core import VERSION
-from aimdo_core.device import open_devices
-from aimdo_core.errors import BackendError
-from aimdo_core.plugin import Plugin
+from aimdo_core.base.errors import BackendError
+from aimdo_core.device.device import open_devices
 
-from ._installing import install_command
-from ._vendor import detect_vendor
+from .installing import install_command
+from .plugin import Plugin
+from .vendor import detect_vendor
 
 ENTRY_POINT_GROUP = "aimdo.backends"
 NAMES = ("cuda", "rocm", "sim")

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from .errors import BackendError, UsageError
+from aimdo_core.base.errors import BackendError, UsageError
+
 from .native import Library
 from .plugin import parse_device
 

@@ -5,7 +5,7 @@ from ctypes import c_char, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_
 from pathlib import Path
 from typing import Any
 
-from .errors import (
+from aimdo_core.base.errors import (
     AimdoError,
     BackendError,
     CaptureError,

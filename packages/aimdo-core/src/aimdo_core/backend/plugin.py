@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from .errors import BackendError, UsageError
+from aimdo_core.base.errors import BackendError, UsageError
+
 from .native import Library
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def library_beside(package_file: str) -> Path:
 
 
 def torch_gpu() -> Runtime:
-    from .torch_gpu import TorchGpu
+    from .gpu_runtime import TorchGpu
 
     return TorchGpu()
 

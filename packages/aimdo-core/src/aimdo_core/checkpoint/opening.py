@@ -6,10 +6,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from .errors import ArgumentTypeError, CheckpointError
-from .headers import MAX_HEADER_BYTES, Entry, read_entries
-from .native import Library
-from .open_file import File
+from aimdo_core.backend.native import Library
+from aimdo_core.base.errors import ArgumentTypeError, CheckpointError
+from aimdo_core.memory.file import File
+
+from .formats.safetensors import MAX_HEADER_BYTES, Entry, read_entries
 
 INDEX_SUFFIX = ".safetensors.index.json"
 # What transformers and diffusers load, when a folder holds variants too.

@@ -9,23 +9,26 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from . import janitor, native, neighbours, settings, sizing
-from .errors import UsageError, warn_once
+from aimdo_core.backend import native
+from aimdo_core.backend.plugin import Plugin
+from aimdo_core.base import background
+from aimdo_core.base.errors import UsageError, warn_once
+from aimdo_core.base.sizes import format_size
+
+from . import neighbours, settings, sizing
 from .history import History
-from .packing.rooms import Rooms
 from .pageouts import Pageouts
-from .plugin import Plugin
 from .settings import Budget
-from .sizes import format_size
+from .workspaces import Rooms
 
 if TYPE_CHECKING:
     import torch
 
-    from .model import Model
-    from .vbar import VBAR
+    from aimdo_core.engine.model import Model
+    from aimdo_core.memory.vbar import VBAR
 
 # Guards the devices, their models and placements. Using a placed weight never takes it.
-lock = janitor.chores_lock
+lock = background.chores_lock
 _devices: dict[int, Device] = {}
 _chosen: dict[str, int] = {}
 _forked = False
@@ -69,7 +72,7 @@ class Device:
         self._install_hooks()
         self.report_fallbacks()
         self.history.note()
-        janitor.watch(self._poll, self._shut_down)
+        background.watch(self._poll, self._shut_down)
 
     def info(self) -> native.DeviceInfo:
         info = native.DeviceInfo()
@@ -218,7 +221,7 @@ if hasattr(os, "register_at_fork"):
 def open_device(plugin: Plugin, requested: object) -> Device:
     check_not_forked()
     ordinal, torch_device = plugin._runtime.resolve(requested)
-    janitor.catch_up()
+    background.catch_up()
     with lock:
         if ordinal not in _devices:
             _devices[ordinal] = Device(plugin, ordinal, torch_device)
@@ -236,7 +239,7 @@ def open_devices() -> list[Device]:
 def configure(changes: dict[str, int | None]) -> None:
     """Applies all of the changes to every device, or none. `None` goes back to the default."""
     global _chosen
-    janitor.catch_up()
+    background.catch_up()
     with lock:
         chosen = {name: size for name, size in (_chosen | changes).items() if size is not None}
         budgets = {device: device.budget_for(chosen) for device in open_devices()}

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from .native import Library
-from .sizes import GIB
+from aimdo_core.backend.native import Library
+from aimdo_core.base.sizes import GIB
 
 # Names the table's layout, since processes of other releases may be running.
 TABLE_VERSION = 1

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from .errors import AimdoError, PageoutError, logger
-from .native import Library
+from aimdo_core.backend.native import Library
+from aimdo_core.base.errors import AimdoError, PageoutError, logger
 
 if TYPE_CHECKING:
-    from .vbar import VBAR
+    from aimdo_core.memory.vbar import VBAR
 
 # Long enough to write gigabytes to a disk. It runs out only in what would be a deadlock.
 PATIENCE_SECONDS = 10.0

@@ -4,8 +4,8 @@ import contextlib
 import os
 from dataclasses import dataclass
 
-from .errors import UsageError
-from .sizes import MAX_BYTES, MIB, parse_size
+from aimdo_core.base.errors import UsageError
+from aimdo_core.base.sizes import MAX_BYTES, MIB, parse_size
 
 NAMES = ("vram_limit", "headroom", "pinned_limit")
 

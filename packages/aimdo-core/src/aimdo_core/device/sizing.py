@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .errors import UsageError
-from .native import TransferPlan
+from aimdo_core.backend.native import TransferPlan
+from aimdo_core.base.errors import UsageError
+from aimdo_core.base.sizes import MIB, format_size, round_down, round_up
+
 from .settings import Budget
-from .sizes import MIB, format_size, round_down, round_up
 
 # Mapping costs about 60 us a page whatever its size, so pages are as large as waste allows.
 MAX_PAGE_BYTES = 32 * MIB

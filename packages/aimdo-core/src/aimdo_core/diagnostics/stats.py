@@ -7,14 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from . import janitor, verdict
-from .device import Device, lock, open_devices
-from .sizes import format_size
+from aimdo_core.base import background
+from aimdo_core.base.sizes import format_size
+from aimdo_core.device.device import Device, lock, open_devices
+
+from . import verdict
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from .model import Model
+    from aimdo_core.engine.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ def _of_model(model: Model) -> Counter[str]:
 def _kept(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, int]]:
     kept = []
     for component, module in modules:
-        from .inventory import kept_on_device  # needs torch
+        from aimdo_core.modules.inventory import kept_on_device  # needs torch
 
         sizes = kept_on_device(module)
         kept += [(f"{component}.{name}".lstrip("."), size) for name, size in sizes.items()]
@@ -103,7 +105,7 @@ def _roots(models: Iterable[Model]) -> list[nn.Module]:
 
 
 def collect(target: object) -> Stats:
-    janitor.catch_up()
+    background.catch_up()
     with lock:
         models = {model for device in open_devices() for model in device.models}
         roots = _roots(models)
@@ -111,7 +113,7 @@ def collect(target: object) -> Stats:
             parts = [_of_device(device) for device in open_devices()]
             kept = _kept(("", module) for module in roots)
         else:
-            from .inventory import modules_of, weights_of  # needs torch
+            from aimdo_core.modules.inventory import modules_of, weights_of  # needs torch
 
             modules = modules_of(target)
             models = {weight.model for weight in weights_of(modules.values())}

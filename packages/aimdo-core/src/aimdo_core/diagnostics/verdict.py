@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from .native import Pass
-from .sizes import format_size
+from aimdo_core.backend.native import Pass
+from aimdo_core.base.sizes import format_size
 
 if TYPE_CHECKING:
-    from .model import Model
+    from aimdo_core.engine.model import Model
 
 # Even a perfect overlap waits for the first weights of a pass.
 NEGLIGIBLE_STALL = 0.05

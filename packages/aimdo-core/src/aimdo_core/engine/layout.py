@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from .sizes import round_up
+from aimdo_core.base.sizes import round_up
 
 # As torch's allocator aligns: libraries choose their kernels by alignment.
 ALIGNMENT = 512

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from . import janitor
-from .device import Device, check_not_forked, lock
-from .errors import AimdoError, ExhaustedError
-from .sizes import format_size
+from aimdo_core.base import background
+from aimdo_core.base.errors import AimdoError, ExhaustedError
+from aimdo_core.base.sizes import format_size
+from aimdo_core.device.device import Device, check_not_forked, lock
 
 if TYPE_CHECKING:
     from .weight import Lease, Weight
@@ -47,7 +47,7 @@ class _ThreadMark:
     def __init__(self, device: Device) -> None:
         library = device.library
         self.number = number = library.aimdo_thread_number()
-        janitor.after_collection(
+        background.after_collection(
             self, lambda: library.aimdo_transfer_abandon_thread(device.handle, number)
         )
 

@@ -8,19 +8,22 @@ import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from . import janitor, reuse, rivals, sizing
-from .cache import CacheTrimmer
-from .device import Device, check_not_forked, lock
+from aimdo_core.base import background
+from aimdo_core.base.sizes import round_down
+from aimdo_core.device import sizing
+from aimdo_core.device.device import Device, check_not_forked, lock
+from aimdo_core.device.torch_cache import CacheTrimmer
+
+from . import ranking, reuse
 from .layout import Layout, lay_out, unevenness
-from .leases import PointerLeases
-from .observer import Observer
+from .leasing import PointerLeases
+from .pass_timer import Observer
 from .placement import Placement
-from .sizes import round_down
 
 if TYPE_CHECKING:
     import torch
 
-    from .packing.policy import Policy
+    from .packing_policy import Policy
     from .weight import Weight
 
 # A call that goes over its weights this many times holds a loop, and is treated as many passes.
@@ -42,7 +45,7 @@ class Model:
         self.learning = True  # the first pass measures each weight's work
         self.editing = False  # host copies are being replaced, so placing now would be in vain
         self.calls: set[int] = set()  # the threads that are in one
-        self.activity = rivals.Activity()
+        self.activity = ranking.Activity()
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
         self._weights: weakref.WeakKeyDictionary[Weight, tuple[int, int]] = (
             weakref.WeakKeyDictionary()
@@ -55,7 +58,7 @@ class Model:
         self._trimmer = CacheTrimmer(device)
         with lock:
             device.models.add(self)
-        janitor.after_collection(self, device.model_left)
+        background.after_collection(self, device.model_left)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         twin = Model(self.device)
@@ -189,7 +192,7 @@ class Model:
         placement = Placement(self.device, weights, layout, page_bytes)
         # Below every model in use, so that it displaces only those that are idle.
         placement.deprioritize()
-        rivals.demote_idle(self)
+        ranking.demote_idle(self)
         if watermark < layout.size:
             placement.set_watermark(round_down(max(watermark, 0), page_bytes))
         self.placement, self.editing = placement, False
@@ -203,7 +206,7 @@ class Model:
         device = self.device
         if device.spare_bytes() < size:
             device.runtime.empty_cache()
-        room = device.spare_bytes() + rivals.demote_idle(self)
+        room = device.spare_bytes() + ranking.demote_idle(self)
         if room >= size:
             return size
         return int(room - max(0, device.plan.ring_bytes - device.transfers().ring_bytes))
@@ -285,11 +288,11 @@ class Model:
 
     def _regrow(self, placement: Placement, input_size: int | None) -> None:
         self._trimmer.before_short_pass(placement.page_bytes, input_size)
-        bonus = rivals.demote_idle(self)
+        bonus = ranking.demote_idle(self)
         lacking = placement.residency().lacking_bytes
         ring_bytes = self.device.transfers().ring_bytes
         spare = placement.lasting_spare_bytes() + bonus
-        if 0 < lacking <= spare + ring_bytes and not rivals.any_active_is_short(self):
+        if 0 < lacking <= spare + ring_bytes and not ranking.any_active_is_short(self):
             self.device.rest_ring()
             bonus += ring_bytes
         elif ring_bytes and 0 < self.device.plan.ring_bytes - ring_bytes <= spare:

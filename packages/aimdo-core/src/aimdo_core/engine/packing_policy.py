@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import rivals, sizing
-from ..device import lock
-from ..errors import ExhaustedError, warn_once
-from ..progress import Progress
-from ..sizes import MIB
-from .format import MAX_RAW_BYTES
-from .packer import pack_all
-from .widening import widener_for
+from aimdo_core.base.errors import ExhaustedError, warn_once
+from aimdo_core.base.progress import Progress
+from aimdo_core.base.sizes import MIB
+from aimdo_core.device import sizing
+from aimdo_core.device.device import lock
+from aimdo_core.packing.format import MAX_RAW_BYTES
+from aimdo_core.packing.packer import pack_all
+from aimdo_core.packing.widening import widener_for
+
+from . import ranking
 
 if TYPE_CHECKING:
-    from ..model import Model
-    from ..weight import Weight
+    from .model import Model
+    from .weight import Weight
 
 # Widening a weight costs the host what moving a megabyte costs the bus.
 MIN_PACKED_BYTES, MODEL_PER_MIN_PACKED = 4 * MIB, 4096
@@ -109,7 +111,7 @@ class Policy:
         device = self._model.device
         if device.spare_bytes() < wanted:
             device.runtime.empty_cache()
-        return device.spare_bytes() + rivals.demote_idle(self._model)
+        return device.spare_bytes() + ranking.demote_idle(self._model)
 
     def _candidates(self) -> list[Weight]:
         model = self._model

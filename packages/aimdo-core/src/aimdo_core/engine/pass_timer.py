@@ -1,8 +1,9 @@
 """Times a model's passes for the verdict, and shows the progress of the first."""
 
-from .device import Device
+from aimdo_core.base.progress import Progress
+from aimdo_core.device.device import Device
+
 from .placement import Placement
-from .progress import Progress
 
 
 class Observer:

@@ -10,11 +10,12 @@ import ctypes
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from . import janitor
-from .device import Device
+from aimdo_core.backend.native import Pass, TransferInfo, VbarInfo, WeightSpec
+from aimdo_core.base import background
+from aimdo_core.device.device import Device
+from aimdo_core.memory.vbar import describe_vbar
+
 from .layout import Layout
-from .native import Pass, TransferInfo, VbarInfo, WeightSpec
-from .vbar import describe_vbar
 
 if TYPE_CHECKING:
     from .weight import Weight
@@ -60,7 +61,7 @@ class Placement:
             if vbar:
                 library.check(library.aimdo_vbar_destroy(vbar))
 
-        janitor.after_collection(self, destroy)  # first, so that an interrupt loses neither
+        background.after_collection(self, destroy)  # first, so that an interrupt loses neither
         library.check(
             library.aimdo_vbar_create(device.handle, self.size, page_bytes, ctypes.byref(vbar))
         )

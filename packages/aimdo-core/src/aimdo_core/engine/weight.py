@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .device import lock
-from .files import Extent
-from .native import CLOSED, FILE_FAILED
-from .raw import bytes_versioned_with, view_like
+from aimdo_core.backend.native import CLOSED, FILE_FAILED
+from aimdo_core.device.device import lock
+from aimdo_core.sources.extent import Extent
+from aimdo_core.torch_compat.plain_tensors import bytes_versioned_with, view_like
 
 if TYPE_CHECKING:
+    from aimdo_core.packing.widening import Packed
+
     from .model import Model
-    from .packing.widening import Packed
     from .placement import Placement
 
 # Below this many rows a product takes as long as reading its weight: GPUs do a few hundred

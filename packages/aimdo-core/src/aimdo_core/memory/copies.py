@@ -4,10 +4,11 @@ import ctypes
 import sys
 from typing import Protocol
 
-from .device import Device, lock
-from .errors import UsageError
+from aimdo_core.backend.native import FileSpan, Library
+from aimdo_core.base.errors import UsageError
+from aimdo_core.device.device import Device, lock
+
 from .host_buffer import HostBuffer
-from .native import FileSpan, Library
 
 
 class HasFileno(Protocol):

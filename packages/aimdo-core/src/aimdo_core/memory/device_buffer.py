@@ -2,9 +2,10 @@
 
 import threading
 
-from .device import Device
-from .errors import UsageError
-from .sizes import MIB, round_up
+from aimdo_core.base.errors import UsageError
+from aimdo_core.base.sizes import MIB, round_up
+from aimdo_core.device.device import Device
+
 from .vbar import create_vbar, describe_vbar
 
 # Growing is rare, and each step of it costs the same whatever its size.

@@ -4,8 +4,8 @@ import os
 import weakref
 from pathlib import Path
 
-from .errors import CheckpointError
-from .native import Library
+from aimdo_core.backend.native import Library
+from aimdo_core.base.errors import CheckpointError
 
 
 class File:

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from . import janitor
-from .device import open_devices
-from .errors import BackendError, UsageError
-from .native import CAPTURING, Library
+from aimdo_core.backend.native import CAPTURING, Library
+from aimdo_core.base import background
+from aimdo_core.base.errors import BackendError, UsageError
+from aimdo_core.device.device import open_devices
 
 
 def _unlock(library: Library, addresses: Sequence[int]) -> int:
@@ -113,7 +113,7 @@ class HostBuffer:
             _unlock(library, [base + start for start in {*starts, *locked}])
             library.aimdo_host_buffer_destroy(handle)
 
-        janitor.after_collection(self, destroy)
+        background.after_collection(self, destroy)
 
     def _lock_span(self, offset: int, size: int) -> None:
         devices, library = open_devices(), self._library

@@ -2,19 +2,21 @@
 
 import ctypes
 
-from . import janitor
-from .device import Device
-from .native import PlannerInfo
+from aimdo_core.backend.native import PlannerInfo
+from aimdo_core.base import background
+from aimdo_core.device.device import Device
 
 
 class Planner:
     def __init__(self, device: Device, stream: int) -> None:
-        janitor.catch_up()  # one that was dropped in the middle of a pass still has its thread
+        background.catch_up()  # one that was dropped in the middle of a pass still has its thread
         self.device, self.stream = device, stream
         self._library = library = device.library
         self._handle = handle = library.create(library.aimdo_planner_create, device.handle, stream)
         # This fails, and is tried again, for as long as any of its allocations lives.
-        janitor.after_collection(self, lambda: library.check(library.aimdo_planner_destroy(handle)))
+        background.after_collection(
+            self, lambda: library.check(library.aimdo_planner_destroy(handle))
+        )
         self._numbers: dict[object, int] = {None: 0}
 
     def enter(self, name: object = None) -> None:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from . import janitor
-from .cache import CacheTrimmer
-from .device import Device, lock
-from .errors import ArgumentTypeError, BackendError, UsageError
-from .native import Library, VbarInfo
-from .sizes import parse_size
+from aimdo_core.backend.native import Library, VbarInfo
+from aimdo_core.base import background
+from aimdo_core.base.errors import ArgumentTypeError, BackendError, UsageError
+from aimdo_core.base.sizes import parse_size
+from aimdo_core.device.device import Device, lock
+from aimdo_core.device.torch_cache import CacheTrimmer
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,7 @@ def create_vbar(owner: object, device: Device, size: int, page_bytes: int) -> in
     """The handle of a native VBAR that lasts as long as `owner`."""
     library = device.library
     handle = library.create(library.aimdo_vbar_create, device.handle, size, page_bytes)
-    janitor.after_collection(owner, lambda: library.check(library.aimdo_vbar_destroy(handle)))
+    background.after_collection(owner, lambda: library.check(library.aimdo_vbar_destroy(handle)))
     return handle
 
 
@@ -96,7 +96,7 @@ class VBAR:
 
     def tensor(self, offset: int, size: int) -> torch.Tensor:
         """A uint8 tensor over a pinned range. Use it only while that range is pinned."""
-        from .raw import bytes_of, storage_at
+        from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
         offset, size = self._check_range(offset, size)
         self._library.check(self._library.aimdo_vbar_check_pinned(self._handle, offset, size))

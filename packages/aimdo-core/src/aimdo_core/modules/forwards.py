@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from .eager import never_compiled, starts_no_graph
-from .errors import AimdoError
-from .leases import abandon_operation, abandon_thread
-from .model import Model
-from .tensor import OffloadedTensor, plain_at
+from aimdo_core.base.errors import AimdoError
+from aimdo_core.engine.leasing import abandon_operation, abandon_thread
+from aimdo_core.engine.model import Model
+from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
+from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 
 Forward = Callable[..., Any]
 # Computes a layer's output from its input, a plain tensor for its weight, and its bias.

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from . import recurrent
-from .adoption import MIN_WEIGHT_BYTES
-from .errors import ArgumentTypeError
-from .tensor import OffloadedTensor
-from .weight import Weight
+from aimdo_core.base.errors import ArgumentTypeError
+from aimdo_core.engine.weight import Weight
+from aimdo_core.tensor.offloaded import OffloadedTensor
+
+from . import rnn
+from .spans import MIN_WEIGHT_BYTES
 
 
 class Inner(NamedTuple):
@@ -75,7 +76,7 @@ def weights_of(modules: Iterable[nn.Module]) -> list[Weight]:
 
 def unmovable(module: nn.Module) -> set[int]:
     """The ids of parameters that an RNN would hand to cuDNN from code that is not torch's."""
-    parts = (part for part in module.modules() if recurrent.is_customised(part))
+    parts = (part for part in module.modules() if rnn.is_customised(part))
     return {id(parameter) for part in parts for parameter in part.parameters()}
 
 

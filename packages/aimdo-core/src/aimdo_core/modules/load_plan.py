@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from .adoption import MIN_WEIGHT_BYTES, Span, group_into_spans
-from .checkpoints import Checkpoint
-from .errors import CheckpointError, UsageError, warn_once
-from .headers import Entry
+from aimdo_core.base.errors import CheckpointError, UsageError, warn_once
+from aimdo_core.base.progress import Progress
+from aimdo_core.base.sizes import format_size
+from aimdo_core.checkpoint.formats.safetensors import Entry
+from aimdo_core.checkpoint.opening import Checkpoint
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense
+
 from .inventory import unmovable
-from .progress import Progress
-from .sizes import format_size
-from .tensor import OffloadedTensor, is_dense
+from .spans import MIN_WEIGHT_BYTES, Span, group_into_spans
 
 _BUILD_EMPTY = "build the model under accelerate.init_empty_weights(), which keeps buffers real"
 

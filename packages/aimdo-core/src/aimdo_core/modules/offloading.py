@@ -6,19 +6,21 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from . import adoption, inventory, patches, recurrent, sizing
-from .adoption import Span
-from .checkpoints import open_checkpoint, path_of
-from .device import Device, lock, open_device
-from .errors import ArgumentTypeError, UsageError, logger, warn_once
-from .filling import Filling, plan_filling
+from aimdo_core.backend.plugin import Plugin
+from aimdo_core.base.errors import ArgumentTypeError, UsageError, logger, warn_once
+from aimdo_core.base.progress import Progress
+from aimdo_core.base.sizes import MIB, format_size
+from aimdo_core.checkpoint.opening import open_checkpoint, path_of
+from aimdo_core.device import sizing
+from aimdo_core.device.device import Device, lock, open_device
+from aimdo_core.engine.model import Model
+from aimdo_core.engine.packing_policy import Policy
+from aimdo_core.tensor.offloaded import OffloadedTensor, as_parameter_like, become
+
+from . import inventory, patches, rnn
 from .inventory import inner_tensors, is_wrapper, modules_of, weights_behind, weights_of
-from .model import Model
-from .packing.policy import Policy
-from .plugin import Plugin
-from .progress import Progress
-from .sizes import MIB, format_size
-from .tensor import OffloadedTensor, as_parameter_like, become
+from .load_plan import Filling, plan_filling
+from .spans import Span, check_usable, find_spans, find_tables
 
 WORTH_A_WARNING_BYTES = 16 * MIB
 
@@ -61,14 +63,14 @@ def _allow_packing(modules: Iterable[nn.Module]) -> None:
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> Filling:
     """Makes every check, and changes nothing."""
-    empty = adoption.check_usable(module)
+    empty = check_usable(module)
     filling = Filling()
     if path is not None and (empty or not component):
         filling = plan_filling(module, open_checkpoint(device.library, path / component))
     elif empty:
         raise UsageError(f"{empty!r} is on the meta device: load its values, or pass checkpoint=")
 
-    tables = adoption.find_tables(module)
+    tables = find_tables(module)
     spans = _dense_spans(module) + _inner_spans(module.named_parameters())
     sizes = {span.name: span.size for span in spans if not span.is_table(tables)}
     sizing.check_room(sizes, device.budget, device.granularity)
@@ -77,11 +79,11 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
 
 def _dense_spans(module: nn.Module) -> list[Span]:
     unmovable = inventory.unmovable(module)
-    return adoption.find_spans(p for p in module.named_parameters() if id(p[1]) not in unmovable)
+    return find_spans(p for p in module.named_parameters() if id(p[1]) not in unmovable)
 
 
 def _inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
-    return adoption.find_spans(
+    return find_spans(
         (f"{name}.{inner.attribute}", inner.tensor)
         for name, parameter in parameters
         for inner in inner_tensors(parameter)
@@ -91,8 +93,8 @@ def _inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
 def _offload_module(module: nn.Module, filling: Filling, device: Device) -> None:
     root = patches.root_of(module) or patches.Root(Model(device), _restore_module)
     was_part = not patches.root_of(module) and bool(weights_of([module]))
-    recurrent.let_go_of_parameters(module)
-    tables = adoption.find_tables(module)
+    rnn.let_go_of_parameters(module)
+    tables = find_tables(module)
     _replace(module, filling.in_memory)
     for span in filling.on_file:
         _replace(module, span.adopt(root.model, tables))
@@ -182,7 +184,7 @@ def _restore_module(module: nn.Module) -> nn.Module:
                 progress.advance(weight.size)
         for weight in weights:
             weight.model.remove(weight)
-        recurrent.let_go_of_parameters(module)
+        rnn.let_go_of_parameters(module)
         tensors = [tensor for tensor in module.parameters() if isinstance(tensor, OffloadedTensor)]
         _replace(module, ((tensor, tensor._weight.host_view(tensor)) for tensor in tensors))
         for part in module.modules():

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import forwards, recurrent
-from .model import Model
-from .tensor import OffloadedTensor, Untraceable
+from aimdo_core.engine.model import Model
+from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable
+
+from . import forwards, rnn
 
 _RECORD = "_aimdo_patches"
 _ABSENT = object()
@@ -136,9 +137,9 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
     original = module.forward
     forward = original if "forward" in attributes else forwards.class_forward(module)
     kernel = None if "forward" in attributes else forwards.kernel_for(module)
-    if isinstance(module, nn.RNNBase) and not recurrent.is_customised(module):
+    if isinstance(module, nn.RNNBase) and not rnn.is_customised(module):
         ours["flatten_parameters"] = lambda: None
-        ours["forward"] = forward = recurrent.through_copies(module)
+        ours["forward"] = forward = rnn.through_copies(module)
     if kernel:
         forward = forwards.short_cut(module, kernel, forward)
     if root:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .eager import never_compiled
+from aimdo_core.torch_compat.compile_guards import never_compiled
 
 _STOCK_FORWARDS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
 

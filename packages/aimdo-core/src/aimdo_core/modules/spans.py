@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from .errors import UsageError
-from .files import Extent
-from .model import Model
-from .packing import format as packing
-from .raw import bytes_of, bytes_versioned_with, elements_spanned
-from .sizes import KIB, MIB, round_down
-from .tensor import OffloadedTensor, is_dense, wrap
-from .weight import Weight
+from aimdo_core.base.errors import UsageError
+from aimdo_core.base.sizes import KIB, MIB, round_down
+from aimdo_core.engine.model import Model
+from aimdo_core.engine.weight import Weight
+from aimdo_core.packing import format as packing
+from aimdo_core.sources.extent import Extent
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, wrap
+from aimdo_core.torch_compat.plain_tensors import bytes_of, bytes_versioned_with, elements_spanned
 
 # Below this, a lease costs more than the memory is worth.
 MIN_WEIGHT_BYTES = 64 * KIB

@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ..copies import file_span
-from ..device import Device
-from ..errors import ExhaustedError
-from ..native import FILE_FAILED, Library
-from ..progress import Progress
-from ..raw import host_bytes_at
-from ..sizes import KIB, MIB, round_up
+from aimdo_core.backend.native import FILE_FAILED, Library
+from aimdo_core.base.errors import ExhaustedError
+from aimdo_core.base.progress import Progress
+from aimdo_core.base.sizes import KIB, MIB, round_up
+from aimdo_core.device.device import Device
+from aimdo_core.memory.copies import file_span
+from aimdo_core.torch_compat.plain_tensors import host_bytes_at
+
 from . import format as layout
 from .widening import Packed, Widener
 
 if TYPE_CHECKING:
-    from ..weight import Weight
+    from aimdo_core.engine.weight import Weight
 
 # A smaller saving does not pay for the widening.
 MOST_PACKED_SHARE = 0.85

@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 import torch
 
-from ..device import Device, check_not_forked
-from ..errors import UsageError, warn_once
-from ..files import Extent
-from ..raw import bytes_of, storage_at
+from aimdo_core.base.errors import UsageError, warn_once
+from aimdo_core.device.device import Device, check_not_forked
+from aimdo_core.sources.extent import Extent
+from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+
 from . import format as layout
 
 Widener = Callable[[layout.Shape], layout.Launch]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .errors import CheckpointError
-from .open_file import File
-from .raw import host_bytes_at
+from aimdo_core.base.errors import CheckpointError
+from aimdo_core.memory.file import File
+from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
-from . import lookups, tracing
-from . import tensor as offloaded
-from .errors import UsageError
-from .leases import abandon_operation, lease_all, release_all
-from .raw import bytes_of, geometry_of, storage_at, tensor_like
-from .weight import Weight
+from aimdo_core.base.errors import UsageError
+from aimdo_core.engine.leasing import abandon_operation, lease_all, release_all
+from aimdo_core.engine.weight import Weight
+from aimdo_core.torch_compat.plain_tensors import bytes_of, geometry_of, storage_at, tensor_like
+
+from . import embedding, offloaded
 
 aten = torch.ops.aten
 _as_called: Any = torch.overrides.enable_reentrant_dispatch
@@ -81,7 +81,7 @@ def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes
 
         def fetch(tensor: torch.Tensor) -> torch.Tensor:
             return (
-                tracing.fetched(tensor) if isinstance(tensor, offloaded.OffloadedTensor) else tensor
+                fetch.fetched(tensor) if isinstance(tensor, offloaded.OffloadedTensor) else tensor
             )
 
         return func(*_map(fetch, args), **_map(fetch, kwargs))
@@ -163,8 +163,8 @@ def _without_upload(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
     if traits.view:
         views = func(geometry_of(tensor, weight.size), *rest, **kwargs)
         return _map(lambda view: offloaded.wrap(weight, view), views)
-    if func is aten.embedding.default and lookups.serves(tensor, rest[0]):
-        return lookups.look_up(tensor, rest[0])
+    if func is aten.embedding.default and embedding.serves(tensor, rest[0]):
+        return embedding.look_up(tensor, rest[0])
     if func is aten._to_copy.default and tensor.device.type != "cpu":
         to_host = kwargs.get("device") == torch.device("cpu")
         if to_host and kwargs.get("dtype") in (None, tensor.dtype):

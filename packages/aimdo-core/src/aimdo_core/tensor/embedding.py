@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from . import tensor as offloaded
-from .leases import abandon_operation
+from aimdo_core.engine.leasing import abandon_operation
+
+from . import offloaded
 
 # A table that is also read whole is fetched for a lookup of more than this share of its rows.
 MOST_ROWS = 1 / 8

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .errors import UsageError
-from .raw import elements_spanned
+from aimdo_core.base.errors import UsageError
+from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
 if TYPE_CHECKING:
-    from .tensor import OffloadedTensor
-    from .weight import Weight
+    from aimdo_core.engine.weight import Weight
+
+    from .offloaded import OffloadedTensor
 
 _weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -55,7 +56,7 @@ def is_real(handle: torch.Tensor) -> bool:
 def _fetch(
     handle: torch.Tensor, size: Any, stride: Any, offset: int, dtype: torch.dtype, *_: Any
 ) -> torch.Tensor:
-    from .tensor import wrap
+    from .offloaded import wrap
 
     flat = torch.empty(elements_spanned(size, stride), dtype=dtype, device="meta")
     return wrap(weight_of(handle), flat, offset).clone().as_strided(size, stride)

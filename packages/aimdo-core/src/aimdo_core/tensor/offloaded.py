@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import tracing
-from .eager import never_compiled
-from .errors import UsageError
-from .packing import format as packing
-from .raw import bytes_of, copy_sign_bits, storage_at, tensor_like
-from .weight import Weight
+from aimdo_core.base.errors import UsageError
+from aimdo_core.engine.weight import Weight
+from aimdo_core.packing import format as packing
+from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.plain_tensors import bytes_of, copy_sign_bits, storage_at, tensor_like
+
+from . import fetch
 
 _NO_MEMORY = (
     "A weight offloaded by aimdo has no memory of its own, and this code, or an earlier "
@@ -51,7 +52,7 @@ class OffloadedTensor(torch.Tensor):
     @property
     def _handle(self) -> torch.Tensor:
         traced = self._traced_handle
-        return tracing.handle_of(self._weight) if traced is None else traced
+        return fetch.handle_of(self._weight) if traced is None else traced
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_handle"], (self.dtype, self.device, self.storage_offset())
@@ -65,9 +66,9 @@ class OffloadedTensor(torch.Tensor):
     ) -> OffloadedTensor:
         dtype, device, offset = context
         handle = inner["_handle"]
-        if tracing.is_real(handle):
+        if fetch.is_real(handle):
             template = torch.empty_strided(size, stride, dtype=dtype, device="meta")
-            return wrap(tracing.weight_of(handle), template, offset)
+            return wrap(fetch.weight_of(handle), template, offset)
         tensor = _without_memory(size, stride, offset, dtype, device)
         tensor._traced_handle = handle
         return tensor

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.device import Device
-from aimdo_core.sizes import MIB, format_size
+from aimdo_core.base.sizes import MIB, format_size
+from aimdo_core.device.device import Device
 
 from .findings import Check, DeviceFinding
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from aimdo_core import VERSION
-from aimdo_core.device import Device, open_device
-from aimdo_core.errors import AimdoError, logger
-from aimdo_core.plugin import Plugin
+from aimdo_core.backend import discovery
+from aimdo_core.backend.plugin import Plugin
+from aimdo_core.base.errors import AimdoError, logger
+from aimdo_core.device.device import Device, open_device
 
-from .. import _discovery
 from .findings import DeviceFinding, PluginFinding, Report
 
 RELEVANT_VARIABLES = re.compile(
@@ -31,12 +31,12 @@ def _torch_version() -> str | None:
 def _examine_plugin(name: str, entry: metadata.EntryPoint) -> PluginFinding:
     version = entry.dist.version if entry.dist else None
     try:
-        _discovery.load(entry)
+        discovery.load(entry)
     except AimdoError as error:
         return PluginFinding(name, version, "rejected", str(error))
     wanted, reason = None, "no back end is chosen"
     with contextlib.suppress(AimdoError):
-        wanted, reason = _discovery.choose()
+        wanted, reason = discovery.choose()
     return PluginFinding(name, version, "chosen" if name == wanted else "unused", reason)
 
 
@@ -51,12 +51,12 @@ def survey_software() -> Report:
         environment={
             k: v for k, v in sorted(os.environ.items()) if RELEVANT_VARIABLES.fullmatch(k)
         },
-        vendor=_discovery.vendor,
-        vendor_reason=_discovery.vendor_reason,
-        plugins=[_examine_plugin(*item) for item in sorted(_discovery.installed().items())],
+        vendor=discovery.vendor,
+        vendor_reason=discovery.vendor_reason,
+        plugins=[_examine_plugin(*item) for item in sorted(discovery.installed().items())],
     )
     try:
-        _discovery.backend()
+        discovery.backend()
     except AimdoError as error:
         report.problems.append(str(error))
     return report
@@ -118,7 +118,7 @@ def _noting_warnings(report: Report) -> Iterator[None]:
 
 
 def examine_devices(report: Report) -> None:
-    plugin = _discovery.backend()
+    plugin = discovery.backend()
     with _noting_warnings(report), _noting_failure(report, ""):
         ordinals = plugin._runtime.ordinals()
         from .self_test import SelfTest

@@ -1,6 +1,6 @@
 """The findings, for people."""
 
-from aimdo_core.sizes import format_size
+from aimdo_core.base.sizes import format_size
 
 from .findings import DeviceFinding, Report
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .errors import CheckpointError
-from .files import Extent
-from .open_file import File
-from .sizes import MAX_BYTES
+from aimdo_core.base.errors import CheckpointError
+from aimdo_core.base.sizes import MAX_BYTES
+from aimdo_core.memory.file import File
+from aimdo_core.sources.extent import Extent
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -4,7 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from ..errors import ArgumentTypeError, ReportError
+from aimdo_core.base.errors import ArgumentTypeError, ReportError
+
 from . import page, snapshot
 
 

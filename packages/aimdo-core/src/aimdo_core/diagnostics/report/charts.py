@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from html import escape
 from itertools import pairwise
 
-from ..history import Sample
-from ..sizes import format_size
+from aimdo_core.base.sizes import format_size
+from aimdo_core.device.history import Sample
+
 from .snapshot import DeviceView, Layer
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 960, 64, 12, 14, 24

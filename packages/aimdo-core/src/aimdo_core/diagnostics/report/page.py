@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from .. import VERSION, errors, stats, verdict
-from ..sizes import format_size
+from aimdo_core import VERSION
+from aimdo_core.base import errors
+from aimdo_core.base.sizes import format_size
+
+from .. import stats, verdict
 from . import charts
 from .snapshot import DeviceView, ModelView, Snapshot
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
+from aimdo_core.backend.native import CAUSES
+from aimdo_core.device.device import Device, lock, open_devices
+from aimdo_core.device.history import Sample
+
 from .. import stats, verdict
-from ..device import Device, lock, open_devices
-from ..history import Sample
-from ..native import CAUSES
 
 if TYPE_CHECKING:
-    from ..model import Model
+    from aimdo_core.engine.model import Model
 
 # Evictions of one cause that are no further apart than this are one event.
 EVENT_SECONDS = 1.0

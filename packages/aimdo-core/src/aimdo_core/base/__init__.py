@@ -1,0 +1,1 @@
+"""What needs no GPU, no plugin and no torch."""

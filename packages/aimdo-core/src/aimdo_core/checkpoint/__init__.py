@@ -1,0 +1,1 @@
+"""Finds tensors in files."""

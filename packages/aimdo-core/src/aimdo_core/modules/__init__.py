@@ -1,0 +1,1 @@
+"""Changes an `nn.Module` to use offloaded tensors, and back."""

@@ -1,0 +1,1 @@
+"""Where a weight's bytes live on the host."""

@@ -1,0 +1,1 @@
+"""A weight as a tensor that is valid wherever it is read."""
