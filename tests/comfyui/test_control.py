@@ -182,7 +182,7 @@ def test_measured_limit_keeps_256_mib_and_the_extra_free(machine, extra_pages):
     control.deinit(), control.init(simple_vram_headroom=0)
     control.init_device(machine.index, extra_pages * PAGE)
     machine.card.leave_free(
-        max(256 * MIB, machine.card.context.budget.headroom) + 3 * PAGE + 8 * MIB
+        max(256 * MIB, machine.card.context.limits.headroom) + 3 * PAGE + 8 * MIB
     )
     vbar = machine.vbar(5)
     fill(vbar)

@@ -40,7 +40,7 @@ def test_one_bad_value_changes_nothing(card):
 def test_settings_left_out_are_kept(card):
     aimdo.configure(vram_limit="8MiB")
     aimdo.configure(headroom=MIB)
-    assert (card.context.budget.vram_limit, card.context.budget.headroom) == (8 * MIB, MIB)
+    assert (card.context.limits.vram_limit, card.context.limits.headroom) == (8 * MIB, MIB)
 
 
 def test_environment_gives_the_default(monkeypatch):

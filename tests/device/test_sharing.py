@@ -144,10 +144,10 @@ def test_gpus_have_separate_budgets_and_an_unused_one_is_never_touched():
         aimdo.stats(), time.sleep(0.3)
         assert card.info().second_call_count == 0
 
-        whole = card.context.budget.pinned_limit
+        whole = card.context.limits.pinned_limit
         plain = models.stack(32)
         second, x = aimdo.offload(copy.deepcopy(plain), 1), torch.randn(512)
-        assert card.context.budget.pinned_limit == whole // 2
+        assert card.context.limits.pinned_limit == whole // 2
         for _ in range(3):
             assert torch.equal(second(x), plain(x)) and first.step() == 0
         resident = aimdo.stats(second).resident_bytes

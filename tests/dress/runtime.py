@@ -14,9 +14,10 @@ from ctypes import c_int, c_uint64, c_void_p
 from pathlib import Path
 
 from aimdo_core.backend.native import counters
-from aimdo_core.backend.plugin import parse_device
+from aimdo_core.backend.runtime import parse_device
 from aimdo_core.base.errors import UsageError
 from aimdo_sim._controls import power_on
+from aimdo_sim._host_compute import HostCompute
 
 from .allocators import ALLOCATORS
 from .names import library_names
@@ -69,7 +70,7 @@ def load(path):
     return ctypes.CDLL(str(path), handle=handle)
 
 
-class DressedRuntime:
+class DressedRuntime(HostCompute):
     def __init__(self):
         self.vendor = vendor = os.environ["AIMDO_BACKEND"]
         options = DEFAULTS | MACHINES[vendor] | json.loads(os.getenv("DRESS_OPTIONS", "{}"))
@@ -113,9 +114,6 @@ class DressedRuntime:
 
     def prepare(self, ordinal, library):
         getattr(self.torch, "torch_init", int)()
-
-    def stream_getter(self, ordinal):
-        return lambda: 0
 
     def provoke_allocation(self, ordinal, unused_stream):
         with self._lock, contextlib.suppress(AttributeError):  # if torch's part is not loaded

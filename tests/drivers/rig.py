@@ -12,7 +12,7 @@ from pathlib import Path
 import aimdo
 from aimdo_core.backend.native import TransferPlan, WeightSpec
 from aimdo_core.base import background
-from aimdo_core.device.device import open_device
+from aimdo_core.device.registry import open_device
 from aimdo_sim._controls import describe
 
 MIB = 1 << 20

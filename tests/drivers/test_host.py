@@ -37,7 +37,7 @@ def confine(rig, version, used, cached=0):
 
 def check_limit_is_obeyed(rig, version):
     confine(rig, version, used=GIB - 8 * MIB)
-    assert (rig.device.ram_bytes, rig.device.budget.pinned_limit) == (GIB, GIB // 2)
+    assert (rig.device.ram_bytes, rig.device.limits.pinned_limit) == (GIB, GIB // 2)
     weights = Weights(rig)
     assert weights.arrive_intact(3)
     assert weights.locked_bytes == 0

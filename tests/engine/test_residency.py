@@ -203,7 +203,7 @@ def test_streaming_moves_to_where_the_work_is(card):
     for _ in range(3):
         assert torch.equal(model(x), expected)
     watermark = model.light[0].weight._weight.model.placement.residency().watermark_bytes
-    assert sum(layer.weight._weight.offset >= watermark for layer in model.light) <= 3
+    assert sum(layer.weight._weight.segment.offset >= watermark for layer in model.light) <= 3
 
 
 def test_collected_model_frees_everything(card):

@@ -108,10 +108,10 @@ class SlowReader:
     def queue(self, layer):
         weight, library = layer.weight._weight, self.library
         weight.model.place()
-        self.reads.append((torch.zeros_like(weight.host), weight.host.clone()))
-        address = library.aimdo_weight_acquire(weight.slot[1], self.stream)
+        self.reads.append((torch.zeros_like(weight.source.read()), weight.source.read().clone()))
+        address = library.aimdo_weight_acquire(weight.segment.slot.handle, self.stream)
         self.controls.aimdo_sim_download(self.reads[-1][0].data_ptr(), address, MIB, self.stream)
-        library.aimdo_weight_release(weight.slot[1], address, self.stream)
+        library.aimdo_weight_release(weight.segment.slot.handle, address, self.stream)
 
     def saw_the_values_of_its_time(self):
         self.controls.aimdo_sim_wait_for_stream(self.stream)

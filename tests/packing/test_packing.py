@@ -13,6 +13,7 @@ import aimdo
 from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.engine import packing_policy
 from aimdo_core.packing import format, packer, widening
+from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 from support.models import MIB, run_python, save, stack
 
@@ -155,7 +156,7 @@ def test_checkpoint_is_packed_and_goes_back_to_its_file(card, tmp_path):
     assert (run.step(3) > 0, run.share) == (True, SHARE)
     aimdo.configure(vram_limit=None)
     run.step(10)
-    assert all(layer.weight._weight.extent for layer in model)
+    assert all(isinstance(layer.weight._weight.source, Extent) for layer in model)
     assert path.read_bytes() == content
 
 
@@ -171,7 +172,7 @@ def test_short_ram_leaves_weights_in_their_file(card, tmp_path, caplog, monkeypa
     ("owner", "name", "error"),
     [
         (widening.Packed, "widened_on", torch.OutOfMemoryError),
-        (packer, "_HostMemory", ExhaustedError),
+        (packer, "bytes_in_huge_pages", ExhaustedError),
         (packer, "_upload", torch.OutOfMemoryError),
     ],
     ids=["self_test", "staging", "upload"],

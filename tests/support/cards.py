@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 import aimdo
-from aimdo_core.device.device import open_device
+from aimdo_core.device.registry import open_device
 from aimdo_sim._controls import describe
 from dress.allocators import ALLOCATORS
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import aimdo
+from aimdo_core.engine.leasing import lasting_address
 from support.models import MIB, Runner, run_python, stack, twins
 
 LINUX = [(name, "linux") for name in ("sim", "cuda", "rocm")]
@@ -127,7 +128,7 @@ def test_exhaustion_inside_a_pass_is_torchs_error_and_leaves_no_pin(card):
 def test_thread_that_ends_takes_its_raw_pointers_with_it(card):
     run = Runner(card)
     weight = run.model[0].weight._weight
-    thread = threading.Thread(target=weight.model.pointers.address_of, args=[weight])
+    thread = threading.Thread(target=lasting_address, args=[weight])
     thread.start()
     thread.join()
     aimdo.stats()

@@ -7,18 +7,17 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from aimdo_core.backend.native import Library
-from aimdo_core.backend.plugin import Plugin
+from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base import background
 from aimdo_core.base.errors import AimdoError
 from aimdo_core.base.sizes import MIB
-from aimdo_core.device.device import Device, lock, open_device
+from aimdo_core.device.device import Device, lock
+from aimdo_core.device.registry import open_device
 from aimdo_core.memory import copies
-
-if TYPE_CHECKING:
-    from ._interface.model_vbar import ModelVBAR
+from aimdo_core.memory.native_vbar import UsersVbar
 
 DEFAULT_HEADROOM = 256 * MIB
 NO_LIMIT = (1 << 64) - 1
@@ -44,11 +43,28 @@ def failing_plainly(function: Callable[_Arguments, _Result]) -> Callable[_Argume
     return wrapper
 
 
+class SessionVbar(Protocol):
+    """What the session needs of a ModelVBAR."""
+
+    base_addr: int
+    _native: UsersVbar
+    # Add-ons read these two.
+    _ptr: int
+    _devctx: int
+
+    def set_watermark_limit(self, size_bytes: float) -> None: ...
+    def get_residency(self) -> list[int]: ...
+    def get_watermark(self) -> int: ...
+    def get_nr_pages(self) -> int: ...
+    def loaded_size(self) -> int: ...
+    def close(self) -> None: ...
+
+
 class Lib:
     """What add-ons look for in `lib`."""
 
     def __init__(self, plugin: Plugin) -> None:
-        self._plugin, self._name = plugin, str(plugin._library_path)
+        self._plugin, self._name = plugin, str(library_of(plugin).path)
 
     def vbars_reset_watermark_limits(self, devctx: int) -> None:
         for vbar in open_vbars():
@@ -68,7 +84,7 @@ simple_headroom = DEFAULT_HEADROOM
 attached: dict[int, tuple[Device, int]] = {}
 # And the extra headroom of those that are not opened until they are used.
 waiting: dict[int, int] = {}
-vbars: weakref.WeakSet[ModelVBAR] = weakref.WeakSet()
+vbars: weakref.WeakSet[SessionVbar] = weakref.WeakSet()
 
 
 def module_attribute(name: str) -> Lib | None:
@@ -85,7 +101,7 @@ def plugin() -> Plugin:
 
 
 def library() -> Library:
-    return plugin()._library
+    return library_of(plugin())
 
 
 def devices() -> list[Device]:
@@ -102,25 +118,18 @@ def device(index: int | None) -> Device:
     return entry[0]
 
 
-def open_vbars() -> list[ModelVBAR]:
+def open_vbars() -> list[SessionVbar]:
     with lock:
-        return [vbar for vbar in vbars if not vbar._vbar._closed]
-
-
-def _set_limits(device: Device, extra_headroom: int, process_limit: int) -> None:
-    device.extra_headroom = extra_headroom
-    device.apply(device.budget)
-    library = device.library
-    library.check(library.aimdo_device_set_process_limit(device.handle, process_limit))
+        return [vbar for vbar in vbars if not vbar._native.closed]
 
 
 def apply_headroom() -> None:
     with lock:
         for device, extra in attached.values():
             chosen = os.environ.get("AIMDO_HEADROOM", "").strip()
-            shortfall = 0 if chosen else max(0, DEFAULT_HEADROOM - device.budget.headroom)
+            shortfall = 0 if chosen else max(0, DEFAULT_HEADROOM - device.limits.headroom)
             limit = max(0, device.total_bytes - simple_headroom - extra)
-            _set_limits(device, min(extra + shortfall, device.total_bytes), limit)
+            device.hold_back(min(extra + shortfall, device.total_bytes), limit)
 
 
 def _open(ordinal: int, extra_headroom: int) -> None:
@@ -135,7 +144,7 @@ def _open(ordinal: int, extra_headroom: int) -> None:
 
 def attach(wanted: list[tuple[int | None, int]]) -> None:
     """ComfyUI names every GPU, and opening one takes memory on it. So only the first is opened."""
-    resolve = plugin()._runtime.resolve
+    resolve = runtime_of(plugin()).resolve
     waiting.update({resolve(index)[0]: extra for index, extra in wanted})
     _open(*next(iter(waiting.items())))
 
@@ -149,5 +158,5 @@ def detach() -> None:
         device, _ = attached.popitem()[1]
         device.pageouts.stop()
         with lock:
-            _set_limits(device, 0, NO_LIMIT)
-            copies.set_staging(device, wanted=False)
+            device.hold_back(0, NO_LIMIT)
+            copies.drop_staging(device)

@@ -1,6 +1,7 @@
 """aimdo's plugin for a simulated device. Nothing here is public: set AIMDO_BACKEND=sim."""
 
-from aimdo_core.backend.plugin import Plugin, Runtime, library_beside
+from aimdo_core.backend.plugin import Plugin, library_beside
+from aimdo_core.backend.runtime import Runtime
 
 
 def _make_runtime() -> Runtime:

@@ -1,18 +1,18 @@
 """CPU torch as the simulated device's compute."""
 
-from collections.abc import Callable
 from ctypes import c_int, c_uint64
 
 import torch
 
 from aimdo_core.backend.native import Library, declare
-from aimdo_core.backend.plugin import parse_device
+from aimdo_core.backend.runtime import parse_device
 from aimdo_core.base.errors import UsageError
 
 from ._controls import power_on
+from ._host_compute import HostCompute
 
 
-class SimRuntime:
+class SimRuntime(HostCompute):
     """CPU tensors take none of the device's memory, so `allocate` stands in for torch's own."""
 
     def __init__(self) -> None:
@@ -36,9 +36,6 @@ class SimRuntime:
         self.controls = library
         declare(library, {"sim_allocate": (c_int, c_uint64), "sim_set_capturing": (None, c_int)})
         power_on(library)
-
-    def stream_getter(self, ordinal: int) -> Callable[[], int]:
-        return lambda: 0
 
     def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
         self.controls.aimdo_sim_provoke(ordinal)

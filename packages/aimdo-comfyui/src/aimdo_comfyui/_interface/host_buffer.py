@@ -97,4 +97,4 @@ def write_host_to_file(file_obj: File, file_offset: int, size: int, host_ptr: in
 @failing_plainly
 def cleanup_file_reader() -> None:
     for device in _session.devices():
-        copies.set_staging(device, wanted=False)
+        copies.drop_staging(device)

@@ -52,7 +52,7 @@ class MallocGraph:
     def _set_paused(self, paused: bool, sync: bool) -> None:
         self._planner.set_paused(paused)
         if sync:
-            self._planner.device.library.aimdo_waive_fences(paused)
+            self._planner.device.waive_fences(paused)
         self._check()
 
     def pause(self, sync: bool = False) -> None:
@@ -75,7 +75,7 @@ class MallocGraph:
 
     def abort(self) -> None:
         self._planner.abort()
-        self._planner.device.library.aimdo_waive_fences(False)
+        self._planner.device.waive_fences(False)
         self._iterating.clear()
         self._breaks_fail = False
 

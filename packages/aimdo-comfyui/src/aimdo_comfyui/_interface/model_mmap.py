@@ -16,15 +16,16 @@ class ModelMMAP:
         self.state = file = File(_session.library(), Path(os.fsdecode(filepath)))
         if not file.size:
             raise Failure(f"{file.path} is empty: download it again")
-        self._address: int = file.library.aimdo_file_read_only_view(file.handle)
-        if not self._address:
+        address = file.read_only_view()
+        if not address:
             raise Failure(f"the system would not map {file.path}: copy it to a local disk")
+        self._address = address
 
     def get(self) -> int:
         return self._address
 
     def get_file_handle(self) -> int:
-        return int(self.state.library.aimdo_file_handle(self.state.handle))
+        return self.state.system_handle
 
     def bounce(self) -> bool:
-        return bool(self.state.library.aimdo_file_page_out_view(self.state.handle))
+        return self.state.page_out_view()

@@ -14,7 +14,7 @@ from aimdo_core.backend.native import MISUSE, Range
 from aimdo_core.base import background
 from aimdo_core.base.sizes import round_up
 from aimdo_core.device.device import lock
-from aimdo_core.memory.vbar import VBAR, describe_vbar
+from aimdo_core.memory.native_vbar import UsersVbar
 
 PAGE_BITS = 25
 PAGE_BYTES = 1 << PAGE_BITS  # 32 MiB
@@ -42,9 +42,9 @@ class ModelVBAR:
         self._page_count = (
             min(round_up(_saturated(size), PAGE_BYTES), context.total_bytes) // PAGE_BYTES
         )
-        self._vbar = VBAR(max(self._page_count, 1) * PAGE_BYTES, context, PAGE_BYTES)
-        self.base_addr = self._vbar.address
-        self._ptr, self._devctx = self._vbar._handle, context.handle
+        self._native = UsersVbar(context, max(self._page_count, 1) * PAGE_BYTES, PAGE_BYTES)
+        self.base_addr = int(self._native.describe().address)
+        self._ptr, self._devctx = self._native.handle, context.handle
         self._library, self._pageouts = context.library, context.pageouts
         self._fault = context.library.aimdo_vbar_fault
         self._unpin = context.library.aimdo_vbar_unpin_if_pinned
@@ -55,9 +55,7 @@ class ModelVBAR:
         self._writable = pageout_callback is not None
         if pageout_callback is not None:
             end = _saturated(size)
-            self._pageouts.watch(
-                self._vbar, lambda at: pageout_callback(at, min(PAGE_BYTES, end - at))
-            )
+            self._native.make_writable(lambda at: pageout_callback(at, min(PAGE_BYTES, end - at)))
         with lock:
             _session.vbars.add(self)
 
@@ -95,52 +93,50 @@ class ModelVBAR:
     def prioritize(self, malloc_async_clamp: int | None = None) -> None:
         """Allocations are charged only for their pool's growth, so there is nothing to clamp."""
         background.catch_up()  # or its faults might meet a dead model's pinned pages
-        self._vbar.prioritize()
-        self._vbar._device.report_fallbacks()
+        self._native.prioritize()
+        self._native.device.report_fallbacks()
 
     @failing_plainly
     def deprioritize(self) -> None:
-        self._vbar.deprioritize()
+        self._native.deprioritize()
 
     @failing_plainly
-    def _lower(self, change: Callable[[int, int], int], size: float, *, upwards: bool) -> int:
+    def _lower(self, change: Callable[[int], None], size: float, *, upwards: bool) -> int:
         """Returns the bytes evicted."""
         with self._pageouts.lock:
-            before = describe_vbar(self._library, self._ptr).evicted_bytes
-            self._library.check(change(self._ptr, _saturated(size)))
+            before = self._native.describe().evicted_bytes
+            change(_saturated(size))
             if self._writable:
                 self._pageouts.run(upwards=upwards)
-            return int(describe_vbar(self._library, self._ptr).evicted_bytes - before)
+            return int(self._native.describe().evicted_bytes - before)
 
     def set_watermark(self, size_bytes: float) -> None:
-        self._lower(self._library.aimdo_vbar_set_watermark, size_bytes, upwards=True)
+        self._lower(self._native.set_watermark, size_bytes, upwards=True)
 
     def free_memory(self, size_bytes: float) -> int:
-        if self._vbar._closed:
+        if self._native.closed:
             return 0
-        return self._lower(self._library.aimdo_vbar_shed, size_bytes, upwards=False)
+        return self._lower(self._native.shed, size_bytes, upwards=False)
 
     @failing_plainly
     def set_watermark_limit(self, size_bytes: float) -> None:
-        self._library.check(self._library.aimdo_vbar_set_floor(self._ptr, _saturated(size_bytes)))
+        self._native.set_floor(_saturated(size_bytes))
 
     def get_nr_pages(self) -> int:
         return self._page_count
 
     def loaded_size(self) -> int:
-        return self._vbar.resident_bytes
+        return int(self._native.describe().resident_bytes)
 
     def get_watermark(self) -> int:
-        return min(self._vbar.watermark // PAGE_BYTES, self._page_count)
+        return min(int(self._native.describe().watermark_bytes) // PAGE_BYTES, self._page_count)
 
     def get_residency(self) -> list[int]:
-        flags = (ctypes.c_uint8 * max(self._page_count, 1))()
-        self._library.aimdo_vbar_list_pages(self._ptr, flags)
-        return list(flags)[: self._page_count]
+        return self._native.list_pages()[: self._page_count]
 
     @failing_plainly
     def close(self) -> None:
-        self._vbar.close()
+        self._native.close()
 
     def __reduce__(self) -> str:
         raise Failure("a ModelVBAR cannot be copied or pickled: create another")
@@ -188,7 +184,7 @@ def vbars_reset_watermark_limits() -> None:
     for vbar in _session.open_vbars():
         vbar.set_watermark_limit(0)
     for device in _session.devices():
-        device.library.aimdo_device_poll(device.handle)
+        device.poll()
         device.report_fallbacks()
 
 

@@ -26,7 +26,7 @@ def hostbuf_to_tensor(hostbuf: Any) -> torch.Tensor:
 
 class CUDAPluggableAllocator(torch.cuda.memory.CUDAPluggableAllocator):
     def __init__(self) -> None:
-        path = str(_session.plugin()._library_path)
+        path = str(_session.library().path)
         super().__init__(path, "aimdo_pluggable_allocate", "aimdo_pluggable_free")
 
 

@@ -6,10 +6,9 @@ from importlib import metadata
 
 from aimdo_core import VERSION
 from aimdo_core.base.errors import BackendError
-from aimdo_core.device.device import open_devices
 
 from .installing import install_command
-from .plugin import Plugin
+from .plugin import Plugin, library_of
 from .vendor import detect_vendor
 
 ENTRY_POINT_GROUP = "aimdo.backends"
@@ -51,7 +50,7 @@ def load(entry: metadata.EntryPoint) -> Plugin:
         if entry.dist and entry.dist.version != VERSION:
             raise BackendError(f"it is version {entry.dist.version}, but aimdo is {VERSION}")
         plugin: Plugin = entry.load()
-        plugin._library  # noqa: B018  # loads it, and checks its ABI
+        library_of(plugin)  # loads it, and checks its ABI
     except Exception as error:
         raise BackendError(
             f"aimdo-{name} cannot be used: {error}. To replace it, {install_command(name)}"
@@ -83,7 +82,7 @@ def use(name: str, reason: str) -> Plugin:
     global _plugin
     if _plugin and _plugin.name == name:
         return _plugin
-    if _plugin and open_devices():
+    if _plugin and library_of(_plugin).in_use:
         raise BackendError(f"{reason}, but this process is using aimdo-{_plugin.name} already")
     _plugin = _require(name, reason)
     return _plugin

@@ -7,12 +7,15 @@ from functools import partial
 import torch
 
 from aimdo_core.base.errors import BackendError, UsageError
+from aimdo_core.torch_compat import internals
 
 from .native import Library
-from .plugin import parse_device
+from .runtime import Kernel, UseStream, parse_device
 
 
 class TorchGpu:
+    shows_speed = True
+
     def ordinals(self) -> list[int]:
         if not torch.cuda.is_available():
             raise BackendError(
@@ -44,8 +47,7 @@ class TorchGpu:
             torch.nn.functional.linear(x @ x, x, x[0])
 
     def stream_getter(self, ordinal: int) -> Callable[[], int]:
-        # The public call builds a Stream object, which costs more than a whole lease.
-        return partial(torch._C._cuda_getCurrentRawStream, ordinal)
+        return partial(internals.raw_stream_getter(), ordinal)
 
     def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
         # Caches are kept per stream, so one that torch never allocates on always misses.
@@ -66,3 +68,17 @@ class TorchGpu:
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def skew_for(self, misalignment: int) -> int:
+        return 0
+
+    def side_stream(self, ordinal: int) -> UseStream:
+        return partial(torch.cuda.stream, torch.cuda.Stream(ordinal))  # type: ignore[no-untyped-call]
+
+    def fill(
+        self, tensor: torch.Tensor, upload: Callable[[int], None], read: Callable[[], torch.Tensor]
+    ) -> None:
+        upload(tensor.data_ptr())
+
+    def pick_kernel(self, *, triton: Kernel, reference: Kernel) -> Kernel:
+        return triton

@@ -246,6 +246,8 @@ class Library(ctypes.CDLL):
         if version != ABI_VERSION:
             raise BackendError(f"it provides ABI {version}, but aimdo needs ABI {ABI_VERSION}")
         declare(self, _SIGNATURES)
+        self.path = path
+        self.in_use = False  # once it has opened a device
         # Keeping the GIL and converting no argument more than halves the cost of a call.
         with_gil = ctypes.PyDLL(str(path))
         self.pin_range, self.unpin_range = with_gil.aimdo_range_pin, with_gil.aimdo_range_unpin

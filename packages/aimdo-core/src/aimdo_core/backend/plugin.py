@@ -7,43 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
 
-from aimdo_core.base.errors import BackendError, UsageError
+from aimdo_core.base.errors import BackendError
 
 from .native import Library
-
-if TYPE_CHECKING:
-    import torch
-
-
-class Runtime(Protocol):
-    """How torch computes on a plugin's devices."""
-
-    def ordinals(self) -> list[int]:
-        """Every device that there is. Raises if there is none."""
-
-    def resolve(self, device: object) -> tuple[int, torch.device]:
-        """Checks a user's `device` argument, and returns its ordinal and its name in torch."""
-
-    def identity(self, ordinal: int) -> str | None:
-        """What every process calls the device, whatever its ordinal there."""
-
-    def prepare(self, ordinal: int, library: Library) -> None:
-        """Makes the device ready to be opened."""
-
-    def stream_getter(self, ordinal: int) -> Callable[[], int]:
-        """A fast function for the handle of the calling thread's current stream."""
-
-    def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
-        """Makes the allocator ask the driver for memory, whatever it has cached."""
-
-    def reserved_bytes(self, ordinal: int) -> int:
-        """All that torch holds, its cache included."""
-
-    def idle_cache_bytes(self, ordinal: int) -> int: ...
-
-    def empty_cache(self) -> None: ...
+from .runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -83,19 +51,13 @@ def torch_gpu() -> Runtime:
     return TorchGpu()
 
 
-def parse_device(device: object, kind: str) -> int | None:
-    """The index that `device` names among torch's devices of that kind, if it names one."""
-    import torch
+# A Plugin reaches users, through aimdo.backend(), so its parts are private and these two read them.
 
-    if device is None:
-        return None
-    if isinstance(device, int) and not isinstance(device, bool):
-        return device
-    try:
-        parsed = torch.device(device)  # type: ignore[call-overload]
-    except (RuntimeError, TypeError):
-        parsed = None
-    if parsed is None or parsed.type != kind:
-        raise UsageError(f'device={device!r} is not one of ours: pass None, an index or "{kind}"')
-    index: int | None = parsed.index
-    return index
+
+def library_of(plugin: Plugin) -> Library:
+    return plugin._library
+
+
+def runtime_of(plugin: Plugin) -> Runtime:
+    """Says what to install if torch is missing."""
+    return plugin._runtime

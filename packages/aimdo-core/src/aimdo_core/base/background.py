@@ -95,7 +95,7 @@ def _run() -> None:
             polled_at = time.monotonic()
 
 
-_thread = threading.Thread(target=_run, name="aimdo-janitor", daemon=True)
+_thread = threading.Thread(target=_run, name="aimdo-background", daemon=True)
 
 
 def _stop() -> None:

@@ -1,16 +1,16 @@
 """Finds the tensors of a checkpoint: one safetensors file, a sharded index, or a model's folder."""
 
-import json
-import locale
 import os
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import ArgumentTypeError, CheckpointError
 from aimdo_core.memory.file import File
 
-from .formats.safetensors import MAX_HEADER_BYTES, Entry, read_entries
+from .entry import Entry
+from .formats.safetensors import read_entries
+from .formats.shard_index import read_shards
 
 INDEX_SUFFIX = ".safetensors.index.json"
 # What transformers and diffusers load, when a folder holds variants too.
@@ -49,56 +49,11 @@ def _choose_in(folder: Path) -> Path:
     return folder / candidates[0]
 
 
-def _decode(data: bytes) -> str:
-    """Windows editors add a byte order mark, or save as UTF-16 or in the system's code page."""
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return data.decode(locale.getpreferredencoding(False) if os.name == "nt" else "cp1252")
-
-
-def _read_index(path: Path) -> dict[str, str]:
-    remedy = "download or save it again"
-    if not path.is_file() or path.stat().st_size > MAX_HEADER_BYTES:
-        raise CheckpointError(f"{path} is missing, or is over 100 MB: check the path")
-    try:
-        index = json.loads(_decode(path.read_bytes()))
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}): {remedy}") from None
-    shards = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise CheckpointError(f'{path} has no "weight_map" from tensors to files: {remedy}')
-    return shards
-
-
-def _read_shards(library: Library, index: Path) -> dict[str, Entry]:
-    shards: dict[str, dict[str, Entry]] = {}
-    entries = {}
-    for name, shard in _read_index(index).items():
-        if shard not in shards:
-            relative = PureWindowsPath(shard)  # which takes either slash
-            path = index.parent.joinpath(*relative.parts)
-            if relative.anchor or ".." in relative.parts or not path.is_file():
-                raise CheckpointError(
-                    f"{index} puts {name!r} in {shard!r}, which is not a file inside its folder: "
-                    "download that shard, or correct the index"
-                )
-            shards[shard] = read_entries(File(library, path))
-        if name not in shards[shard]:
-            raise CheckpointError(
-                f"{index} puts {name!r} in {shard!r}, which does not hold it: "
-                "download or save them again"
-            )
-        entries[name] = shards[shard][name]
-    return entries
-
-
 def open_checkpoint(library: Library, path: Path) -> Checkpoint:
     try:
         path = _choose_in(path) if path.is_dir() else path
         if path.suffix.lower() == ".json":
-            return Checkpoint(path, _read_shards(library, path))
+            return Checkpoint(path, read_shards(library, path))
         return Checkpoint(path, read_entries(File(library, path)))
     except CheckpointError:
         raise

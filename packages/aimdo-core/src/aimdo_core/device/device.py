@@ -1,43 +1,46 @@
-"""One device that aimdo is using, and the settings that all of them share."""
+"""One device that aimdo is using."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from aimdo_core.backend import native
-from aimdo_core.backend.plugin import Plugin
+from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base import background
-from aimdo_core.base.errors import UsageError, warn_once
+from aimdo_core.base.errors import warn_once
 from aimdo_core.base.sizes import format_size
 
 from . import neighbours, settings, sizing
+from .client import Client
 from .history import History
 from .pageouts import Pageouts
-from .settings import Budget
-from .workspaces import Rooms
+from .settings import Limits
+from .workspaces import Workspaces
 
 if TYPE_CHECKING:
     import torch
 
-    from aimdo_core.engine.model import Model
-    from aimdo_core.memory.vbar import VBAR
-
-# Guards the devices, their models and placements. Using a placed weight never takes it.
+# Guards the devices, their clients and placements. Using a placed weight never takes it.
 lock = background.chores_lock
-_devices: dict[int, Device] = {}
-_chosen: dict[str, int] = {}
-_forked = False
+
+
+class Terms(NamedTuple):
+    """What the process sets for all of its devices."""
+
+    chosen: dict[str, int]  # by `configure`
+    device_count: int  # they share the RAM
 
 
 class Device:
-    def __init__(self, plugin: Plugin, ordinal: int, torch_device: torch.device) -> None:
-        self.library = library = plugin._library
-        self.runtime = plugin._runtime
+    def __init__(
+        self, plugin: Plugin, ordinal: int, torch_device: torch.device, terms: Terms
+    ) -> None:
+        self.library = library = library_of(plugin)
+        self.runtime = runtime_of(plugin)
         self.ordinal = ordinal
         self.torch_device = torch_device
         settle_ns = settings.settle_ns()
@@ -48,31 +51,31 @@ class Device:
         self.runtime.prepare(ordinal, library)
         self.handle = library.create(library.aimdo_device_open, ordinal)
         if settle_ns is not None:
-            library.aimdo_device_set_settle(self.handle, settle_ns)
+            self.set_settle(settle_ns)
         self.current_stream = self.runtime.stream_getter(ordinal)
-        self.models: weakref.WeakSet[Model] = weakref.WeakSet()
-        self.vbars: weakref.WeakSet[VBAR] = weakref.WeakSet()
+        self.clients: weakref.WeakSet[Client] = weakref.WeakSet()
         self.bypassed_bytes = 0  # uploaded by torch, past the transfer engine
-        self.extra_headroom = 0  # on top of the setting
-        self.stages_files = False  # for copies that belong to no model
         self.pageouts = Pageouts(library, self.handle)
-        self.rooms = Rooms(torch_device)
+        self.workspaces = Workspaces(torch_device)
         self.history = History(self)
         self.show_progress: Callable[[], None] | None = None  # of a first pass
-        self.passes_unranked, self.ranked_at = 0, 0.0  # see rivals.py
         self.virtual_memory = bool(self.traits().virtual_memory)
         self._demand = sizing.Demand()
+        self._extra_headroom = 0  # on top of the setting
         self._blind_headroom = 0  # while hooks do not fire
         self._muted_notices = 0
         info = self.info()
         self.total_bytes: int = info.total_bytes
         self.ram_bytes: int = info.ram_bytes
         self.granularity: int = info.granularity_bytes
-        self.apply(self.budget_for(_chosen))
+        self.follow(terms)
         self._install_hooks()
         self.report_fallbacks()
         self.history.note()
-        background.watch(self._poll, self._shut_down)
+        background.watch(self._poll_in_background, self._shut_down)
+        library.in_use = True
+
+    # ---- Figures ----
 
     def info(self) -> native.DeviceInfo:
         info = native.DeviceInfo()
@@ -98,46 +101,97 @@ class Device:
     def spare_bytes(self) -> int:
         return int(self.library.aimdo_device_spare_bytes(self.handle))
 
+    def torch_bytes(self) -> int | None:
+        """None while asking is unsafe: a pageout may need the GIL inside an allocation."""
+        if self.pageouts.possible or self.is_capturing():
+            return None
+        return self.runtime.reserved_bytes(self.ordinal)
+
+    def is_capturing(self) -> bool:
+        """Whether any graph capture of the process has begun, and not ended."""
+        return bool(self.library.aimdo_capture_active())
+
+    # ---- Limits ----
+
+    def limits_under(self, terms: Terms) -> Limits:
+        ram_share, spills = self.ram_bytes // terms.device_count, self.traits().spills
+        return settings.resolve(
+            terms.chosen, self.total_bytes, ram_share, spills, self._blind_headroom
+        )
+
+    def check_room_under(self, terms: Terms) -> None:
+        limits = self.limits_under(terms)
+        for client in self.clients:
+            sizing.check_room(client.sizes_to_hold(), limits, self.granularity)
+
+    def follow(self, terms: Terms) -> None:
+        self.limits, self._terms = self.limits_under(terms), terms
+        self._apply_limits()
+
+    def hold_back(self, extra_headroom: int, process_limit: int) -> None:
+        """Beyond the settings. The second counts torch's live allocations too."""
+        with lock:
+            self._extra_headroom = extra_headroom
+            self._apply_limits()
+            library = self.library
+            library.check(library.aimdo_device_set_process_limit(self.handle, process_limit))
+
+    def _apply_limits(self) -> None:
+        self.replan()
+        for client in self.clients:
+            client.adapt_to_limits()
+        library, limits = self.library, self.limits
+        headroom = limits.headroom + self._extra_headroom
+        library.check(library.aimdo_device_set_budget(self.handle, limits.vram_limit, headroom))
+
     def page_bytes(self, vbar_bytes: int) -> int:
         if not self.virtual_memory:  # weights then do not straddle pages, so large ones waste much
             return self.granularity
-        return sizing.page_bytes(vbar_bytes, self.budget, self.granularity)
+        return sizing.page_bytes(vbar_bytes, self.limits, self.granularity)
 
-    def budget_for(self, chosen: dict[str, int]) -> Budget:
-        ram_share = self.ram_bytes // len({*_devices, self.ordinal})
-        spills = self.traits().spills
-        return settings.resolve(chosen, self.total_bytes, ram_share, spills, self._blind_headroom)
+    def set_settle(self, settle_ns: int) -> None:
+        self.library.aimdo_device_set_settle(self.handle, settle_ns)
 
-    def apply(self, budget: Budget) -> None:
-        self.budget = budget
+    # ---- Clients, and the ring that they share ----
+
+    def admit(self, client: Client) -> None:
+        with lock:
+            self.clients.add(client)
+
+    def client_left(self) -> None:
         self.replan()
-        for model in self.models:
-            model.adapt_to_budget()
-        library, headroom = self.library, budget.headroom + self.extra_headroom
-        library.check(library.aimdo_device_set_budget(self.handle, budget.vram_limit, headroom))
+        self.rest_ring()
 
-    def replan(self, grown: Model | None = None) -> None:
-        """Sizes the ring and staging for the models that there are now. Naming the one that has
+    def replan(self, grown: Client | None = None) -> None:
+        """Sizes the ring and staging for the clients that there are now. Naming the one that has
         changed saves asking the others, but shrinks nothing."""
         with lock:
-            demands = [self._demand, grown.demand()] if grown else [m.demand() for m in self.models]
-            self._demand = sizing.greatest(demands)
-            self.plan = sizing.transfer_plan(self._demand, self.budget, self.granularity)
-            if self.stages_files:
-                self.plan.staging_bytes = sizing.MAX_STAGING_BYTES
+            demands = [client.demand() for client in ([grown] if grown else self.clients)]
+            self._demand = sizing.greatest([self._demand, *demands] if grown else demands)
+            self.plan = sizing.transfer_plan(self._demand, self.limits, self.granularity)
             library = self.library
             library.check(library.aimdo_transfer_set_plan(self.handle, ctypes.byref(self.plan)))
+
+    def rest_ring(self) -> None:
+        self.library.check(self.library.aimdo_transfer_rest(self.handle))
 
     def wait(self) -> None:
         """For all the work that is queued on it."""
         self.library.check(self.library.aimdo_device_wait(self.handle))
 
-    def rest_ring(self) -> None:
-        self.library.check(self.library.aimdo_transfer_rest(self.handle))
+    def wait_for_uploads(self) -> None:
+        """Until none reads host memory."""
+        self.library.check(self.library.aimdo_transfer_drain(self.handle))
 
-    def model_left(self) -> None:
-        self.replan()
-        self.rest_ring()
+    # ---- Pressure ----
+
+    def poll(self) -> None:
+        """Measures free memory, and gives way if it is short."""
+        self.library.aimdo_device_poll(self.handle)
+
+    def waive_fences(self, waived: bool) -> None:
+        """Lets this thread evict during a capture: it vouches that no queued work is harmed."""
+        self.library.aimdo_waive_fences(waived)
 
     def report_fallbacks(self) -> None:
         notices = self.library.aimdo_device_take_notices(self.handle)
@@ -152,15 +206,15 @@ class Device:
         if self._blind_headroom:
             with lock:
                 self._blind_headroom = min(2 * self._blind_headroom, self.total_bytes)
-                self.apply(self.budget_for(_chosen))
+                self.follow(self._terms)
 
-    def _poll(self) -> bool:
-        if not self.library.aimdo_capture_active():
-            self.rooms.drop_if_unused()
+    def _poll_in_background(self) -> bool:
+        if not self.is_capturing():
+            self.workspaces.drop_if_unused()
         before = self.info()
         if not before.held_bytes:
             return False
-        self.library.aimdo_device_poll(self.handle)
+        self.poll()
         gave_way: bool = self.info().evicted_bytes > before.evicted_bytes
         self.history.note_in_background()
         if show_progress := self.show_progress:
@@ -188,65 +242,9 @@ class Device:
             return
         # Not the driver's figure, which on Windows leaves out other programs.
         self._blind_headroom = max(1, self.info().free_bytes // settings.FREE_PER_BLIND_HEADROOM)
-        self.apply(self.budget_for(_chosen))
+        self.follow(self._terms)
         warn_once(
             "cannot see torch's allocations, so weights give way only when free memory is polled, "
-            f"and {format_size(self.budget.headroom)} is left free. If torch runs out of memory, "
+            f"and {format_size(self.limits.headroom)} is left free. If torch runs out of memory, "
             "try again, or raise aimdo.configure(headroom=...)."
         )
-
-
-def check_not_forked() -> None:
-    if _forked:
-        raise UsageError(
-            "a forked process cannot use its parent's GPU: keep offloaded models in the parent, "
-            'or start workers with multiprocessing\'s "spawn" method'
-        )
-
-
-def _after_fork() -> None:
-    """The threads that serve uploads, and may have held locks, are gone."""
-    global _forked
-    _forked = bool(_devices)
-    lock._at_fork_reinit()  # type: ignore[attr-defined]
-    for device in _devices.values():
-        for model in device.models:
-            model.disown_placement()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def open_device(plugin: Plugin, requested: object) -> Device:
-    check_not_forked()
-    ordinal, torch_device = plugin._runtime.resolve(requested)
-    background.catch_up()
-    with lock:
-        if ordinal not in _devices:
-            _devices[ordinal] = Device(plugin, ordinal, torch_device)
-            for other in _devices.values() if len(_devices) > 1 else ():
-                other.apply(other.budget_for(_chosen))  # they share the RAM
-        return _devices[ordinal]
-
-
-def open_devices() -> list[Device]:
-    check_not_forked()
-    with lock:
-        return list(_devices.values())
-
-
-def configure(changes: dict[str, int | None]) -> None:
-    """Applies all of the changes to every device, or none. `None` goes back to the default."""
-    global _chosen
-    background.catch_up()
-    with lock:
-        chosen = {name: size for name, size in (_chosen | changes).items() if size is not None}
-        budgets = {device: device.budget_for(chosen) for device in open_devices()}
-        for device, budget in budgets.items():
-            for model in device.models:
-                sizes = {weight.name: size for weight, size in model.sizes_to_hold().items()}
-                sizing.check_room(sizes, budget, device.granularity)
-        _chosen = chosen
-        for device, budget in budgets.items():
-            device.apply(budget)

@@ -1,13 +1,10 @@
 """A device's memory and totals over time, for the report. Bounded: older samples thin out."""
 
-from __future__ import annotations
-
 import threading
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from .device import Device
+from aimdo_core.backend.native import DeviceInfo, TransferInfo
 
 MAX_SAMPLES = 1024
 # A sample takes tens of microseconds.
@@ -24,8 +21,15 @@ class Sample(NamedTuple):
     evicted_bytes_by_cause: tuple[int, ...]
 
 
+class Gauges(Protocol):
+    def info(self) -> DeviceInfo: ...
+    def transfers(self) -> TransferInfo: ...
+    def spare_bytes(self) -> int: ...
+    def torch_bytes(self) -> int | None: ...
+
+
 class History:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Gauges) -> None:
         self._device = device
         self._began = self._due_at = self._torch_due_at = time.monotonic()
         self._interval = FIRST_INTERVAL_SECONDS
@@ -67,11 +71,9 @@ class History:
         self._interval = max(self._interval, 2 * (rest[-1].seconds - first.seconds) / MAX_SAMPLES)
 
     def _ask_torch(self) -> None:
-        device = self._device
         self._torch_due_at = time.monotonic() + FIRST_INTERVAL_SECONDS
-        # A pageout may need the GIL inside an allocation too.
-        if not (device.pageouts.possible or device.library.aimdo_capture_active()):
-            self._torch_bytes = device.runtime.reserved_bytes(device.ordinal)
+        if (size := self._device.torch_bytes()) is not None:
+            self._torch_bytes = size
 
     def _measure(self) -> Sample:
         device = self._device

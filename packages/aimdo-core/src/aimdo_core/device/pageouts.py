@@ -8,16 +8,22 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import AimdoError, PageoutError, logger
 
-if TYPE_CHECKING:
-    from aimdo_core.memory.vbar import VBAR
-
 # Long enough to write gigabytes to a disk. It runs out only in what would be a deadlock.
 PATIENCE_SECONDS = 10.0
+
+
+class Writable(Protocol):
+    """A VBAR whose pages may be the only copy of their contents."""
+
+    handle: int
+    size: int
+    page_bytes: int
+    save_page: Callable[[int], object]  # takes the page's offset
 
 
 class Pageouts:
@@ -26,13 +32,12 @@ class Pageouts:
     def __init__(self, library: Library, device_handle: int) -> None:
         self.lock = threading.RLock()
         self._library, self._handle = library, device_handle
-        self._vbars: weakref.WeakSet[VBAR] = weakref.WeakSet()
+        self._vbars: weakref.WeakSet[Writable] = weakref.WeakSet()
         self._thread: threading.Thread | None = None
 
-    def watch(self, vbar: VBAR, save_page: Callable[[int], object]) -> None:
-        """From now on no page of `vbar` is evicted until `save_page(its offset)` has returned."""
+    def watch(self, vbar: Writable) -> None:
+        """From now on no page of `vbar` is evicted until it has been saved."""
         with self.lock:
-            vbar._save_page = save_page
             self._vbars.add(vbar)
             self._library.aimdo_pageout_set_patience(self._handle, int(PATIENCE_SECONDS * 1e9))
             if not self._thread:
@@ -40,7 +45,7 @@ class Pageouts:
                     target=self._serve, name="aimdo-pageout", daemon=True
                 )
                 self._thread.start()
-            self._library.check(self._library.aimdo_vbar_make_writable(vbar._handle))
+            self._library.check(self._library.aimdo_vbar_make_writable(vbar.handle))
 
     def run(self, *, upwards: bool = False) -> bool:
         """Saves and evicts every page that is due. Returns whether there was any."""
@@ -57,11 +62,11 @@ class Pageouts:
             self._library.aimdo_pageout_set_patience(self._handle, 0)
             thread.join(PATIENCE_SECONDS)
 
-    def _page_out(self, vbar: VBAR, upwards: bool) -> int:
-        library, offsets = self._library, range(0, vbar.size, vbar.page_size)
+    def _page_out(self, vbar: Writable, upwards: bool) -> int:
+        library, offsets = self._library, range(0, vbar.size, vbar.page_bytes)
         due, saved = ((ctypes.c_uint8 * len(offsets))() for _ in range(2))
         try:
-            count: int = library.aimdo_pageout_begin(vbar._handle, due)
+            count: int = library.aimdo_pageout_begin(vbar.handle, due)
             library.check(count)
             indices = [index for index in range(len(due)) if due[index]]
             for index in indices if upwards else reversed(indices):
@@ -69,13 +74,12 @@ class Pageouts:
                 saved[index] = 1
         finally:
             if any(bytes(due)):  # and not `count`, which an interrupt can leave unset
-                library.check(library.aimdo_pageout_end(vbar._handle, saved))
+                library.check(library.aimdo_pageout_end(vbar.handle, saved))
         return count
 
-    def _save(self, vbar: VBAR, offset: int) -> None:
-        assert vbar._save_page
+    def _save(self, vbar: Writable, offset: int) -> None:
         try:
-            vbar._save_page(offset)
+            vbar.save_page(offset)
         except Exception as error:
             logger.exception("aimdo: a pageout callback failed, so its page stays on the GPU")
             raise PageoutError(f"could not save the page at offset {offset}: {error!r}") from error

@@ -22,7 +22,7 @@ DEFAULT_PINNED_SHARE = 0.4 if os.name == "nt" else 0.5
 
 
 @dataclass(frozen=True)
-class Budget:
+class Limits:
     """The settings as they apply to one device, in bytes."""
 
     vram_limit: int
@@ -37,7 +37,7 @@ def resolve(
     ram_bytes: int,
     spills: bool = False,
     blind_headroom: int = 0,
-) -> Budget:
+) -> Limits:
     values = dict(chosen)
     for name in NAMES:
         variable = f"AIMDO_{name.upper()}"
@@ -48,7 +48,7 @@ def resolve(
     headroom = min(MAX_DEFAULT_HEADROOM, capacity // DEVICE_PER_HEADROOM)
     if spills:
         headroom *= HEADROOM_FACTOR_WITH_SPILLING
-    return Budget(
+    return Limits(
         vram_limit=limit,
         headroom=values.get("headroom", max(headroom, blind_headroom)),
         pinned_limit=values.get("pinned_limit", int(ram_bytes * DEFAULT_PINNED_SHARE)),

@@ -1,4 +1,4 @@
-"""Sizes for pages, the ring and staging, scaled to the budget and the models."""
+"""Sizes for pages, the ring and staging, scaled to the limits and the models."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from aimdo_core.backend.native import TransferPlan
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import MIB, format_size, round_down, round_up
 
-from .settings import Budget
+from .settings import Limits
 
 # Mapping costs about 60 us a page whatever its size, so pages are as large as waste allows.
 MAX_PAGE_BYTES = 32 * MIB
@@ -26,9 +26,9 @@ MAX_STAGING_BYTES = 64 * MIB
 WEIGHTS_PER_STAGING = 64
 
 
-def page_bytes(vbar_bytes: int, budget: Budget, granularity: int) -> int:
+def page_bytes(vbar_bytes: int, limits: Limits, granularity: int) -> int:
     most = min(
-        MAX_PAGE_BYTES, vbar_bytes // MIN_PAGES_PER_VBAR, budget.capacity // MIN_PAGES_PER_DEVICE
+        MAX_PAGE_BYTES, vbar_bytes // MIN_PAGES_PER_VBAR, limits.capacity // MIN_PAGES_PER_DEVICE
     )
     return granularity << max(0, (most // granularity).bit_length() - 1)
 
@@ -42,10 +42,11 @@ def largest_ordinary(sizes: Sequence[int]) -> int:
 
 
 class Demand(NamedTuple):
-    """What a model needs of the ring and of staging."""
+    """What a client needs of the ring and of staging."""
 
     ordinary_bytes: int = 0
     model_bytes: int = 0
+    least_staging_bytes: int = 0
 
 
 def demand_of(sizes: Sequence[int]) -> Demand:
@@ -56,34 +57,34 @@ def greatest(demands: Sequence[Demand]) -> Demand:
     return Demand(*map(max, zip(*demands, strict=True)))
 
 
-def transfer_plan(demand: Demand, budget: Budget, granularity: int) -> TransferPlan:
-    ordinary, model_bytes = demand
+def transfer_plan(demand: Demand, limits: Limits, granularity: int) -> TransferPlan:
+    ordinary, model_bytes, least_staging = demand
     if not ordinary:
-        return TransferPlan(0, granularity, 0, budget.pinned_limit)
-    small_share = min(budget.capacity, model_bytes) // 16
+        return TransferPlan(0, granularity, least_staging, limits.pinned_limit)
+    small_share = min(limits.capacity, model_bytes) // 16
     ring = max(int(RING_PER_WEIGHT * ordinary), min(RING_FOR_SMALL_WEIGHTS, small_share))
-    ring = min(ring, max(2 * ordinary, budget.capacity // 2))
-    page = page_bytes(ring, budget, granularity)
-    ring = min(round_up(ring, page), round_down(budget.capacity, page))
-    staging = min(MAX_STAGING_BYTES, model_bytes // WEIGHTS_PER_STAGING)
-    return TransferPlan(ring, page, staging, budget.pinned_limit)
+    ring = min(ring, max(2 * ordinary, limits.capacity // 2))
+    page = page_bytes(ring, limits, granularity)
+    ring = min(round_up(ring, page), round_down(limits.capacity, page))
+    staging = max(least_staging, min(MAX_STAGING_BYTES, model_bytes // WEIGHTS_PER_STAGING))
+    return TransferPlan(ring, page, staging, limits.pinned_limit)
 
 
-def check_room(sizes: dict[str, int], budget: Budget, granularity: int) -> None:
-    """Refuses a budget in which one of these named weights could never be on the device."""
+def check_room(sizes: dict[str, int], limits: Limits, granularity: int) -> None:
+    """Refuses limits under which one of these named weights could never be on the device."""
     if not sizes:
         return
     name = max(sizes, key=sizes.__getitem__)
-    needed = round_up(sizes[name], page_bytes(budget.capacity, budget, granularity))
-    if needed <= budget.capacity:
+    needed = round_up(sizes[name], page_bytes(limits.capacity, limits, granularity))
+    if needed <= limits.capacity:
         return
     weight = f"the largest layer, {name!r} ({format_size(sizes[name])})"
-    if budget.capacity < budget.vram_limit:
+    if limits.capacity < limits.vram_limit:
         raise UsageError(
-            f"the device's {format_size(budget.capacity)} is too small for {weight}: "
+            f"the device's {format_size(limits.capacity)} is too small for {weight}: "
             "use a smaller dtype or a larger device"
         )
     raise UsageError(
-        f"a vram_limit of {format_size(budget.vram_limit)} is too small for {weight}: "
+        f"a vram_limit of {format_size(limits.vram_limit)} is too small for {weight}: "
         f'raise it to at least "{needed // MIB}MiB"'
     )

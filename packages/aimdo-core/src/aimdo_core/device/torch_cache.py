@@ -26,7 +26,7 @@ class CacheTrimmer:
 
     def _limit_binds(self) -> bool:
         device = self._device
-        return bool(device.spare_bytes() >= device.budget.vram_limit - device.info().held_bytes)
+        return bool(device.spare_bytes() >= device.limits.vram_limit - device.info().held_bytes)
 
     def before_short_pass(self, page_bytes: int, input_size: int | None = None) -> None:
         """Call when some weights are kept out."""

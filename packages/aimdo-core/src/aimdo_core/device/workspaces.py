@@ -12,33 +12,33 @@ if TYPE_CHECKING:
     import torch
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     address: int
     size: int
     tensor: torch.Tensor
 
 
-class Rooms:
+class Workspaces:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free: dict[int, Room] = {}
+        self._free: dict[int, Workspace] = {}
         self._used = False
 
-    def take(self, stream: int, size: int) -> Room:
+    def take(self, stream: int, size: int) -> Workspace:
         self._used = True
-        room = self._free.pop(stream, None)
-        if room and room.size >= size:
-            return room
+        workspace = self._free.pop(stream, None)
+        if workspace and workspace.size >= size:
+            return workspace
         import torch
 
-        del room
+        del workspace
         tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return Room(tensor.data_ptr(), size, tensor)
+        return Workspace(tensor.data_ptr(), size, tensor)
 
-    def give_back(self, stream: int, room: Room) -> None:
+    def give_back(self, stream: int, workspace: Workspace) -> None:
         """Work on that stream may still be reading it."""
-        if self._free.setdefault(stream, room).size < room.size:
-            self._free[stream] = room
+        if self._free.setdefault(stream, workspace).size < workspace.size:
+            self._free[stream] = workspace
 
     def drop_if_unused(self) -> None:
         """Since the last call."""

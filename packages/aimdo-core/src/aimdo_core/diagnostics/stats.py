@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from aimdo_core.base import background
 from aimdo_core.base.sizes import format_size
-from aimdo_core.device.device import Device, lock, open_devices
+from aimdo_core.device.device import Device, lock
+from aimdo_core.device.registry import open_devices
+from aimdo_core.engine.model import Model, models_on
 
 from . import verdict
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from aimdo_core.engine.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,32 +56,20 @@ def table_of(figures: Stats) -> list[tuple[str, str]]:
     return [*rows, ("Stalled so far", f"{figures.stall_seconds:.2f} s")]
 
 
-def _of_weights(model: Model) -> Counter[str]:
-    """Sizes before packing, so that they compare with the plain model's."""
-    weights = model.weights()
-    resident = model.placement.list_resident() if model.placement else None
-    return Counter(
-        weight_bytes=sum(weight.size for weight in weights),
-        resident_bytes=sum(w.size for w in weights if resident and w.slot and resident[w.index]),
-        saved_bytes=sum(weight.size - weight.stored_bytes for weight in weights),
-    )
-
-
 def _of_device(device: Device) -> Counter[str]:
     info, transfers = device.info(), device.transfers()
     own = Counter(
-        resident_bytes=sum(vbar.resident_bytes for vbar in device.vbars),
         vram_bytes=info.held_bytes,
         pinned_host_bytes=transfers.pinned_host_bytes + transfers.staging_bytes,
         uploaded_bytes=transfers.uploaded_bytes + device.bypassed_bytes,
         evicted_bytes=info.evicted_bytes,
         stall_ns=transfers.stall_ns,
     )
-    return sum(map(_of_weights, device.models), own)
+    return sum((Counter(client.holdings()._asdict()) for client in device.clients), own)
 
 
 def _of_model(model: Model) -> Counter[str]:
-    figures = model.running_totals() + _of_weights(model)
+    figures = model.running_totals() + Counter(model.holdings()._asdict())
     if model.placement:
         figures["vram_bytes"] = model.placement.residency().resident_bytes
         figures["pinned_host_bytes"] = model.placement.transfers().pinned_host_bytes
@@ -107,7 +95,7 @@ def _roots(models: Iterable[Model]) -> list[nn.Module]:
 def collect(target: object) -> Stats:
     background.catch_up()
     with lock:
-        models = {model for device in open_devices() for model in device.models}
+        models = {model for device in open_devices() for model in models_on(device)}
         roots = _roots(models)
         if target is None:
             parts = [_of_device(device) for device in open_devices()]

@@ -1,15 +1,11 @@
 """Says what limits a model's speed, from its last pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aimdo_core.backend.native import Pass
 from aimdo_core.base.sizes import format_size
-
-if TYPE_CHECKING:
-    from aimdo_core.engine.model import Model
+from aimdo_core.engine.model import Model
 
 # Even a perfect overlap waits for the first weights of a pass.
 NEGLIGIBLE_STALL = 0.05

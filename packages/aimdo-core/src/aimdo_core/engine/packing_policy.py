@@ -1,13 +1,10 @@
 """Decides when a model's weights are held packed: only while they would not fit as they are."""
 
-from __future__ import annotations
-
 import time
 import weakref
-from typing import TYPE_CHECKING
+from collections import deque
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from aimdo_core.base.errors import ExhaustedError, warn_once
 from aimdo_core.base.progress import Progress
@@ -15,14 +12,13 @@ from aimdo_core.base.sizes import MIB
 from aimdo_core.device import sizing
 from aimdo_core.device.device import lock
 from aimdo_core.packing.format import MAX_RAW_BYTES
+from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.packing.packer import pack_all
 from aimdo_core.packing.widening import widener_for
+from aimdo_core.torch_compat.internals import without_dispatch_modes
 
-from . import ranking
-
-if TYPE_CHECKING:
-    from .model import Model
-    from .weight import Weight
+from .model import FormPolicy, Model
+from .segment import Segment
 
 # Widening a weight costs the host what moving a megabyte costs the bus.
 MIN_PACKED_BYTES, MODEL_PER_MIN_PACKED = 4 * MIB, 4096
@@ -32,7 +28,7 @@ PATIENCE_SECONDS_PER_BYTE = 1e-9
 MAX_DOUBLINGS = 4
 
 
-class Policy:
+class Policy(FormPolicy):
     def __init__(self, model: Model) -> None:
         self._owner = weakref.ref(model)  # a cycle would delay freeing its memory
         self._changes = 0
@@ -59,7 +55,7 @@ class Policy:
 
     def before_first_pass(self) -> None:
         model = self._model
-        wanted = sum(weight.size for weight in model.weights() if not weight.looked_up)
+        wanted = sum(segment.size for segment in model.whole_segments())
         if self._may_pack_more and not model.placement and self._room(wanted) < wanted:
             self._pack(self._candidates())
 
@@ -87,13 +83,14 @@ class Policy:
 
     def unpack(self) -> None:
         model = self._model
-        weights = [weight for weight in model.weights() if weight.packed]
+        segments = [each for each in model.segments() if isinstance(each.source, PackedSource)]
         model.unplace()
         self._may_pack_more = True
-        with Progress("unpacking weights", sum(weight.size for weight in weights)) as progress:
-            for weight in weights:
-                weight.drop_packed()
-                progress.advance(weight.size)
+        with Progress("unpacking weights", sum(each.size for each in segments)) as progress:
+            for segment in segments:
+                assert isinstance(segment.source, PackedSource)
+                segment.change_source(segment.source.unpacked())
+                progress.advance(segment.size)
         self._any_packed = False
         model.device.runtime.empty_cache()
 
@@ -111,38 +108,49 @@ class Policy:
         device = self._model.device
         if device.spare_bytes() < wanted:
             device.runtime.empty_cache()
-        return device.spare_bytes() + ranking.demote_idle(self._model)
+        return device.spare_bytes() + self._model.activity.demote_idle_others()
 
-    def _candidates(self) -> list[Weight]:
+    def _candidates(self) -> list[Segment]:
         model = self._model
-        sizes = {weight: weight.size for weight in model.weights() if not weight.looked_up}
+        segments = model.whole_segments()
+        sizes = [segment.size for segment in segments]
         # Widened, an outsize weight would take more room than packing it saves.
-        most = min(sizing.largest_ordinary(list(sizes.values())), MAX_RAW_BYTES - 1)
-        least = min(MIN_PACKED_BYTES, sum(sizes.values()) // MODEL_PER_MIN_PACKED)
-        # There the packed bytes would be a second copy in the same RAM.
+        most = min(sizing.largest_ordinary(sizes), MAX_RAW_BYTES - 1)
+        least = min(MIN_PACKED_BYTES, sum(sizes) // MODEL_PER_MIN_PACKED)
+        # There, packing what is in a file would make a second copy in the same RAM.
         integrated = model.device.traits().integrated
         return [
-            weight
-            for weight, size in sizes.items()
-            if weight.packable
-            and least <= size <= most
-            and not (weight.packed or id(weight) in model.lent or (integrated and weight.extent))
+            segment
+            for segment in segments
+            if segment.packable
+            and least <= segment.size <= most
+            and not (isinstance(segment.source, PackedSource) or id(segment) in model.lent)
+            and (segment.source.takes_ram or not integrated)
         ]
 
-    def _pack(self, weights: list[Weight]) -> None:
+    def _pack(self, segments: list[Segment]) -> None:
         model = self._model
         self._may_pack_more = False
-        if not weights:
+        if not segments:
             return
+        waiting = deque((segment, segment.source.version()) for segment in segments)
+
+        def install(packed: PackedSource | None) -> None:
+            segment, version = waiting.popleft()
+            model.count_bypass(segment.size)
+            if segment.source.version() == version:  # or another thread has written to it
+                segment.packable = bool(packed)
+                segment.change_source(packed or segment.source)
+
         try:
-            with _disable_current_modes(), torch.inference_mode(False):
+            with without_dispatch_modes(), torch.inference_mode(False):
                 widen = widener_for(model.device)
             if not widen:
                 return
             self._any_packed = True
             model.unplace()
             model.device.replan(model)  # for staging
-            pack_all(weights, model.device, widen)
+            pack_all(deque(segment.source for segment in segments), model.device, widen, install)
         except (torch.OutOfMemoryError, ExhaustedError):
             warn_once(
                 "there is too little RAM or VRAM to pack all the weights, so some stay as they are"

@@ -6,7 +6,7 @@ from aimdo_core.device.device import Device
 from .placement import Placement
 
 
-class Observer:
+class PassTimer:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._timed: Placement | None = None

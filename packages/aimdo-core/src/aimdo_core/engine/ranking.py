@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .model import Model
-    from .placement import Placement
+from aimdo_core.device.device import Device
+
+from .placement import Placement
 
 # Another model is idle once it has sat out this many of our passes,
 IDLE_PASSES = 2
@@ -20,11 +21,38 @@ IDLE_RESTS = 4
 MODELS_PER_PASS = 16
 
 
-class Activity:
+class _Ranking:
     def __init__(self) -> None:
+        self.activities: weakref.WeakSet[Activity] = weakref.WeakSet()
+        self._passes_unranked, self._ranked_at = 0, 0.0
+
+    def is_due(self) -> bool:
+        self._passes_unranked += 1
+        if (
+            self._passes_unranked * MODELS_PER_PASS < len(self.activities)
+            and time.monotonic() - self._ranked_at < IDLE_SECONDS
+        ):
+            return False
+        self._passes_unranked, self._ranked_at = 0, time.monotonic()
+        return True
+
+
+@functools.cache
+def _ranking_on(device: Device) -> _Ranking:
+    return _Ranking()
+
+
+class Activity:
+    """What the other models of a device may know of one. Needs the lock."""
+
+    def __init__(self, device: Device) -> None:
+        self.calls: set[int] = set()  # the threads that are in one
+        self.placement: Placement | None = None
         self.starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
         self.active_at = time.monotonic()
         self.last_rest = 0.0
+        self._ranking = _ranking_on(device)
+        self._ranking.activities.add(self)
 
     def begin_pass(self) -> None:
         now = time.monotonic()
@@ -34,40 +62,29 @@ class Activity:
     def end_pass(self) -> None:
         self.active_at = time.monotonic()
 
+    def any_active_other_is_short(self) -> bool:
+        return any(
+            theirs.is_short() and not self._finds_idle(other) for other, theirs in self._others()
+        )
 
-def _has_been_idle(other: Model, beside: Model) -> bool:
-    if other.calls:
-        return False
-    starts, theirs = beside.activity.starts, other.activity
-    sat_out = len(starts) > IDLE_PASSES and theirs.active_at < starts[0]
-    rested = time.monotonic() - theirs.active_at
-    return sat_out or rested > max(IDLE_SECONDS, IDLE_RESTS * theirs.last_rest)
+    def demote_idle_others(self) -> int:
+        """Returns the bytes that they hold, which this model's faults can then take."""
+        if not self._ranking.is_due():
+            return 0
+        held_bytes = 0
+        for other, placement in sorted(self._others(), key=lambda pair: -pair[0].active_at):
+            if self._finds_idle(other):
+                placement.vbar.deprioritize()
+                held_bytes += placement.residency().resident_bytes
+        return held_bytes
 
+    def _others(self) -> Iterator[tuple[Activity, Placement]]:
+        everyone = self._ranking.activities
+        return ((each, each.placement) for each in everyone if each is not self and each.placement)
 
-def _others(model: Model) -> Iterator[tuple[Model, Placement]]:
-    models = model.device.models
-    return ((each, each.placement) for each in models if each is not model and each.placement)
-
-
-def any_active_is_short(model: Model) -> bool:
-    return any(
-        theirs.is_short() and not _has_been_idle(other, model) for other, theirs in _others(model)
-    )
-
-
-def demote_idle(model: Model) -> int:
-    """Returns the bytes that they hold, which this model's faults can then take."""
-    device = model.device
-    device.passes_unranked += 1
-    if (
-        device.passes_unranked * MODELS_PER_PASS < len(device.models)
-        and time.monotonic() - device.ranked_at < IDLE_SECONDS
-    ):
-        return 0
-    device.passes_unranked, device.ranked_at = 0, time.monotonic()
-    held_bytes = 0
-    for other, placement in sorted(_others(model), key=lambda pair: -pair[0].activity.active_at):
-        if _has_been_idle(other, model):
-            placement.deprioritize()
-            held_bytes += placement.residency().resident_bytes
-    return held_bytes
+    def _finds_idle(self, other: Activity) -> bool:
+        if other.calls:
+            return False
+        sat_out = len(self.starts) > IDLE_PASSES and other.active_at < self.starts[0]
+        rested = time.monotonic() - other.active_at
+        return sat_out or rested > max(IDLE_SECONDS, IDLE_RESTS * other.last_rest)

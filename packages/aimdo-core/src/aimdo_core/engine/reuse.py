@@ -4,13 +4,9 @@ In a model that uses every weight once a pass, none is. With routed experts, a s
 encoder that runs once for many tokens, a new layout pays.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .weight import Weight
+from .segment import Segment
 
 WINDOW_PASSES = 4
 HEAT_KEPT_PER_WINDOW = 0.9
@@ -43,26 +39,24 @@ class Reuse:
     def forget_favourites(self) -> None:
         self._favourites, self._savings = set(), 0.0
 
-    def new_layout_pays(self, weights: Sequence[Weight], watermark: int) -> bool:
+    def new_layout_pays(self, segments: Sequence[Segment], watermark: int) -> bool:
         """Ends a window. True once the savings would have paid for uploading all that stays."""
-        staying = {
-            id(weight) for weight in weights if weight.offset + weight.stored_bytes <= watermark
-        }
+        staying = {id(each) for each in segments if each.offset + each.stored_bytes <= watermark}
         now = then = 0
-        for weight in weights:
-            moved = 0 if weight.looked_up else weight.uses * weight.stored_bytes
-            now += 0 if id(weight) in staying else moved
-            then += 0 if id(weight) in self._favourites else moved
-            weight.heat = HEAT_KEPT_PER_WINDOW * weight.heat + moved / weight.stored_bytes
-            weight.uses = 0
+        for segment in segments:
+            moved = 0 if segment.looked_up else segment.uses * segment.stored_bytes
+            now += 0 if id(segment) in staying else moved
+            then += 0 if id(segment) in self._favourites else moved
+            segment.heat = HEAT_KEPT_PER_WINDOW * segment.heat + moved / segment.stored_bytes
+            segment.uses = 0
         self._savings = max(0.0, self._savings + (1 - LEAST_GAIN) * now - then)
 
-        held = room = sum(w.stored_bytes for w in weights if w.heat and id(w) in staying)
-        ranks = zip(tiers([weight.heat for weight in weights]), weights, strict=True)
+        held = room = sum(s.stored_bytes for s in segments if s.heat and id(s) in staying)
+        ranks = zip(tiers([segment.heat for segment in segments]), segments, strict=True)
         self._favourites = set()
-        for _, weight in sorted(ranks, key=lambda rank: (rank[0], id(rank[1]) not in staying)):
-            room -= weight.stored_bytes
+        for _, segment in sorted(ranks, key=lambda rank: (rank[0], id(rank[1]) not in staying)):
+            room -= segment.stored_bytes
             if room < 0:
                 break
-            self._favourites.add(id(weight))
+            self._favourites.add(id(segment))
         return self._savings > held

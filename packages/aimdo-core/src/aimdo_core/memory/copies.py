@@ -6,9 +6,21 @@ from typing import Protocol
 
 from aimdo_core.backend.native import FileSpan, Library
 from aimdo_core.base.errors import UsageError
+from aimdo_core.device.client import Client
 from aimdo_core.device.device import Device, lock
+from aimdo_core.device.sizing import MAX_STAGING_BYTES, Demand
 
 from .host_buffer import HostBuffer
+
+
+class _Stager(Client):
+    """Stands for the copies from files that belong to no model."""
+
+    def demand(self) -> Demand:
+        return Demand(least_staging_bytes=MAX_STAGING_BYTES)
+
+
+_stagers: dict[Device, _Stager] = {}
 
 
 class HasFileno(Protocol):
@@ -38,7 +50,7 @@ def file_to_buffer(
     source: FileSpan, buffer: HostBuffer, offset: int, onward: tuple[Device, int, int] | None
 ) -> None:
     """`onward` is a device, an address there and a stream, on which to queue a copy as well."""
-    library = buffer._library
+    library = buffer.library
     with buffer.pieces(offset, source.size) as pieces:
         library.check(
             library.aimdo_copy_file_to_host(ctypes.byref(source), buffer.address + offset)
@@ -63,8 +75,7 @@ def host_to_file(library: Library, source: int, destination: FileSpan) -> None:
 
 def file_to_device(source: FileSpan, device: Device, destination: int, stream: int) -> None:
     _check_address(destination)
-    if not device.stages_files:
-        set_staging(device, wanted=True)
+    _keep_staging(device)
     copy = device.library.aimdo_copy_file_to_device
     device.library.check(copy(device.handle, ctypes.byref(source), destination, stream))
 
@@ -76,7 +87,16 @@ def device_to_file(device: Device, source: int, destination: FileSpan, stream: i
     )
 
 
-def set_staging(device: Device, *, wanted: bool) -> None:
+def _keep_staging(device: Device) -> None:
+    if device not in _stagers:
+        with lock:
+            device.admit(_stagers.setdefault(device, _Stager()))
+            device.replan()
+
+
+def drop_staging(device: Device) -> None:
+    """Until the next copy from a file to that device."""
     with lock:
-        device.stages_files = wanted
+        if stager := _stagers.pop(device, None):
+            device.clients.discard(stager)
         device.replan()

@@ -6,7 +6,7 @@ from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import MIB, round_up
 from aimdo_core.device.device import Device
 
-from .vbar import create_vbar, describe_vbar
+from .native_vbar import NativeVbar
 
 # Growing is rare, and each step of it costs the same whatever its size.
 PAGE_BYTES = 8 * MIB
@@ -14,15 +14,14 @@ PAGE_BYTES = 8 * MIB
 
 class DeviceBuffer:
     def __init__(self, capacity: int, device: Device) -> None:
-        self._library = device.library
         self._page_bytes = round_up(min(PAGE_BYTES, max(capacity, 1)), device.granularity)
         # More than the device could never be backed, and HIP on Windows has few addresses.
         self._capacity = min(round_up(capacity, device.granularity), device.total_bytes)
         self._lock = threading.Lock()
         self.backed_bytes = 0
         size = round_up(max(self._capacity, 1), self._page_bytes)
-        self._handle = create_vbar(self, device, size, self._page_bytes)
-        self.address: int = describe_vbar(self._library, self._handle).address
+        self._vbar = NativeVbar(device, size, self._page_bytes)
+        self.address: int = self._vbar.describe().address
 
     def grow(self, size: int) -> None:
         """Evicts for it, as for an allocation."""
@@ -31,5 +30,5 @@ class DeviceBuffer:
         with self._lock:
             start, end = self.backed_bytes, round_up(size, self._page_bytes)
             if end > start:
-                self._library.check(self._library.aimdo_vbar_hold(self._handle, start, end - start))
+                self._vbar.hold(start, end - start)
                 self.backed_bytes = end

@@ -21,3 +21,16 @@ class File:
             ) from None
         weakref.finalize(self, library.aimdo_file_close, self.handle).atexit = False
         self.size: int = library.aimdo_file_size(self.handle)
+
+    @property
+    def system_handle(self) -> int:
+        """A descriptor, or on Windows a handle."""
+        return int(self.library.aimdo_file_handle(self.handle))
+
+    def read_only_view(self) -> int | None:
+        """The address of a mapping of all of it, which lasts as long as this object."""
+        return self.library.aimdo_file_read_only_view(self.handle) or None
+
+    def page_out_view(self) -> bool:
+        """Takes that view out of the process's resident set, if the system will."""
+        return bool(self.library.aimdo_file_page_out_view(self.handle))

@@ -9,7 +9,7 @@ from itertools import pairwise
 from aimdo_core.backend.native import CAPTURING, Library
 from aimdo_core.base import background
 from aimdo_core.base.errors import BackendError, UsageError
-from aimdo_core.device.device import open_devices
+from aimdo_core.device.registry import open_devices
 
 
 def _unlock(library: Library, addresses: Sequence[int]) -> int:
@@ -29,7 +29,7 @@ def _unlock(library: Library, addresses: Sequence[int]) -> int:
 class HostBuffer:
     def __init__(self, library: Library, capacity: int, ahead_bytes: int) -> None:
         self.size = 0
-        self._library, self._capacity, self._ahead_bytes = library, capacity, ahead_bytes
+        self.library, self._capacity, self._ahead_bytes = library, capacity, ahead_bytes
         self._handle = self._base = 0  # until it first grows, since most never do
         self._starts: list[int] = []  # of the extensions
         self._locked: dict[int, int] = {}  # where each span that we locked starts and ends
@@ -42,7 +42,7 @@ class HostBuffer:
     def extend(self, size: int, *, locked: bool) -> int:
         """Returns the address of the new bytes."""
         with self._lock:
-            start, library = self.size, self._library
+            start, library = self.size, self.library
             if not 0 <= size <= self._capacity - start:
                 raise UsageError(
                     f"a buffer of {start} bytes, and at most {self._capacity}, cannot gain {size}"
@@ -72,7 +72,7 @@ class HostBuffer:
             self.check_span(0, size)
             self._cut(size, callers_too=callers_too)
             if self._handle:
-                self._library.check(self._library.aimdo_host_buffer_shrink(self._handle, size))
+                self.library.check(self.library.aimdo_host_buffer_shrink(self._handle, size))
 
     def lock(self, offset: int, size: int) -> None:
         with self._lock:
@@ -83,7 +83,7 @@ class HostBuffer:
     def unlock(self, offset: int) -> None:
         with self._lock:
             self.check_span(offset, 1)
-            if not _unlock(self._library, [self._base + offset]):
+            if not _unlock(self.library, [self._base + offset]):
                 raise UsageError(f"no page lock could be released at {offset}: give its start")
             self._locked.pop(offset, None)
 
@@ -104,7 +104,7 @@ class HostBuffer:
             yield list(pairwise(sorted({offset, *self._starts[first:last], *ours, end})))
 
     def _reserve(self) -> None:
-        library, starts, locked = self._library, self._starts, self._locked
+        library, starts, locked = self.library, self._starts, self._locked
         self._handle = handle = library.create(library.aimdo_host_buffer_create, self._capacity)
         self._base = base = library.aimdo_host_buffer_address(handle)
 
@@ -116,7 +116,7 @@ class HostBuffer:
         background.after_collection(self, destroy)
 
     def _lock_span(self, offset: int, size: int) -> None:
-        devices, library = open_devices(), self._library
+        devices, library = open_devices(), self.library
         if not devices:
             raise BackendError("page-locking needs a GPU: attach one first")
         library.check(library.aimdo_host_lock(devices[0].handle, self._base + offset, size))
@@ -126,7 +126,7 @@ class HostBuffer:
         first = bisect.bisect_left(self._starts, size)
         starts = {start for start, end in self._locked.items() if end > size}
         theirs = {size, *self._starts[first:]} if callers_too and size < self.size else set()
-        _unlock(self._library, [self._base + start for start in starts | theirs])
+        _unlock(self.library, [self._base + start for start in starts | theirs])
         for start in starts:
             del self._locked[start]
         del self._starts[first:]

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from aimdo_core.backend.native import Library, VbarInfo
-from aimdo_core.base import background
 from aimdo_core.base.errors import ArgumentTypeError, BackendError, UsageError
 from aimdo_core.base.sizes import parse_size
-from aimdo_core.device.device import Device, lock
+from aimdo_core.device.device import Device
 from aimdo_core.device.torch_cache import CacheTrimmer
+
+from .native_vbar import UsersVbar
 
 if TYPE_CHECKING:
     import torch
@@ -22,20 +21,6 @@ if TYPE_CHECKING:
 
 # Ends a pass whose first refused range is not asked for again.
 LONGEST_PASS_SECONDS = 5.0
-
-
-def create_vbar(owner: object, device: Device, size: int, page_bytes: int) -> int:
-    """The handle of a native VBAR that lasts as long as `owner`."""
-    library = device.library
-    handle = library.create(library.aimdo_vbar_create, device.handle, size, page_bytes)
-    background.after_collection(owner, lambda: library.check(library.aimdo_vbar_destroy(handle)))
-    return handle
-
-
-def describe_vbar(library: Library, handle: int) -> VbarInfo:
-    info = VbarInfo()
-    library.aimdo_vbar_describe(handle, ctypes.byref(info))
-    return info
 
 
 class VBAR:
@@ -48,16 +33,12 @@ class VBAR:
     def __init__(self, size: int | str, device: Device, page_size: int | None = None) -> None:
         self._size = parse_size(size, "size")
         self._device = device
-        self._page_size = page_size or device.page_bytes(self._size)
-        self._library = library = device.library
-        self._handle = create_vbar(self, device, self._size, self._page_size)
-        self._fault, self._unpin = library.aimdo_vbar_fault, library.aimdo_vbar_unpin
-        self._closed = False
-        self._save_page: Callable[[int], object] | None = None  # see pageouts.py
+        self._native = UsersVbar(device, self._size, page_size or device.page_bytes(self._size))
+        # Faults and unpins are hot, so they go straight to the library.
+        self._library, self._handle = device.library, self._native.handle
+        self._fault, self._unpin = self._library.aimdo_vbar_fault, self._library.aimdo_vbar_unpin
         self._trimmer = CacheTrimmer(device)
         self._first_refusal: tuple[int, float] | None = None
-        with lock:
-            device.vbars.add(self)
 
     def fault(self, offset: int, size: int) -> int | None:
         """Backs and pins a range, and returns its signature; or None, with no pin, for no room.
@@ -91,7 +72,7 @@ class VBAR:
         try:
             yield signature
         finally:
-            if signature is not None and not self._closed:
+            if signature is not None and not self._native.closed:
                 self.unpin(offset, size)
 
     def tensor(self, offset: int, size: int) -> torch.Tensor:
@@ -99,24 +80,22 @@ class VBAR:
         from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
         offset, size = self._check_range(offset, size)
-        self._library.check(self._library.aimdo_vbar_check_pinned(self._handle, offset, size))
+        self._native.check_pinned(offset, size)
         storage = storage_at(self.address + offset, size, self.device)
         storage._aimdo_owner = self  # type: ignore[attr-defined]  # or collection would unmap it
         return bytes_of(storage)
 
     def prioritize(self) -> None:
         """Ranks this VBAR first on its device, and lifts its watermark to the top."""
-        self._library.check(self._library.aimdo_vbar_prioritize(self._handle))
+        self._native.prioritize()
 
     def deprioritize(self) -> None:
         """Ranks this VBAR last on its device, so that it is the first to be evicted."""
-        self._library.check(self._library.aimdo_vbar_deprioritize(self._handle))
+        self._native.deprioritize()
 
     def close(self) -> None:
         """Waits for the device, then frees the memory, pinned or not. May be repeated."""
-        with self._device.pageouts.lock:
-            self._library.check(self._library.aimdo_vbar_close(self._handle))
-        self._closed = True
+        self._native.close()
 
     def __enter__(self) -> Self:
         return self
@@ -134,7 +113,7 @@ class VBAR:
     @property
     def page_size(self) -> int:
         """The unit of residency and pinning, in bytes."""
-        return self._page_size
+        return self._native.page_bytes
 
     @property
     def device(self) -> torch.device:
@@ -143,20 +122,20 @@ class VBAR:
     @property
     def address(self) -> int:
         """The device address of offset 0. It never moves."""
-        if self._closed:
+        if self._native.closed:
             raise UsageError("the VBAR is closed; create a new one")
         if not self._device.virtual_memory:
             raise BackendError("without virtual memory a VBAR has no address: use temporary copies")
-        return int(describe_vbar(self._library, self._handle).address)
+        return int(self._native.describe().address)
 
     @property
     def watermark(self) -> int:
         """Faults that reach beyond this offset are refused at once."""
-        return int(describe_vbar(self._library, self._handle).watermark_bytes)
+        return int(self._native.describe().watermark_bytes)
 
     @property
     def resident_bytes(self) -> int:
-        return int(describe_vbar(self._library, self._handle).resident_bytes)
+        return int(self._native.describe().resident_bytes)
 
     def _check_range(self, offset: int, size: int) -> tuple[int, int]:
         try:
@@ -180,11 +159,11 @@ class VBAR:
         self._first_refusal = (refused_offset, now)
         watermark = self.watermark
         self._device.report_fallbacks()
-        if not self._library.aimdo_capture_active():
+        if not self._device.is_capturing():
             self._device.history.note()
             self._trimmer.after_pass()
-            self._trimmer.before_short_pass(self._page_size)
-        self._library.check(self._library.aimdo_vbar_recover(self._handle, 0))
+            self._trimmer.before_short_pass(self._native.page_bytes)
+        self._native.recover()
         if self.watermark <= watermark:
             return False
         self._first_refusal = None

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from aimdo_core.base.errors import AimdoError
 from aimdo_core.engine.leasing import abandon_operation, abandon_thread
 from aimdo_core.engine.model import Model
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
+from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 
 Forward = Callable[..., Any]
@@ -26,10 +26,11 @@ Kernel = Callable[[Tensor, Tensor, Any], Tensor]
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_is_on = torch.is_grad_enabled
-_function_mode_is_on = torch._C._is_torch_function_mode_enabled
-_dispatch_mode_count = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
-_transform_is_on = torch._C._are_functorch_transforms_active
+_function_mode_is_on = internals.function_mode_is_on
+_dispatch_mode_count = internals.dispatch_mode_count
+_is_tracing = internals.is_jit_tracing
+_transform_is_on = internals.transform_is_on
+_PARAMETERS = internals.PARAMETERS
 
 
 @never_compiled
@@ -81,7 +82,7 @@ def compiles_whole(module: nn.Module) -> bool:
     """torch.compile(module) starts a graph above torch's own containers; module.compile() below."""
     code = getattr(type(module).forward, "__code__", None)
     is_torchs = code is not None and code.co_filename.startswith(nn.__path__[0])
-    return is_torchs and module._compiled_call_impl is None
+    return is_torchs and internals.compiled_call_of(module) is None
 
 
 def starting_a_graph(forward: Forward) -> Forward:
@@ -105,8 +106,8 @@ def kernel_for(module: nn.Module) -> Kernel | None:
         if isinstance(module, layer) and forward is layer.forward and _is_torchs(forward, layer):
             if isinstance(module, nn.Linear):
                 return _linear
-            if _is_torchs(module._conv_forward, layer):
-                return lambda *operands: module._conv_forward(*operands)
+            if _is_torchs(internals.convolution_of(module), layer):
+                return lambda *operands: internals.convolution_of(module)(*operands)
     return None
 
 
@@ -127,7 +128,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
         if _is_compiling() or kwargs or len(args) != 1 or type(module).forward is not stock:
             return forward(*args, **kwargs)
         input = args[0]
-        parameters = attributes["_parameters"]
+        parameters = attributes[_PARAMETERS]
         tensor: Any = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else module.bias  # noqa: SIM401  # slow
         if (
@@ -148,10 +149,10 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             lease = weight.try_lease()
             if lease is not None:
                 address, requires_grad, plain = tensor._plain
-                if address != lease[0] or requires_grad is not tensor.requires_grad:
-                    plain = plain_at(tensor, lease[0])
+                if address != lease.address or requires_grad is not tensor.requires_grad:
+                    plain = plain_at(tensor, lease.address)
                 output = (functional.linear if kernel is _linear else kernel)(input, plain, bias)
-                weight.release(lease)
+                lease.release()
         except BaseException:
             abandon_operation(weight.model.device)
             raise
@@ -169,5 +170,5 @@ def _would_be_saved(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         input.requires_grad
         or weight.requires_grad
         or (bias is not None and bias.requires_grad)
-        or forward_ad._current_level >= 0  # a tangent may require it where its tensor does not
+        or internals.forward_ad_is_on()  # a tangent may require it where its tensor does not
     )

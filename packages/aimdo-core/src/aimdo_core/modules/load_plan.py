@@ -9,9 +9,14 @@ from torch import nn
 from aimdo_core.base.errors import CheckpointError, UsageError, warn_once
 from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import format_size
-from aimdo_core.checkpoint.formats.safetensors import Entry
+from aimdo_core.checkpoint.entry import Entry
 from aimdo_core.checkpoint.opening import Checkpoint
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense
+from aimdo_core.torch_compat.internals import (
+    own_buffers,
+    own_parameters,
+    unsaved_buffer_names,
+)
 
 from .inventory import unmovable
 from .spans import MIN_WEIGHT_BYTES, Span, group_into_spans
@@ -20,7 +25,7 @@ _BUILD_EMPTY = "build the model under accelerate.init_empty_weights(), which kee
 
 
 @dataclass
-class Filling:
+class LoadPlan:
     on_file: list[Span] = field(default_factory=list)
     # The module's tensor, and its values.
     in_memory: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
@@ -30,11 +35,11 @@ def _named_tensors(module: nn.Module) -> tuple[dict[str, torch.Tensor], set[str]
     """Under every name that a tied tensor has; and the names of buffers that are never saved."""
     tensors, unsaved = {}, set()
     for prefix, part in module.named_modules(remove_duplicate=False):
-        for attribute, tensor in (*part._parameters.items(), *part._buffers.items()):
+        for attribute, tensor in (*own_parameters(part).items(), *own_buffers(part).items()):
             name = f"{prefix}.{attribute}".lstrip(".")
             if tensor is not None:
                 tensors[name] = tensor
-            if attribute in part._non_persistent_buffers_set:
+            if attribute in unsaved_buffer_names(part):
                 unsaved.add(name)
     return tensors, unsaved
 
@@ -134,10 +139,10 @@ def _mismatch(span: Span, entry: Entry) -> str | None:
     return None
 
 
-def plan_filling(module: nn.Module, checkpoint: Checkpoint) -> Filling:
+def plan_load(module: nn.Module, checkpoint: Checkpoint) -> LoadPlan:
     """Reads all that will not stay in the file, so that nothing can fail later."""
     matched, staying = _match(module, checkpoint), unmovable(module)
-    filling, copied = Filling(), defaultdict(list)
+    plan, copied = LoadPlan(), defaultdict(list)
     to_read = []
     for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):
         entries = [matched[tensor][1] for tensor in span.tensors]
@@ -147,12 +152,12 @@ def plan_filling(module: nn.Module, checkpoint: Checkpoint) -> Filling:
             if reason:
                 copied[reason].append(span)
             elif id(first) not in staying:
-                filling.on_file.append(replace(span, extent=entries[0].extent))
+                plan.on_file.append(replace(span, extent=entries[0].extent))
                 continue
         to_read.append((span, entries))
     with Progress("reading weights", sum(span.size for span, _ in to_read)) as progress:
         for span, entries in to_read:
-            filling.in_memory += zip(span.tensors, _read_span(span, entries), strict=True)
+            plan.in_memory += zip(span.tensors, _read_span(span, entries), strict=True)
             progress.advance(span.size)
     _warn_of_copies(copied)
-    return filling
+    return plan

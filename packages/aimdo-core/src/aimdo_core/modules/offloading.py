@@ -12,14 +12,21 @@ from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import MIB, format_size
 from aimdo_core.checkpoint.opening import open_checkpoint, path_of
 from aimdo_core.device import sizing
-from aimdo_core.device.device import Device, lock, open_device
+from aimdo_core.device.device import Device, lock
+from aimdo_core.device.registry import open_device
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import Policy
 from aimdo_core.tensor.offloaded import OffloadedTensor, as_parameter_like, become
+from aimdo_core.torch_compat.internals import (
+    apply_of,
+    own_buffers,
+    own_parameters,
+    stock_apply,
+)
 
 from . import inventory, patches, rnn
 from .inventory import inner_tensors, is_wrapper, modules_of, weights_behind, weights_of
-from .load_plan import Filling, plan_filling
+from .load_plan import LoadPlan, plan_load
 from .spans import Span, check_usable, find_spans, find_tables
 
 WORTH_A_WARNING_BYTES = 16 * MIB
@@ -42,10 +49,10 @@ def offload(
         raise UsageError("it is offloaded to another device: call aimdo.restore() on it first")
 
     with lock, torch.inference_mode(False):
-        fillings = {part: _prepare(part, name, path, device) for name, part in modules.items()}
+        plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
         try:
-            for module in list(fillings):
-                _offload_module(module, fillings.pop(module), device)  # which frees what it read
+            for module in list(plans):
+                _offload_module(module, plans.pop(module), device)  # which frees what it read
         except BaseException:
             if path is None:  # or it would read a checkpoint into RAM that may not hold it
                 restore(target)
@@ -56,25 +63,25 @@ def offload(
 
 def _allow_packing(modules: Iterable[nn.Module]) -> None:
     for model in dict.fromkeys(weight.model for weight in weights_of(modules)):
-        model.packing = model.packing or Policy(model)
-        model.packing.note_edit()
-        model.packing.before_first_pass()
+        policy = model.forms = model.forms if isinstance(model.forms, Policy) else Policy(model)
+        policy.note_edit()
+        policy.before_first_pass()
 
 
-def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> Filling:
+def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> LoadPlan:
     """Makes every check, and changes nothing."""
     empty = check_usable(module)
-    filling = Filling()
+    plan = LoadPlan()
     if path is not None and (empty or not component):
-        filling = plan_filling(module, open_checkpoint(device.library, path / component))
+        plan = plan_load(module, open_checkpoint(device.library, path / component))
     elif empty:
         raise UsageError(f"{empty!r} is on the meta device: load its values, or pass checkpoint=")
 
     tables = find_tables(module)
     spans = _dense_spans(module) + _inner_spans(module.named_parameters())
     sizes = {span.name: span.size for span in spans if not span.is_table(tables)}
-    sizing.check_room(sizes, device.budget, device.granularity)
-    return filling
+    sizing.check_room(sizes, device.limits, device.granularity)
+    return plan
 
 
 def _dense_spans(module: nn.Module) -> list[Span]:
@@ -90,48 +97,48 @@ def _inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
     )
 
 
-def _offload_module(module: nn.Module, filling: Filling, device: Device) -> None:
+def _offload_module(module: nn.Module, plan: LoadPlan, device: Device) -> None:
     root = patches.root_of(module) or patches.Root(Model(device), _restore_module)
     was_part = not patches.root_of(module) and bool(weights_of([module]))
     rnn.let_go_of_parameters(module)
     tables = find_tables(module)
-    _replace(module, filling.in_memory)
-    for span in filling.on_file:
-        _replace(module, span.adopt(root.model, tables))
+    _replace(module, plan.in_memory)
+    for span in plan.on_file:
+        _replace(module, span.offload_into(root.model, tables))
     spans = _dense_spans(module)
     spans.reverse()
     with Progress("moving weights to RAM", sum(span.size for span in spans)) as progress:
         while spans:  # one at a time, so that a model on the GPU frees memory as it goes
             size = spans[-1].size
-            _replace(module, spans.pop().adopt(root.model, tables))
+            _replace(module, spans.pop().offload_into(root.model, tables))
             progress.advance(size)
 
     for prefix, part in module.named_modules():
-        if any(map(is_wrapper, part._parameters.values())):
-            _adopt_inner_tensors(part, prefix, root.model)
-        if weights_behind(part._parameters.values()):
+        if any(map(is_wrapper, own_parameters(part).values())):
+            _offload_inner_tensors(part, prefix, root.model)
+        if weights_behind(own_parameters(part).values()):
             patches.patch(part)
-    if root.model.weights() or not was_part:
+    if root.model.segments() or not was_part:
         patches.patch(module, root)
-    module._apply(lambda tensor: tensor.to(device.torch_device))  # type: ignore[no-untyped-call]
+    apply_of(module)(lambda tensor: tensor.to(device.torch_device))
     device.replan(root.model)
-    held = format_size(sum(weight.size for weight in root.model.weights()))
+    held = format_size(sum(segment.size for segment in root.model.segments()))
     logger.info("aimdo: offloaded %s of %s to %s", held, type(module).__name__, device.torch_device)
     _warn_of_kept(module)
 
 
-def _adopt_inner_tensors(part: nn.Module, prefix: str, model: Model) -> None:
+def _offload_inner_tensors(part: nn.Module, prefix: str, model: Model) -> None:
     """By way of the device, because some formats repack themselves on their way there."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(model.device.torch_device)
 
-    if weights_behind(part._parameters.values()):
+    if weights_behind(own_parameters(part).values()):
         patches.patch(part)
-    nn.Module._apply(part, move, recurse=False)  # type: ignore[no-untyped-call]
+    stock_apply(part, move, recurse=False)
     parameters = list(part.named_parameters(prefix, recurse=False))
     spans = _inner_spans(parameters)
-    stand_ins = {id(old): new for span in spans for old, new in span.adopt(model, set())}
+    stand_ins = {id(old): new for span in spans for old, new in span.offload_into(model, set())}
     for _, parameter in parameters:
         for inner in inner_tensors(parameter):
             if id(inner.tensor) in stand_ins:
@@ -153,10 +160,10 @@ def _replace(module: nn.Module, changes: Iterable[tuple[torch.Tensor, torch.Tens
         if become(tensor, replacement):
             continue
         for part in module.modules():
-            for holder in (part._parameters, part._buffers):
+            for holder in (own_parameters(part), own_buffers(part)):
                 for name, held in holder.items():
                     if held is tensor:
-                        holder[name] = replacement  # type: ignore[assignment]
+                        holder[name] = replacement
 
 
 def restore(target: object) -> None:
@@ -165,12 +172,12 @@ def restore(target: object) -> None:
 
 
 def _restore_inner_tensors(part: nn.Module) -> None:
-    """The way back from `_adopt_inner_tensors`."""
-    for parameter in part._parameters.values():
+    """The way back from `_offload_inner_tensors`."""
+    for parameter in own_parameters(part).values():
         for inner in inner_tensors(parameter):
             if isinstance(inner.tensor, OffloadedTensor):
                 inner.replace(inner.tensor._weight.host_view(inner.tensor).to(inner.tensor.device))
-    nn.Module._apply(part, lambda tensor: tensor.cpu(), recurse=False)  # type: ignore[no-untyped-call]
+    stock_apply(part, lambda tensor: tensor.cpu(), recurse=False)
 
 
 def _restore_module(module: nn.Module) -> nn.Module:
@@ -183,15 +190,15 @@ def _restore_module(module: nn.Module) -> nn.Module:
                 weight.load()  # first, since it may fail
                 progress.advance(weight.size)
         for weight in weights:
-            weight.model.remove(weight)
+            weight.model.remove(weight.segment)
         rnn.let_go_of_parameters(module)
         tensors = [tensor for tensor in module.parameters() if isinstance(tensor, OffloadedTensor)]
         _replace(module, ((tensor, tensor._weight.host_view(tensor)) for tensor in tensors))
         for part in module.modules():
             patches.unpatch(part)
-            if any(map(is_wrapper, part._parameters.values())):
+            if any(map(is_wrapper, own_parameters(part).values())):
                 _restore_inner_tensors(part)
         module.cpu()
         for device in {weight.model.device for weight in weights}:
-            device.model_left()
+            device.client_left()
     return module

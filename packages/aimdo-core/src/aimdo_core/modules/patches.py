@@ -12,6 +12,7 @@ from torch import nn
 
 from aimdo_core.engine.model import Model
 from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable
+from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
 
 from . import forwards, rnn
 
@@ -82,11 +83,12 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
     root = root or root_of(module)
     unpatch(module)
     attributes, record = vars(module), _Record(root)
-    save, get_state, apply = module._save_to_state_dict, module.__getstate__, module._apply
+    save, apply = getattr(module, SAVE_TO_STATE_DICT), getattr(module, APPLY)
+    get_state = module.__getstate__
 
     def save_host_tensors(destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         save(destination, prefix, keep_vars)
-        for name in () if keep_vars else module._parameters:
+        for name in () if keep_vars else own_parameters(module):
             tensor = destination.get(prefix + name)
             if isinstance(tensor, OffloadedTensor):
                 destination[prefix + name] = _for_state_dict(tensor)
@@ -103,7 +105,7 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
             return result
 
         try:
-            return apply(changed, *args, **kwargs)  # type: ignore[no-untyped-call]
+            return apply(changed, *args, **kwargs)
         finally:
             for tensor in hidden:
                 tensor.__class__ = OffloadedTensor
@@ -129,8 +131,8 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
         patch(module)
 
     ours: dict[str, Any] = {
-        "_save_to_state_dict": save_host_tensors,
-        "_apply": apply_without_swapping,
+        SAVE_TO_STATE_DICT: save_host_tensors,
+        APPLY: apply_without_swapping,
         "__getstate__": plain_state,
         "__deepcopy__": offloaded_copy,
     }

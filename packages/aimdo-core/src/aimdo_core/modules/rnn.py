@@ -11,6 +11,11 @@ import torch
 from torch import nn
 
 from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.internals import (
+    RNN_WEIGHT_REFERENCES,
+    flatten_rnn_weights,
+    rnn_weight_names,
+)
 
 _STOCK_FORWARDS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
 
@@ -27,7 +32,7 @@ def let_go_of_parameters(module: nn.Module) -> None:
     """torch swaps no tensor that is weakly referenced. Moving the module renews these."""
     for part in module.modules():
         if isinstance(part, nn.RNNBase):
-            part._flat_weight_refs = [None] * len(part._flat_weights_names)
+            setattr(part, RNN_WEIGHT_REFERENCES, [None] * len(rnn_weight_names(part)))
 
 
 def through_copies(module: nn.RNNBase) -> Callable[..., Any]:
@@ -38,9 +43,9 @@ def through_copies(module: nn.RNNBase) -> Callable[..., Any]:
         attributes.update(vars(module))
         attributes.pop("flatten_parameters", None)
         with torch.inference_mode(False):  # so that they require gradients as the weights do
-            for name in module._flat_weights_names:
+            for name in rnn_weight_names(module):
                 attributes[name] = getattr(module, name).clone()
-            stand_in._init_flat_weights()
+            flatten_rnn_weights(stand_in)
         return type(module).forward(stand_in, *args, **kwargs)
 
     return forward

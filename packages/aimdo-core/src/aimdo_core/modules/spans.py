@@ -13,7 +13,9 @@ from aimdo_core.engine.model import Model
 from aimdo_core.engine.weight import Weight
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.extent import Extent
+from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, wrap
+from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bytes_of, bytes_versioned_with, elements_spanned
 
 # Below this, a lease costs more than the memory is worth.
@@ -42,23 +44,23 @@ class Span:
     def is_table(self, tables: set[int]) -> bool:
         return self.size >= MIN_TABLE_BYTES and all(id(tensor) in tables for tensor in self.tensors)
 
-    def _memory(self) -> torch.Tensor:
+    def _memory(self) -> Ram:
         first = self.tensors[0]
         storage = first.untyped_storage()
         if self.size < storage.nbytes():
             storage = storage[self.begin : self.end]
         # Writes through older state dicts must be noticed, if they can be.
         watched = first.is_cpu and not first.is_inference()
-        return bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
+        host = bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
+        return Ram(host, private=not first.is_cpu)
 
-    def adopt(
+    def offload_into(
         self, model: Model, tables: set[int]
     ) -> Iterator[tuple[torch.Tensor, OffloadedTensor]]:
-        """Takes the memory as the host copy, and yields each tensor with its stand-in."""
+        """Takes the memory as a weight's source, and yields each tensor with its stand-in."""
         weight = Weight(model, self.name, self.extent or self._memory())
-        weight.private = not (self.extent or self.tensors[0].is_cpu)
-        weight.looked_up = self.is_table(tables)
-        weight.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
+        weight.segment.looked_up = self.is_table(tables)
+        weight.segment.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
         for tensor in self.tensors:
             yield tensor, wrap(weight, tensor, self.offset_of(tensor))
 
@@ -86,7 +88,7 @@ def group_into_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
     by_storage: dict[tuple[torch.device, int], list[Span]] = defaultdict(list)
     for name, tensor in tensors:
         storage = tensor.untyped_storage()
-        identity = storage._cdata if tensor.is_meta else storage.data_ptr()
+        identity = storage_identity(storage) if tensor.is_meta else storage.data_ptr()
         by_storage[tensor.device, identity].append(_span_of(name, tensor))
     return [span for overlapping in by_storage.values() for span in _merge(overlapping)]
 
@@ -105,7 +107,7 @@ def find_tables(module: nn.Module) -> set[int]:
     """The ids of the parameters that only embedding layers hold."""
     held: dict[bool, set[int]] = {True: set(), False: set()}
     for part in module.modules():
-        held[isinstance(part, nn.Embedding)].update(map(id, part._parameters.values()))
+        held[isinstance(part, nn.Embedding)].update(map(id, own_parameters(part).values()))
     return held[True] - held[False]
 
 
@@ -115,7 +117,7 @@ def check_usable(module: nn.Module) -> str | None:
     for prefix, part in module.named_modules():
         if isinstance(part, torch.jit.ScriptModule):
             raise UsageError("a TorchScript module cannot be offloaded: pass the original module")
-        for attribute, tensor in (*part._parameters.items(), *part._buffers.items()):
+        for attribute, tensor in (*own_parameters(part).items(), *own_buffers(part).items()):
             name = f"{prefix}.{attribute}".lstrip(".")
             if nn.parameter.is_lazy(tensor):
                 raise UsageError(f"{name!r} is lazy: run the model once before offloading it")

@@ -1,16 +1,15 @@
-"""A packed host copy, and the ways to get its bytes back."""
+"""Packed bytes, and the ways to widen them."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 
 import torch
 
-from aimdo_core.base.errors import UsageError, warn_once
-from aimdo_core.device.device import Device, check_not_forked
-from aimdo_core.sources.extent import Extent
+from aimdo_core.base.errors import warn_once
+from aimdo_core.device.device import Device
+from aimdo_core.torch_compat.internals import current_device_getter
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from . import format as layout
@@ -19,51 +18,31 @@ Widener = Callable[[layout.Shape], layout.Launch]
 
 
 class Packed:
-    def __init__(
-        self,
-        data: torch.Tensor,
-        shape: layout.Shape,
-        widener: Widener,
-        origin: Extent | None = None,
-    ) -> None:
-        self.data, self.shape, self.origin = data, shape, origin
+    def __init__(self, data: torch.Tensor, shape: layout.Shape, widener: Widener) -> None:
+        self.data, self.shape = data, shape
         self.widen = widener(shape)
-        self.room_bytes = shape.blocks * layout.BLOCK_BYTES
-        self._stand_in: torch.UntypedStorage | None = None
+        self.widened_bytes = shape.blocks * layout.BLOCK_BYTES
 
     def widened_on(self, device: Device) -> torch.Tensor:
         source = self.data.to(device.torch_device)
-        room = source.new_empty(self.room_bytes)
-        self.widen(source.data_ptr(), room.data_ptr(), device.current_stream())
-        return room
+        widened = source.new_empty(self.widened_bytes)
+        self.widen(source.data_ptr(), widened.data_ptr(), device.current_stream())
+        return widened
 
-    def stand_in(self, size: int) -> torch.UntypedStorage:
-        """For the compiler, which wants only a storage's size and identity."""
-        if self._stand_in is None:
-            self._stand_in = torch.UntypedStorage(size, device="meta")  # type: ignore[no-untyped-call]
-        return self._stand_in
-
-    def unpack(self, size: int, device: Device, skew: int) -> torch.Tensor:
-        """Into host memory: by way of the device, which is many times faster, if it will serve."""
-        with torch.inference_mode(False):
-            storage = torch.UntypedStorage(skew + size, device="cpu")  # type: ignore[no-untyped-call]
-            host = bytes_of(storage[skew:] if skew else storage)
-            with contextlib.suppress(RuntimeError, UsageError):
-                check_not_forked()
-                return host.copy_(self.widened_on(device)[:size])
-            room = self.data.new_empty(self.room_bytes)
-            layout.widen(self.data, self.shape, room)
-            return host.copy_(room[:size])
+    def widened_on_host(self) -> torch.Tensor:
+        widened = self.data.new_empty(self.widened_bytes)
+        layout.widen(self.data, self.shape, widened)
+        return widened
 
 
 def _in_torch(shape: layout.Shape) -> layout.Launch:
-    """For the simulator."""
+    """For a device whose addresses are the host's."""
     cpu, size = torch.device("cpu"), shape.blocks * layout.BLOCK_BYTES
 
     def widen(source: int, target: int, stream: int) -> None:
-        room = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may not be aligned
-        layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, room)
-        bytes_of(storage_at(target, size, cpu)).copy_(room)
+        widened = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may not be aligned
+        layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, widened)
+        bytes_of(storage_at(target, size, cpu)).copy_(widened)
 
     return widen
 
@@ -71,11 +50,11 @@ def _in_torch(shape: layout.Shape) -> layout.Launch:
 def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Widener:
     from .kernel import launcher
 
-    ordinal, current = device.ordinal, torch._C._cuda_getDevice
+    ordinal, current = device.ordinal, current_device_getter()
     source = example.to(device.torch_device)
-    room = source.new_empty(shape.blocks * layout.BLOCK_BYTES)
+    widened = source.new_empty(shape.blocks * layout.BLOCK_BYTES)
     with torch.cuda.device(ordinal):
-        bind = launcher(shape, source.data_ptr(), room.data_ptr())
+        bind = launcher(shape, source.data_ptr(), widened.data_ptr())
 
     def widener(shape: layout.Shape) -> layout.Launch:
         with torch.cuda.device(ordinal):
@@ -107,7 +86,10 @@ def widener_for(device: Device) -> Widener | None:
     example = layout.pack(raw, 2 * len(raw), 1024)
     assert example
     try:
-        widener = _in_torch if device.torch_device.type == "cpu" else _in_triton(device, *example)
+        make: Callable[[], Widener] = device.runtime.pick_kernel(
+            triton=lambda: _in_triton(device, *example), reference=lambda: _in_torch
+        )
+        widener = make()
         if not torch.equal(Packed(*example, widener).widened_on(device).cpu(), raw):
             raise RuntimeError("it gave wrong bytes in a test")
     except torch.OutOfMemoryError:  # no fault of the kernel's, and not to be remembered

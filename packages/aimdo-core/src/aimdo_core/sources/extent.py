@@ -1,4 +1,4 @@
-"""The parts of files that weights are read from, for as long as a model lives."""
+"""A weight's bytes in a file, which is read for as long as the model lives."""
 
 from __future__ import annotations
 
@@ -8,50 +8,66 @@ from dataclasses import dataclass
 
 import torch
 
-from aimdo_core.base.errors import CheckpointError
+from aimdo_core.base.errors import AimdoError, CheckpointError
+from aimdo_core.device.device import Device
+from aimdo_core.memory.copies import file_span
 from aimdo_core.memory.file import File
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
+from .source import Location, Source
+
 
 @dataclass(frozen=True)
-class Extent:
+class Extent(Source):
     """Named bytes of a file."""
 
     file: File
     name: str
     offset: int
     size: int
+    takes_ram = False
+
+    def locate(self) -> Location:
+        return Location(self.offset, self.file.handle)
 
     def read(self) -> torch.Tensor:
-        return self.read_pieces([0], self.size)[0]
+        return self.read_rows([0], self.size)[0]
 
     def read_bytes(self) -> bytes:
         values = self.read()
         return ctypes.string_at(values.data_ptr(), self.size)
 
-    def read_pieces(self, offsets: Sequence[int], size: int) -> torch.Tensor:
-        """A row of `size` bytes for each offset into the extent."""
-        pieces = torch.empty(len(offsets), size, dtype=torch.uint8, device="cpu")
+    def read_rows(self, offsets: Sequence[int], row_bytes: int) -> torch.Tensor:
+        with torch.inference_mode(False):
+            rows = torch.empty(len(offsets), row_bytes, dtype=torch.uint8, device="cpu")
         starts = (ctypes.c_uint64 * len(offsets))(*(self.offset + offset for offset in offsets))
         read = self.file.library.aimdo_file_read
-        if read(self.file.handle, starts, len(starts), size, pieces.data_ptr()):
-            raise self.failure()
-        return pieces
+        self._check(read(self.file.handle, starts, len(starts), row_bytes, rows.data_ptr()))
+        return rows
+
+    def upload(self, device: Device, address: int) -> None:
+        span = ctypes.byref(file_span(self.file.system_handle, self.offset, self.size))
+        copy = device.library.aimdo_copy_file_to_device
+        self._check(copy(device.handle, span, address, device.current_stream()))
 
     def check_unchanged(self) -> None:
-        self.read_pieces([], 0)
+        self.read_rows([], 0)
 
-    def mapped(self) -> torch.UntypedStorage | None:
-        """Costs no RAM until it is touched, and its writes go nowhere."""
+    def storage_without_loading(self) -> torch.UntypedStorage | None:
+        """A mapping, whose writes go nowhere."""
         address = self.file.library.aimdo_file_view(self.file.handle)
         if not address:
             return None
         return host_bytes_at(address + self.offset, self.size, self.file).untyped_storage()
 
-    def failure(self) -> CheckpointError:
-        """Words the native library's last error on this thread."""
-        reason = self.file.library.aimdo_last_error().decode(errors="replace")
+    def failure(self, error: AimdoError) -> AimdoError:
+        if not isinstance(error, CheckpointError):
+            return error
         return CheckpointError(
-            f"cannot read {self.name!r} at byte {self.offset} of {self.file.path}: {reason}. "
+            f"cannot read {self.name!r} at byte {self.offset} of {self.file.path}: {error}. "
             "Once the file is whole, build the model and offload it again."
         )
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise self.failure(self.file.library.error(status))

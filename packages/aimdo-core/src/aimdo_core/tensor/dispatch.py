@@ -9,14 +9,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.engine.leasing import abandon_operation, lease_all, release_all
+from aimdo_core.engine.lease import release_all
+from aimdo_core.engine.leasing import abandon_operation, lease_all
 from aimdo_core.engine.weight import Weight
-from aimdo_core.torch_compat.plain_tensors import bytes_of, geometry_of, storage_at, tensor_like
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.internals import storage_identity
+from aimdo_core.torch_compat.plain_tensors import (
+    bytes_of,
+    geometry_of,
+    storage_at,
+    tensor_like,
+    view_like,
+)
 
 from . import embedding, offloaded
+from .fetch import fetched
 
 aten = torch.ops.aten
 _as_called: Any = torch.overrides.enable_reentrant_dispatch
@@ -33,12 +43,12 @@ class _Traits:
 @functools.cache
 def _traits(func: Any) -> _Traits:
     return _Traits(
-        composite=func._can_decompose() and func.namespace != "prim",
+        composite=internals.can_decompose(func) and func.namespace != "prim",
         view=func.is_view,
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         written=tuple(
             (position, argument.name)
-            for position, argument in enumerate(func._schema.arguments)
+            for position, argument in enumerate(internals.schema_of(func).arguments)
             if argument.alias_info and argument.alias_info.is_write
         ),
     )
@@ -75,19 +85,17 @@ def _is_static(value: Any) -> bool:
 
 def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
     if writes:  # this breaks the graph, and the operator then runs as it would without compiling
-        raise torch._subclasses.fake_tensor.UnsupportedOperatorException(func)
+        raise internals.UnsupportedOperator(func)
     # A view stays lazy, so that a graph does not save a fetched copy for its backward pass.
     if not (traits.view and isinstance(args[0], offloaded.OffloadedTensor) and _is_static(args)):
 
         def fetch(tensor: torch.Tensor) -> torch.Tensor:
-            return (
-                fetch.fetched(tensor) if isinstance(tensor, offloaded.OffloadedTensor) else tensor
-            )
+            return fetched(tensor) if isinstance(tensor, offloaded.OffloadedTensor) else tensor
 
         return func(*_map(fetch, args), **_map(fetch, kwargs))
 
     tensor, *rest = args
-    with _disable_current_modes():
+    with internals.without_dispatch_modes():
         views = func(geometry_of(tensor, 1 << 48), *rest, **kwargs)
 
     def rewrap(view: torch.Tensor) -> Any:
@@ -95,10 +103,18 @@ def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes
         inner = {"_handle": tensor._handle}
         return tensor.__tensor_unflatten__(inner, context, view.shape, view.stride())
 
-    return return_and_correct_aliasing(func, args, kwargs, _map(rewrap, views))  # type: ignore[no-untyped-call]
+    return internals.correct_aliasing(func, args, kwargs, _map(rewrap, views))
 
 
-def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+@never_compiled
+def _torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return _run(func, types, args, kwargs or {})
+
+
+offloaded.OffloadedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
+
+
+def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     traits = _traits(func)
     # Under inference_mode these arrive whole, and `to` or `reshape` may or may not be a view.
     if traits.composite and (traits.view or traits.written):
@@ -124,18 +140,20 @@ def run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             weight.model.note_read_while_editing()
     to_lease = [w for w in weights if not (kept or w in written or w.model.editing)]
     for weight in to_lease:
-        if weight.looked_up:
-            weight.model.note_whole_use(weight)
+        if weight.segment.looked_up:
+            weight.model.note_whole_use(weight.segment)
     try:
         leases = lease_all(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
         storages = {
-            weight: storage_at(leases[weight][0], weight.size, weight.model.device.torch_device)
+            weight: storage_at(
+                leases[weight].address, weight.size, weight.model.device.torch_device
+            )
             if weight in leases
             else weight.temporary_copy()
             for weight in weights
         }
         result = _call(func, traits, args, kwargs, storages)
-        release_all(leases)
+        release_all(leases.values())
     except BaseException:
         for weight in to_lease:
             abandon_operation(weight.model.device)
@@ -165,12 +183,12 @@ def _without_upload(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
         return _map(lambda view: offloaded.wrap(weight, view), views)
     if func is aten.embedding.default and embedding.serves(tensor, rest[0]):
         return embedding.look_up(tensor, rest[0])
-    if func is aten._to_copy.default and tensor.device.type != "cpu":
-        to_host = kwargs.get("device") == torch.device("cpu")
+    if func is internals.TO_COPY:
+        to_host = kwargs.get("device") == torch.device("cpu") != tensor.device
         if to_host and kwargs.get("dtype") in (None, tensor.dtype):
             return func(weight.host_view(tensor), **kwargs)
     if func is aten.copy_.default and offloaded.is_dense(rest[0]) and rest[0].dtype == tensor.dtype:
-        weight.write(lambda: weight.host_view(tensor).copy_(rest[0]))
+        weight.write(lambda host: view_like(tensor, host).copy_(rest[0]))
         return tensor
     return NotImplemented
 
@@ -203,7 +221,7 @@ def _call(
             return output.clone()  # a sparse tensor keeps the values that it was made from
         if type(output) is torch.Tensor:
             for weight, storage in storages.items():
-                if output.untyped_storage()._cdata == storage._cdata:
+                if storage_identity(output.untyped_storage()) == storage_identity(storage):
                     return offloaded.wrap(weight, output)
         return output
 
@@ -215,9 +233,9 @@ def _call(
 
 
 @functools.cache
-def _autocast_key(func: Any, device_type: str) -> torch._C.DispatchKey | None:
+def _autocast_key(func: Any, device_type: str) -> Any:
     """None if autocast has a rule for the operator, and so keeps out of its parts."""
-    key: torch._C.DispatchKey = getattr(torch._C.DispatchKey, f"Autocast{device_type.upper()}")
+    key = getattr(internals.DispatchKey, f"Autocast{device_type.upper()}")
     return None if func.has_kernel_for_dispatch_key(key) else key
 
 
@@ -226,11 +244,11 @@ def _inner_autocast(func: Any, device: torch.device) -> Any:
     key = _autocast_key(func, device.type)
     with _as_called():
         enabled = key is not None and torch.is_autocast_enabled(device.type)
-    return torch._C._SetExcludeDispatchKeyGuard(key, False) if enabled else nullcontext()  # type: ignore[arg-type]
+    return internals.excluding_dispatch_key(key, False) if enabled else nullcontext()
 
 
 def _write_back(weight: Weight, storage: torch.UntypedStorage) -> None:
-    weight.write(lambda: weight.host.copy_(bytes_of(storage)))
+    weight.write(lambda host: host.copy_(bytes_of(storage)))
 
 
 def _rows(weight: Weight, args: Any, result: Any) -> int:

@@ -22,19 +22,16 @@ def serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
         and not weight.packed
         and table.dim() == 2
         and table.is_contiguous()
-        and (weight.looked_up or indices.numel() <= MOST_ROWS * len(table))
+        and (weight.segment.looked_up or indices.numel() <= MOST_ROWS * len(table))
     )
 
 
 def _rows_on_host(table: offloaded.OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
-    extent = table._weight.extent
     if not 0 <= int(rows[0]) <= int(rows[-1]) < len(table):
         raise IndexError(f"index out of range in {table._weight.name!r}, of {len(table)} rows")
-    if not extent:
-        return table._weight.host_view(table).index_select(0, rows)
     row_bytes = table.shape[1] * table.element_size()
     offsets = rows.long() * row_bytes + int(table.storage_offset()) * table.element_size()
-    return extent.read_pieces(offsets.tolist(), row_bytes).view(table.dtype)
+    return table._weight.source.read_rows(offsets.tolist(), row_bytes).view(table.dtype)
 
 
 def look_up(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
@@ -43,8 +40,8 @@ def look_up(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> torch.Te
     try:
         acquire = model.device.library.aimdo_weight_acquire_if_room
         if not model.editing and (lease := weight.try_lease(acquire)):
-            found = torch.embedding(offloaded.plain_at(table, lease[0]).detach(), indices)
-            weight.release(lease)
+            found = torch.embedding(offloaded.plain_at(table, lease.address).detach(), indices)
+            lease.release()
             return found
     except BaseException:
         abandon_operation(model.device)

@@ -1,26 +1,18 @@
-"""What torch.compile sees of an offloaded tensor: a handle, and an operator that fetches by it.
+"""The operator by which compiled code gets a weight, from its handle.
 
-The handle is an input of the graph, so one compilation serves every block and every residency.
 The fetch makes an ordinary copy, so the rest of the graph, and its kernels, are the plain model's.
 """
 
-from __future__ import annotations
-
 import itertools
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from aimdo_core.base.errors import UsageError
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
-if TYPE_CHECKING:
-    from aimdo_core.engine.weight import Weight
+from .handles import weight_of
+from .offloaded import OffloadedTensor, wrap
 
-    from .offloaded import OffloadedTensor
-
-_weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 _operators = torch.library.Library("aimdo", "DEF")  # type: ignore[no-untyped-call]
@@ -32,32 +24,9 @@ _operators.define(  # type: ignore[no-untyped-call]
 )
 
 
-def handle_of(weight: Weight) -> torch.Tensor:
-    if weight.handle is None:
-        with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
-            weight.handle = torch.tensor([id(weight)], device="cpu")
-        _weights[id(weight)] = weight
-    return weight.handle
-
-
-def weight_of(handle: torch.Tensor) -> Weight:
-    weight = _weights.get(int(handle))
-    if weight is None:
-        raise UsageError("this graph reads an offloaded weight that is gone: run the model again")
-    return weight
-
-
-def is_real(handle: torch.Tensor) -> bool:
-    return (
-        type(handle) is torch.Tensor and handle.is_cpu and not torch._is_functional_tensor(handle)
-    )
-
-
 def _fetch(
     handle: torch.Tensor, size: Any, stride: Any, offset: int, dtype: torch.dtype, *_: Any
 ) -> torch.Tensor:
-    from .offloaded import wrap
-
     flat = torch.empty(elements_spanned(size, stride), dtype=dtype, device="meta")
     return wrap(weight_of(handle), flat, offset).clone().as_strided(size, stride)
 

@@ -1,7 +1,8 @@
 """The tensor that stands for an offloaded weight wherever it is read.
 
-It reports the compute device and has no memory of its own. It overrides `__torch_dispatch__` only,
-which lies below autograd and torch's choice of fused paths, so torch behaves as with a plain one.
+It reports the compute device and has no memory of its own. It overrides `__torch_dispatch__` only
+(see dispatch.py), which lies below autograd and torch's choice of fused paths, so torch behaves as
+with a plain one.
 """
 
 from __future__ import annotations
@@ -14,22 +15,23 @@ import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError
+from aimdo_core.engine.leasing import lasting_address
 from aimdo_core.engine.weight import Weight
 from aimdo_core.packing import format as packing
+from aimdo_core.sources.ram import Ram
+from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.plain_tensors import bytes_of, copy_sign_bits, storage_at, tensor_like
 
-from . import fetch
+from . import handles
 
 _NO_MEMORY = (
     "A weight offloaded by aimdo has no memory of its own, and this code, or an earlier "
     "`plain.data = weight`, needs some: give it weight.clone() instead."
 )
-_forbid_access = getattr(torch._C, "_set_storage_access_error_msg", None)
-# CPU-only builds lack that, and can guard only writable pointers. A key that we never reach, and
+# CPU-only builds can guard only writable pointers. A key that we never reach, and
 # that has no kernels, makes a plain tensor that took over our metadata raise instead of crash.
-_NO_KERNELS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("CustomRNGKeyId"))
-_plain_data: Any = torch._C.TensorBase.__dict__["data"]
+_NO_KERNELS = internals.DispatchKeySet(internals.parse_dispatch_key("CustomRNGKeyId"))
 
 
 class OffloadedTensor(torch.Tensor):
@@ -40,19 +42,12 @@ class OffloadedTensor(torch.Tensor):
     # In place of a weight, while torch.compile traces.
     _traced_handle: torch.Tensor | None = None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    @never_compiled
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return dispatch.run(func, types, args, kwargs or {})
+    __torch_function__ = internals.no_torch_function
 
     @property
     def _handle(self) -> torch.Tensor:
         traced = self._traced_handle
-        return fetch.handle_of(self._weight) if traced is None else traced
+        return handles.handle_of(self._weight) if traced is None else traced
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_handle"], (self.dtype, self.device, self.storage_offset())
@@ -66,16 +61,16 @@ class OffloadedTensor(torch.Tensor):
     ) -> OffloadedTensor:
         dtype, device, offset = context
         handle = inner["_handle"]
-        if fetch.is_real(handle):
+        if handles.is_real(handle):
             template = torch.empty_strided(size, stride, dtype=dtype, device="meta")
-            return wrap(fetch.weight_of(handle), template, offset)
+            return wrap(handles.weight_of(handle), template, offset)
         tensor = _without_memory(size, stride, offset, dtype, device)
         tensor._traced_handle = handle
         return tensor
 
     @property
     def data(self) -> torch.Tensor:
-        data: torch.Tensor = _plain_data.__get__(self)
+        data: torch.Tensor = internals.data_property.__get__(self)
         return data
 
     @data.setter
@@ -97,12 +92,12 @@ class OffloadedTensor(torch.Tensor):
             model.begin_edit()
             with torch.inference_mode(False):
                 host = value.detach().to("cpu", copy=True)
-                weight = Weight(model, self._weight.name, bytes_of(host.untyped_storage()))
-            weight.private, weight.work = True, self._weight.work
-            weight.looked_up = self._weight.looked_up
-            weight.packable = value.dtype in packing.DTYPES
+                weight = Weight(model, self._weight.name, Ram(bytes_of(host.untyped_storage())))
+            old, new = self._weight.segment, weight.segment
+            new.work, new.looked_up = old.work, old.looked_up
+            new.packable = value.dtype in packing.DTYPES
             value = wrap(weight, host)
-        _plain_data.__set__(self, value)
+        internals.data_property.__set__(self, value)
         self._weight, self._plain = value._weight, OffloadedTensor._plain
 
     @never_compiled
@@ -111,10 +106,9 @@ class OffloadedTensor(torch.Tensor):
             return 0
         weight = self._weight
         if self.is_cpu and not weight.model.calls:
-            return weight.lend_host_view(self).data_ptr()  # as good, and needs no lease
-        if weight.model.packing:
-            weight.model.packing.make_addressable()
-        address = weight.model.pointers.address_of(weight)
+            return weight.lend_host_view(self).data_ptr()  # for host code, and with no lease
+        weight.model.forms.make_addressable()
+        address = lasting_address(weight)
         if address is None:
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
         return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
@@ -123,11 +117,8 @@ class OffloadedTensor(torch.Tensor):
         """The host copy, by which libraries can tell tied weights."""
         if self._traced_handle is not None:
             return super().untyped_storage()
-        if self._weight.packed and torch._guards.CompileContext.try_get():
-            return self._weight.packed.stand_in(self._weight.size)  # which unpacks nothing
-        extent = self._weight.extent
-        mapped = extent.mapped() if extent else None
-        return self._weight.lend_storage() if mapped is None else mapped
+        storage = self._weight.source.storage_without_loading()
+        return self._weight.lend_storage() if storage is None else storage
 
     def share_memory_(self) -> OffloadedTensor:
         return self  # as for any tensor on a GPU
@@ -157,7 +148,7 @@ class OffloadedTensor(torch.Tensor):
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(users_attributes(self), memo))
         if isinstance(self, nn.Parameter):
-            twin._is_param = True
+            setattr(twin, internals.IS_PARAMETER, True)
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -179,7 +170,7 @@ class Untraceable(OffloadedTensor):
 def _without_memory(
     size: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device, **options: Any
 ) -> OffloadedTensor:
-    return torch.Tensor._make_wrapper_subclass(
+    return internals.make_wrapper_subclass(  # type: ignore[no-any-return]
         OffloadedTensor, size, stride, offset, dtype=dtype, device=device, **options
     )
 
@@ -193,13 +184,13 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
             template.storage_offset() if offset is None else offset,
             template.dtype,
             weight.model.device.torch_device,
-            _extra_dispatch_keys=None if _forbid_access else _NO_KERNELS,
+            _extra_dispatch_keys=None if internals.forbid_storage_access else _NO_KERNELS,
         )
     # C++ code that takes its pointer gets an exception, and not a null.
-    if _forbid_access:
-        _forbid_access(tensor, _NO_MEMORY)
+    if internals.forbid_storage_access:
+        internals.forbid_storage_access(tensor, _NO_MEMORY)
     else:
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        internals.forbid_writable_pointers(tensor)
     copy_sign_bits(template, tensor)
     tensor._weight = weight
     return tensor
@@ -226,7 +217,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    ours = ("_weight", "_plain", "_is_param")
+    ours = ("_weight", "_plain", internals.IS_PARAMETER)
     return {name: value for name, value in vars(tensor).items() if name not in ours}
 
 
@@ -235,7 +226,7 @@ def as_parameter_like(original: torch.Tensor, values: torch.Tensor) -> torch.Ten
     with torch.inference_mode(False):
         if isinstance(values, OffloadedTensor):
             dressed = values.requires_grad_(original.requires_grad)
-            dressed._is_param = True  # isinstance() looks for it
+            setattr(dressed, internals.IS_PARAMETER, True)
         elif isinstance(original, nn.Parameter):
             dressed = nn.Parameter(values, original.requires_grad)
         else:
@@ -247,7 +238,7 @@ def as_parameter_like(original: torch.Tensor, values: torch.Tensor) -> torch.Ten
 def become(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
     """Turns `tensor` into `replacement` for all who hold it, as `Module.to` would, if torch can."""
     hooks: dict[str, dict[int, Callable[..., Any]] | None] = {
-        name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+        name: getattr(tensor, name) for name in internals.HOOK_TABLES
     }
     grad = tensor.grad if tensor.is_leaf else None
     if grad is not None:
@@ -263,6 +254,3 @@ def become(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
         if registered:
             setattr(tensor, name, registered)
     return True
-
-
-from . import dispatch  # noqa: E402  # it needs the class above

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
+from . import internals
+
+_VIEW_TRACKING = internals.DispatchKey.ADInplaceOrView
 
 
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
-    storage: torch.UntypedStorage = torch._C._construct_storage_from_data_pointer(  # type: ignore[assignment]
-        address, device, size
-    )
+    storage: torch.UntypedStorage = internals.storage_from_pointer(address, device, size)
     return storage
 
 
@@ -43,8 +43,8 @@ def bytes_versioned_with(tensor: torch.Tensor, storage: torch.UntypedStorage) ->
 
 def copy_sign_bits(template: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """torch conjugates and negates views lazily, by a flag."""
-    torch._C._set_conj(tensor, template.is_conj())
-    torch._C._set_neg(tensor, template.is_neg())
+    internals.set_conj(tensor, template.is_conj())
+    internals.set_neg(tensor, template.is_neg())
     return tensor
 
 
@@ -72,5 +72,5 @@ def tensor_like(template: torch.Tensor, storage: torch.UntypedStorage) -> torch.
         base.requires_grad_(template.requires_grad)
         # A view, or autocast would keep a cast copy of every weight.
         # Within dispatch torch tracks no views, and this one would lose the flag.
-        with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
+        with torch.no_grad(), internals.excluding_dispatch_key(_VIEW_TRACKING, False):
             return _shaped_like(template, base)

@@ -62,7 +62,7 @@ class SelfTest:
         with aimdo.VBAR(self._test_bytes, self._device.ordinal) as vbar:
             with vbar.pinned(0, vbar.size):
                 held, before = vbar.resident_bytes, self._device.free_bytes()
-            self._device.library.aimdo_vbar_set_watermark(vbar._handle, 0)
+            vbar._native.set_watermark(0)
             deadline = time.monotonic() + EVICTION_WAIT_SECONDS
             while (
                 freed := self._device.free_bytes() - before
@@ -105,7 +105,7 @@ class SelfTest:
         device, remedy = self._device, WITHOUT_MAPPING
         settle_ns = device.traits().settle_ns
         for delay_ms in SETTLE_MS_TO_TRY:
-            device.library.aimdo_device_set_settle(device.handle, delay_ms * 1_000_000)
+            device.set_settle(delay_ms * 1_000_000)
             if delay_ms * 1_000_000 > settle_ns and not self._lost_writes():
                 remedy = f"Set AIMDO_SETTLE_MS={delay_ms}, with which none was lost."
                 break
@@ -139,7 +139,7 @@ class SelfTest:
                 streamed = aimdo.stats(model).uploaded_bytes - before
             finally:
                 aimdo.restore(model)
-        if target.type != "cpu":  # a simulator has no bus
+        if self._device.runtime.shows_speed:
             self._finding.bus_bytes_per_second = streamed / seconds
         if all(same):
             return Check("streaming", True, "a streamed model gives the plain model's output")

@@ -10,9 +10,10 @@ from importlib import metadata
 
 from aimdo_core import VERSION
 from aimdo_core.backend import discovery
-from aimdo_core.backend.plugin import Plugin
+from aimdo_core.backend.plugin import Plugin, runtime_of
 from aimdo_core.base.errors import AimdoError, logger
-from aimdo_core.device.device import Device, open_device
+from aimdo_core.device.device import Device
+from aimdo_core.device.registry import open_device
 
 from .findings import DeviceFinding, PluginFinding, Report
 
@@ -73,7 +74,7 @@ def _describe(plugin: Plugin, device: Device) -> DeviceFinding:
         sources.append("the DXGI budget")
     if traits.integrated and "system RAM" not in sources:
         sources.append("system RAM")
-    if device.budget.capacity < device.total_bytes:
+    if device.limits.capacity < device.total_bytes:
         sources.append("vram_limit")
     return DeviceFinding(
         index=device.ordinal,
@@ -84,7 +85,7 @@ def _describe(plugin: Plugin, device: Device) -> DeviceFinding:
         architecture=_words(traits.architecture) or None,
         generation=plugin._generation(_words(traits.architecture)),
         budget_sources=sources,
-        headroom_bytes=device.budget.headroom,
+        headroom_bytes=device.limits.headroom,
         settle_ms=traits.settle_ns / 1e6,
     )
 
@@ -120,7 +121,7 @@ def _noting_warnings(report: Report) -> Iterator[None]:
 def examine_devices(report: Report) -> None:
     plugin = discovery.backend()
     with _noting_warnings(report), _noting_failure(report, ""):
-        ordinals = plugin._runtime.ordinals()
+        ordinals = runtime_of(plugin).ordinals()
         from .self_test import SelfTest
 
         for ordinal in ordinals:

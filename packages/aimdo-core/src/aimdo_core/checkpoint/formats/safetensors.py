@@ -6,7 +6,6 @@ The safetensors package does not tell where a tensor lies in its file, which is 
 import json
 import math
 import reprlib
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from aimdo_core.base.errors import CheckpointError
 from aimdo_core.base.sizes import MAX_BYTES
 from aimdo_core.memory.file import File
 from aimdo_core.sources.extent import Extent
+
+from ..entry import Entry
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -41,18 +42,6 @@ _DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-
-
-@dataclass(frozen=True)
-class Entry:
-    extent: Extent
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    def read(self) -> torch.Tensor:
-        if not self.extent.size:
-            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        return self.extent.read().view(self.dtype).view(self.shape)
 
 
 def _damaged(file: File, fault: str) -> CheckpointError:

@@ -1,19 +1,16 @@
 """All that the report shows, copied at one moment."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aimdo_core.backend.native import CAUSES
-from aimdo_core.device.device import Device, lock, open_devices
+from aimdo_core.device.device import Device, lock
 from aimdo_core.device.history import Sample
+from aimdo_core.device.registry import open_devices
+from aimdo_core.engine.model import Model, models_on
 
 from .. import stats, verdict
-
-if TYPE_CHECKING:
-    from aimdo_core.engine.model import Model
 
 # Evictions of one cause that are no further apart than this are one event.
 EVENT_SECONDS = 1.0
@@ -75,13 +72,11 @@ def _evictions(samples: list[Sample]) -> list[Eviction]:
 
 
 def _view_model(model: Model) -> ModelView:
-    resident = model.placement.list_resident() if model.placement else None
-    layers = []
-    for weight in model.weights():
-        state = "streamed" if weight.work or weight.uses or weight.heat else "unused"
-        if resident and weight.slot and resident[weight.index]:
-            state = "resident"
-        layers.append(Layer(weight.name, weight.size, state, weight.stored_bytes))
+    resident, layers = model.resident_segments(), []
+    for segment in model.segments():
+        used = segment.work or segment.uses or segment.heat
+        state = "resident" if segment in resident else "streamed" if used else "unused"
+        layers.append(Layer(segment.name, segment.size, state, segment.stored_bytes))
     module = model.module() if model.module else None
     name = "Weights without a model" if module is None else type(module).__name__
     return ModelView(name, layers, verdict.judge_model(model))
@@ -90,7 +85,7 @@ def _view_model(model: Model) -> ModelView:
 def _view_device(device: Device) -> DeviceView:
     samples = device.history.samples()
     name = f"Device {device.ordinal}: {device.traits().name.decode(errors='replace')}"
-    models = [view for view in map(_view_model, device.models) if view.layers]
+    models = [view for view in map(_view_model, models_on(device)) if view.layers]
     models.sort(key=lambda view: -sum(layer.size for layer in view.layers))
     return DeviceView(name, device.total_bytes, samples, _evictions(samples), models)
 

@@ -1,0 +1,118 @@
+"""One use of a segment at a device address, and the slots that grant it.
+
+Decoding is as fast as the host, so every attribute and call here shows in its tokens/s.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from aimdo_core.backend.native import CLOSED
+from aimdo_core.base.errors import AimdoError
+from aimdo_core.device.device import Device
+from aimdo_core.device.workspaces import Workspace, Workspaces
+from aimdo_core.sources.source import Source
+
+# One of the library's aimdo_weight_acquire calls.
+Acquire = Callable[[int, int], int]
+
+
+class Lease(Protocol):
+    """The true bytes are at `address`, for work that is queued on its stream until the release."""
+
+    __slots__ = ()
+    address: int
+
+    def release(self) -> None:
+        """Once, on the thread that took it."""
+
+
+class SlotClosedError(Exception):
+    """Its placement has been closed meanwhile."""
+
+
+class Slot:
+    """A segment's entry in a placement's native table."""
+
+    __slots__ = ("_device", "_placement", "_source", "handle", "release")
+
+    def __init__(self, device: Device, handle: int, source: Source, placement: object) -> None:
+        self.handle, self.release = handle, device.library.aimdo_weight_release
+        self._device, self._source = device, source
+        self._placement = placement  # only to keep it alive
+
+    def lease(self, acquire: Acquire, stream: int) -> Lease | None:
+        """None if there is no room just now."""
+        address = acquire(self.handle, stream)
+        if address > 0:
+            return _Pinned(address, self, stream)
+        if address == CLOSED:
+            raise SlotClosedError
+        if address:
+            raise self.error(address)
+        return None
+
+    def error(self, status: int) -> AimdoError:
+        return self._source.failure(self._device.library.error(status))
+
+
+class WideningSlot(Slot):
+    """For stored bytes that are not the true ones. They are pinned only while being widened."""
+
+    __slots__ = ("_skew", "_widen")
+
+    def __init__(self, device: Device, handle: int, source: Source, placement: object) -> None:
+        super().__init__(device, handle, source, placement)
+        assert source.widen
+        self._widen, self._skew = source.widen, device.runtime.skew_for(source.misalignment)
+
+    def lease(self, acquire: Acquire, stream: int) -> Lease | None:
+        workspaces = self._device.workspaces
+        # First, so that nothing is pinned while weights give way to it.
+        workspace = workspaces.take(stream, self._skew + self._source.workspace_bytes)
+        stored = Slot.lease(self, acquire, stream)
+        if not stored:
+            return None
+        address = workspace.address + self._skew
+        self._widen(stored.address, address, stream)
+        stored.release()
+        return _Widened(address, workspaces, workspace, stream)
+
+
+class _Pinned:
+    __slots__ = ("_slot", "_stream", "address")
+
+    def __init__(self, address: int, slot: Slot, stream: int) -> None:
+        self.address = address
+        self._slot = slot
+        self._stream = stream
+
+    def release(self) -> None:
+        slot = self._slot
+        if status := slot.release(slot.handle, self.address, self._stream):
+            raise slot.error(status)
+
+
+class _Widened:
+    __slots__ = ("_stream", "_workspace", "_workspaces", "address")
+
+    def __init__(
+        self, address: int, workspaces: Workspaces, workspace: Workspace, stream: int
+    ) -> None:
+        self.address, self._stream = address, stream
+        self._workspaces, self._workspace = workspaces, workspace
+
+    def release(self) -> None:
+        self._workspaces.give_back(self._stream, self._workspace)
+
+
+def release_all(leases: Iterable[Lease]) -> None:
+    failure = None
+    for lease in leases:
+        try:
+            lease.release()
+        except AimdoError as error:
+            failure = error
+    if failure:
+        raise failure

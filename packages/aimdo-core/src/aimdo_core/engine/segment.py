@@ -1,0 +1,37 @@
+"""The unit of residency: a run of a weight's bytes that stays or streams as one."""
+
+from aimdo_core.sources.source import Source
+
+from .lease import Slot
+
+# Below this many rows a product takes as long as reading its weight: GPUs do a few hundred
+# operations in the time that they read a byte.
+MEMORY_BOUND_ROWS = 200
+
+
+class Segment:
+    """Its weight keeps it alive, and its model holds it weakly."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        self.name, self.size = name, source.size
+        self.source, self.seen_version = source, source.version()
+        self.offloaded = True
+        self.packable = False  # it is bfloat16, and has not been found unfit
+        self.looked_up = False  # it is an embedding table, of which only rows have been read
+        self.work = 0.0  # relative compute time in the model's first pass
+        self.uses = 0  # since the model last counted them
+        self.heat = 0.0  # the uses before that, fading
+        self.index = self.offset = 0  # in its placement
+        self.slot: Slot | None = None
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.source.stored_bytes
+
+    def change_source(self, source: Source) -> None:
+        """Needs the lock, and its model not to be placed."""
+        self.source, self.seen_version = source, source.version()
+
+    def work_for(self, rows: int) -> int:
+        """That of applying it to so many vectors."""
+        return self.size * max(rows, MEMORY_BOUND_ROWS)

@@ -1,0 +1,22 @@
+"""Host tensors in huge pages, which are several times faster to fill and to page-lock."""
+
+import weakref
+
+import torch
+
+from aimdo_core.backend.native import Library
+from aimdo_core.base.sizes import MIB
+from aimdo_core.torch_compat.plain_tensors import host_bytes_at
+
+HUGE_PAGE_BYTES = 2 * MIB
+
+
+class _Owner:
+    """Frees the memory when it is collected."""
+
+
+def bytes_in_huge_pages(library: Library, size: int) -> torch.Tensor:
+    owner, handle = _Owner(), library.create(library.aimdo_host_buffer_create, size)
+    weakref.finalize(owner, library.aimdo_host_buffer_destroy, handle).atexit = False
+    library.check(library.aimdo_host_buffer_grow(handle, size, 0))
+    return host_bytes_at(library.aimdo_host_buffer_address(handle), size, owner)

@@ -1,0 +1,90 @@
+"""The one owner of a native VBAR's handle. native/aimdo.h documents each call."""
+
+import ctypes
+from collections.abc import Callable
+
+from aimdo_core.backend.native import VbarInfo
+from aimdo_core.base import background
+from aimdo_core.device.client import Client, Holdings
+from aimdo_core.device.device import Device
+
+
+class NativeVbar:
+    def __init__(self, device: Device, size: int, page_bytes: int) -> None:
+        self.device, self.size, self.page_bytes = device, size, page_bytes
+        self.closed = False
+        self._library = library = device.library
+        handle = ctypes.c_void_p()
+
+        def destroy() -> None:
+            if handle:
+                library.check(library.aimdo_vbar_destroy(handle))
+                handle.value = None
+
+        self.destroy = destroy  # for an owner that cannot wait for its collection
+        background.after_collection(self, destroy)  # first, so that an interrupt cannot lose it
+        library.check(
+            library.aimdo_vbar_create(device.handle, size, page_bytes, ctypes.byref(handle))
+        )
+        self.handle = handle.value or 0
+
+    def describe(self) -> VbarInfo:
+        info = VbarInfo()
+        self._library.aimdo_vbar_describe(self.handle, ctypes.byref(info))
+        return info
+
+    def list_pages(self) -> list[int]:
+        """1 for each that is resident, plus 2 if it is pinned."""
+        flags = (ctypes.c_uint8 * -(-self.size // self.page_bytes))()
+        self._library.aimdo_vbar_list_pages(self.handle, flags)
+        return list(flags)
+
+    def lasting_spare_bytes(self) -> int:
+        return int(self._library.aimdo_vbar_lasting_spare_bytes(self.handle))
+
+    def hold(self, offset: int, size: int) -> None:
+        self._library.check(self._library.aimdo_vbar_hold(self.handle, offset, size))
+
+    def check_pinned(self, offset: int, size: int) -> None:
+        self._library.check(self._library.aimdo_vbar_check_pinned(self.handle, offset, size))
+
+    def prioritize(self) -> None:
+        self._library.check(self._library.aimdo_vbar_prioritize(self.handle))
+
+    def deprioritize(self) -> None:
+        self._library.check(self._library.aimdo_vbar_deprioritize(self.handle))
+
+    def set_watermark(self, size: int) -> None:
+        self._library.check(self._library.aimdo_vbar_set_watermark(self.handle, size))
+
+    def set_floor(self, size: int) -> None:
+        self._library.check(self._library.aimdo_vbar_set_floor(self.handle, size))
+
+    def shed(self, size: int) -> None:
+        self._library.check(self._library.aimdo_vbar_shed(self.handle, size))
+
+    def recover(self, bonus_bytes: int = 0) -> None:
+        self._library.check(self._library.aimdo_vbar_recover(self.handle, bonus_bytes))
+
+    def close(self) -> None:
+        with self.device.pageouts.lock:
+            self._library.check(self._library.aimdo_vbar_close(self.handle))
+        self.closed = True
+
+
+class UsersVbar(NativeVbar, Client):
+    """One that its user fills, and whose pages count as resident in the process's figures."""
+
+    save_page: Callable[[int], object]
+
+    def __init__(self, device: Device, size: int, page_bytes: int) -> None:
+        super().__init__(device, size, page_bytes)
+        device.admit(self)
+
+    def holdings(self) -> Holdings:
+        return Holdings(resident_bytes=self.describe().resident_bytes)
+
+    def make_writable(self, save_page: Callable[[int], object]) -> None:
+        """From now on no page is evicted until `save_page(its offset)` has returned."""
+        self.save_page = save_page
+        self.device.pageouts.watch(self)

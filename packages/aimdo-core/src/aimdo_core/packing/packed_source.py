@@ -1,0 +1,53 @@
+"""A weight's bytes, packed in RAM."""
+
+import contextlib
+
+import torch
+
+from aimdo_core.base.errors import UsageError
+from aimdo_core.device.device import Device
+from aimdo_core.device.registry import check_not_forked
+from aimdo_core.sources.ram import copy_into_ram, upload_pageable
+from aimdo_core.sources.source import Location, Source
+from aimdo_core.torch_compat.internals import compile_context
+from aimdo_core.torch_compat.plain_tensors import bytes_of
+
+from .widening import Packed
+
+
+class PackedSource(Source):
+    def __init__(self, packed: Packed, original: Source, device: Device) -> None:
+        self.size, self.misalignment = original.size, original.misalignment
+        self.widen, self.workspace_bytes = packed.widen, packed.widened_bytes
+        self._packed, self._device = packed, device
+        self._origin = None if original.takes_ram else original
+        self._stand_in = torch.UntypedStorage(self.size, device="meta")  # type: ignore[no-untyped-call]
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._packed.shape.size
+
+    def locate(self) -> Location:
+        return Location(self._packed.data.data_ptr())
+
+    def read(self) -> torch.Tensor:
+        """By way of the device, which is many times faster, if it will serve."""
+        skew = self._device.runtime.skew_for(self.misalignment)
+        with torch.inference_mode(False):
+            storage = torch.UntypedStorage(skew + self.size, device="cpu")  # type: ignore[no-untyped-call]
+            host = bytes_of(storage[skew:] if skew else storage)
+            with contextlib.suppress(RuntimeError, UsageError):
+                check_not_forked()
+                return host.copy_(self._packed.widened_on(self._device)[: self.size])
+            return host.copy_(self._packed.widened_on_host()[: self.size])
+
+    def upload(self, device: Device, address: int) -> None:
+        upload_pageable(device, self._packed.data, address)
+
+    def storage_without_loading(self) -> torch.UntypedStorage | None:
+        """The compiler wants only a storage's size and identity."""
+        return self._stand_in if compile_context() else None
+
+    def unpacked(self) -> Source:
+        """One that came from a file goes back to it."""
+        return self._origin or copy_into_ram(self)

@@ -1,0 +1,47 @@
+"""A weight's bytes in a CPU tensor."""
+
+import torch
+
+from aimdo_core.device.device import Device
+from aimdo_core.torch_compat.internals import version_of
+
+from .source import Location, Source
+
+# What torch's CPU allocator aligns to.
+ALIGNMENT = 64
+
+
+class Ram(Source):
+    def __init__(
+        self, host: torch.Tensor, *, private: bool = True, misalignment: int | None = None
+    ) -> None:
+        """`host` is flat uint8, and covers its whole storage. It is `private` if nothing that the
+        user had before offloading shares it."""
+        self.host, self.size, self.private = host, host.numel(), private
+        self.misalignment = host.data_ptr() % ALIGNMENT if misalignment is None else misalignment
+        self._page_locked = not private and host.is_pinned()
+
+    def locate(self) -> Location:
+        return Location(self.host.data_ptr(), page_locked=self._page_locked)
+
+    def read(self) -> torch.Tensor:
+        return self.host
+
+    def upload(self, device: Device, address: int) -> None:
+        upload_pageable(device, self.host, address)
+
+    def version(self) -> int:
+        return version_of(self.host)
+
+
+def upload_pageable(device: Device, host: torch.Tensor, address: int) -> None:
+    copy, stream = device.library.aimdo_copy_pageable_to_device, device.current_stream()
+    device.library.check(copy(device.handle, host.data_ptr(), len(host), address, stream))
+
+
+def copy_into_ram(source: Source) -> Ram:
+    """A private copy, that kernels will see aligned as they saw the original."""
+    with torch.inference_mode(False):
+        values = source.read()
+        host = values.clone() if isinstance(source, Ram) else values
+    return Ram(host, misalignment=source.misalignment)

@@ -1,0 +1,76 @@
+"""A weight's bytes on the host, in whatever form they are kept."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from aimdo_core.base.errors import AimdoError
+from aimdo_core.device.device import Device
+
+if TYPE_CHECKING:
+    import torch
+
+# Turns stored bytes at one device address into the true ones at another, on a stream.
+Widen = Callable[[int, int, int], object]
+
+
+class Location(NamedTuple):
+    """Where the native core reads the stored bytes."""
+
+    start: int  # an address, or an offset in the file
+    file: int | None = None
+    page_locked: bool = False  # by their owner
+
+
+class Source(ABC):
+    """It never changes form: a weight takes another source instead."""
+
+    size: int
+    # How far past an aligned address the user's tensor lay.
+    misalignment = 0
+    # If the stored bytes are not the true ones: how they become those, and the room that needs.
+    widen: Widen | None = None
+    workspace_bytes = 0
+    # Whether it takes RAM that the system cannot reclaim.
+    takes_ram = True
+
+    @property
+    def stored_bytes(self) -> int:
+        """What crosses the bus, and stays on the device."""
+        return self.size
+
+    @abstractmethod
+    def locate(self) -> Location: ...
+
+    @abstractmethod
+    def read(self) -> torch.Tensor:
+        """The true bytes, flat: those in RAM themselves, or else a passing copy."""
+
+    def read_rows(self, offsets: Sequence[int], row_bytes: int) -> torch.Tensor:
+        """A copy of that many true bytes at each offset."""
+        import torch
+
+        windows = self.read().unfold(0, row_bytes, 1)
+        return windows.index_select(0, torch.as_tensor(offsets, device="cpu"))
+
+    @abstractmethod
+    def upload(self, device: Device, address: int) -> None:
+        """Queues a copy of the stored bytes on the current stream, past the ring."""
+
+    def storage_without_loading(self) -> torch.UntypedStorage | None:
+        """One that can stand for it, at no cost in RAM, for code that asks for its storage."""
+        return None
+
+    def check_unchanged(self) -> None:
+        """Raises if what was read earlier may have been wrong."""
+        return
+
+    def version(self) -> int:
+        """Changes when a tensor that shares it is written to."""
+        return 0
+
+    def failure(self, error: AimdoError) -> AimdoError:
+        """Words the native core's failure to read it."""
+        return error

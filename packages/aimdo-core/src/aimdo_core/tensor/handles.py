@@ -1,0 +1,37 @@
+"""What torch.compile sees of a weight: a tensor that holds its serial number.
+
+The handle is an input of the graph, so one compilation serves every block and every residency.
+"""
+
+import itertools
+import weakref
+
+import torch
+
+from aimdo_core.base.errors import UsageError
+from aimdo_core.engine.weight import Weight
+from aimdo_core.torch_compat.internals import is_functional_tensor, without_dispatch_modes
+
+_handles: weakref.WeakKeyDictionary[Weight, torch.Tensor] = weakref.WeakKeyDictionary()
+_weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+def handle_of(weight: Weight) -> torch.Tensor:
+    if weight not in _handles:
+        serial = next(_serials)
+        _weights[serial] = weight
+        with torch.inference_mode(False), without_dispatch_modes():
+            _handles[weight] = torch.tensor([serial], device="cpu")
+    return _handles[weight]
+
+
+def weight_of(handle: torch.Tensor) -> Weight:
+    weight = _weights.get(int(handle))
+    if weight is None:
+        raise UsageError("this graph reads an offloaded weight that is gone: run the model again")
+    return weight
+
+
+def is_real(handle: torch.Tensor) -> bool:
+    return type(handle) is torch.Tensor and handle.is_cpu and not is_functional_tensor(handle)

@@ -1,0 +1,135 @@
+"""Every private name of torch's that aimdo relies on. No other module spells one.
+
+They are bound as this module is imported, so a torch that lacks any gives one error, at once.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from aimdo_core.base.errors import BackendError
+
+_missing: list[str] = []
+
+
+def _unsupported(names: list[str]) -> BackendError:
+    return BackendError(
+        f"torch {torch.__version__} lacks {', '.join(names)}, which aimdo relies on. It needs "
+        "torch 2.8 or later; if yours is newer than this aimdo, update aimdo or go back a torch."
+    )
+
+
+def _bind(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch.{name}")
+    except (AttributeError, ImportError):
+        _missing.append(f"torch.{name}")
+        return None
+
+
+def _attribute(example: object, name: str) -> str:
+    """The name of an attribute that objects like `example` must have."""
+    if not hasattr(example, name):
+        _missing.append(f"{type(example).__name__}.{name}")
+    return name
+
+
+def _used_by(method: Any, name: str) -> str:
+    """The same, where making an example would be slow."""
+    if method and name not in method.__code__.co_names:
+        _missing.append(f"{name} in {method.__qualname__}")
+    return name
+
+
+# ---- Tensors and storages ----
+
+storage_from_pointer = _bind("_C._construct_storage_from_data_pointer")
+make_wrapper_subclass = _bind("Tensor._make_wrapper_subclass")
+set_conj, set_neg = _bind("_C._set_conj"), _bind("_C._set_neg")
+is_functional_tensor = _bind("_is_functional_tensor")
+data_property = _bind("_C.TensorBase.data")
+version_of: Callable[[Tensor], int] = attrgetter(_attribute(Tensor, "_version"))
+HOOK_TABLES = [
+    _attribute(Tensor, f"_{kind}_hooks") for kind in ("backward", "post_accumulate_grad")
+]
+# What isinstance(tensor, nn.Parameter) looks for on a tensor of another class.
+IS_PARAMETER = "_is_param"
+storage_identity: Callable[[torch.UntypedStorage], int] = attrgetter(
+    _attribute(torch.UntypedStorage, "_cdata")
+)
+forbid_writable_pointers = _bind("_C._set_throw_on_mutable_data_ptr")
+# CPU-only builds lack it.
+forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
+
+# ---- Dispatch ----
+
+DispatchKey, DispatchKeySet = _bind("_C.DispatchKey"), _bind("_C.DispatchKeySet")
+parse_dispatch_key = _bind("_C._dispatch_key_parse")
+excluding_dispatch_key = _bind("_C._SetExcludeDispatchKeyGuard")
+no_torch_function = _bind("_C._disabled_torch_function_impl")
+without_dispatch_modes = _bind("utils._python_dispatch._disable_current_modes")
+correct_aliasing = _bind("utils._python_dispatch.return_and_correct_aliasing")
+schema_of = attrgetter(_attribute(torch.ops.aten.add.Tensor, "_schema"))
+TO_COPY = _bind("ops.aten._to_copy.default")
+can_decompose = _bind("_ops.OpOverload._can_decompose")
+function_mode_is_on = _bind("_C._is_torch_function_mode_enabled")
+dispatch_mode_count = _bind("_C._len_torch_dispatch_stack")
+is_jit_tracing = _bind("_C._is_tracing")
+transform_is_on = _bind("_C._are_functorch_transforms_active")
+_bind("autograd.forward_ad._current_level")
+
+
+def forward_ad_is_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
+# ---- The compiler ----
+
+FrameAction = _bind("_C._dynamo.eval_frame._FrameAction")
+FrameStrategy = _bind("_C._dynamo.eval_frame._FrameExecStrategy")
+set_frame_strategy = _bind("_C._dynamo.eval_frame.set_code_exec_strategy")
+compile_context = _bind("_guards.CompileContext.try_get")
+UnsupportedOperator = _bind("_subclasses.fake_tensor.UnsupportedOperatorException")
+
+# ---- Modules ----
+
+_module = nn.Module()
+PARAMETERS = _attribute(_module, "_parameters")
+APPLY = _attribute(_module, "_apply")
+SAVE_TO_STATE_DICT = _attribute(_module, "_save_to_state_dict")
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter(PARAMETERS)
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter(_attribute(_module, "_buffers"))
+unsaved_buffer_names = attrgetter(_attribute(_module, "_non_persistent_buffers_set"))
+compiled_call_of = attrgetter(_attribute(_module, "_compiled_call_impl"))
+# A module's own method, which its class or its instance may have replaced; and torch's.
+apply_of, stock_apply = attrgetter(APPLY), _bind("nn.Module._apply")
+convolution_of = attrgetter(_attribute(nn.Conv1d, "_conv_forward"))
+
+flatten_rnn_weights = _bind("nn.RNNBase._init_flat_weights")
+rnn_weight_names = attrgetter(_used_by(flatten_rnn_weights, "_flat_weights_names"))
+RNN_WEIGHT_REFERENCES = _used_by(flatten_rnn_weights, "_flat_weight_refs")
+
+if _missing:
+    raise _unsupported(_missing)
+
+# ---- Those that only GPU builds have ----
+
+
+def _gpu_call(name: str) -> Any:
+    if not hasattr(torch._C, name):
+        raise _unsupported([f"torch._C.{name}"])
+    return getattr(torch._C, name)
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """The public call builds a Stream object, which costs more than a whole lease."""
+    return _gpu_call("_cuda_getCurrentRawStream")  # type: ignore[no-any-return]
+
+
+def current_device_getter() -> Callable[[], int]:
+    return _gpu_call("_cuda_getDevice")  # type: ignore[no-any-return]
