@@ -59,7 +59,9 @@ def compiler_for(platform: str) -> list[str]:
 
 
 def sources_in(folder: Path, platform: str) -> list[Path]:
-    return sorted([*folder.glob("*.c"), *folder.glob(f"{system_of(platform)}/*.c")])
+    """At any depth, but for the folders of other systems."""
+    foreign = {"linux", "windows"} - {system_of(platform)}
+    return sorted(source for source in folder.rglob("*.c") if source.parent.name not in foreign)
 
 
 def compile_library(sources: list[Path], output: Path, platform: str) -> None:

@@ -49,10 +49,10 @@ def build_dress(vendor, platform, headers, folder):
     build, driver = partial(link, platform, headers), paths["driver"]
     simulator = [SIM / f"sim_{part}.c" for part in ("state", "memory", "streams")]
     simulator += [
-        CORE / system / "system.c",
-        CORE / system / "files.c",
+        CORE / "base" / system / "system.c",
+        CORE / "base" / system / "files.c",
         NATIVE / "dress.c",
-        CORE / "spans.c",
+        CORE / "base/spans.c",
     ]
     if vendor == "cuda":
         build(driver, NATIVE / "libcuda.c", *simulator)

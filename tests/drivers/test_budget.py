@@ -12,7 +12,9 @@ NO_BUDGET = "budget for this GPU cannot be read"
 
 
 @scenario(
-    Without("the DXGI budget", "budget.c", "!os_adapter_budget(&device->adapter, &system)", "1"),
+    Without(
+        "the DXGI budget", "device/budget.c", "!os_adapter_budget(&device->adapter, &system)", "1"
+    ),
     system="windows",
     options=[
         FAST | {"budget_bytes": 64 * MIB, "allocator": name}
@@ -30,11 +32,14 @@ def test_nothing_spills_although_nothing_would_fail(rig):
 
 @scenario(
     Without(
-        "our own count", "budget.c", "(ours->held_bytes + ours->others_bytes)", "system.used_bytes"
+        "our own count",
+        "device/budget.c",
+        "(ours->held_bytes + ours->others_bytes)",
+        "system.used_bytes",
     ),
     Without(
         "remembering torch's share",
-        "budget.c",
+        "device/budget.c",
         "system.used_bytes + slack < system.allowed_bytes",
         "1",
     ),
@@ -87,7 +92,7 @@ def test_compute_only_driver_needs_no_budget(rig):
 
 
 @scenario(
-    Without("RAM on Windows", "budget.c", "if (device->hardware.integrated)", "if (0)"),
+    Without("RAM on Windows", "device/budget.c", "if (device->hardware.integrated)", "if (0)"),
     system="windows",
     options={"integrated": 1},
     AIMDO_SIM_VRAM="4TiB",
@@ -124,7 +129,7 @@ def room(rig):
 
 
 @scenario(
-    Without("noticing WSL", "linux/adapter.c", "strcasestr", "strstr"),
+    Without("noticing WSL", "base/linux/adapter.c", "strcasestr", "strstr"),
     system="linux",
     AIMDO_SIM_VRAM="64MiB",
 )
@@ -135,7 +140,7 @@ def test_wsl_degrades_with_one_message(rig):
 
 
 @scenario(
-    Without("RAM on Linux", "budget.c", "if (device->hardware.integrated)", "if (0)"),
+    Without("RAM on Linux", "device/budget.c", "if (device->hardware.integrated)", "if (0)"),
     system="linux",
     options=FAST | {"integrated": 1},
 )
@@ -163,7 +168,7 @@ def test_page_cache_does_not_count_against_an_integrated_nvidia_gpu(rig):
 
 
 @scenario(
-    Without("the carve-out", "linux/adapter.c", 'kernel_number(path, "")', "0"),
+    Without("the carve-out", "base/linux/adapter.c", 'kernel_number(path, "")', "0"),
     vendor="rocm",
     system="linux",
     options={"integrated": 1},
@@ -177,7 +182,9 @@ def test_carve_out_is_not_ram(rig):
 
 
 @scenario(
-    Without("clamping", "budget.c", "least(reported, device->hardware.total_bytes)", "reported"),
+    Without(
+        "clamping", "device/budget.c", "least(reported, device->hardware.total_bytes)", "reported"
+    ),
     vendor="rocm",
     system="linux",
     options={"integrated": 1, "phantom_bytes": GIB},

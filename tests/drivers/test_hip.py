@@ -127,7 +127,7 @@ def test_eviction_frees_memory_while_its_addresses_stay_reserved(rig):
 @scenario(
     Without(
         "uniform mappings",
-        "page.c",
+        "residency/page.c",
         ", vbar->page_bytes",
         ", least(vbar->page_bytes, round_up(vbar->size - index * vbar->page_bytes, 2 << 20))",
     ),
@@ -168,7 +168,7 @@ def test_fresh_mappings_keep_what_is_written_at_once(rig):
 
 
 @scenario(
-    Without("the wait itself", "page.c", "    device_settle(device);\n", ""),
+    Without("the wait itself", "residency/page.c", "    device_settle(device);\n", ""),
     vendor="rocm",
     options={"gfx": 0x1100, "lossy_ns": 300_000_000},
     AIMDO_SETTLE_MS="300",
@@ -184,7 +184,7 @@ def test_no_other_thread_gets_a_page_that_has_not_settled(rig):
 
 
 @scenario(
-    Without("settling torch's pool", "pressure.c", "after > reserved", "0"),
+    Without("settling torch's pool", "allocator/pressure.c", "after > reserved", "0"),
     Without("settling torch's segments", "hip_hooks.c", "pressure_settle(current_ordinal())", ""),
     vendor="rocm",
     options={"lossy_ns": 200_000_000},

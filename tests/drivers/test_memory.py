@@ -45,13 +45,13 @@ def test_request_that_the_pool_can_serve_evicts_nothing(rig):
 @scenario(
     Without(
         "rebinding read-only entries",
-        "linux/modules.c",
+        "base/linux/modules.c",
         "if (read_only && mprotect",
         "if (read_only || mprotect",
     ),
     Without(
         "lazily bound entries",
-        "linux/modules.c",
+        "base/linux/modules.c",
         "search_relocations(module, job, DT_JMPREL, DT_PLTRELSZ);",
         "",
     ),
@@ -78,7 +78,9 @@ def check_plain_allocations_serve(rig):
         print(aimdo.VBAR(PAGE).address)
 
 
-@scenario(Without("the trial", "probe.c", "code != DRIVER_OK) return false", "code) return true"))
+@scenario(
+    Without("the trial", "device/probe.c", "code != DRIVER_OK) return false", "code) return true")
+)
 def test_gpu_that_claims_virtual_memory_but_reserves_none_gets_plain_allocations(rig):
     rig.fail("reserve", times=10**6, code=801)
     check_plain_allocations_serve(rig)

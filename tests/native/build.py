@@ -24,12 +24,17 @@ def run(*command):
     subprocess.run(command, check=True)
 
 
+def sources_in(folder, system="linux"):
+    foreign = {"linux", "windows"} - {system}
+    return sorted(source for source in folder.rglob("*.c") if source.parent.name not in foreign)
+
+
 class Build:
     def __init__(self, flavour, folder):
         self.folder = folder
         self.flags = ["-std=c11", "-O1", "-g", f"-I{CORE}", f"-I{SIM}", *FLAVOURS[flavour]]
         folder.mkdir(parents=True, exist_ok=True)
-        sources = [*CORE.glob("*.c"), *CORE.glob("linux/*.c"), *SIM.glob("*.c")]
+        sources = [*sources_in(CORE), *sources_in(SIM)]
         self.objects = {source: self.compile(source) for source in sources}
 
     def compile(self, source):
@@ -62,7 +67,8 @@ class Build:
             objects[CORE / mutant.file] = self.compile(edited)
         if not output.exists():
             if name == "sweep":
-                objects |= {each: self._failing(each) for each in objects if each.parent == CORE}
+                portable = (each for each in sources_in(CORE) if each.parent.name != "linux")
+                objects |= {each: self._failing(each) for each in portable}
             self.link(output, HERE / "check.c", *HERE.glob(f"{name}/*.c"), *objects.values())
         # Older sanitizer runtimes crash under newer kernels' address randomisation.
         return ["setarch", platform.machine(), "-R", output]
@@ -72,6 +78,6 @@ if __name__ == "__main__":
     build, vendor = Build("coverage", Path(sys.argv[1]).absolute()), sys.argv[2]
     native = CORE.parents[1] / f"aimdo-{vendor}/native"
     core = [each for source, each in build.objects.items() if CORE in source.parents]
-    table = map(build.compile, [*native.glob("*.c"), *native.glob("linux/*.c")])
+    table = map(build.compile, sources_in(native))
     library = importlib.import_module(f"aimdo_{vendor}").plugin._library_path
     build.link(library, "-shared", "-Wl,--exclude-libs,ALL", *core, *table)

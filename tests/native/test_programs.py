@@ -18,17 +18,19 @@ COVERAGE = os.getenv("COVERAGE_FOLDER")
 COUNTED = ["coverage"] if COVERAGE else []
 
 NO_LOCKING = """#include <inttypes.h>
-#include "os.h"
+#include "base/os.h"
 #define os_lock(mutex)
 #define os_unlock(mutex)"""
-FENCE = Without("the fence", "device.c", "RETRY(code, driver.synchronize());", "code = 0;")
-RING_ORDER = Without("the ring's event", "ring.c", "if (slot->state == SLOT_SPENT)\n", "if (0)\n")
-UPLOAD_ORDER = Without(
-    "the upload's event", "lease.c", "driver.order_after_event(stream, copy->ready)", "0"
+FENCE = Without("the fence", "device/device.c", "RETRY(code, driver.synchronize());", "code = 0;")
+RING_ORDER = Without(
+    "the ring's event", "transfer/ring.c", "if (slot->state == SLOT_SPENT)\n", "if (0)\n"
 )
-LOCK = Without("the lock", "fault.c", "#include <inttypes.h>", NO_LOCKING)
-SIGNATURE = Without("new signatures", "page.c", "++device->generation", "1")
-UNDOING = Without("undoing", "fault.c", "        drop_pins(pages);\n        note", "note")
+UPLOAD_ORDER = Without(
+    "the upload's event", "transfer/lease.c", "driver.order_after_event(stream, copy->ready)", "0"
+)
+LOCK = Without("the lock", "residency/fault.c", "#include <inttypes.h>", NO_LOCKING)
+SIGNATURE = Without("new signatures", "residency/page.c", "++device->generation", "1")
+UNDOING = Without("undoing", "residency/fault.c", "        drop_pins(pages);\n        note", "note")
 
 
 @pytest.fixture(scope="module")

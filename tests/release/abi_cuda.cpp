@@ -3,8 +3,8 @@
 #include <nvml.h>
 
 #include "abi.h"
+#include "base/driver.h"
 #include "cuda_api.h"
-#include "driver.h"
 
 CUDA_FUNCTIONS(SAME_DECLARATION)
 SAME_CALL(cu_alloc, cuMemAlloc)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from aimdo_core.backend.native import UNAVAILABLE
+from native.build import sources_in
 
 from .places import ROOT, TOOLS, ZIG_TARGETS, wheel
 
@@ -78,10 +79,9 @@ def test_stress_on_another_platform(target, system, emulator, tmp_path):
     sources = [
         *ROOT.glob("tests/native/*.c"),
         *ROOT.glob("tests/native/stress/*.c"),
-        *CORE.glob("*.c"),
-        *SIM.glob("*.c"),
+        *sources_in(CORE, system),
+        *sources_in(SIM, system),
     ]
-    sources += CORE.glob(f"{system}/*.c")
     program = tmp_path / "stress.exe"
     flags = ["-target", target, "-std=c11", "-O2", "-s", f"-I{CORE}", f"-I{SIM}"]
     subprocess.run([*ZIG, "cc", *flags, *sources, "-o", program], cwd=tmp_path, check=True)

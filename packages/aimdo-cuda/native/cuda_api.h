@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "os.h"
+#include "base/os.h"
 
 enum {
     CU_ATTRIBUTE_INTEGRATED = 18,

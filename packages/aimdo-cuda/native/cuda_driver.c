@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "cuda_api.h"
-#include "device.h"
+#include "device/device.h"
 
 #ifdef _WIN32
 #define DRIVER_LIBRARY "nvcuda.dll"

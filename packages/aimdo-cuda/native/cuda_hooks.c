@@ -3,9 +3,9 @@
  * The CUDA runtime and torch keep the driver's entry points in their own writable data. We find
  * those pointers by value and swap them; no code is rewritten. Each of torch's allocator modes has
  * its own route: cuMemAlloc, cuMemAllocAsync, and cuMemCreate for expandable segments. */
+#include "allocator/pressure.h"
+#include "base/driver.h"
 #include "cuda_api.h"
-#include "driver.h"
-#include "pressure.h"
 
 enum {
     ALLOC,

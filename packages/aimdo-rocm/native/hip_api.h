@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "driver.h"
+#include "base/driver.h"
 
 enum {
     HIP_INVALID_VALUE = 1,

@@ -2,8 +2,8 @@
  *
  * Each of torch's allocator modes has its own route: hipMalloc, hipMallocAsync, and hipMemCreate
  * for expandable segments. */
+#include "allocator/pressure.h"
 #include "hip_api.h"
-#include "pressure.h"
 
 typedef struct request {
     int (*call)(const struct request *);

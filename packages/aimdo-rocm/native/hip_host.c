@@ -3,8 +3,8 @@
  * HIP does not notice when memory is registered twice, so we do. And these calls invalidate a
  * graph capture whatever the thread's mode, so none is made during one. */
 #include "aimdo.h"
+#include "base/spans.h"
 #include "hip_api.h"
-#include "spans.h"
 
 static os_mutex lock;
 static spans locked;

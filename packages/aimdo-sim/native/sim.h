@@ -4,8 +4,8 @@
 #define AIMDO_SIM_H
 
 #include "aimdo.h"
-#include "driver.h"
-#include "os.h"
+#include "base/driver.h"
+#include "base/os.h"
 
 enum {
     SIM_INVALID_VALUE = 1,

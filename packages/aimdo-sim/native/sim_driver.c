@@ -2,7 +2,7 @@
  * a vendor's interface in this one's place. */
 #include <string.h>
 
-#include "pressure.h"
+#include "allocator/pressure.h"
 #include "sim.h"
 
 #define NAME "the simulator, in host memory"

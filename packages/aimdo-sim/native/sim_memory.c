@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/spans.h"
 #include "sim.h"
-#include "spans.h"
 
 /* NaN in every floating-point format, so a read of memory that was never written shows. */
 #define GARBAGE 0xFF

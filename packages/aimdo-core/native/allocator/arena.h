@@ -2,7 +2,7 @@
 #ifndef AIMDO_ARENA_H
 #define AIMDO_ARENA_H
 
-#include "vbar.h"
+#include "residency/vbar.h"
 
 typedef struct block {
     uint64_t offset, size;

@@ -1,4 +1,4 @@
-#include "ledger.h"
+#include "allocator/ledger.h"
 
 #include <stdlib.h>
 

@@ -3,7 +3,7 @@
 #ifndef AIMDO_LEDGER_H
 #define AIMDO_LEDGER_H
 
-#include "device.h"
+#include "device/device.h"
 
 /* Whether that much more would take the process over its limit, while we have pages to give. */
 bool ledger_would_overflow(aimdo_device *device, uint64_t size);

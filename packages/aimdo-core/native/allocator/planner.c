@@ -3,12 +3,12 @@
  *
  * A captured graph uses its temporaries at every replay, long after they were freed. So what is
  * allocated during a capture has an arena of its own. */
-#include "planner.h"
+#include "allocator/planner.h"
 
 #include <stdlib.h>
 
-#include "arena.h"
-#include "script.h"
+#include "allocator/arena.h"
+#include "allocator/script.h"
 
 #define MAX_DEPTH 64
 

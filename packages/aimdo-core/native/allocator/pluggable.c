@@ -1,5 +1,5 @@
 /* An allocator that torch can be given. Each allocation is a VBAR that stays pinned. */
-#include "vbar.h"
+#include "residency/vbar.h"
 
 void *aimdo_pluggable_allocate(int64_t size, int ordinal, void *stream) {
     (void)stream;

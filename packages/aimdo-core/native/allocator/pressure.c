@@ -1,10 +1,10 @@
-#include "pressure.h"
+#include "allocator/pressure.h"
 
-#include "evict.h"
-#include "ledger.h"
-#include "neighbours.h"
-#include "planner.h"
-#include "transfer.h"
+#include "allocator/ledger.h"
+#include "allocator/planner.h"
+#include "residency/evict.h"
+#include "residency/neighbours.h"
+#include "transfer/transfer.h"
 
 static atomic_int captures;
 

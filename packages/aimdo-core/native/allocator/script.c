@@ -1,4 +1,4 @@
-#include "script.h"
+#include "allocator/script.h"
 
 #include <stdlib.h>
 

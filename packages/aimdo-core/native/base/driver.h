@@ -10,7 +10,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "os.h"
+#include "base/os.h"
 
 enum {
     DRIVER_OK = 0,

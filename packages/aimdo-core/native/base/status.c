@@ -1,9 +1,9 @@
-#include "status.h"
+#include "base/status.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "driver.h"
+#include "base/driver.h"
 
 static _Thread_local char message[256];
 

@@ -1,7 +1,7 @@
-#include "crew.h"
+#include "base/thread_pool.h"
 
-#include "os.h"
-#include "status.h"
+#include "base/os.h"
+#include "base/status.h"
 
 /* Reading from the page cache goes on gaining up to here. */
 #define MAX_HANDS 16
@@ -9,16 +9,16 @@
 
 static os_mutex lock;
 static os_cond job_arrived, job_done;
-static crew_job *jobs; /* with pieces left, the newest first */
+static thread_pool_job *jobs; /* with pieces left, the newest first */
 static uint64_t thread_count;
 
 /* Drops the lock meanwhile. */
-static void do_piece(crew_job *job) {
+static void do_piece(thread_pool_job *job) {
     uint64_t begin = job->taken_bytes;
     uint64_t size = least(PIECE_BYTES, job->size - begin);
     job->taken_bytes += size;
     if (job->taken_bytes == job->size) {
-        crew_job **link = &jobs;
+        thread_pool_job **link = &jobs;
         while (*link && *link != job) link = &(*link)->next;
         *link = job->next;
     }
@@ -39,7 +39,7 @@ static void work(void *unused) {
     }
 }
 
-void crew_start(crew_job *job) {
+void thread_pool_start(thread_pool_job *job) {
     if (!job->size) return;
     os_lock(&lock);
     job->next = jobs;
@@ -52,7 +52,7 @@ void crew_start(crew_job *job) {
     os_unlock(&lock);
 }
 
-bool crew_finish(crew_job *job) {
+bool thread_pool_finish(thread_pool_job *job) {
     os_lock(&lock);
     while (job->taken_bytes < job->size) do_piece(job);
     while (job->done_bytes < job->size) os_wait(&job_done, &lock);

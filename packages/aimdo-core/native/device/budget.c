@@ -1,8 +1,8 @@
-#include "budget.h"
+#include "device/budget.h"
 
-#include "device.h"
-#include "neighbours.h"
-#include "recovery.h"
+#include "device/device.h"
+#include "residency/neighbours.h"
+#include "residency/recovery.h"
 
 /* A measurement takes about 15 us, so this keeps polling under 1% of a burst of faults. */
 #define FRESH_NS 2000000U

@@ -1,12 +1,12 @@
-#include "device.h"
+#include "device/device.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "evict.h"
-#include "probe.h"
-#include "transfer.h"
+#include "device/probe.h"
+#include "residency/evict.h"
+#include "transfer/transfer.h"
 
 #define MIN_PAGE_BYTES (2U << 20U)
 

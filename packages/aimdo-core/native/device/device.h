@@ -11,11 +11,11 @@
 
 #include <stdatomic.h>
 
-#include "budget.h"
-#include "driver.h"
-#include "os.h"
-#include "pageout.h"
-#include "status.h"
+#include "base/driver.h"
+#include "base/os.h"
+#include "base/status.h"
+#include "device/budget.h"
+#include "residency/pageout.h"
 
 #define MAX_DEVICES 64
 

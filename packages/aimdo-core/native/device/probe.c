@@ -1,6 +1,6 @@
-#include "probe.h"
+#include "device/probe.h"
 
-#include "status.h"
+#include "base/status.h"
 
 #define PATTERN 0x0123456789ABCDEFULL
 /* Fresh mappings may lose writes for a while, which is `settle_ns`'s concern and not ours. */

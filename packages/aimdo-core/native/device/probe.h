@@ -2,7 +2,7 @@
 #ifndef AIMDO_PROBE_H
 #define AIMDO_PROBE_H
 
-#include "driver.h"
+#include "base/driver.h"
 
 /* Reserves, maps, writes and reads one page. A device with no page free is taken at its word. */
 bool probe_virtual_memory(const driver_device *device, void *stream);

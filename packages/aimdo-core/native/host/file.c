@@ -1,4 +1,4 @@
-#include "file.h"
+#include "host/file.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -4,8 +4,8 @@
 #ifndef AIMDO_FILE_H
 #define AIMDO_FILE_H
 
-#include "os.h"
-#include "status.h"
+#include "base/os.h"
+#include "base/status.h"
 
 struct aimdo_file {
     os_file system;

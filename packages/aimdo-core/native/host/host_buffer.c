@@ -1,12 +1,12 @@
 /* Host memory that grows in place.
  *
- * Fresh pages are touched by the crew, and ahead of need, because page-locking would otherwise
- * fault them in one by one, at a tenth of its speed. */
+ * Fresh pages are touched by the thread pool, and ahead of need, because page-locking would
+ * otherwise fault them in one by one, at a tenth of its speed. */
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "crew.h"
-#include "device.h"
+#include "base/thread_pool.h"
+#include "device/device.h"
 
 #define HUGE_PAGE_BYTES (2U << 20U)
 #define MAX_CAPACITY (1ULL << 46U)
@@ -14,10 +14,10 @@
 struct aimdo_host_buffer {
     char *reserved, *address; /* the second starts a huge page */
     uint64_t capacity, committed_bytes;
-    crew_job warming;
+    thread_pool_job warming;
 };
 
-static bool touch(const crew_job *job, uint64_t begin, uint64_t size) {
+static bool touch(const thread_pool_job *job, uint64_t begin, uint64_t size) {
     volatile char *memory = job->memory + begin;
     uint64_t page_bytes = os_page_bytes();
     for (uint64_t at = 0; at < size; at += page_bytes) memory[at] = 0;
@@ -28,14 +28,14 @@ static bool touch(const crew_job *job, uint64_t begin, uint64_t size) {
 static bool commit(aimdo_host_buffer *self, uint64_t size) {
     uint64_t end = least(round_up(size, HUGE_PAGE_BYTES), self->capacity);
     if (end <= self->committed_bytes) return true;
-    crew_job fresh = {touch, self->address + self->committed_bytes,
-                      .size = end - self->committed_bytes};
+    thread_pool_job fresh = {touch, self->address + self->committed_bytes,
+                             .size = end - self->committed_bytes};
     if (!os_commit(fresh.memory, fresh.size)) return false;
     os_prefer_huge_pages(fresh.memory, fresh.size);
-    crew_finish(&self->warming);
+    thread_pool_finish(&self->warming);
     self->warming = fresh;
     self->committed_bytes = end;
-    crew_start(&self->warming);
+    thread_pool_start(&self->warming);
     return true;
 }
 
@@ -63,13 +63,13 @@ int aimdo_host_buffer_grow(aimdo_host_buffer *buffer, uint64_t size, uint64_t ah
     if (size > buffer->capacity || !commit(buffer, size))
         return fail(AIMDO_EXHAUSTED, "could not grow host memory to %" PRIu64 " bytes", size);
     /* Nothing may be touched once the caller can write to it. */
-    crew_finish(&buffer->warming);
+    thread_pool_finish(&buffer->warming);
     commit(buffer, size + least(ahead_bytes, buffer->capacity));
     return AIMDO_OK;
 }
 
 int aimdo_host_buffer_shrink(aimdo_host_buffer *buffer, uint64_t size) {
-    crew_finish(&buffer->warming);
+    thread_pool_finish(&buffer->warming);
     uint64_t end = round_up(least(size, buffer->committed_bytes), os_page_bytes());
     if (end < buffer->committed_bytes &&
         !os_decommit(buffer->address + end, buffer->committed_bytes - end))
@@ -79,7 +79,7 @@ int aimdo_host_buffer_shrink(aimdo_host_buffer *buffer, uint64_t size) {
 }
 
 void aimdo_host_buffer_destroy(aimdo_host_buffer *buffer) {
-    crew_finish(&buffer->warming);
+    thread_pool_finish(&buffer->warming);
     os_unreserve(buffer->reserved, buffer->capacity + HUGE_PAGE_BYTES);
     free(buffer);
 }

@@ -1,4 +1,4 @@
-#include "evict.h"
+#include "residency/evict.h"
 
 /* Needs `state`. */
 static uint64_t mark_victims(aimdo_vbar *vbar) {

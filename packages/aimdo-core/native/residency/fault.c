@@ -1,8 +1,8 @@
 /* Faults and pins. */
 #include <inttypes.h>
 
-#include "evict.h"
-#include "neighbours.h"
+#include "residency/evict.h"
+#include "residency/neighbours.h"
 
 typedef struct range {
     aimdo_vbar *vbar;

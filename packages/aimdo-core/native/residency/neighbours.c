@@ -1,6 +1,6 @@
-#include "neighbours.h"
+#include "residency/neighbours.h"
 
-#include "vbar.h"
+#include "residency/vbar.h"
 
 #define SEAT_COUNT 64
 /* A process that holds anything polls four times a second. */

@@ -6,7 +6,7 @@
 #ifndef AIMDO_NEIGHBOURS_H
 #define AIMDO_NEIGHBOURS_H
 
-#include "device.h"
+#include "device/device.h"
 
 /* These two need `resize` and `state`. The first returns the bytes to leave free for them. */
 uint64_t neighbours_consult(aimdo_device *device);

@@ -1,5 +1,5 @@
 /* The driver calls behind one page. Each step is recorded, so that any can fail and be undone. */
-#include "vbar.h"
+#include "residency/vbar.h"
 
 static uint64_t address_of(const aimdo_vbar *vbar, uint64_t index) {
     return vbar->address + (index * vbar->page_bytes);

@@ -1,7 +1,7 @@
 /* Pageouts, which aimdo.h describes. */
 #include <string.h>
 
-#include "evict.h"
+#include "residency/evict.h"
 
 /* Saving may allocate, and must not wait for itself. */
 static _Thread_local bool saving;

@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 
 #include "aimdo.h"
-#include "os.h"
+#include "base/os.h"
 
 /* Rounds are numbered from 1. Guarded by the device's `state`. */
 typedef struct pageouts {

@@ -1,6 +1,6 @@
-#include "recovery.h"
+#include "residency/recovery.h"
 
-#include "vbar.h"
+#include "residency/vbar.h"
 
 /* Growth that is evicted within this many windows was not worth its uploads. */
 #define PAYBACK_WINDOWS 4

@@ -1,10 +1,10 @@
 /* A VBAR's life, rank and watermark. Faults and pins are in fault.c. */
-#include "vbar.h"
+#include "residency/vbar.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "evict.h"
+#include "residency/evict.h"
 
 #define MAX_VBAR_BYTES (1ULL << 46U)
 

@@ -4,8 +4,8 @@
 #ifndef AIMDO_VBAR_H
 #define AIMDO_VBAR_H
 
-#include "device.h"
-#include "recovery.h"
+#include "device/device.h"
+#include "residency/recovery.h"
 
 /* A page is arriving or leaving only while `resize` is held. It is being saved for longer. */
 typedef enum page_state {

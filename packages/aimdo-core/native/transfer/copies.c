@@ -1,8 +1,8 @@
 /* Copies between a caller's file, host memory and device memory. */
 #include <stdlib.h>
 
-#include "crew.h"
-#include "transfer.h"
+#include "base/thread_pool.h"
+#include "transfer/transfer.h"
 
 #define BOUNCE_BYTES (16U << 20U)
 
@@ -17,15 +17,15 @@ static int read_part(const aimdo_file_span *source, uint64_t begin, uint64_t siz
     return status;
 }
 
-static bool read_piece(const crew_job *job, uint64_t begin, uint64_t size) {
+static bool read_piece(const thread_pool_job *job, uint64_t begin, uint64_t size) {
     return read_part(job->context, begin, size, job->memory) == AIMDO_OK;
 }
 
 int aimdo_copy_file_to_host(const aimdo_file_span *source, void *destination) {
-    crew_job job = {read_piece, destination, source, .size = source->size};
-    crew_start(&job);
+    thread_pool_job job = {read_piece, destination, source, .size = source->size};
+    thread_pool_start(&job);
     /* A second try, on this thread, which is also the one that must know why it fails. */
-    return crew_finish(&job) ? AIMDO_OK : read_part(source, 0, source->size, destination);
+    return thread_pool_finish(&job) ? AIMDO_OK : read_part(source, 0, source->size, destination);
 }
 
 int aimdo_copy_host_to_file(const aimdo_file_span *destination, const void *source) {

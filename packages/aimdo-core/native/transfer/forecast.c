@@ -1,6 +1,6 @@
-#include "forecast.h"
+#include "transfer/forecast.h"
 
-#include "transfer.h"
+#include "transfer/transfer.h"
 
 #define MAX_HORIZON 128
 /* One wrong guess of a weight is forgiven. More than one in seventeen, and it is routed by data. */

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "transfer.h"
+#include "transfer/transfer.h"
 
 /* A call starts with host work, and with a full ring the bus would sit that out. So only this part
  * of the ring is filled for the next call before it begins. */

@@ -6,7 +6,7 @@
  */
 #include <string.h>
 
-#include "transfer.h"
+#include "transfer/transfer.h"
 
 #define RAM_PER_RESERVE 32
 #define RAM_FRESH_NS 100000000U

@@ -1,5 +1,5 @@
 /* Times a set's passes, so that it can be said what limits them. */
-#include "transfer.h"
+#include "transfer/transfer.h"
 
 static aimdo_pass running_totals(const aimdo_weights *set) {
     const uploader *uploads = &set->transfer->uploads;

@@ -1,6 +1,6 @@
-#include "ring.h"
+#include "transfer/ring.h"
 
-#include "transfer.h"
+#include "transfer/transfer.h"
 
 /* As torch's allocator aligns: libraries choose their kernels by alignment. */
 #define SLOT_ALIGNMENT 512

@@ -6,7 +6,7 @@
 #ifndef AIMDO_RING_H
 #define AIMDO_RING_H
 
-#include "upload.h"
+#include "transfer/upload.h"
 
 #define RING_SLOTS 96
 

@@ -1,9 +1,9 @@
-#include "stall.h"
+#include "transfer/stall.h"
 
 #include <stddef.h>
 
-#include "driver.h"
-#include "status.h"
+#include "base/driver.h"
+#include "base/status.h"
 
 #define NS_PER_MS 1e6
 

@@ -1,9 +1,9 @@
 /* The engine as a whole: its plan and its figures. */
-#include "transfer.h"
+#include "transfer/transfer.h"
 
 #include <stdlib.h>
 
-#include "evict.h"
+#include "residency/evict.h"
 
 int transfer_create(aimdo_device *device) {
     transfer *self = calloc(1, sizeof *self);

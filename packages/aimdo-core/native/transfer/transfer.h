@@ -5,9 +5,9 @@
 #ifndef AIMDO_TRANSFER_H
 #define AIMDO_TRANSFER_H
 
-#include "forecast.h"
-#include "ring.h"
-#include "stall.h"
+#include "transfer/forecast.h"
+#include "transfer/ring.h"
+#include "transfer/stall.h"
 
 struct aimdo_weight {
     aimdo_weights *set;

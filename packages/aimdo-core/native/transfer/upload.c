@@ -1,4 +1,4 @@
-#include "upload.h"
+#include "transfer/upload.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* The life of a set of weights. Using them is in lease.c. */
 #include <stdlib.h>
 
-#include "transfer.h"
+#include "transfer/transfer.h"
 
 #define MAX_WEIGHTS (1U << 24U)
 

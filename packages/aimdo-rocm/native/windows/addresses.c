@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "../hip_api.h"
-#include "status.h"
+#include "base/status.h"
 
 #define GIB (1ULL << 30U)
 /* Of 256 GiB, 240 can be reserved. The rest of the gap is for what others took before we looked. */

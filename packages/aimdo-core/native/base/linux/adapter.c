@@ -2,8 +2,8 @@
 #define _GNU_SOURCE
 #include <ctype.h>
 
-#include "kernel_files.h"
-#include "os.h"
+#include "base/linux/kernel_files.h"
+#include "base/os.h"
 
 void os_adapter_find(const os_adapter_id *id, os_adapter *adapter) {
     /* WSL's GPUs are Windows', with no DXGI to ask. */

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "os.h"
+#include "base/os.h"
 
 void *os_loaded_library(const char *name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD); }
 

@@ -2,9 +2,9 @@
 #define _GNU_SOURCE
 #include <unistd.h>
 
-#include "kernel_files.h"
-#include "os.h"
-#include "status.h"
+#include "base/linux/kernel_files.h"
+#include "base/os.h"
+#include "base/status.h"
 
 #define GROUP_BYTES 1024
 #define PATH_BYTES (GROUP_BYTES + 64)

@@ -1,6 +1,6 @@
 /* Threads, the clock and host memory on Linux. */
 #define _GNU_SOURCE
-#include "os.h"
+#include "base/os.h"
 
 #include <errno.h>
 #include <fcntl.h>

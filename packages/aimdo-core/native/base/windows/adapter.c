@@ -5,7 +5,7 @@
 #include <dxgi1_4.h>
 #include <string.h>
 
-#include "os.h"
+#include "base/os.h"
 
 /* Here, so that we link neither dxgi nor dxguid. */
 static const IID FACTORY_4 = {

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <windows.h>
 
-#include "os.h"
+#include "base/os.h"
 
 #define MAX_MOVE_BYTES (1U << 30U)
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "os.h"
+#include "base/os.h"
 
 #define LONG_PATH 1024
 /* For those that load between counting the modules and listing them. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <windows.h>
 
-#include "os.h"
+#include "base/os.h"
 
 #define NS_PER_SECOND 1000000000U
 #define NS_PER_MS 1000000U
