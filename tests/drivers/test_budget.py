@@ -13,7 +13,10 @@ NO_BUDGET = "budget for this GPU cannot be read"
 
 @scenario(
     Without(
-        "the DXGI budget", "device/budget.c", "!os_adapter_budget(&device->adapter, &system)", "1"
+        "the DXGI budget",
+        "residency/measure.c",
+        "!os_adapter_budget(&device->adapter, &system)",
+        "1",
     ),
     system="windows",
     options=[
@@ -33,13 +36,13 @@ def test_nothing_spills_although_nothing_would_fail(rig):
 @scenario(
     Without(
         "our own count",
-        "device/budget.c",
+        "residency/measure.c",
         "(ours->held_bytes + ours->others_bytes)",
         "system.used_bytes",
     ),
     Without(
         "remembering torch's share",
-        "device/budget.c",
+        "residency/measure.c",
         "system.used_bytes + slack < system.allowed_bytes",
         "1",
     ),
@@ -92,7 +95,7 @@ def test_compute_only_driver_needs_no_budget(rig):
 
 
 @scenario(
-    Without("RAM on Windows", "device/budget.c", "if (device->hardware.integrated)", "if (0)"),
+    Without("RAM on Windows", "residency/measure.c", "if (device->hardware.integrated)", "if (0)"),
     system="windows",
     options={"integrated": 1},
     AIMDO_SIM_VRAM="4TiB",
@@ -140,7 +143,7 @@ def test_wsl_degrades_with_one_message(rig):
 
 
 @scenario(
-    Without("RAM on Linux", "device/budget.c", "if (device->hardware.integrated)", "if (0)"),
+    Without("RAM on Linux", "residency/measure.c", "if (device->hardware.integrated)", "if (0)"),
     system="linux",
     options=FAST | {"integrated": 1},
 )
@@ -183,7 +186,10 @@ def test_carve_out_is_not_ram(rig):
 
 @scenario(
     Without(
-        "clamping", "device/budget.c", "least(reported, device->hardware.total_bytes)", "reported"
+        "clamping",
+        "residency/measure.c",
+        "least(reported, device->hardware.total_bytes)",
+        "reported",
     ),
     vendor="rocm",
     system="linux",

@@ -1,4 +1,4 @@
-/* The interface that every plugin's library exports; aimdo_core/native.py declares the same.
+/* The interface that every plugin's library exports; backend/native.py declares the same.
  *
  * Every function is thread-safe, except that nothing may use an object during or after its
  * `destroy`. A negative result is an aimdo_status, and aimdo_last_error() then has the detail.

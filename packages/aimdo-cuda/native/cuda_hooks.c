@@ -6,6 +6,7 @@
 #include "allocator/pressure.h"
 #include "base/driver.h"
 #include "cuda_api.h"
+#include "device/device.h"
 
 enum {
     ALLOC,
@@ -103,9 +104,9 @@ static int hook_free_per_thread(uint64_t address, void *stream) {
 }
 
 static int hook_begin_capture(void *stream, int mode) {
-    pressure_capture_begins();
+    device_capture_begins();
     int code = ((cu_begin_capture)originals[BEGIN_CAPTURE])(stream, mode);
-    if (code != DRIVER_OK) pressure_capture_ends();
+    if (code != DRIVER_OK) device_capture_ends();
     return code;
 }
 
@@ -113,7 +114,7 @@ static int hook_end_capture(void *stream, void **graph) {
     /* The result does not tell: a capture that went wrong ends with an error. */
     bool was_capturing = driver.is_capturing(stream);
     int code = ((cu_end_capture)originals[END_CAPTURE])(stream, graph);
-    if (was_capturing && !driver.is_capturing(stream)) pressure_capture_ends();
+    if (was_capturing && !driver.is_capturing(stream)) device_capture_ends();
     return code;
 }
 

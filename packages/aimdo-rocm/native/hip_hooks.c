@@ -3,6 +3,7 @@
  * Each of torch's allocator modes has its own route: hipMalloc, hipMallocAsync, and hipMemCreate
  * for expandable segments. */
 #include "allocator/pressure.h"
+#include "device/device.h"
 #include "hip_api.h"
 
 typedef struct request {
@@ -94,9 +95,9 @@ static int hook_reserve(uint64_t *address, size_t size, size_t alignment, uint64
 }
 
 static int hook_begin_capture(void *stream, int mode) {
-    pressure_capture_begins();
+    device_capture_begins();
     int code = hip.hipStreamBeginCapture(stream, mode);
-    if (code != DRIVER_OK) pressure_capture_ends();
+    if (code != DRIVER_OK) device_capture_ends();
     return code;
 }
 
@@ -104,7 +105,7 @@ static int hook_end_capture(void *stream, void **graph) {
     /* The result does not tell: a capture that went wrong ends with an error. */
     bool was_capturing = driver.is_capturing(stream);
     int code = cleared(hip.hipStreamEndCapture(stream, graph));
-    if (was_capturing && !driver.is_capturing(stream)) pressure_capture_ends();
+    if (was_capturing && !driver.is_capturing(stream)) device_capture_ends();
     return code;
 }
 

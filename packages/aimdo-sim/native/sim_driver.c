@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "allocator/pressure.h"
+#include "device/device.h"
 #include "sim.h"
 
 #define NAME "the simulator, in host memory"
@@ -43,11 +44,11 @@ int aimdo_sim_free_address(uint64_t address, int ordered, void *stream) {
 }
 
 void aimdo_sim_set_capturing(int now_capturing) {
-    if (now_capturing) pressure_capture_begins();
+    if (now_capturing) device_capture_begins();
     os_lock(&sim_lock);
     capturing = now_capturing != 0;
     os_unlock(&sim_lock);
-    if (!now_capturing) pressure_capture_ends();
+    if (!now_capturing) device_capture_ends();
 }
 
 static bool is_capturing(void *stream) {

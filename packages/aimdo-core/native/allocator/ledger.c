@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "residency/poll.h"
+
 #define BUCKET_BITS 14U
 
 typedef struct entry {
@@ -82,5 +84,5 @@ int aimdo_device_set_process_limit(aimdo_device *device, uint64_t limit_bytes) {
     os_unlock(&device->state);
     os_unlock(&lock);
     device_end_resize(device, scope);
-    return device_poll(device, AIMDO_CAUSE_SETTING);
+    return poll_device(device, AIMDO_CAUSE_SETTING);
 }

@@ -1,5 +1,5 @@
 /* An allocator that torch can be given. Each allocation is a VBAR that stays pinned. */
-#include "residency/vbar.h"
+#include "residency/page_table.h"
 
 void *aimdo_pluggable_allocate(int64_t size, int ordinal, void *stream) {
     (void)stream;

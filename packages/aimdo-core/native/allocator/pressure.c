@@ -3,10 +3,10 @@
 #include "allocator/ledger.h"
 #include "allocator/planner.h"
 #include "residency/evict.h"
-#include "residency/neighbours.h"
+#include "residency/measure.h"
+#include "residency/pageout.h"
+#include "residency/poll.h"
 #include "transfer/transfer.h"
-
-static atomic_int captures;
 
 int aimdo_hooks_install(void) {
     static os_mutex installing;
@@ -22,12 +22,12 @@ static bool relieve(aimdo_device *device, uint64_t size) {
     transfer_finish_queuing(device);
     driver_scope scope = device_begin_resize(device);
     device->cause = AIMDO_CAUSE_ALLOCATION;
-    budget_measure(device);
+    measure_budget(device);
     /* The driver has refused, so the figures flatter us: give a fair share even if they agree. */
     int64_t shortfall = (int64_t)size - device->budget.free_bytes;
     int64_t share = (int64_t)(size / 8) + 1;
     bool evicted = evict_anything(device, (uint64_t)(shortfall > share ? shortfall : share));
-    if (!evicted && !pageout_is_due(device)) evicted = neighbours_make_way(device, size);
+    if (!evicted && !pageout_is_due(device)) evicted = measure_await_room(device, size);
     device_end_resize(device, scope);
     return evicted;
 }
@@ -35,7 +35,7 @@ static bool relieve(aimdo_device *device, uint64_t size) {
 static void make_room(aimdo_device *device, const allocation *request) {
     driver_scope scope = device_begin_resize(device);
     device->cause = AIMDO_CAUSE_ALLOCATION;
-    budget_measure(device);
+    measure_budget(device);
     ledger_expect(device, (int64_t)request->size);
     evict_to_budget(device, request->growth_bytes);
     ledger_expect(device, -(int64_t)request->size);
@@ -71,7 +71,7 @@ int pressure_allocate(const allocation *request) {
     if (code != DRIVER_OK) return code;
     if (request->address) ledger_add(device, *request->address, request->size);
     /* It may have taken more than it said, as a fragmented pool does. */
-    if (request->measure) device_poll(device, AIMDO_CAUSE_ALLOCATION);
+    if (request->measure) poll_device(device, AIMDO_CAUSE_ALLOCATION);
     return code;
 }
 
@@ -108,23 +108,3 @@ void pressure_settle(int ordinal) {
     aimdo_device *device = device_find(ordinal);
     if (device) device_settle(device);
 }
-
-void pressure_capture_begins(void) {
-    atomic_fetch_add(&captures, 1);
-    /* Lets any fence that has already started finish. */
-    for (int ordinal = 0; ordinal < MAX_DEVICES; ordinal++) {
-        aimdo_device *device = device_find(ordinal);
-        if (!device) continue;
-        os_lock(&device->resize);
-        os_unlock(&device->resize);
-    }
-}
-
-void pressure_capture_ends(void) {
-    /* A capture that began before the hooks were installed was never counted. */
-    int count = atomic_load(&captures);
-    while (count > 0 && !atomic_compare_exchange_weak(&captures, &count, count - 1)) {
-    }
-}
-
-int aimdo_capture_active(void) { return atomic_load(&captures) > 0; }

@@ -30,8 +30,4 @@ bool pressure_takes_free(uint64_t address, void *stream);
 /* Call when somebody else has mapped memory, and is about to use it. */
 void pressure_settle(int ordinal);
 
-/* A fence would end a graph capture, so nothing is evicted between these. */
-void pressure_capture_begins(void);
-void pressure_capture_ends(void);
-
 #endif

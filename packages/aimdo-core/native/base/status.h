@@ -23,6 +23,8 @@ static inline uint64_t round_up(uint64_t value, uint64_t step) {
 
 static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
+static inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
 static inline uint64_t greatest(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
 #endif

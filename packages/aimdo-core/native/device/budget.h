@@ -3,8 +3,7 @@
 #define AIMDO_BUDGET_H
 
 #include <stdbool.h>
-
-#include "aimdo.h"
+#include <stdint.h>
 
 typedef struct budget {
     uint64_t limit_bytes;
@@ -12,7 +11,7 @@ typedef struct budget {
     uint64_t held_bytes;
     uint64_t claimed_bytes, awaited_bytes; /* by neighbours, and from them */
     uint64_t process_limit_bytes;
-    _Atomic uint64_t seen_bytes; /* see ledger.h; frees change it without `resize` */
+    _Atomic uint64_t seen_bytes; /* see allocator/ledger.h; frees change it without `resize` */
     int64_t free_bytes;
     uint64_t measured_at_ns;
     uint64_t others_bytes; /* what the rest of the process held, when last nothing had spilled */
@@ -27,11 +26,5 @@ uint64_t budget_growth_bytes(const budget *budget, uint64_t foreign_bytes);
 int64_t budget_under_limit_bytes(const budget *budget);
 int64_t budget_under_process_limit_bytes(const budget *budget);
 bool budget_is_stale(const budget *budget);
-void budget_charge(aimdo_device *device, int64_t mapped_bytes);
-
-/* Needs `resize`, so that no page of ours moves meanwhile. A failure keeps the projection. */
-int budget_measure(aimdo_device *device);
-/* The same for a caller that holds no lock. */
-void budget_refresh(aimdo_device *device);
 
 #endif

@@ -1,22 +1,18 @@
 #include "device/device.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "device/probe.h"
-#include "residency/evict.h"
-#include "transfer/transfer.h"
-
-#define MIN_PAGE_BYTES (2U << 20U)
-
 static _Thread_local bool fences_waived;
-static atomic_bool virtual_memory_forgone;
-static os_mutex opening;
+static atomic_int captures;
 static _Atomic(aimdo_device *) devices[MAX_DEVICES];
 
 aimdo_device *device_find(int ordinal) {
     return ordinal >= 0 && ordinal < MAX_DEVICES ? atomic_load(&devices[ordinal]) : NULL;
+}
+
+void device_publish(aimdo_device *device) {
+    atomic_store(&devices[device->hardware.ordinal], device);
 }
 
 driver_scope device_begin_resize(aimdo_device *device) {
@@ -39,7 +35,25 @@ uint64_t aimdo_thread_number(void) {
     return number;
 }
 
-void aimdo_forgo_virtual_memory(void) { virtual_memory_forgone = true; }
+void device_capture_begins(void) {
+    atomic_fetch_add(&captures, 1);
+    /* Lets any fence that has already started finish. */
+    for (int ordinal = 0; ordinal < MAX_DEVICES; ordinal++) {
+        aimdo_device *device = device_find(ordinal);
+        if (!device) continue;
+        os_lock(&device->resize);
+        os_unlock(&device->resize);
+    }
+}
+
+void device_capture_ends(void) {
+    /* A capture that began before the hooks were installed was never counted. */
+    int count = atomic_load(&captures);
+    while (count > 0 && !atomic_compare_exchange_weak(&captures, &count, count - 1)) {
+    }
+}
+
+int aimdo_capture_active(void) { return atomic_load(&captures) > 0; }
 
 void aimdo_waive_fences(int waived) { fences_waived = waived != 0; }
 
@@ -63,58 +77,6 @@ int aimdo_device_wait(aimdo_device *device) {
 void device_settle(aimdo_device *device) {
     uint64_t settle_ns = atomic_load(&device->settle_ns);
     if (settle_ns) os_sleep_ns(settle_ns);
-}
-
-static int open_hardware(aimdo_device *device) {
-    driver_device *hardware = &device->hardware;
-    int code = driver.open(hardware);
-    if (code != DRIVER_OK)
-        return fail(AIMDO_UNAVAILABLE, "could not open device %d: %s (driver error %d)",
-                    hardware->ordinal, driver.describe(code), code);
-    if (hardware->granularity_bytes < MIN_PAGE_BYTES) hardware->granularity_bytes = MIN_PAGE_BYTES;
-    atomic_store(&device->settle_ns, hardware->settle_ns);
-    if (!hardware->compute_only) os_adapter_find(&hardware->id, &device->adapter);
-    if (device->adapter.spills && !device->adapter.handle)
-        device_notice(device, AIMDO_NOTICE_NO_SYSTEM_BUDGET);
-    return AIMDO_OK;
-}
-
-static void choose_backing(aimdo_device *device) {
-    bool *usable = &device->hardware.virtual_memory;
-    *usable = *usable && !virtual_memory_forgone &&
-              probe_virtual_memory(&device->hardware, device->transfer->uploads.stream);
-    if (!*usable && !virtual_memory_forgone) device_notice(device, AIMDO_NOTICE_NO_VIRTUAL_MEMORY);
-}
-
-static int create_device(int ordinal) {
-    aimdo_device *device = calloc(1, sizeof *device);
-    if (!device) return fail(AIMDO_EXHAUSTED, "no host memory for a device context");
-    device->hardware.ordinal = ordinal;
-    device->ram_bytes = os_total_ram_bytes();
-    device->budget.limit_bytes = device->budget.process_limit_bytes = UINT64_MAX;
-    int status = open_hardware(device);
-    if (status == AIMDO_OK) {
-        driver_scope scope = device_begin_resize(device);
-        status = budget_measure(device);
-        if (status == AIMDO_OK) status = transfer_create(device);
-        if (status == AIMDO_OK) choose_backing(device);
-        device_end_resize(device, scope);
-    }
-    if (status == AIMDO_OK)
-        atomic_store(&devices[ordinal], device);
-    else
-        free(device);
-    return status;
-}
-
-int aimdo_device_open(int ordinal, aimdo_device **opened) {
-    if (ordinal < 0 || ordinal >= MAX_DEVICES)
-        return fail(AIMDO_MISUSE, "device %d is outside 0..%d", ordinal, MAX_DEVICES - 1);
-    os_lock(&opening);
-    int status = device_find(ordinal) ? AIMDO_OK : create_device(ordinal);
-    os_unlock(&opening);
-    *opened = device_find(ordinal);
-    return status;
 }
 
 void aimdo_device_describe(aimdo_device *device, aimdo_device_info *info) {
@@ -161,41 +123,4 @@ void aimdo_shut_down(void) {
 
 uint32_t aimdo_device_take_notices(aimdo_device *device) {
     return atomic_exchange(&device->notices, 0);
-}
-
-int device_poll(aimdo_device *device, aimdo_cause cause) {
-    driver_scope scope = device_begin_resize(device);
-    int status = budget_measure(device);
-    bool claimed = cause == AIMDO_CAUSE_UNSEEN && device->budget.claimed_bytes;
-    device->cause = claimed ? AIMDO_CAUSE_NEIGHBOUR : cause;
-    evict_to_budget(device, 0);
-    device_end_resize(device, scope);
-    pageout_prompt(device);
-    return status;
-}
-
-int aimdo_device_poll(aimdo_device *device) { return device_poll(device, AIMDO_CAUSE_UNSEEN); }
-
-int aimdo_device_set_budget(aimdo_device *device, uint64_t limit_bytes, uint64_t headroom_bytes) {
-    /* Uploads pin their pages until they are queued. */
-    transfer_finish_queuing(device);
-    driver_scope scope = device_begin_resize(device);
-    device->cause = AIMDO_CAUSE_SETTING;
-    os_lock(&device->state);
-    device->budget.limit_bytes = limit_bytes;
-    device->budget.headroom_bytes = least(headroom_bytes, device->hardware.total_bytes);
-    os_unlock(&device->state);
-    int status = budget_measure(device);
-    evict_to_budget(device, 0);
-    recovery_restart_all(device);
-    device_end_resize(device, scope);
-    return status;
-}
-
-uint64_t aimdo_device_spare_bytes(aimdo_device *device) {
-    budget_refresh(device);
-    os_lock(&device->state);
-    uint64_t spare = budget_growth_bytes(&device->budget, 0);
-    os_unlock(&device->state);
-    return spare;
 }

@@ -15,9 +15,19 @@
 #include "base/os.h"
 #include "base/status.h"
 #include "device/budget.h"
-#include "residency/pageout.h"
 
 #define MAX_DEVICES 64
+
+/* See residency/pageout.h. Rounds are numbered from 1. Guarded by `state`. */
+typedef struct pageouts {
+    atomic_bool possible; /* the device has had a writable VBAR */
+    os_cond changed;
+    uint64_t patience_ns;
+    uint64_t wanted, begun, ended;
+    atomic_uint_fast64_t failures, evictions; /* so far; read without the lock */
+    bool seen_due;                            /* by the last prompt */
+    bool stalled;                             /* somebody has given up waiting for this round */
+} pageouts;
 
 struct aimdo_device {
     driver_device hardware;
@@ -43,11 +53,15 @@ struct aimdo_device {
 
 /* NULL unless that device has been opened. */
 aimdo_device *device_find(int ordinal);
+/* From now on it is found, by the hooks too. */
+void device_publish(aimdo_device *device);
 
 /* Takes `resize` and enters the driver. */
 driver_scope device_begin_resize(aimdo_device *device);
 void device_end_resize(aimdo_device *device, driver_scope scope);
-int device_poll(aimdo_device *device, aimdo_cause cause);
+/* A fence would end a graph capture, so nothing is evicted between these, on any device. */
+void device_capture_begins(void);
+void device_capture_ends(void);
 /* False during a graph capture, unless this thread has waived fences. */
 bool device_may_evict(void);
 /* Waits for all queued work. Needs `resize`. Refuses during a graph capture, which it would end. */

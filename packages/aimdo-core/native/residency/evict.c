@@ -1,5 +1,9 @@
 #include "residency/evict.h"
 
+#include "residency/measure.h"
+#include "residency/page.h"
+#include "residency/recovery.h"
+
 /* Needs `state`. */
 static uint64_t mark_victims(aimdo_vbar *vbar) {
     if (vbar->writable || !vbar->resident_count) return 0;
@@ -20,7 +24,7 @@ static void settle_victim(aimdo_vbar *vbar, uint64_t index, bool unmapped) {
     vbar->leaving_count--;
     if (unmapped) {
         vbar->resident_count--;
-        budget_charge(device, -(int64_t)vbar->page_bytes);
+        measure_charge(device, -(int64_t)vbar->page_bytes);
     }
     if (unmapped && !vbar->retiring && vbar != device->scratch) {
         vbar->evicted_bytes += vbar->page_bytes;

@@ -5,7 +5,7 @@
 #ifndef AIMDO_EVICT_H
 #define AIMDO_EVICT_H
 
-#include "residency/vbar.h"
+#include "residency/page_table.h"
 
 /* The order of eviction, from NULL to NULL: ranked VBARs from the bottom up, then scratch. */
 static inline aimdo_vbar *next_to_evict(const aimdo_device *device, const aimdo_vbar *vbar) {

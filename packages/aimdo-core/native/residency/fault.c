@@ -1,8 +1,12 @@
-/* Faults and pins. */
+#include "residency/fault.h"
+
 #include <inttypes.h>
 
 #include "residency/evict.h"
-#include "residency/neighbours.h"
+#include "residency/measure.h"
+#include "residency/page.h"
+#include "residency/pageout.h"
+#include "residency/vbar.h"
 
 typedef struct range {
     aimdo_vbar *vbar;
@@ -111,7 +115,7 @@ static bool make_room_by_force(range pages, int64_t bytes) {
 static bool evict_more_by_force(range pages) {
     aimdo_device *device = pages.vbar->device;
     return evict_anything(device, pages.vbar->page_bytes) ||
-           neighbours_make_way(device, (uint64_t)absent_bytes(pages));
+           measure_await_room(device, (uint64_t)absent_bytes(pages));
 }
 
 static const urgency BY_RANK = {true, make_room_by_rank, evict_more_by_rank};
@@ -120,7 +124,7 @@ static const urgency BY_FORCE = {false, make_room_by_force, evict_more_by_force}
 /* The pages are pinned. Returns the driver's code, or its "out of memory" for our own refusal. */
 static int map_range(range pages, const urgency *how) {
     aimdo_device *device = pages.vbar->device;
-    if (budget_is_stale(&device->budget)) budget_measure(device);
+    if (budget_is_stale(&device->budget)) measure_budget(device);
     if (!how->make_room(pages, absent_bytes(pages))) return DRIVER_OUT_OF_MEMORY;
     int code = DRIVER_OK;
     for (uint64_t i = pages.first; i < pages.end && code == DRIVER_OK; i++) {

@@ -1,13 +1,11 @@
 #include "residency/neighbours.h"
 
-#include "residency/vbar.h"
+#include "residency/page_table.h"
 
 #define SEAT_COUNT 64
 /* A process that holds anything polls four times a second. */
 #define VACANT_AFTER_NS 3000000000ULL
 #define IDLE_AFTER_NS 5000000000ULL
-#define PATIENCE_NS 2000000000ULL
-#define NAP_NS 5000000U
 /* Keeps sums of whatever is in the table from overflowing. */
 #define MAX_FIGURE (1ULL << 48U)
 
@@ -79,7 +77,8 @@ void aimdo_neighbours_join(int ordinal, const char *name, uint64_t context_bytes
         self->seats = os_share_memory(name, SEAT_COUNT * sizeof(seat));
         self->owner = ((os_now_ns() ^ (uintptr_t)self) * GOLDEN_RATIO) | 1U;
     }
-    for (uint64_t began = os_now_ns(); os_now_ns() - began < PATIENCE_NS; os_sleep_ns(NAP_NS)) {
+    for (uint64_t began = os_now_ns(); os_now_ns() - began < NEIGHBOURS_PATIENCE_NS;
+         os_sleep_ns(NEIGHBOURS_NAP_NS)) {
         if (!take_seat(self) || take_census(self).least_free_bytes >= context_bytes) return;
         self->own->urgent_bytes = context_bytes; /* until the device is first measured */
     }
@@ -132,21 +131,10 @@ uint64_t neighbours_consult(aimdo_device *device) {
     return fair_claims(self, &device->budget, others) + others.urgent_bytes;
 }
 
-bool neighbours_make_way(aimdo_device *device, uint64_t size) {
-    const neighbourhood *self = &by_ordinal[device->hardware.ordinal];
-    budget *ours = &device->budget;
-    if (!self->seats || budget_measure(device) != AIMDO_OK) return false;
-    /* The driver has refused, so the figures flatter us. */
-    int64_t more = ours->free_bytes + (int64_t)(size / 8) + 1;
-    int64_t wanted = more > (int64_t)size ? more : (int64_t)size;
-    if (ours->free_bytes + (int64_t)take_census(self).held_bytes < wanted) return false;
-    ours->awaited_bytes = (uint64_t)wanted;
-    for (uint64_t began = os_now_ns(); os_now_ns() - began < PATIENCE_NS;) {
-        budget_measure(device);
-        if (ours->free_bytes >= wanted) break;
-        os_sleep_ns(NAP_NS);
-    }
-    ours->awaited_bytes = 0;
-    budget_measure(device);
-    return ours->free_bytes >= wanted;
+bool neighbours_joined(const aimdo_device *device) {
+    return by_ordinal[device->hardware.ordinal].seats != NULL;
+}
+
+uint64_t neighbours_held_bytes(const aimdo_device *device) {
+    return take_census(&by_ordinal[device->hardware.ordinal]).held_bytes;
 }

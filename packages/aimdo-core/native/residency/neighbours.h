@@ -8,11 +8,16 @@
 
 #include "device/device.h"
 
+/* How long to wait for them to leave room, and how often to look. */
+#define NEIGHBOURS_PATIENCE_NS 2000000000ULL
+#define NEIGHBOURS_NAP_NS 5000000U
+
 /* These two need `resize` and `state`. The first returns the bytes to leave free for them. */
 uint64_t neighbours_consult(aimdo_device *device);
 void neighbours_note_held(const aimdo_device *device);
-/* For an allocation that has failed with nothing left to evict. Needs `resize`. Asks them for the
- * room, and waits a moment. True if it came. */
-bool neighbours_make_way(aimdo_device *device, uint64_t size);
+
+bool neighbours_joined(const aimdo_device *device);
+/* Needs `resize`, and to have joined. */
+uint64_t neighbours_held_bytes(const aimdo_device *device);
 
 #endif

@@ -1,5 +1,6 @@
-/* The driver calls behind one page. Each step is recorded, so that any can fail and be undone. */
-#include "residency/vbar.h"
+#include "residency/page.h"
+
+#include "residency/measure.h"
 
 static uint64_t address_of(const aimdo_vbar *vbar, uint64_t index) {
     return vbar->address + (index * vbar->page_bytes);
@@ -73,7 +74,7 @@ int page_bring_in(aimdo_vbar *vbar, uint64_t index) {
     if (code != DRIVER_OK) return code;
     os_lock(&device->state);
     vbar->pages[index].state = PAGE_ARRIVING;
-    budget_charge(device, (int64_t)vbar->page_bytes);
+    measure_charge(device, (int64_t)vbar->page_bytes);
     os_unlock(&device->state);
     return DRIVER_OK;
 }

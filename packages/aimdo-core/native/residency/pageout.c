@@ -1,4 +1,5 @@
-/* Pageouts, which aimdo.h describes. */
+#include "residency/pageout.h"
+
 #include <string.h>
 
 #include "residency/evict.h"

@@ -5,21 +5,7 @@
 #ifndef AIMDO_PAGEOUT_H
 #define AIMDO_PAGEOUT_H
 
-#include <stdatomic.h>
-
-#include "aimdo.h"
-#include "base/os.h"
-
-/* Rounds are numbered from 1. Guarded by the device's `state`. */
-typedef struct pageouts {
-    atomic_bool possible; /* the device has had a writable VBAR */
-    os_cond changed;
-    uint64_t patience_ns;
-    uint64_t wanted, begun, ended;
-    atomic_uint_fast64_t failures, evictions; /* so far; read without the lock */
-    bool seen_due;                            /* by the last prompt */
-    bool stalled;                             /* somebody has given up waiting for this round */
-} pageouts;
+#include "device/device.h"
 
 typedef enum pageout_outcome { PAGEOUT_NOTHING, PAGEOUT_FREED, PAGEOUT_FAILED } pageout_outcome;
 

@@ -1,7 +1,5 @@
 #include "residency/recovery.h"
 
-#include "residency/vbar.h"
-
 /* Growth that is evicted within this many windows was not worth its uploads. */
 #define PAYBACK_WINDOWS 4
 #define MAX_SETBACKS 7
@@ -69,15 +67,15 @@ static void end_window(aimdo_vbar *vbar, growth plan) {
     history->window_least_spare_bytes = UINT64_MAX;
 }
 
-static uint64_t lasting_spare_bytes(const recovery *history) {
+uint64_t recovery_lasting_spare_bytes(const recovery *history) {
     return least(history->least_spare_bytes, history->window_least_spare_bytes);
 }
 
-static void end_pass(aimdo_vbar *vbar, uint64_t bonus_bytes) {
+void recovery_end_pass(aimdo_vbar *vbar, uint64_t bonus_bytes) {
     recovery *history = &vbar->recovery;
     history->pass++;
     judge_growth(history);
-    history->window_least_spare_bytes = lasting_spare_bytes(history);
+    history->window_least_spare_bytes = recovery_lasting_spare_bytes(history);
     growth prompt = {0};
     if (history->setbacks) prompt = plan_growth(vbar, history->least_spare_bytes + bonus_bytes);
     if (history->setbacks && prompt.gained_pages >= WINDFALL_PER_WASTE * history->wasted_pages) {
@@ -88,23 +86,4 @@ static void end_pass(aimdo_vbar *vbar, uint64_t bonus_bytes) {
         end_window(vbar, plan_growth(vbar, history->window_least_spare_bytes + bonus_bytes));
     }
     history->least_spare_bytes = budget_growth_bytes(&vbar->device->budget, 0);
-}
-
-uint64_t aimdo_vbar_lasting_spare_bytes(aimdo_vbar *vbar) {
-    budget_refresh(vbar->device);
-    os_lock(&vbar->device->state);
-    uint64_t spare = lasting_spare_bytes(&vbar->recovery);
-    os_unlock(&vbar->device->state);
-    return spare;
-}
-
-int aimdo_vbar_recover(aimdo_vbar *vbar, uint64_t bonus_bytes) {
-    aimdo_device *device = vbar->device;
-    driver_scope scope = device_begin_resize(device);
-    int status = vbar->closed ? vbar_fail_closed() : budget_measure(device);
-    os_lock(&device->state);
-    if (status == AIMDO_OK) end_pass(vbar, bonus_bytes);
-    os_unlock(&device->state);
-    device_end_resize(device, scope);
-    return status;
 }

@@ -6,22 +6,13 @@
 #ifndef AIMDO_RECOVERY_H
 #define AIMDO_RECOVERY_H
 
-#include "aimdo.h"
+#include "residency/page_table.h"
 
-typedef struct recovery {
-    uint64_t least_spare_bytes;        /* in this pass */
-    uint64_t window_least_spare_bytes; /* in the window's earlier passes */
-    uint64_t pass, window_began;
-    uint64_t grew_at, grown_pages, evicted_pages; /* of the growth that is on trial, if any */
-    uint64_t wasted_pages;                        /* in the last setback */
-    unsigned setbacks;
-} recovery;
-
-#define NO_HISTORY                                                                                 \
-    ((recovery){.least_spare_bytes = UINT64_MAX, .window_least_spare_bytes = UINT64_MAX})
-
-/* Needs `state`. Notes what is spare now, less `foreign_bytes`, in every VBAR's window. */
+/* These three need `state`. The first notes what is spare now, less `foreign_bytes`, in every
+ * VBAR's window. */
 void recovery_observe(aimdo_device *device, uint64_t foreign_bytes);
+uint64_t recovery_lasting_spare_bytes(const recovery *history);
+void recovery_end_pass(aimdo_vbar *vbar, uint64_t bonus_bytes);
 /* After a change of budget, the past says nothing. */
 void recovery_restart_all(aimdo_device *device);
 

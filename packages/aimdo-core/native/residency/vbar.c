@@ -1,10 +1,12 @@
-/* A VBAR's life, rank and watermark. Faults and pins are in fault.c. */
 #include "residency/vbar.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "residency/evict.h"
+#include "residency/measure.h"
+#include "residency/page.h"
+#include "residency/recovery.h"
 
 #define MAX_VBAR_BYTES (1ULL << 46U)
 
@@ -160,6 +162,25 @@ int aimdo_vbar_make_writable(aimdo_vbar *vbar) {
 }
 
 int vbar_retire(aimdo_vbar *vbar) { return adjust(vbar, retire, 0); }
+
+uint64_t aimdo_vbar_lasting_spare_bytes(aimdo_vbar *vbar) {
+    measure_afresh(vbar->device);
+    os_lock(&vbar->device->state);
+    uint64_t spare = recovery_lasting_spare_bytes(&vbar->recovery);
+    os_unlock(&vbar->device->state);
+    return spare;
+}
+
+int aimdo_vbar_recover(aimdo_vbar *vbar, uint64_t bonus_bytes) {
+    aimdo_device *device = vbar->device;
+    driver_scope scope = device_begin_resize(device);
+    int status = vbar->closed ? vbar_fail_closed() : measure_budget(device);
+    os_lock(&device->state);
+    if (status == AIMDO_OK) recovery_end_pass(vbar, bonus_bytes);
+    os_unlock(&device->state);
+    device_end_resize(device, scope);
+    return status;
+}
 
 void aimdo_vbar_describe(aimdo_vbar *vbar, aimdo_vbar_info *info) {
     os_lock(&vbar->device->state);

@@ -1,6 +1,6 @@
 #include "transfer/forecast.h"
 
-#include "transfer/transfer.h"
+#include "transfer/weight.h"
 
 #define MAX_HORIZON 128
 /* One wrong guess of a weight is forgiven. More than one in seventeen, and it is routed by data. */

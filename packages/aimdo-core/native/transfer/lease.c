@@ -1,10 +1,11 @@
-/* Gets a weight onto the device for one use, and prefetches the ones after it.
- *
- * In order of preference, a weight is read from its home in the VBAR, from the ring, or from its
- * home backed by force. The last serves what the ring cannot hold, at the price of a fence. */
+#include "transfer/lease.h"
+
 #include <stdlib.h>
 #include <string.h>
 
+#include "residency/fault.h"
+#include "residency/vbar.h"
+#include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
 /* A call starts with host work, and with a full ring the bus would sit that out. So only this part

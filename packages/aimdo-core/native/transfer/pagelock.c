@@ -1,12 +1,6 @@
-/* Page-locks the host memory of weights that stream, where it lies.
- *
- * Only the whole OS pages inside a weight are locked. Its first and last pages may be shared with
- * other allocations, and drivers reject a copy that starts in a locked span and runs out of it.
- * A weight in a file gets a mapping of its own, which locks the page cache and shares no address.
- */
-#include <string.h>
+#include "transfer/pagelock.h"
 
-#include "transfer/transfer.h"
+#include <string.h>
 
 #define RAM_PER_RESERVE 32
 #define RAM_FRESH_NS 100000000U
@@ -127,5 +121,14 @@ int pagelock_release(aimdo_weight *weight) {
     status = unlock(weight, locked->address, locked->size);
     if (status == AIMDO_OK && weight->host.file) os_unmap((void *)locked->address, locked->size);
     if (status == AIMDO_OK) locked->size = 0;
+    return status;
+}
+
+int pagelock_release_down_to(transfer *engine, uint64_t bytes) {
+    int status = AIMDO_OK;
+    for (aimdo_weights *set = engine->sets; set; set = set->next) {
+        for (uint64_t i = 0; i < set->count && engine->locked_bytes > bytes && !status; i++)
+            status = pagelock_release(&set->weights[i]);
+    }
     return status;
 }

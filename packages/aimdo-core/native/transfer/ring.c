@@ -1,6 +1,8 @@
 #include "transfer/ring.h"
 
-#include "transfer/transfer.h"
+#include "residency/fault.h"
+#include "residency/vbar.h"
+#include "transfer/weight.h"
 
 /* As torch's allocator aligns: libraries choose their kernels by alignment. */
 #define SLOT_ALIGNMENT 512

@@ -1,4 +1,3 @@
-/* The engine as a whole: its plan and its figures. */
 #include "transfer/transfer.h"
 
 #include <stdlib.h>
@@ -39,29 +38,6 @@ void transfer_rethink(transfer *self) {
     self->prepared = 0;
     self->past_call_end = false;
     ring_doubt_all(&self->ring);
-}
-
-static int unlock_down_to(transfer *self, uint64_t bytes) {
-    int status = AIMDO_OK;
-    for (aimdo_weights *set = self->sets; set; set = set->next) {
-        for (uint64_t i = 0; i < set->count && self->locked_bytes > bytes && !status; i++)
-            status = pagelock_release(&set->weights[i]);
-    }
-    return status;
-}
-
-int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *plan) {
-    transfer *self = device->transfer;
-    uint64_t staging_bytes = least(plan->staging_bytes, plan->pinned_limit_bytes);
-    driver_scope scope = transfer_enter(self);
-    self->pinned_limit_bytes = plan->pinned_limit_bytes;
-    self->ring.planned_bytes = plan->ring_bytes;
-    self->ring.page_bytes = plan->ring_page_bytes;
-    int status = ring_apply_plan(&self->ring);
-    if (status == AIMDO_OK) status = upload_resize_staging(&self->uploads, staging_bytes);
-    if (status == AIMDO_OK) status = unlock_down_to(self, plan->pinned_limit_bytes - staging_bytes);
-    transfer_leave(self, scope);
-    return status;
 }
 
 int aimdo_transfer_rest(aimdo_device *device) {

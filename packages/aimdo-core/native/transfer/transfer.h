@@ -1,4 +1,4 @@
-/* A device's transfer engine, and the weights that it serves.
+/* A device's transfer engine.
  *
  * `lock`, the transfer lock, guards all of it. It may be held across a fence or a wait for the
  * workers, which is safe because neither they nor the pressure hooks ever take it. */
@@ -7,38 +7,7 @@
 
 #include "transfer/forecast.h"
 #include "transfer/ring.h"
-#include "transfer/stall.h"
-
-struct aimdo_weight {
-    aimdo_weights *set;
-    host_span host;
-    locked_part locked;
-    uint64_t offset;
-    device_copy home; /* its copy in the VBAR */
-    uint64_t last_use;
-    unsigned doubt; /* from the forecast's wrong guesses of it */
-    bool looked_up;
-    bool gambled_on; /* prefetched, and never yet used */
-    bool locked_by_owner, lock_refused;
-    bool streamed_before;
-    bool opens_call; /* it has been the first that a call used */
-    bool uploaded;   /* since it was last invalidated */
-};
-
-struct aimdo_weights {
-    struct transfer *transfer;
-    aimdo_vbar *vbar;
-    aimdo_weights *next;
-    uint64_t locked_bytes, uploaded_bytes, lease_count;
-    stall_account stalls;
-    void *pass_began;    /* an event */
-    aimdo_pass at_start; /* the running totals then */
-    bool timing;
-    uint64_t gambled_bytes;
-    bool closed;
-    uint64_t count;
-    aimdo_weight weights[];
-};
+#include "transfer/weight.h"
 
 typedef struct lease_record {
     aimdo_weight *weight;
@@ -77,12 +46,5 @@ void transfer_leave(transfer *self, driver_scope scope);
 void transfer_finish_queuing(aimdo_device *device);
 /* What was prefetched may no longer be what comes next. */
 void transfer_rethink(transfer *self);
-
-/* lease.c. Ends whatever leases the set still has. */
-void lease_abandon_set(aimdo_weights *set);
-
-/* pagelock.c. Unlocking waits for the uploads. */
-void pagelock_weight(aimdo_weight *weight);
-int pagelock_release(aimdo_weight *weight);
 
 #endif

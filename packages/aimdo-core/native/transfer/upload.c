@@ -1,5 +1,7 @@
 #include "transfer/upload.h"
 
+#include "residency/vbar.h"
+
 #include <stdlib.h>
 #include <string.h>
 

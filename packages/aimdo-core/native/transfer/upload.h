@@ -6,8 +6,8 @@
 #ifndef AIMDO_UPLOAD_H
 #define AIMDO_UPLOAD_H
 
+#include "device/device.h"
 #include "host/file.h"
-#include "residency/vbar.h"
 
 #define MAX_WORKERS 8
 #define SLOTS_PER_WORKER 2

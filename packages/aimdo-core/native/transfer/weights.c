@@ -1,6 +1,10 @@
 /* The life of a set of weights. Using them is in lease.c. */
 #include <stdlib.h>
 
+#include "residency/fault.h"
+#include "residency/vbar.h"
+#include "transfer/lease.h"
+#include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
 #define MAX_WEIGHTS (1U << 24U)
