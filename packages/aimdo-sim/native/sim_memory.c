@@ -23,7 +23,7 @@ static int add_span(spans *set, uint64_t address, uint64_t size) {
 bool sim_is_accessible(uint64_t address, uint64_t size) {
     for (uint64_t at = address; at < address + size;) {
         const span *mapping = spans_find(&mappings, at, 1);
-        if (!mapping || mapping->kind != MAPPING_ENABLED) return false;
+        if (!mapping || mapping->tag != MAPPING_ENABLED) return false;
         at = mapping->address + mapping->size;
     }
     return true;
@@ -33,7 +33,7 @@ sim_host_kind sim_classify_host(const void *address, uint64_t size) {
     const span *locked = spans_find(&locked_spans, (uintptr_t)address, size);
     if (!locked) return HOST_PAGEABLE;
     if (!contains(locked, (uintptr_t)address, size)) return HOST_STRADDLING;
-    return locked->kind == HOST_LOCKED_FILE ? HOST_LOCKED_FILE : HOST_LOCKED;
+    return locked->tag == HOST_LOCKED_FILE ? HOST_LOCKED_FILE : HOST_LOCKED;
 }
 
 int sim_reserve(uint64_t size, uint64_t *address) {
@@ -89,7 +89,7 @@ static bool make_accessible(span *mapping) {
     if (!os_commit(memory, mapping->size)) return false;
     os_prefer_huge_pages(memory, mapping->size); /* or filling it is most of a test's time */
     memset(memory, GARBAGE, mapping->size);
-    mapping->kind = MAPPING_ENABLED;
+    mapping->tag = MAPPING_ENABLED;
     return true;
 }
 
@@ -153,7 +153,7 @@ static int lock_span(void *address, uint64_t size, sim_host_kind kind) {
     if (code) return code;
     sim.loose_locks += ((uintptr_t)address | size) % os_page_bytes() != 0;
     code = add_locked(address, size);
-    if (code == DRIVER_OK) spans_find(&locked_spans, (uintptr_t)address, size)->kind = (int)kind;
+    if (code == DRIVER_OK) spans_find(&locked_spans, (uintptr_t)address, size)->tag = kind;
     return sim_end(code);
 }
 

@@ -1,113 +1,89 @@
 #include "allocator/arena.h"
 
 #include <stdlib.h>
-#include <string.h>
+
+#include "residency/vbar.h"
 
 #define PAGE_BYTES (8U << 20U)
 /* As torch's own allocator gives. Kernels choose their code by alignment. */
 #define ALIGNMENT 512U
 
-/* The first block that ends after `offset`. */
-static size_t index_after(const arena *self, uint64_t offset) {
-    size_t low = 0;
-    for (size_t high = self->count; low < high;) {
-        size_t middle = (low + high) / 2;
-        if (self->live[middle].offset + self->live[middle].size > offset)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return low;
-}
-
-static bool is_free(const arena *self, uint64_t offset, uint64_t size) {
-    size_t index = index_after(self, offset);
-    return index == self->count || self->live[index].offset >= offset + size;
-}
-
 /* The smallest gap that will do, or else the top. */
 static uint64_t best_fit(const arena *self, uint64_t size) {
     uint64_t best = 0;
     uint64_t best_gap = UINT64_MAX;
-    uint64_t end = 0;
-    for (size_t i = 0; i < self->count; i++) {
-        uint64_t gap = self->live[i].offset - end;
+    uint64_t end = self->vbar->address;
+    for (size_t i = 0; i < self->live.count; i++) {
+        const span *next = &self->live.sorted[i];
+        uint64_t gap = next->address - end;
         if (gap >= size && gap < best_gap) {
             best = end;
             best_gap = gap;
         }
-        end = self->live[i].offset + self->live[i].size;
+        end = next->address + next->size;
     }
     return best_gap == UINT64_MAX ? end : best;
 }
 
-static int hold_up_to(arena *self, uint64_t end) {
-    if (end <= self->held_bytes) return AIMDO_OK;
+static int create_vbar(arena *self) {
     const driver_device *hardware = &self->device->hardware;
     uint64_t page_bytes = round_up(PAGE_BYTES, hardware->granularity_bytes);
-    int status = AIMDO_OK;
-    if (!self->vbar)
-        status = aimdo_vbar_create(self->device, round_up(hardware->total_bytes, page_bytes),
-                                   page_bytes, &self->vbar);
-    end = round_up(end, page_bytes);
-    if (status == AIMDO_OK)
-        status = aimdo_vbar_hold(self->vbar, self->held_bytes, end - self->held_bytes);
+    return aimdo_vbar_create(self->device, round_up(hardware->total_bytes, page_bytes), page_bytes,
+                             &self->vbar);
+}
+
+static int hold_up_to(arena *self, uint64_t end) {
+    if (end <= self->held_bytes) return AIMDO_OK;
+    end = round_up(end, self->vbar->page_bytes);
+    int status = aimdo_vbar_hold(self->vbar, self->held_bytes, end - self->held_bytes);
     if (status == AIMDO_OK) self->held_bytes = end;
     return status;
 }
 
-int arena_take(arena *self, uint64_t size, uint64_t preferred, block **taken) {
-    if (self->count == self->capacity) {
-        block *larger = realloc(self->live, 2 * (self->count + 1) * sizeof *larger);
-        if (!larger) return fail(AIMDO_EXHAUSTED, "no host memory for a planner");
-        self->live = larger;
-        self->capacity = 2 * (self->count + 1);
-    }
+int arena_take(arena *self, uint64_t size, uint64_t preferred, span **taken) {
+    int status = self->vbar ? AIMDO_OK : create_vbar(self);
+    if (status != AIMDO_OK) return status;
     size = round_up(size, ALIGNMENT);
-    uint64_t offset = preferred ? preferred - self->vbar->address : 0;
-    if (!preferred || !is_free(self, offset, size)) offset = best_fit(self, size);
-    int status = hold_up_to(self, offset + size);
+    bool available = preferred && !spans_find(&self->live, preferred, size);
+    uint64_t address = available ? preferred : best_fit(self, size);
+    uint64_t end = address - self->vbar->address + size;
+    status = hold_up_to(self, end);
     if (status != AIMDO_OK) return status;
 
-    size_t index = index_after(self, offset);
-    *taken = &self->live[index];
-    memmove(*taken + 1, *taken, (self->count++ - index) * sizeof(block));
-    **taken = (block){.offset = offset, .size = size};
+    *taken = spans_add(&self->live, address, size);
+    if (!*taken) return fail(AIMDO_EXHAUSTED, "no host memory for a planner");
     self->used_bytes += size;
-    self->spanned_bytes = greatest(self->spanned_bytes, offset + size);
+    self->spanned_bytes = greatest(self->spanned_bytes, end);
     return AIMDO_OK;
 }
 
-block *arena_find(const arena *self, uint64_t address) {
-    if (!self->count) return NULL;
-    uint64_t offset = address - self->vbar->address;
-    size_t index = index_after(self, offset);
-    return index < self->count && self->live[index].offset == offset ? &self->live[index] : NULL;
+span *arena_find(const arena *self, uint64_t address) {
+    span *found = spans_find(&self->live, address, 1);
+    return found && found->address == address ? found : NULL;
 }
 
-void arena_give_back(arena *self, block *taken) {
-    self->used_bytes -= taken->size;
+void arena_give_back(arena *self, uint64_t address) {
+    self->used_bytes -= spans_remove(&self->live, address);
     self->trimmed = false;
-    memmove(taken, taken + 1, (--self->count - (size_t)(taken - self->live)) * sizeof(block));
 }
 
 static void trim(arena *self) {
     uint64_t page_bytes = self->vbar->page_bytes;
     for (uint64_t offset = 0; offset < self->held_bytes; offset += page_bytes) {
-        if (is_free(self, offset, page_bytes))
+        if (!spans_find(&self->live, self->vbar->address + offset, page_bytes))
             aimdo_vbar_unpin_if_pinned(self->vbar, offset, page_bytes);
     }
     self->trimmed = vbar_retire(self->vbar) == AIMDO_OK;
 }
 
 int arena_dissolve(arena *self) {
-    if (self->count) {
+    if (self->live.count) {
         if (!self->trimmed) trim(self);
-        return fail(AIMDO_IN_USE, "%zu of a planner's allocations are alive", self->count);
+        return fail(AIMDO_IN_USE, "%zu of a planner's allocations are alive", self->live.count);
     }
     int status = self->vbar ? aimdo_vbar_destroy(self->vbar) : AIMDO_OK;
     if (status != AIMDO_OK) return status;
-    free(self->live);
+    free(self->live.sorted);
     *self = (arena){0};
     return AIMDO_OK;
 }

@@ -72,18 +72,19 @@ static void order_after(aimdo_planner *self, void *earlier, void *later) {
 
 /* ---- The hooks ---- */
 
+/* A span's owner is the serial of its scope, and its tag is the step that allocated it. */
 static int allocate(aimdo_planner *self, uint64_t size, uint64_t *address) {
     arena_kind kind =
         aimdo_capture_active() && driver.is_capturing(self->stream) ? ARENA_CAPTURED : ARENA_EAGER;
     uint32_t known = script_find(&self->script, innermost(self)->step, STEP_ALLOCATE, size);
     uint64_t last_address = known ? self->script.steps[known].addresses[kind] : 0;
-    block *taken = NULL;
+    span *taken = NULL;
     int status = arena_take(&self->arenas[kind], size, last_address, &taken);
     if (status != AIMDO_OK) return status == AIMDO_PAGEOUT_FAILED ? status : 0;
-    *address = self->arenas[kind].vbar->address + taken->offset;
-    taken->step = follow(self, STEP_ALLOCATE, size);
-    if (!last_address) self->script.steps[taken->step].addresses[kind] = *address;
-    taken->scope = innermost(self)->serial;
+    *address = taken->address;
+    taken->tag = follow(self, STEP_ALLOCATE, size);
+    if (!last_address) self->script.steps[taken->tag].addresses[kind] = *address;
+    taken->owner = innermost(self)->serial;
     innermost(self)->live_count++;
     self->peak_bytes = greatest(self->peak_bytes, self->arenas[ARENA_EAGER].used_bytes +
                                                       self->arenas[ARENA_CAPTURED].used_bytes);
@@ -100,25 +101,25 @@ int planner_allocate(const aimdo_device *device, uint64_t size, const void *stre
     return unlock_with(ours ? allocate(self, size, address) : 0);
 }
 
-static void note_free(aimdo_planner *self, const block *taken, void *stream) {
+static void note_free(aimdo_planner *self, const span *taken, void *stream) {
     scope *owner = self->scopes;
-    while (owner < self->scopes + self->depth && owner->serial != taken->scope) owner++;
+    while (owner < self->scopes + self->depth && owner->serial != taken->owner) owner++;
     if (owner < self->scopes + self->depth) {
         owner->live_count--;
         /* Other frees are no part of the scope's sequence: they differ from turn to turn. */
         if (owner == innermost(self) && self->thread == aimdo_thread_number() &&
             script_make_room(&self->script))
-            follow(self, STEP_FREE, taken->step);
+            follow(self, STEP_FREE, taken->tag);
     }
     if (!self->aborted) order_after(self, stream, self->stream);
 }
 
 static bool release(aimdo_planner *self, uint64_t address, void *stream) {
     for (arena *each = self->arenas; each < self->arenas + ARENA_COUNT; each++) {
-        block *taken = arena_find(each, address);
+        span *taken = arena_find(each, address);
         if (!taken) continue;
         note_free(self, taken, stream);
-        arena_give_back(each, taken);
+        arena_give_back(each, address);
         return true;
     }
     return false;

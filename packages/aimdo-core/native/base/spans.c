@@ -31,7 +31,7 @@ span *spans_add(spans *self, uint64_t address, uint64_t size) {
     size_t index = first_ending_after(self, address);
     span *added = &self->sorted[index];
     memmove(added + 1, added, (self->count++ - index) * sizeof *added);
-    *added = (span){address, size, 0};
+    *added = (span){.address = address, .size = size};
     return added;
 }
 

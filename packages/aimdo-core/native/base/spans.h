@@ -1,4 +1,4 @@
-/* A set of address ranges that do not overlap, for driver tables. The caller locks it. */
+/* A set of address ranges that do not overlap. The caller locks it. */
 #ifndef AIMDO_SPANS_H
 #define AIMDO_SPANS_H
 
@@ -8,7 +8,8 @@
 
 typedef struct span {
     uint64_t address, size;
-    int kind; /* the caller's own */
+    uint64_t owner; /* this and the next: the caller's own */
+    uint32_t tag;
 } span;
 
 /* All zeros is empty. A pointer to a span holds until the set next changes. */
