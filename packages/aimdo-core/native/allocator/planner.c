@@ -47,7 +47,7 @@ static int unlock_with(int status) {
 
 static scope *innermost(aimdo_planner *self) { return &self->scopes[self->depth - 1]; }
 
-/* The script has room. */
+/* A step has been reserved. */
 static uint32_t follow(aimdo_planner *self, step_kind kind, uint64_t key) {
     scope *current = innermost(self);
     bool broke = false;
@@ -97,7 +97,7 @@ int planner_allocate(const aimdo_device *device, uint64_t size, const void *stre
     os_lock(&lock);
     aimdo_planner *self = this_threads_planner();
     bool ours = self && !self->paused && self->device == device && self->stream == stream &&
-                script_make_room(&self->script);
+                script_reserve_step(&self->script);
     return unlock_with(ours ? allocate(self, size, address) : 0);
 }
 
@@ -108,7 +108,7 @@ static void note_free(aimdo_planner *self, const span *taken, void *stream) {
         owner->live_count--;
         /* Other frees are no part of the scope's sequence: they differ from turn to turn. */
         if (owner == innermost(self) && self->thread == aimdo_thread_number() &&
-            script_make_room(&self->script))
+            script_reserve_step(&self->script))
             follow(self, STEP_FREE, taken->tag);
     }
     if (!self->aborted) order_after(self, stream, self->stream);
@@ -166,7 +166,7 @@ int aimdo_planner_enter(aimdo_planner *planner, uint64_t name) {
     if (planner->depth == MAX_DEPTH)
         return unlock_with(fail(AIMDO_MISUSE, "scopes nest at most %d deep", MAX_DEPTH));
     if (!name) script_forget_if_long(&planner->script);
-    if (!script_make_room(&planner->script))
+    if (!script_reserve_step(&planner->script))
         return unlock_with(fail(AIMDO_EXHAUSTED, "no host memory for a planner"));
     uint32_t start = name ? follow(planner, STEP_SCOPE, name) : SCRIPT_START;
     planner->scopes[planner->depth++] = (scope){.serial = ++planner->serial, .step = start};
@@ -185,7 +185,7 @@ int aimdo_planner_leave(aimdo_planner *planner) {
     os_lock(&lock);
     int status = check_active(planner);
     if (status != AIMDO_OK) return unlock_with(status);
-    if (script_make_room(&planner->script)) follow(planner, STEP_END, 0);
+    if (script_reserve_step(&planner->script)) follow(planner, STEP_END, 0);
     bool broke = innermost(planner)->broke;
     leave(planner);
     return unlock_with(broke);

@@ -6,7 +6,7 @@
 #define LONG_SCRIPT (1U << 20U)
 #define MAX_CAPACITY (1U << 23U)
 
-bool script_make_room(script *self) {
+bool script_reserve_step(script *self) {
     if (self->count < self->capacity) return true;
     uint32_t capacity = self->capacity ? 2 * self->capacity : FIRST_CAPACITY;
     step *larger =

@@ -31,7 +31,7 @@ typedef struct script {
 } script;
 
 /* Makes sure that one step can be added. */
-bool script_make_room(script *self);
+bool script_reserve_step(script *self);
 uint32_t script_find(const script *self, uint32_t from, step_kind kind, uint64_t key);
 /* Finds or adds the step. Sets `*broke` if it is new where others were known. */
 uint32_t script_follow(script *self, uint32_t from, step_kind kind, uint64_t key, bool *broke);

@@ -52,7 +52,8 @@ int aimdo_copy_host_to_device(aimdo_device *device, const void *source, uint64_t
 }
 
 /* The uploader has a stream of its own, which takes its turn within the caller's. */
-static int upload_in_turn(transfer *engine, host_span source, uint64_t destination, void *stream) {
+static int upload_in_turn(transfer *engine, host_source source, uint64_t destination,
+                          void *stream) {
     device_copy *copy = &engine->callers_copy;
     int code = DRIVER_OK;
     if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
@@ -78,7 +79,7 @@ int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *sourc
         return fail(AIMDO_FILE_FAILED, "it ends too soon");
     driver_scope scope = transfer_enter(device->transfer);
     int status = upload_in_turn(
-        device->transfer, (host_span){NULL, source->size, &file, source->offset, source->cold},
+        device->transfer, (host_source){NULL, source->size, &file, source->offset, source->cold},
         destination, stream);
     transfer_leave(device->transfer, scope);
     return status;
@@ -88,7 +89,7 @@ int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source, uint
                                   uint64_t destination, void *stream) {
     driver_scope scope = transfer_enter(device->transfer);
     int status =
-        upload_in_turn(device->transfer, (host_span){source, .size = size}, destination, stream);
+        upload_in_turn(device->transfer, (host_source){source, .size = size}, destination, stream);
     transfer_leave(device->transfer, scope);
     return status;
 }

@@ -22,7 +22,7 @@ static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
     }
     weight->set->uploaded_bytes += weight->host.size;
     engine->uploaded_bytes += weight->host.size;
-    host_span source = weight->host;
+    host_source source = weight->host;
     /* Where the device's memory is RAM, the system's cache would be a second copy. */
     source.cold = engine->device->hardware.integrated && copy == &weight->home;
     uint64_t began = os_now_ns();
@@ -75,7 +75,7 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
             return true;
         }
     }
-    if (ring_room_for(weight) > engine->ring.planned_bytes) return true;
+    if (ring_bytes_for(weight) > engine->ring.planned_bytes) return true;
     ring_slot *slot = ring_find(&engine->ring, weight, SLOT_DOUBTED);
     if (slot) {
         slot->state = SLOT_EXPECTED;
@@ -132,9 +132,9 @@ static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight) {
     if (!slot) slot = ring_find(ring, weight, SLOT_DOUBTED);
     if (slot && ring_lease(ring, slot)) return slot;
 
-    if (ring_room_for(weight) > ring->planned_bytes) return NULL;
+    if (ring_bytes_for(weight) > ring->planned_bytes) return NULL;
     transfer_rethink(engine);
-    slot = ring_map(ring, ring_room_for(weight)) ? ring_claim_now(ring, weight) : NULL;
+    slot = ring_map(ring, ring_bytes_for(weight)) ? ring_claim_now(ring, weight) : NULL;
     if (!slot) return NULL;
     /* The claim's pin keeps the slot intact, so this cannot fail. */
     ring_lease(ring, slot);

@@ -55,7 +55,7 @@ static bool may_lock(transfer *engine, uint64_t bytes) {
 
 static void lock_file(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
-    host_span host = weight->host;
+    host_source host = weight->host;
     uint64_t lead = host.file_offset % OS_MAPPING_ALIGNMENT;
     uint64_t size = round_up(lead + host.size, os_page_bytes());
     /* On an integrated GPU, what is worth the RAM is worth keeping resident. */

@@ -26,7 +26,7 @@ int ring_apply_plan(ring *self) {
     return AIMDO_OK;
 }
 
-uint64_t ring_room_for(const aimdo_weight *weight) {
+uint64_t ring_bytes_for(const aimdo_weight *weight) {
     return (weight->offset % SLOT_ALIGNMENT) + weight->host.size;
 }
 
@@ -113,7 +113,7 @@ static ring_slot *claim_at(ring *self, aimdo_weight *weight, uint64_t start) {
 
 ring_slot *ring_claim(ring *self, aimdo_weight *weight) {
     if (!self->vbar) return NULL;
-    bool wraps = self->head + ring_room_for(weight) > self->usable_bytes;
+    bool wraps = self->head + ring_bytes_for(weight) > self->usable_bytes;
     return claim_at(self, weight, wraps ? 0 : self->head);
 }
 

@@ -39,8 +39,8 @@ typedef struct ring {
 int ring_apply_plan(ring *self);
 /* Backs as much of the ring as the budget allows, and `needed_bytes` at least, by evicting. */
 bool ring_map(ring *self, uint64_t needed_bytes);
-/* The room that a weight takes in the ring, where it is aligned as it is at home. */
-uint64_t ring_room_for(const aimdo_weight *weight);
+/* What a weight takes in the ring, where it is aligned as it is at home. */
+uint64_t ring_bytes_for(const aimdo_weight *weight);
 uint64_t ring_mapped_bytes(const ring *self);
 
 /* The next place in the ring, as an expected slot that is pinned once and safe to upload to. NULL

@@ -14,7 +14,7 @@
 /* In a copy's `code`, beside the driver's. */
 #define READ_FAILED (-200)
 
-static int read_piece(uploader *uploads, host_span source, uint64_t begin, uint64_t size,
+static int read_piece(uploader *uploads, host_source source, uint64_t begin, uint64_t size,
                       char *destination) {
     if (!source.file) {
         memcpy(destination, source.address + begin, size);
@@ -55,7 +55,7 @@ static int queue_again_unlocked(uploader *uploads, const device_copy *copy, uint
     return code;
 }
 
-static void uncache(host_span source) {
+static void uncache(host_source source) {
     uint64_t begin = source.file_offset / CACHE_UNIT_BYTES * CACHE_UNIT_BYTES;
     uint64_t end = round_up(source.file_offset + source.size, CACHE_UNIT_BYTES);
     os_file_uncache(source.file->system, begin, end - begin);
@@ -211,7 +211,7 @@ static int queue_directly(const uploader *uploads, const device_copy *copy, lock
 }
 
 static int queue_whole(uploader *uploads, const device_copy *copy, locked_part locked) {
-    host_span source = copy->source;
+    host_source source = copy->source;
     if (source.file && !locked.size) return queue_unlocked(uploads, copy, 0, source.size);
     int code;
     if (source.file) {
@@ -223,7 +223,7 @@ static int queue_whole(uploader *uploads, const device_copy *copy, locked_part l
     return code && locked.size ? queue_again_unlocked(uploads, copy, 0, source.size) : code;
 }
 
-void upload_start(uploader *uploads, device_copy *copy, host_span source, locked_part locked,
+void upload_start(uploader *uploads, device_copy *copy, host_source source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset) {
     copy->source = source;
     copy->vbar = vbar;

@@ -13,16 +13,16 @@
 #define SLOTS_PER_WORKER 2
 
 /* In memory, or else in a file. */
-typedef struct host_span {
+typedef struct host_source {
     const char *address;
     uint64_t size;
     const aimdo_file *file;
     uint64_t file_offset;
     bool cold; /* what is read need not stay in the system's cache */
-} host_span;
+} host_source;
 
 /* The page-locked part of a source, and optionally a locked copy of what lies before it followed
- * by what lies after it. For a file: a mapping of all of the span, from an aligned offset. */
+ * by what lies after it. For a file: a mapping of all of the extent, from an aligned offset. */
 typedef struct locked_part {
     const char *address;
     uint64_t size;
@@ -38,7 +38,7 @@ typedef struct device_copy {
     /* Guarded by the uploader's lock while `queuing`. */
     bool queuing;
     int code;
-    host_span source;
+    host_source source;
     aimdo_vbar *vbar;
     uint64_t offset, destination, taken_bytes, queued_bytes;
     struct device_copy *next;
@@ -70,7 +70,7 @@ typedef struct uploader {
 
 /* Takes over one pin on the destination, and drops it once all is queued, when a fence protects
  * it instead. With no VBAR, `offset` is an address. `copy` must not be queuing. */
-void upload_start(uploader *uploads, device_copy *copy, host_span source, locked_part locked,
+void upload_start(uploader *uploads, device_copy *copy, host_source source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset);
 /* Waits until all of it is queued. On failure the copy is marked as not valid. */
 int upload_finish_queuing(uploader *uploads, device_copy *copy);

@@ -7,7 +7,7 @@
 
 struct aimdo_weight {
     aimdo_weights *set;
-    host_span host;
+    host_source host;
     locked_part locked;
     uint64_t offset;
     device_copy home; /* its copy in the VBAR */

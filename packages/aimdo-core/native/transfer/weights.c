@@ -14,9 +14,9 @@ static int check_home(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
     return fail(AIMDO_MISUSE, "a weight lies outside its VBAR");
 }
 
-static host_span source_of(const aimdo_weight_spec *spec) {
-    if (spec->file) return (host_span){NULL, spec->size, spec->file, spec->source, false};
-    return (host_span){(const char *)(uintptr_t)spec->source, spec->size, NULL, 0, false};
+static host_source source_of(const aimdo_weight_spec *spec) {
+    if (spec->file) return (host_source){NULL, spec->size, spec->file, spec->source, false};
+    return (host_source){(const char *)(uintptr_t)spec->source, spec->size, NULL, 0, false};
 }
 
 int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint64_t count,
@@ -31,7 +31,7 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
     set->vbar = vbar;
     set->count = count;
     for (uint64_t i = 0; i < count; i++) {
-        host_span host = source_of(&specs[i]);
+        host_source host = source_of(&specs[i]);
         vbar_allow_moving(vbar, specs[i].offset, host.size);
         set->weights[i] = (aimdo_weight){
             .set = set,

@@ -122,12 +122,13 @@ static int rebind(const char *const *prefixes, int (*search)(char *, const rebin
                   const rebinding *job) {
     DWORD bytes = 0;
     K32EnumProcessModules(GetCurrentProcess(), NULL, 0, &bytes);
-    size_t room = (bytes / sizeof(HMODULE)) + SPARE_MODULES;
-    HMODULE *modules = (HMODULE *)calloc(room, sizeof(HMODULE));
+    size_t capacity = (bytes / sizeof(HMODULE)) + SPARE_MODULES;
+    HMODULE *modules = (HMODULE *)calloc(capacity, sizeof(HMODULE));
     if (!modules) return 0;
-    K32EnumProcessModules(GetCurrentProcess(), modules, (DWORD)(room * sizeof(HMODULE)), &bytes);
+    K32EnumProcessModules(GetCurrentProcess(), modules, (DWORD)(capacity * sizeof(HMODULE)),
+                          &bytes);
     int count = 0;
-    for (size_t i = 0; i < room && modules[i]; i++) {
+    for (size_t i = 0; i < capacity && modules[i]; i++) {
         HMODULE module = name_matches(modules[i], prefixes) ? module_at(modules[i]) : NULL;
         if (!module) continue;
         count += search((char *)module, job);
