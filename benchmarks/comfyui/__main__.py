@@ -8,8 +8,8 @@ from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 
-import harness
-from comfy_server import ALLOCATORS, TURNS, Server, write_models
+from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, write_models
+from benchmarks.common import harness
 
 LATENT_SIDE, STEPS = 128, 8
 
@@ -63,7 +63,7 @@ def report(ours, theirs):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.comfyui", description=__doc__)
     parser.add_argument("tree", type=Path, help="a checkout of ComfyUI")
     parser.add_argument("--card", type=int, default=16, metavar="GIB")
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))

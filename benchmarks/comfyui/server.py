@@ -77,7 +77,7 @@ def write_models(folder, *shape):
             lora[f"diffusion_model.{name}.lora_down.weight"] = draw(16, columns)
     save(lora, "loras/lora")
     (folder / "custom_nodes").mkdir()
-    shutil.copy(Path(__file__).with_name("comfy_node.py"), folder / "custom_nodes")
+    shutil.copy(Path(__file__).with_name("node.py"), folder / "custom_nodes")
 
 
 class Server:

@@ -38,18 +38,24 @@ class Ballast:
         self.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value
 
-    def leave(self, card_bytes):
-        """0 leaves the whole card."""
+    def hold_all_but(self, free_bytes):
+        size = ctypes.c_size_t(self.measure() - free_bytes)
+        self.call("cuMemAlloc_v2", ctypes.byref(self.held), size)
+
+    def release(self):
         if self.held.value:
             self.call("cuMemFree_v2", self.held)
             self.held.value = 0
+
+    def leave(self, card_bytes):
+        """For a process that has yet to start. 0 leaves the whole card."""
+        self.release()
         # The last contestant's memory comes back a moment after it exits.
         deadline = time.monotonic() + 30
         while self.measure() < self.free_bytes - GIB // 16 and time.monotonic() < deadline:
             time.sleep(0.1)
         if card_bytes:
-            size = ctypes.c_size_t(self.measure() - card_bytes)
-            self.call("cuMemAlloc_v2", ctypes.byref(self.held), size)
+            self.hold_all_but(card_bytes)
 
 
 def card_name(card):
@@ -58,7 +64,7 @@ def card_name(card):
 
 def start(job):
     return subprocess.Popen(
-        [sys.executable, Path(__file__).with_name(job["script"])],
+        [sys.executable, "-m", job["module"]],
         env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[job["allocator"]]},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -68,7 +74,7 @@ def start(job):
 
 
 def run(jobs, json_path):
-    """A job has a script, a name, a card in GiB (0 for the whole one) and an allocator."""
+    """A job has a module, a name, a card in GiB (0 for the whole one) and an allocator."""
     processes = [start(job) for job in jobs]
     for process in processes:
         while process.stdout.readline() not in ("imported\n", ""):
@@ -79,7 +85,7 @@ def run(jobs, json_path):
             ballast.leave(job["card"] * GIB)
             path, started = Path(folder, f"{index}.json"), time.monotonic()
             log, _ = process.communicate(json.dumps(job | {"result_path": str(path)}) + "\n")
-            label = f"{job['script']}: {job['name']}, {card_name(job['card'])}, {job['allocator']}"
+            label = f"{job['module']}: {job['name']}, {card_name(job['card'])}, {job['allocator']}"
             print(f"{label}: {time.monotonic() - started:.0f} s")
             if not path.exists():
                 print(log[-1500:])

@@ -6,7 +6,7 @@ import time
 import torch
 from diffusers import FluxTransformer2DModel
 
-from gauges import digest
+from benchmarks.common.gauges import digest
 
 IMAGE_TOKENS, TEXT_TOKENS = 4096, 512
 POOL_ELEMENTS = 1 << 26
@@ -27,14 +27,16 @@ def fill(model):
     return model.eval()
 
 
-def build_empty(double_blocks=19, single_blocks=38):
+def build_empty(double_blocks=19, single_blocks=38, **config):
     with torch.device("meta"):
-        model = FluxTransformer2DModel(num_layers=double_blocks, num_single_layers=single_blocks)
+        model = FluxTransformer2DModel(
+            num_layers=double_blocks, num_single_layers=single_blocks, **config
+        )
     return model.bfloat16().eval().requires_grad_(False)
 
 
-def build(*depth):
-    return fill(build_empty(*depth))
+def build(*depth, **config):
+    return fill(build_empty(*depth, **config))
 
 
 def warm_libraries(inputs):
@@ -42,19 +44,19 @@ def warm_libraries(inputs):
     torch.cuda.empty_cache()
 
 
-def make_inputs():
+def make_inputs(device="cuda", image_tokens=IMAGE_TOKENS, text_tokens=TEXT_TOKENS):
     generator = torch.Generator().manual_seed(1)
 
     def draw(*shape):
-        return torch.randn(shape, generator=generator).to("cuda", torch.bfloat16)
+        return torch.randn(shape, generator=generator).to(device, torch.bfloat16)
 
     return {
-        "hidden_states": draw(1, IMAGE_TOKENS, 64),
-        "encoder_hidden_states": draw(1, TEXT_TOKENS, 4096),
+        "hidden_states": draw(1, image_tokens, 64),
+        "encoder_hidden_states": draw(1, text_tokens, 4096),
         "pooled_projections": draw(1, 768),
         "timestep": draw(1).sigmoid(),
-        "img_ids": draw(IMAGE_TOKENS, 3),
-        "txt_ids": draw(TEXT_TOKENS, 3),
+        "img_ids": draw(image_tokens, 3),
+        "txt_ids": draw(text_tokens, 3),
     }
 
 
@@ -63,15 +65,16 @@ class Stepper:
 
     def __init__(self, model, inputs):
         self.model, self.inputs = model, inputs
+        self.synchronize = torch.get_device_module(inputs["timestep"].device).synchronize
         self.digests = set()
 
     @torch.no_grad()
     def step(self):
-        torch.cuda.synchronize()
+        self.synchronize()
         started = time.perf_counter()
         output = self.model(**self.inputs, return_dict=False)[0]
         # The whole device, so that a prefetch for the next step is not had for free.
-        torch.cuda.synchronize()
+        self.synchronize()
         seconds = time.perf_counter() - started
         self.digests.add(digest(output))
         return seconds

@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-import harness
-import report
-from harness import ALLOCATORS
+from benchmarks.common import harness
+from benchmarks.common.harness import ALLOCATORS
+from benchmarks.flux import report
 
 PEERS = ["diffusers", "cache-dit", "mmgp", "comfy-aimdo"]
 
@@ -21,7 +21,7 @@ def plan(options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.flux", description=__doc__)
     parser.add_argument("--cards", type=int, nargs="*", default=[16, 12], metavar="GIB")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
@@ -30,7 +30,7 @@ def main():
     options = parser.parse_args()
 
     jobs = [
-        {"script": "contestant.py", "name": name, "card": card, "allocator": mode}
+        {"module": "benchmarks.flux.contestant", "name": name, "card": card, "allocator": mode}
         | {"depth": options.depth}
         for name, card, mode in plan(options)
     ]

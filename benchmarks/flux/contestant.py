@@ -1,14 +1,13 @@
-"""Measures one offloader on one card, in a process of its own. flux.py starts it."""
+"""Measures one offloader on one card, in a process of its own."""
 
 import time
 import timeit
 
 import torch
 
-import harness
-import peers
-import workload
-from gauges import bus_bytes_per_second, machine, ram_bytes
+from benchmarks.common import harness, workload
+from benchmarks.common.gauges import bus_bytes_per_second, machine, ram_bytes
+from benchmarks.flux import peers
 
 GIB = 1 << 30
 WARM_UP_STEPS, TIMED_STEPS = 5, 9

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from harness import card_name, verdict
+from benchmarks.common.harness import card_name, verdict
 
 GB = 1e9
 STAGING_BYTES = 64 << 20

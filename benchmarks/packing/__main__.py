@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-import harness
+from benchmarks.common import harness
 
 CARD = 12
 JOBS = {
@@ -40,12 +40,12 @@ def checks(results):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.packing", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
     options = parser.parse_args()
     cards = {name: card for case in options.cases for name, card in JOBS[case].items()}
-    command = {"script": "packing_job.py", "allocator": "native"}
+    command = {"module": "benchmarks.packing.job", "allocator": "native"}
     jobs = [command | {"name": name, "card": card} for name, card in cards.items()]
     results = {result["name"]: result for result in harness.run(jobs, options.json)}
     if any(result.get("failed") for result in results.values()):

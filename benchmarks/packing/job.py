@@ -1,21 +1,17 @@
-"""Measures one of packing.py's jobs, in a process of its own."""
+"""Measures one of the packing benchmark's jobs, in a process of its own."""
 
 import os
 import statistics
 import time
 from pathlib import Path
 
-import accelerate
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import aimdo
-import decoding
-import harness
-import workload
 from aimdo_core.device.device import open_device
 from aimdo_core.packing import format, widening
-from gauges import machine, ram_bytes
+from benchmarks.common import harness, llama, workload
+from benchmarks.common.gauges import machine, ram_bytes
 
 WARM_UP_STEPS, TIMED_STEPS = 5, 9
 
@@ -107,12 +103,11 @@ def measure_flux(name, model):
 
 
 def measure_llama(name):
-    with accelerate.init_empty_weights():
-        model = LlamaForCausalLM(LlamaConfig(**decoding.CONFIG, eos_token_id=None))
-    result = offload(workload.fill(model), name)
-    decoding.decode(model)
-    before, (seconds, digest) = aimdo.stats(), decoding.decode(model)
-    return result | {"seconds": seconds, "digests": [digest]} | figures(before, decoding.NEW_TOKENS)
+    model = llama.build()
+    result = offload(model, name)
+    llama.decode(model)
+    before, (seconds, digest) = aimdo.stats(), llama.decode(model)
+    return result | {"seconds": seconds, "digests": [digest]} | figures(before, llama.NEW_TOKENS)
 
 
 @torch.no_grad()

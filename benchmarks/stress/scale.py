@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import aimdo
-import harness
 from aimdo_core.device import history
 from aimdo_core.device.device import open_device
 from aimdo_core.memory.vbar import VBAR
+from benchmarks.common import harness
 
 WIDTH = 128  # the smallest that is offloaded
 LAYER_BYTES = 4 * WIDTH * WIDTH

@@ -10,9 +10,8 @@ import shlex
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
-import harness
+from benchmarks.common import harness
 
 MIB = 1 << 20
 PIECE_BYTES, MOST_PIECES = 128 * MIB, 16
@@ -20,7 +19,7 @@ PIECE_BYTES, MOST_PIECES = 128 * MIB, 16
 
 class Worker:
     def __init__(self, mode, options):
-        command = [sys.executable, Path(__file__).with_name("soak_worker.py"), str(options.width)]
+        command = [sys.executable, "-m", "benchmarks.stress.soak_worker", str(options.width)]
         self.mode = mode
         self.process = subprocess.Popen(
             [*shlex.split(options.under), *command],
@@ -74,7 +73,7 @@ def run_round(workers, ballast, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.stress.soak", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=60, help="of each round")
     parser.add_argument("--card", type=int, default=16, metavar="GIB", help="0 for all of it")

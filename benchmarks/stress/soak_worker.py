@@ -20,7 +20,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.device.device import open_device
-from gauges import ram_bytes
+from benchmarks.common.gauges import ram_bytes
 
 THREADS, DEPTH, ROWS = 4, 24, (1, 64, 1024)
 WIDTH = int(sys.argv[1])

@@ -8,9 +8,8 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 import aimdo
-import harness
-import workload
-from gauges import machine, ram_bytes
+from benchmarks.common import harness, workload
+from benchmarks.common.gauges import machine, ram_bytes
 
 JOBS = {"ram": 16, "file": 16, "threads": 16}
 WARM_UP_STEPS, TIMED_STEPS = 4, 9

@@ -1,56 +1,28 @@
 """Random-weight Llama-3-8B decoding with generate(), on a 12 GiB card and on one where it fits."""
 
 import copy
-import time
-from itertools import pairwise
 from statistics import median
 
 import accelerate
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache
 
 import aimdo
-import harness
-import workload
-from gauges import digest, machine
+from benchmarks.common import harness
+from benchmarks.common.gauges import digest, machine
+from benchmarks.common.llama import COMPARED_TOKENS, NEW_TOKENS, build, decode, tokens
 
 JOBS = {"fits": 0, "aimdo": 12, "accelerate": 12}
-CONFIG = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
-PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, ROUNDS = 128, 32, 5, 40
+ROUNDS = 40
 CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
-
-
-class Clock:
-    """A streamer: generate() hands it each token, once that has reached the CPU."""
-
-    def __init__(self):
-        self.times = []
-
-    def put(self, token):
-        self.times.append(time.perf_counter())
-
-    def end(self):
-        self.token_seconds = median(after - before for before, after in pairwise(self.times[1:]))
-
-
-def tokens(count):
-    generator = torch.Generator().manual_seed(count)
-    return torch.randint(CONFIG["vocab_size"], (1, count), generator=generator).to("cuda")
-
-
-def decode(model, count=NEW_TOKENS):
-    """Seconds a token, and a digest of the first logits."""
-    clock, options = Clock(), {"output_logits": True, "return_dict_in_generate": True}
-    output = model.generate(tokens(PROMPT_TOKENS), max_new_tokens=count, streamer=clock, **options)
-    return clock.token_seconds, digest(torch.stack(output.logits[:COMPARED_TOKENS]))
 
 
 # Over long contexts cuDNN's attention differs from run to run, in the plain model too.
 @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def grow_cache(model):
     cache = DynamicCache()
-    for chunk in tokens(CHUNKS * CHUNK_TOKENS).split(CHUNK_TOKENS, 1):
+    for chunk in tokens(model, CHUNKS * CHUNK_TOKENS).split(CHUNK_TOKENS, 1):
         logits = model(chunk, past_key_values=cache, logits_to_keep=1).logits
     for _ in range(8):
         logits = model(logits.argmax(-1), past_key_values=cache).logits
@@ -99,10 +71,8 @@ def measure_accelerate(model):
 @torch.no_grad()
 def measure(job):
     result = machine()
-    with accelerate.init_empty_weights():
-        model = LlamaForCausalLM(LlamaConfig(**CONFIG, eos_token_id=None))
     own = {"fits": measure_fitting, "aimdo": measure_aimdo, "accelerate": measure_accelerate}
-    return result | own[job["name"]](workload.fill(model))
+    return result | own[job["name"]](build())
 
 
 def report(results):

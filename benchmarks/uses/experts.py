@@ -9,9 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import aimdo
-import harness
-import workload
-from gauges import digest, machine
+from benchmarks.common import harness, workload
+from benchmarks.common.gauges import digest, machine
 
 JOBS = {"plain": 0, "aimdo": 12}
 LAYERS, EXPERTS, CHOSEN, WIDTH, INNER = 16, 24, 2, 2048, 4096

@@ -8,9 +8,8 @@ from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, FluxPipeli
 from transformers import BertTokenizer, CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
 import aimdo
-import harness
-import workload
-from gauges import digest, machine
+from benchmarks.common import harness, workload
+from benchmarks.common.gauges import digest, machine
 
 JOBS = {"plain": 0, "aimdo": 16, "model offload": 16, "group offload": 16}
 PROMPTS, STEPS, PIXELS = ["a cat", "a dog", "a cat a dog"], 20, 1024

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.comfyui
 
 @pytest.fixture
 def rig(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return importlib.import_module("comfy_server")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    return importlib.import_module("benchmarks.comfyui.server")
 
 
 @pytest.mark.tooling

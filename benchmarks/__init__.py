@@ -1,0 +1,1 @@
+"""Run each from the top of the checkout, as in `python -m benchmarks.flux`."""

@@ -1,0 +1,1 @@
+"""A real ComfyUI, on aimdo and on comfy-aimdo."""

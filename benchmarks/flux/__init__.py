@@ -1,0 +1,1 @@
+"""A FLUX-size transformer, on aimdo and on other offloaders."""

@@ -1,0 +1,1 @@
+"""Other uses than one transformer in RAM."""
