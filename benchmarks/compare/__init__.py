@@ -1,0 +1,1 @@
+"""Two builds of aimdo, in one run."""

@@ -1,0 +1,109 @@
+"""One build's process. Each line that it reads is a call of a method, which it answers."""
+
+import faulthandler
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import aimdo
+from benchmarks.common import llama, workload
+
+PATIENCE_SECONDS = 120
+WARM_UP_STEPS = 5
+TURN_TOKENS = 8
+TINY_FLUX = {"double_blocks": 2, "single_blocks": 4, "num_attention_heads": 4}
+TINY_LLAMA = {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+}
+
+
+def open_device():
+    with aimdo.VBAR(1) as vbar:
+        return vbar.device
+
+
+class Flux:
+    def build(self, tiny):
+        if tiny:
+            inputs, model = workload.make_inputs(open_device(), 8, 8), workload.build(**TINY_FLUX)
+        else:
+            inputs, model = workload.make_inputs(open_device()), workload.build()
+            workload.warm_libraries(inputs)
+        self.stepper = workload.Stepper(model, inputs)
+
+    def offload(self, vram_limit=None):
+        aimdo.configure(vram_limit=vram_limit)
+        aimdo.offload(self.stepper.model)
+        self.stepper.steps(WARM_UP_STEPS)
+
+    def measure(self, steps):
+        before, seconds, after = aimdo.stats(), self.stepper.steps(steps), aimdo.stats()
+        return {
+            "seconds": median(seconds),
+            "digests": sorted(self.stepper.digests),
+            "streamed_bytes": (after.uploaded_bytes - before.uploaded_bytes) / steps,
+            "vram_bytes": after.vram_bytes,
+        }
+
+    def leave_card(self):
+        """A large headroom would not do: a model that was short of room a moment ago still claims
+        its share of the card from other aimdo processes."""
+        aimdo.restore(self.stepper.model)
+        gc.collect()
+        torch.cuda.empty_cache()
+        aimdo.configure(vram_limit=None)  # measures the card, which withdraws that claim
+
+
+class Llama:
+    def build(self, tiny):
+        self.device = open_device()
+        self.model = aimdo.offload(llama.build(**TINY_LLAMA if tiny else {}))
+        for _ in range(3):
+            llama.decode(self.model, TURN_TOKENS, self.device)
+
+    def measure(self, turn):
+        """Decoding is as fast as its core, so both sides of a pair get the same one."""
+        cores, before = sorted(os.sched_getaffinity(0)), aimdo.stats()
+        os.sched_setaffinity(0, [cores[turn % len(cores)]])
+        seconds, digest = llama.decode(self.model, TURN_TOKENS, self.device)
+        os.sched_setaffinity(0, cores)
+        after = aimdo.stats()
+        return {
+            "seconds": seconds,
+            "digests": [digest],
+            "streamed_bytes": (after.uploaded_bytes - before.uploaded_bytes) / TURN_TOKENS,
+            "vram_bytes": after.vram_bytes,
+        }
+
+
+def check_build(folder):
+    """Or one that is installed elsewhere might be compared with itself."""
+    for name in ("aimdo", "aimdo_core", f"aimdo_{aimdo.backend().name}"):
+        path = Path(sys.modules[name].__file__)
+        if not path.is_relative_to(folder):
+            sys.exit(f"{name} came from {path.parent}: install it with pip's --target {folder}")
+
+
+@torch.no_grad()
+def main(kind, folder):
+    check_build(folder)
+    subject = {"flux": Flux, "llama": Llama}[kind]()
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+        answer = getattr(subject, method)(*arguments)
+        faulthandler.cancel_dump_traceback_later()
+        print(f"\n{json.dumps({'answer': answer})}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
