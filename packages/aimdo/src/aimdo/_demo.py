@@ -41,6 +41,9 @@ def _choose_device() -> torch.device:
 
 
 def _with_progress(label: str, count: int) -> Iterator[int]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield from range(count)
+        return
     for done in range(count + 1):
         bar = "##" * done + ".." * (count - done)
         end = "\n" if done == count else ""
