@@ -12,9 +12,20 @@ from typing import TypeVar as _TypeVar
 import aimdo_core as _core
 from aimdo_core.backend.discovery import backend
 from aimdo_core.base import sizes as _sizes
-from aimdo_core.base.errors import AimdoError
+from aimdo_core.base.errors import (
+    AimdoError,
+    ArgumentTypeError,
+    BackendError,
+    CaptureError,
+    CheckpointError,
+    DriverError,
+    ExhaustedError,
+    ReportError,
+    UsageError,
+)
 from aimdo_core.device import device as _device
 from aimdo_core.diagnostics import stats as _stats
+from aimdo_core.diagnostics.stats import Stats
 from aimdo_core.memory import vbar as _vbar
 
 if _TYPE_CHECKING:
@@ -22,7 +33,25 @@ if _TYPE_CHECKING:
 
     import torch
 
-__all__ = ["VBAR", "AimdoError", "backend", "configure", "offload", "report", "restore", "stats"]
+__all__ = [
+    "VBAR",
+    "AimdoError",
+    "ArgumentTypeError",
+    "BackendError",
+    "CaptureError",
+    "CheckpointError",
+    "DriverError",
+    "ExhaustedError",
+    "ReportError",
+    "Stats",
+    "UsageError",
+    "backend",
+    "configure",
+    "offload",
+    "report",
+    "restore",
+    "stats",
+]
 __version__ = _core.VERSION
 
 _Target = _TypeVar("_Target")
@@ -85,7 +114,7 @@ def configure(
     )
 
 
-def stats(target: object = None) -> _stats.Stats:
+def stats(target: object = None) -> Stats:
     """A frozen snapshot of the figures for one offloaded target, or for the whole process."""
     return _stats.collect(target)
 
