@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 DIST = ROOT / "dist"
 PACKAGES = sorted(ROOT.glob("packages/*/"))
-PLUGINS = [package for package in PACKAGES if (package / "hatch_build.py").exists()]
+PLUGINS = [each for each in PACKAGES if "aimdo.backends" in (each / "pyproject.toml").read_text()]
 PLATFORMS = runpy.run_path(str(ROOT / "packages/aimdo-core/native_build.py"))["ZIG_TARGETS"]
 
 

@@ -1,5 +1,6 @@
 """aimdo's plugin for AMD GPUs. Nothing here is public: use the `aimdo` package."""
 
+from aimdo_core import VERSION
 from aimdo_core.backend.plugin import Plugin, library_beside, torch_gpu
 
 # By the start of the gfx target; the first match counts.
@@ -25,6 +26,4 @@ def _runtime_name(version: int) -> str:
     return f"HIP {version // 10_000_000}.{version // 100_000 % 100}.{version % 100_000}"
 
 
-plugin = Plugin(
-    "rocm", "0.1.0+src", library_beside(__file__), torch_gpu, _runtime_name, _generation
-)
+plugin = Plugin("rocm", VERSION, library_beside(__file__), torch_gpu, _runtime_name, _generation)

@@ -1,5 +1,6 @@
 """aimdo's plugin for a simulated device. Nothing here is public: set AIMDO_BACKEND=sim."""
 
+from aimdo_core import VERSION
 from aimdo_core.backend.plugin import Plugin, library_beside
 from aimdo_core.backend.runtime import Runtime
 
@@ -10,4 +11,4 @@ def _make_runtime() -> Runtime:
     return SimRuntime()
 
 
-plugin = Plugin("sim", "0.1.0+src", library_beside(__file__), _make_runtime)
+plugin = Plugin("sim", VERSION, library_beside(__file__), _make_runtime)
