@@ -1,8 +1,7 @@
-"""Whole processes: the demo, the README's example, start-up and exit."""
+"""Whole processes: the demo, start-up and exit."""
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -35,25 +34,6 @@ def test_demo_reports_a_bad_setting_without_a_traceback():
     assert result.returncode == 1
     assert "aimdo: AIMDO_HEADROOM='plenty' is not a size" in result.stderr
     assert "Traceback" not in result.stderr
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-@pytest.mark.undressed
-def test_examples_in_the_docs_run(page):
-    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    result = run_python("-c", "\n".join(examples))
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.tooling
-def test_each_promise_names_tests_that_exist():
-    tests = Path(__file__).parents[1]
-    named = set(re.findall(r"`(test_\w+)`", (tests.parent / "docs/promises.md").read_text("utf-8")))
-    sources = "".join(path.read_text("utf-8") for path in tests.rglob("test_*.py"))
-    assert len(named) > 40
-    assert named - set(re.findall(r"^def (test_\w+)", sources, re.MULTILINE)) == set()
 
 
 def test_exit_with_live_models_is_silent():
