@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import aimdo
-from aimdo_core.device.device import open_device
+from aimdo_core.device.registry import open_device
 from aimdo_core.packing import format, widening
 from benchmarks.common import harness, llama, workload
 from benchmarks.common.gauges import machine, ram_bytes

@@ -10,7 +10,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.device import history
-from aimdo_core.device.device import open_device
+from aimdo_core.device.registry import open_device
 from aimdo_core.memory.vbar import VBAR
 from benchmarks.common import harness
 

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import aimdo
-from aimdo_core.device.device import open_device
+from aimdo_core.device.registry import open_device
 from benchmarks.common.gauges import ram_bytes
 
 THREADS, DEPTH, ROWS = 4, 24, (1, 64, 1024)

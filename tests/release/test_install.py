@@ -94,11 +94,12 @@ def repository(tmp_path_factory):
     return folder
 
 
-def readme_command(marker):
-    """The README's block of commands that holds `marker`."""
+def readme_command(marker, vendor):
+    """The README's command that holds `marker`, for that vendor."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (block,) = [block for block in blocks if marker in block]
-    return block
+    commands = "".join(blocks).replace("\\\n", "").splitlines()
+    (command,) = [command for command in commands if marker in command and vendor in command]
+    return command
 
 
 @pytest.mark.parametrize("backend", ["rocm", "cuda", "sim"])
@@ -115,7 +116,7 @@ def test_from_sdists(clean):
 
 
 def test_from_git(clean, repository):
-    clean.run(readme_command("git+"), URL=repository.as_uri())
+    clean.run(readme_command("git+", "rocm"), URL=repository.as_uri())
     assert clean.runs_the_main_job("rocm")
     clean.follow(clean.backend(CUDA_RELEASE))
     assert clean.backend(CUDA_RELEASE) == "cuda"
@@ -123,10 +124,15 @@ def test_from_git(clean, repository):
 
 def test_from_a_checkout(clean, repository):
     shutil.copytree(repository / "packages", clean.folder / "packages")
-    clean.run(readme_command("./packages/aimdo-core"))
+    clean.run(readme_command("./packages/aimdo-core", "rocm"))
     assert clean.backend(ROCM_NIGHTLY) == "rocm"
     clean.follow(clean.backend(CUDA_RELEASE))
     assert clean.backend(CUDA_RELEASE) == "cuda"
+
+
+@pytest.mark.parametrize("marker", ["./packages/aimdo-core", "git+", "--find-links"])
+def test_readme_commands_differ_only_in_the_vendor(marker):
+    assert readme_command(marker, "cuda") == readme_command(marker, "rocm").replace("rocm", "cuda")
 
 
 def test_each_complaint_names_the_command_that_mends_it(clean):

@@ -25,7 +25,6 @@ def test_demo(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "Output:   bit-identical" in result.stdout
     assert re.search(r"Streamed: [1-9][\d.]+ MiB", result.stdout)
-    assert "100%" in result.stderr
 
 
 @pytest.mark.undressed

@@ -1,3 +1,4 @@
+/* Weights are page-locked where they lie: moving them to huge pages makes uploads no faster. */
 #include "transfer/pagelock.h"
 
 #include <string.h>

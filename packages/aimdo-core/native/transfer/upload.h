@@ -9,6 +9,7 @@
 #include "device/device.h"
 #include "host/file.h"
 
+/* They read the page cache at about 30 GB/s. More, or other sizes of staging, gain nothing. */
 #define MAX_WORKERS 8
 #define SLOTS_PER_WORKER 2
 

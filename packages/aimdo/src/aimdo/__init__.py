@@ -11,6 +11,7 @@ from typing import TypeVar as _TypeVar
 
 import aimdo_core as _core
 from aimdo_core.backend.discovery import backend
+from aimdo_core.backend.plugin import runtime_of as _runtime_of
 from aimdo_core.base import sizes as _sizes
 from aimdo_core.base.errors import (
     AimdoError,
@@ -23,7 +24,7 @@ from aimdo_core.base.errors import (
     ReportError,
     UsageError,
 )
-from aimdo_core.device import device as _device
+from aimdo_core.device import registry as _registry
 from aimdo_core.diagnostics import stats as _stats
 from aimdo_core.diagnostics.stats import Stats
 from aimdo_core.memory import vbar as _vbar
@@ -76,7 +77,7 @@ def offload(
             of their size, so that more stay and the rest move faster. Results are the same.
     """
     plugin = backend()
-    plugin._runtime  # noqa: B018  # says what to install if torch is missing
+    _runtime_of(plugin)  # says what to install if torch is missing
     from aimdo_core.modules import offloading
 
     offloading.offload(plugin, target, device, checkpoint, compress)
@@ -105,7 +106,7 @@ def configure(
         pinned_limit: the most host memory that it page-locks for a device, staging included.
     """
     given = {"vram_limit": vram_limit, "headroom": headroom, "pinned_limit": pinned_limit}
-    _device.configure(
+    _registry.configure(
         {
             name: None if value is None else _sizes.parse_size(value, name)
             for name, value in given.items()
@@ -130,4 +131,4 @@ class VBAR(_vbar.VBAR):
     __doc__ = _vbar.VBAR.__doc__
 
     def __init__(self, size: int | str, device: torch.device | str | int | None = None) -> None:
-        super().__init__(size, _device.open_device(backend(), device))
+        super().__init__(size, _registry.open_device(backend(), device))

@@ -11,7 +11,8 @@ from torch import nn
 import aimdo
 from aimdo_core.backend import discovery
 from aimdo_core.base.sizes import format_size
-from aimdo_core.device.device import open_device
+from aimdo_core.device.device import Device
+from aimdo_core.device.registry import open_device
 
 BLOCKS = 24
 WARM_UP_STEPS = 4
@@ -30,14 +31,14 @@ class Block(nn.Module):
         return x + change
 
 
-def _choose_device() -> torch.device:
+def _choose_device() -> Device:
     if not os.environ.get("AIMDO_BACKEND", "").strip() and not torch.cuda.is_available():
         print("No GPU was found.")
         discovery.use("sim", "there is no GPU to use, so the demo needs the simulator")
     device = open_device(aimdo.backend(), None)
-    caveat = ". It shows behaviour, not speed." if device.torch_device.type == "cpu" else ""
+    caveat = "" if device.runtime.shows_speed else ". It shows behaviour, not speed."
     print(f"Device:   {device.traits().name.decode(errors='replace')}{caveat}")
-    return device.torch_device
+    return device
 
 
 def _with_progress(label: str, count: int) -> Iterator[int]:
@@ -68,10 +69,10 @@ def _run_steps(
 @torch.no_grad()
 def run(report_path: str | None) -> int:
     device = _choose_device()
-    on_gpu = device.type != "cpu"
-    width, tokens, dtype = (1536, 16384, torch.half) if on_gpu else (384, 64, torch.float)
+    shows_speed = device.runtime.shows_speed
+    width, tokens, dtype = (1536, 16384, torch.half) if shows_speed else (384, 64, torch.float)
     torch.manual_seed(0)
-    with device:
+    with device.torch_device:
         model = nn.Sequential(*(Block(width).to(dtype) for _ in range(BLOCKS)))
         x = torch.randn(tokens, width, dtype=dtype)
     size = sum(parameter.nbytes for parameter in model.parameters())
@@ -89,7 +90,7 @@ def run(report_path: str | None) -> int:
     print(f"Stayed:   {format_size(figures.resident_bytes)} ({share:.0%} of the weights)")
     print(f"Streamed: {format_size(streamed)} a step, ahead of use")
     print(f"Held:     {format_size(figures.vram_bytes)} of device memory, transfer ring included")
-    if on_gpu:
+    if shows_speed:
         print(
             f"Speed:    {seconds * 1e3:.1f} ms a step; {plain_seconds * 1e3:.1f} ms with no limit"
         )

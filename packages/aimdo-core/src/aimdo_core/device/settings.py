@@ -9,7 +9,8 @@ from aimdo_core.base.sizes import MAX_BYTES, MIB, parse_size
 
 NAMES = ("vram_limit", "headroom", "pinned_limit")
 
-# Covers what no hook sees: kernels being loaded, library handles, local memory.
+# Covers what no hook sees: kernels being loaded, library handles, local memory. Half would gain
+# 1%, but a new thread's cuBLAS handle alone takes 64 MiB.
 MAX_DEFAULT_HEADROOM = 256 * MIB
 DEVICE_PER_HEADROOM = 32
 # Where allocations spill into RAM, none fails to warn us, and one spill costs seconds.

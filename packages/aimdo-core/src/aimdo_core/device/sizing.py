@@ -14,7 +14,8 @@ MAX_PAGE_BYTES = 32 * MIB
 MIN_PAGES_PER_VBAR = 64
 MIN_PAGES_PER_DEVICE = 256
 
-# One weight being read, one arriving, and some slack. More only displaces resident weights.
+# One weight being read, one arriving, and some slack. More only displaces resident weights:
+# on FLUX, rings of 2 to 4 times the largest weight are within 2%.
 RING_PER_WEIGHT = 2.25
 # Small weights need many slots to hide the latency of each.
 RING_FOR_SMALL_WEIGHTS = 64 * MIB

@@ -120,6 +120,7 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
     """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost.
 
     Decoding is as fast as the host, so every attribute and call here shows in its tokens/s.
+    Doing without the native calls would halve the cost, but needs a second, lock-free kind of pin.
     """
     stock, attributes = type(module).forward, vars(module)
 
