@@ -1,4 +1,4 @@
-"""Finds the other aimdo processes on a device. native/residency/neighbours.h says how they share it."""
+"""Finds the other aimdo processes on a device; native/residency/neighbours.h has the rules."""
 
 import hashlib
 
