@@ -15,6 +15,7 @@ from aimdo_core.device.client import Client, Holdings
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.device.torch_cache import CacheTrimmer
+from aimdo_core.sources.source import Source
 
 from . import reuse
 from .held_leases import HeldLeases
@@ -51,6 +52,8 @@ class Model(Client):
     def __init__(self, device: Device) -> None:
         self.device = device
         self.module: weakref.ref[torch.nn.Module] | None = None
+        # For reading, writing or replacing its sources. Take it before the devices' lock.
+        self.lock = threading.RLock()
         self.forms = FormPolicy(self)
         self.pointers = HeldLeases(device)
         # Host memory that the user holds, by the id of its segment.
@@ -141,6 +144,20 @@ class Model(Client):
             self.unplace()
             self._segments.pop(segment, None)
             segment.offloaded = False
+
+    def change_source(self, segment: Segment, source: Source) -> None:
+        """For one with the same true bytes. Needs this model's lock."""
+        with lock:
+            self.begin_edit()
+            segment.change_source(source)
+
+    def invalidate(self, segment: Segment, begin: int = 0, end: int | None = None) -> None:
+        """Those of its bytes on the host are about to change, or have changed. On return no upload
+        reads them, and the next lease brings them anew."""
+        segment.seen_version = segment.source.version()
+        if slot := segment.slot:
+            library = self.device.library
+            library.check(library.aimdo_weight_invalidate(slot.handle))
 
     def note_work(self, segment: Segment, rows: int) -> None:
         """Records a use in which it is applied to that many vectors."""

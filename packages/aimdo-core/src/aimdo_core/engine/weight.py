@@ -81,10 +81,7 @@ class Weight:
         return self.source.read().to(self.model.device.torch_device, copy=True).untyped_storage()
 
     def invalidate(self) -> None:
-        segment, library = self.segment, self.model.device.library
-        segment.seen_version = segment.source.version()
-        if slot := segment.slot:
-            library.check(library.aimdo_weight_invalidate(slot.handle))
+        self.model.invalidate(self.segment)
 
     # ---- On the host ----
 
@@ -134,6 +131,5 @@ class Weight:
 
     def _move_to_private_ram(self) -> Ram:
         ram = copy_into_ram(self.source)
-        self.model.begin_edit()
-        self.segment.change_source(ram)
+        self.model.change_source(self.segment, ram)
         return ram
