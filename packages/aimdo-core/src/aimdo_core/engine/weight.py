@@ -3,34 +3,61 @@
 from __future__ import annotations
 
 import copy
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from aimdo_core.device.device import lock
+from aimdo_core.base.errors import warn_once
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.sources.source import Source
-from aimdo_core.torch_compat.plain_tensors import bytes_versioned_with, view_like
+from aimdo_core.torch_compat.plain_tensors import view_like
 
 from .lease import Acquire, Lease, SlotClosedError
+from .loan import Loan
 from .model import Model
 from .segment import Segment
+
+# Those that took a loan most lately. Each new loan ends what it can of these, so that a loop over
+# a model's parameters does not gather them all on the device.
+_borrowers: deque[weakref.ref[Weight]] = deque(maxlen=8)
+
+
+def end_recent_loans() -> None:
+    for borrower in list(_borrowers):
+        if weight := borrower():
+            weight.try_to_end_loan()
+
+
+def _detached_storage(host: torch.Tensor) -> torch.UntypedStorage:
+    """A slice, so that moving it to shared memory or resizing it cannot free ours."""
+    return host.untyped_storage()[:]  # type: ignore[no-any-return]
 
 
 class Weight:
     def __init__(self, model: Model, name: str, source: Source) -> None:
         self.model, self.name, self.size = model, name, source.size
         self.segment = Segment(name, source)
+        self.loan: Loan | None = None
+        # Held from the reading of bytes that are to be changed, until they are written back.
+        self.write_lock = threading.RLock()
+        self._exposed = False  # it has a loan, or its host bytes may be written without a trace
+        self._saved: weakref.ref[torch.UntypedStorage] | None = None
         self._acquire = model.device.library.aimdo_weight_acquire
         self._current_stream = model.device.current_stream
         model.add(self.segment)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
         segment, source = self.segment, self.source
-        if source.takes_ram:
-            source = Ram(copy_into_ram(source).host)
+        with torch.inference_mode(False):
+            if self.loan or source.takes_ram:
+                values = self.read()
+                source = Ram(values if self.packed and not self.loan else values.clone())
         twin = Weight(copy.deepcopy(self.model, memo), self.name, source)
         twin.segment.looked_up, twin.segment.packable = segment.looked_up, segment.packable
         return twin
@@ -61,8 +88,10 @@ class Weight:
         model.uses_left -= 1
         if model.uses_left < 0:
             model.next_pass()
+        if self._exposed and (loan := self._catch_up()):
+            return loan
         if segment.source.version() != segment.seen_version:
-            self.invalidate()
+            model.invalidate(segment)
         while segment.offloaded:
             try:
                 if slot := segment.slot:
@@ -75,51 +104,121 @@ class Weight:
     def note_work(self, rows: int) -> None:
         self.model.note_work(self.segment, rows)
 
-    def temporary_copy(self) -> torch.UntypedStorage:
+    def temporary_copy(self, begin: int = 0, end: int | None = None) -> torch.UntypedStorage:
         """An ordinary copy on the device, for uses that a lease cannot serve."""
-        self.model.count_bypass(self.size)
-        return self.source.read().to(self.model.device.torch_device, copy=True).untyped_storage()
+        with torch.inference_mode(False):
+            values = self.read()[begin:end]
+            self.model.count_bypass(len(values))
+            return values.to(self.model.device.torch_device, copy=True).untyped_storage()
 
-    def invalidate(self) -> None:
-        self.model.invalidate(self.segment)
+    def _catch_up(self) -> Loan | None:
+        """With what others may have done to its bytes. Returns the loan, if that goes on."""
+        with self.write_lock:
+            self.try_to_end_loan()
+            if self.loan:
+                return self.loan
+            self._exposed = id(self.segment) in self.model.lent
+            self.model.invalidate(self.segment)
+        if self._exposed:
+            warn_once(
+                "the program holds the raw memory of some weights, as an array or a storage, so "
+                "they are uploaded at every use. Copy what you need to keep, and drop the rest."
+            )
+        return None
+
+    # ---- In memory that is not ours ----
+
+    def borrow(self, loan: Loan) -> None:
+        end_recent_loans()
+        with self.write_lock:
+            self.loan, self._exposed = loan, True
+        _borrowers.append(weakref.ref(self))
+
+    def hand_over(self) -> torch.UntypedStorage:
+        """Its bytes on the device, for code that may keep them, and use them at any time."""
+        with self.write_lock:
+            loan = self.loan or Loan(self.temporary_copy(), 0, self.size)
+            # A slice, which counts as a holder of the loan's memory from now on.
+            storage: torch.UntypedStorage = loan.storage[:]
+            self.borrow(loan)
+            return storage
+
+    def try_to_end_loan(self) -> None:
+        """Waits for no lock, since the caller may hold another model's."""
+        if not self.loan:
+            return
+        with ExitStack() as locks:
+            for lock in (self.write_lock, self.model.lock):
+                if not lock.acquire(blocking=False):
+                    return
+                locks.callback(lock.release)
+            if (loan := self.loan) and not loan.is_shared():
+                self.model.device.wait()  # its last holder may have written on any stream
+                self._write_at_home(lambda host: host.copy_(loan.bytes()), 0, self.size)
+                self.loan = None
 
     # ---- On the host ----
 
+    def read(self) -> torch.Tensor:
+        """Its true bytes, flat: those in RAM themselves, or else a passing copy."""
+        loan = self.loan
+        return loan.bytes().cpu() if loan else self.source.read()
+
     def load(self) -> Ram:
         """Brings it into RAM, from its file or its packed bytes."""
-        with lock:
+        with self.model.lock:
             return self.source if isinstance(self.source, Ram) else self._move_to_private_ram()
 
     def host_view(self, template: torch.Tensor) -> torch.Tensor:
         """The host bytes, seen as `template` sees the device's."""
-        return view_like(template, self.source.read())
+        return view_like(template, self.read())
+
+    def storage_to_save(self) -> torch.UntypedStorage:
+        """For pickling, which only reads it. Tied tensors get the same one."""
+        storage, values = self._saved and self._saved(), self.read()
+        if storage is None or storage.data_ptr() != values.data_ptr():
+            storage = _detached_storage(values)
+            self._saved = weakref.ref(storage)
+        return storage
 
     def lend_storage(self) -> torch.UntypedStorage:
-        """The host bytes, for a user who may write to them."""
-        with lock:  # or it might be packed again before it is known to be lent
+        """The host bytes, for a user who may write to them without a trace."""
+        self.try_to_end_loan()
+        if self.loan:
+            return _detached_storage(self.read())
+        with self.write_lock, self.model.lock:  # or it might be packed before it is known as lent
             host, lent = self.load().host, self.model.lent
-            # A write through `.data` or numpy leaves no trace, so assume that one is coming.
-            self.invalidate()
+            self.model.invalidate(self.segment)
             storage = lent.get(id(self.segment))
             if storage is None or storage.data_ptr() != host.data_ptr():
-                # A slice, so that moving it to shared memory or resizing it cannot free ours.
-                storage = lent[id(self.segment)] = host.untyped_storage()[:]
+                storage = lent[id(self.segment)] = _detached_storage(host)
+            self._exposed = True
             return storage
 
-    def lend_host_view(self, template: torch.Tensor) -> torch.Tensor:
-        storage = self.lend_storage()
-        return view_like(template, bytes_versioned_with(self.source.read(), storage)).detach()
+    def write(self, change: Callable[[torch.Tensor], object], begin: int, end: int) -> None:
+        """Calls `change` with all of the host bytes, to write to those from `begin` to `end`."""
+        with self.write_lock:
+            if loan := self.loan:
+                values = self.read()
+                change(values)
+                loan.bytes()[begin:end] = values[begin:end]
+            else:
+                self._write_at_home(change, begin, end)
 
-    def write(self, change: Callable[[torch.Tensor], object]) -> None:
-        """Calls `change` with the host bytes, to write to them."""
-        with lock:  # or it might be packed meanwhile
+    def _write_at_home(
+        self, change: Callable[[torch.Tensor], object], begin: int, end: int
+    ) -> None:
+        model, segment = self.model, self.segment
+        with model.lock:  # or it might be packed meanwhile
             host = self._own_ram().host
-            self.model.forms.note_edit()
-            self.invalidate()
+            if segment.source.version() != segment.seen_version:
+                model.invalidate(segment)
+            model.forms.note_edit()
+            model.invalidate(segment, begin, end)
             try:
                 change(host)
             finally:
-                self.invalidate()  # another thread may have prefetched it meanwhile
+                model.invalidate(segment, begin, end)  # another thread may have prefetched it
 
     def _own_ram(self) -> Ram:
         """A model on a GPU shares no memory with its checkpoint, nor with earlier state dicts."""
@@ -130,6 +229,8 @@ class Weight:
         return ram if ram.private else self._move_to_private_ram()
 
     def _move_to_private_ram(self) -> Ram:
+        if self.source.version() != self.segment.seen_version:
+            self.model.invalidate(self.segment)
         ram = copy_into_ram(self.source)
         self.model.change_source(self.segment, ram)
         return ram

@@ -13,16 +13,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from aimdo_core.base.errors import AimdoError
+from aimdo_core.base.errors import AimdoError, UsageError
 from aimdo_core.engine.leasing import abandon_operation, abandon_thread
 from aimdo_core.engine.model import Model
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 
+from .records import Root, root_of
+
 Forward = Callable[..., Any]
-# Computes a layer's output from its input, a plain tensor for its weight, and its bias.
-Kernel = Callable[[Tensor, Tensor, Any], Tensor]
+NO_TORCHSCRIPT = (
+    "TorchScript would save an offloaded model without its weights: call aimdo.restore(model) and "
+    "move it to its device first, or use torch.compile"
+)
+# The function of torch.nn.functional that each layer calls, and what that is until it is patched.
+_OPERATORS: dict[type[nn.Module], tuple[str, Forward]] = {
+    nn.Linear: ("linear", internals.stock_linear),
+    nn.Conv1d: ("conv1d", torch.conv1d),
+    nn.Conv2d: ("conv2d", torch.conv2d),
+    nn.Conv3d: ("conv3d", torch.conv3d),
+}
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_is_on = torch.is_grad_enabled
@@ -31,6 +42,7 @@ _dispatch_mode_count = internals.dispatch_mode_count
 _is_tracing = internals.is_jit_tracing
 _transform_is_on = internals.transform_is_on
 _PARAMETERS = internals.PARAMETERS
+_root_of = never_compiled(root_of)
 
 
 @never_compiled
@@ -51,24 +63,29 @@ def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseExce
 
 
 @never_compiled
-def _enter_call(model: Model, inputs: tuple[Any, ...]) -> None:
-    model.enter_call(sum(input.numel() for input in inputs if isinstance(input, Tensor)))
+def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
+    if _is_tracing():
+        raise UsageError(NO_TORCHSCRIPT)
+    with root.model.lock:  # `restore` may be under way
+        if root.census and not root.census.is_current():
+            root.take_in_replacements(module)
+        root.model.enter_call(sum(input.numel() for input in inputs if isinstance(input, Tensor)))
 
 
-def marking_passes(model: Model, forward: Forward) -> Forward:
+def marking_passes(forward: Forward) -> Forward:
     @starts_no_graph
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling():
-            return forward(*args, **kwargs)
+    def marked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or not (root := _root_of(module)):
+            return forward(module, *args, **kwargs)
         # Autocast would keep a cast copy of every weight. Only gradients can tell that it does not.
-        caching = torch.is_autocast_cache_enabled()
+        caching, model = torch.is_autocast_cache_enabled(), root.model
         outermost = threading.get_ident() not in model.calls
         try:
             try:
                 if outermost:
-                    _enter_call(model, (*args, *kwargs.values()))
+                    _enter_call(module, root, (*args, *kwargs.values()))
                 torch.set_autocast_cache_enabled(caching and torch.is_grad_enabled())
-                return forward(*args, **kwargs)
+                return forward(module, *args, **kwargs)
             finally:
                 _leave_call(model, outermost, caching)
         except BaseException as error:
@@ -86,11 +103,18 @@ def compiles_whole(module: nn.Module) -> bool:
 
 
 def starting_a_graph(forward: Forward) -> Forward:
-    return lambda *args, **kwargs: forward(*args, **kwargs)
+    return lambda module, /, *args, **kwargs: forward(module, *args, **kwargs)
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.linear(input, weight, bias)
+@starts_no_graph
+def class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Looks the method up at each call, because the class may be patched or replaced later."""
+    return type(module).forward(module, *args, **kwargs)
+
+
+@starts_no_graph
+def given_forward(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _is_torchs(method: Any, layer: type) -> bool:
@@ -99,37 +123,32 @@ def _is_torchs(method: Any, layer: type) -> bool:
     return code is not None and code.co_filename == layer.__init__.__code__.co_filename  # type: ignore[misc]
 
 
-def kernel_for(module: nn.Module) -> Kernel | None:
+def short_cut_for(module: nn.Module) -> Forward | None:
     """Only for code that is torch's own: nobody else may see a plain tensor over our memory."""
     forward = type(module).forward
-    for layer in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d):
+    for layer, (name, builtin) in _OPERATORS.items():
         if isinstance(module, layer) and forward is layer.forward and _is_torchs(forward, layer):
-            if isinstance(module, nn.Linear):
-                return _linear
-            if _is_torchs(internals.convolution_of(module), layer):
-                return lambda *operands: internals.convolution_of(module)(*operands)
+            if layer is nn.Linear:
+                return _short_cut(forward, name, builtin, None)
+            if _is_torchs(method := internals.convolution_of(module), layer):
+                return _short_cut(forward, name, builtin, method.__func__)
     return None
 
 
-def class_forward(module: nn.Module) -> Forward:
-    """Looks the method up at each call, because the class may be patched or replaced later."""
-    return starts_no_graph(lambda *args, **kwargs: type(module).forward(module, *args, **kwargs))
-
-
-def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
+def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | None) -> Forward:
     """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost.
 
     Decoding is as fast as the host, so every attribute and call here shows in its tokens/s.
     Doing without the native calls would halve the cost, but needs a second, lock-free kind of pin.
     """
-    stock, attributes = type(module).forward, vars(module)
+    functions = vars(functional)
 
     @never_compiled
-    def direct(*args: Any, **kwargs: Any) -> Any:
+    def direct(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or kwargs or len(args) != 1 or type(module).forward is not stock:
-            return forward(*args, **kwargs)
+            return class_forward(module, *args, **kwargs)
         input = args[0]
-        parameters = attributes[_PARAMETERS]
+        parameters = module.__dict__[_PARAMETERS]
         tensor: Any = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else module.bias  # noqa: SIM401  # slow
         if (
@@ -139,11 +158,17 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
             or not (bias is None or type(bias) is nn.Parameter or type(bias) is Tensor)
             or _function_mode_is_on()
             or _dispatch_mode_count()
-            or _is_tracing()
+            or functions[name] is not builtin
+            or (
+                convolve
+                and getattr(internals.convolution_of(module), "__func__", 0) is not convolve
+            )
             or _transform_is_on()
             or (_grad_is_on() and _would_be_saved(input, tensor, bias))
         ):
-            return forward(input)
+            return class_forward(module, input)
+        if _is_tracing():
+            raise UsageError(NO_TORCHSCRIPT)
 
         weight = tensor._weight
         try:
@@ -152,13 +177,17 @@ def short_cut(module: nn.Module, kernel: Kernel, forward: Forward) -> Forward:
                 address, requires_grad, plain = tensor._plain
                 if address != lease.address or requires_grad is not tensor.requires_grad:
                     plain = plain_at(tensor, lease.address)
-                output = (functional.linear if kernel is _linear else kernel)(input, plain, bias)
+                output = (
+                    convolve(module, input, plain, bias)
+                    if convolve
+                    else builtin(input, plain, bias)
+                )
                 lease.release()
         except BaseException:
             abandon_operation(weight.model.device)
             raise
         if lease is None:
-            return forward(input)
+            return class_forward(module, input)
         if weight.model.learning:
             weight.note_work(output.numel() // tensor.shape[0])
         return output

@@ -12,7 +12,7 @@ from torch import nn
 
 from aimdo_core.base.errors import ArgumentTypeError
 from aimdo_core.engine.weight import Weight
-from aimdo_core.tensor.offloaded import OffloadedTensor
+from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView
 
 from . import rnn
 from .spans import MIN_WEIGHT_BYTES
@@ -31,7 +31,7 @@ def is_wrapper(tensor: torch.Tensor | None) -> bool:
     """Whether it is somebody else's subclass, which runs its operators itself."""
     return (
         tensor is not None
-        and not isinstance(tensor, OffloadedTensor)
+        and not isinstance(tensor, WeightView)
         and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     )
 

@@ -1,6 +1,9 @@
 """`offload` and `restore`."""
 
+import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,11 +15,13 @@ from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import MIB, format_size
 from aimdo_core.checkpoint.opening import open_checkpoint, path_of
 from aimdo_core.device import sizing
-from aimdo_core.device.device import Device, lock
+from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import Policy
-from aimdo_core.tensor.offloaded import OffloadedTensor, as_parameter_like, become
+from aimdo_core.tensor.host_view import HostView
+from aimdo_core.tensor.identity import become, dressed_like
+from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
 from aimdo_core.torch_compat.internals import (
     apply_of,
     own_buffers,
@@ -24,9 +29,10 @@ from aimdo_core.torch_compat.internals import (
     stock_apply,
 )
 
-from . import inventory, patches, rnn
+from . import inventory, orphans, patches
 from .inventory import inner_tensors, is_wrapper, modules_of, weights_behind, weights_of
 from .load_plan import LoadPlan, plan_load
+from .records import Census, Root, root_of
 from .spans import Span, check_usable, find_spans, find_tables
 
 WORTH_A_WARNING_BYTES = 16 * MIB
@@ -48,7 +54,8 @@ def offload(
     if homes - {device}:
         raise UsageError("it is offloaded to another device: call aimdo.restore() on it first")
 
-    with lock, torch.inference_mode(False):
+    orphans.free_orphans()
+    with torch.inference_mode(False):
         plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
         try:
             for module in list(plans):
@@ -64,8 +71,9 @@ def offload(
 def _allow_packing(modules: Iterable[nn.Module]) -> None:
     for model in dict.fromkeys(weight.model for weight in weights_of(modules)):
         policy = model.forms = model.forms if isinstance(model.forms, Policy) else Policy(model)
-        policy.note_edit()
-        policy.before_first_pass()
+        with model.lock:
+            policy.note_edit()
+            policy.before_first_pass()
 
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> LoadPlan:
@@ -98,9 +106,15 @@ def _inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
 
 
 def _offload_module(module: nn.Module, plan: LoadPlan, device: Device) -> None:
-    root = patches.root_of(module) or patches.Root(Model(device), _restore_module)
-    was_part = not patches.root_of(module) and bool(weights_of([module]))
-    rnn.let_go_of_parameters(module)
+    root = root_of(module) or Root(Model(device), _restore_module, _take_in_replacements)
+    with root.model.lock:
+        _offload_into(root, module, plan)
+
+
+def _offload_into(root: Root, module: nn.Module, plan: LoadPlan) -> None:
+    device = root.model.device
+    was_part = not root_of(module) and bool(weights_of([module]))
+    _replace(module, _shared_weights(module.parameters(), device))
     tables = find_tables(module)
     _replace(module, plan.in_memory)
     for span in plan.on_file:
@@ -121,10 +135,71 @@ def _offload_module(module: nn.Module, plan: LoadPlan, device: Device) -> None:
     if root.model.segments() or not was_part:
         patches.patch(module, root)
     apply_of(module)(lambda tensor: tensor.to(device.torch_device))
+    root.census = Census(module)
     device.replan(root.model)
     held = format_size(sum(segment.size for segment in root.model.segments()))
     logger.info("aimdo: offloaded %s of %s to %s", held, type(module).__name__, device.torch_device)
     _warn_of_kept(module)
+
+
+def _shared_weights(
+    parameters: Iterable[torch.Tensor], device: Device
+) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    """For those that were assigned from an offloaded model's state dict."""
+    for view in [each for each in parameters if isinstance(each, HostView)]:
+        weight = view._weight
+        shared = weight.offloaded and weight.model.device is device
+        yield view, wrap(weight, view) if shared else weight.host_view(view)
+
+
+def _take_in_replacements(module: nn.Module) -> None:
+    """Offloads the parameters that have taken the place of offloaded ones.
+
+    New names stay where their user put them. So do plain tensors, which `functional_call` puts
+    there for a moment.
+    """
+    root = root_of(module)
+    if not (root and (census := root.census)):
+        return
+    device = root.model.device
+    with root.model.lock, torch.inference_mode(False):
+        new = {
+            name: tensor
+            for name, tensor in (
+                *module.named_parameters(remove_duplicate=False),
+                *module.named_buffers(remove_duplicate=False),
+            )
+            if census.ids.get(name, id(tensor)) != id(tensor)
+        }
+        successors = {name: new[name] for name in new if name in census.offloaded_names}
+        passing = [n for n, t in successors.items() if not isinstance(t, nn.Parameter) or t.is_meta]
+        if len(passing) < len(successors):
+            _offload_successors(module, root, {n: t for n, t in new.items() if n not in passing})
+        root.census = Census(module, frozenset(passing))
+        device.replan(root.model)
+    orphans.free_orphans()
+
+
+def _offload_successors(module: nn.Module, root: Root, new: dict[str, torch.Tensor]) -> None:
+    assert root.census
+    model, tables = root.model, find_tables(module)
+    named = {t: name for name, t in new.items() if name in root.census.offloaded_names}
+    _replace(module, _shared_weights(named, model.device))
+    for span in find_spans((name, tensor) for tensor, name in named.items()):
+        on_device = span.tensors[0].device == model.device.torch_device
+        _replace(module, span.offload_into(model, tables, as_alias=on_device))
+    for prefix in {name.rpartition(".")[0] for name in new}:
+        part = module.get_submodule(prefix)
+        if any(map(is_wrapper, own_parameters(part).values())):
+            _offload_inner_tensors(part, prefix, model)
+        if weights_behind(own_parameters(part).values()):
+            patches.patch(part)
+        # The small tensors of a state dict that was assigned from the CPU.
+        apply_of(part)(partial(_move_unless_meta, model.device.torch_device), False)
+
+
+def _move_unless_meta(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_meta else tensor.to(device)
 
 
 def _offload_inner_tensors(part: nn.Module, prefix: str, model: Model) -> None:
@@ -156,9 +231,13 @@ def _warn_of_kept(module: nn.Module) -> None:
 
 def _replace(module: nn.Module, changes: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
     for tensor, values in changes:
-        replacement = as_parameter_like(tensor, values)
+        replacement = dressed_like(tensor, values)
         if become(tensor, replacement):
             continue
+        warn_once(
+            "autocast has copies of some parameters, so they are replaced by new ones, which an "
+            "earlier optimiser does not train: offload and restore outside the autocast block."
+        )
         for part in module.modules():
             for holder in (own_parameters(part), own_buffers(part)):
                 for name, held in holder.items():
@@ -181,17 +260,22 @@ def _restore_inner_tensors(part: nn.Module) -> None:
 
 
 def _restore_module(module: nn.Module) -> nn.Module:
-    with lock, torch.inference_mode(False):
-        weights = weights_of([module])
-        if not weights and not patches.root_of(module):
-            return module
+    weights = weights_of([module])
+    if not weights and not root_of(module):
+        return module
+    with ExitStack() as locks, torch.inference_mode(False):
+        for model in sorted({weight.model for weight in weights}, key=id):
+            locks.enter_context(model.lock)
+            if model.calls - {threading.get_ident()}:
+                raise UsageError(
+                    "another thread is running this model: let its call end before you restore it"
+                )
         with Progress("reading weights", sum(weight.size for weight in weights)) as progress:
             for weight in weights:
                 weight.load()  # first, since it may fail
                 progress.advance(weight.size)
         for weight in weights:
             weight.model.remove(weight.segment)
-        rnn.let_go_of_parameters(module)
         tensors = [tensor for tensor in module.parameters() if isinstance(tensor, OffloadedTensor)]
         _replace(module, ((tensor, tensor._weight.host_view(tensor)) for tensor in tensors))
         for part in module.modules():

@@ -1,159 +1,185 @@
-"""The instance attributes that offloading gives a module, and how to take them off again."""
+"""The instance attributes that offloading gives a module, and how to take them off again.
+
+Each is bound to its module as a method is, and closes over none. So a deep copy that finds one, as
+in another library's wrapper, gets it bound to the copy.
+"""
 
 import copy
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from aimdo_core.engine.model import Model
+from aimdo_core.base.errors import UsageError
+from aimdo_core.engine.weight import end_recent_loans
+from aimdo_core.tensor.host_view import host_view_of
 from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
 
-from . import forwards, rnn
+from . import forwards, orphans, rnn
+from .records import RECORD, Census, Record, Root, root_of, without_patches
 
-_RECORD = "_aimdo_patches"
-_ABSENT = object()
-
-
-@dataclass
-class Root:
-    """What makes a module the one that was offloaded, rather than a part of it."""
-
-    model: Model
-    restore: Callable[[nn.Module], object]
-
-
-@dataclass
-class _Record:
-    root: Root | None
-    # By attribute name: what we put there, and what was there before.
-    replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-
-
-def root_of(module: nn.Module) -> Root | None:
-    record: _Record | None = vars(module).get(_RECORD)
-    return record.root if record else None
-
-
-def _without_patches(attributes: dict[str, Any]) -> None:
-    record = attributes.pop(_RECORD, None)
-    for name, (ours, previous) in record.replaced.items() if record else ():
-        # If somebody has wrapped ours since, it stays: it does no harm with plain weights.
-        if attributes.get(name) is ours:
-            del attributes[name]
-            if previous is not _ABSENT:
-                attributes[name] = previous
+# Takes the module, and the method that it stands in for, before that method's arguments.
+Wrapper = Callable[..., Any]
 
 
 def unpatch(module: nn.Module) -> None:
     root = root_of(module)
     if root:
         root.model.module = None
-    _without_patches(vars(module))
-
-
-def _restoring_for_cpu(module: nn.Module, root: Root) -> Callable[..., Any]:
-    move = module.to
-
-    @functools.wraps(move)
-    def to(*args: Any, **kwargs: Any) -> Any:
-        where = kwargs.get("device", args[0] if args else None)
-        device = torch.device(where) if isinstance(where, (str, torch.device)) else None
-        if device and device.type == "cpu" != root.model.device.torch_device.type:
-            root.restore(module)
-        return move(*args, **kwargs)
-
-    return to
+    without_patches(vars(module))
 
 
 def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
-    """One that is packed or in a file stays so: libraries take a state dict to pick an adapter."""
-    if tensor._weight.is_in_ram:
-        return tensor._weight.lend_host_view(tensor)
+    """One that is not in RAM stays so: libraries take a state dict to pick an adapter."""
+    weight = tensor._weight
+    weight.try_to_end_loan()
+    if weight.is_in_ram:
+        return host_view_of(weight, weight.host_view(tensor))
     tensor.__class__ = Untraceable
     return tensor
+
+
+def _save_host_tensors(
+    module: nn.Module, save: Any, destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
+    save(destination, prefix, keep_vars)
+    for name in () if keep_vars else own_parameters(module):
+        tensor = destination.get(prefix + name)
+        if isinstance(tensor, OffloadedTensor):
+            destination[prefix + name] = _for_state_dict(tensor)
+
+
+def _apply_without_swapping(
+    module: nn.Module, apply: Any, fn: Callable[[Any], Any], *args: Any, **kwargs: Any
+) -> Any:
+    """torch would swap each weight for itself, which fails if anything refers to it."""
+    hidden = []
+
+    def changed(tensor: torch.Tensor) -> Any:
+        result = fn(tensor)
+        if result is tensor and type(tensor) is OffloadedTensor:
+            hidden.append(tensor)
+            tensor.__class__ = Untraceable
+        return result
+
+    try:
+        return apply(changed, *args, **kwargs)
+    finally:
+        for tensor in hidden:
+            tensor.__class__ = OffloadedTensor
+        end_recent_loans()
+
+
+def _plain_state(module: nn.Module, get_state: Any) -> Any:
+    state = get_state()
+    if isinstance(state, dict):
+        state = dict(state)
+        without_patches(state)
+    return state
+
+
+def _offloaded_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    attributes = vars(module)
+    ours = attributes.pop("__deepcopy__", None)
+    try:
+        twin = copy.deepcopy(module, memo)
+    finally:
+        attributes.update({"__deepcopy__": ours} if ours else {})
+    patch(twin, copy.deepcopy(root_of(module), memo))
+    return twin
+
+
+def _compile_in_place(module: nn.Module, compile: Any, *args: Any, **kwargs: Any) -> None:
+    compile(*args, **kwargs)
+    patch(module)
+
+
+def _restore(module: nn.Module, cpu: Any) -> Any:
+    root = root_of(module)
+    return root.restore(module) if root else cpu()
+
+
+def _restoring_for_cpu(module: nn.Module, move: Any, /, *args: Any, **kwargs: Any) -> Any:
+    where, root = kwargs.get("device", args[0] if args else None), root_of(module)
+    device = torch.device(where) if isinstance(where, (str, torch.device)) else None
+    if root and device and device.type == "cpu" != root.model.device.torch_device.type:
+        root.restore(module)
+    return move(*args, **kwargs)
+
+
+def _load_and_take_in(module: nn.Module, load: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """At once, since with `assign=True` the model would otherwise report the CPU as its device."""
+    try:
+        return load(*args, **kwargs)
+    finally:
+        if root := root_of(module):
+            root.take_in_replacements(module)
+
+
+def _refuse_scripting(module: nn.Module) -> nn.Module:
+    raise UsageError(forwards.NO_TORCHSCRIPT)
+
+
+def _bind(module: nn.Module, name: str, wrapper: Wrapper) -> Any:
+    if name in vars(module):
+        previous = vars(module)[name]
+        return functools.update_wrapper(functools.partial(wrapper, module, previous), previous)
+
+    @functools.wraps(getattr(type(module), name))
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, MethodType(getattr(type(self), name), self), *args, **kwargs)
+
+    return MethodType(method, module)
+
+
+def _bind_forward(module: nn.Module, root: Root | None) -> Any:
+    """None if it needs none. These take the module first, and have no frame to spare."""
+    previous = vars(module).get("forward")
+    forward = forwards.given_forward if previous else forwards.short_cut_for(module)
+    if rnn.is_stock(module):
+        forward = rnn.through_copies()
+    if root:
+        forward = forwards.marking_passes(forward or forwards.class_forward)
+        if forwards.compiles_whole(module):
+            forward = forwards.starting_a_graph(forward)
+    elif previous or not forward:
+        return None
+    if previous:
+        return functools.update_wrapper(functools.partial(forward, module, previous), previous)
+    return MethodType(functools.update_wrapper(forward, type(module).forward), module)
 
 
 def patch(module: nn.Module, root: Root | None = None) -> None:
     root = root or root_of(module)
     unpatch(module)
-    attributes, record = vars(module), _Record(root)
-    save, apply = getattr(module, SAVE_TO_STATE_DICT), getattr(module, APPLY)
-    get_state = module.__getstate__
-
-    def save_host_tensors(destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        save(destination, prefix, keep_vars)
-        for name in () if keep_vars else own_parameters(module):
-            tensor = destination.get(prefix + name)
-            if isinstance(tensor, OffloadedTensor):
-                destination[prefix + name] = _for_state_dict(tensor)
-
-    def apply_without_swapping(change: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
-        """torch would swap each weight for itself, which fails if anything refers to it."""
-        hidden = []
-
-        def changed(tensor: torch.Tensor) -> Any:
-            result = change(tensor)
-            if result is tensor and type(tensor) is OffloadedTensor:
-                hidden.append(tensor)
-                tensor.__class__ = Untraceable
-            return result
-
-        try:
-            return apply(changed, *args, **kwargs)
-        finally:
-            for tensor in hidden:
-                tensor.__class__ = OffloadedTensor
-
-    def plain_state() -> Any:
-        state = get_state()  # type: ignore[no-untyped-call]
-        if isinstance(state, dict):
-            state = dict(state)
-            _without_patches(state)
-        return state
-
-    def offloaded_copy(memo: dict[int, Any]) -> nn.Module:
-        unpatch(module)
-        try:
-            twin = copy.deepcopy(module, memo)
-        finally:
-            patch(module, root)
-        patch(twin, copy.deepcopy(root, memo))
-        return twin
-
-    def compile_in_place(*args: Any, **kwargs: Any) -> None:
-        type(module).compile(module, *args, **kwargs)
-        patch(module)
-
-    ours: dict[str, Any] = {
-        SAVE_TO_STATE_DICT: save_host_tensors,
-        APPLY: apply_without_swapping,
-        "__getstate__": plain_state,
-        "__deepcopy__": offloaded_copy,
+    wrappers: dict[str, Wrapper] = {
+        SAVE_TO_STATE_DICT: _save_host_tensors,
+        APPLY: _apply_without_swapping,
+        "__getstate__": _plain_state,
     }
-    original = module.forward
-    forward = original if "forward" in attributes else forwards.class_forward(module)
-    kernel = None if "forward" in attributes else forwards.kernel_for(module)
-    if isinstance(module, nn.RNNBase) and not rnn.is_customised(module):
-        ours["flatten_parameters"] = lambda: None
-        ours["forward"] = forward = rnn.through_copies(module)
-    if kernel:
-        forward = forwards.short_cut(module, kernel, forward)
+    if rnn.is_stock(module):
+        wrappers["flatten_parameters"] = lambda module, flatten: None
     if root:
-        forward = forwards.marking_passes(root.model, forward)
+        root.model.module, root.census = weakref.ref(module), Census(module)
+        wrappers |= {
+            "cpu": _restore,
+            "to": _restoring_for_cpu,
+            "load_state_dict": _load_and_take_in,
+        }
         if forwards.compiles_whole(module):
-            forward, ours["compile"] = forwards.starting_a_graph(forward), compile_in_place
-        root.model.module = weakref.ref(module)
-        ours["cpu"] = functools.partial(root.restore, module)
-        ours["to"] = _restoring_for_cpu(module, root)
-    if kernel or root or "forward" in ours:
-        ours["forward"] = functools.update_wrapper(forward, original)
+            wrappers["compile"] = _compile_in_place
+    ours = {name: _bind(module, name, wrapper) for name, wrapper in wrappers.items()}
+    ours["__deepcopy__"] = MethodType(_offloaded_copy, module)
+    ours["__prepare_scriptable__"] = MethodType(_refuse_scripting, module)
+    if forward := _bind_forward(module, root):
+        ours["forward"] = forward
 
-    for name, value in ours.items():
-        record.replaced[name] = (value, attributes.get(name, _ABSENT))
-    attributes.update(ours, **{_RECORD: record})
+    attributes = vars(module)
+    replaced = {name: (value, attributes.get(name)) for name, value in ours.items()}
+    attributes.update(ours, **{RECORD: Record(root, replaced)})
+    orphans.watch(module, is_root=bool(root))

@@ -12,7 +12,6 @@ from torch import nn
 
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import (
-    RNN_WEIGHT_REFERENCES,
     flatten_rnn_weights,
     rnn_weight_names,
 )
@@ -28,23 +27,23 @@ def is_customised(module: nn.Module) -> bool:
     )
 
 
-def let_go_of_parameters(module: nn.Module) -> None:
-    """torch swaps no tensor that is weakly referenced. Moving the module renews these."""
-    for part in module.modules():
-        if isinstance(part, nn.RNNBase):
-            setattr(part, RNN_WEIGHT_REFERENCES, [None] * len(rnn_weight_names(part)))
+def is_stock(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and not is_customised(module)
 
 
-def through_copies(module: nn.RNNBase) -> Callable[..., Any]:
+def through_copies() -> Callable[..., Any]:
     @never_compiled
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(module: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
+        weights = {name: getattr(module, name) for name in rnn_weight_names(module)}
+        if not (torch.backends.cudnn.enabled and all(w.is_cuda for w in weights.values())):
+            # torch's own cells need no buffer, and autocast treats a copy otherwise than a weight.
+            return type(module).forward(module, *args, **kwargs)
         stand_in = object.__new__(type(module))
         attributes = vars(stand_in)
         attributes.update(vars(module))
         attributes.pop("flatten_parameters", None)
         with torch.inference_mode(False):  # so that they require gradients as the weights do
-            for name in rnn_weight_names(module):
-                attributes[name] = getattr(module, name).clone()
+            attributes.update({name: weight.clone() for name, weight in weights.items()})
             flatten_rnn_weights(stand_in)
         return type(module).forward(stand_in, *args, **kwargs)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import KIB, MIB, round_down
+from aimdo_core.engine.loan import Loan
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.weight import Weight
 from aimdo_core.packing import format as packing
@@ -16,7 +17,7 @@ from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, wrap
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
-from aimdo_core.torch_compat.plain_tensors import bytes_of, bytes_versioned_with, elements_spanned
+from aimdo_core.torch_compat.plain_tensors import bytes_of, bytes_versioned_with, span_of
 
 # Below this, a lease costs more than the memory is worth.
 MIN_WEIGHT_BYTES = 64 * KIB
@@ -55,10 +56,18 @@ class Span:
         return Ram(host, private=not first.is_cpu)
 
     def offload_into(
-        self, model: Model, tables: set[int]
+        self, model: Model, tables: set[int], *, as_alias: bool = False
     ) -> Iterator[tuple[torch.Tensor, OffloadedTensor]]:
-        """Takes the memory as a weight's source, and yields each tensor with its stand-in."""
-        weight = Weight(model, self.name, self.extent or self._memory())
+        """Takes the memory as a weight's source, and yields each tensor with its stand-in.
+
+        As an alias, the weight stays one with that memory for all who hold it.
+        """
+        source, storage = self.extent or self._memory(), self.tensors[0].untyped_storage()
+        weight = Weight(model, self.name, source)
+        if as_alias and isinstance(source, Ram) and not source.private:
+            source.private = storage.resizable()  # a mapped file is never written
+        elif as_alias:
+            weight.borrow(Loan(storage, self.begin, self.end, origin=self.begin))
         weight.segment.looked_up = self.is_table(tables)
         weight.segment.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
         for tensor in self.tensors:
@@ -66,9 +75,7 @@ class Span:
 
 
 def _span_of(name: str, tensor: torch.Tensor) -> Span:
-    begin = int(tensor.storage_offset()) * tensor.element_size()
-    size = elements_spanned(tensor.shape, tensor.stride()) * tensor.element_size()
-    return Span(name, begin, begin + size, [tensor])
+    return Span(name, *span_of(tensor), [tensor])
 
 
 def _merge(spans: list[Span]) -> list[Span]:

@@ -3,7 +3,7 @@
 import torch
 
 from aimdo_core.device.device import Device
-from aimdo_core.torch_compat.internals import version_of
+from aimdo_core.torch_compat.internals import compile_context, version_of
 
 from .source import Location, Source
 
@@ -29,6 +29,10 @@ class Ram(Source):
 
     def upload(self, device: Device, address: int) -> None:
         upload_pageable(device, self.host, address)
+
+    def storage_without_loading(self) -> torch.UntypedStorage | None:
+        """The compiler keeps what it is given, but wants only a storage's size and identity."""
+        return self.host.untyped_storage() if compile_context() else None
 
     def version(self) -> int:
         return version_of(self.host)

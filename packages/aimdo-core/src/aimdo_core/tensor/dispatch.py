@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
-from aimdo_core.base.errors import UsageError
-from aimdo_core.engine.lease import release_all
+from aimdo_core.base.sizes import round_down
+from aimdo_core.engine.layout import ALIGNMENT
+from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.engine.leasing import abandon_operation, lease_all
 from aimdo_core.engine.weight import Weight
 from aimdo_core.torch_compat import internals
@@ -20,6 +20,7 @@ from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import (
     bytes_of,
     geometry_of,
+    span_of,
     storage_at,
     tensor_like,
     view_like,
@@ -27,48 +28,18 @@ from aimdo_core.torch_compat.plain_tensors import (
 
 from . import embedding, offloaded
 from .fetch import fetched
+from .host_view import HostView
+from .operators import Traits, map_tensors, tensors_in, traits_of
 
 aten = torch.ops.aten
 _as_called: Any = torch.overrides.enable_reentrant_dispatch
 
 
-@dataclass(frozen=True)
-class _Traits:
-    composite: bool
-    view: bool
-    reshapes_in_place: bool
-    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+class _Window(NamedTuple):
+    """Device memory that holds a weight's bytes, from `origin` on."""
 
-
-@functools.cache
-def _traits(func: Any) -> _Traits:
-    return _Traits(
-        composite=internals.can_decompose(func) and func.namespace != "prim",
-        view=func.is_view,
-        reshapes_in_place=torch.Tag.inplace_view in func.tags,
-        written=tuple(
-            (position, argument.name)
-            for position, argument in enumerate(internals.schema_of(func).arguments)
-            if argument.alias_info and argument.alias_info.is_write
-        ),
-    )
-
-
-def _map(change: Callable[[Any], Any], value: Any) -> Any:
-    """Operators nest tensors only in lists, and torch's general pytree walk is much slower."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([_map(change, item) for item in value])
-    if type(value) is dict:
-        return {name: _map(change, item) for name, item in value.items()}
-    return value
-
-
-def _ours_in(value: Any) -> list[offloaded.OffloadedTensor]:
-    tensors: list[torch.Tensor] = []
-    _map(tensors.append, value)
-    return [tensor for tensor in tensors if isinstance(tensor, offloaded.OffloadedTensor)]
+    storage: torch.UntypedStorage
+    origin: int = 0
 
 
 def _weights_of(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
@@ -83,7 +54,7 @@ def _is_static(value: Any) -> bool:
     return not isinstance(value, torch.SymInt)
 
 
-def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
+def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
     if writes:  # this breaks the graph, and the operator then runs as it would without compiling
         raise internals.UnsupportedOperator(func)
     # A view stays lazy, so that a graph does not save a fetched copy for its backward pass.
@@ -92,7 +63,7 @@ def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes
         def fetch(tensor: torch.Tensor) -> torch.Tensor:
             return fetched(tensor) if isinstance(tensor, offloaded.OffloadedTensor) else tensor
 
-        return func(*_map(fetch, args), **_map(fetch, kwargs))
+        return func(*map_tensors(fetch, args), **map_tensors(fetch, kwargs))
 
     tensor, *rest = args
     with internals.without_dispatch_modes():
@@ -103,7 +74,7 @@ def _trace(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], writes
         inner = {"_handle": tensor._handle}
         return tensor.__tensor_unflatten__(inner, context, view.shape, view.stride())
 
-    return internals.correct_aliasing(func, args, kwargs, _map(rewrap, views))
+    return internals.correct_aliasing(func, args, kwargs, map_tensors(rewrap, views))
 
 
 @never_compiled
@@ -115,14 +86,13 @@ offloaded.OffloadedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # t
 
 
 def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    traits = _traits(func)
-    # Under inference_mode these arrive whole, and `to` or `reshape` may or may not be a view.
-    if traits.composite and (traits.view or traits.written):
+    if HostView in types:
+        return NotImplemented  # it comes back here with plain tensors in their place
+    traits = traits_of(func)
+    if traits.needs_decomposing:
         return func.decompose(*args, **kwargs)
-    ours = _ours_in((args, kwargs))
-    changed = _ours_in(
-        [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
-    )
+    ours = tensors_in((args, kwargs), offloaded.OffloadedTensor)
+    changed = tensors_in(traits.written_arguments(args, kwargs), offloaded.OffloadedTensor)
     if ours[0]._traced_handle is not None:
         return _trace(func, traits, args, kwargs, bool(changed))
     if args and isinstance(args[0], offloaded.OffloadedTensor):
@@ -130,57 +100,100 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if result is not NotImplemented:
             return result
 
-    weights, written = _weights_of(ours), _weights_of(changed)
+    if traits.communicates:
+        windows = {weight: _Window(weight.hand_over()) for weight in _weights_of(ours)}
+        return _call(func, traits, args, kwargs, windows)
     # `set_` keeps the tensor that it is given beyond any lease, and another subclass's code might.
     kept = traits.reshapes_in_place or any(
         not issubclass(kind, offloaded.OffloadedTensor) for kind in types
     )
-    for weight in weights:
-        if weight.model.editing and not written:
+    call = functools.partial(_call_on_leases, func, traits, args, kwargs, _weights_of(ours), kept)
+    return _writing(call, ours, changed) if changed else call({})
+
+
+def _span_of(weight: Weight, tensors: list[offloaded.OffloadedTensor]) -> tuple[int, int]:
+    spans = [span_of(tensor) for tensor in tensors if tensor._weight is weight and tensor.numel()]
+    return min((span[0] for span in spans), default=0), max((span[1] for span in spans), default=0)
+
+
+def _writing(
+    call: Callable[[dict[Weight, _Window]], Any],
+    ours: list[offloaded.OffloadedTensor],
+    changed: list[offloaded.OffloadedTensor],
+) -> Any:
+    """On the device, for the same bits. Only the bytes concerned go there, and come home."""
+    with ExitStack() as locks:
+        windows, copied = {}, []
+        for weight in sorted(_weights_of(changed), key=id):
+            locks.enter_context(weight.write_lock)
+            if weight.loan:
+                windows[weight] = _Window(weight.loan.storage)
+                continue
+            begin, end = _span_of(weight, ours)
+            origin = round_down(begin, ALIGNMENT)
+            windows[weight] = _Window(weight.temporary_copy(origin, end), origin)
+            copied.append(weight)
+        result = call(windows)
+        for weight in copied:
+            _write_back(weight, windows[weight], *_span_of(weight, changed))
+        return result
+
+
+def _write_back(weight: Weight, window: _Window, begin: int, end: int) -> None:
+    values = bytes_of(window.storage)[begin - window.origin : end - window.origin]
+    if begin < end:
+        weight.write(lambda host: host[begin:end].copy_(values), begin, end)
+
+
+def _call_on_leases(
+    func: Any,
+    traits: Traits,
+    args: Any,
+    kwargs: dict[str, Any],
+    weights: list[Weight],
+    kept: bool,
+    given: dict[Weight, _Window],
+) -> Any:
+    read = [weight for weight in weights if weight not in given]
+    for weight in read:
+        if weight.model.editing and not given:
             weight.model.note_read_while_editing()
-    to_lease = [w for w in weights if not (kept or w in written or w.model.editing)]
+    to_lease = [] if kept else [weight for weight in read if not weight.model.editing]
     for weight in to_lease:
         if weight.segment.looked_up:
             weight.model.note_whole_use(weight.segment)
     try:
         leases = lease_all(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
-        storages = {
-            weight: storage_at(
-                leases[weight].address, weight.size, weight.model.device.torch_device
-            )
-            if weight in leases
-            else weight.temporary_copy()
-            for weight in weights
-        }
-        result = _call(func, traits, args, kwargs, storages)
+        windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
+        result = _call(func, traits, args, kwargs, windows)
         release_all(leases.values())
     except BaseException:
         for weight in to_lease:
             abandon_operation(weight.model.device)
         raise
-
-    for weight in written:
-        _write_back(weight, storages[weight])
     for weight in leases:
         if weight.model.learning:
             weight.note_work(_rows(weight, args, result))
     return result
 
 
-def _without_upload(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+def _window_on(weight: Weight, lease: Lease | None) -> _Window:
+    if not lease:
+        return _Window(weight.temporary_copy())
+    return _Window(storage_at(lease.address, weight.size, weight.model.device.torch_device))
+
+
+def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     """The operators that the host copy can serve."""
     tensor, *rest = args
     weight = tensor._weight
     if func is aten.record_stream.default:
         return None
     if traits.reshapes_in_place:
-        raise UsageError(
-            f"{func} would change the shape or storage of the offloaded {weight.name!r} in place: "
-            "assign the result to its .data instead"
-        )
+        raise offloaded.reshaping_refused(func, tensor)
     if traits.view:
         views = func(geometry_of(tensor, weight.size), *rest, **kwargs)
-        return _map(lambda view: offloaded.wrap(weight, view), views)
+        return map_tensors(lambda view: offloaded.wrap(weight, view), views)
     if func is aten.embedding.default and embedding.serves(tensor, rest[0]):
         return embedding.look_up(tensor, rest[0])
     if func is internals.TO_COPY:
@@ -188,26 +201,26 @@ def _without_upload(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
         if to_host and kwargs.get("dtype") in (None, tensor.dtype):
             return func(weight.host_view(tensor), **kwargs)
     if func is aten.copy_.default and offloaded.is_dense(rest[0]) and rest[0].dtype == tensor.dtype:
-        weight.write(lambda host: view_like(tensor, host).copy_(rest[0]))
+        weight.write(lambda host: view_like(tensor, host).copy_(rest[0]), *span_of(tensor))
         return tensor
     return NotImplemented
 
 
 def _call(
     func: Any,
-    traits: _Traits,
+    traits: Traits,
     args: Any,
     kwargs: dict[str, Any],
-    storages: dict[Weight, torch.UntypedStorage],
+    windows: dict[Weight, _Window],
 ) -> Any:
-    originals: dict[int, torch.Tensor] = {}
+    originals: dict[int, offloaded.OffloadedTensor] = {}
     plains: dict[int, torch.Tensor] = {}
 
     def unwrap(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, offloaded.OffloadedTensor):
             return tensor
         if id(tensor) not in plains:
-            plains[id(tensor)] = plain = tensor_like(tensor, storages[tensor._weight])
+            plains[id(tensor)] = plain = tensor_like(tensor, *windows[tensor._weight])
             originals[id(plain)] = tensor
         return plains[id(tensor)]
 
@@ -220,16 +233,23 @@ def _call(
         if output.layout != torch.strided:
             return output.clone()  # a sparse tensor keeps the values that it was made from
         if type(output) is torch.Tensor:
-            for weight, storage in storages.items():
+            for weight, (storage, _) in windows.items():
                 if storage_identity(output.untyped_storage()) == storage_identity(storage):
                     return offloaded.wrap(weight, output)
         return output
 
     # The parts of a whole operator must see autocast and views as they would with plain tensors.
     whole = traits.composite and torch.is_inference_mode_enabled()
-    with _as_called() if whole else _inner_autocast(func, next(iter(storages.values())).device):
-        result = func(*_map(unwrap, args), **_map(unwrap, kwargs))
-    return _map(rewrap, result)
+    with (
+        _as_called()
+        if whole
+        else _inner_autocast(func, next(iter(windows.values())).storage.device)
+    ):
+        result = func(*map_tensors(unwrap, args), **map_tensors(unwrap, kwargs))
+    for plain in plains.values() if traits.written else ():
+        if plain.shape != originals[id(plain)].shape:  # as `out=` may do
+            raise offloaded.reshaping_refused(func, originals[id(plain)])
+    return map_tensors(rewrap, result)
 
 
 @functools.cache
@@ -245,10 +265,6 @@ def _inner_autocast(func: Any, device: torch.device) -> Any:
     with _as_called():
         enabled = key is not None and torch.is_autocast_enabled(device.type)
     return internals.excluding_dispatch_key(key, False) if enabled else nullcontext()
-
-
-def _write_back(weight: Weight, storage: torch.UntypedStorage) -> None:
-    weight.write(lambda host: host.copy_(bytes_of(storage)))
 
 
 def _rows(weight: Weight, args: Any, result: Any) -> int:

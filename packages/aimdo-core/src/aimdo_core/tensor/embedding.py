@@ -19,7 +19,7 @@ def serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
         and indices.device == table.device
         and indices.dtype in (torch.int32, torch.int64)
         and not indices.is_nested
-        and not weight.packed
+        and not (weight.packed or weight.loan)
         and table.dim() == 2
         and table.is_contiguous()
         and (weight.segment.looked_up or indices.numel() <= MOST_ROWS * len(table))

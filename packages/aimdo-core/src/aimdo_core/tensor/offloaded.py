@@ -8,7 +8,6 @@ with a plain one.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,14 +15,24 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError
 from aimdo_core.engine.leasing import lasting_address
+from aimdo_core.engine.loan import Loan
 from aimdo_core.engine.weight import Weight
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.torch_compat.plain_tensors import bytes_of, copy_sign_bits, storage_at, tensor_like
+from aimdo_core.torch_compat.plain_tensors import (
+    bytes_of,
+    copy_sign_bits,
+    span_of,
+    storage_at,
+    tensor_like,
+    view_like,
+)
 
 from . import handles
+from .composites import OWN_KEY
+from .identity import become, dressed_like, users_attributes
 
 _NO_MEMORY = (
     "A weight offloaded by aimdo has no memory of its own, and this code, or an earlier "
@@ -32,17 +41,75 @@ _NO_MEMORY = (
 # CPU-only builds can guard only writable pointers. A key that we never reach, and
 # that has no kernels, makes a plain tensor that took over our metadata raise instead of crash.
 _NO_KERNELS = internals.DispatchKeySet(internals.parse_dispatch_key("CustomRNGKeyId"))
+_EXTRA_KEYS = OWN_KEY if internals.forbid_storage_access else OWN_KEY | _NO_KERNELS
 
 
-class OffloadedTensor(torch.Tensor):
+class WeightView(torch.Tensor):
+    """What a weight's tensors share, whether they report the device or the host."""
+
     _weight: Weight
+
+    __torch_function__ = internals.no_torch_function
+
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
+        """Libraries make a parameter's successor with `type(old)(values)`."""
+        return nn.Parameter(data, requires_grad)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @property
+    def data(self) -> torch.Tensor:
+        data: torch.Tensor = internals.data_property.__get__(self)
+        return data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        if value is not self:
+            self._take_data(value)
+
+    def _take_data(self, value: torch.Tensor) -> None:
+        if not become(self, dressed_like(self, value.detach())):
+            raise UsageError(
+                f"cannot move {self._weight.name!r} to {value.device} while autocast has a copy of "
+                "it: do this outside the autocast block"
+            )
+
+    def share_memory_(self) -> Any:
+        return self  # as for any tensor on a GPU
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if self.dim() == 0 else str(self), spec)
+
+    def tolist(self) -> Any:
+        return self._weight.host_view(self).tolist()
+
+    def _lent(self) -> torch.Tensor:
+        """A plain CPU tensor over the host bytes, whose memory may be handed out."""
+        return view_like(self, bytes_of(self._weight.lend_storage()))
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.is_cpu and (force or not self.requires_grad):
+            return self._lent().numpy()
+        return self.clone().numpy(force=force)  # or raises what torch raises
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved as a plain CPU tensor, so that the file opens without aimdo."""
+        plain: Any = dressed_like(self, view_like(self, bytes_of(self._weight.storage_to_save())))
+        return plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        return dressed_like(self, self.detach())
+
+
+class OffloadedTensor(WeightView):
     # The address last leased, and a plain tensor over it with this `requires_grad`.
     _plain: tuple[int, bool, Any] = (0, False, None)
 
     # In place of a weight, while torch.compile traces.
     _traced_handle: torch.Tensor | None = None
-
-    __torch_function__ = internals.no_torch_function
 
     @property
     def _handle(self) -> torch.Tensor:
@@ -68,35 +135,15 @@ class OffloadedTensor(torch.Tensor):
         tensor._traced_handle = handle
         return tensor
 
-    @property
-    def data(self) -> torch.Tensor:
-        data: torch.Tensor = internals.data_property.__get__(self)
-        return data
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        if value is self:
+    def _take_data(self, value: torch.Tensor) -> None:
+        if isinstance(value, WeightView) and value._weight.model.device.torch_device == self.device:
+            value = wrap(value._weight, value)
+        elif value.device == self.device and self._weight.offloaded and is_dense(value):
+            value = _successor(self._weight, value)
+        else:
+            self._weight.model.begin_edit()
+            super()._take_data(value)
             return
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
-        model = self._weight.model
-        if not isinstance(value, OffloadedTensor):
-            if value.device != self.device or not self._weight.offloaded or not is_dense(value):
-                model.begin_edit()
-                if not become(self, as_parameter_like(self, value)):
-                    raise UsageError(
-                        f"cannot move {self._weight.name!r} to {value.device} while a view of it "
-                        "or a graph is alive: delete those, or call aimdo.restore(model) first"
-                    )
-                return
-            model.begin_edit()
-            with torch.inference_mode(False):
-                host = value.detach().to("cpu", copy=True)
-                weight = Weight(model, self._weight.name, Ram(bytes_of(host.untyped_storage())))
-            old, new = self._weight.segment, weight.segment
-            new.work, new.looked_up = old.work, old.looked_up
-            new.packable = value.dtype in packing.DTYPES
-            value = wrap(weight, host)
         internals.data_property.__set__(self, value)
         self._weight, self._plain = value._weight, OffloadedTensor._plain
 
@@ -106,7 +153,7 @@ class OffloadedTensor(torch.Tensor):
             return 0
         weight = self._weight
         if self.is_cpu and not weight.model.calls:
-            return weight.lend_host_view(self).data_ptr()  # for host code, and with no lease
+            return self._lent().data_ptr()  # for host code, and with no lease
         weight.model.forms.make_addressable()
         address = lasting_address(weight)
         if address is None:
@@ -117,22 +164,9 @@ class OffloadedTensor(torch.Tensor):
         """The host copy, by which libraries can tell tied weights."""
         if self._traced_handle is not None:
             return super().untyped_storage()
-        storage = self._weight.source.storage_without_loading()
-        return self._weight.lend_storage() if storage is None else storage
-
-    def share_memory_(self) -> OffloadedTensor:
-        return self  # as for any tensor on a GPU
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item() if self.dim() == 0 else str(self), spec)
-
-    def tolist(self) -> Any:
-        return self._weight.host_view(self).tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        if force or (self.device.type == "cpu" and not self.requires_grad):
-            return self._weight.lend_host_view(self).numpy()
-        return self.clone().numpy()  # raises what torch raises
+        weight = self._weight
+        storage = None if weight.loan else weight.source.storage_without_loading()
+        return weight.lend_storage() if storage is None else storage
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.clone().__dlpack__(*args, **kwargs)
@@ -150,13 +184,6 @@ class OffloadedTensor(torch.Tensor):
         if isinstance(self, nn.Parameter):
             setattr(twin, internals.IS_PARAMETER, True)
         return twin
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saved as a plain CPU tensor, so that the file opens without aimdo."""
-        weight = self._weight
-        values = weight.lend_host_view(self) if weight.is_in_ram else weight.host_view(self)
-        plain: Any = as_parameter_like(self, values)
-        return plain.__reduce_ex__(protocol)
 
 
 class Untraceable(OffloadedTensor):
@@ -184,7 +211,7 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
             template.storage_offset() if offset is None else offset,
             template.dtype,
             weight.model.device.torch_device,
-            _extra_dispatch_keys=None if internals.forbid_storage_access else _NO_KERNELS,
+            _extra_dispatch_keys=_EXTRA_KEYS,
         )
     # C++ code that takes its pointer gets an exception, and not a null.
     if internals.forbid_storage_access:
@@ -194,6 +221,20 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
     copy_sign_bits(template, tensor)
     tensor._weight = weight
     return tensor
+
+
+def _successor(former: Weight, values: torch.Tensor) -> OffloadedTensor:
+    """A new weight that is `values`, for as long as anybody else can see those."""
+    loan = Loan(values.untyped_storage(), *span_of(values))
+    former.model.begin_edit()
+    with torch.inference_mode(False):
+        unfilled = torch.empty(loan.storage.nbytes(), dtype=torch.uint8, device="cpu")
+    weight = Weight(former.model, former.name, Ram(unfilled))
+    weight.borrow(loan)
+    old, new = former.segment, weight.segment
+    new.work, new.looked_up = old.work, old.looked_up
+    new.packable = values.dtype in packing.DTYPES
+    return wrap(weight, values, int(values.storage_offset()) - loan.origin // values.element_size())
 
 
 def plain_at(tensor: OffloadedTensor, address: int) -> torch.Tensor:
@@ -216,41 +257,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    ours = ("_weight", "_plain", internals.IS_PARAMETER)
-    return {name: value for name, value in vars(tensor).items() if name not in ours}
-
-
-def as_parameter_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`values`, dressed as `original` is: a parameter or not, with its flag and attributes."""
-    with torch.inference_mode(False):
-        if isinstance(values, OffloadedTensor):
-            dressed = values.requires_grad_(original.requires_grad)
-            setattr(dressed, internals.IS_PARAMETER, True)
-        elif isinstance(original, nn.Parameter):
-            dressed = nn.Parameter(values, original.requires_grad)
-        else:
-            dressed = values.detach()
-    vars(dressed).update(users_attributes(original))
-    return dressed
-
-
-def become(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
-    """Turns `tensor` into `replacement` for all who hold it, as `Module.to` would, if torch can."""
-    hooks: dict[str, dict[int, Callable[..., Any]] | None] = {
-        name: getattr(tensor, name) for name in internals.HOOK_TABLES
-    }
-    grad = tensor.grad if tensor.is_leaf else None
-    if grad is not None:
-        replacement.grad = grad.to(replacement.device, replacement.dtype)
-    for name, registered in hooks.items():
-        if registered:
-            setattr(replacement, name, registered)
-    try:
-        torch.utils.swap_tensors(tensor, replacement)  # type: ignore[no-untyped-call]
-    except RuntimeError:  # a view, a graph or a weak reference holds on to the old one
-        return False
-    for name, registered in hooks.items():
-        if registered:
-            setattr(tensor, name, registered)
-    return True
+def reshaping_refused(func: Any, tensor: WeightView) -> UsageError:
+    return UsageError(
+        f"{func} would change the shape or storage of the offloaded {tensor._weight.name!r} in "
+        "place: assign the result to its .data instead"
+    )

@@ -62,6 +62,10 @@ IS_PARAMETER = "_is_param"
 storage_identity: Callable[[torch.UntypedStorage], int] = attrgetter(
     _attribute(torch.UntypedStorage, "_cdata")
 )
+holders_of = _bind("Tensor._use_count")
+storage_holders = _bind("_C._storage_Use_Count")
+swap_implementations = _bind("_C._swap_tensor_impl")
+make_subclass = _bind("Tensor._make_subclass")
 forbid_writable_pointers = _bind("_C._set_throw_on_mutable_data_ptr")
 # CPU-only builds lack it.
 forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
@@ -69,6 +73,7 @@ forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
 # ---- Dispatch ----
 
 DispatchKey, DispatchKeySet = _bind("_C.DispatchKey"), _bind("_C.DispatchKeySet")
+dispatch_keys_of = _bind("_C._dispatch_keys")
 parse_dispatch_key = _bind("_C._dispatch_key_parse")
 excluding_dispatch_key = _bind("_C._SetExcludeDispatchKeyGuard")
 no_torch_function = _bind("_C._disabled_torch_function_impl")
@@ -104,15 +109,16 @@ APPLY = _attribute(_module, "_apply")
 SAVE_TO_STATE_DICT = _attribute(_module, "_save_to_state_dict")
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter(PARAMETERS)
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter(_attribute(_module, "_buffers"))
+own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter(_attribute(_module, "_modules"))
 unsaved_buffer_names = attrgetter(_attribute(_module, "_non_persistent_buffers_set"))
 compiled_call_of = attrgetter(_attribute(_module, "_compiled_call_impl"))
 # A module's own method, which its class or its instance may have replaced; and torch's.
 apply_of, stock_apply = attrgetter(APPLY), _bind("nn.Module._apply")
+stock_linear = _bind("_C._nn.linear")
 convolution_of = attrgetter(_attribute(nn.Conv1d, "_conv_forward"))
 
 flatten_rnn_weights = _bind("nn.RNNBase._init_flat_weights")
 rnn_weight_names = attrgetter(_used_by(flatten_rnn_weights, "_flat_weights_names"))
-RNN_WEIGHT_REFERENCES = _used_by(flatten_rnn_weights, "_flat_weight_refs")
 
 if _missing:
     raise _unsupported(_missing)

@@ -33,6 +33,12 @@ def elements_spanned(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 1 + sum((count - 1) * step for count, step in zip(shape, stride, strict=True))
 
 
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where its bytes begin and end in its storage."""
+    begin = int(tensor.storage_offset()) * tensor.element_size()
+    return begin, begin + elements_spanned(tensor.shape, tensor.stride()) * tensor.element_size()
+
+
 def bytes_versioned_with(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """`bytes_of(storage)`, sharing the counter by which writes to `tensor` show."""
     with torch.inference_mode(False):
@@ -48,8 +54,9 @@ def copy_sign_bits(template: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor
     return tensor
 
 
-def _shaped_like(template: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    view = flat.as_strided(template.shape, template.stride(), template.storage_offset())
+def _shaped_like(template: torch.Tensor, flat: torch.Tensor, origin: int = 0) -> torch.Tensor:
+    offset = max(0, template.storage_offset() - origin // template.element_size())
+    view = flat.as_strided(template.shape, template.stride(), offset)
     return copy_sign_bits(template, view)
 
 
@@ -64,8 +71,11 @@ def geometry_of(template: torch.Tensor, storage_bytes: int) -> torch.Tensor:
     return view_like(template, torch.empty(storage_bytes, dtype=torch.uint8, device="meta"))
 
 
-def tensor_like(template: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
-    """A tensor over `storage` that torch cannot tell from a parameter such as `template`."""
+def tensor_like(
+    template: torch.Tensor, storage: torch.UntypedStorage, origin: int = 0
+) -> torch.Tensor:
+    """A tensor over `storage` that torch cannot tell from a parameter such as `template`. The
+    storage holds the template's bytes from `origin` on."""
     with torch.inference_mode(False):
         base = torch.empty(0, dtype=template.dtype, device=storage.device).set_(storage)
         # matmul chooses its kernel by this flag, which views take from their base.
@@ -73,4 +83,4 @@ def tensor_like(template: torch.Tensor, storage: torch.UntypedStorage) -> torch.
         # A view, or autocast would keep a cast copy of every weight.
         # Within dispatch torch tracks no views, and this one would lose the flag.
         with torch.no_grad(), internals.excluding_dispatch_key(_VIEW_TRACKING, False):
-            return _shaped_like(template, base)
+            return _shaped_like(template, base, origin)

@@ -1,0 +1,55 @@
+"""Ordinary device memory that stands for a weight, for as long as somebody else holds it too.
+
+After `p.data = t`, or while a collective is under way, that memory may be read or written at any
+time. So it is the weight's truth, until we are the last to hold it.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+
+from aimdo_core.base.sizes import round_down
+from aimdo_core.torch_compat.internals import storage_holders, storage_identity
+from aimdo_core.torch_compat.plain_tensors import bytes_of
+
+from .layout import ALIGNMENT
+
+# By the identity of the storage that they are parts of.
+_loans: weakref.WeakValueDictionary[int, weakref.WeakSet[Loan]] = weakref.WeakValueDictionary()
+
+
+def _other_holders(storage: torch.UntypedStorage) -> int:
+    return int(storage_holders(storage_identity(storage))) - 1
+
+
+class Loan:
+    """It is its own lease, which keeps the memory alive."""
+
+    def __init__(
+        self, whole: torch.UntypedStorage, begin: int, end: int, origin: int | None = None
+    ) -> None:
+        """The weight's bytes begin at `origin`: by default, one that keeps their alignment."""
+        self.origin = round_down(begin, ALIGNMENT) if origin is None else origin
+        self.storage: torch.UntypedStorage = whole[self.origin : end]
+        self.address = self.storage.data_ptr()
+        self._whole, self._begin, self._end = whole, begin, end
+        self._siblings = _loans.setdefault(storage_identity(whole), weakref.WeakSet())
+        self._siblings.add(self)
+
+    def bytes(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return bytes_of(self.storage)
+
+    def is_shared(self) -> bool:
+        """With any tensor, or with a weight that overlaps it."""
+        siblings = list(self._siblings)
+        return (
+            _other_holders(self.storage) > 0
+            or _other_holders(self._whole) > len(siblings)
+            or sum(each._begin < self._end and self._begin < each._end for each in siblings) > 1
+        )
+
+    def release(self) -> None:
+        pass

@@ -1,0 +1,75 @@
+"""What offloading has done to a module, kept in one attribute of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from aimdo_core.engine.model import Model
+from aimdo_core.torch_compat.internals import own_modules, own_parameters
+
+from .inventory import weights_behind
+
+RECORD = "_aimdo_patches"
+
+
+class Census:
+    """Which tensors a module had at one moment. It holds none of them."""
+
+    def __init__(self, module: nn.Module, also_offloaded: frozenset[str] = frozenset()) -> None:
+        self._parts = [weakref.ref(part) for part in module.modules()]
+        self._fingerprint = self._take_fingerprint()
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
+        self.ids = {name: id(tensor) for name, tensor in tensors.items()}
+        offloaded = (name for name, tensor in parameters.items() if weights_behind([tensor]))
+        self.offloaded_names = also_offloaded.union(offloaded)
+
+    def is_current(self) -> bool:
+        try:
+            return self._take_fingerprint() == self._fingerprint
+        except AttributeError:  # a part is gone
+            return False
+
+    def _take_fingerprint(self) -> list[int]:
+        """Taken at every call of the model, so it runs no Python for each part."""
+        parts = list(map(weakref.ref.__call__, self._parts))
+        tables = chain(map(own_parameters, parts), map(own_modules, parts))  # type: ignore[arg-type]
+        return list(map(id, chain.from_iterable(map(dict.values, tables))))
+
+
+@dataclass
+class Root:
+    """What makes a module the one that was offloaded, rather than a part of it."""
+
+    model: Model
+    restore: Callable[[nn.Module], nn.Module]
+    take_in_replacements: Callable[[nn.Module], None]
+    census: Census | None = None
+
+
+@dataclass
+class Record:
+    root: Root | None
+    # By attribute name: what we put there, and what was there before, if anything.
+    replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+
+def root_of(module: nn.Module) -> Root | None:
+    record: Record | None = vars(module).get(RECORD)
+    return record.root if record else None
+
+
+def without_patches(attributes: dict[str, Any]) -> None:
+    record = attributes.pop(RECORD, None)
+    for name, (ours, previous) in record.replaced.items() if record else ():
+        # If somebody has wrapped ours since, it stays: it does no harm with plain weights.
+        if attributes.get(name) is ours:
+            del attributes[name]
+            if previous is not None:
+                attributes[name] = previous

@@ -1,0 +1,133 @@
+"""The CPU tensor that stands for an offloaded weight in a state dict.
+
+It is an ordinary tensor over the host bytes, but for two things. Its operators pass through here,
+so every write reaches the weight. And moving it to the CPU copies, as it does from a GPU.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from aimdo_core.engine.weight import Weight
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.internals import storage_identity
+from aimdo_core.torch_compat.plain_tensors import span_of, view_like
+
+from .identity import dressed_like
+from .offloaded import OffloadedTensor, WeightView, reshaping_refused
+from .operators import map_tensors, tensors_in, traits_of
+
+
+class HostView(WeightView):
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _run(func, args, kwargs or {})
+
+    def _snapshot(self) -> torch.Tensor:
+        return self if self._weight.model.device.torch_device == self.device else self.clone()
+
+    def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.Tensor.cpu(self._snapshot(), *args, **kwargs)
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        moved = torch.Tensor.to(self, *args, **kwargs)
+        where = kwargs.get("device", args[0] if args else None)
+        names_a_device = isinstance(where, (str, torch.device, torch.Tensor))
+        return self._snapshot() if moved is self and names_a_device else moved
+
+    def data_ptr(self) -> int:
+        return self._lent().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._weight.lend_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._lent().__dlpack__(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._weight.host_view(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(dressed_like(self, self._weight.host_view(self)), memo)
+
+
+def host_view_of(weight: Weight, plain: torch.Tensor) -> HostView:
+    """`plain` is a view of the weight's host bytes."""
+    with torch.inference_mode(False), internals.without_dispatch_modes():
+        view: HostView = internals.make_subclass(HostView, plain)
+    view._weight = weight
+    return view
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    traits = traits_of(func)
+    if traits.needs_decomposing:
+        return func.decompose(*args, **kwargs)
+    if traits.reshapes_in_place and isinstance(args[0], HostView):
+        raise reshaping_refused(func, args[0])
+    hosts: dict[Weight, torch.Tensor] = {}
+
+    def call() -> Any:
+        return _call(func, args, kwargs, hosts, traits.communicates)
+
+    for view in tensors_in(traits.written_arguments(args, kwargs), HostView):
+        call = partial(_writing, view, hosts, call)
+    return call()
+
+
+def _writing(view: HostView, hosts: dict[Weight, torch.Tensor], call: Callable[[], Any]) -> Any:
+    results = []
+
+    def change(host: torch.Tensor) -> None:
+        hosts[view._weight] = host
+        results.append(call())
+
+    view._weight.write(change, *span_of(view))
+    return results[0]
+
+
+def _call(func: Any, args: Any, kwargs: Any, hosts: dict[Weight, torch.Tensor], kept: bool) -> Any:
+    originals: dict[int, tuple[torch.Tensor, HostView]] = {}
+
+    def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, HostView):
+            return tensor
+        weight = tensor._weight
+        if weight not in hosts:
+            hosts[weight] = weight.read()
+        plain = tensor._lent() if kept else view_like(tensor, hosts[weight])
+        if _uploads(func, args, kwargs):
+            return plain.clone()  # the driver rejects a copy that runs out of page-locked memory
+        originals[id(plain)] = (plain, tensor)
+        return plain
+
+    def rewrap(output: torch.Tensor) -> torch.Tensor:
+        if id(output) in originals:
+            return originals[id(output)][1]
+        if type(output) is torch.Tensor and output.layout == torch.strided and not output.is_nested:
+            for weight, host in hosts.items():
+                storages = (output.untyped_storage(), host.untyped_storage())
+                if len(set(map(storage_identity, storages))) == 1:
+                    return host_view_of(weight, output)
+        return output
+
+    return map_tensors(rewrap, func(*map_tensors(unwrap, args), **map_tensors(unwrap, kwargs)))
+
+
+def _uploads(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if func is internals.TO_COPY:
+        return bool(kwargs.get("device", args[0].device) != args[0].device)
+    return (
+        func is torch.ops.aten.copy_.default
+        and type(args[0]) is not OffloadedTensor
+        and not args[0].is_cpu
+    )

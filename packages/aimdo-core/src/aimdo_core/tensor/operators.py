@@ -1,0 +1,82 @@
+"""What an operator does to its arguments, as far as its schema tells."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from aimdo_core.torch_compat import internals
+
+Kind = TypeVar("Kind", bound=torch.Tensor)
+Place = tuple[int, str]  # an argument's position and name
+
+
+@dataclass(frozen=True)
+class Traits:
+    composite: bool
+    view: bool
+    # Under inference_mode it arrives whole, and `to` or `reshape` may or may not be a view.
+    needs_decomposing: bool
+    reshapes_in_place: bool
+    # It may go on using its tensors after it has returned, and declares no writes.
+    communicates: bool
+    written: tuple[Place, ...]
+    # If there is one, the flag without which it writes nothing that it does not declare.
+    training_flag: Place | None
+
+    def written_arguments(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        flag = self.training_flag
+        if flag and _argument(flag, args, kwargs) is False:
+            return []
+        return [_argument(place, args, kwargs) for place in self.written]
+
+
+def _argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[place[0]] if place[0] < len(args) else kwargs.get(place[1])
+
+
+def _may_write_undeclared(func: Any, schema: Any, argument: Any) -> bool:
+    if "Tensor" not in str(argument.type):
+        return False
+    if func.namespace == "aten":  # where only the norms' running statistics go undeclared
+        return bool(argument.name.startswith("running_") and "backward" not in schema.name)
+    # Extensions often declare nothing. One that returns nothing, or is named so, writes something.
+    return not schema.is_mutable and (schema.name.endswith("_") or not schema.returns)
+
+
+@functools.cache
+def traits_of(func: Any) -> Traits:
+    schema = internals.schema_of(func)
+    places = {(at, each.name): each for at, each in enumerate(schema.arguments)}
+    declared = [at for at, each in places.items() if each.alias_info and each.alias_info.is_write]
+    unsure = [at for at, each in places.items() if _may_write_undeclared(func, schema, each)]
+    flags = [at for at in places if at[1] in ("training", "use_input_stats")]
+    composite = internals.can_decompose(func) and func.namespace != "prim"
+    return Traits(
+        composite=composite,
+        view=func.is_view,
+        needs_decomposing=composite and bool(func.is_view or declared),
+        reshapes_in_place=torch.Tag.inplace_view in func.tags,
+        communicates="c10d" in func.namespace or func.namespace == "symm_mem",
+        written=tuple(dict.fromkeys([*declared, *unsure])),
+        training_flag=flags[0] if flags and func.namespace == "aten" and not declared else None,
+    )
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
+    """Operators nest tensors only in lists, and torch's general pytree walk is much slower."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(change, item) for item in value])
+    if type(value) is dict:
+        return {name: map_tensors(change, item) for name, item in value.items()}
+    return value
+
+
+def tensors_in(value: Any, kind: type[Kind]) -> list[Kind]:
+    tensors: list[torch.Tensor] = []
+    map_tensors(tensors.append, value)
+    return [tensor for tensor in tensors if isinstance(tensor, kind)]
