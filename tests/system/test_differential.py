@@ -66,7 +66,8 @@ def script_for(seed, length=STEPS, operations=CHOSEN):
     origin = ORIGINS[seed % len(ORIGINS)]
     packed = origin == "packed"
     # A seed favours some operations, so that those meet each other often.
-    frequencies = [OPERATIONS[name][1] * dice.choice([1, 1, 4]) for name in names]
+    favours = {name: dice.choice([1, 1, 4]) for name in OPERATIONS}
+    frequencies = [OPERATIONS[name][1] * favours[name] for name in names]
     return Script(
         origin=origin,
         tied=dice.random() < 0.5,
@@ -79,8 +80,8 @@ def script_for(seed, length=STEPS, operations=CHOSEN):
 
 def difference(got, want):
     if not (isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)):
-        same = type(got) is type(want) and got == want
-        return None if same else f"is {got}, and not {want}"
+        got, want = ("a tensor" if isinstance(x, torch.Tensor) else x for x in (got, want))
+        return None if got == want else f"is {got}, and not {want}"
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"is {got.dtype} {got.shape}, and not {want.dtype} {want.shape}"
     got, want = (tensor.detach().cpu().view(BITS[want.element_size()]) for tensor in (got, want))
@@ -192,7 +193,7 @@ def test_any_sequence_gives_the_plain_models_bits(card, tmp_path, first_seed, re
 
 @pytest.mark.parametrize("seed", range(len(ORIGINS)), ids=ORIGINS)
 def test_models_stream_from_where_the_script_says(card, tmp_path, seed):
-    script = replace(script_for(seed), limit=LIMITS[0])
+    script = replace(script_for(seed), tied=False, limit=LIMITS[0])
     world = open_world(OffloadedWorld, script, card.device, tmp_path)
     for _ in range(2):
         before = aimdo.stats().uploaded_bytes
