@@ -13,7 +13,6 @@ _CONTROLS: Signatures = {
     "sim_set_capacity": (None, c_uint64),
     "sim_add_second_card": (None, c_uint64),
     "sim_share": (None, c_char_p),
-    "sim_provoke": (None, c_int),
     "sim_describe": (None, c_void_p),
     "sim_allocate_unseen": (c_int, c_uint64),
     "sim_free": (None, c_uint64),

@@ -34,7 +34,14 @@ class SimRuntime(HostCompute):
 
     def prepare(self, ordinal: int, library: Library) -> None:
         self.controls = library
-        declare(library, {"sim_allocate": (c_int, c_uint64), "sim_set_capturing": (None, c_int)})
+        declare(
+            library,
+            {
+                "sim_allocate": (c_int, c_uint64),
+                "sim_provoke": (None, c_int),
+                "sim_set_capturing": (None, c_int),
+            },
+        )
         power_on(library)
 
     def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
