@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from statistics import median
 
@@ -12,10 +13,10 @@ import torch
 
 import aimdo
 from benchmarks.common import llama, workload
+from benchmarks.common.gauges import digest
 
 PATIENCE_SECONDS = 120
 WARM_UP_STEPS = 5
-TURN_TOKENS = 8
 TINY_FLUX = {"double_blocks": 2, "single_blocks": 4, "num_attention_heads": 4}
 TINY_LLAMA = {
     "vocab_size": 512,
@@ -65,22 +66,27 @@ class Flux:
 
 class Llama:
     def build(self, tiny):
-        self.device = open_device()
         self.model = aimdo.offload(llama.build(**TINY_LLAMA if tiny else {}))
-        for _ in range(3):
-            llama.decode(self.model, TURN_TOKENS, self.device)
+        prompt = llama.tokens(self.model, llama.PROMPT_TOKENS, open_device())
+        self.cache, self.token = self.model(prompt).past_key_values, prompt[:, :1]
+        for turn in range(WARM_UP_STEPS):
+            self.measure(turn)
 
     def measure(self, turn):
-        """Decoding is as fast as its core, so both sides of a pair get the same one."""
+        """One token, since a host's speed drifts within a second. Decoding is as fast as its core,
+        so both sides of a pair get the same one."""
         cores, before = sorted(os.sched_getaffinity(0)), aimdo.stats()
         os.sched_setaffinity(0, [cores[turn % len(cores)]])
-        seconds, digest = llama.decode(self.model, TURN_TOKENS, self.device)
+        started = time.perf_counter()
+        logits = self.model(self.token, past_key_values=self.cache).logits.cpu()
+        seconds = time.perf_counter() - started
         os.sched_setaffinity(0, cores)
+        self.cache.crop(-1)
         after = aimdo.stats()
         return {
             "seconds": seconds,
-            "digests": [digest],
-            "streamed_bytes": (after.uploaded_bytes - before.uploaded_bytes) / TURN_TOKENS,
+            "digests": [digest(logits)],
+            "streamed_bytes": after.uploaded_bytes - before.uploaded_bytes,
             "vram_bytes": after.vram_bytes,
         }
 

@@ -41,3 +41,18 @@ def test_rnn_gradients_under_autocast(card, kind, cudnn):
             output.float().sum().backward()
     for expected, got in zip(pair[0].parameters(), pair[1].parameters(), strict=True):
         assert torch.equal(got.grad, expected.grad)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_optimiser_takes_the_same_path_one_weight_at_a_time(card, kind, options):
+    pair = twins(stack(6).bfloat16(), card, "2MiB")
+    x = torch.randn(4, 512, device=card.device).bfloat16()
+    for each in pair:
+        optimiser = kind(each.parameters(), lr=0.01, weight_decay=0.1, **options)
+        for _ in range(2):
+            each(x).square().mean().backward()
+            optimiser.step()
+    assert all(map(torch.equal, pair[0].parameters(), pair[1].parameters()))
+    norms = (torch._foreach_norm(list(each.parameters())) for each in pair)
+    assert all(map(torch.equal, *norms))

@@ -14,6 +14,9 @@ from support.models import MIB, Runner, run_python, stack, twins
 _library = torch.library.Library("aimdo_writes", "DEF")
 _library.define("double(Tensor values) -> ()")
 _library.define("triple_(Tensor values) -> Tensor")
+KEPT = []
+_library.define("keep(Tensor values) -> int")
+_library.impl("keep", lambda values: KEPT.append(values[1:]) or 0, "CompositeExplicitAutograd")
 _library.impl("double", lambda values: [values.data.mul_(2), None][1], "CompositeExplicitAutograd")
 _library.impl("triple_", lambda values: values.data.mul_(3).sum(), "CompositeExplicitAutograd")
 
@@ -131,3 +134,15 @@ def test_collectives_write_to_weights(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(run, "01", itertools.repeat(tmp_path / "store")):
             assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.undressed
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="a stated limit")
+@torch.no_grad()
+def test_extension_may_keep_its_argument(card):
+    plain, model = twins(stack(8), card, "3MiB")
+    for layer in model:
+        torch.ops.aimdo_writes.keep(layer.weight)
+    aimdo.restore(model)
+    for layer in plain:
+        assert torch.equal(KEPT.pop(0), layer.weight[1:])

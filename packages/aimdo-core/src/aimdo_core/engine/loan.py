@@ -11,17 +11,13 @@ import weakref
 import torch
 
 from aimdo_core.base.sizes import round_down
-from aimdo_core.torch_compat.internals import storage_holders, storage_identity
-from aimdo_core.torch_compat.plain_tensors import bytes_of
+from aimdo_core.torch_compat.internals import storage_identity
+from aimdo_core.torch_compat.plain_tensors import bytes_of, other_holders
 
 from .layout import ALIGNMENT
 
 # By the identity of the storage that they are parts of.
 _loans: weakref.WeakValueDictionary[int, weakref.WeakSet[Loan]] = weakref.WeakValueDictionary()
-
-
-def _other_holders(storage: torch.UntypedStorage) -> int:
-    return int(storage_holders(storage_identity(storage))) - 1
 
 
 class Loan:
@@ -46,8 +42,8 @@ class Loan:
         """With any tensor, or with a weight that overlaps it."""
         siblings = list(self._siblings)
         return (
-            _other_holders(self.storage) > 0
-            or _other_holders(self._whole) > len(siblings)
+            other_holders(self.storage) > 0
+            or other_holders(self._whole) > len(siblings)
             or sum(each._begin < self._end and self._begin < each._end for each in siblings) > 1
         )
 

@@ -175,7 +175,7 @@ class Weight:
 
     def storage_to_save(self) -> torch.UntypedStorage:
         """For pickling, which only reads it. Tied tensors get the same one."""
-        storage, values = self._saved and self._saved(), self.read()
+        storage, values = self._saved() if self._saved else None, self.read()
         if storage is None or storage.data_ptr() != values.data_ptr():
             storage = _detached_storage(values)
             self._saved = weakref.ref(storage)

@@ -20,6 +20,7 @@ from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import (
     bytes_of,
     geometry_of,
+    other_holders,
     span_of,
     storage_at,
     tensor_like,
@@ -29,7 +30,7 @@ from aimdo_core.torch_compat.plain_tensors import (
 from . import embedding, offloaded
 from .fetch import fetched
 from .host_view import HostView
-from .operators import Traits, map_tensors, tensors_in, traits_of
+from .operators import Traits, map_tensors, one_place_at_a_time, tensors_in, traits_of
 
 aten = torch.ops.aten
 _as_called: Any = torch.overrides.enable_reentrant_dispatch
@@ -83,6 +84,9 @@ def _torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
 
 
 offloaded.OffloadedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
+# Or optimisers would pick other kernels than for the plain model.
+for _types in internals.FOREACH_TYPES:
+    _types.append(offloaded.OffloadedTensor)
 
 
 def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -100,6 +104,8 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if result is not NotImplemented:
             return result
 
+    if traits.multi_tensor and isinstance(args[0], list) and len(args[0]) > 1:
+        return one_place_at_a_time(func, args, kwargs)
     if traits.communicates:
         windows = {weight: _Window(weight.hand_over()) for weight in _weights_of(ours)}
         return _call(func, traits, args, kwargs, windows)
@@ -166,6 +172,8 @@ def _call_on_leases(
         leases = lease_all(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
         windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
         result = _call(func, traits, args, kwargs, windows)
+        for weight in leases if func.namespace != "aten" else ():
+            _copy_if_kept(windows[weight].storage)
         release_all(leases.values())
     except BaseException:
         for weight in to_lease:
@@ -175,6 +183,12 @@ def _call_on_leases(
         if weight.model.learning:
             weight.note_work(_rows(weight, args, result))
     return result
+
+
+def _copy_if_kept(storage: torch.UntypedStorage) -> None:
+    """An extension may keep its argument, whose memory is about to be reused or unmapped."""
+    if internals.swap_storage_memory and other_holders(storage):
+        internals.swap_storage_memory(storage, storage.clone())  # type: ignore[no-untyped-call]
 
 
 def _window_on(weight: Weight, lease: Lease | None) -> _Window:

@@ -22,6 +22,8 @@ class Traits:
     reshapes_in_place: bool
     # It may go on using its tensors after it has returned, and declares no writes.
     communicates: bool
+    # It does the same to each place of its lists, as optimisers' kernels do.
+    multi_tensor: bool
     written: tuple[Place, ...]
     # If there is one, the flag without which it writes nothing that it does not declare.
     training_flag: Place | None
@@ -60,6 +62,8 @@ def traits_of(func: Any) -> Traits:
         needs_decomposing=composite and bool(func.is_view or declared),
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         communicates="c10d" in func.namespace or func.namespace == "symm_mem",
+        multi_tensor=func.__name__.startswith(internals.MULTI_TENSOR_PREFIXES)
+        and len(schema.returns) <= 1,
         written=tuple(dict.fromkeys([*declared, *unsure])),
         training_flag=flags[0] if flags and func.namespace == "aten" and not declared else None,
     )
@@ -74,6 +78,23 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is dict:
         return {name: map_tensors(change, item) for name, item in value.items()}
     return value
+
+
+def one_place_at_a_time(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a multi-tensor operator with the same kernel, but not on all of a model at once."""
+    names = [argument.name for argument in internals.schema_of(func).arguments]
+
+    def at(place: int, name: str, value: Any) -> Any:
+        return value[place : place + 1] if isinstance(value, list) or name == "scalars" else value
+
+    results = [
+        func(
+            *(at(place, name, value) for name, value in zip(names, args, strict=False)),
+            **{name: at(place, name, value) for name, value in kwargs.items()},
+        )
+        for place in range(len(args[0]))
+    ]
+    return None if results[0] is None else [tensor for (tensor,) in results]
 
 
 def tensors_in(value: Any, kind: type[Kind]) -> list[Kind]:

@@ -67,10 +67,14 @@ storage_holders = _bind("_C._storage_Use_Count")
 swap_implementations = _bind("_C._swap_tensor_impl")
 make_subclass = _bind("Tensor._make_subclass")
 forbid_writable_pointers = _bind("_C._set_throw_on_mutable_data_ptr")
+# Older versions lack it.
+swap_storage_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 # CPU-only builds lack it.
 forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
 
 # ---- Dispatch ----
+
+MULTI_TENSOR_PREFIXES = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 
 DispatchKey, DispatchKeySet = _bind("_C.DispatchKey"), _bind("_C.DispatchKeySet")
 dispatch_keys_of = _bind("_C._dispatch_keys")
@@ -92,6 +96,12 @@ _bind("autograd.forward_ad._current_level")
 def forward_ad_is_on() -> bool:
     return forward_ad._current_level >= 0
 
+
+# The classes for which optimisers pick their usual, multi-tensor kernels.
+FOREACH_TYPES = [
+    _bind(f"{module}._foreach_supported_types")
+    for module in ("optim.optimizer", "utils._foreach_utils")
+]
 
 # ---- The compiler ----
 

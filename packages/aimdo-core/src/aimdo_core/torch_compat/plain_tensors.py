@@ -15,6 +15,11 @@ def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedSt
     return storage
 
 
+def other_holders(storage: torch.UntypedStorage) -> int:
+    """How many tensors and slices keep it alive."""
+    return int(internals.storage_holders(internals.storage_identity(storage))) - 1
+
+
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
