@@ -15,6 +15,7 @@ pytestmark = pytest.mark.tooling
 ROOT = Path(__file__).parents[2]
 CORE = ROOT / "packages/aimdo-core/src/aimdo_core"
 INTERNALS = CORE / "torch_compat/internals.py"
+OTHERS_INTERNALS = [CORE / "libraries/accelerate.py", CORE / "libraries/diffusers.py"]
 PRIVATE = re.compile(r"_[A-Za-z]\w*[A-Za-z0-9]|_C")
 # Python's own, which are documented or have been there for ever.
 STANDARD = {"_asdict", "_replace", "_at_fork_reinit", "_is_owned"}
@@ -61,7 +62,7 @@ def test_imports_point_only_downward():
 
 
 def test_torchs_private_names_stand_in_one_module():
-    paths = [path for path in CORE.rglob("*.py") if path != INTERNALS]
+    paths = [path for path in CORE.rglob("*.py") if path not in (INTERNALS, *OTHERS_INTERNALS)]
     assert foreign_private_names(paths, allowed={"_aimdo_patches"}) == set()
 
 

@@ -69,6 +69,7 @@ def offload(
 
     Use it in place of `.to(device)`. Weights stay on the GPU while there is room, and stream from
     host memory when there is not. Calling it again takes in parameters added since.
+    It takes over from accelerate's and diffusers' offloading.
 
     Args:
         checkpoint: a safetensors file, a sharded index or a model's folder, which fills a model
@@ -78,7 +79,7 @@ def offload(
     """
     plugin = backend()
     _runtime_of(plugin)  # says what to install if torch is missing
-    from aimdo_core.modules import offloading
+    from aimdo_core.libraries import offloading
 
     offloading.offload(plugin, target, device, checkpoint, compress)
     return target
