@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from comfy_aimdo import control, host_buffer
 from comfy_aimdo.host_buffer import HostBuffer, read_file_to_device
 from comfy_aimdo.model_mmap import ModelMMAP
@@ -73,7 +74,7 @@ def test_vram_buffer_grows_in_place_at_the_expense_of_weights(machine):
 def test_vram_buffer_out_of_memory_and_collection_with_work_queued(machine):
     buffer = VRAMBuffer(16 << 30, machine.index)
     machine.card.leave_free(PAGE)
-    with pytest.raises(RuntimeError, match="no room"):
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):  # by which ComfyUI recovers
         buffer.get(2 * PAGE)
     aimdo_to_tensor(buffer.get(MIB), machine.device).fill_(2)
     seen = machine.read_later(buffer.base_addr, MIB, machine.slow_stream())

@@ -331,3 +331,20 @@ def test_pipeline_with_a_switch_of_its_own_stays_ours(card):
     pipeline = aimdo.offload(OwnWay(nn.Linear(256, 256)))
     pipeline.enable_model_cpu_offload()
     assert aimdo.stats(pipeline).weight_bytes == MIB // 4
+
+
+# ---- Running out of memory ----
+
+
+def test_accelerate_tries_a_smaller_batch_when_we_have_no_room(card):
+    model, sizes = aimdo.offload(nn.Linear(512, 1024)), []
+
+    @accelerate.find_executable_batch_size(starting_batch_size=4)
+    def step(size):
+        sizes.append(size)
+        with aimdo.VBAR("4MiB") as vbar:
+            if size == 4:
+                assert vbar.fault(0, 4 * MIB) is not None
+            return model(torch.ones(size, 512, device=card.device))
+
+    assert len(step()) == sizes[1] < sizes[0]

@@ -1,0 +1,54 @@
+"""A full device raises torch's error, whoever finds it full. A lack of RAM does not."""
+
+import pickle
+
+import pytest
+import torch
+
+import aimdo
+from aimdo_core.memory.device_buffer import DeviceBuffer
+from aimdo_core.memory.host_buffer import HostBuffer
+from support.models import MIB, input_for, stack, twins
+
+
+def assert_torchs_and_ours(error):
+    for each in (error, pickle.loads(pickle.dumps(error))):
+        for kind in (torch.OutOfMemoryError, aimdo.ExhaustedError, MemoryError, RuntimeError):
+            assert isinstance(each, kind)
+        assert each.args == (str(error),)
+    assert " out of memory." in str(error)
+
+
+def test_weight_without_room(card):
+    plain, model = twins(stack(2, 4 * MIB), card, "16MiB")
+    x = input_for(model, card)
+    with aimdo.VBAR("16MiB") as vbar, vbar.pinned(0, 16 * MIB) as signature:
+        assert signature is not None
+        with pytest.raises(aimdo.ExhaustedError, match="no room") as caught:
+            model(x)
+    assert_torchs_and_ours(caught.value)
+    del caught
+    assert torch.equal(model(x), plain(x))
+
+
+def test_our_error_does_not_widen_the_margin_that_is_kept_for_torch(card, monkeypatch):
+    notes = []
+    monkeypatch.setattr(card.context, "note_out_of_memory", lambda: notes.append(True))
+    test_weight_without_room(card)
+    assert not notes
+
+
+@pytest.mark.sim
+def test_buffer_without_room(card):
+    buffer = DeviceBuffer(64 * MIB, card.context)
+    card.leave_free(16 * MIB)
+    with pytest.raises(aimdo.ExhaustedError, match="no room") as caught:
+        buffer.grow(64 * MIB)
+    assert_torchs_and_ours(caught.value)
+    del caught
+
+
+def test_lack_of_ram_is_not_torchs_error(card):
+    with pytest.raises(aimdo.ExhaustedError, match="host memory") as caught:
+        HostBuffer(card.library, 1 << 60, 0).extend(1, locked=False)
+    assert not isinstance(caught.value, torch.OutOfMemoryError)
