@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -60,6 +61,15 @@ class SessionVbar(Protocol):
     def close(self) -> None: ...
 
 
+class DeviceMemory(Protocol):
+    """What a tensor needs of the ModelVBAR or the VRAMBuffer that it lies in."""
+
+    @property
+    def _torch_device(self) -> Any: ...
+    def _contains(self, address: int) -> bool: ...
+    def _lend(self, storage: Any) -> None: ...
+
+
 class Lib:
     """What add-ons look for in `lib`."""
 
@@ -85,6 +95,9 @@ attached: dict[int, tuple[Device, int]] = {}
 # And the extra headroom of those that are not opened until they are used.
 waiting: dict[int, int] = {}
 vbars: weakref.WeakSet[SessionVbar] = weakref.WeakSet()
+_memories: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
+# Not the devices' lock, for a pageout callback may wrap pointers while another thread has that.
+_memories_lock = threading.RLock()
 
 
 def module_attribute(name: str) -> Lib | None:
@@ -121,6 +134,16 @@ def device(index: int | None) -> Device:
 def open_vbars() -> list[SessionVbar]:
     with lock:
         return [vbar for vbar in vbars if not vbar._native.closed]
+
+
+def add_memory(memory: DeviceMemory) -> None:
+    with _memories_lock:
+        _memories.add(memory)
+
+
+def owner_of(address: int) -> DeviceMemory | None:
+    with _memories_lock:
+        return next((memory for memory in list(_memories) if memory._contains(address)), None)
 
 
 def apply_headroom() -> None:

@@ -7,6 +7,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._session import Failure, failing_plainly
@@ -58,6 +59,16 @@ class ModelVBAR:
             self._native.make_writable(lambda at: pageout_callback(at, min(PAGE_BYTES, end - at)))
         with lock:
             _session.vbars.add(self)
+        self._torch_device = context.torch_device
+        _session.add_memory(self)
+
+    def _contains(self, address: int) -> bool:
+        return 0 <= address - self.base_addr < self._native.size and not self._native.closed
+
+    def _lend(self, storage: Any) -> None:
+        if self._native.closed:
+            raise Failure("the VBAR is closed; create a new one")
+        self._native.views.add(storage)
 
     def alloc(self, num_bytes: int) -> Allocation:
         num_bytes = operator.index(num_bytes)  # ctypes takes no numpy integer

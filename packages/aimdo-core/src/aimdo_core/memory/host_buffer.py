@@ -3,7 +3,9 @@
 import bisect
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 from aimdo_core.backend.native import CAPTURING, Library
@@ -26,6 +28,16 @@ def _unlock(library: Library, addresses: Sequence[int]) -> int:
     return unlocked
 
 
+@dataclass(eq=False)
+class Loan:
+    """Keeps the first bytes of a buffer in RAM, even if it is truncated or dropped meanwhile."""
+
+    buffer: "HostBuffer"
+    address: int
+    size: int
+    awaited: bool = False
+
+
 class HostBuffer:
     def __init__(self, library: Library, capacity: int, ahead_bytes: int) -> None:
         self.size = 0
@@ -33,6 +45,7 @@ class HostBuffer:
         self._handle = self._base = 0  # until it first grows, since most never do
         self._starts: list[int] = []  # of the extensions
         self._locked: dict[int, int] = {}  # where each span that we locked starts and ends
+        self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
         self._lock = threading.RLock()
 
     @property
@@ -72,7 +85,12 @@ class HostBuffer:
             self.check_span(0, size)
             self._cut(size, callers_too=callers_too)
             if self._handle:
-                self.library.check(self.library.aimdo_host_buffer_shrink(self._handle, size))
+                self._give_back_ram()
+
+    def lend(self) -> Loan:
+        with self._lock:
+            self._loans.add(loan := Loan(self, self.address, self.size))
+            return loan
 
     def lock(self, offset: int, size: int) -> None:
         with self._lock:
@@ -102,6 +120,24 @@ class HostBuffer:
             first, last = (bisect.bisect(self._starts, at) for at in (offset, end))
             ours = (at for span in self._locked.items() for at in span if offset < at < end)
             yield list(pairwise(sorted({offset, *self._starts[first:last], *ours, end})))
+
+    def _give_back_ram(self) -> None:
+        size = self.size
+        longest = max(self._loans, key=lambda loan: loan.size, default=None)
+        if longest and longest.size > size:
+            size = longest.size
+            if not longest.awaited:
+                longest.awaited = True
+                background.after_collection(longest, self._give_back_ram_later)
+        self.library.check(self.library.aimdo_host_buffer_shrink(self._handle, size))
+
+    def _give_back_ram_later(self) -> None:
+        if not self._lock.acquire(blocking=False):  # a chore may not wait for it
+            raise UsageError("the buffer is in use")  # so that the chore runs again
+        try:
+            self._give_back_ram()
+        finally:
+            self._lock.release()
 
     def _reserve(self) -> None:
         library, starts, locked = self.library, self._starts, self._locked

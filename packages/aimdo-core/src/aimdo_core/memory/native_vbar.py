@@ -1,12 +1,23 @@
 """The one owner of a native VBAR's handle. native/aimdo.h documents each call."""
 
 import ctypes
+import functools
+import weakref
 from collections.abc import Callable
 
-from aimdo_core.backend.native import VbarInfo
+from aimdo_core.backend.exhaustion import taking_device_memory
+from aimdo_core.backend.native import Library, VbarInfo
 from aimdo_core.base import background
 from aimdo_core.device.client import Client, Holdings
 from aimdo_core.device.device import Device
+
+from .views import Views
+
+
+def _list_pages(library: Library, handle: int, count: int) -> list[int]:
+    flags = (ctypes.c_uint8 * count)()
+    library.aimdo_vbar_list_pages(handle, flags)
+    return list(flags)
 
 
 class NativeVbar:
@@ -35,15 +46,14 @@ class NativeVbar:
 
     def list_pages(self) -> list[int]:
         """1 for each that is resident, plus 2 if it is pinned."""
-        flags = (ctypes.c_uint8 * -(-self.size // self.page_bytes))()
-        self._library.aimdo_vbar_list_pages(self.handle, flags)
-        return list(flags)
+        return _list_pages(self._library, self.handle, -(-self.size // self.page_bytes))
 
     def lasting_spare_bytes(self) -> int:
         return int(self._library.aimdo_vbar_lasting_spare_bytes(self.handle))
 
     def hold(self, offset: int, size: int) -> None:
-        self._library.check(self._library.aimdo_vbar_hold(self.handle, offset, size))
+        with taking_device_memory():
+            self._library.check(self._library.aimdo_vbar_hold(self.handle, offset, size))
 
     def check_pinned(self, offset: int, size: int) -> None:
         self._library.check(self._library.aimdo_vbar_check_pinned(self.handle, offset, size))
@@ -79,7 +89,23 @@ class UsersVbar(NativeVbar, Client):
 
     def __init__(self, device: Device, size: int, page_bytes: int) -> None:
         super().__init__(device, size, page_bytes)
+        base = self.describe().address
+        pages = functools.partial(_list_pages, self._library, self.handle, -(-size // page_bytes))
+
+        def has_memory(address: int, length: int) -> bool:
+            first, last = ((at - base) // page_bytes for at in (address, address + length - 1))
+            flags = pages()
+            return 0 <= first <= last < len(flags) and all(flags[first : last + 1])
+
+        self.views = Views(has_memory)
+        # The latest finaliser runs first, so this is done before the memory is queued for freeing.
+        weakref.finalize(self, self.views.cut_off).atexit = False
         device.admit(self)
+
+    def close(self) -> None:
+        self.views.before_closing()
+        super().close()
+        self.views.after_closing()
 
     def holdings(self) -> Holdings:
         return Holdings(resident_bytes=self.describe().resident_bytes)

@@ -83,6 +83,7 @@ class VBAR:
         self._native.check_pinned(offset, size)
         storage = storage_at(self.address + offset, size, self.device)
         storage._aimdo_owner = self  # type: ignore[attr-defined]  # or collection would unmap it
+        self._native.views.add(storage)
         return bytes_of(storage)
 
     def prioritize(self) -> None:

@@ -72,6 +72,13 @@ swap_storage_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 # CPU-only builds lack it.
 forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
 
+
+def own_storage(storage: torch.UntypedStorage) -> None:
+    """One that comes from a weak reference would dangle if its last tensor went meanwhile."""
+    if fix := getattr(storage, "_fix_weakref", None):
+        fix()
+
+
 # ---- Dispatch ----
 
 MULTI_TENSOR_PREFIXES = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
@@ -149,3 +156,8 @@ def raw_stream_getter() -> Callable[[int], int]:
 
 def current_device_getter() -> Callable[[], int]:
     return _gpu_call("_cuda_getDevice")  # type: ignore[no-any-return]
+
+
+def forbid_data_access(storage: torch.UntypedStorage, message: str) -> None:
+    """From now on, any operator on a tensor over it raises a RuntimeError with that message."""
+    _gpu_call("_set_storage_data_ptr_access_error_msg")(storage_identity(storage), message)
