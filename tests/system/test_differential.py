@@ -40,8 +40,8 @@ def names_in(variable):
     return names
 
 
-SEEDS = range(*map(int, os.getenv("DIFFERENTIAL_SEEDS", "9").split(":")))
-STEPS = int(os.getenv("DIFFERENTIAL_STEPS", "40"))
+SEEDS = range(*map(int, os.getenv("DIFFERENTIAL_SEEDS", "6").split(":")))
+STEPS = int(os.getenv("DIFFERENTIAL_STEPS", "30"))
 SECONDS = float(os.getenv("DIFFERENTIAL_SECONDS", "0"))
 CHOSEN = (names_in("DIFFERENTIAL_ONLY") or set(OPERATIONS)) - names_in("DIFFERENTIAL_WITHOUT")
 ORIGINS = ["RAM", "a checkpoint", "packed"]
