@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from aimdo_core.backend import native
+from aimdo_core.backend.exhaustion import taking_device_memory
 from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base import background
 from aimdo_core.base.errors import warn_once
@@ -49,7 +50,8 @@ class Device:
         if identity := self.runtime.identity(ordinal):
             neighbours.join(library, ordinal, identity)
         self.runtime.prepare(ordinal, library)
-        self.handle = library.create(library.aimdo_device_open, ordinal)
+        with taking_device_memory():
+            self.handle = library.create(library.aimdo_device_open, ordinal)
         if settle_ns is not None:
             self.set_settle(settle_ns)
         self.current_stream = self.runtime.stream_getter(ordinal)

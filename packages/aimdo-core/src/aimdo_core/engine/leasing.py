@@ -2,6 +2,7 @@
 
 import time
 
+from aimdo_core.backend.exhaustion import device_exhausted
 from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import Device, lock
@@ -74,7 +75,7 @@ def _no_room(weights: list[Weight]) -> ExhaustedError:
     size = format_size(sum(weight.size for weight in weights))
     limited = device.limits.vram_limit < device.total_bytes
     remedy = f"raise vram_limit ({format_size(device.limits.vram_limit)}), " if limited else ""
-    return ExhaustedError(
+    return device_exhausted(
         f"no room on the device for {names} ({size}), even with every other weight evicted: "
         f"{remedy}free some tensors, or unpin VBAR ranges"
     )

@@ -58,7 +58,9 @@ def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseExce
         if outermost and not isinstance(error, Exception):
             abandon_thread(model.device)
         _leave_call(model, outermost, caching)  # again, for an interrupt may have cut it short
-        if outermost and isinstance(error, torch.OutOfMemoryError):
+        # More headroom would not have helped with an error of our own.
+        is_torchs = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, AimdoError)
+        if outermost and is_torchs:
             model.device.note_out_of_memory()
 
 
