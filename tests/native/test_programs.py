@@ -28,6 +28,9 @@ RING_ORDER = Without(
 UPLOAD_ORDER = Without(
     "the upload's event", "transfer/lease.c", "driver.order_after_event(stream, copy->ready)", "0"
 )
+EDIT_ORDER = Without(
+    "the fence after a change", "transfer/lease.c", "transfer_fence(weight->set->transfer)", "0"
+)
 LOCK = Without("the lock", "residency/fault.c", "#include <inttypes.h>", NO_LOCKING)
 SIGNATURE = Without("new signatures", "residency/page.c", "++device->generation", "1")
 UNDOING = Without("undoing", "residency/fault.c", "        drop_pins(pages);\n        note", "note")
@@ -80,6 +83,7 @@ def test_any_call_may_fail(launch, tmp_path, flavour, kind, fewest, how, backing
         (SIGNATURE, "address", "stress", "memcmp"),
         (RING_ORDER, "address", "stress", "memcmp"),
         (UPLOAD_ORDER, "address", "stress", "memcmp"),
+        (EDIT_ORDER, "address", "stress", "memcmp"),
         (LOCK, "thread", "stress", "data race"),
     ],
     ids=lambda value: getattr(value, "name", value),

@@ -378,7 +378,20 @@ AIMDO_EXPORT int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *st
 AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream);
 /* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
-/* Forgets device copies and unlocks host pages, so that the host bytes may change. Fences. */
-AIMDO_EXPORT int aimdo_weight_invalidate(aimdo_weight *weight);
+/* Unlocks its host pages and waits for its uploads, so that those host bytes may change. The next
+ * lease at home uploads about that range, and fences unless another has done so since. */
+AIMDO_EXPORT int aimdo_weight_invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end);
+/* For the same bytes elsewhere, so its home stays valid. On return nothing reads the old ones. */
+AIMDO_EXPORT int aimdo_weight_change_source(aimdo_weight *weight, const aimdo_weight_spec *spec);
+/* Lets go of its host memory, and further leases get AIMDO_CLOSED. Returns 1 if its place and its
+ * home are now vacant, or 0 while it is leased: call again. */
+AIMDO_EXPORT int aimdo_weight_drop(aimdo_weight *weight);
+/* Adds a weight at a vacant place, whose handle it takes over, or just past the last. Without
+ * virtual memory it may trim, and returns 0, leaving the place vacant, if that does. Otherwise 1.
+ */
+AIMDO_EXPORT int aimdo_weights_put(aimdo_weights *set, uint64_t index,
+                                   const aimdo_weight_spec *spec);
+/* Frees the pages that hold no home. Returns 1, or 0 if a lease is in the way. Fences. */
+AIMDO_EXPORT int aimdo_weights_trim(aimdo_weights *set);
 
 #endif

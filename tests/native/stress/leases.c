@@ -1,8 +1,9 @@
-/* Threads lease weights on delayed streams while others allocate and change the settings.
- * Every read is checked. Usage: stress SEED [plain] */
+/* Threads lease weights on delayed streams while others allocate, edit weights and change the
+ * settings. Every read is checked. Usage: stress SEED [plain] */
 #include <string.h>
 
 #include "buffers.h"
+#include "editor.h"
 
 enum { WEIGHTS = 24, READERS = 3, ROUNDS = 400, SAMPLE_BYTES = 64 };
 
@@ -64,7 +65,7 @@ static void change_settings(unsigned *seed) {
 }
 
 static uint64_t make_weights(unsigned *seed, bool apart) {
-    uint64_t end = 0;
+    uint64_t end = EDITORS_BYTES;
     for (int i = 0; i < WEIGHTS; i++) {
         uint64_t size = (MIB / 4 * (1 + next_random(seed, 8))) + next_random(seed, 999);
         unsigned char *host = malloc(size);
@@ -92,7 +93,10 @@ int main(int count, char **arguments) {
         seeds[i] = next_random(&seed, 30000);
         threads[i] = os_thread_start(i < READERS ? read_weights : allocate, &seeds[i]);
     }
+    editor edits = {set, specs, WEIGHTS, next_random(&seed, 30000), &readers_left};
+    os_thread *editing = os_thread_start(edit_weights, &edits);
     while (readers_left) change_settings(&seed);
+    os_thread_join(editing);
     for (int i = 0; i <= READERS; i++) os_thread_join(threads[i]);
 
     REQUIRE(aimdo_weights_destroy(set) == AIMDO_OK);

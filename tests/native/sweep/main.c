@@ -63,9 +63,47 @@ static void press(aimdo_vbar *vbar, aimdo_weights *set) {
     STEP(use(set, WEIGHTS - 1, aimdo_weight_acquire_at_home));
 }
 
+/* Leaves the set as it was, but for one more place, which is vacant. */
+static void edit(aimdo_weights *set, const aimdo_weight_spec *specs) {
+    aimdo_weight *first = aimdo_weights_at(set, 0);
+    for (uint64_t at = 0; at < WEIGHT_BYTES; at += WEIGHT_BYTES / 3) {
+        STEP(aimdo_weight_invalidate(first, at, at + 1));
+        bytes[at] ^= 1;
+    }
+    STEP(use(set, 0, aimdo_weight_acquire));
+    STEP(aimdo_weight_invalidate(first, 0, UINT64_MAX));
+    for (uint64_t at = 0; at < WEIGHT_BYTES; at += WEIGHT_BYTES / 3) bytes[at] ^= 1;
+
+    aimdo_weight *on_file = aimdo_weights_at(set, 1);
+    aimdo_weight_spec in_memory = {(uintptr_t)(bytes + WEIGHT_BYTES), .size = WEIGHT_BYTES};
+    STEP(aimdo_weight_change_source(on_file, &in_memory));
+    STEP(use(set, 1, aimdo_weight_acquire));
+    STEP(aimdo_weight_change_source(on_file, &specs[1]));
+    STEP(aimdo_weight_invalidate(on_file, WEIGHT_BYTES / 2, WEIGHT_BYTES));
+    STEP(use(set, 1, aimdo_weight_acquire));
+
+    for (uint64_t i = 1; i < WEIGHTS; i++) STEP(aimdo_weight_drop(aimdo_weights_at(set, i)));
+    STEP(aimdo_weights_trim(set));
+    STEP(aimdo_weights_put(set, WEIGHTS, &specs[2]));
+    STEP(aimdo_weight_drop(aimdo_weights_at(set, WEIGHTS)));
+    for (uint64_t i = 1; i < WEIGHTS; i++) STEP(aimdo_weights_put(set, i, &specs[i]));
+}
+
+static void refuse_misuse(aimdo_weights *set, const aimdo_weight_spec *specs) {
+    aimdo_weight *dropped = aimdo_weights_at(set, WEIGHTS);
+    aimdo_weight_spec outside = {.size = 1, .offset = UINT64_MAX};
+    REQUIRE(aimdo_weights_put(set, 0, specs) == AIMDO_MISUSE);
+    REQUIRE(aimdo_weights_put(set, WEIGHTS + 2, specs) == AIMDO_MISUSE);
+    REQUIRE(aimdo_weights_put(set, UINT64_MAX, specs) == AIMDO_MISUSE);
+    REQUIRE(aimdo_weights_put(set, WEIGHTS, &outside) == AIMDO_MISUSE);
+    REQUIRE(aimdo_weight_change_source(aimdo_weights_at(set, 0), &outside) == AIMDO_MISUSE);
+    REQUIRE(aimdo_weight_change_source(dropped, specs) == AIMDO_CLOSED);
+    REQUIRE(aimdo_weight_invalidate(dropped, 0, 1) == AIMDO_OK);
+}
+
 static void run_model(aimdo_file *file) {
     aimdo_weight_spec specs[WEIGHTS];
-    uint64_t reversed[WEIGHTS];
+    uint64_t reversed[WEIGHTS + 1] = {0};
     for (uint64_t i = 0; i < WEIGHTS; i++) {
         uint64_t at = i * WEIGHT_BYTES;
         /* The last two share a page, and the second runs over into it. */
@@ -80,12 +118,15 @@ static void run_model(aimdo_file *file) {
     STEP(aimdo_weights_create(vbar, specs, WEIGHTS, &set));
     pass(set);
     press(vbar, set);
-    STEP(aimdo_weight_invalidate(aimdo_weights_at(set, 2)));
+    edit(set, specs);
+    refuse_misuse(set, specs);
     if (!plain) STEP(aimdo_weights_move(set, reversed));
     STEP(aimdo_vbar_set_watermark(vbar, 0));
     pass(set);
     STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){PAGE_BYTES, PAGE_BYTES, 0, 0}));
     pass(set);
+    STEP(aimdo_weights_close(set));
+    REQUIRE(aimdo_weights_put(set, WEIGHTS, specs) == AIMDO_CLOSED && aimdo_weights_trim(set) == 1);
     STEP(aimdo_weights_destroy(set));
     STEP(aimdo_vbar_destroy(vbar));
 }

@@ -52,21 +52,36 @@ int aimdo_copy_host_to_device(aimdo_device *device, const void *source, uint64_t
 }
 
 /* The uploader has a stream of its own, which takes its turn within the caller's. */
-static int upload_in_turn(transfer *engine, host_source source, uint64_t destination,
-                          void *stream) {
-    device_copy *copy = &engine->callers_copy;
-    int code = DRIVER_OK;
-    if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
-    if (code == DRIVER_OK) RETRY(code, driver.record_event(copy->ready, stream));
+static int queue_in_turn(transfer *engine, device_copy *copy, host_source source,
+                         uint64_t destination, void *stream) {
+    int code;
+    RETRY(code, driver.record_event(copy->ready, stream));
     if (code == DRIVER_OK)
         RETRY(code, driver.order_after_event(engine->uploads.stream, copy->ready));
     if (code != DRIVER_OK) return check_driver(code, "order an upload");
 
     upload_start(&engine->uploads, copy, source, (locked_part){0}, NULL, destination);
+    /* Reading may be slow, and every lease needs the lock. */
+    os_unlock(&engine->lock);
     int status = upload_finish_queuing(&engine->uploads, copy);
+    os_lock(&engine->lock);
     if (status == AIMDO_OK) RETRY(code, driver.order_after_event(stream, copy->ready));
     if (status == AIMDO_OK) status = check_driver(code, "order an upload");
     if (status != AIMDO_OK) upload_drain(&engine->uploads); /* no piece may land later */
+    return status;
+}
+
+static int upload_in_turn(transfer *engine, host_source source, uint64_t destination,
+                          void *stream) {
+    os_lock(&engine->callers_lock);
+    driver_scope scope = transfer_enter(engine);
+    device_copy *copy = &engine->callers_copy;
+    int code = DRIVER_OK;
+    if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
+    int status = check_driver(code, "order an upload");
+    if (status == AIMDO_OK) status = queue_in_turn(engine, copy, source, destination, stream);
+    transfer_leave(engine, scope);
+    os_unlock(&engine->callers_lock);
     return status;
 }
 
@@ -77,21 +92,15 @@ int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *sourc
     if (error) return fail(AIMDO_FILE_FAILED, "it is out of reach (system error %d)", error);
     if (source->offset + source->size > file.opened.size)
         return fail(AIMDO_FILE_FAILED, "it ends too soon");
-    driver_scope scope = transfer_enter(device->transfer);
-    int status = upload_in_turn(
-        device->transfer, (host_source){NULL, source->size, &file, source->offset, source->cold},
-        destination, stream);
-    transfer_leave(device->transfer, scope);
-    return status;
+    return upload_in_turn(device->transfer,
+                          (host_source){NULL, source->size, &file, source->offset, source->cold},
+                          destination, stream);
 }
 
 int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source, uint64_t size,
                                   uint64_t destination, void *stream) {
-    driver_scope scope = transfer_enter(device->transfer);
-    int status =
-        upload_in_turn(device->transfer, (host_source){source, .size = size}, destination, stream);
-    transfer_leave(device->transfer, scope);
-    return status;
+    return upload_in_turn(device->transfer, (host_source){source, .size = size}, destination,
+                          stream);
 }
 
 int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_file_span *destination,

@@ -18,8 +18,7 @@ static aimdo_weight *guess(const forecast *self, uint64_t skipped) {
                                       : NULL;
     const aimdo_weight *last = use_at(self, self->count);
     if (!last || skipped + 1 >= last->set->count) return NULL;
-    uint64_t index = (uint64_t)(last - last->set->weights) + 1 + skipped;
-    return &last->set->weights[index % last->set->count];
+    return last->set->weights[(last->index + 1 + skipped) % last->set->count];
 }
 
 static uint64_t *pair_slot(forecast *self, const aimdo_weight *first, const aimdo_weight *second) {

@@ -12,23 +12,31 @@
  * of the ring is filled for the next call before it begins. */
 #define RING_PER_NEXT_CALL 4
 
-/* The copy takes over one pin on its destination. */
-static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset) {
+/* Those bytes of it. `offset` is where the whole would go, and the copy takes over one pin there.
+ */
+static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset,
+                   uint64_t begin, uint64_t end) {
     transfer *engine = weight->set->transfer;
     weight->uploaded = true;
     if (!weight->last_use && !weight->gambled_on) {
         weight->gambled_on = true;
         weight->set->gambled_bytes += weight->host.size;
     }
-    weight->set->uploaded_bytes += weight->host.size;
-    engine->uploaded_bytes += weight->host.size;
     host_source source = weight->host;
+    source.size = end - begin;
+    if (source.file)
+        source.file_offset += begin;
+    else
+        source.address += begin;
+    locked_part locked = source.size == weight->host.size ? weight->locked : (locked_part){0};
+    weight->set->uploaded_bytes += source.size;
+    engine->uploaded_bytes += source.size;
     /* Where the device's memory is RAM, the system's cache would be a second copy. */
     source.cold = engine->device->hardware.integrated && copy == &weight->home;
     uint64_t began = os_now_ns();
-    upload_start(&engine->uploads, copy, source, weight->locked, vbar, offset);
+    upload_start(&engine->uploads, copy, source, locked, vbar, offset + begin);
     /* With nothing page-locked it is the host that waits, and the device sees no stall. */
-    if (!weight->locked.size && !engine->uploads.worker_count)
+    if (!locked.size && !engine->uploads.worker_count)
         stall_add(&engine->stalls, &weight->set->stalls, os_now_ns() - began);
 }
 
@@ -40,15 +48,44 @@ static void note_streaming(aimdo_weight *weight) {
 
 static void stream_into(aimdo_weight *weight, ring_slot *slot) {
     note_streaming(weight);
-    upload(weight, &slot->copy, weight->set->transfer->ring.vbar, slot->offset);
+    upload(weight, &slot->copy, weight->set->transfer->ring.vbar, slot->offset, 0,
+           weight->host.size);
 }
 
-/* The home is pinned, and has this signature. */
-static void fill_home(aimdo_weight *weight, int64_t signature) {
-    if (signature == weight->home.signature) return;
+static bool awaits_fence(const aimdo_weight *weight) {
+    return weight->set->transfer->fences < weight->fences_due;
+}
+
+static void upload_home(aimdo_weight *weight, uint64_t begin, uint64_t end) {
+    vbar_pin_resident(weight->set->vbar, weight->offset + begin, end - begin);
+    upload(weight, &weight->home, weight->set->vbar, weight->offset, begin, end);
+}
+
+/* A failure stays in the copy, for whoever awaits it. */
+static void upload_stale_parts(aimdo_weight *weight) {
+    uint64_t begin = 0;
+    uint64_t end = 0;
+    for (bool first = true; stale_take(&weight->stale, weight->host.size, &begin, &end);
+         first = false) {
+        if (!first && upload_finish_queuing(&weight->set->transfer->uploads, &weight->home)) return;
+        upload_home(weight, begin, end);
+    }
+}
+
+/* The home is pinned, and has this signature, which its copy has not. */
+static int fill_home(aimdo_weight *weight, int64_t signature) {
+    int status = awaits_fence(weight) ? transfer_fence(weight->set->transfer) : AIMDO_OK;
+    if (status != AIMDO_OK) return status;
+    /* A part might run out of the span that we have locked. */
+    bool in_parts =
+        signature == weight->stale.signature && (!weight->locked.size || weight->locked_by_owner);
     weight->home.signature = signature;
-    vbar_pin_resident(weight->set->vbar, weight->offset, weight->host.size);
-    upload(weight, &weight->home, weight->set->vbar, weight->offset);
+    weight->stale.signature = 0;
+    if (in_parts)
+        upload_stale_parts(weight);
+    else
+        upload_home(weight, 0, weight->host.size);
+    return AIMDO_OK;
 }
 
 static int unpin_home(const aimdo_weight *weight) {
@@ -61,16 +98,17 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     uint64_t size = weight->host.size;
     vbar_presence presence = vbar_peek(vbar, weight->offset, size, weight->home.signature);
     if (presence == RANGE_INTACT) return true;
-    if (forecast_rules_out(&engine->forecast, weight)) return true;
+    if (weight->closed || forecast_rules_out(&engine->forecast, weight)) return true;
     /* Experts that are never routed to, and other dead weights, waste one ringful at most. */
     if (!weight->last_use && !weight->gambled_on &&
         weight->set->gambled_bytes >= engine->ring.planned_bytes)
         return false;
     if (presence == RANGE_MAY_STAY) {
+        if (awaits_fence(weight)) return true; /* a guess is not worth one */
         if (upload_is_backlogged(&engine->uploads)) return false;
         int64_t signature = aimdo_vbar_fault(vbar, weight->offset, size);
         if (signature > 0) {
-            fill_home(weight, signature);
+            if (signature != weight->home.signature) fill_home(weight, signature);
             unpin_home(weight);
             return true;
         }
@@ -176,7 +214,7 @@ static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, v
 typedef ring_slot *(*detour)(transfer *engine, aimdo_weight *weight);
 
 static int prepare_lease(const aimdo_weight *weight, void *stream) {
-    if (weight->set->closed) return fail(AIMDO_CLOSED, "the weights have been moved");
+    if (weight->closed) return fail(AIMDO_CLOSED, "the weight has been moved");
     if (driver.is_capturing(stream))
         return fail(AIMDO_CAPTURING, "an offloaded weight has no fixed address for a graph");
     transfer *engine = weight->set->transfer;
@@ -202,7 +240,13 @@ static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, de
         transfer_rethink(engine);
     }
     if (signature <= 0 && !slot) return signature;
-    if (!slot) fill_home(weight, signature);
+    if (!slot && signature != weight->home.signature) {
+        int status = fill_home(weight, signature);
+        if (status != AIMDO_OK) {
+            unpin_home(weight);
+            return status;
+        }
+    }
 
     prefetch(engine);
     uint64_t address = slot ? vbar_address_of(engine->ring.vbar, slot->offset)

@@ -129,7 +129,7 @@ int pagelock_release_down_to(transfer *engine, uint64_t bytes) {
     int status = AIMDO_OK;
     for (aimdo_weights *set = engine->sets; set; set = set->next) {
         for (uint64_t i = 0; i < set->count && engine->locked_bytes > bytes && !status; i++)
-            status = pagelock_release(&set->weights[i]);
+            status = pagelock_release(set->weights[i]);
     }
     return status;
 }

@@ -171,6 +171,8 @@ void ring_doubt_all(ring *self) {
 void ring_forget(ring *self, const aimdo_weight *weight) {
     EACH_SLOT(self) {
         bool waiting = slot->state == SLOT_EXPECTED || slot->state == SLOT_DOUBTED;
-        if (waiting && slot->weight == weight) slot->state = SLOT_FREE;
+        if (!waiting || slot->weight != weight) continue;
+        upload_finish_queuing(self->uploads, &slot->copy);
+        slot->state = SLOT_FREE;
     }
 }

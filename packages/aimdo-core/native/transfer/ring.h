@@ -54,7 +54,7 @@ ring_slot *ring_find(ring *self, const aimdo_weight *weight, slot_state state);
 bool ring_lease(ring *self, ring_slot *slot);
 int ring_release(ring *self, uint64_t address, void *stream);
 void ring_doubt_all(ring *self);
-/* Nothing may be queuing. */
+/* Frees the slots that wait with it, once they are queued. */
 void ring_forget(ring *self, const aimdo_weight *weight);
 
 #endif

@@ -34,6 +34,14 @@ void transfer_finish_queuing(aimdo_device *device) {
     upload_finish_queuing_all(&device->transfer->uploads);
 }
 
+int transfer_fence(transfer *self) {
+    driver_scope scope = device_begin_resize(self->device);
+    int status = device_fence();
+    device_end_resize(self->device, scope);
+    if (status == AIMDO_OK) self->fences++;
+    return status;
+}
+
 void transfer_rethink(transfer *self) {
     self->prepared = 0;
     self->past_call_end = false;

@@ -31,7 +31,9 @@ typedef struct transfer {
     bool call_starting;    /* and has used no weight yet */
     bool past_call_end;    /* the prefetcher is working for the next call */
     uint64_t next_call_bytes;
+    uint64_t fences; /* those that transfer_fence() has made */
     uploader uploads;
+    os_mutex callers_lock;    /* guards the next, and is taken before `lock` */
     device_copy callers_copy; /* see copies.c */
     ring ring;
     forecast forecast;
@@ -44,6 +46,8 @@ driver_scope transfer_enter(transfer *self);
 void transfer_leave(transfer *self, driver_scope scope);
 /* Waits until uploads pin no pages. Takes no transfer lock, so hooks may call it. */
 void transfer_finish_queuing(aimdo_device *device);
+/* Waits for all work that is queued on the device. */
+int transfer_fence(transfer *self);
 /* What was prefetched may no longer be what comes next. */
 void transfer_rethink(transfer *self);
 

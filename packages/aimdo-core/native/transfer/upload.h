@@ -73,7 +73,8 @@ typedef struct uploader {
  * it instead. With no VBAR, `offset` is an address. `copy` must not be queuing. */
 void upload_start(uploader *uploads, device_copy *copy, host_source source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset);
-/* Waits until all of it is queued. On failure the copy is marked as not valid. */
+/* Waits until all of it is queued, and needs no lock. On failure the copy is marked as not valid.
+ */
 int upload_finish_queuing(uploader *uploads, device_copy *copy);
 /* The same outcome if its file has changed, so that it may hold other bytes. */
 int upload_check_source(device_copy *copy);

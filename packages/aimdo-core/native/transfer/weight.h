@@ -2,11 +2,13 @@
 #ifndef AIMDO_WEIGHT_H
 #define AIMDO_WEIGHT_H
 
+#include "transfer/stale.h"
 #include "transfer/stall.h"
 #include "transfer/upload.h"
 
 struct aimdo_weight {
     aimdo_weights *set;
+    uint64_t index;
     host_source host;
     locked_part locked;
     uint64_t offset;
@@ -17,8 +19,12 @@ struct aimdo_weight {
     bool gambled_on; /* prefetched, and never yet used */
     bool locked_by_owner, lock_refused;
     bool streamed_before;
-    bool opens_call; /* it has been the first that a call used */
-    bool uploaded;   /* since it was last invalidated */
+    bool opens_call;     /* it has been the first that a call used */
+    bool uploaded;       /* since its source was last let go of */
+    bool closed;         /* it takes no more leases */
+    bool vacant;         /* and has none, so another may take its place and its home */
+    uint64_t fences_due; /* the engine's count, before which queued work may read its home */
+    stale_parts stale;
 };
 
 struct aimdo_weights {
@@ -32,8 +38,9 @@ struct aimdo_weights {
     bool timing;
     uint64_t gambled_bytes;
     bool closed;
-    uint64_t count;
-    aimdo_weight weights[];
+    uint64_t fences_due; /* for the homes that have been vacated */
+    uint64_t count, capacity;
+    aimdo_weight **weights; /* each lasts as long as the set, since the forecast names them */
 };
 
 #endif

@@ -1,47 +1,34 @@
-/* The life of a set of weights. Using them is in lease.c. */
+/* The life of a set of weights. Using them is in lease.c, and changing one in changes.c. */
 #include <stdlib.h>
 
 #include "residency/fault.h"
 #include "residency/vbar.h"
+#include "transfer/changes.h"
 #include "transfer/lease.h"
 #include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
-#define MAX_WEIGHTS (1U << 24U)
-
-static int check_home(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
-    if (size && offset <= vbar->size && size <= vbar->size - offset) return AIMDO_OK;
-    return fail(AIMDO_MISUSE, "a weight lies outside its VBAR");
-}
-
-static host_source source_of(const aimdo_weight_spec *spec) {
-    if (spec->file) return (host_source){NULL, spec->size, spec->file, spec->source, false};
-    return (host_source){(const char *)(uintptr_t)spec->source, spec->size, NULL, 0, false};
+static void free_set(aimdo_weights *set) {
+    for (uint64_t i = 0; i < set->count; i++) free(set->weights[i]);
+    free((void *)set->weights);
+    free(set);
 }
 
 int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint64_t count,
                          aimdo_weights **created) {
-    if (count > MAX_WEIGHTS) return fail(AIMDO_MISUSE, "too many weights for one set");
-    for (const aimdo_weight_spec *spec = specs; spec < specs + count; spec++) {
-        if (check_home(vbar, spec->offset, spec->size)) return AIMDO_MISUSE;
-    }
-    aimdo_weights *set = calloc(1, sizeof *set + (count * sizeof(aimdo_weight)));
+    aimdo_weights *set = calloc(1, sizeof *set);
     if (!set) return fail(AIMDO_EXHAUSTED, "no host memory for a table of weights");
     transfer *engine = set->transfer = vbar->device->transfer;
     set->vbar = vbar;
-    set->count = count;
     for (uint64_t i = 0; i < count; i++) {
-        host_source host = source_of(&specs[i]);
-        vbar_allow_moving(vbar, specs[i].offset, host.size);
-        set->weights[i] = (aimdo_weight){
-            .set = set,
-            .host = host,
-            .locked = {host.address, specs[i].page_locked ? host.size : 0, NULL},
-            .offset = specs[i].offset,
-            .locked_by_owner = specs[i].page_locked != 0,
-            .streamed_before = specs[i].used_before != 0,
-            .looked_up = specs[i].looked_up != 0,
-        };
+        int status = weight_enrol(set, i, &specs[i]);
+        if (status == AIMDO_OK) continue;
+        free_set(set);
+        return status;
+    }
+    for (uint64_t i = 0; i < set->count; i++) {
+        vbar_allow_moving(vbar, specs[i].offset, specs[i].size);
+        set->weights[i]->closed = false;
     }
     os_lock(&engine->lock);
     set->next = engine->sets;
@@ -52,30 +39,26 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
 }
 
 aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index) {
-    return index < set->count ? &set->weights[index] : NULL;
-}
-
-/* Queued kernels still read the homes, and the next upload would overwrite them. */
-static int finish_all_use(transfer *engine) {
-    upload_finish_queuing_all(&engine->uploads);
-    driver_scope resizing = device_begin_resize(engine->device);
-    int status = device_fence();
-    device_end_resize(engine->device, resizing);
-    transfer_rethink(engine);
-    return status;
+    os_lock(&set->transfer->lock);
+    aimdo_weight *weight = index < set->count ? set->weights[index] : NULL;
+    os_unlock(&set->transfer->lock);
+    return weight;
 }
 
 static int move(aimdo_weights *set, const uint64_t *offsets) {
     if (set->closed || set->lease_count) return 0;
     if (!set->vbar->fixed) return fail(AIMDO_MISUSE, "weights cannot move without virtual memory");
     for (uint64_t i = 0; i < set->count; i++) {
-        if (check_home(set->vbar, offsets[i], set->weights[i].host.size)) return AIMDO_MISUSE;
+        if (check_home(set->vbar, offsets[i], set->weights[i]->host.size)) return AIMDO_MISUSE;
     }
-    int status = finish_all_use(set->transfer);
+    /* Queued kernels still read the homes, and the next upload would overwrite them. */
+    upload_finish_queuing_all(&set->transfer->uploads);
+    int status = transfer_fence(set->transfer);
+    transfer_rethink(set->transfer);
     if (status != AIMDO_OK) return status;
     for (uint64_t i = 0; i < set->count; i++) {
-        aimdo_weight *weight = &set->weights[i];
-        if (weight->offset != offsets[i]) weight->home.signature = 0;
+        aimdo_weight *weight = set->weights[i];
+        if (weight->offset != offsets[i]) weight->home.signature = weight->stale.signature = 0;
         weight->offset = offsets[i];
     }
     return 1;
@@ -89,16 +72,17 @@ int aimdo_weights_move(aimdo_weights *set, const uint64_t *offsets) {
 }
 
 static bool is_resident(const aimdo_weight *weight) {
-    return vbar_peek(weight->set->vbar, weight->offset, weight->host.size,
-                     weight->home.signature) == RANGE_INTACT;
+    int64_t signature = weight->home.signature ? weight->home.signature : weight->stale.signature;
+    return vbar_peek(weight->set->vbar, weight->offset, weight->host.size, signature) ==
+           RANGE_INTACT;
 }
 
 uint64_t aimdo_weights_list_resident(aimdo_weights *set, uint8_t *resident) {
     uint64_t bytes = 0;
     os_lock(&set->transfer->lock);
     for (uint64_t i = 0; i < set->count; i++) {
-        bool intact = is_resident(&set->weights[i]);
-        if (intact) bytes += set->weights[i].host.size;
+        bool intact = is_resident(set->weights[i]);
+        if (intact) bytes += set->weights[i]->host.size;
         if (resident) resident[i] = intact;
     }
     os_unlock(&set->transfer->lock);
@@ -109,30 +93,10 @@ int aimdo_weights_settle(aimdo_weights *set) {
     int status = AIMDO_OK;
     driver_scope scope = transfer_enter(set->transfer);
     for (uint64_t i = 0; i < set->count && set->locked_bytes && status == AIMDO_OK; i++) {
-        aimdo_weight *weight = &set->weights[i];
+        aimdo_weight *weight = set->weights[i];
         if (weight->locked.size && is_resident(weight)) status = pagelock_release(weight);
     }
     transfer_leave(set->transfer, scope);
-    return status;
-}
-
-/* Nothing is uploading. */
-static int forget_copies(aimdo_weight *weight) {
-    weight->home.signature = 0;
-    weight->uploaded = weight->streamed_before = false;
-    ring_forget(&weight->set->transfer->ring, weight);
-    return pagelock_release(weight);
-}
-
-int aimdo_weight_invalidate(aimdo_weight *weight) {
-    transfer *engine = weight->set->transfer;
-    int status = AIMDO_OK;
-    driver_scope scope = transfer_enter(engine);
-    if (weight->uploaded) {
-        status = finish_all_use(engine);
-        if (status == AIMDO_OK) status = forget_copies(weight);
-    }
-    transfer_leave(engine, scope);
     return status;
 }
 
@@ -142,11 +106,11 @@ static int close_set(aimdo_weights *set) {
     int status = upload_drain(&engine->uploads);
     if (status == AIMDO_OK) status = vbar_retire(set->vbar);
     for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
-        status = forget_copies(&set->weights[i]);
+        status = weight_close(set->weights[i]);
     if (status != AIMDO_OK) return status;
 
     for (uint64_t i = 0; i < set->count; i++) {
-        if (set->weights[i].home.ready) driver.destroy_event(set->weights[i].home.ready);
+        if (set->weights[i]->home.ready) driver.destroy_event(set->weights[i]->home.ready);
     }
     stall_close_account(&engine->stalls, &set->stalls);
     if (set->pass_began) driver.destroy_event(set->pass_began);
@@ -170,6 +134,6 @@ int aimdo_weights_destroy(aimdo_weights *set) {
     int status = aimdo_weights_close(set);
     if (status != AIMDO_OK) return status;
     lease_abandon_set(set); /* those behind raw pointers may remain */
-    free(set);
+    free_set(set);
     return AIMDO_OK;
 }

@@ -224,7 +224,11 @@ _SIGNATURES: Signatures = {
     "weight_acquire_at_home": (c_int64, _P, _P),
     "weight_acquire_if_room": (c_int64, _P, _P),
     "weight_release": (c_int, _P, _FAST_U, _P),
-    "weight_invalidate": (c_int, _P),
+    "weight_invalidate": (c_int, _P, _U, _U),
+    "weight_change_source": (c_int, _P, _P),
+    "weight_drop": (c_int, _P),
+    "weights_put": (c_int, _P, _U, _P),
+    "weights_trim": (c_int, _P),
 }
 
 

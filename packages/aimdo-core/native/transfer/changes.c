@@ -1,0 +1,181 @@
+#include "transfer/changes.h"
+
+#include <stdlib.h>
+
+#include "residency/reshape.h"
+#include "transfer/pagelock.h"
+#include "transfer/transfer.h"
+
+#define MAX_WEIGHTS (1U << 24U)
+
+int check_home(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    if (size && offset <= vbar->size && size <= vbar->size - offset) return AIMDO_OK;
+    return fail(AIMDO_MISUSE, "a weight lies outside its VBAR");
+}
+
+static int fail_closed(void) { return fail(AIMDO_CLOSED, "the weight has been moved"); }
+
+static bool is_leased(const aimdo_weight *weight) {
+    const transfer *engine = weight->set->transfer;
+    for (uint64_t i = 0; i < engine->lease_count; i++) {
+        if (engine->leases[i].weight == weight) return true;
+    }
+    return false;
+}
+
+/* ---- Sources ---- */
+
+static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
+    weight->host = spec->file ? (host_source){NULL, spec->size, spec->file, spec->source, false}
+                              : (host_source){(const char *)(uintptr_t)spec->source, spec->size,
+                                              NULL, 0, false};
+    weight->locked = (locked_part){weight->host.address, spec->page_locked ? spec->size : 0, NULL};
+    weight->locked_by_owner = spec->page_locked != 0;
+    weight->lock_refused = false;
+}
+
+/* On success nothing reads its source, nor refers to it but `host`. */
+static int let_go_of_source(aimdo_weight *weight) {
+    transfer *engine = weight->set->transfer;
+    if (weight->uploaded) {
+        /* If either finds a fault, it marks the copy as not valid. */
+        upload_finish_queuing(&engine->uploads, &weight->home);
+        if (weight->home.in_flight) upload_check_source(&weight->home);
+        weight->home.source.file = NULL;
+        ring_forget(&engine->ring, weight);
+        transfer_rethink(engine);
+        /* Only page-locked memory is still read once its upload is queued. */
+        int status = weight->locked_by_owner ? upload_drain(&engine->uploads) : AIMDO_OK;
+        if (status != AIMDO_OK) return status;
+        weight->uploaded = false;
+    }
+    return pagelock_release(weight);
+}
+
+static int change_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
+    if (weight->closed) return fail_closed();
+    if (spec->size != weight->host.size) return fail(AIMDO_MISUSE, "the source has another size");
+    int status = let_go_of_source(weight);
+    if (status == AIMDO_OK) take_source(weight, spec);
+    return status;
+}
+
+int aimdo_weight_change_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
+    driver_scope scope = transfer_enter(weight->set->transfer);
+    int status = change_source(weight, spec);
+    transfer_leave(weight->set->transfer, scope);
+    return status;
+}
+
+static int invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
+    end = least(end, weight->host.size);
+    if (weight->closed || begin >= end) return AIMDO_OK;
+    if (weight->home.signature) weight->fences_due = weight->set->transfer->fences + 1;
+    int status = let_go_of_source(weight);
+    if (weight->home.signature) weight->stale = (stale_parts){.signature = weight->home.signature};
+    weight->home.signature = 0;
+    stale_mark(&weight->stale, weight->host.size, begin, end);
+    weight->streamed_before = false;
+    return status;
+}
+
+int aimdo_weight_invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
+    driver_scope scope = transfer_enter(weight->set->transfer);
+    int status = invalidate(weight, begin, end);
+    transfer_leave(weight->set->transfer, scope);
+    return status;
+}
+
+/* ---- Dropping ---- */
+
+int weight_close(aimdo_weight *weight) {
+    weight->closed = true;
+    if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
+    weight->gambled_on = false;
+    int status = let_go_of_source(weight);
+    if (status == AIMDO_OK) weight->home.signature = weight->stale.signature = 0;
+    return status;
+}
+
+int aimdo_weight_drop(aimdo_weight *weight) {
+    transfer *engine = weight->set->transfer;
+    driver_scope scope = transfer_enter(engine);
+    int status = weight_close(weight);
+    bool vacant = weight->vacant = status == AIMDO_OK && !is_leased(weight);
+    weight->set->fences_due = engine->fences + 1;
+    transfer_leave(engine, scope);
+    return status == AIMDO_OK ? vacant : status;
+}
+
+static int trim(aimdo_weights *set) {
+    if (set->closed) return 1;
+    uint8_t *shape = calloc(set->vbar->page_count, 1);
+    if (!shape) return fail(AIMDO_EXHAUSTED, "no host memory for a list of pages");
+    for (uint64_t i = 0; i < set->count; i++) {
+        const aimdo_weight *weight = set->weights[i];
+        if (!weight->vacant) shape_add(set->vbar, shape, weight->offset, weight->host.size);
+    }
+    if (!set->vbar->fixed) upload_finish_queuing_all(&set->transfer->uploads);
+    int result = vbar_reshape(set->vbar, shape);
+    free(shape);
+    return result;
+}
+
+int aimdo_weights_trim(aimdo_weights *set) {
+    driver_scope scope = transfer_enter(set->transfer);
+    int result = trim(set);
+    transfer_leave(set->transfer, scope);
+    return result;
+}
+
+/* ---- Adding ---- */
+
+static bool append(aimdo_weights *set) {
+    if (set->count == set->capacity) {
+        uint64_t capacity = 2 * (set->capacity + 1);
+        void *larger = realloc((void *)set->weights, capacity * sizeof(aimdo_weight *));
+        if (!larger) return false;
+        set->weights = (aimdo_weight **)larger;
+        set->capacity = capacity;
+    }
+    aimdo_weight *weight = calloc(1, sizeof *weight);
+    if (!weight) return false;
+    weight->set = set;
+    weight->index = set->count;
+    set->weights[set->count++] = weight;
+    return true;
+}
+
+int weight_enrol(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec) {
+    if (index >= MAX_WEIGHTS) return fail(AIMDO_MISUSE, "too many weights for one set");
+    if (index > set->count || (index < set->count && !set->weights[index]->vacant))
+        return fail(AIMDO_MISUSE, "that place in the set is not free");
+    if (check_home(set->vbar, spec->offset, spec->size)) return AIMDO_MISUSE;
+    if (index == set->count && !append(set))
+        return fail(AIMDO_EXHAUSTED, "no host memory for a table of weights");
+    aimdo_weight *weight = set->weights[index];
+    take_source(weight, spec);
+    weight->offset = spec->offset;
+    weight->fences_due = set->fences_due;
+    weight->last_use = weight->doubt = 0;
+    weight->streamed_before = spec->used_before != 0;
+    weight->looked_up = spec->looked_up != 0;
+    weight->opens_call = weight->vacant = false;
+    weight->closed = true;
+    return AIMDO_OK;
+}
+
+static int put(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec) {
+    int status = set->closed ? fail_closed() : weight_enrol(set, index, spec);
+    if (status != AIMDO_OK) return status;
+    int result = vbar_is_contiguous(set->vbar, spec->offset, spec->size) ? 1 : trim(set);
+    set->weights[index]->closed = set->weights[index]->vacant = result != 1;
+    return result;
+}
+
+int aimdo_weights_put(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec) {
+    driver_scope scope = transfer_enter(set->transfer);
+    int result = put(set, index, spec);
+    transfer_leave(set->transfer, scope);
+    return result;
+}
