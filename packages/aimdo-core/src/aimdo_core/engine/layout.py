@@ -9,7 +9,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from aimdo_core.base.sizes import round_up
 
@@ -29,21 +29,28 @@ def streaming_order(sizes: Sequence[int], work: Sequence[float]) -> list[int]:
     Halves the pass by time, recursively, and interleaves the halves' orders so that both always
     have the same bytes per unit of time.
     """
-    starts = [0.0, *accumulate(work)]
+    return _spread(sizes, [0.0, *accumulate(work)], 0, len(sizes))
 
-    def spread(low: int, high: int) -> list[int]:
-        if high - low <= 1:
-            return list(range(low, high))
-        middle = bisect(starts, (starts[low] + starts[high]) / 2, low + 1, high - 1)
-        ranked = []
-        for begin, end in ((low, middle), (middle, high)):
-            duration, streamed = max(starts[end] - starts[begin], 1.0), 0
-            for index in spread(begin, end):
-                ranked.append(((streamed + sizes[index] / 2) / duration, index))
-                streamed += sizes[index]
-        return [index for _, index in sorted(ranked)]
 
-    return spread(0, len(sizes))
+def _spread(sizes: Sequence[int], starts: Sequence[float], low: int, high: int) -> list[int]:
+    if high - low <= 1:
+        return list(range(low, high))
+    middle = bisect(starts, (starts[low] + starts[high]) / 2, low + 1, high - 1)
+    ranked = []
+    for begin, end in ((low, middle), (middle, high)):
+        duration, streamed = max(starts[end] - starts[begin], 1.0), 0
+        for index in _spread(sizes, starts, begin, end):
+            ranked.append(((streamed + sizes[index] / 2) / duration, index))
+            streamed += sizes[index]
+    return [index for _, index in sorted(ranked)]
+
+
+def first_start(offset: int, size: int, page_bytes: int, apart: bool) -> int:
+    """From there on. If weights must be `apart`, one that would run over the end of a page starts
+    on the next."""
+    offset = round_up(offset, ALIGNMENT)
+    straddles = apart and offset % page_bytes + size > page_bytes
+    return round_up(offset, page_bytes) if straddles else offset
 
 
 def lay_out(
@@ -54,10 +61,7 @@ def lay_out(
     tiers: Sequence[int] = (),
     apart: bool = False,
 ) -> Layout:
-    """Lower `tiers` stay longer. Weights with no `work` are taken to be unused, and go last.
-
-    If they must be `apart`, one that would run over the end of a page starts on the next.
-    """
+    """Lower `tiers` stay longer. Weights with no `work` are taken to be unused, and go last."""
     # What the ring cannot hold is slow to stream, so it is the last to go.
     outsize, unused = [], []
     ordinary: dict[int, list[int]] = defaultdict(list)
@@ -75,11 +79,16 @@ def lay_out(
 
     offsets, end = [0] * len(sizes), 0
     for index in (*outsize, *spread, *unused):
-        end = round_up(end, ALIGNMENT)
-        straddles = apart and end % page_bytes + sizes[index] > page_bytes
-        offsets[index] = round_up(end, page_bytes if straddles or sizes[index] > ring_bytes else 1)
+        end = first_start(end, sizes[index], page_bytes, apart)
+        offsets[index] = round_up(end, page_bytes if sizes[index] > ring_bytes else 1)
         end = offsets[index] + sizes[index]
     return Layout(offsets, end)
+
+
+def pages_touched(sizes: Sequence[int], offsets: Sequence[int], page_bytes: int) -> int:
+    spans = zip(offsets, sizes, strict=True)
+    pages = (range(at // page_bytes, (at + size - 1) // page_bytes + 1) for at, size in spans)
+    return len(set(chain.from_iterable(pages)))
 
 
 def unevenness(

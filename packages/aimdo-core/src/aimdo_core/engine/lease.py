@@ -29,17 +29,17 @@ class Lease(Protocol):
 
 
 class SlotClosedError(Exception):
-    """Its placement has been closed meanwhile."""
+    """It has been dropped meanwhile, or its placement closed."""
 
 
 class Slot:
-    """A segment's entry in a placement's native table."""
+    """A segment's entry in a placement's native table, which is dropped when this is collected."""
 
-    __slots__ = ("_device", "_placement", "_source", "handle", "release")
+    __slots__ = ("__weakref__", "_device", "_placement", "handle", "release", "source")
 
     def __init__(self, device: Device, handle: int, source: Source, placement: object) -> None:
         self.handle, self.release = handle, device.library.aimdo_weight_release
-        self._device, self._source = device, source
+        self._device, self.source = device, source
         self._placement = placement  # only to keep it alive
 
     def lease(self, acquire: Acquire, stream: int) -> Lease | None:
@@ -54,7 +54,7 @@ class Slot:
         return None
 
     def error(self, status: int) -> AimdoError:
-        return self._source.failure(self._device.library.error(status))
+        return self.source.failure(self._device.library.error(status))
 
 
 class WideningSlot(Slot):
@@ -70,7 +70,7 @@ class WideningSlot(Slot):
     def lease(self, acquire: Acquire, stream: int) -> Lease | None:
         workspaces = self._device.workspaces
         # First, so that nothing is pinned while weights give way to it.
-        workspace = workspaces.take(stream, self._skew + self._source.workspace_bytes)
+        workspace = workspaces.take(stream, self._skew + self.source.workspace_bytes)
         stored = Slot.lease(self, acquire, stream)
         if not stored:
             return None

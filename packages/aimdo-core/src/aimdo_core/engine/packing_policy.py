@@ -14,8 +14,8 @@ from aimdo_core.device.device import lock
 from aimdo_core.packing.format import MAX_RAW_BYTES
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.packing.packer import pack_all
+from aimdo_core.packing.plain_mode import plain_mode
 from aimdo_core.packing.widening import widener_for
-from aimdo_core.torch_compat.internals import without_dispatch_modes
 
 from .model import FormPolicy, Model
 from .segment import Segment
@@ -26,6 +26,8 @@ MIN_PACKED_BYTES, MODEL_PER_MIN_PACKED = 4 * MIB, 4096
 PATIENCE_PASSES = 3
 PATIENCE_SECONDS_PER_BYTE = 1e-9
 MAX_DOUBLINGS = 4
+# If more than this share of a model changes form, the rest is laid out anew with it.
+MOST_KEPT_IN_PLACE = 1 / 4
 
 
 class Policy(FormPolicy):
@@ -50,17 +52,31 @@ class Policy(FormPolicy):
         ends the leases behind earlier pointers."""
         self._passes = 0
         if self._any_packed:
-            with lock:
+            with self._model.lock:
                 self.unpack()
 
     def before_first_pass(self) -> None:
         model = self._model
-        wanted = sum(segment.size for segment in model.whole_segments())
-        if self._may_pack_more and not model.placement and self._room(wanted) < wanted:
-            self._pack(self._candidates())
+        with model.lock:
+            wanted = sum(segment.size for segment in model.whole_segments())
+            if self._may_pack_more and self._room(wanted) < wanted:
+                self._pack(self._candidates())
 
     def before_pass(self) -> None:
+        """Puts the decision off if any thread, this one too, is busy with the model's sources."""
         model = self._model
+        if model.lock._is_owned() or model.device.is_capturing():  # type: ignore[attr-defined]
+            return
+        try:
+            if model.lock.acquire(blocking=False):
+                self._choose_form(model)
+        finally:
+            try:  # noqa: SIM105, since Ctrl-C could come in any call before the release
+                model.lock.release()
+            except RuntimeError:
+                pass
+
+    def _choose_form(self, model: Model) -> None:
         if not model.activity.starts:
             self.before_first_pass()
         placement = model.placement
@@ -74,7 +90,7 @@ class Policy(FormPolicy):
             other_is_better = 0 < saved_bytes <= model.device.spare_bytes()
         if not other_is_better:
             self._passes = 0
-        elif self._has_lasted(placement.size + saved_bytes):
+        elif self._has_lasted(placement.stored_bytes + saved_bytes):
             self._changes, self._passes = self._changes + 1, 0
             if streams:
                 self._pack(self._candidates())
@@ -84,15 +100,23 @@ class Policy(FormPolicy):
     def unpack(self) -> None:
         model = self._model
         segments = [each for each in model.segments() if isinstance(each.source, PackedSource)]
-        model.unplace()
+        self._make_way_for(segments)
         self._may_pack_more = True
         with Progress("unpacking weights", sum(each.size for each in segments)) as progress:
             for segment in segments:
                 assert isinstance(segment.source, PackedSource)
-                segment.change_source(segment.source.unpacked())
+                model.change_form(segment, segment.source.unpacked())
                 progress.advance(segment.size)
         self._any_packed = False
+        self._make_way_for(segments)
         model.device.runtime.empty_cache()
+
+    def _make_way_for(self, changing: list[Segment]) -> None:
+        """Before a change of form, and after it, since another thread may have placed it again."""
+        model = self._model
+        model_bytes = sum(segment.size for segment in model.segments())
+        if sum(segment.size for segment in changing) > MOST_KEPT_IN_PLACE * model_bytes:
+            model.unplace()
 
     def _has_lasted(self, model_bytes: int) -> bool:
         if not self._passes:
@@ -105,10 +129,13 @@ class Policy(FormPolicy):
         )
 
     def _room(self, wanted: int) -> int:
-        device = self._model.device
-        if device.spare_bytes() < wanted:
+        model = self._model
+        device, placement = model.device, model.placement
+        held_bytes: int = placement.residency().resident_bytes if placement else 0
+        if device.spare_bytes() + held_bytes < wanted:
             device.runtime.empty_cache()
-        return device.spare_bytes() + self._model.activity.demote_idle_others()
+        with lock:
+            return device.spare_bytes() + held_bytes + model.activity.demote_idle_others()
 
     def _candidates(self) -> list[Segment]:
         model = self._model
@@ -140,20 +167,22 @@ class Policy(FormPolicy):
             model.count_bypass(segment.size)
             if segment.source.version() == version:  # or another thread has written to it
                 segment.packable = bool(packed)
-                segment.change_source(packed or segment.source)
+                if packed:
+                    model.change_form(segment, packed)
 
         try:
-            with without_dispatch_modes(), torch.inference_mode(False):
+            with plain_mode():
                 widen = widener_for(model.device)
-            if not widen:
-                return
-            self._any_packed = True
-            model.unplace()
-            model.device.replan(model)  # for staging
-            pack_all(deque(segment.source for segment in segments), model.device, widen, install)
+                if not widen:
+                    return
+                self._any_packed = True
+                self._make_way_for(segments)
+                model.device.replan(model)  # for staging
+                pack_all(deque(each.source for each in segments), model.device, widen, install)
         except (torch.OutOfMemoryError, ExhaustedError):
             warn_once(
                 "there is too little RAM or VRAM to pack all the weights, so some stay as they are"
             )
+        self._make_way_for(segments)
         model.device.runtime.empty_cache()
         model.device.replan()

@@ -15,6 +15,7 @@ class Segment:
     def __init__(self, name: str, source: Source) -> None:
         self.name, self.size = name, source.size
         self.source, self.seen_version = source, source.version()
+        self.being_written: tuple[int, int] | None = None  # between a write's two invalidations
         self.offloaded = True
         self.packable = False  # it is bfloat16, and has not been found unfit
         self.looked_up = False  # it is an embedding table, of which only rows have been read
@@ -29,7 +30,7 @@ class Segment:
         return self.source.stored_bytes
 
     def change_source(self, source: Source) -> None:
-        """Needs the lock, and its model not to be placed."""
+        """Needs the lock, and no slot to be reading the old one."""
         self.source, self.seen_version = source, source.version()
 
     def work_for(self, rows: int) -> int:

@@ -12,6 +12,7 @@ from aimdo_core.sources.source import Location, Source
 from aimdo_core.torch_compat.internals import compile_context
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
+from .plain_mode import plain_mode
 from .widening import Packed
 
 
@@ -33,7 +34,7 @@ class PackedSource(Source):
     def read(self) -> torch.Tensor:
         """By way of the device, which is many times faster, if it will serve."""
         skew = self._device.runtime.skew_for(self.misalignment)
-        with torch.inference_mode(False):
+        with plain_mode():
             storage = torch.UntypedStorage(skew + self.size, device="cpu")  # type: ignore[no-untyped-call]
             host = bytes_of(storage[skew:] if skew else storage)
             with contextlib.suppress(RuntimeError, UsageError):

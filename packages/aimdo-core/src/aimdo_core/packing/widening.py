@@ -13,6 +13,7 @@ from aimdo_core.torch_compat.internals import current_device_getter
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from . import format as layout
+from .plain_mode import plain_mode
 
 Widener = Callable[[layout.Shape], layout.Launch]
 
@@ -40,9 +41,10 @@ def _in_torch(shape: layout.Shape) -> layout.Launch:
     cpu, size = torch.device("cpu"), shape.blocks * layout.BLOCK_BYTES
 
     def widen(source: int, target: int, stream: int) -> None:
-        widened = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may not be aligned
-        layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, widened)
-        bytes_of(storage_at(target, size, cpu)).copy_(widened)
+        with plain_mode():
+            widened = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may be skewed
+            layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, widened)
+            bytes_of(storage_at(target, size, cpu)).copy_(widened)
 
     return widen
 

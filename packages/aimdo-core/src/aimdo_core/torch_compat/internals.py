@@ -89,6 +89,13 @@ parse_dispatch_key = _bind("_C._dispatch_key_parse")
 excluding_dispatch_key = _bind("_C._SetExcludeDispatchKeyGuard")
 no_torch_function = _bind("_C._disabled_torch_function_impl")
 without_dispatch_modes = _bind("utils._python_dispatch._disable_current_modes")
+without_function_modes = _bind("_C.DisableTorchFunction")
+without_python_dispatch = _bind("_C._DisableTorchDispatch")
+without_transforms = _bind("_C._DisableFuncTorch")
+jit_trace_state, set_jit_trace_state = (
+    _bind("_C._get_tracing_state"),
+    _bind("_C._set_tracing_state"),
+)
 correct_aliasing = _bind("utils._python_dispatch.return_and_correct_aliasing")
 schema_of = attrgetter(_attribute(torch.ops.aten.add.Tensor, "_schema"))
 TO_COPY = _bind("ops.aten._to_copy.default")

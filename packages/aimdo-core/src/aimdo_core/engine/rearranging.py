@@ -1,0 +1,141 @@
+"""Lays a placed model out again, when that is worth uploading what is resident."""
+
+from collections.abc import Sequence
+
+from aimdo_core.base.sizes import round_up
+from aimdo_core.device.device import Device
+
+from . import reuse
+from .housing import Housing
+from .layout import Layout, pages_touched, unevenness
+from .placement import Placement
+from .segment import Segment
+
+# A changed model is looked at once it has been left alone for this many passes, or once so much
+# has changed that a new layout costs no more than twice as much.
+QUIET_PASSES = 2
+MODEL_PER_CHANGE = 2
+# Holes may keep out this share of what could stay.
+HELD_PER_WASTE = 16
+# In a model that fits they are only memory that it could give back, so they may be half of it.
+FREE_WASTE_PAGES = 4
+
+
+class Rearranging(Housing):
+    """The third layer of a model. It acts between passes, under the devices' lock."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._review_due = True
+        self._measured_for_review = False
+        self._quiet_passes = 0
+        self._reuse = reuse.Reuse()
+
+    def _take_in_changes(self) -> None:
+        self.place()
+        placement = self.placement
+        if placement and (placement.has_changed or self._replan_due):
+            self.device.replan()
+            placement.trim()
+            placement.has_changed = self._replan_due = False
+            self._review_due, self._quiet_passes = True, 0
+            if self._is_mostly_holes(placement):
+                self.unplace()
+                self.place()
+            elif not (placement.is_short() or self.activity.any_active_other_is_short()):
+                self.device.rest_ring()
+
+    def _learn_again(self) -> None:
+        super()._learn_again()
+        self._review_due = True
+
+    def _is_mostly_holes(self, placement: Placement) -> bool:
+        segments = self.segments()
+        page_bytes = placement.page_bytes
+
+        def wastes(offsets: Sequence[int], needed_bytes: int) -> bool:
+            touched = pages_touched([each.stored_bytes for each in segments], offsets, page_bytes)
+            return (touched - FREE_WASTE_PAGES) * page_bytes > 2 * needed_bytes
+
+        offsets = [segment.offset for segment in segments]
+        return wastes(offsets, placement.stored_bytes) and wastes(
+            offsets, self._lay_out(segments).size
+        )
+
+    def _rearrange(self, placement: Placement) -> None:
+        """Before a pass of a model that lacked room in its last."""
+        self._quiet_passes += 1
+        changed_bytes = placement.changed_bytes
+        settled = not changed_bytes or self._quiet_passes > QUIET_PASSES
+        ripe = settled or MODEL_PER_CHANGE * changed_bytes >= placement.stored_bytes
+        if not (self._review_due and ripe and not self.learning and placement.is_short()):
+            self._follow_reuse(placement)
+        elif self._unmeasured and not self._measured_for_review:
+            self._learn_again()
+            self._measured_for_review = True
+        else:
+            self._review(placement)
+
+    def _review(self, placement: Placement) -> None:
+        """Costs an upload of all that is resident: so once for a change, and for a clear gain."""
+        self._review_due = self._measured_for_review = False
+        changed, placement.changed_bytes = placement.changed_bytes, 0
+        segments = self.segments()
+        sizes, work = [s.stored_bytes for s in segments], [s.work for s in segments]
+        residency = placement.residency()
+        # What the watermark would be without the holes.
+        level = residency.resident_bytes if changed else residency.watermark_bytes
+        layout = self._lay_out(segments)
+        now = unevenness(sizes, work, [each.offset for each in segments], residency.watermark_bytes)
+        then = unevenness(sizes, work, layout.offsets, level)
+        uneven = now > max(self.device.plan.ring_bytes, 1.5 * then)
+        if changed and (uneven or self._would_stream_less(placement, segments, layout)):
+            self._move(placement, segments, layout)
+        elif uneven:
+            self.unplace()
+            self._install(segments, layout, level)
+
+    def _would_stream_less(
+        self, placement: Placement, segments: list[Segment], layout: Layout
+    ) -> bool:
+        device, page_bytes, residency = self.device, placement.page_bytes, placement.residency()
+        used = [pair for pair in zip(segments, layout.offsets, strict=True) if pair[0].work]
+        if not used:
+            return False
+        sizes = [each.stored_bytes for each, _ in used]
+        held, watermark = residency.resident_bytes, residency.watermark_bytes
+        room = held + device.transfers().ring_bytes + placement.vbar.lasting_spare_bytes()
+        needed = round_up(max(offset + each.stored_bytes for each, offset in used), page_bytes)
+        touched = pages_touched(sizes, [each.offset for each, _ in used], page_bytes)
+        if needed <= room < touched * page_bytes:
+            return True
+        now = {each for each, _ in used if each.offset + each.stored_bytes > watermark}
+        then = {each for each, offset in used if offset + each.stored_bytes > held}
+        gain = sum(each.stored_bytes for each in now) - sum(each.stored_bytes for each in then)
+        ring_bytes = device.plan.ring_bytes
+        outsize = any(each.stored_bytes > ring_bytes for each in now - then)
+        return outsize or gain > max(ring_bytes, held // HELD_PER_WASTE)
+
+    def _move(self, placement: Placement, segments: list[Segment], layout: Layout) -> None:
+        """Keeps the page locks if it can."""
+        fits = self.device.virtual_memory and layout.size <= placement.capacity
+        if fits and placement.move(segments, layout):
+            placement.trim()
+        else:
+            self.unplace()
+            self.place()
+
+    def _follow_reuse(self, placement: Placement) -> None:
+        self._reuse.passes += 1
+        if self._reuse.passes % reuse.WINDOW_PASSES:
+            return
+        segments, watermark = self.segments(), placement.residency().watermark_bytes
+        if not self._reuse.new_layout_pays(segments, watermark):
+            return
+        layout = self._lay_out(segments)
+        if layout.size > placement.size or not self.device.virtual_memory:
+            self.unplace()
+            self._install(segments, layout, watermark)
+        elif not placement.move(segments, layout):
+            return
+        self._reuse.forget_favourites()
