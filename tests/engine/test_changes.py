@@ -176,7 +176,7 @@ def test_endless_changes_take_bounded_room_and_uploads(card):
         bench.weights.pop(chance.randrange(48), None)
         bench.step()
         figures = aimdo.stats()
-        assert figures.vram_bytes <= 4 * figures.weight_bytes + 5 * bench.page_bytes
+        assert figures.vram_bytes <= 3 * figures.weight_bytes + 2 * bench.page_bytes
     assert bench.uploaded_bytes <= 1.5 * changed_bytes
     assert len(bench.model.placement.list_resident()) <= 16
     assert bench.step(2) == 0
@@ -221,15 +221,11 @@ def test_written_weight_that_is_evicted_comes_back_whole(card):
     assert bench.step(3) == 0
 
 
-@pytest.mark.parametrize("change", ["write", "source"])
-def test_write_through_a_shared_tensor_is_not_hidden_by_a_later_change(card, change):
+def test_write_through_a_shared_tensor_is_not_hidden_by_a_new_source(card):
     bench = Bench(card, 2)
     bench.step()
     bench.weights[0].source.host[-1] += 1
-    if change == "write":
-        bench.write(0, 0, 8)
-    else:
-        bench.copy_source(0)
+    bench.copy_source(0)
     assert bench.step() == MIB
 
 

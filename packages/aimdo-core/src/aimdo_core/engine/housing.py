@@ -130,19 +130,14 @@ class Housing(Roster):
 
     def invalidate(self, segment: Segment, begin: int = 0, end: int | None = None) -> None:
         """Those of its bytes on the host are about to change, or have changed. On return no upload
-        reads them, and the next lease brings them anew. Name a range both before and after."""
-        library, whole = self.device.library, (0, segment.size)
-        span = (begin, segment.size if end is None else end)
+        reads them, and the next lease brings them anew. They are taken to account for any change
+        of its source's version."""
+        library = self.device.library
         with lock:
             version = segment.source.version()
-            if span == segment.being_written:
-                segment.being_written = None
-            elif version != segment.seen_version:
-                span = whole  # a tensor that shares it has been written to, who knows where
-            elif span != whole:
-                segment.being_written = span
             if slot := segment.slot:
-                library.check(library.aimdo_weight_invalidate(slot.handle, *span))
+                end = segment.size if end is None else end
+                library.check(library.aimdo_weight_invalidate(slot.handle, begin, end))
             segment.seen_version = version
 
     def _unhouse(self, segment: Segment) -> None:

@@ -46,7 +46,7 @@ class Model(Rearranging):
         super().__init__(device)
         self.module: weakref.ref[torch.nn.Module] | None = None
         # For reading, writing or replacing its sources, which may be slow. Take it before the
-        # devices' lock, which every model's passes need. A pass never waits for this one.
+        # devices' lock, which every model's passes need.
         self.lock = threading.RLock()
         self.forms = FormPolicy(self)
         # Host memory that the user holds, by the id of its segment.

@@ -72,6 +72,7 @@ class Placement:
         self.stored_bytes = sum(segment.stored_bytes for segment in segments)
         self.saved_bytes = sum(segment.size for segment in segments) - self.stored_bytes
         self.has_changed, self.changed_bytes = False, 0  # its model resets these
+        self.dropped_bytes = 0
         entries: list[_Entry] = []
         self._entries = entries
         self._vacant: dict[int, None] = {}  # indices that no slot refers to
@@ -206,6 +207,7 @@ class Placement:
                 del self._last_homes[next(iter(self._last_homes))]
             self._last_homes[entry.name] = (entry.index, entry.home.start)
             self._untrimmed_bytes += len(entry.home)
+            self.dropped_bytes += len(entry.home)
             entry.home, entry.sources = range(0), []
             _watch_untrimmed()
             _untrimmed.add(self)

@@ -1,7 +1,5 @@
 """Lays a placed model out again, when that is worth uploading what is resident."""
 
-from collections.abc import Sequence
-
 from aimdo_core.base.sizes import round_up
 from aimdo_core.device.device import Device
 
@@ -17,8 +15,8 @@ QUIET_PASSES = 2
 MODEL_PER_CHANGE = 2
 # Holes may keep out this share of what could stay.
 HELD_PER_WASTE = 16
-# In a model that fits they are only memory that it could give back, so they may be half of it.
-FREE_WASTE_PAGES = 4
+# In a model that fits they only take room, so they may add this share to it.
+HARMLESS_WASTE = 1 / 3
 
 
 class Rearranging(Housing):
@@ -39,7 +37,7 @@ class Rearranging(Housing):
             placement.trim()
             placement.has_changed = self._replan_due = False
             self._review_due, self._quiet_passes = True, 0
-            if self._is_mostly_holes(placement):
+            if self._is_full_of_holes(placement):
                 self.unplace()
                 self.place()
             elif not (placement.is_short() or self.activity.any_active_other_is_short()):
@@ -49,17 +47,16 @@ class Rearranging(Housing):
         super()._learn_again()
         self._review_due = True
 
-    def _is_mostly_holes(self, placement: Placement) -> bool:
-        segments = self.segments()
-        page_bytes = placement.page_bytes
-
-        def wastes(offsets: Sequence[int], needed_bytes: int) -> bool:
-            touched = pages_touched([each.stored_bytes for each in segments], offsets, page_bytes)
-            return (touched - FREE_WASTE_PAGES) * page_bytes > 2 * needed_bytes
-
-        offsets = [segment.offset for segment in segments]
-        return wastes(offsets, placement.stored_bytes) and wastes(
-            offsets, self._lay_out(segments).size
+    def _is_full_of_holes(self, placement: Placement) -> bool:
+        """Never before it has lost as much as a new layout would upload."""
+        if placement.dropped_bytes < placement.stored_bytes:
+            return False
+        segments, page_bytes = self.segments(), placement.page_bytes
+        sizes, offsets = [s.stored_bytes for s in segments], [s.offset for s in segments]
+        worth_bytes = pages_touched(sizes, offsets, page_bytes) * page_bytes / (1 + HARMLESS_WASTE)
+        return (
+            round_up(sum(sizes), page_bytes) < worth_bytes
+            and round_up(self._lay_out(segments).size, page_bytes) < worth_bytes
         )
 
     def _rearrange(self, placement: Placement) -> None:

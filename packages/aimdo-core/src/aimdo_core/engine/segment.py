@@ -15,7 +15,6 @@ class Segment:
     def __init__(self, name: str, source: Source) -> None:
         self.name, self.size = name, source.size
         self.source, self.seen_version = source, source.version()
-        self.being_written: tuple[int, int] | None = None  # between a write's two invalidations
         self.offloaded = True
         self.packable = False  # it is bfloat16, and has not been found unfit
         self.looked_up = False  # it is an embedding table, of which only rows have been read
