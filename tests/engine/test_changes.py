@@ -356,12 +356,9 @@ def test_ctrl_c_at_any_point_of_a_change_leaves_a_model_that_works(card, change)
 
     def profile(frame, event, argument):
         possible = event in ("call", "return") and not frame.f_code.co_flags & 0x20
-        if (
-            "aimdo_core" in frame.f_code.co_filename
-            and possible
-            and frame.f_code.co_name != "_enqueue"
-            and next(events) == 0
-        ):
+        # Python discards what a finaliser raises.
+        ours = "aimdo_core" in frame.f_code.co_filename and frame.f_code.co_name != "_enqueue"
+        if ours and possible and next(events) == 0:
             raise KeyboardInterrupt
 
     bench = Bench(card, 3, 8 * KIB)
@@ -405,6 +402,24 @@ def test_pass_does_not_wait_for_a_models_lock(card):
     bench = Bench(card, 2)
     with ThreadPoolExecutor(1) as pool, bench.model.lock:
         assert pool.submit(bench.step).result(20) == 2 * MIB
+
+
+@pytest.mark.sim
+def test_slow_upload_past_the_ring_stops_no_lease(card):
+    bench = Bench(card, 4, 4 * MIB)
+    bench.step()
+    lease = bench.lease(bench.weights[0])
+    card.delay_uploads(0.1)
+    calls = card.info().call_count
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(bench.weights[0].source.upload, card.context, lease.address)
+        wait_until(lambda: card.info().call_count > calls + 6)
+        bench.check(bench.weights[1])
+        overtaken = not slow.done()
+        card.delay_uploads(0)
+    slow.result()
+    lease.release()
+    assert overtaken
 
 
 @pytest.mark.undressed
