@@ -100,6 +100,17 @@ def test_packing_stays_out_of_a_trace(card):
     assert run.step().saved_bytes > 0
 
 
+def test_caller_that_holds_the_models_lock_packs_at_a_call_but_not_inside_a_lease(card):
+    run, other = Compressed(card), Compressed(card)
+    aimdo.configure(vram_limit="4MiB")
+    weight = run.model[0].weight._weight
+    with weight.model.lock:
+        weight.model.next_pass()
+    assert not weight.packed
+    with other.model[0].weight._weight.model.lock:
+        assert other.step().saved_bytes > 0
+
+
 def test_model_may_be_packed_inside_a_transform(card):
     run = Compressed(card)
     aimdo.configure(vram_limit="4MiB")
@@ -124,7 +135,7 @@ def test_change_of_form_stops_no_other_pass_and_no_setting(card, monkeypatch, ow
     def go_on():
         other.step()
         aimdo.configure(headroom=None)
-        run.step()
+        aimdo.stats()
 
     run, other = Compressed(card), Runner(card, 2)
     aimdo.configure(vram_limit="4MiB")

@@ -71,6 +71,10 @@ class Model(Rearranging):
         for segment in self._segments:
             segment.slot = None
 
+    def holds_lock(self) -> bool:
+        """Whether this thread holds the model's."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
     # ---- Segments ----
 
     def add(self, segment: Segment) -> None:
@@ -117,7 +121,8 @@ class Model(Rearranging):
         check_not_forked()
         with lock:
             self._end_pass()
-        self._prepare_pass()
+        if not self.holds_lock():  # or this lease may be part of a write, to bytes that must stay
+            self._prepare_pass()
         with lock:
             self._begin_pass(None)
 

@@ -63,9 +63,12 @@ class Policy(FormPolicy):
                 self._pack(self._candidates())
 
     def before_pass(self) -> None:
-        """Puts the decision off if any thread, this one too, is busy with the model's sources."""
+        """Puts the decision off if another thread is busy with the model's sources."""
         model = self._model
-        if model.lock._is_owned() or model.device.is_capturing():  # type: ignore[attr-defined]
+        if model.device.is_capturing():
+            return
+        if model.holds_lock():
+            self._choose_form(model)
             return
         try:
             if model.lock.acquire(blocking=False):
