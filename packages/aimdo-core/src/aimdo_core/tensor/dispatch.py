@@ -161,10 +161,7 @@ def _call_on_leases(
     given: dict[Weight, _Window],
 ) -> Any:
     read = [weight for weight in weights if weight not in given]
-    for weight in read:
-        if weight.model.editing and not given:
-            weight.model.note_read_while_editing()
-    to_lease = [] if kept else [weight for weight in read if not weight.model.editing]
+    to_lease = [] if kept else list(read)
     for weight in to_lease:
         if weight.segment.looked_up:
             weight.model.note_whole_use(weight.segment)

@@ -39,7 +39,7 @@ def look_up(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> torch.Te
     model = weight.model
     try:
         acquire = model.device.library.aimdo_weight_acquire_if_room
-        if not model.editing and (lease := weight.try_lease(acquire)):
+        if lease := weight.try_lease(acquire):
             found = torch.embedding(offloaded.plain_at(table, lease.address).detach(), indices)
             lease.release()
             return found

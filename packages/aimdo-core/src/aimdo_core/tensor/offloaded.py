@@ -141,7 +141,6 @@ class OffloadedTensor(WeightView):
         elif value.device == self.device and self._weight.offloaded and is_dense(value):
             value = _successor(self._weight, value)
         else:
-            self._weight.model.begin_edit()
             super()._take_data(value)
             return
         internals.data_property.__set__(self, value)
@@ -226,7 +225,6 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
 def _successor(former: Weight, values: torch.Tensor) -> OffloadedTensor:
     """A new weight that is `values`, for as long as anybody else can see those."""
     loan = Loan(values.untyped_storage(), *span_of(values))
-    former.model.begin_edit()
     with torch.inference_mode(False):
         unfilled = torch.empty(loan.storage.nbytes(), dtype=torch.uint8, device="cpu")
     weight = Weight(former.model, former.name, Ram(unfilled))
