@@ -48,6 +48,7 @@ TORCH_CALLS = {
     "torch_map": (c_uint64, c_uint64, c_uint64),
     "torch_pin": (c_uint64, c_uint64),
     "torch_begin_capture": (c_void_p,),
+    "torch_begin_branch": (c_void_p,),
     "torch_end_capture": (c_void_p,),
 }
 
@@ -55,8 +56,9 @@ TORCH_CALLS = {
 class State(ctypes.Structure):
     _fields_ = counters(
         "version gfx integrated no_virtual_memory tcc wrong_luid lossy_ns stubborn_leak "
-        "phantom_bytes budget_bytes dedicated_bytes own_bytes peak_spilled_bytes "
-        "pool_reserved_bytes pool_used_bytes spent_address_bytes blocking_uploads"
+        "phantom_bytes budget_bytes dedicated_bytes desktop_bytes usage_lags address_bytes "
+        "shared_pages misplaced_unmap other_gpu_hidden unjoined own_bytes peak_spilled_bytes "
+        "pool_reserved_bytes pool_used_bytes spent_address_bytes blocking_uploads lagging_bytes"
     )
 
 

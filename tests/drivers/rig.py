@@ -67,6 +67,18 @@ class Rig:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
 
+    def show_in_sysfs(self, vram_bytes):
+        """As amdgpu does: the card's own memory, or an APU's carve-out, and how much is in use."""
+        self.write_kernel_file(
+            "/sys/bus/pci/devices/0000:c3:00.0/mem_info_vram_total", f"{vram_bytes}\n"
+        )
+        ctypes.CDLL(None).dress_attach_sysfs(ctypes.c_void_p(self.controls._handle))
+
+    def limit_open_files(self, soft, hard):
+        import resource  # Windows has none
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
     def fail(self, call, times=1, code=999):
         self.controls.aimdo_sim_fail(call.encode(), 0, times, code)
 
@@ -95,13 +107,13 @@ class Rig:
 class Weights:
     """Host buffers, leased through the transfer engine as a model's weights are."""
 
-    def __init__(self, rig, count=8, hosts=None, streaming=True, file=None):
+    def __init__(self, rig, count=8, hosts=None, streaming=True, file=None, vbar=None):
         """A `file` holds the same bytes as the hosts, end to end, and is read in their place."""
         self.rig, library = rig, rig.library
         self.hosts = hosts or [
             ctypes.create_string_buffer(os.urandom(MIB), MIB) for _ in range(count)
         ]
-        self.vbar = aimdo.VBAR(len(self.hosts) * PAGE)
+        self.vbar = vbar or aimdo.VBAR(len(self.hosts) * PAGE)
         if streaming:
             rig.evict(self.vbar)
         plan = TransferPlan(4 * MIB, PAGE, MIB, GIB)

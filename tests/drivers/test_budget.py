@@ -1,5 +1,7 @@
 """Where the budget comes from: on Windows, under WSL, and on integrated GPUs."""
 
+import time
+
 import aimdo
 
 from .rig import GIB, MIB
@@ -81,6 +83,20 @@ def test_nvml_is_optional(rig):
     assert rig.fill(aimdo.VBAR(8 * MIB)) == 8 * MIB
 
 
+@scenario(
+    Without(
+        "node 0",
+        "hip_driver.c",
+        "memcpy(id->luid,",
+        "id->node_mask = properties->node_mask; memcpy(id->luid,",
+    ),
+    vendor="rocm",
+    system="windows",
+)
+def test_second_amd_gpu_has_a_budget(rig):
+    assert rig.device.traits().system_budget
+
+
 # Without our stand-in there is Wine's own DXGI, which has no adapter of that LUID.
 @scenario(system="windows", options=[{"wrong_luid": 1}, {"dxgi": False}], AIMDO_SIM_VRAM="64MiB")
 def test_unmatched_adapter_degrades_with_one_message(rig):
@@ -114,9 +130,18 @@ def test_carve_out_on_windows_is_not_ram(rig):
     assert rig.device.spare_bytes() > 3 << 40
 
 
+@scenario(
+    vendor="rocm",
+    system="windows",
+    options={"integrated": 1, "dedicated_bytes": 2 << 40},
+    AIMDO_SIM_VRAM="4TiB",
+)
+def test_carve_out_on_windows_fills_before_ram(rig):
+    assert 0 <= room(rig) - (2 << 40) < rig.device.ram_bytes
+
+
 # ---- Linux ----
 
-CARVE_OUT = "/sys/bus/pci/devices/0000:c3:00.0/mem_info_vram_total"
 # A machine of 8 GiB keeps 2 for the system.
 KEPT = 2 * GIB
 
@@ -177,11 +202,74 @@ def test_page_cache_does_not_count_against_an_integrated_nvidia_gpu(rig):
     options={"integrated": 1},
 )
 def test_carve_out_is_not_ram(rig):
-    rig.write_kernel_file(CARVE_OUT, f"{512 * MIB}\n")
+    rig.show_in_sysfs(GIB)
     set_ram(rig, KEPT - 100 * MIB)
-    assert room(rig) == 512 * MIB
+    assert room(rig) == GIB
+
+
+@scenario(
+    Without("skipping the carve-out", "linux/machine.c", "carve_out = true", "carve_out = false"),
+    vendor="rocm",
+    system="linux",
+    options={"integrated": 1},
+)
+def test_carve_out_that_linux_passes_over_is_no_room(rig):
+    rig.show_in_sysfs(64 * MIB)
     set_ram(rig, KEPT + 100 * MIB)
-    assert room(rig) == 612 * MIB
+    assert room(rig) == 100 * MIB
+
+
+BESIDE_A_DESKTOP = {
+    "vendor": "rocm",
+    "system": "linux",
+    "options": FAST | {"desktop_bytes": 20 * MIB, "usage_lags": 1},
+    "AIMDO_SIM_VRAM": "64MiB",
+    "AIMDO_HEADROOM": "4MiB",
+}
+LONGER_THAN_A_LAG = 0.6
+
+
+def fill_beside_a_desktop(rig):
+    rig.show_in_sysfs(64 * MIB)
+    vbar = aimdo.VBAR(64 * MIB)
+    rig.state.lagging_bytes = 0  # from the pages that were tried at start-up
+    assert rig.fill(vbar) == 40 * MIB
+    return vbar
+
+
+@scenario(
+    Without("sysfs", "hip_driver.c", "hip_truly_free_bytes(device, available)", "available"),
+    **BESIDE_A_DESKTOP,
+)
+def test_desktop_keeps_its_memory_as_it_grows_and_shrinks(rig):
+    vbar = fill_beside_a_desktop(rig)
+    rig.state.desktop_bytes, rig.state.usage_lags = 24 * MIB, 0
+    for _ in range(4):  # as the background thread does
+        rig.poll()
+        time.sleep(LONGER_THAN_A_LAG / 3)
+    assert vbar.resident_bytes == 36 * MIB
+    rig.state.desktop_bytes = 0
+    rig.poll()
+    assert rig.fill(vbar) == 60 * MIB
+
+    time.sleep(LONGER_THAN_A_LAG)
+    rig.poll()
+    time.sleep(LONGER_THAN_A_LAG)
+    rig.state.desktop_bytes = 4 * MIB
+    rig.poll()  # after a rest, one is enough
+    assert vbar.resident_bytes == 56 * MIB
+
+
+@scenario(
+    Without("waiting out the lag", "linux/machine.c", "LAG_NS 500000000U", "LAG_NS 0"),
+    **BESIDE_A_DESKTOP,
+)
+def test_memory_that_the_kernel_still_counts_is_not_evicted_twice(rig):
+    vbar = fill_beside_a_desktop(rig)
+    rig.runtime.allocate(10 * MIB)
+    rig.poll()
+    rig.poll()
+    assert (vbar.resident_bytes, rig.state.lagging_bytes) == (30 * MIB, 10 * MIB)
 
 
 @scenario(

@@ -5,8 +5,10 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import aimdo
+from aimdo_core.device import neighbours
 
 from .rig import GIB, MIB, PAGE, Weights, refusal
 from .scenario import Without, scenario
@@ -60,6 +62,19 @@ def test_never_falls_back_to_the_old_properties(rig):
 )
 def test_knows_an_integrated_gpu(rig):
     assert rig.device.traits().integrated == rig.state.integrated
+
+
+@scenario(
+    Without("the PCI address", "hip_driver.c", ".locate = locate,", ""),
+    vendor="rocm",
+    system="linux",
+)
+def test_gpus_with_the_same_uuid_are_not_taken_for_one(rig):
+    rig.runtime.shared_name = uuid = f"XX-{os.getpid()}"
+    assert rig.device
+    (table,) = Path("/dev/shm").glob(f"{neighbours.table_name(uuid)}-*")
+    table.unlink()
+    assert "0000:C3:00.0" in table.name
 
 
 # ---- Threads and errors ----
@@ -141,18 +156,64 @@ def test_last_page_is_as_large_as_the_others(rig):
     assert vbar.fault(256 * MIB, 1)
 
 
-@scenario(
-    Without("looking before unmapping", "hip_driver.c", "hip.version < HIP_RELEASE(7, 0)", "0"),
-    Without("accepting an absent mapping", "hip_driver.c", "== HIP_INVALID_VALUE ?", "== 0 ?"),
-    vendor="rocm",
-    options=[HIP_6, {}],
-)
-def test_mapping_that_fails_in_silence_is_undone_and_tried_again(rig):
+def check_silent_failure_is_undone(rig):
     vbar = aimdo.VBAR(PAGE)
     rig.fail("map_page")
     assert rig.fill(vbar) == PAGE
     vbar.close()
     assert rig.info.used_bytes == 0
+
+
+@scenario(
+    Without("accepting an absent mapping", "hip_pages.c", "spans_find(&doubted, address, 1)", "0"),
+    vendor="rocm",
+)
+def test_mapping_that_fails_in_silence_is_undone_and_tried_again(rig):
+    check_silent_failure_is_undone(rig)
+
+
+# On Windows, HIP 6 maps nothing.
+@scenario(
+    Without("looking before unmapping", "hip_pages.c", "hip.version < HIP_RELEASE(7, 0)", "0"),
+    vendor="rocm",
+    system="linux",
+    options=HIP_6,
+)
+def test_mapping_that_fails_in_silence_does_not_crash_hip_6(rig):
+    check_silent_failure_is_undone(rig)
+
+
+@scenario(
+    Without("believing a failed unmap", "hip_pages.c", "spans_find(&doubted, address, 1)", "1"),
+    vendor="rocm",
+    options={"version": 71700000},
+)
+def test_unmap_that_fails_is_not_taken_for_done(rig):
+    vbar = aimdo.VBAR(PAGE)
+    rig.fail("map_page")  # which excuses one unmap of that address, and no later one
+    rig.fill(vbar)
+    rig.fail("unmap_page", times=10**6)
+    with refusal("could not free a page"):
+        rig.evict(vbar)
+    assert vbar.resident_bytes == rig.info.used_bytes == PAGE
+    assert ["would not take some memory back" in warning for warning in rig.warnings] == [True]
+    rig.fail("unmap_page", times=1)
+    rig.evict(vbar)
+    assert vbar.resident_bytes == rig.info.used_bytes == 0
+
+
+@scenario(
+    Without("more open files", "base/linux/system.c", "setrlimit(RLIMIT_NOFILE, &limit)", "0"),
+    vendor="rocm",
+    system="linux",
+    options=RDNA_3 | {"version": 71460850},
+)
+def test_pages_do_not_use_up_the_open_files(rig):
+    rig.limit_open_files(soft=32, hard=256)
+    vbar = aimdo.VBAR(32 * PAGE)
+    assert vbar.page_size == PAGE
+    assert rig.fill(vbar) == vbar.size
+    assert rig.warnings == []
 
 
 @scenario(
@@ -260,6 +321,54 @@ def test_default_stream_is_capturing_when_it_says_so_with_an_error(rig):
         weights.arrive_intact()
 
 
+# ---- Addresses under WSL ----
+
+WSL = RDNA_3 | {"address_bytes": 128 * MIB}
+FEW_ADDRESSES = "few GPU addresses"
+
+
+def enter_wsl(rig):
+    rig.write_kernel_file("/proc/sys/kernel/osrelease", "6.6.87.2-microsoft-standard-WSL2\n")
+    assert len(rig.warnings) == 1  # of the budget
+
+
+def model_of(rig, size):
+    """Eight weights that stay, in a VBAR of that size, made as a model's is."""
+    handle = rig.library.create(
+        rig.library.aimdo_vbar_create_movable, rig.device.handle, size, PAGE
+    )
+    return Weights(rig, streaming=False, vbar=SimpleNamespace(_handle=handle))
+
+
+@scenario(
+    Without("sparing addresses", "linux/machine.c", "addresses = adapter.spills", "addresses = 0"),
+    vendor="rocm",
+    system="linux",
+    options=WSL,
+    AIMDO_SIM_VRAM="64MiB",
+)
+def test_models_run_and_leave_addresses_for_torch(rig):
+    enter_wsl(rig)
+    small = model_of(rig, 16 * MIB)
+    assert small.arrive_intact()
+    assert len(rig.warnings) == 1
+    # The first would leave torch too few, and the second cannot be had at all.
+    for size in (100 * MIB, 200 * MIB):
+        assert model_of(rig, size).arrive_intact(2)
+    assert rig.device.info().held_bytes == 48 * MIB
+    assert rig.runtime.allocator.try_allocate(40 * MIB)
+    assert small.arrive_intact()
+    assert [FEW_ADDRESSES in warning for warning in rig.warnings] == [False, True]
+
+
+@scenario(vendor="rocm", system="linux", options=WSL, AIMDO_SIM_VRAM="64MiB")
+def test_weights_stream_with_no_addresses_left_for_the_ring(rig):
+    enter_wsl(rig)
+    weights = Weights(rig, vbar=aimdo.VBAR(100 * MIB))
+    assert weights.arrive_intact(3)
+    assert [FEW_ADDRESSES in warning for warning in rig.warnings] == [False, True]
+
+
 # ---- Addresses on Windows ----
 
 POOL = "windows/addresses.c"
@@ -302,6 +411,7 @@ def test_running_out_of_addresses_is_an_error_and_not_a_crash(rig):
     vbars.append(aimdo.VBAR(32 * GIB))
     with refusal("all are used up"):
         aimdo.VBAR(32 * GIB)
+    assert model_of(rig, 32 * GIB).arrive_intact()
     vbars.pop().close()
     assert aimdo.VBAR(10 * GIB).fault(0, 1)
 

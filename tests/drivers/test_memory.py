@@ -65,7 +65,7 @@ def test_both_kinds_of_import_entry_are_rebound(rig):
     assert not rig.library.aimdo_capture_active()
 
 
-def check_plain_allocations_serve(rig):
+def check_plain_allocations_serve(rig, cause="no working virtual memory"):
     resident, streaming = Weights(rig, streaming=False), Weights(rig)
     assert resident.arrive_intact(2)
     assert streaming.arrive_intact(3)
@@ -73,7 +73,7 @@ def check_plain_allocations_serve(rig):
     rig.runtime.allocate(rig.device.total_bytes - 12 * MIB)
     assert resident.vbar.resident_bytes < 12 * MIB
     assert resident.arrive_intact(2)
-    assert ["no working virtual memory" in warning for warning in rig.warnings] == [True]
+    assert [cause in warning for warning in rig.warnings] == [True]
     with refusal("has no address"):
         print(aimdo.VBAR(PAGE).address)
 
@@ -90,6 +90,56 @@ def test_gpu_that_claims_virtual_memory_but_reserves_none_gets_plain_allocations
 def test_gpu_whose_mappings_cannot_be_used_gets_plain_allocations(rig):
     rig.fail("enable_page", times=10**6, code=801)
     check_plain_allocations_serve(rig)
+
+
+@scenario(
+    Without(
+        "a second page",
+        "device/probe.c",
+        "if (code == DRIVER_OK) code = check_first(address, stream);",
+        "",
+    ),
+    vendor="rocm",
+    options=[{"shared_pages": 1}, {"misplaced_unmap": 1}],
+)
+def test_gpu_whose_pages_disturb_each_other_gets_plain_allocations(rig):
+    check_plain_allocations_serve(rig)
+
+
+@scenario(
+    Without("distrusting old HIP", "windows/machine.c", "hip.version < UNMAPS_RIGHTLY_FROM", "0"),
+    vendor="rocm",
+    system="windows",
+    options=[{"version": 70151803}, {"version": 60450101}],
+)
+def test_hip_that_unmaps_the_wrong_page_is_not_even_tried(rig):
+    check_plain_allocations_serve(rig, "before 7.2")
+
+
+@scenario(
+    Without("counting GPUs", "windows/machine.c", "count > 1", "0"),
+    vendor="rocm",
+    system="windows",
+    options=[{"version": 71460850}, {"version": 71526333}],
+)
+def test_hip_that_cannot_unmap_beside_another_gpu_is_not_even_tried(rig):
+    check_plain_allocations_serve(rig, "HIP_VISIBLE_DEVICES")
+
+
+@scenario(
+    vendor="rocm",
+    system="windows",
+    options=[{"version": 71460850, "other_gpu_hidden": 1}, {"version": 71600000}],
+)
+def test_hip_that_can_unmap_keeps_its_virtual_memory(rig):
+    assert rig.fill(aimdo.VBAR(2 * PAGE)) == 2 * PAGE
+    assert rig.warnings == []
+
+
+@scenario(vendor="rocm", system="linux", options={"version": 71460850})
+def test_hip_that_would_use_up_the_open_files_gets_plain_allocations(rig):
+    rig.limit_open_files(soft=32, hard=32)
+    check_plain_allocations_serve(rig, "ulimit -Hn")
 
 
 @scenario(AIMDO_VIRTUAL_MEMORY="off")

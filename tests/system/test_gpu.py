@@ -1,5 +1,6 @@
 """What the simulator cannot show."""
 
+import ctypes
 import json
 from pathlib import Path
 
@@ -82,6 +83,31 @@ def test_capture_of_other_work_is_seen_and_undisturbed(card):
     assert y.tolist() == [2] * 8
     aimdo.configure(vram_limit=0)
     assert vbar.resident_bytes == 0
+
+
+@pytest.mark.gpu(machines=[("cuda", "linux")])
+def test_capture_outlasts_one_that_begins_as_a_conditional_nodes_does(card):
+    """These are torch's calls for the body of a torch.cond, which older versions cannot capture."""
+    runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}")  # torch's own
+    outer, inner = torch.cuda.Stream(), torch.cuda.Stream()
+    branch, body, relaxed = ctypes.c_void_p(inner.cuda_stream), ctypes.c_void_p(), 2
+    assert runtime.cudaGraphCreate(ctypes.byref(body), 0) == 0
+    vbar = aimdo.VBAR(64 * MIB)
+    with vbar.pinned(0, vbar.size):
+        x = torch.ones(8, device=card.device) * 1
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=outer):
+        y = x * 2
+        none = ctypes.c_size_t(0)
+        assert runtime.cudaStreamBeginCaptureToGraph(branch, body, None, None, none, relaxed) == 0
+        assert runtime.cudaStreamEndCapture(branch, ctypes.byref(ctypes.c_void_p())) == 0
+        aimdo.configure(vram_limit=0)
+        assert vbar.resident_bytes == vbar.size
+    graph.replay()
+    assert y.tolist() == [2] * 8
+    aimdo.configure(vram_limit=0)
+    assert vbar.resident_bytes == 0
+    assert runtime.cudaGraphDestroy(body) == 0
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

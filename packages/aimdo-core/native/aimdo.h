@@ -41,6 +41,10 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_NO_VIRTUAL_MEMORY = 128,
     AIMDO_NOTICE_LOCKED_COPY_FAILED = 256,
     AIMDO_NOTICE_RAM_SHORT = 512,
+    AIMDO_NOTICE_FEW_ADDRESSES = 1024,
+    AIMDO_NOTICE_UNMAPS_WRONGLY = 2048,
+    AIMDO_NOTICE_UNMAP_CRASHES = 4096,
+    AIMDO_NOTICE_FEW_OPEN_FILES = 8192,
 } aimdo_notice;
 
 /* Who wanted the memory that an eviction freed. */
@@ -156,6 +160,10 @@ typedef struct aimdo_range {
 /* Starts at the top rank with a full watermark, and costs no device memory. */
 AIMDO_EXPORT int aimdo_vbar_create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
                                    aimdo_vbar **created);
+/* The same, for a set of weights. If addresses are short it takes none: then its `address` is 0,
+ * and it is as on a device without virtual memory. */
+AIMDO_EXPORT int aimdo_vbar_create_movable(aimdo_device *device, uint64_t size, uint64_t page_bytes,
+                                           aimdo_vbar **created);
 /* Returns the range's signature (> 0) with its pages pinned, or 0 for "no room". A signature
  * changes whenever a page of the range has lost its contents. Fences only to evict. */
 AIMDO_EXPORT int64_t aimdo_vbar_fault(aimdo_vbar *vbar, uint64_t offset, uint64_t size);

@@ -24,6 +24,8 @@ static int open_hardware(aimdo_device *device) {
     if (hardware->granularity_bytes < MIN_PAGE_BYTES) hardware->granularity_bytes = MIN_PAGE_BYTES;
     atomic_store(&device->settle_ns, hardware->settle_ns);
     if (!hardware->compute_only) os_adapter_find(&hardware->id, &device->adapter);
+    if (hardware->skips_small_carve_out && device->adapter.dedicated_bytes < hardware->total_bytes)
+        device->adapter.dedicated_bytes = 0;
     if (device->adapter.spills && !device->adapter.handle)
         device_notice(device, AIMDO_NOTICE_NO_SYSTEM_BUDGET);
     return AIMDO_OK;
@@ -31,9 +33,11 @@ static int open_hardware(aimdo_device *device) {
 
 static void choose_backing(aimdo_device *device) {
     bool *usable = &device->hardware.virtual_memory;
-    *usable = *usable && !virtual_memory_forgone &&
+    unsigned defect = *usable ? device->hardware.defect : 0;
+    *usable = *usable && !virtual_memory_forgone && !defect &&
               probe_virtual_memory(&device->hardware, device->transfer->uploads.stream);
-    if (!*usable && !virtual_memory_forgone) device_notice(device, AIMDO_NOTICE_NO_VIRTUAL_MEMORY);
+    if (!*usable && !virtual_memory_forgone)
+        device_notice(device, defect ? (aimdo_notice)defect : AIMDO_NOTICE_NO_VIRTUAL_MEMORY);
 }
 
 static int create_device(int ordinal) {

@@ -6,7 +6,7 @@
 #include "allocator/pressure.h"
 #include "base/driver.h"
 #include "cuda_api.h"
-#include "device/device.h"
+#include "device/captures.h"
 
 enum {
     ALLOC,
@@ -104,17 +104,13 @@ static int hook_free_per_thread(uint64_t address, void *stream) {
 }
 
 static int hook_begin_capture(void *stream, int mode) {
-    device_capture_begins();
-    int code = ((cu_begin_capture)originals[BEGIN_CAPTURE])(stream, mode);
-    if (code != DRIVER_OK) device_capture_ends();
-    return code;
+    return captures_begin((cu_begin_capture)originals[BEGIN_CAPTURE], stream, mode);
 }
 
 static int hook_end_capture(void *stream, void **graph) {
-    /* The result does not tell: a capture that went wrong ends with an error. */
-    bool was_capturing = driver.is_capturing(stream);
     int code = ((cu_end_capture)originals[END_CAPTURE])(stream, graph);
-    if (was_capturing && !driver.is_capturing(stream)) device_capture_ends();
+    /* The result does not tell: a capture that went wrong ends with an error. */
+    if (!driver.is_capturing(stream)) captures_end(stream);
     return code;
 }
 

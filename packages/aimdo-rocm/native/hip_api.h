@@ -10,6 +10,8 @@
 enum {
     HIP_INVALID_VALUE = 1,
     HIP_ALREADY_LOCKED = 712,
+    HIP_CAPTURE_INVALIDATED = 901,
+    HIP_CAPTURE_UNJOINED = 904,
     HIP_IMPLICIT_CAPTURE = 906,
     /* These two are not CUDA's numbers. */
     HIP_ATTRIBUTE_INTEGRATED = 16,
@@ -57,6 +59,7 @@ typedef struct hip_properties {
     X(hipGetLastError, void)                                                                       \
     X(hipDrvGetErrorString, int, const char **)                                                    \
     X(hipRuntimeGetVersion, int *)                                                                 \
+    X(hipGetDeviceCount, int *)                                                                    \
     X(hipGetDevice, int *)                                                                         \
     X(hipSetDevice, int)                                                                           \
     X(hipGetDevicePropertiesR0600, hip_properties *, int)                                          \
@@ -125,6 +128,16 @@ int hip_lock_host(void *address, uint64_t size);
 int hip_unlock_host(void *address);
 int hip_allocate_locked(uint64_t size, void **address);
 int hip_free_locked(void *address);
+
+/* hip_pages.c */
+int hip_enable_page(const driver_device *device, uint64_t address, uint64_t size);
+int hip_unmap_page(uint64_t address, uint64_t size);
+
+/* machine.c, in each system's folder. */
+/* Notes how this version of HIP treats the device on this system. Comes last in opening it. */
+void hip_survey_machine(driver_device *device);
+/* Takes from HIP's figure what it overlooks. Calls for one device come one at a time. */
+uint64_t hip_truly_free_bytes(const driver_device *device, uint64_t reported_bytes);
 
 /* addresses.c, in each system's folder. */
 int hip_reserve(uint64_t size, uint64_t *address);

@@ -54,6 +54,13 @@ static hip_allocation page_properties(const driver_device *device) {
                             .location_id = device->ordinal};
 }
 
+/* A GPU with no unique id has "XX" for its UUID. */
+static int locate(int ordinal, os_adapter_id *id) {
+    int code = bind_library();
+    if (code) return code;
+    return cleared(hip.hipDeviceGetPCIBusId(id->pci_bus_id, sizeof id->pci_bus_id - 1, ordinal));
+}
+
 static void identify(driver_device *device, const hip_properties *properties) {
     device->runtime = hip.library;
     device->runtime_version = hip.version;
@@ -67,9 +74,9 @@ static void identify(driver_device *device, const hip_properties *properties) {
         device->settle_ns = SETTLE_NS;
 
     os_adapter_id *id = &device->id;
+    /* Not the node mask: it gives the GPU's place among all of AMD's, and no node of an adapter. */
     memcpy(id->luid, properties->luid, sizeof id->luid);
-    id->node_mask = properties->node_mask;
-    cleared(hip.hipDeviceGetPCIBusId(id->pci_bus_id, sizeof id->pci_bus_id - 1, device->ordinal));
+    locate(device->ordinal, id);
 }
 
 static int open_device(driver_device *device) {
@@ -95,6 +102,7 @@ static int open_device(driver_device *device) {
     identify(device, &properties);
     /* Physical memory draws on the same address space. */
     hip_count_addresses(device->total_bytes);
+    hip_survey_machine(device);
     return DRIVER_OK;
 }
 
@@ -118,11 +126,10 @@ static void leave(const driver_device *device, const driver_scope *scope) {
 }
 
 static int free_bytes(const driver_device *device, uint64_t *bytes) {
-    (void)device;
     size_t available = 0;
     size_t total = 0;
     int code = cleared(hip.hipMemGetInfo(&available, &total));
-    *bytes = available;
+    if (code == DRIVER_OK) *bytes = hip_truly_free_bytes(device, available);
     return code;
 }
 
@@ -137,23 +144,6 @@ static int release_page(uint64_t handle) { return cleared(hip.hipMemRelease(hand
 
 static int map_page(uint64_t address, uint64_t size, uint64_t handle) {
     return cleared(hip.hipMemMap(address, size, 0, handle, 0));
-}
-
-/* hipMemMap reports success when it has failed, so undoing it may find nothing mapped. HIP 7 then
- * answers "invalid value", and HIP 6 crashes. There the handle is not really retained, so asking
- * for it is a safe way to look first. */
-static int unmap_page(uint64_t address, uint64_t size) {
-    uint64_t handle = 0;
-    int code = DRIVER_OK;
-    if (hip.version < HIP_RELEASE(7, 0)) code = hip.hipMemRetainAllocationHandle(&handle, address);
-    if (code == DRIVER_OK) code = hip.hipMemUnmap(address, size);
-    if (code == DRIVER_OK) hip_after_unmap(address, size);
-    return cleared(code) == HIP_INVALID_VALUE ? DRIVER_OK : code;
-}
-
-static int enable_page(const driver_device *device, uint64_t address, uint64_t size) {
-    hip_access access = {HIP_LOCATION_DEVICE, device->ordinal, HIP_ACCESS_READ_WRITE};
-    return cleared(hip.hipMemSetAccess(address, size, &access, 1));
 }
 
 static int allocate(uint64_t size, uint64_t *address) {
@@ -209,6 +199,7 @@ static int elapsed_ms(float *ms, void *start, void *end) {
 
 const driver_table driver = {
     .open = open_device,
+    .locate = locate,
     .describe = describe,
     .install_hooks = hip_install_hooks,
     .shut_down = hip_drain_addresses,
@@ -221,8 +212,8 @@ const driver_table driver = {
     .create_page = create_page,
     .release_page = release_page,
     .map_page = map_page,
-    .unmap_page = unmap_page,
-    .enable_page = enable_page,
+    .unmap_page = hip_unmap_page,
+    .enable_page = hip_enable_page,
     .allocate = allocate,
     .free = free_allocation,
     .lock_host = hip_lock_host,

@@ -3,7 +3,7 @@
  * Each of torch's allocator modes has its own route: hipMalloc, hipMallocAsync, and hipMemCreate
  * for expandable segments. */
 #include "allocator/pressure.h"
-#include "device/device.h"
+#include "device/captures.h"
 #include "hip_api.h"
 
 typedef struct request {
@@ -95,17 +95,14 @@ static int hook_reserve(uint64_t *address, size_t size, size_t alignment, uint64
 }
 
 static int hook_begin_capture(void *stream, int mode) {
-    device_capture_begins();
-    int code = hip.hipStreamBeginCapture(stream, mode);
-    if (code != DRIVER_OK) device_capture_ends();
-    return code;
+    return captures_begin(hip.hipStreamBeginCapture, stream, mode);
 }
 
 static int hook_end_capture(void *stream, void **graph) {
-    /* The result does not tell: a capture that went wrong ends with an error. */
-    bool was_capturing = driver.is_capturing(stream);
     int code = cleared(hip.hipStreamEndCapture(stream, graph));
-    if (was_capturing && !driver.is_capturing(stream)) device_capture_ends();
+    /* After these two the capture is over, but the stream may claim for ever that it is not. */
+    bool failed = code == HIP_CAPTURE_INVALIDATED || code == HIP_CAPTURE_UNJOINED;
+    if (failed || !driver.is_capturing(stream)) captures_end(stream);
     return code;
 }
 

@@ -46,6 +46,12 @@ EXPORT int torch_begin_capture(CUstream stream) {
     IN_CONTEXT(begin_capture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
 }
 
+/* As for the body of a torch.cond, during a capture. It ends as any other does. */
+EXPORT int torch_begin_branch(CUstream stream) {
+    IN_CONTEXT(
+        cuStreamBeginCaptureToGraph(stream, NULL, NULL, NULL, 0, CU_STREAM_CAPTURE_MODE_GLOBAL));
+}
+
 EXPORT int torch_end_capture(CUstream stream) {
     CUgraph graph = NULL;
     IN_CONTEXT(end_capture(stream, &graph));

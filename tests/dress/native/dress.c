@@ -18,7 +18,12 @@ uint64_t dress_free_bytes(void) {
     return info.capacity_bytes - info.used_bytes;
 }
 
+uint64_t dress_used_bytes(void) {
+    return dress_describe().used_bytes + dress.desktop_bytes + dress.lagging_bytes;
+}
+
 void dress_count_own(int64_t bytes) {
+    if (bytes < 0 && dress.usage_lags) dress.lagging_bytes -= (uint64_t)bytes;
     uint64_t own = dress.own_bytes += (uint64_t)bytes;
     uint64_t budget = dress.budget_bytes;
     if (bytes > 0 && budget && own > budget + dress.peak_spilled_bytes)

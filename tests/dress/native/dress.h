@@ -33,10 +33,17 @@ typedef struct dress_state {
     _Atomic uint64_t phantom_bytes; /* reported as free on top of what is */
     _Atomic uint64_t budget_bytes;  /* Windows' for this process; 0 for all that there is */
     _Atomic uint64_t dedicated_bytes;
+    _Atomic uint64_t desktop_bytes;    /* graphics clients', which only the kernel counts */
+    _Atomic uint64_t usage_lags;       /* the kernel goes on counting what is freed */
+    _Atomic uint64_t address_bytes;    /* WSL's pool, for reservations and allocations alike */
+    _Atomic uint64_t shared_pages;     /* a reservation's mappings are all the same memory */
+    _Atomic uint64_t misplaced_unmap;  /* it wipes the reservation's first page */
+    _Atomic uint64_t other_gpu_hidden; /* from the count of GPUs; ordinals stay as they are */
+    _Atomic uint64_t unjoined;         /* a capture ends with work on another stream */
     /* What has happened. */
     _Atomic uint64_t own_bytes; /* taken by this process */
     _Atomic uint64_t peak_spilled_bytes, pool_reserved_bytes, pool_used_bytes;
-    _Atomic uint64_t spent_address_bytes, blocking_uploads;
+    _Atomic uint64_t spent_address_bytes, blocking_uploads, lagging_bytes;
 } dress_state;
 
 EXPORT extern dress_state dress;
@@ -55,7 +62,8 @@ int dress_allocate_real(uint64_t size, uint64_t *address);
 int dress_free_real(uint64_t address);
 int dress_create_page(uint64_t size, uint64_t *handle);
 int dress_release_page(uint64_t handle);
-/* For the stand-ins for DXGI and NVML. */
+/* For the stand-ins for DXGI, NVML and sysfs. */
+EXPORT uint64_t dress_used_bytes(void);
 EXPORT uint64_t dress_budget_bytes(void);
 EXPORT uint64_t dress_free_bytes(void);
 

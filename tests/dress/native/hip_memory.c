@@ -1,5 +1,6 @@
 /* Device memory, where most of HIP's defects are. */
 #include <stdlib.h>
+#include <string.h>
 #ifndef _WIN32
 #include <errno.h>
 #include <unistd.h>
@@ -17,6 +18,7 @@ typedef struct ihipMemGenericAllocationHandle {
     _Atomic uint64_t enabled_at_ns;
     enum { UNMAPPED, MAPPED, LEFT_BEHIND } state;
     bool released;
+    int descriptor;
     struct ihipMemGenericAllocationHandle *next;
 } page;
 
@@ -51,6 +53,29 @@ static bool is_readable(uint64_t address) {
 #endif
 }
 
+/* In HIP 7.14 on Linux, each page holds a file open. */
+static bool take_descriptor(page *holder) {
+#ifndef _WIN32
+    if (release_is(714, 714)) holder->descriptor = dup(STDERR_FILENO);
+#endif
+    return holder->descriptor >= 0;
+}
+
+static void discard(page *holder) {
+#ifndef _WIN32
+    if (holder && holder->descriptor > 0) close(holder->descriptor);
+#endif
+    free(holder);
+}
+
+static bool lacks_addresses(uint64_t size) {
+    uint64_t wanted = dress.own_bytes + size;
+    os_lock(&lock);
+    for (const reservation *next = reservations; next; next = next->next) wanted += next->size;
+    os_unlock(&lock);
+    return dress.address_bytes && wanted > dress.address_bytes;
+}
+
 /* A page is free only once it is released and the CPU's mapping of it has gone. */
 static void reclaim(void) {
     for (page **link = &pages; *link;) {
@@ -63,7 +88,7 @@ static void reclaim(void) {
         }
         dress_free(next->size);
         *link = next->next;
-        free(next);
+        discard(next);
     }
 }
 
@@ -82,6 +107,14 @@ bool loses_writes(const void *address) {
     return os_now_ns() - since_ns < dress.lossy_ns;
 }
 
+uintptr_t memory_behind(const void *address) {
+    os_lock(&lock);
+    const page *found = dress.shared_pages ? mapped_at(address) : NULL;
+    uintptr_t behind = (uintptr_t)address - (found ? found->address - found->reservation : 0);
+    os_unlock(&lock);
+    return behind;
+}
+
 /* Stands for a kernel's write to that address, or with NULL to the pool's newest memory. */
 EXPORT int dress_write_lands(const void *address) { return !loses_writes(address); }
 
@@ -94,6 +127,7 @@ API hipMemGetInfo(size_t *free_bytes, size_t *total) {
 }
 
 API hipMalloc(void **address, size_t size) {
+    if (lacks_addresses(size)) return answer(hipErrorOutOfMemory);
     if (plugin_is_calling()) return answer(dress_allocate_real(size, (uint64_t *)address));
     *address = (void *)sim_token_for(size);
     return answer(dress_allocate(size));
@@ -146,6 +180,7 @@ API hipMemAddressReserve(void **address, size_t size, size_t alignment, void *hi
         ON_WINDOWS && dress.version < 71700000 &&
         dress.spent_address_bytes + size + dress_describe().capacity_bytes > WINDOWS_ADDRESS_BYTES;
     if (hint || flags || exhausted) return answer(dress_violation());
+    if (lacks_addresses(size)) return answer(hipErrorOutOfMemory);
     reservation *added = malloc(sizeof *added);
     int code = added ? sim_reserve(size + SKEW_BYTES, &added->address) : hipErrorOutOfMemory;
     if (code) {
@@ -183,9 +218,10 @@ API hipMemCreate(hipMemGenericAllocationHandle_t *handle, size_t size,
         properties->location.type != hipMemLocationTypeDevice)
         return answer(dress_violation());
     page *added = calloc(1, sizeof *added);
-    int code = added ? dress_create_page(size, &added->size) : hipErrorOutOfMemory;
+    bool possible = added && !lacks_addresses(size) && take_descriptor(added);
+    int code = possible ? dress_create_page(size, &added->size) : hipErrorOutOfMemory;
     if (code) {
-        free(added);
+        discard(added);
         return answer(code);
     }
     os_lock(&lock);
@@ -244,7 +280,17 @@ API hipMemSetAccess(void *address, size_t size, const hipMemAccessDesc *access, 
     return unlock_and_answer(code);
 }
 
+static void harm_first_page(const page *unmapped) {
+    if (unmapped->address == unmapped->reservation) return;
+    /* The real one hangs, at the next use of the first page. */
+    if (ON_WINDOWS && release_is(0, 701)) dress_violation();
+    const page *first = mapped_at((void *)unmapped->reservation);
+    if (first && dress.misplaced_unmap) memset((void *)first->address, 0, first->size);
+}
+
 API hipMemUnmap(void *address, size_t size) {
+    /* The real one crashes, as it asks the other GPU about access. */
+    if (ON_WINDOWS && release_is(714, 715) && !dress.other_gpu_hidden) dress_violation();
     os_lock(&lock);
     page *found = mapped_at(address);
     /* HIP 6 crashes. */
@@ -252,7 +298,9 @@ API hipMemUnmap(void *address, size_t size) {
         return unlock_and_answer(dress.version < 70000000 ? dress_violation()
                                                           : hipErrorInvalidValue);
     int code = sim_unmap_page((uintptr_t)address, size);
-    if (code) return unlock_and_answer(code);
+    /* From 7.14, a failure reads as if nothing had been mapped. */
+    if (code) return unlock_and_answer(release_is(0, 713) ? code : hipErrorInvalidValue);
+    harm_first_page(found);
     found->state = LEFT_BEHIND;
     if (!ON_WINDOWS) os_commit(address, size);
     return unlock_and_answer(0);

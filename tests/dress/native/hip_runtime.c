@@ -10,6 +10,9 @@ static _Thread_local bool device_is_irrelevant;
 static _Thread_local hipStreamCaptureMode capture_mode;
 static _Atomic(hipStream_t) capturing;
 static atomic_bool capture_invalidated;
+/* A stream whose capture has ended in an error keeps its status. */
+static _Atomic(hipStream_t) stuck;
+static _Atomic(hipStreamCaptureStatus) stuck_status;
 
 bool sim_is_entered(void) { return current_device == SIM_ORDINAL || device_is_irrelevant; }
 
@@ -55,6 +58,11 @@ API hipRuntimeGetVersion(int *version) {
     return answer(0);
 }
 
+API hipGetDeviceCount(int *count) {
+    *count = dress.other_gpu_hidden ? 1 : 2;
+    return answer(0);
+}
+
 API hipGetDevice(int *device) {
     *device = current_device;
     return answer(0);
@@ -74,7 +82,8 @@ API hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *properties, int device) {
     (void)snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "gfx%x:xnack-",
                    (unsigned)dress.gfx);
     if (ON_WINDOWS) memcpy(properties->luid, dress.wrong_luid ? "stranger" : SIM_LUID, 8);
-    properties->luidDeviceNodeMask = ON_WINDOWS;
+    /* The GPU's place among all of AMD's, and not a node of its adapter. */
+    properties->luidDeviceNodeMask = ON_WINDOWS ? 1U << (unsigned)SIM_ORDINAL : 0;
     properties->totalGlobalMem = dress_describe().capacity_bytes;
     properties->integrated = (int)dress.integrated;
     return answer(0);
@@ -122,21 +131,30 @@ API hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
 
 API hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
     (void)mode;
+    if (stuck == stream) stuck = NULL;
     capturing = stream;
     return answer(0);
 }
 
 API hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
     *graph = NULL;
-    if (atomic_exchange(&capturing, NULL) != stream) return answer(dress_violation());
-    return answer(atomic_exchange(&capture_invalidated, false) ? hipErrorStreamCaptureInvalidated
-                                                               : 0);
+    if (stream != stuck) {
+        if (atomic_exchange(&capturing, NULL) != stream) return answer(dress_violation());
+        bool invalidated = atomic_exchange(&capture_invalidated, false);
+        if (!invalidated && !dress.unjoined) return answer(0);
+        stuck_status =
+            invalidated ? hipStreamCaptureStatusInvalidated : hipStreamCaptureStatusActive;
+        stuck = stream;
+    }
+    return answer(stuck_status == hipStreamCaptureStatusActive ? hipErrorStreamCaptureUnjoined
+                                                               : hipErrorStreamCaptureInvalidated);
 }
 
 API hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) {
     if (!stream && capturing) return answer(hipErrorStreamCaptureImplicit);
     *status =
         stream && stream == capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    if (stream && stream == stuck) *status = stuck_status;
     return answer(0);
 }
 
@@ -184,7 +202,7 @@ API hipMemcpyHtoDAsync(hipDeviceptr_t destination, const void *source, size_t si
                        hipStream_t stream) {
     if (loses_writes(destination)) return answer(0);
     bool blocks = classify(source, size) == HOST_PAGEABLE;
-    int code = sim_upload((uintptr_t)destination, source, size, stream);
+    int code = sim_upload(memory_behind(destination), source, size, stream);
     if (blocks) {
         dress.blocking_uploads++;
         aimdo_sim_wait_for_stream(stream);
@@ -193,7 +211,7 @@ API hipMemcpyHtoDAsync(hipDeviceptr_t destination, const void *source, size_t si
 }
 
 API hipMemcpyDtoHAsync(void *destination, hipDeviceptr_t source, size_t size, hipStream_t stream) {
-    return answer(sim_download(destination, (uintptr_t)source, size, stream));
+    return answer(sim_download(destination, memory_behind(source), size, stream));
 }
 
 API hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {

@@ -15,6 +15,7 @@ static _Thread_local CUcontext stack[16];
 static _Thread_local int depth;
 static _Thread_local CUstreamCaptureMode capture_mode;
 static _Atomic(CUstream) capturing;
+static _Atomic(CUstream) branch; /* captures the body of a conditional node */
 
 bool sim_is_entered(void) { return depth && stack[depth - 1] == (CUcontext)&contexts[SIM_ORDINAL]; }
 
@@ -292,20 +293,31 @@ API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 }
 
 API cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    *status = stream && stream == capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                            : CU_STREAM_CAPTURE_STATUS_NONE;
+    *status = stream && (stream == capturing || stream == branch) ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                                  : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
 static CUresult begin_capture(CUstream stream, CUstreamCaptureMode mode) {
     (void)mode;
+    if (stream == capturing) return CUDA_ERROR_ILLEGAL_STATE;
     capturing = stream;
     return CUDA_SUCCESS;
 }
 
+API cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgraphNode *dependencies,
+                                const CUgraphEdgeData *edges, size_t count,
+                                CUstreamCaptureMode mode) {
+    (void)graph;
+    (void)mode;
+    branch = stream;
+    return RESULT(dependencies || edges || count ? dress_violation() : 0);
+}
+
 static CUresult end_capture(CUstream stream, CUgraph *graph) {
     *graph = NULL;
-    return RESULT(atomic_exchange(&capturing, NULL) == stream ? 0 : dress_violation());
+    _Atomic(CUstream) *ending = stream == branch ? &branch : &capturing;
+    return RESULT(atomic_exchange(ending, NULL) == stream ? 0 : dress_violation());
 }
 
 /* As in the real driver, these are not the addresses of the exports. */

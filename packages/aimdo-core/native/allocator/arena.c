@@ -28,8 +28,9 @@ static uint64_t best_fit(const arena *self, uint64_t size) {
 static int create_vbar(arena *self) {
     const driver_device *hardware = &self->device->hardware;
     uint64_t page_bytes = round_up(PAGE_BYTES, hardware->granularity_bytes);
-    return aimdo_vbar_create(self->device, round_up(hardware->total_bytes, page_bytes), page_bytes,
-                             &self->vbar);
+    /* With no addresses it holds nothing, and the driver serves the allocations. */
+    return aimdo_vbar_create_movable(self->device, round_up(hardware->total_bytes, page_bytes),
+                                     page_bytes, &self->vbar);
 }
 
 static int hold_up_to(arena *self, uint64_t end) {

@@ -2,8 +2,8 @@
  *
  * Calls return 0 or the vendor's own code; those named below mean the same to every vendor.
  * A failed call leaves no error behind for torch to find (HIP's are sticky). The core makes every
- * call but `open`, `describe`, `install_hooks` and `shut_down` between `enter` and `leave`, from
- * any thread. */
+ * call but `open`, `locate`, `describe`, `install_hooks` and `shut_down` between `enter` and
+ * `leave`, from any thread. */
 #ifndef AIMDO_DRIVER_H
 #define AIMDO_DRIVER_H
 
@@ -21,6 +21,9 @@ enum {
     DRIVER_NO_ADDRESSES = -100,
 };
 
+/* As a stream's handle, it means a different stream on each thread. */
+#define DRIVER_PER_THREAD_STREAM 2U
+
 typedef struct driver_device {
     int ordinal;
     void *context; /* the table's own */
@@ -30,6 +33,9 @@ typedef struct driver_device {
     bool virtual_memory;        /* as it claims; the core tries it */
     bool integrated;            /* its memory is, or is carved out of, system RAM */
     bool compute_only;          /* the system's video memory manager has no say in it */
+    bool skips_small_carve_out; /* unless that is all its memory, it uses only system RAM */
+    bool shares_addresses;      /* reservations take from the few that allocations need */
+    unsigned defect; /* 0, or the notice that says why virtual memory is not even tried */
     os_adapter_id id;
     /* For people. */
     char name[256], architecture[64];
@@ -52,6 +58,9 @@ typedef enum driver_event_kind {
 typedef struct driver_table {
     /* Binds to the runtime that the process has loaded, and fills in all but the ordinal. */
     int (*open)(driver_device *device);
+    /* Optional, for a vendor whose UUIDs do not tell GPUs apart. Fills in `pci_bus_id`. It comes
+     * before `open`, and takes no device memory. */
+    int (*locate)(int ordinal, os_adapter_id *id);
     const char *(*describe)(int code);
     /* Routes the process's allocations through pressure.h. Returns the pointers rebound. */
     int (*install_hooks)(void);
@@ -66,7 +75,8 @@ typedef struct driver_table {
     int (*synchronize)(void);
 
     /* The core assumes no alignment of a reservation, and keeps to one page size inside it. It
-     * maps and unmaps a page at a time, and never unmaps what is in use or not mapped. */
+     * maps and unmaps a page at a time, and never unmaps what is in use or not mapped. It
+     * does unmap a page that it could not enable. */
     int (*reserve)(uint64_t size, uint64_t *address);
     int (*unreserve)(uint64_t address, uint64_t size);
     int (*create_page)(const driver_device *device, uint64_t size, uint64_t *handle);

@@ -40,6 +40,9 @@ size_t os_page_bytes(void);
 uint64_t os_total_ram_bytes(void);
 uint64_t os_available_ram_bytes(void);
 
+/* Raises the limit on open files by that many, as far as is allowed. Returns by how many. */
+uint64_t os_allow_more_files(uint64_t count);
+
 /* Host mappings. Reserved addresses are inaccessible, and cost no RAM, until committed. */
 void *os_reserve(size_t size);
 bool os_commit(void *address, size_t size);
@@ -120,5 +123,7 @@ typedef struct os_budget {
 
 void os_adapter_find(const os_adapter_id *id, os_adapter *adapter);
 bool os_adapter_budget(const os_adapter *adapter, os_budget *reading);
+/* Of its dedicated memory, what all programs use. False if the system does not say. */
+bool os_adapter_usage(const os_adapter_id *id, uint64_t *used_bytes);
 
 #endif

@@ -46,12 +46,7 @@ void device_capture_begins(void) {
     }
 }
 
-void device_capture_ends(void) {
-    /* A capture that began before the hooks were installed was never counted. */
-    int count = atomic_load(&captures);
-    while (count > 0 && !atomic_compare_exchange_weak(&captures, &count, count - 1)) {
-    }
-}
+void device_capture_ends(void) { atomic_fetch_sub(&captures, 1); }
 
 int aimdo_capture_active(void) { return atomic_load(&captures) > 0; }
 

@@ -4,7 +4,8 @@
 
 #include "base/driver.h"
 
-/* Reserves, maps, writes and reads one page. A device with no page free is taken at its word. */
+/* Maps, writes and reads two pages, and checks that the first outlasts the second. A device with no
+ * page free is taken at its word. */
 bool probe_virtual_memory(const driver_device *device, void *stream);
 
 #endif

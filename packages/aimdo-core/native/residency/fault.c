@@ -140,7 +140,7 @@ static int64_t back_range(range pages, const urgency *how) {
     aimdo_vbar *vbar = pages.vbar;
     aimdo_device *device = vbar->device;
     if (vbar->closed) return vbar_fail_closed();
-    if (vbar->fixed && !device->hardware.virtual_memory) return 0;
+    if (vbar->fixed && !vbar->reserved) return 0;
     device->cause = AIMDO_CAUSE_FAULT;
     /* What could never fit must not evict anything on its way to being refused. */
     uint64_t bytes = (pages.end - pages.first) * vbar->page_bytes;

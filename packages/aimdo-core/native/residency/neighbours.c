@@ -1,5 +1,7 @@
 #include "residency/neighbours.h"
 
+#include <stdio.h>
+
 #include "residency/page_table.h"
 
 #define SEAT_COUNT 64
@@ -70,11 +72,22 @@ static census take_census(const neighbourhood *self) {
     return found;
 }
 
+static seat *find_table(int ordinal, const char *name) {
+    os_adapter_id id = {0};
+    char located[128];
+    if (driver.locate) {
+        if (driver.locate(ordinal, &id) != DRIVER_OK) return NULL;
+        (void)snprintf(located, sizeof located, "%s-%s", name, id.pci_bus_id);
+        name = located;
+    }
+    return os_share_memory(name, SEAT_COUNT * sizeof(seat));
+}
+
 void aimdo_neighbours_join(int ordinal, const char *name, uint64_t context_bytes) {
     if (ordinal < 0 || ordinal >= MAX_DEVICES || device_find(ordinal)) return;
     neighbourhood *self = &by_ordinal[ordinal];
     if (!self->seats) {
-        self->seats = os_share_memory(name, SEAT_COUNT * sizeof(seat));
+        self->seats = find_table(ordinal, name);
         self->owner = ((os_now_ns() ^ (uintptr_t)self) * GOLDEN_RATIO) | 1U;
     }
     for (uint64_t began = os_now_ns(); os_now_ns() - began < NEIGHBOURS_PATIENCE_NS;

@@ -43,8 +43,7 @@ static int unmap_and_release(aimdo_vbar *vbar, uint64_t index) {
 }
 
 int page_unwind(aimdo_vbar *vbar, uint64_t index) {
-    int code =
-        (vbar->device->hardware.virtual_memory ? unmap_and_release : free_allocation)(vbar, index);
+    int code = (vbar->reserved ? unmap_and_release : free_allocation)(vbar, index);
     if (code != DRIVER_OK) device_notice(vbar->device, AIMDO_NOTICE_RELEASE_FAILED);
     return code;
 }
@@ -70,7 +69,7 @@ static int try_backing(aimdo_vbar *vbar, uint64_t index) {
 int page_bring_in(aimdo_vbar *vbar, uint64_t index) {
     aimdo_device *device = vbar->device;
     int code;
-    RETRY(code, (device->hardware.virtual_memory ? try_backing : try_allocating)(vbar, index));
+    RETRY(code, (vbar->reserved ? try_backing : try_allocating)(vbar, index));
     if (code != DRIVER_OK) return code;
     os_lock(&device->state);
     vbar->pages[index].state = PAGE_ARRIVING;

@@ -50,6 +50,7 @@ struct aimdo_vbar {
     aimdo_cause cause; /* of the watermark's last fall */
     recovery recovery;
     bool closed;
+    bool reserved; /* it has addresses. If not, it goes without virtual memory */
     bool fixed;    /* its owner counts on `address`, as all but the transfer engine do */
     bool writable; /* its pages must be saved before they go */
     bool retiring; /* its owner is giving pages back, so they do not count as evicted */

@@ -29,8 +29,32 @@ static void rank_first(aimdo_vbar *vbar) { link_vbar(vbar, NULL, vbar->device->t
 
 static void become_scratch(aimdo_vbar *vbar) { vbar->device->scratch = vbar; }
 
+static int reserve(aimdo_vbar *vbar) {
+    int code;
+    RETRY(code, driver.reserve(vbar->page_count * vbar->page_bytes, &vbar->address));
+    vbar->reserved = code == DRIVER_OK;
+    return code;
+}
+
+/* Where allocations need the same addresses, enough for the whole card are kept back. */
+static int reserve_if_plenty(aimdo_vbar *vbar) {
+    const driver_device *hardware = &vbar->device->hardware;
+    uint64_t kept_bytes = round_up(hardware->total_bytes, hardware->granularity_bytes);
+    uint64_t kept = 0;
+    int code = DRIVER_OK;
+    int undone;
+    if (hardware->shares_addresses) RETRY(code, driver.reserve(kept_bytes, &kept));
+    if (code == DRIVER_OK) code = reserve(vbar);
+    if (kept) RETRY(undone, driver.unreserve(kept, kept_bytes));
+    if (code != DRIVER_OUT_OF_MEMORY && code != DRIVER_NO_ADDRESSES) return code;
+    vbar->address = 0;
+    device_notice(vbar->device, AIMDO_NOTICE_FEW_ADDRESSES);
+    return DRIVER_OK;
+}
+
 static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
-                  void (*enrol)(aimdo_vbar *), aimdo_vbar **created) {
+                  int (*find_addresses)(aimdo_vbar *), void (*enrol)(aimdo_vbar *),
+                  aimdo_vbar **created) {
     if (size == 0 || size > MAX_VBAR_BYTES)
         return fail(AIMDO_MISUSE, "a VBAR's size must be from 1 byte to 64 TiB");
     if (page_bytes == 0 || page_bytes > MAX_VBAR_BYTES ||
@@ -48,9 +72,7 @@ static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
     vbar->fixed = true;
 
     driver_scope scope = device_begin_resize(device);
-    int code = DRIVER_OK;
-    if (device->hardware.virtual_memory)
-        RETRY(code, driver.reserve(page_count * page_bytes, &vbar->address));
+    int code = device->hardware.virtual_memory ? find_addresses(vbar) : DRIVER_OK;
     if (code == DRIVER_OK) {
         os_lock(&device->state);
         enrol(vbar);
@@ -65,18 +87,23 @@ static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
 
 int aimdo_vbar_create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
                       aimdo_vbar **created) {
-    return create(device, size, page_bytes, rank_first, created);
+    return create(device, size, page_bytes, reserve, rank_first, created);
+}
+
+int aimdo_vbar_create_movable(aimdo_device *device, uint64_t size, uint64_t page_bytes,
+                              aimdo_vbar **created) {
+    return create(device, size, page_bytes, reserve_if_plenty, rank_first, created);
 }
 
 int vbar_create_scratch(aimdo_device *device, uint64_t size, uint64_t page_bytes,
                         aimdo_vbar **created) {
-    int status = create(device, size, page_bytes, become_scratch, created);
+    int status = create(device, size, page_bytes, reserve_if_plenty, become_scratch, created);
     if (status == AIMDO_OK) vbar_allow_moving(*created, 0, size);
     return status;
 }
 
 void vbar_allow_moving(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
-    if (vbar->device->hardware.virtual_memory) return;
+    if (vbar->reserved) return;
     os_lock(&vbar->device->state);
     vbar->fixed = false;
     for (uint64_t i = (offset / vbar->page_bytes) + 1; i * vbar->page_bytes < offset + size; i++)
@@ -85,7 +112,7 @@ void vbar_allow_moving(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
 }
 
 uint64_t vbar_address_of(aimdo_vbar *vbar, uint64_t offset) {
-    if (vbar->device->hardware.virtual_memory) return vbar->address + offset;
+    if (vbar->reserved) return vbar->address + offset;
     const page *holder = &vbar->pages[offset / vbar->page_bytes];
     os_lock(&vbar->device->state);
     uint64_t address =
@@ -222,7 +249,7 @@ static int close_vbar(aimdo_vbar *vbar) {
     int code = DRIVER_OK;
     for (uint64_t i = 0; i < vbar->page_count && code == DRIVER_OK; i++)
         code = page_unwind(vbar, i);
-    if (code == DRIVER_OK && device->hardware.virtual_memory)
+    if (code == DRIVER_OK && vbar->reserved)
         RETRY(code, driver.unreserve(vbar->address, vbar->page_count * vbar->page_bytes));
     if (code != DRIVER_OK) return check_driver(code, "free a VBAR");
 

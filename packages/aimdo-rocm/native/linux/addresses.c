@@ -1,4 +1,4 @@
-/* Device addresses on Linux, where they are plentiful and are the process's own. */
+/* Device addresses on Linux, where they are the process's own, and freed ones come back. */
 #include "../hip_api.h"
 
 int hip_reserve(uint64_t size, uint64_t *address) {

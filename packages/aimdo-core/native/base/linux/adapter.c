@@ -5,6 +5,12 @@
 #include "base/linux/kernel_files.h"
 #include "base/os.h"
 
+/* Only amdgpu has these files. */
+static void sysfs_path(const os_adapter_id *id, const char *name, char path[KERNEL_LINE_BYTES]) {
+    (void)snprintf(path, KERNEL_LINE_BYTES, "/sys/bus/pci/devices/%s/%s", id->pci_bus_id, name);
+    for (char *letter = path; *letter; letter++) *letter = (char)tolower((unsigned char)*letter);
+}
+
 void os_adapter_find(const os_adapter_id *id, os_adapter *adapter) {
     /* WSL's GPUs are Windows', with no DXGI to ask. */
     char release[KERNEL_LINE_BYTES];
@@ -12,9 +18,7 @@ void os_adapter_find(const os_adapter_id *id, os_adapter *adapter) {
         kernel_line("/proc/sys/kernel/osrelease", "", release) && strcasestr(release, "microsoft");
 
     char path[KERNEL_LINE_BYTES];
-    (void)snprintf(path, sizeof path, "/sys/bus/pci/devices/%s/mem_info_vram_total",
-                   id->pci_bus_id);
-    for (char *letter = path; *letter; letter++) *letter = (char)tolower((unsigned char)*letter);
+    sysfs_path(id, "mem_info_vram_total", path);
     *adapter = (os_adapter){.spills = wsl, .dedicated_bytes = kernel_number(path, "")};
 }
 
@@ -22,4 +26,13 @@ bool os_adapter_budget(const os_adapter *adapter, os_budget *reading) {
     (void)adapter;
     (void)reading;
     return false;
+}
+
+bool os_adapter_usage(const os_adapter_id *id, uint64_t *used_bytes) {
+    char path[KERNEL_LINE_BYTES];
+    char line[KERNEL_LINE_BYTES];
+    sysfs_path(id, "mem_info_vram_used", path);
+    if (!kernel_line(path, "", line)) return false;
+    *used_bytes = strtoull(line, NULL, 10);
+    return true;
 }

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -90,6 +91,14 @@ void os_sleep_ns(uint64_t duration_ns) {
 }
 
 size_t os_page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+
+uint64_t os_allow_more_files(uint64_t count) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit)) return 0;
+    if (count > limit.rlim_max - limit.rlim_cur) count = limit.rlim_max - limit.rlim_cur;
+    limit.rlim_cur += count;
+    return setrlimit(RLIMIT_NOFILE, &limit) ? 0 : count;
+}
 
 void *os_reserve(size_t size) {
     void *address = mmap(NULL, size, PROT_NONE, UNCOMMITTED, -1, 0);

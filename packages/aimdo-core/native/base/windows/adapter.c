@@ -53,3 +53,9 @@ bool os_adapter_budget(const os_adapter *adapter, os_budget *reading) {
     *reading = (os_budget){memory.Budget, memory.CurrentUsage};
     return true;
 }
+
+bool os_adapter_usage(const os_adapter_id *id, uint64_t *used_bytes) {
+    (void)id;
+    *used_bytes = 0;
+    return false;
+}

@@ -91,6 +91,9 @@ size_t os_page_bytes(void) {
     return system.dwPageSize;
 }
 
+/* Handles have no limit to speak of. */
+uint64_t os_allow_more_files(uint64_t count) { return count; }
+
 static MEMORYSTATUSEX memory_status(void) {
     MEMORYSTATUSEX status = {.dwLength = sizeof status};
     GlobalMemoryStatusEx(&status);

@@ -34,9 +34,8 @@ class TorchGpu:
         return ordinal, torch.device("cuda", ordinal)
 
     def identity(self, ordinal: int) -> str | None:
-        uuid = str(torch.cuda.get_device_properties(ordinal).uuid)
-        # Some AMD GPUs have none, and two of those must not be taken for one.
-        return uuid if len(set(uuid) - {"-"}) > 2 else None
+        # Where two GPUs can have the same, the plugin adds their place on the bus.
+        return str(torch.cuda.get_device_properties(ordinal).uuid)
 
     def prepare(self, ordinal: int, library: Library) -> None:
         torch.cuda.init()  # type: ignore[no-untyped-call]

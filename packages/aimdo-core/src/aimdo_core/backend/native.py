@@ -48,6 +48,16 @@ NOTICES = {
     256: "copies from page-locked memory fail, so they are repeated from ordinary memory, which is "
     "slow. Set aimdo.configure(pinned_limit=0) to save the attempt",
     512: "RAM is short, so some weights are not page-locked, and stream more slowly",
+    1024: "there are too few GPU addresses to reserve more, as with AMD GPUs under WSL, so aimdo "
+    "uses plain allocations instead. Models run as usual",
+    2048: "this GPU has no working virtual memory API, since HIP before 7.2 on Windows unmaps the "
+    "wrong memory. Models run as usual, but an aimdo.VBAR never has room: update torch",
+    4096: "this GPU has no working virtual memory API, since HIP 7.14 and 7.15 on Windows can "
+    "crash when they see several GPUs. Models run as usual, but an aimdo.VBAR never has room: "
+    "name one GPU in HIP_VISIBLE_DEVICES, or update torch",
+    8192: "this GPU has no working virtual memory API, since HIP 7.14 needs more open files than "
+    "this process may have. Models run as usual, but an aimdo.VBAR never has room: raise the "
+    "limit that `ulimit -Hn` shows, or update torch",
 }
 # Once there is no staging, further refusals to lock tell nothing new.
 NO_STAGING, REFUSED_LOCKS = 8, 4 | 32
@@ -151,6 +161,7 @@ _SIGNATURES: Signatures = {
     "capture_active": (c_int,),
     "waive_fences": (None, c_int),
     "vbar_create": (c_int, _P, _U, _U, _P),
+    "vbar_create_movable": (c_int, _P, _U, _U, _P),
     "vbar_fault": (c_int64, _P, _FAST_U, _FAST_U),
     "vbar_unpin": (c_int, _P, _FAST_U, _FAST_U),
     "vbar_unpin_if_pinned": (c_int, _P, _FAST_U, _FAST_U),

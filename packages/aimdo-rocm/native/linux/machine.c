@@ -1,0 +1,69 @@
+/* What HIP does not tell on Linux: the desktop's memory, and the files that pages hold open. */
+#include "../hip_api.h"
+#include "device/device.h"
+
+/* The smallest page, and half the size of a large model's, which leaves some to spare. */
+#define LEAST_BYTES_PER_FILE (2U << 20U)
+#define USUAL_BYTES_PER_FILE (16U << 20U)
+/* The kernel goes on counting freed memory for a while. This bound is a guess: two polls. */
+#define LAG_NS 500000000U
+
+/* HIP's free memory leaves out graphics clients. They are what the kernel counts on top. */
+typedef struct desktop {
+    uint64_t card_bytes; /* 0 if the kernel is not asked */
+    uint64_t believed_bytes;
+    uint64_t doubted_bytes, doubted_since_ns; /* the least that it has seemed to be, if more */
+    uint64_t reported_bytes, read_at_ns;      /* HIP's last figure */
+} desktop;
+
+static desktop desktops[MAX_DEVICES];
+
+/* In HIP 7.14 each page holds a file open, and the usual limit is 1,024. */
+static void allow_a_file_per_page(driver_device *device) {
+    if (hip.version < HIP_RELEASE(7, 14) || hip.version >= HIP_RELEASE(7, 15)) return;
+    uint64_t total = device->total_bytes;
+    if (os_allow_more_files(total / LEAST_BYTES_PER_FILE) < total / USUAL_BYTES_PER_FILE)
+        device->defect = AIMDO_NOTICE_FEW_OPEN_FILES;
+}
+
+void hip_survey_machine(driver_device *device) {
+    os_adapter adapter;
+    os_adapter_find(&device->id, &adapter);
+    /* Under WSL, one pool of twice the VRAM serves both. */
+    device->shares_addresses = adapter.spills;
+    /* amdgpu serves an APU from system RAM if that is the larger. */
+    device->skips_small_carve_out = true;
+    allow_a_file_per_page(device);
+    if (device->integrated || !adapter.dedicated_bytes) return;
+    desktops[device->ordinal] =
+        (desktop){.card_bytes = adapter.dedicated_bytes, .reported_bytes = UINT64_MAX};
+    device->free_source = "hipMemGetInfo and sysfs";
+}
+
+/* A free makes the desktop seem to grow by as much, and evicting for that would feed on itself. So
+ * growth is believed once it has lasted, or if nothing can have been freed lately. */
+static void weigh(desktop *self, uint64_t seen_bytes, uint64_t reported_bytes) {
+    uint64_t now = os_now_ns();
+    bool at_rest = now - self->read_at_ns >= LAG_NS && reported_bytes <= self->reported_bytes;
+    self->reported_bytes = reported_bytes;
+    self->read_at_ns = now;
+    if (!self->doubted_since_ns)
+        self->doubted_since_ns = now;
+    else
+        seen_bytes = least(seen_bytes, self->doubted_bytes);
+    self->doubted_bytes = seen_bytes;
+    if (seen_bytes > self->believed_bytes && !at_rest && now - self->doubted_since_ns < LAG_NS)
+        return;
+    self->believed_bytes = seen_bytes;
+    self->doubted_since_ns = 0;
+}
+
+uint64_t hip_truly_free_bytes(const driver_device *device, uint64_t reported_bytes) {
+    desktop *self = &desktops[device->ordinal];
+    uint64_t used = 0;
+    if (self->card_bytes && os_adapter_usage(&device->id, &used)) {
+        uint64_t unused = self->card_bytes - least(used, self->card_bytes);
+        weigh(self, reported_bytes - least(unused, reported_bytes), reported_bytes);
+    }
+    return reported_bytes - least(self->believed_bytes, reported_bytes);
+}
