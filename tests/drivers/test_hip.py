@@ -353,8 +353,8 @@ def test_models_run_and_leave_addresses_for_torch(rig):
     assert small.arrive_intact()
     assert len(rig.warnings) == 1
     # The first would leave torch too few, and the second cannot be had at all.
-    for size in (100 * MIB, 200 * MIB):
-        assert model_of(rig, size).arrive_intact(2)
+    large = [model_of(rig, size) for size in (80 * MIB, 200 * MIB)]
+    assert all(each.arrive_intact(2) for each in large)
     assert rig.device.info().held_bytes == 48 * MIB
     assert rig.runtime.allocator.try_allocate(40 * MIB)
     assert small.arrive_intact()
@@ -411,7 +411,8 @@ def test_running_out_of_addresses_is_an_error_and_not_a_crash(rig):
     vbars.append(aimdo.VBAR(32 * GIB))
     with refusal("all are used up"):
         aimdo.VBAR(32 * GIB)
-    assert model_of(rig, 32 * GIB).arrive_intact()
+    model = model_of(rig, 32 * GIB)
+    assert model.arrive_intact()
     vbars.pop().close()
     assert aimdo.VBAR(10 * GIB).fault(0, 1)
 

@@ -34,8 +34,14 @@ static HRESULT WINAPI query(IDXGIAdapter3 *self, UINT node, DXGI_MEMORY_SEGMENT_
     return S_OK;
 }
 
+static ULONG WINAPI release_adapter(IDXGIAdapter3 *self) {
+    (void)self;
+    return 0;
+}
+
 static HRESULT WINAPI find(IDXGIFactory4 *self, LUID luid, REFIID kind, void **found) {
-    static IDXGIAdapter3Vtbl methods = {.GetDesc1 = describe, .QueryVideoMemoryInfo = query};
+    static IDXGIAdapter3Vtbl methods = {
+        .Release = release_adapter, .GetDesc1 = describe, .QueryVideoMemoryInfo = query};
     static IDXGIAdapter3 adapter = {&methods};
     (void)self;
     if (!IsEqualIID(kind, &IID_IDXGIAdapter3)) return E_NOINTERFACE;
