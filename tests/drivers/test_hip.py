@@ -209,11 +209,17 @@ def test_unmap_that_fails_is_not_taken_for_done(rig):
     options=RDNA_3 | {"version": 71460850},
 )
 def test_pages_do_not_use_up_the_open_files(rig):
-    rig.limit_open_files(soft=32, hard=256)
+    rig.limit_open_files(soft=32, hard=1024)
     vbar = aimdo.VBAR(32 * PAGE)
     assert vbar.page_size == PAGE
     assert rig.fill(vbar) == vbar.size
     assert rig.warnings == []
+
+
+@scenario(vendor="rocm", system="linux", options={"version": 71460850})
+def test_ample_limit_on_open_files_need_not_rise(rig):
+    rig.limit_open_files(soft=1024, hard=1024)  # equal, as in many containers
+    assert rig.device.virtual_memory
 
 
 @scenario(

@@ -40,7 +40,7 @@ size_t os_page_bytes(void);
 uint64_t os_total_ram_bytes(void);
 uint64_t os_available_ram_bytes(void);
 
-/* Raises the limit on open files by that many, as far as is allowed. Returns by how many. */
+/* Raises the limit on open files by that many, as far as is allowed. Returns the limit. */
 uint64_t os_allow_more_files(uint64_t count);
 
 /* Host mappings. Reserved addresses are inaccessible, and cost no RAM, until committed. */

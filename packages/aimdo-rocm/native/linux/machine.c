@@ -5,6 +5,7 @@
 /* The smallest page, and half the size of a large model's, which leaves some to spare. */
 #define LEAST_BYTES_PER_FILE (2U << 20U)
 #define USUAL_BYTES_PER_FILE (16U << 20U)
+#define OTHER_FILES 256U
 /* The kernel goes on counting freed memory for a while. This bound is a guess: two polls. */
 #define LAG_NS 500000000U
 
@@ -22,7 +23,8 @@ static desktop desktops[MAX_DEVICES];
 static void allow_a_file_per_page(driver_device *device) {
     if (hip.version < HIP_RELEASE(7, 14) || hip.version >= HIP_RELEASE(7, 15)) return;
     uint64_t total = device->total_bytes;
-    if (os_allow_more_files(total / LEAST_BYTES_PER_FILE) < total / USUAL_BYTES_PER_FILE)
+    uint64_t needed = OTHER_FILES + (total / USUAL_BYTES_PER_FILE);
+    if (os_allow_more_files(total / LEAST_BYTES_PER_FILE) < needed)
         device->defect = AIMDO_NOTICE_FEW_OPEN_FILES;
 }
 

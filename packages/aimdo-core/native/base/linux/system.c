@@ -95,9 +95,9 @@ size_t os_page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 uint64_t os_allow_more_files(uint64_t count) {
     struct rlimit limit;
     if (getrlimit(RLIMIT_NOFILE, &limit)) return 0;
-    if (count > limit.rlim_max - limit.rlim_cur) count = limit.rlim_max - limit.rlim_cur;
-    limit.rlim_cur += count;
-    return setrlimit(RLIMIT_NOFILE, &limit) ? 0 : count;
+    uint64_t before = limit.rlim_cur;
+    limit.rlim_cur = count < limit.rlim_max - before ? before + count : limit.rlim_max;
+    return setrlimit(RLIMIT_NOFILE, &limit) ? before : limit.rlim_cur;
 }
 
 void *os_reserve(size_t size) {

@@ -92,7 +92,10 @@ size_t os_page_bytes(void) {
 }
 
 /* Handles have no limit to speak of. */
-uint64_t os_allow_more_files(uint64_t count) { return count; }
+uint64_t os_allow_more_files(uint64_t count) {
+    (void)count;
+    return UINT64_MAX;
+}
 
 static MEMORYSTATUSEX memory_status(void) {
     MEMORYSTATUSEX status = {.dwLength = sizeof status};
