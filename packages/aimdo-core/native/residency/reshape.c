@@ -6,13 +6,13 @@ enum { USED = 1, JOINED = 2 };
 
 void shape_add(const aimdo_vbar *vbar, uint8_t *shape, uint64_t offset, uint64_t size) {
     uint64_t first = offset / vbar->page_bytes;
-    unsigned later = vbar->device->hardware.virtual_memory ? USED : USED + JOINED;
+    unsigned later = vbar->reserved ? USED : USED + JOINED;
     for (uint64_t i = first; i * vbar->page_bytes < offset + size; i++)
         shape[i] |= i == first ? USED : later;
 }
 
 bool vbar_is_contiguous(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
-    return vbar->device->hardware.virtual_memory ||
+    return vbar->reserved ||
            offset + size <= end_joined(vbar, offset / vbar->page_bytes) * vbar->page_bytes;
 }
 

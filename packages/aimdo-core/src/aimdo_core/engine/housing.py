@@ -36,6 +36,7 @@ class Housing(Roster):
         self._homeless: weakref.WeakKeyDictionary[Segment, None] = weakref.WeakKeyDictionary()
         self._demand = sizing.Demand()
         self._replan_due = False  # the ring may be larger or smaller than the segments now need
+        self._apart = not device.virtual_memory  # it is laid out for plain allocations
         with lock:
             self.activity = Activity(device)
 
@@ -196,6 +197,8 @@ class Housing(Roster):
         return True
 
     def _page_bytes(self, segments: list[Segment]) -> int:
+        if self._apart:
+            return self.device.granularity
         return self.device.page_bytes(sum(segment.stored_bytes for segment in segments))
 
     def _lay_out(self, segments: list[Segment]) -> Layout:
@@ -208,12 +211,18 @@ class Housing(Roster):
         # One that was first used after the first pass is taken to be memory-bound.
         work = [cost or (s.heat and s.work_for(1)) for cost, s in zip(work, segments, strict=True)]
         tiers = reuse.tiers([segment.heat for segment in segments])
-        page_bytes, apart = self._page_bytes(segments), not device.virtual_memory
+        page_bytes, apart = self._page_bytes(segments), self._apart
         return lay_out(sizes, work, device.plan.ring_bytes, page_bytes, tiers, apart)
 
     def _install(self, segments: list[Segment], layout: Layout, watermark: int) -> None:
         page_bytes = self._page_bytes(segments)
         placement = Placement(self.device, segments, layout, page_bytes)
+        if placement.plain and not self._apart:  # addresses have run short
+            placement.close()
+            self._apart = True
+            layout = self._lay_out(segments)
+            self._install(segments, layout, self._first_watermark(layout.size))
+            return
         # Below every model in use, so that it displaces only those that are idle.
         placement.vbar.deprioritize()
         self.activity.demote_idle_others()

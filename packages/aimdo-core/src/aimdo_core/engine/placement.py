@@ -83,7 +83,8 @@ class Placement:
             entries.append(self._entry_for(segment, index, offset))
             specs[index] = self._spec_for(segment, segment.source, offset)
 
-        self.vbar = vbar = NativeVbar(device, self.capacity, page_bytes)
+        self.vbar = vbar = NativeVbar(device, self.capacity, page_bytes, movable=True)
+        self.plain = not vbar.describe().address  # its pages are plain allocations
         table = ctypes.c_void_p()
 
         def destroy() -> None:
@@ -124,7 +125,7 @@ class Placement:
 
     def _find_holes(self) -> Holes:
         homes = [entry.home for entry in self._entries if entry.home]
-        return Holes(homes, self.capacity, self.page_bytes, not self._device.virtual_memory)
+        return Holes(homes, self.capacity, self.page_bytes, self.plain)
 
     def _handle_at(self, index: int) -> int:
         return int(self._library.aimdo_weights_at(self._table, index))
@@ -150,7 +151,7 @@ class Placement:
             if offset is None or not self._put_at(segment, index, offset):
                 return False
         self.in_service = True
-        if not self._device.virtual_memory:
+        if self.plain:
             self.trim()  # before they are uploaded, since it may free the allocations under them
         return True
 

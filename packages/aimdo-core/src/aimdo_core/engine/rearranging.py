@@ -115,7 +115,7 @@ class Rearranging(Housing):
 
     def _move(self, placement: Placement, segments: list[Segment], layout: Layout) -> None:
         """Keeps the page locks if it can."""
-        fits = self.device.virtual_memory and layout.size <= placement.capacity
+        fits = not placement.plain and layout.size <= placement.capacity
         if fits and placement.move(segments, layout):
             placement.trim()
         else:
@@ -130,7 +130,7 @@ class Rearranging(Housing):
         if not self._reuse.new_layout_pays(segments, watermark):
             return
         layout = self._lay_out(segments)
-        if layout.size > placement.size or not self.device.virtual_memory:
+        if layout.size > placement.size or placement.plain:
             self.unplace()
             self._install(segments, layout, watermark)
         elif not placement.move(segments, layout):

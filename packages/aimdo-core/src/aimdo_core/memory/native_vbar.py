@@ -21,7 +21,9 @@ def _list_pages(library: Library, handle: int, count: int) -> list[int]:
 
 
 class NativeVbar:
-    def __init__(self, device: Device, size: int, page_bytes: int) -> None:
+    def __init__(
+        self, device: Device, size: int, page_bytes: int, *, movable: bool = False
+    ) -> None:
         self.device, self.size, self.page_bytes = device, size, page_bytes
         self.closed = False
         self._library = library = device.library
@@ -34,9 +36,8 @@ class NativeVbar:
 
         self.destroy = destroy  # for an owner that cannot wait for its collection
         background.after_collection(self, destroy)  # first, so that an interrupt cannot lose it
-        library.check(
-            library.aimdo_vbar_create(device.handle, size, page_bytes, ctypes.byref(handle))
-        )
+        create = library.aimdo_vbar_create_movable if movable else library.aimdo_vbar_create
+        library.check(create(device.handle, size, page_bytes, ctypes.byref(handle)))
         self.handle = handle.value or 0
 
     def describe(self) -> VbarInfo:
