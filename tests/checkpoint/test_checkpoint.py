@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -280,7 +281,8 @@ def overwrite(path):
 def test_file_that_changes_gives_an_error_or_the_old_values(build, change, passes):
     run = build()
     os.utime(run.path, (1e9, 1e9))
-    run.offload().check(passes)
+    with run.path.open("r+b") if os.name != "nt" else nullcontext():  # so there is no notice
+        run.offload().check(passes)
     if os.name == "nt":
         with pytest.raises(PermissionError):
             change(run.path)

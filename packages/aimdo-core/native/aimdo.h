@@ -279,11 +279,22 @@ AIMDO_EXPORT int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_fil
 /* The same from pageable memory, which it has read when it returns. */
 AIMDO_EXPORT int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source,
                                                uint64_t size, uint64_t destination, void *stream);
+/* The same from a file that we opened. Fails if that has changed. */
+AIMDO_EXPORT int aimdo_copy_extent_to_device(aimdo_device *device, aimdo_file *file,
+                                             uint64_t offset, uint64_t size, uint64_t destination,
+                                             void *stream);
 /* Follows the work queued on `stream`, and is complete when it returns. */
 AIMDO_EXPORT int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_file_span *destination,
                                            uint64_t source, void *stream);
 
 /* ---- Files that we open, which are never written ---- */
+
+typedef enum aimdo_file_safety {
+    AIMDO_FILE_UNGUARDED,
+    AIMDO_FILE_GUARDED,
+    AIMDO_FILE_COPIED,
+    AIMDO_FILE_LOST, /* there was no room or no time for the copy, and its views hold zeros */
+} aimdo_file_safety;
 
 /* The path is UTF-8 on Windows. Replacing the file by another of its name changes nothing here. */
 AIMDO_EXPORT int aimdo_file_open(const char *path, aimdo_file **opened);
@@ -292,12 +303,25 @@ AIMDO_EXPORT uint64_t aimdo_file_size(const aimdo_file *file);
 AIMDO_EXPORT int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t count,
                                  uint64_t size, void *destination);
 AIMDO_EXPORT int64_t aimdo_file_handle(const aimdo_file *file);
-/* A copy-on-write mapping of all of it, which lasts until the close; or NULL. */
+/* A copy-on-write mapping of all of it, which lasts until the close; or NULL. Unless the file is
+ * guarded, reading it may end the process. */
 AIMDO_EXPORT void *aimdo_file_view(aimdo_file *file);
 /* The same, but read-only, so that Windows does not count it against RAM and the page file. */
 AIMDO_EXPORT void *aimdo_file_read_only_view(aimdo_file *file);
 /* Takes that view out of the process's resident set. Returns 1 if it could. */
 AIMDO_EXPORT int aimdo_file_page_out_view(aimdo_file *file);
+/* From now on, its bytes and views are copied aside before anyone writes to it, if the system gives
+ * notice. With a `mapping` of it, which must outlast the close, only that is. The path is absolute.
+ */
+AIMDO_EXPORT void aimdo_file_guard(aimdo_file *file, const char *path, void *mapping,
+                                   uint64_t size);
+AIMDO_EXPORT void aimdo_file_guard_after_fork(aimdo_file *file);
+/* Makes that copy now. */
+AIMDO_EXPORT void aimdo_file_copy_aside(aimdo_file *file);
+/* Its `aimdo_file_safety`, to be read at any time until the close. */
+AIMDO_EXPORT const void *aimdo_file_safety_address(const aimdo_file *file);
+/* After the guard, for a caller who has no use for the handle: it is closed if many are open. */
+AIMDO_EXPORT void aimdo_file_spare_handle(aimdo_file *file);
 AIMDO_EXPORT void aimdo_file_close(aimdo_file *file);
 
 /* ---- Transfer ---- */

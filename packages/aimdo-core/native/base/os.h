@@ -63,7 +63,12 @@ typedef struct os_file {
 
 typedef struct os_file_state {
     uint64_t size, written_at;
+    uint64_t volume, number; /* which file it is */
 } os_file_state;
+
+static inline bool os_same_file(const os_file_state *a, const os_file_state *b) {
+    return a->volume == b->volume && a->number == b->number;
+}
 
 /* A multiple of every system's granularity for the offset of a mapping. */
 #define OS_MAPPING_ALIGNMENT 65536U
@@ -84,8 +89,46 @@ void *os_map_copy_on_write(os_file file, size_t size);
 void os_unmap(void *address, size_t size);
 /* Takes a shared mapping's pages out of the process's resident set. They come back on use. */
 bool os_page_out_mapping(void *address, size_t size);
-/* As memcpy, but it stops at such a page. */
-void os_copy_mapped(void *destination, const void *source, size_t size);
+/* As memcpy, but it stops at a page that the file has lost, and returns false. */
+bool os_copy_mapped(void *destination, const void *source, size_t size);
+
+/* ---- Keeping a file's bytes from its writers ---- */
+
+/* Where the system does that itself, the rest of this section does nothing, and fails. */
+bool os_keeps_writers_out(void);
+
+#define OS_PATH_BYTES 4096
+/* The present name of the file behind the whole of one mapping. */
+bool os_mapped_path(const void *address, size_t size, char path[OS_PATH_BYTES]);
+/* A second mapping of some pages of a shared one, or NULL. */
+void *os_map_again(void *address, size_t size);
+/* A copy-on-write mapping that is inaccessible, and costs nothing, until `os_commit`; or NULL. */
+void *os_map_closed(os_file file, size_t size);
+
+/* Mappings of the same bytes of a file. Either may be NULL. */
+typedef struct os_views {
+    void *shared, *copy_on_write;
+    size_t size;
+    bool closed; /* the second has not been committed */
+} os_views;
+
+/* Puts a copy of what they hold at the same addresses, while others read them. The copy has no
+ * name, and lies in the folder of `path`, in a temporary folder or in RAM. */
+bool os_detach_views(const os_views *views, const char *path, uint64_t deadline_ns);
+/* Puts zeros there. */
+void os_blank_views(const os_views *views);
+
+/* Whoever opens the file for writing, or truncates it, waits until this returns or until the
+ * deadline. It runs once, on a thread of ours. */
+typedef void (*os_before_write)(void *argument, uint64_t deadline_ns);
+typedef struct os_watch os_watch;
+
+/* NULL if the system gives no notice for this file. A watch takes none of the program's descriptors
+ * or signals. After a fork it is dead in the child, which may still end it. */
+os_watch *os_watch_start(const char *path, const os_file_state *which, os_before_write callback,
+                         void *argument);
+/* Waits for the callback, if that is running. */
+void os_watch_end(os_watch *watch);
 
 /* Finds a library that the process has already loaded, and never loads one. */
 void *os_loaded_library(const char *name);

@@ -3,6 +3,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+/* Enough for most models. Other files are opened for each read, which is slow on a network. */
+#define MAX_HANDLES_KEPT 8
+
+static atomic_int handles_kept;
+
 int aimdo_file_open(const char *path, aimdo_file **opened) {
     aimdo_file *file = calloc(1, sizeof *file);
     if (!file) return fail(AIMDO_EXHAUSTED, "no host memory to open a file");
@@ -23,9 +28,33 @@ uint64_t aimdo_file_size(const aimdo_file *file) { return file->opened.size; }
 
 int64_t aimdo_file_handle(const aimdo_file *file) { return file->system.handle; }
 
-int file_check_unchanged(const aimdo_file *file) {
+static bool open_if_same(const aimdo_file *file, const char *path, os_file *system) {
+    if (os_file_open(path, system)) return false;
     os_file_state now;
-    int error = os_file_describe(file->system, &now);
+    bool same = !os_file_describe(*system, &now) && os_same_file(&now, &file->opened);
+    if (!same) os_file_close(*system);
+    return same;
+}
+
+/* A handle of the original, until `put_down`. There is none if it has neither one nor a name. */
+static bool pick_up(const aimdo_file *file, os_file *system) {
+    *system = file->system;
+    if (!file->handle_closed || open_if_same(file, file->path, system)) return true;
+    char renamed[OS_PATH_BYTES];
+    return os_mapped_path(file->views.shared, file->views.size, renamed) &&
+           open_if_same(file, renamed, system);
+}
+
+static void put_down(const aimdo_file *file, os_file system) {
+    if (file->handle_closed) os_file_close(system);
+}
+
+static int check_original(const aimdo_file *file) {
+    os_file system;
+    if (!pick_up(file, &system)) return AIMDO_OK; /* nor can a writer find it */
+    os_file_state now;
+    int error = os_file_describe(system, &now);
+    put_down(file, system);
     if (error) return fail(AIMDO_FILE_FAILED, "it is out of reach (system error %d)", error);
     if (now.size < file->opened.size)
         return fail(AIMDO_FILE_FAILED, "it has shrunk from %" PRIu64 " to %" PRIu64 " bytes",
@@ -35,17 +64,54 @@ int file_check_unchanged(const aimdo_file *file) {
     return AIMDO_OK;
 }
 
-int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
+int file_check_unchanged(const aimdo_file *file) {
+    int status = file_is_copied(file) ? AIMDO_OK : check_original(file);
+    if (file->safety == AIMDO_FILE_LOST)
+        return fail(AIMDO_FILE_FAILED,
+                    "it was opened for writing, and there was no room or no time to copy it first");
+    return file_is_copied(file) ? AIMDO_OK : status;
+}
+
+static int read_handle(os_file system, uint64_t offset, uint64_t size, void *destination) {
     int failures = 0;
     for (uint64_t done = 0; done < size;) {
         uint64_t count = size - done;
-        int error = os_file_read(file->system, offset + done, (char *)destination + done, &count);
+        int error = os_file_read(system, offset + done, (char *)destination + done, &count);
         if (error && ++failures < DRIVER_TRIES) continue; /* network mounts fail now and then */
         if (error) return fail(AIMDO_FILE_FAILED, "reading failed (system error %d)", error);
         if (!count) return fail(AIMDO_FILE_FAILED, "it ends before byte %" PRIu64, offset + done);
         done += count;
     }
     return AIMDO_OK;
+}
+
+int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
+    os_file system;
+    if (!file_is_copied(file) && pick_up(file, &system)) {
+        int status = read_handle(system, offset, size, destination);
+        put_down(file, system);
+        if (!file_is_copied(file)) return status; /* or the writer may have overtaken us */
+    }
+    bool inside = offset <= file->opened.size && size <= file->opened.size - offset;
+    if (inside && os_copy_mapped(destination, (const char *)file->views.shared + offset, size))
+        return AIMDO_OK;
+    return fail(AIMDO_FILE_FAILED, "it ends before byte %" PRIu64, offset + size);
+}
+
+void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size) {
+    os_file system;
+    if (!pick_up(file, &system)) return;
+    os_file_uncache(system, offset, size);
+    put_down(file, system);
+}
+
+void *file_map(const aimdo_file *file, uint64_t offset, uint64_t size) {
+    os_file system;
+    if (file_is_copied(file) || !pick_up(file, &system))
+        return os_map_again((char *)file->views.shared + offset, size);
+    void *mapped = os_map_shared(system, offset, size);
+    put_down(file, system);
+    return mapped;
 }
 
 int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t count, uint64_t size,
@@ -58,18 +124,21 @@ int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t co
 }
 
 void *aimdo_file_view(aimdo_file *file) {
+    os_views *views = &file->views;
     os_lock(&file->lock);
-    if (!file->view) file->view = os_map_copy_on_write(file->system, file->opened.size);
-    void *view = file->view;
+    if (!views->copy_on_write && !file->path)
+        views->copy_on_write = os_map_copy_on_write(file->system, file->opened.size);
+    if (views->closed) views->closed = !os_commit(views->copy_on_write, views->size);
+    void *view = views->closed ? NULL : views->copy_on_write;
     os_unlock(&file->lock);
     return view;
 }
 
 void *aimdo_file_read_only_view(aimdo_file *file) {
     os_lock(&file->lock);
-    if (!file->read_only_view)
-        file->read_only_view = os_map_shared(file->system, 0, file->opened.size);
-    void *view = file->read_only_view;
+    if (!file->views.shared && !file->path)
+        file->views.shared = os_map_shared(file->system, 0, file->opened.size);
+    void *view = file->views.shared;
     os_unlock(&file->lock);
     return view;
 }
@@ -79,9 +148,22 @@ int aimdo_file_page_out_view(aimdo_file *file) {
     return view && os_page_out_mapping(view, file->opened.size);
 }
 
+void aimdo_file_spare_handle(aimdo_file *file) {
+    if (!file->path) return; /* no mapping holds it */
+    file->handle_counted = !file->views_lent && handles_kept < MAX_HANDLES_KEPT;
+    handles_kept += file->handle_counted;
+    file->handle_closed = !file->handle_counted;
+    if (file->handle_closed) os_file_close(file->system);
+}
+
 void aimdo_file_close(aimdo_file *file) {
-    if (file->read_only_view) os_unmap(file->read_only_view, file->opened.size);
-    if (file->view) os_unmap(file->view, file->opened.size);
-    os_file_close(file->system);
+    os_views *views = &file->views;
+    if (file->watch) os_watch_end(file->watch);
+    if (views->shared) os_unmap(views->shared, file->opened.size);
+    if (views->copy_on_write && !file->views_lent)
+        os_unmap(views->copy_on_write, file->opened.size);
+    if (!file->handle_closed) os_file_close(file->system);
+    handles_kept -= file->handle_counted;
+    free(file->path);
     free(file);
 }

@@ -4,6 +4,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -23,6 +25,8 @@ int os_file_describe(os_file file, os_file_state *state) {
     state->size = (uint64_t)status.st_size;
     state->written_at =
         ((uint64_t)status.st_mtim.tv_sec * NS_PER_SECOND) + (uint64_t)status.st_mtim.tv_nsec;
+    state->volume = status.st_dev;
+    state->number = status.st_ino;
     return 0;
 }
 
@@ -70,10 +74,39 @@ bool os_page_out_mapping(void *address, size_t size) {
     return madvise(address, size, MADV_DONTNEED) == 0;
 }
 
-void os_copy_mapped(void *destination, const void *source, size_t size) {
-    struct iovec to = {destination, size};
-    struct iovec from = {(void *)source, size};
-    /* Some sandboxes forbid the call. */
-    if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno != EFAULT)
-        memcpy(destination, source, size);
+bool os_copy_mapped(void *destination, const void *source, size_t size) {
+    for (size_t done = 0; done < size;) {
+        struct iovec to = {(char *)destination + done, size - done};
+        struct iovec from = {(char *)source + done, size - done};
+        ssize_t count = process_vm_readv(getpid(), &to, 1, &from, 1, 0);
+        if (count < 0 && errno != EFAULT) { /* some sandboxes forbid the call */
+            memcpy(to.iov_base, from.iov_base, to.iov_len);
+            return true;
+        }
+        if (count <= 0) return false;
+        done += (size_t)count;
+    }
+    return true;
+}
+
+bool os_keeps_writers_out(void) { return false; }
+
+bool os_mapped_path(const void *address, size_t size, char path[OS_PATH_BYTES]) {
+    char link[64];
+    uintptr_t page = os_page_bytes();
+    uintptr_t begin = (uintptr_t)address;
+    (void)snprintf(link, sizeof link, "/proc/self/map_files/%" PRIxPTR "-%" PRIxPTR, begin,
+                   begin + ((size + page - 1) / page * page));
+    ssize_t length = readlink(link, path, OS_PATH_BYTES - 1);
+    if (length > 0) path[length] = 0;
+    return length > 0;
+}
+
+void *os_map_again(void *address, size_t size) {
+    void *again = mremap(address, 0, size, MREMAP_MAYMOVE);
+    return again == MAP_FAILED ? NULL : again;
+}
+
+void *os_map_closed(os_file file, size_t size) {
+    return map(file, 0, size, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE);
 }

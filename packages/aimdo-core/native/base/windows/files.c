@@ -29,6 +29,8 @@ int os_file_describe(os_file file, os_file_state *state) {
     state->size = joined(info.nFileSizeHigh, info.nFileSizeLow);
     state->written_at =
         joined(info.ftLastWriteTime.dwHighDateTime, info.ftLastWriteTime.dwLowDateTime);
+    state->volume = info.dwVolumeSerialNumber;
+    state->number = joined(info.nFileIndexHigh, info.nFileIndexLow);
     return 0;
 }
 
@@ -98,6 +100,7 @@ bool os_page_out_mapping(void *address, size_t size) {
     return VirtualUnlock(address, size) || GetLastError() == ERROR_NOT_LOCKED;
 }
 
-void os_copy_mapped(void *destination, const void *source, size_t size) {
+bool os_copy_mapped(void *destination, const void *source, size_t size) {
     memcpy(destination, source, size);
+    return true;
 }

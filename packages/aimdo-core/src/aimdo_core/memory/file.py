@@ -1,15 +1,44 @@
 """A file that the native core holds open, for reading."""
 
+import ctypes
 import os
+import sys
 import weakref
+from enum import IntEnum
 from pathlib import Path
 
 from aimdo_core.backend.native import Library
-from aimdo_core.base.errors import CheckpointError
+from aimdo_core.base.errors import CheckpointError, warn_once
+
+NO_NOTICE = (
+    "the system gives no notice before such a file is written to (it must be yours, on a local "
+    "disk, and not open for writing)"
+)
+
+
+class Safety(IntEnum):
+    """`aimdo_file_safety`."""
+
+    UNGUARDED = 0
+    GUARDED = 1
+    COPIED = 2
+    LOST = 3
+
+
+_SAFETIES = tuple(Safety)
+
+
+def _close(library: Library, handle: int, _mapping: object) -> None:
+    """Holding the mapping until now keeps the guard from copying what has been unmapped."""
+    library.aimdo_file_close(handle)
 
 
 class File:
-    def __init__(self, library: Library, path: Path) -> None:
+    def __init__(
+        self, library: Library, path: Path, mapping: tuple[int, int, object] | None = None
+    ) -> None:
+        """Its bytes are copied aside before anyone writes to it, if the system gives notice. Given
+        the address, size and owner of a `mapping` of it, it guards that and is not to be read."""
         self.path, self.library = path, library
         if not path.is_file():
             raise CheckpointError(f"{path} is missing, or is not a file: check the path")
@@ -19,8 +48,36 @@ class File:
             raise CheckpointError(
                 f"{path}: {error}. Check its permissions, and that nothing is writing to it."
             ) from None
-        weakref.finalize(self, library.aimdo_file_close, self.handle).atexit = False
+        weakref.finalize(self, _close, library, self.handle, mapping).atexit = False
         self.size: int = library.aimdo_file_size(self.handle)
+        address, size, _ = mapping or (None, 0, None)
+        library.aimdo_file_guard(self.handle, os.fsencode(path.resolve()), address, size)
+        self._safety = ctypes.c_int.from_address(library.aimdo_file_safety_address(self.handle))
+        if not mapping:
+            _files.add(self)
+
+    @property
+    def safety(self) -> Safety:
+        return _SAFETIES[self._safety.value]
+
+    def guard_after_fork(self) -> None:
+        self.library.aimdo_file_guard_after_fork(self.handle)
+
+    def copy_aside(self) -> None:
+        """For an unguarded file whose mapping others must be able to read."""
+        warn_once(
+            f"files in {self.path.parent} are copied to a temporary file, because {NO_NOTICE}"
+        )
+        self.library.aimdo_file_copy_aside(self.handle)
+        if self.safety != Safety.COPIED:
+            raise CheckpointError(
+                f"{self.path} could not be copied to a temporary file: check that it has not "
+                "changed, and make room beside it or in /var/tmp"
+            )
+
+    def spare_handle(self) -> None:
+        """Says that nobody will ask for `system_handle`, so that it may be closed."""
+        self.library.aimdo_file_spare_handle(self.handle)
 
     @property
     def system_handle(self) -> int:
@@ -34,3 +91,15 @@ class File:
     def page_out_view(self) -> bool:
         """Takes that view out of the process's resident set, if the system will."""
         return bool(self.library.aimdo_file_page_out_view(self.handle))
+
+
+_files: weakref.WeakSet[File] = weakref.WeakSet()
+
+
+def _guard_again_in_child() -> None:
+    for file in list(_files):
+        file.guard_after_fork()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_guard_again_in_child)

@@ -10,8 +10,7 @@ import torch
 
 from aimdo_core.base.errors import AimdoError, CheckpointError
 from aimdo_core.device.device import Device
-from aimdo_core.memory.copies import file_span
-from aimdo_core.memory.file import File
+from aimdo_core.memory.file import File, Safety
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
 from .source import Location, Source
@@ -46,15 +45,17 @@ class Extent(Source):
         return rows
 
     def upload(self, device: Device, address: int) -> None:
-        span = ctypes.byref(file_span(self.file.system_handle, self.offset, self.size))
-        copy = device.library.aimdo_copy_file_to_device
-        self._check(copy(device.handle, span, address, device.current_stream()))
+        copy, stream = device.library.aimdo_copy_extent_to_device, device.current_stream()
+        self._check(copy(device.handle, self.file.handle, self.offset, self.size, address, stream))
 
     def check_unchanged(self) -> None:
         self.read_rows([], 0)
 
     def storage_without_loading(self) -> torch.UntypedStorage | None:
         """A mapping, whose writes go nowhere."""
+        if self.file.safety in (Safety.UNGUARDED, Safety.LOST):
+            self.check_unchanged()
+            self.file.copy_aside()
         address = self.file.library.aimdo_file_view(self.file.handle)
         if not address:
             return None

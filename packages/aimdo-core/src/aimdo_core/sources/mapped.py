@@ -1,0 +1,191 @@
+"""A weight that is a view of a file which someone else has mapped.
+
+`.cuda()` would have copied it out. Left where it is, it would change when the file is overwritten,
+and end the process when the file shrinks. So it stays only if we get notice of that.
+"""
+
+from __future__ import annotations
+
+import bisect
+import mmap
+import os
+import sys
+import weakref
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from aimdo_core.backend.native import Library
+from aimdo_core.base.errors import CheckpointError, warn_once
+from aimdo_core.base.sizes import round_down, round_up
+from aimdo_core.memory.file import NO_NOTICE, File, Safety
+from aimdo_core.torch_compat.plain_tensors import bytes_of, host_bytes_at
+
+from .ram import ALIGNMENT, Ram
+
+
+class _Range(NamedTuple):
+    begin: int
+    end: int
+    offset: int
+    name: bytes
+    shared_and_writable: bool
+
+
+def _mapped_ranges() -> list[_Range]:
+    """In order, with the pieces of each mapping joined."""
+    ranges: list[_Range] = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, access, offset, _, _, *name = line.split(maxsplit=5)
+        # Nobody can open what has no name.
+        if not name or not name[0].startswith(b"/") or name[0].endswith(b" (deleted)"):
+            continue
+        begin, end = (int(address, 16) for address in addresses.split(b"-"))
+        new = _Range(begin, end, int(offset, 16), name[0], access[1::2] == b"ws")
+        old = ranges[-1] if ranges else None
+        if old and (old.end, old.offset + old.end - old.begin, old.name) == (begin, *new[2:4]):
+            ranges[-1] = old._replace(end=end)
+        else:
+            ranges.append(new)
+    return ranges
+
+
+class Mapping:
+    """Pages that are copied aside before their file is written to, for as long as this lives."""
+
+    def __init__(self, library: Library, where: _Range, storage: torch.UntypedStorage) -> None:
+        self.where = where
+        pages = (where.begin, where.end - where.begin, storage)
+        self.file = File(library, Path(os.fsdecode(where.name)), pages)
+        self.file.spare_handle()
+
+    def check(self) -> Safety:
+        safety = self.file.safety
+        if safety == Safety.LOST:
+            raise CheckpointError(
+                f"the model's weights were mapped from {self.file.path}, which was then opened for "
+                "writing, and there was no room or no time to copy them first: load the model again"
+            )
+        return safety
+
+
+class MappedRam(Ram):
+    mapping: Mapping
+
+    def read(self) -> torch.Tensor:
+        self.mapping.check()
+        return super().read()
+
+    def check_unchanged(self) -> None:
+        self.mapping.check()
+
+    def version(self) -> int:
+        """The copy counts as a write, since the driver would go on reading the pages it locked."""
+        return super().version() + self.mapping.check()
+
+
+_guarded: weakref.WeakSet[Mapping] = weakref.WeakSet()
+
+
+def _guard_again_in_child() -> None:
+    mappings = list(_guarded)
+    ranges = _mapped_ranges() if mappings else []
+    for mapping in mappings:
+        # A driver may keep the pages that it has locked out of a child.
+        where = mapping.where
+        if any(each.begin <= where.begin and where.end <= each.end for each in ranges):
+            mapping.file.guard_after_fork()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_guard_again_in_child)
+
+
+def _copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Aligned as the original is, for kernels that choose by that."""
+    lead = storage.data_ptr() % ALIGNMENT
+    with torch.inference_mode(False):
+        copy = torch.empty(lead + storage.nbytes(), dtype=torch.uint8, device="cpu")
+        copy[lead:].copy_(bytes_of(storage))
+    sliced: torch.UntypedStorage = copy.untyped_storage()[lead:]
+    return sliced
+
+
+def _pages_to_guard(found: _Range, storage: torch.UntypedStorage, file_bytes: int) -> _Range:
+    """All of a mapping of a whole file, which any view of it keeps; or else the storage's own."""
+    whole = round_up(file_bytes, mmap.PAGESIZE)
+    if (found.offset, found.end - found.begin) == (0, whole):
+        return found
+    begin = round_down(storage.data_ptr(), mmap.PAGESIZE)
+    end = round_up(storage.data_ptr() + storage.nbytes(), mmap.PAGESIZE)
+    return found._replace(begin=begin, end=end, offset=found.offset + begin - found.begin)
+
+
+class MappedFiles:
+    """For storages that exist when it is made. It reads the system's list once, which is slow."""
+
+    @cached_property
+    def _ranges(self) -> list[_Range]:
+        with suppress(FileNotFoundError):  # Windows, which lets nobody write to a mapped file
+            return _mapped_ranges()
+        return []
+
+    def _find(self, storage: torch.UntypedStorage) -> _Range | None:
+        if storage.device.type != "cpu" or storage.resizable():
+            return None
+        address = storage.data_ptr()
+        index = bisect.bisect_right(self._ranges, address, key=lambda each: each.begin)
+        found = self._ranges[index - 1] if index else None
+        if not found or address + storage.nbytes() > found.end:
+            return None
+        return found if Path(os.fsdecode(found.name)).is_file() else None  # not a driver's memory
+
+    def holds(self, storage: torch.UntypedStorage) -> bool:
+        return self._find(storage) is not None
+
+    def _guard(self, library: Library, storage: torch.UntypedStorage) -> Mapping | None:
+        """None if it is no file's. Its file is unguarded if it should be copied into RAM."""
+        found = self._find(storage)
+        if not found:
+            return None
+        path = Path(os.fsdecode(found.name))
+        file_bytes = path.stat().st_size
+        if found.offset + storage.data_ptr() - found.begin + storage.nbytes() > file_bytes:
+            raise CheckpointError(
+                f"{path} has shrunk since the model was loaded from it: load it again"
+            )
+        mapping = Mapping(library, _pages_to_guard(found, storage, file_bytes), storage)
+        file = mapping.file
+        # Leave half of the RAM, after all that is mapped here.
+        fits = 2 * (found.end - found.begin) <= library.aimdo_available_ram_bytes()
+        if file.safety == Safety.UNGUARDED and not (fits or found.shared_and_writable):
+            file.copy_aside()
+        return mapping
+
+    def make_safe(
+        self, library: Library, storage: torch.UntypedStorage
+    ) -> tuple[torch.UntypedStorage, Mapping | None]:
+        """The same bytes, whatever becomes of their file; and the mapping, if they stay in it."""
+        begin, size = storage.data_ptr(), storage.nbytes()
+        known = (m for m in list(_guarded) if m.where.begin <= begin <= m.where.end - size)
+        mapping = next(known, None) or self._guard(library, storage)
+        if not mapping:
+            return storage, None
+        if mapping.check() == Safety.UNGUARDED:
+            warn_once(
+                f"weights that are mapped from {mapping.file.path.parent} are copied into RAM, "
+                f"because {NO_NOTICE}. With checkpoint=, they stay in their file"
+            )
+            return _copy_of(storage), None
+        _guarded.add(mapping)
+        # Every view of this keeps the guard, as those of a state dict or a restored model do.
+        return host_bytes_at(begin, size, (mapping, storage)).untyped_storage(), mapping
+
+
+def ram_in(mapping: Mapping, host: torch.Tensor) -> Ram:
+    ram = MappedRam(host, private=False)
+    ram.mapping = mapping
+    return ram
