@@ -168,3 +168,14 @@ def current_device_getter() -> Callable[[], int]:
 def forbid_data_access(storage: torch.UntypedStorage, message: str) -> None:
     """From now on, any operator on a tensor over it raises a RuntimeError with that message."""
     _gpu_call("_set_storage_data_ptr_access_error_msg")(storage_identity(storage), message)
+
+
+def loading_rules(module: object) -> tuple[list[str], ...] | None:
+    """Of a transformers or diffusers model: what it keeps in float32, what it always keeps so, and
+    what it ignores in a checkpoint."""
+    kept = "_keep_in_fp32_modules"
+    if not hasattr(type(module), kept):
+        return None
+    names = (kept, f"{kept}_strict", "_keys_to_ignore_on_load_unexpected")
+    rules = (getattr(module, name, None) or () for name in names)
+    return tuple([rule] if isinstance(rule, str) else list(rule) for rule in rules)

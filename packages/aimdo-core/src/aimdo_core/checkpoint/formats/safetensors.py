@@ -3,23 +3,29 @@
 The safetensors package does not tell where a tensor lies in its file, which is all that we need.
 """
 
-import json
+import itertools
 import math
 import reprlib
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import CheckpointError
 from aimdo_core.base.sizes import MAX_BYTES
 from aimdo_core.memory.file import File
 from aimdo_core.sources.extent import Extent
 
 from ..entry import Entry
+from . import foreign
+from .header_json import LongValueError, NotAnObjectError, tensors_in
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 64
+# So many are parsed before they are checked.
+BATCH_TENSORS = 64
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -31,6 +37,7 @@ _DTYPES = {
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
+    "F4": torch.float4_e2m1fn_x2,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
@@ -45,22 +52,25 @@ _DTYPES = {
 
 
 def _damaged(file: File, fault: str) -> CheckpointError:
+    if message := foreign.describe(file.path):
+        return CheckpointError(message)
+    if foreign.is_text(file.path):
+        return CheckpointError(
+            f"{file.path} is text, such as a configuration or a server's error, and no safetensors "
+            f"file ({fault}). Check the path, or download the weights again."
+        )
     return CheckpointError(
         f"{file.path} is not a whole safetensors file: {fault}. Download or save it again."
     )
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"{key!r} comes twice")
-        found[key] = value
-    return found
+def _lacks(file: File, name: str) -> CheckpointError:
+    if name == "__metadata__":
+        return _damaged(file, "its metadata holds other things than strings")
+    return _damaged(file, f"{name[:200]!r} lacks a valid dtype, shape or pair of offsets")
 
 
-def _parse(file: File) -> tuple[dict[str, Any], int]:
-    """The header, and where the tensors begin."""
+def _header_length(file: File) -> int:
     if file.size < LENGTH_BYTES:
         raise _damaged(file, f"it has only {file.size} bytes")
     length = int.from_bytes(Extent(file, "header", 0, LENGTH_BYTES).read_bytes(), "little")
@@ -68,17 +78,7 @@ def _parse(file: File) -> tuple[dict[str, Any], int]:
         raise _damaged(file, f"its header claims {length} bytes, and the limit is 100 MB")
     if length > file.size - LENGTH_BYTES:
         raise _damaged(file, f"it is truncated inside its header of {length} bytes")
-    try:
-        header = json.loads(
-            Extent(file, "header", LENGTH_BYTES, length).read_bytes().decode(),
-            object_pairs_hook=_unique_keys,
-        )
-    except (ValueError, RecursionError) as error:
-        raise _damaged(file, f"its header is not valid JSON ({error})") from None
-    if not isinstance(header, dict):
-        raise _damaged(file, "its header is not a JSON object")
-    header.pop("__metadata__", None)
-    return header, LENGTH_BYTES + length
+    return length
 
 
 def _are_sizes(values: Any) -> bool:
@@ -96,12 +96,19 @@ def _entry(file: File, name: str, fields: Any, start: int) -> Entry:
         not (isinstance(kind, str) and _are_sizes(shape) and _are_sizes(offsets))
         or len(offsets) != 2
     ):
-        raise _damaged(file, f"{name!r} lacks a valid dtype, shape or pair of offsets")
+        raise _lacks(file, name)
     if kind not in _DTYPES:
         raise CheckpointError(
             f"{name!r} in {file.path} has the dtype {reprlib.repr(kind)}, which aimdo does not "
-            "read: load the model with its own library, and offload it without a checkpoint"
+            f"read: {foreign.USE_THE_LIBRARY}"
         )
+    if kind == "F4":  # the file counts values, and torch counts pairs
+        if not shape or shape[-1] % 2:
+            raise CheckpointError(
+                f"{name!r} in {file.path} has rows of an odd number of 4-bit values, which torch "
+                "cannot hold: save it with an even number"
+            )
+        shape = [*shape[:-1], shape[-1] // 2]
     begin, end = offsets
     needed = math.prod(shape) * _DTYPES[kind].itemsize
     if end - begin != needed:
@@ -111,9 +118,29 @@ def _entry(file: File, name: str, fields: Any, start: int) -> Entry:
     return Entry(Extent(file, name, start + begin, needed), _DTYPES[kind], tuple(shape))
 
 
-def read_entries(file: File) -> dict[str, Entry]:
-    header, start = _parse(file)
-    entries = {name: _entry(file, name, fields, start) for name, fields in header.items()}
+def _parse(file: File, length: int) -> dict[str, Entry]:
+    entries = {}
+    try:
+        tensors = tensors_in(Extent(file, "header", LENGTH_BYTES, length).read_bytes().decode())
+        while batch := list(itertools.islice(tensors, BATCH_TENSORS)):
+            for name, fields in batch:
+                entries[name] = _entry(file, name, fields, LENGTH_BYTES + length)
+    except CheckpointError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise _damaged(file, f"its header is not valid JSON ({error})") from None
+    except NotAnObjectError:
+        raise _damaged(file, "its header is not a JSON object") from None
+    except LongValueError as error:
+        raise _lacks(file, error.args[0]) from None
+    return entries
+
+
+def read_entries(library: Library, path: Path) -> dict[str, Entry]:
+    file = File(library, path)
+    file.spare_handle()
+    length = _header_length(file)
+    entries, start = _parse(file, length), LENGTH_BYTES + length
     end, previous = start, "header"
     for extent in sorted((e.extent for e in entries.values()), key=lambda e: (e.offset, e.size)):
         if extent.offset != end:
