@@ -97,9 +97,8 @@ bool os_mapped_path(const void *address, size_t size, char path[OS_PATH_BYTES]) 
     uintptr_t begin = (uintptr_t)address;
     (void)snprintf(link, sizeof link, "/proc/self/map_files/%" PRIxPTR "-%" PRIxPTR, begin,
                    begin + ((size + page - 1) / page * page));
-    ssize_t length = readlink(link, path, OS_PATH_BYTES - 1);
-    if (length > 0) path[length] = 0;
-    return length > 0;
+    memset(path, 0, OS_PATH_BYTES);
+    return readlink(link, path, OS_PATH_BYTES - 1) > 0;
 }
 
 void *os_map_again(void *address, size_t size) {
