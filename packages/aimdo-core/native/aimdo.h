@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 4
+#define AIMDO_ABI_VERSION 5
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,

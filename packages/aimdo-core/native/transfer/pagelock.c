@@ -62,11 +62,12 @@ static void lock_file(aimdo_weight *weight) {
     /* On an integrated GPU, what is worth the RAM is worth keeping resident. */
     if (engine->device->hardware.integrated || !may_lock(engine, size)) return;
     void *mapped = NULL;
+    bool of_copy = file_is_copied(host.file);
     if (driver.lock_read_only)
-        mapped = os_map_shared(host.file->system, host.file_offset - lead, lead + host.size);
+        mapped = file_map(host.file, host.file_offset - lead, lead + host.size);
     int code = mapped ? driver.lock_read_only(mapped, size) : DRIVER_OUT_OF_MEMORY;
     if (code == DRIVER_OK) {
-        weight->locked = (locked_part){mapped, size, NULL};
+        weight->locked = (locked_part){mapped, size, NULL, of_copy};
         count_locked(weight, (int64_t)size);
         return;
     }
@@ -93,12 +94,15 @@ static void lock_memory(aimdo_weight *weight) {
         device_notice(engine->device, AIMDO_NOTICE_LOCK_REFUSED);
         return;
     }
-    weight->locked = (locked_part){(const char *)begin, size, NULL};
+    weight->locked = (locked_part){(const char *)begin, size, NULL, false};
     count_locked(weight, (int64_t)size);
     if (driver.unlocked_uploads_block) lock_edges(weight);
 }
 
 void pagelock_weight(aimdo_weight *weight) {
+    /* Those pages now belong to the file's writer. */
+    if (weight->host.file && file_is_copied(weight->host.file) && !weight->locked.of_copy)
+        pagelock_release(weight);
     if (weight->locked.size || weight->lock_refused) return;
     (weight->host.file ? lock_file : lock_memory)(weight);
 }

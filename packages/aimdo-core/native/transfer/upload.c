@@ -1,5 +1,6 @@
 #include "transfer/upload.h"
 
+#include "host/file_guard.h"
 #include "residency/vbar.h"
 
 #include <stdlib.h>
@@ -58,7 +59,7 @@ static int queue_again_unlocked(uploader *uploads, const device_copy *copy, uint
 static void uncache(host_source source) {
     uint64_t begin = source.file_offset / CACHE_UNIT_BYTES * CACHE_UNIT_BYTES;
     uint64_t end = round_up(source.file_offset + source.size, CACHE_UNIT_BYTES);
-    os_file_uncache(source.file->system, begin, end - begin);
+    file_uncache(source.file, begin, end - begin);
 }
 
 /* Runs once every piece has been queued, or has failed. */
@@ -234,11 +235,16 @@ void upload_start(uploader *uploads, device_copy *copy, host_source source, lock
     int code = DRIVER_OK;
     if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
     copy->code = code;
+    bool from_pages =
+        source.file && locked.size &&
+        file_begin_queuing(source.file, locked.of_copy, uploads->device, uploads->stream);
+    if (source.file && !from_pages) locked = (locked_part){0};
     if (code == DRIVER_OK && locked.size == 0 && have_workers(uploads)) {
         hand_to_workers(uploads, copy);
         return;
     }
     if (code == DRIVER_OK) code = queue_whole(uploads, copy, locked);
+    if (from_pages) file_end_queuing(source.file);
     copy->code = conclude(uploads, copy, code);
 }
 

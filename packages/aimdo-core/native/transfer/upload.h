@@ -17,7 +17,7 @@
 typedef struct host_source {
     const char *address;
     uint64_t size;
-    const aimdo_file *file;
+    aimdo_file *file;
     uint64_t file_offset;
     bool cold; /* what is read need not stay in the system's cache */
 } host_source;
@@ -28,6 +28,7 @@ typedef struct locked_part {
     const char *address;
     uint64_t size;
     char *edges;
+    bool of_copy; /* it maps the copy that was made of a file before a write */
 } locked_part;
 
 /* One weight's bytes at one place on the device. All zeros is "no copy". */

@@ -16,7 +16,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
 FILE_FAILED, PAGEOUT_FAILED, IN_USE = -7, -8, -9

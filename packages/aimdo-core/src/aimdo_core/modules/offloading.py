@@ -19,9 +19,10 @@ from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import Policy
+from aimdo_core.sources.mapped import MappedFiles
 from aimdo_core.tensor.host_view import HostView
 from aimdo_core.tensor.identity import become, dressed_like
-from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, wrap
 from aimdo_core.torch_compat.internals import (
     apply_of,
     own_buffers,
@@ -81,7 +82,7 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
     empty = check_usable(module)
     plan = LoadPlan()
     if path is not None and (empty or not component):
-        plan = plan_load(module, open_checkpoint(device.library, path / component))
+        plan = plan_load(module, open_checkpoint(device.library, path / component, module))
     elif empty:
         raise UsageError(f"{empty!r} is on the meta device: load its values, or pass checkpoint=")
 
@@ -134,7 +135,7 @@ def _offload_into(root: Root, module: nn.Module, plan: LoadPlan) -> None:
             patches.patch(part)
     if root.model.segments() or not was_part:
         patches.patch(module, root)
-    apply_of(module)(lambda tensor: tensor.to(device.torch_device))
+    apply_of(module)(partial(_move, device.torch_device, MappedFiles()))
     root.census = Census(module)
     device.replan(root.model)
     held = format_size(sum(segment.size for segment in root.model.segments()))
@@ -188,6 +189,7 @@ def _offload_successors(module: nn.Module, root: Root, new: dict[str, torch.Tens
     for span in find_spans((name, tensor) for tensor, name in named.items()):
         on_device = span.tensors[0].device == model.device.torch_device
         _replace(module, span.offload_into(model, tables, as_alias=on_device))
+    move = partial(_move, model.device.torch_device, MappedFiles())
     for prefix in {name.rpartition(".")[0] for name in new}:
         part = module.get_submodule(prefix)
         if any(map(is_wrapper, own_parameters(part).values())):
@@ -195,11 +197,14 @@ def _offload_successors(module: nn.Module, root: Root, new: dict[str, torch.Tens
         if weights_behind(own_parameters(part).values()):
             patches.patch(part)
         # The small tensors of a state dict that was assigned from the CPU.
-        apply_of(part)(partial(_move_unless_meta, model.device.torch_device), False)
+        apply_of(part)(move, False)
 
 
-def _move_unless_meta(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.is_meta else tensor.to(device)
+def _move(device: torch.device, files: MappedFiles, tensor: torch.Tensor) -> torch.Tensor:
+    """Where the device's memory is the host's, moving alone would leave a tensor in its file."""
+    if tensor.is_meta:
+        return tensor
+    return tensor.to(device, copy=is_dense(tensor) and files.holds(tensor.untyped_storage()))
 
 
 def _offload_inner_tensors(part: nn.Module, prefix: str, model: Model) -> None:

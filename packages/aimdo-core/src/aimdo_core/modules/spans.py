@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import KIB, MIB, round_down
 from aimdo_core.engine.loan import Loan
@@ -14,6 +15,7 @@ from aimdo_core.engine.model import Model
 from aimdo_core.engine.weight import Weight
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.extent import Extent
+from aimdo_core.sources.mapped import MappedFiles, ram_in
 from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, wrap
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
@@ -34,6 +36,7 @@ class Span:
     end: int
     tensors: list[torch.Tensor]
     extent: Extent | None = None  # where their values are, if not in that storage
+    files: MappedFiles = field(default_factory=MappedFiles)
 
     @property
     def size(self) -> int:
@@ -45,15 +48,16 @@ class Span:
     def is_table(self, tables: set[int]) -> bool:
         return self.size >= MIN_TABLE_BYTES and all(id(tensor) in tables for tensor in self.tensors)
 
-    def _memory(self) -> Ram:
+    def _memory(self, library: Library) -> Ram:
         first = self.tensors[0]
         storage = first.untyped_storage()
         if self.size < storage.nbytes():
             storage = storage[self.begin : self.end]
+        storage, mapping = self.files.make_safe(library, storage)
         # Writes through older state dicts must be noticed, if they can be.
         watched = first.is_cpu and not first.is_inference()
         host = bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
-        return Ram(host, private=not first.is_cpu)
+        return ram_in(mapping, host) if mapping else Ram(host, private=not first.is_cpu)
 
     def offload_into(
         self, model: Model, tables: set[int], *, as_alias: bool = False
@@ -62,7 +66,8 @@ class Span:
 
         As an alias, the weight stays one with that memory for all who hold it.
         """
-        source, storage = self.extent or self._memory(), self.tensors[0].untyped_storage()
+        source = self.extent or self._memory(model.device.library)
+        storage = self.tensors[0].untyped_storage()
         weight = Weight(model, self.name, source)
         if as_alias and isinstance(source, Ram) and not source.private:
             source.private = storage.resizable()  # a mapped file is never written
@@ -107,6 +112,9 @@ def find_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
         for name, tensor in tensors
         if is_dense(tensor) and tensor.untyped_storage().nbytes() >= MIN_WEIGHT_BYTES
     )
+    files = MappedFiles()
+    for span in spans:
+        span.files = files
     return [span for span in spans if span.size >= MIN_WEIGHT_BYTES]
 
 
