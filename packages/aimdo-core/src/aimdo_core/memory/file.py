@@ -52,13 +52,13 @@ class File:
         self.size: int = library.aimdo_file_size(self.handle)
         address, size, _ = mapping or (None, 0, None)
         library.aimdo_file_guard(self.handle, os.fsencode(path.resolve()), address, size)
-        self._safety = ctypes.c_int.from_address(library.aimdo_file_safety_address(self.handle))
+        self.safety_now = ctypes.c_int.from_address(library.aimdo_file_safety_address(self.handle))
         if not mapping:
             _files.add(self)
 
     @property
     def safety(self) -> Safety:
-        return _SAFETIES[self._safety.value]
+        return _SAFETIES[self.safety_now.value]
 
     def guard_after_fork(self) -> None:
         self.library.aimdo_file_guard_after_fork(self.handle)

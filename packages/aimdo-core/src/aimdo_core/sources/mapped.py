@@ -22,9 +22,12 @@ from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import CheckpointError, warn_once
 from aimdo_core.base.sizes import round_down, round_up
 from aimdo_core.memory.file import NO_NOTICE, File, Safety
+from aimdo_core.torch_compat.internals import version_of
 from aimdo_core.torch_compat.plain_tensors import bytes_of, host_bytes_at
 
 from .ram import ALIGNMENT, Ram
+
+_LOST = int(Safety.LOST)
 
 
 class _Range(NamedTuple):
@@ -84,7 +87,8 @@ class MappedRam(Ram):
 
     def version(self) -> int:
         """The copy counts as a write, since the driver would go on reading the pages it locked."""
-        return super().version() + self.mapping.check()
+        safety = self.mapping.file.safety_now.value  # read at every lease, so with no call
+        return version_of(self.host) + (safety if safety != _LOST else self.mapping.check())
 
 
 _guarded: weakref.WeakSet[Mapping] = weakref.WeakSet()
