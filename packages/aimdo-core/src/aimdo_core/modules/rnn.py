@@ -31,12 +31,20 @@ def is_stock(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) and not is_customised(module)
 
 
+def _would_be_cast_at_every_step(weight: torch.Tensor) -> bool:
+    """Autocast casts a weight once, but a copy at each use, which rounds its gradient otherwise.
+    That is so only in torch's own cells, which need no buffer."""
+    by_cudnn = weight.is_cuda and torch.backends.cudnn.enabled
+    return (
+        torch.is_grad_enabled() and torch.is_autocast_enabled(weight.device.type) and not by_cudnn
+    )
+
+
 def through_copies() -> Callable[..., Any]:
     @never_compiled
     def forward(module: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
         weights = {name: getattr(module, name) for name in rnn_weight_names(module)}
-        if not (torch.backends.cudnn.enabled and all(w.is_cuda for w in weights.values())):
-            # torch's own cells need no buffer, and autocast treats a copy otherwise than a weight.
+        if _would_be_cast_at_every_step(next(iter(weights.values()))):
             return type(module).forward(module, *args, **kwargs)
         stand_in = object.__new__(type(module))
         attributes = vars(stand_in)
