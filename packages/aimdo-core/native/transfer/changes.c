@@ -29,7 +29,8 @@ static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
     weight->host = spec->file ? (host_source){NULL, spec->size, spec->file, spec->source, false}
                               : (host_source){(const char *)(uintptr_t)spec->source, spec->size,
                                               NULL, 0, false};
-    weight->locked = (locked_part){weight->host.address, spec->page_locked ? spec->size : 0, NULL};
+    weight->locked =
+        (locked_part){.address = weight->host.address, .size = spec->page_locked ? spec->size : 0};
     weight->locked_by_owner = spec->page_locked != 0;
     weight->lock_refused = false;
 }

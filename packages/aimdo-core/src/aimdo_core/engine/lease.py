@@ -33,19 +33,40 @@ class SlotClosedError(Exception):
 
 
 class Slot:
-    """A segment's entry in a placement's native table, which is dropped when this is collected."""
+    """A segment's entry in a placement's native table, which is dropped when this is collected.
 
-    __slots__ = ("__weakref__", "_device", "_placement", "handle", "release", "source")
+    It is its own lease for the usual use, at its first home and on the stream that placed it.
+    """
 
-    def __init__(self, device: Device, handle: int, source: Source, placement: object) -> None:
-        self.handle, self.release = handle, device.library.aimdo_weight_release
+    __slots__ = (
+        "__weakref__",
+        "_device",
+        "_placement",
+        "_stream",
+        "address",
+        "handle",
+        "release_at",
+        "source",
+    )
+
+    def __init__(
+        self, device: Device, handle: int, home: int, source: Source, placement: object
+    ) -> None:
+        self.handle, self.release_at = handle, device.library.aimdo_weight_release
+        self.address, self._stream = home, device.current_stream()
         self._device, self.source = device, source
         self._placement = placement  # only to keep it alive
+
+    def release(self) -> None:
+        if status := self.release_at(self.handle, self.address, self._stream):
+            raise self.error(status)
 
     def lease(self, acquire: Acquire, stream: int) -> Lease | None:
         """None if there is no room just now."""
         address = acquire(self.handle, stream)
         if address > 0:
+            if address == self.address and stream == self._stream:
+                return self
             return _Pinned(address, self, stream)
         if address == CLOSED:
             raise SlotClosedError
@@ -62,8 +83,10 @@ class WideningSlot(Slot):
 
     __slots__ = ("_skew", "_widen")
 
-    def __init__(self, device: Device, handle: int, source: Source, placement: object) -> None:
-        super().__init__(device, handle, source, placement)
+    def __init__(
+        self, device: Device, handle: int, home: int, source: Source, placement: object
+    ) -> None:
+        super().__init__(device, handle, home, source, placement)
         assert source.widen
         self._widen, self._skew = source.widen, device.runtime.skew_for(source.misalignment)
 
@@ -90,7 +113,7 @@ class _Pinned:
 
     def release(self) -> None:
         slot = self._slot
-        if status := slot.release(slot.handle, self.address, self._stream):
+        if status := slot.release_at(slot.handle, self.address, self._stream):
             raise slot.error(status)
 
 

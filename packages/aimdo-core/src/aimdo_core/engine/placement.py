@@ -84,7 +84,8 @@ class Placement:
             specs[index] = self._spec_for(segment, segment.source, offset)
 
         self.vbar = vbar = NativeVbar(device, self.capacity, page_bytes, movable=True)
-        self.plain = not vbar.describe().address  # its pages are plain allocations
+        self._address: int = vbar.describe().address
+        self.plain = not self._address  # its pages are plain allocations
         table = ctypes.c_void_p()
 
         def destroy() -> None:
@@ -132,7 +133,8 @@ class Placement:
 
     def _give_slot(self, segment: Segment, entry: _Entry) -> None:
         kind = WideningSlot if segment.source.widen else Slot
-        slot = kind(self._device, self._handle_at(entry.index), segment.source, self)
+        home = self._address + entry.home.start + skew_at_home(segment.source, self._device)
+        slot = kind(self._device, self._handle_at(entry.index), home, segment.source, self)
         background.after_collection(slot, functools.partial(_recycle, weakref.ref(self), entry))
         segment.index, segment.offset, segment.slot = entry.index, entry.home.start, slot
 

@@ -26,6 +26,9 @@ class Roster(Client):
         with lock:
             return [each for each, _ in sorted(self._segments.items(), key=lambda item: item[1])]
 
+    def segment_count(self) -> int:
+        return len(self._segments)
+
     def whole_segments(self) -> list[Segment]:
         """Those that have to be on the device whole."""
         return [segment for segment in self.segments() if not segment.looked_up]

@@ -12,6 +12,11 @@ MEMORY_BOUND_ROWS = 200
 class Segment:
     """Its weight keeps it alive, and its model holds it weakly."""
 
+    __slots__ = (
+        "__weakref__", "heat", "index", "looked_up", "name", "offloaded", "offset", "packable",
+        "seen_version", "size", "slot", "source", "uses", "work",
+    )  # fmt: skip
+
     def __init__(self, name: str, source: Source) -> None:
         self.name, self.size = name, source.size
         self.source, self.seen_version = source, source.version()

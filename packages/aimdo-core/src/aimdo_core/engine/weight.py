@@ -40,6 +40,11 @@ def _detached_storage(host: torch.Tensor) -> torch.UntypedStorage:
 
 
 class Weight:
+    __slots__ = (
+        "__weakref__", "_acquire", "_current_stream", "_exposed", "_saved", "loan", "model", "name",
+        "segment", "size", "write_lock",
+    )  # fmt: skip
+
     def __init__(self, model: Model, name: str, source: Source) -> None:
         self.model, self.name, self.size = model, name, source.size
         self.segment = Segment(name, source)

@@ -5,6 +5,7 @@ of this is needed for correctness: without it, the offloaded tensors still serve
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -69,7 +70,7 @@ def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
     if _is_tracing():
         raise UsageError(NO_TORCHSCRIPT)
     with root.model.lock:  # `restore` may be under way
-        if root.census and not root.census.is_current():
+        if root.census and root.census.seems_outdated(root.model):
             root.take_in_replacements(module)
         root.model.enter_call(sum(input.numel() for input in inputs if isinstance(input, Tensor)))
 
@@ -137,6 +138,7 @@ def short_cut_for(module: nn.Module) -> Forward | None:
     return None
 
 
+@functools.cache
 def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | None) -> Forward:
     """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost.
 
@@ -169,10 +171,11 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
             or (_grad_is_on() and _would_be_saved(input, tensor, bias))
         ):
             return class_forward(module, input)
-        if _is_tracing():
+        weight = tensor._weight
+        model = weight.model
+        if not model.calls and _is_tracing():  # a call has made sure of that already
             raise UsageError(NO_TORCHSCRIPT)
 
-        weight = tensor._weight
         try:
             lease = weight.try_lease()
             if lease is not None:
@@ -186,11 +189,11 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
                 )
                 lease.release()
         except BaseException:
-            abandon_operation(weight.model.device)
+            abandon_operation(model.device)
             raise
         if lease is None:
             return class_forward(module, input)
-        if weight.model.learning:
+        if model.learning:
             weight.note_work(output.numel() // tensor.shape[0])
         return output
 

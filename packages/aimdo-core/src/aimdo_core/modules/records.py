@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,11 @@ from aimdo_core.torch_compat.internals import own_modules, own_parameters
 from .inventory import weights_behind
 
 RECORD = "_aimdo_patches"
+# Looking for replaced weights takes about one part in this many of a model's time.
+TIME_PER_LOOK = 400
+SECONDS_PER_PART = 1e-6
+# With no more than these, it costs little beside the rest of a call's beginning.
+FEW_PARTS = 64
 
 
 class Census:
@@ -23,6 +29,7 @@ class Census:
 
     def __init__(self, module: nn.Module, also_offloaded: frozenset[str] = frozenset()) -> None:
         self._parts = [weakref.ref(part) for part in module.modules()]
+        self._due_at, self._segment_count = 0.0, 0
         self._fingerprint = self._take_fingerprint()
         parameters = dict(module.named_parameters(remove_duplicate=False))
         tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
@@ -30,14 +37,22 @@ class Census:
         offloaded = (name for name, tensor in parameters.items() if weights_behind([tensor]))
         self.offloaded_names = also_offloaded.union(offloaded)
 
-    def is_current(self) -> bool:
-        try:
-            return self._take_fingerprint() == self._fingerprint
-        except AttributeError:  # a part is gone
+    def seems_outdated(self, model: Model) -> bool:
+        """Looking costs decoding a few percent. So between quick calls it waits for its turn,
+        unless a weight has come or gone, as one usually has."""
+        started, count = time.perf_counter(), model.segment_count()
+        if len(self._parts) > FEW_PARTS and started < self._due_at and count == self._segment_count:
             return False
+        try:
+            outdated = self._take_fingerprint() != self._fingerprint
+        except AttributeError:  # a part is gone
+            outdated = True
+        self._due_at = started + TIME_PER_LOOK * SECONDS_PER_PART * len(self._parts)
+        self._segment_count = count
+        return outdated
 
     def _take_fingerprint(self) -> list[int]:
-        """Taken at every call of the model, so it runs no Python for each part."""
+        """It runs no Python for each part."""
         parts = list(map(weakref.ref.__call__, self._parts))
         tables = chain(map(own_parameters, parts), map(own_modules, parts))  # type: ignore[arg-type]
         return list(map(id, chain.from_iterable(map(dict.values, tables))))
