@@ -105,10 +105,8 @@ int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source, uint
 
 int aimdo_copy_extent_to_device(aimdo_device *device, aimdo_file *file, uint64_t offset,
                                 uint64_t size, uint64_t destination, void *stream) {
-    driver_scope scope = transfer_enter(device->transfer);
     int status = upload_in_turn(device->transfer, (host_source){NULL, size, file, offset, false},
                                 destination, stream);
-    transfer_leave(device->transfer, scope);
     return status == AIMDO_OK ? file_check_unchanged(file) : status;
 }
 
