@@ -1,5 +1,6 @@
 """Every tensor and every file is accounted for, and what is refused is called by its name."""
 
+import gc
 import io
 import json
 import tracemalloc
@@ -24,7 +25,10 @@ def load(path, model=None):
 def refusal(path, model=None):
     with pytest.raises(aimdo.CheckpointError) as caught:
         load(path, model)
-    return str(caught.value).replace(str(path), "")
+    message = str(caught.value).replace(str(path), "")
+    del caught
+    gc.collect()  # the error's frames hold the file open, and Windows then lets nobody change it
+    return message
 
 
 def holds(model, state):

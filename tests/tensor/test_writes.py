@@ -90,6 +90,25 @@ def test_writing_a_row_moves_about_a_row(card):
     assert run.stats.uploaded_bytes - before < MIB / 4
 
 
+@pytest.mark.parametrize("rows", [slice(3), slice(200, 203), slice(-3, None)], ids=str)
+@torch.no_grad()
+def test_part_of_a_page_locked_weight_can_be_written(card, monkeypatch, rows):
+    """Only a GPU refuses a copy that runs out of locked pages, so this watches its start."""
+    plain, model = twins(stack(6), card, "2MiB")
+    for _ in range(3):
+        model(torch.ones(512, device=card.device))
+    assert aimdo.stats(model).pinned_host_bytes > 5 * MIB
+    home, move, starts = model[3].weight._weight.read().data_ptr(), torch.Tensor.to, []
+    with monkeypatch.context() as spy:
+        spy.setattr(
+            torch.Tensor, "to", lambda t, *a, **k: starts.append(t.data_ptr()) or move(t, *a, **k)
+        )
+        model[3].weight[rows].mul_(2)
+    plain[3].weight[rows].mul_(2)
+    assert [home < start < home + MIB for start in starts] == [False]
+    assert torch.equal(model[3].weight, plain[3].weight)
+
+
 @torch.no_grad()
 def test_output_that_would_be_resized_is_refused_and_changes_nothing(card):
     plain, model = twins(stack(1), card)

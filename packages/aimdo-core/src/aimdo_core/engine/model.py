@@ -55,6 +55,7 @@ class Model(Rearranging):
         )
         self.calls = self.activity.calls
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
+        self._segment_count = 0  # as the last pass began
         self._timer = PassTimer(device)
         self._trimmer = CacheTrimmer(device)
         device.admit(self)
@@ -129,8 +130,9 @@ class Model(Rearranging):
     def _prepare_pass(self) -> None:
         """Does what must not be done under the devices' lock."""
         self.forms.before_pass()
-        if self._replan_due:
-            background.catch_up()  # new segments can then have the homes of those that are gone
+        count, self._segment_count = self._segment_count, self.segment_count()
+        if self._replan_due or count != self._segment_count:
+            background.catch_up()  # which vacates the homes of those that are gone
 
     def _begin_pass(self, input_size: int | None) -> None:
         self.uses_left = len(self._segments) * (PASSES_PER_CALL if self.calls else 1)

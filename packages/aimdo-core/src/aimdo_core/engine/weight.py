@@ -113,6 +113,8 @@ class Weight:
         """An ordinary copy on the device, for uses that a lease cannot serve."""
         with torch.inference_mode(False):
             values = self.read()[begin:end]
+            if begin:  # the driver rejects a copy that starts in page-locked memory and runs out
+                values = values.clone()
             self.model.count_bypass(len(values))
             return values.to(self.model.device.torch_device, copy=True).untyped_storage()
 

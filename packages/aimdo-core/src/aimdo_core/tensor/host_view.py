@@ -20,7 +20,7 @@ from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import span_of, view_like
 
 from .identity import dressed_like
-from .offloaded import OffloadedTensor, WeightView, reshaping_refused
+from .offloaded import WeightView, reshaping_refused
 from .operators import map_tensors, tensors_in, traits_of
 
 
@@ -126,8 +126,4 @@ def _call(func: Any, args: Any, kwargs: Any, hosts: dict[Weight, torch.Tensor], 
 def _uploads(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if func is internals.TO_COPY:
         return bool(kwargs.get("device", args[0].device) != args[0].device)
-    return (
-        func is torch.ops.aten.copy_.default
-        and type(args[0]) is not OffloadedTensor
-        and not args[0].is_cpu
-    )
+    return func is torch.ops.aten.copy_.default and not args[0].is_cpu
