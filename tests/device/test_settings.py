@@ -20,13 +20,26 @@ def test_sizes_are_read(value, size):
 
 @pytest.mark.parametrize(
     "value",
-    [-1, "-1GiB", "", "GiB", "12 gigs", "1,5GiB", "1e400", "80%", 0.8, True, [1], b"1",
+    [-1, "-1GiB", "", "GiB", "12 gigs", "1,5GiB", "1e400", "-5%", "0%", "101%", "%", "5%%", 0.8, True, [1], b"1",
      float("nan"), float("inf"), 1 << 64],
 )  # fmt: skip
 @pytest.mark.parametrize("name", ["vram_limit", "headroom", "pinned_limit"])
 def test_bad_size_names_the_setting(name, value):
     with pytest.raises(aimdo.AimdoError, match=f'{name}=.*"12GiB"'):
         aimdo.configure(**{name: value})
+
+
+@pytest.mark.parametrize("name", ["headroom", "pinned_limit"])
+def test_only_the_limit_takes_a_percentage(name):
+    with pytest.raises(aimdo.UsageError, match=f"{name}='80%' is not a size"):
+        aimdo.configure(**{name: "80%"})
+
+
+def test_percentage_is_of_the_device(card, monkeypatch):
+    aimdo.configure(vram_limit=" 12.5 %")
+    assert card.context.limits.vram_limit == card.context.total_bytes // 8
+    monkeypatch.setenv("AIMDO_VRAM_LIMIT", "25%")
+    assert resolve({}, 8 * GIB, GIB).vram_limit == 2 * GIB
 
 
 def test_one_bad_value_changes_nothing(card):

@@ -12,7 +12,6 @@ from typing import TypeVar as _TypeVar
 import aimdo_core as _core
 from aimdo_core.backend.discovery import backend
 from aimdo_core.backend.plugin import runtime_of as _runtime_of
-from aimdo_core.base import sizes as _sizes
 from aimdo_core.base.errors import (
     AimdoError,
     ArgumentTypeError,
@@ -25,6 +24,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 from aimdo_core.device import registry as _registry
+from aimdo_core.device import settings as _settings
 from aimdo_core.diagnostics import stats as _stats
 from aimdo_core.diagnostics.stats import Stats
 from aimdo_core.memory import vbar as _vbar
@@ -65,7 +65,7 @@ def offload(
     checkpoint: str | PathLike[str] | None = None,
     compress: bool = False,
 ) -> _Target:
-    """Makes a module or a pipeline run on the GPU whether it fits or not, and returns it.
+    """Makes a module, a pipeline or a list of those run on the GPU, fitting or not. Returns it.
 
     Use it in place of `.to(device)`. Weights stay on the GPU while there is room, and stream from
     host memory when there is not. Calling it again takes in parameters added since.
@@ -87,7 +87,7 @@ def offload(
 
 def restore(target: _Target) -> _Target:
     """Undoes `offload`: the target has plain CPU weights again. Returns it."""
-    from aimdo_core.modules import offloading
+    from aimdo_core.libraries import offloading
 
     offloading.restore(target)
     return target
@@ -102,14 +102,15 @@ def configure(
     """Changes settings for every device, at once. Give bytes, "12GiB", or None for the default.
 
     Args:
-        vram_limit: the most that aimdo holds on a device, transfer buffers included.
+        vram_limit: the most that aimdo holds on a device, transfer buffers included. It may be
+            a share of the device, such as "80%".
         headroom: the device memory that it leaves free.
         pinned_limit: the most host memory that it page-locks for a device, staging included.
     """
     given = {"vram_limit": vram_limit, "headroom": headroom, "pinned_limit": pinned_limit}
     _registry.configure(
         {
-            name: None if value is None else _sizes.parse_size(value, name)
+            name: None if value is None else _settings.parse(name, value, name)
             for name, value in given.items()
             if value is not ...
         }

@@ -15,7 +15,8 @@ MAX_BYTES = 1 << 60
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", 1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power, _prefix: 1024**_power}
-_SIZE = re.compile(r"\s*([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30}))\s*([a-z]*)\s*", re.IGNORECASE)
+_NUMBER = r"\s*([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30}))\s*"
+_SIZE = re.compile(rf"{_NUMBER}([a-z]*)\s*", re.IGNORECASE)
 _FORMS = 'give a number of bytes, or text such as "12GiB" or "500MB"'
 
 
@@ -38,10 +39,20 @@ def parse_size(value: object, name: str) -> int:
     if size < 0:
         raise UsageError(f"{name}={value!r} is negative: {_FORMS}")
     if 0 < size < 1:
-        raise UsageError(f"{name}={value!r} is under a byte, and shares are not taken: {_FORMS}")
+        raise UsageError(f"{name}={value!r} is under a byte, and is not taken as a share: {_FORMS}")
     if size > MAX_BYTES:
         raise UsageError(f"{name}={value!r} is more than any machine has: {_FORMS}")
     return int(size)
+
+
+def parse_percentage(text: str, name: str) -> Fraction:
+    match = re.fullmatch(rf"{_NUMBER}%\s*", text)
+    if not match or not 0 < Fraction(match[1]) <= 100:
+        raise UsageError(
+            f'{name}={text!r} is not a share of the device: give over "0%" and at most "100%", or '
+            'a size such as "12GiB"'
+        )
+    return Fraction(match[1]) / 100
 
 
 def format_size(size: int) -> str:

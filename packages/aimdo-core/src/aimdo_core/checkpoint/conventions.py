@@ -16,12 +16,12 @@ DIFFUSERS_FILES = (
 )
 
 
-def _is_of(library: str, model: object) -> bool:
+def is_of(library: str, model: object) -> bool:
     return any(kind.__module__.startswith(f"{library}.") for kind in type(model).__mro__)
 
 
 def usual_files(model: object) -> tuple[str, ...]:
-    if _is_of("diffusers", model):
+    if is_of("diffusers", model):
         return DIFFUSERS_FILES + TRANSFORMERS_FILES
     named = getattr(getattr(model, "config", None), "transformers_weights", None)
     return (named,) if isinstance(named, str) else TRANSFORMERS_FILES + DIFFUSERS_FILES
@@ -41,7 +41,7 @@ def kept_in_float32(module: nn.Module, dtypes: dict[str, torch.dtype]) -> Iterat
     halves = {name for name, dtype in dtypes.items() if dtype in (torch.float16, torch.bfloat16)}
     for prefix, model in _library_models(module):
         kept, always_kept, _ = loading_rules(model) or ((), (), ())
-        by_segment = _is_of("diffusers", model)
+        by_segment = is_of("diffusers", model)
         for name in sorted(name for name in halves if name.startswith(prefix)):
             inner = name[len(prefix) :]
             if by_segment:

@@ -32,7 +32,7 @@ lock = background.chores_lock
 class Terms(NamedTuple):
     """What the process sets for all of its devices."""
 
-    chosen: dict[str, int]  # by `configure`
+    chosen: dict[str, settings.Value]  # by `configure`
     device_count: int  # they share the RAM
 
 

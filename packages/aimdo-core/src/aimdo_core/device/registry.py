@@ -7,9 +7,10 @@ from aimdo_core.base import background
 from aimdo_core.base.errors import UsageError
 
 from .device import Device, Terms, lock
+from .settings import Value
 
 _devices: dict[int, Device] = {}
-_chosen: dict[str, int] = {}
+_chosen: dict[str, Value] = {}
 _forked = False
 
 
@@ -54,7 +55,7 @@ def open_devices() -> list[Device]:
         return list(_devices.values())
 
 
-def configure(changes: dict[str, int | None]) -> None:
+def configure(changes: dict[str, Value | None]) -> None:
     """Applies all of the changes to every device, or none. `None` goes back to the default."""
     global _chosen
     background.catch_up()

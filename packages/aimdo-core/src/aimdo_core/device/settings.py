@@ -3,11 +3,14 @@
 import contextlib
 import os
 from dataclasses import dataclass
+from fractions import Fraction
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.base.sizes import MAX_BYTES, MIB, parse_size
+from aimdo_core.base.sizes import MAX_BYTES, MIB, parse_percentage, parse_size
 
 NAMES = ("vram_limit", "headroom", "pinned_limit")
+# Bytes, or a share of the device.
+Value = int | Fraction
 
 # Covers what no hook sees: kernels being loaded, library handles, local memory. Half would gain
 # 1%, but a new thread's cuBLAS handle alone takes 64 MiB.
@@ -32,18 +35,29 @@ class Limits:
     capacity: int  # the most that aimdo could ever hold there
 
 
+def parse(setting: str, value: object, name: str) -> Value:
+    """`name` says in an error whose value this was."""
+    if setting == "vram_limit" and isinstance(value, str) and "%" in value:
+        return parse_percentage(value, name)
+    return parse_size(value, name)
+
+
 def resolve(
-    chosen: dict[str, int],
+    chosen: dict[str, Value],
     device_bytes: int,
     ram_bytes: int,
     spills: bool = False,
     blind_headroom: int = 0,
 ) -> Limits:
-    values = dict(chosen)
+    given = dict(chosen)
     for name in NAMES:
         variable = f"AIMDO_{name.upper()}"
-        if name not in values and os.environ.get(variable, "").strip():
-            values[name] = parse_size(os.environ[variable], variable)
+        if name not in given and os.environ.get(variable, "").strip():
+            given[name] = parse(name, os.environ[variable], variable)
+    values = {
+        name: value if isinstance(value, int) else int(value * device_bytes)
+        for name, value in given.items()
+    }
     limit = values.get("vram_limit", MAX_BYTES)
     capacity = min(limit, device_bytes)
     headroom = min(MAX_DEFAULT_HEADROOM, capacity // DEVICE_PER_HEADROOM)

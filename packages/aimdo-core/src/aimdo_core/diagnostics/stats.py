@@ -105,7 +105,8 @@ def collect(target: object) -> Stats:
             parts = [_of_device(device) for device in open_devices()]
             kept = _kept(("", module) for module in roots)
         else:
-            from aimdo_core.modules.inventory import modules_of, weights_of  # needs torch
+            from aimdo_core.modules.inventory import weights_of  # needs torch
+            from aimdo_core.modules.targets import modules_of
 
             modules = modules_of(target)
             models = {weight.model for weight in weights_of(modules.values())}

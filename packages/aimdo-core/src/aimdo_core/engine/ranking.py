@@ -12,7 +12,7 @@ from aimdo_core.device.device import Device
 
 from .placement import Placement
 
-# Another model is idle once it has sat out this many of our passes,
+# Another model is idle once it has sat out this many of our passes, or one after a run of its own,
 IDLE_PASSES = 2
 # or has rested for this long, and several times as long as it last rested.
 IDLE_SECONDS = 2.0
@@ -85,6 +85,14 @@ class Activity:
     def _finds_idle(self, other: Activity) -> bool:
         if other.calls:
             return False
-        sat_out = len(self.starts) > IDLE_PASSES and other.active_at < self.starts[0]
+        sat_out = sum(start > other.active_at for start in self.starts) - 1
+        if sat_out >= IDLE_PASSES or (sat_out > 0 and not self._takes_turns_with(other)):
+            return True
         rested = time.monotonic() - other.active_at
-        return sat_out or rested > max(IDLE_SECONDS, IDLE_RESTS * other.last_rest)
+        return rested > max(IDLE_SECONDS, IDLE_RESTS * other.last_rest)
+
+    def _takes_turns_with(self, other: Activity) -> bool:
+        """As opposed to taking over from it, as the second of two transformers does."""
+        if self.starts[0] > other.active_at:
+            return False
+        return len(other.starts) <= IDLE_PASSES or other.starts[0] < self.starts[0]

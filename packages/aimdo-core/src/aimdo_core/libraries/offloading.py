@@ -1,26 +1,27 @@
-"""`offload`, for a target that another offloader has had, or may be given to later."""
+"""`offload` and `restore`, for a target that other libraries have a hand in."""
 
 import torch
 
 from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base.errors import BackendError, CheckpointError, UsageError, warn_once
 from aimdo_core.modules import offloading
-from aimdo_core.modules.inventory import modules_of
+from aimdo_core.modules.targets import members_of, modules_of
 
-from . import accelerate, diffusers
+from . import accelerate, diffusers, transformers
 from .takeover import Takeover, home_of
 
 
 def offload(
     plugin: Plugin, target: object, requested_device: object, checkpoint: object, compress: object
 ) -> None:
-    modules = modules_of(target).values()
+    modules, members = modules_of(target).values(), dict(members_of(target)).values()
     home = next(filter(None, map(home_of, modules)), None)
     device = runtime_of(plugin).resolve(home if requested_device is None else requested_device)[1]
     takeover = Takeover(library_of(plugin), device, has_checkpoint=checkpoint is not None)
     try:
         with torch.inference_mode(False):
-            diffusers.take_over_pipeline(target, takeover)
+            for member in members:
+                diffusers.take_over_pipeline(member, takeover)
             from_groups = [diffusers.take_over(module, takeover) for module in modules]
             from_hooks = [accelerate.take_over(module, takeover) for module in modules]
         offloading.offload(plugin, target, requested_device, checkpoint, compress)
@@ -32,4 +33,12 @@ def offload(
     if any(from_hooks):
         warn_once("taking over from accelerate's offloading, whose hooks are removed")
     accelerate.stand_guard()
-    diffusers.stand_guard(target, lambda pipeline: offload(plugin, pipeline, None, None, False))
+    for member in members:
+        diffusers.stand_guard(member, lambda pipeline: offload(plugin, pipeline, None, None, False))
+        transformers.send_inputs_to(member, device)
+
+
+def restore(target: object) -> None:
+    offloading.restore(target)
+    for _, member in members_of(target):
+        transformers.send_inputs_to(member, torch.device("cpu"))

@@ -4,13 +4,12 @@ A quantised weight is usually a tensor subclass that keeps its bytes in inner te
 what is offloaded, so its class, its metadata and its kernels stay as they are.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from aimdo_core.base.errors import ArgumentTypeError
 from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView
 
@@ -44,21 +43,6 @@ def inner_tensors(wrapper: torch.Tensor | None) -> Iterator[Inner]:
             yield from inner_tensors(value)
         elif isinstance(value, torch.Tensor):
             yield Inner(wrapper, attribute, value)
-
-
-def modules_of(target: object) -> dict[str, nn.Module]:
-    """By the name of the component, which a module on its own does not have."""
-    if isinstance(target, nn.Module):
-        return {"": target}
-    components = getattr(target, "components", None)
-    parts = components.items() if isinstance(components, Mapping) else ()
-    modules = {name: part for name, part in parts if isinstance(part, nn.Module)}
-    if not modules:
-        raise ArgumentTypeError(
-            f"cannot work on a {type(target).__name__}: pass a torch.nn.Module, "
-            "or a pipeline with modules in its `components`"
-        )
-    return modules
 
 
 def weights_behind(parameters: Iterable[torch.Tensor | None]) -> list[Weight]:

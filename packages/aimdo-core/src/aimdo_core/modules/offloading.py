@@ -31,10 +31,11 @@ from aimdo_core.torch_compat.internals import (
 )
 
 from . import inventory, orphans, patches
-from .inventory import inner_tensors, is_wrapper, modules_of, weights_behind, weights_of
+from .inventory import inner_tensors, is_wrapper, weights_behind, weights_of
 from .load_plan import LoadPlan, plan_load
 from .records import Census, Root, root_of
 from .spans import Span, check_usable, find_spans, find_tables
+from .targets import modules_of
 
 WORTH_A_WARNING_BYTES = 16 * MIB
 
@@ -47,6 +48,8 @@ def offload(
             f"compress={compress!r} is neither True nor False: pass one of those"
         )
     modules = modules_of(target)
+    if checkpoint is not None and isinstance(target, (list, tuple)):
+        raise UsageError("a checkpoint fills one model or pipeline: offload each with its own")
     path = None if checkpoint is None else path_of(checkpoint)
     homes = {weight.model.device for weight in weights_of(modules.values()) if weight.offloaded}
     if requested_device is None and homes:
