@@ -99,3 +99,9 @@ def card(request):
     card.check_clean()
     if len(sys.modules) > module_count + MANY_MODULES:
         gc.freeze()  # as after collection, for what libraries import on first use
+
+
+@pytest.fixture
+def no_cpu_repacking(monkeypatch):
+    """On some CPUs bitsandbytes repacks its weights in the first pass, as it does on no GPU."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)

@@ -20,8 +20,8 @@ def test_sizes_are_read(value, size):
 
 @pytest.mark.parametrize(
     "value",
-    [-1, "-1GiB", "", "GiB", "12 gigs", "1,5GiB", "1e400", "-5%", "0%", "101%", "%", "5%%", 0.8, True, [1], b"1",
-     float("nan"), float("inf"), 1 << 64],
+    [-1, "-1GiB", "", "GiB", "12 gigs", "1,5GiB", "1e400", "-5%", "0%", "101%", "%", "5%%",
+     0.8, True, [1], b"1", float("nan"), float("inf"), 1 << 64],
 )  # fmt: skip
 @pytest.mark.parametrize("name", ["vram_limit", "headroom", "pinned_limit"])
 def test_bad_size_names_the_setting(name, value):

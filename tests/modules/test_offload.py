@@ -233,19 +233,16 @@ def test_unusable_target_is_refused(card, build, message):
 
 
 def test_what_stays_is_named_in_the_figures_and_warned_of_once(card, caplog):
-    class Tagged(nn.Parameter):
-        pass
-
     model = stack(2)
     model.register_buffer("table", torch.zeros(4 * MIB))
-    model.tagged = Tagged(torch.zeros(MIB // 4))
+    model.phases = nn.Parameter(torch.ones(MIB // 8, dtype=torch.complex64))
     assert aimdo.stats(model).kept_names == ()
     for _ in range(2):
         aimdo.offload(model)
     assert caplog.text.count("stay on the device, such as 'table'") == 1
-    assert type(model.tagged) is Tagged
+    assert type(model.phases) is nn.Parameter
     for figures in (aimdo.stats(model), aimdo.stats()):
-        assert (figures.kept_names, figures.kept_bytes) == (("table", "tagged"), 17 * MIB)
+        assert (figures.kept_names, figures.kept_bytes) == (("table", "phases"), 17 * MIB)
     aimdo.restore(model)
     assert aimdo.stats().kept_names == ()
 

@@ -60,6 +60,8 @@ def compare_all():
         if torch.float32 not in operator.supported_dtypes("cpu") or "empty" in operator.name:
             continue
         samples = list(operator.sample_inputs("cpu", torch.float32, operator.supports_autograd))
+        # With this driver, torch's own result changes from call to call.
+        samples = [each for each in samples if each.kwargs.get("driver") != "gelsy"]
         for sample in samples[:: max(1, len(samples) // SAMPLES)][: SAMPLES + 1]:
             for with_gradients in (False, True):
                 try:

@@ -41,9 +41,10 @@ def test_running_statistics_that_are_parameters(card, kind, mode):
     with mode():
         for training in (True, True, False):
             assert torch.equal(model.train(training)(x), plain.train(training)(x))
-        before = aimdo.stats(model).uploaded_bytes
-        model(x)
-    assert aimdo.stats(model).uploaded_bytes == before
+        before, version = aimdo.stats(model).uploaded_bytes, plain.running_var._version
+        model(x), plain(x)
+    # An older torch's instance norm writes them even when it is not training.
+    assert (aimdo.stats(model).uploaded_bytes > before) == (plain.running_var._version > version)
     assert torch.equal(aimdo.restore(model).running_var, plain.running_var.cpu())
 
 

@@ -1,13 +1,15 @@
 """Leasing the weights of one operation together, and leases behind raw pointers."""
 
 import time
+from contextlib import suppress
 
 from aimdo_core.backend.exhaustion import device_exhausted
-from aimdo_core.base.errors import ExhaustedError
+from aimdo_core.base.errors import AimdoError, ExhaustedError
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 
+from .backing import close_backings, give_up_leases
 from .held_leases import Leases
 from .lease import Acquire, Lease, release_all
 from .model import models_on
@@ -23,12 +25,16 @@ def abandon_operation(device: Device) -> None:
     """Follows any failure between a lease and its release. Ctrl-C can come just as the native
     call returns, so only the core knows for sure what this thread holds."""
     check_not_forked()
+    with suppress(AimdoError):
+        give_up_leases()
     device.library.aimdo_transfer_abandon_operation(device.handle)
 
 
 def abandon_thread(device: Device) -> None:
     """The same for the leases behind its raw pointers too."""
     check_not_forked()
+    with suppress(AimdoError):
+        close_backings()
     with lock:
         for model in models_on(device):
             model.pointers.forget_own()
@@ -53,6 +59,7 @@ def lease_all(weights: list[Weight], acquire: Acquire) -> dict[Weight, Lease]:
             return leases
         # Holding none while we wait keeps two threads from starving each other.
         release_all(leases.values())
+        give_up_leases()
         device = weight.model.device
         with lock:
             for model in models_on(device):

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -39,14 +40,34 @@ def _detached_storage(host: torch.Tensor) -> torch.UntypedStorage:
     return host.untyped_storage()[:]  # type: ignore[no-any-return]
 
 
+class Role(Enum):
+    PARAMETER = auto()
+    # These two are backed with real memory while their layer runs: see backing.py.
+    BUFFER = auto()
+    QUANTISED = auto()  # a parameter of a class of its own, or a tensor that belongs to one
+
+
 class Weight:
     __slots__ = (
-        "__weakref__", "_acquire", "_current_stream", "_exposed", "_saved", "loan", "model", "name",
-        "segment", "size", "write_lock",
+        "__weakref__", "_acquire", "_current_stream", "_exposed", "_saved", "cast_of", "kept",
+        "loan", "model", "name", "no_memory", "role", "segment", "size", "tried", "write_lock",
     )  # fmt: skip
 
-    def __init__(self, model: Model, name: str, source: Source) -> None:
+    def __init__(
+        self,
+        model: Model,
+        name: str,
+        source: Source,
+        role: Role = Role.PARAMETER,
+        cast_of: torch.Tensor | None = None,
+    ) -> None:
+        """Given `cast_of`, it is a passing cast of that tensor, and has no place in the model
+        until it settles. It must be given a loan."""
         self.model, self.name, self.size = model, name, source.size
+        self.role, self.cast_of = role, cast_of
+        self.tried = False  # its layer has run with an ordinary copy, and did no harm to it
+        self.no_memory: Any = None  # whose storage its tensors have while they are not backed
+        self.kept: torch.UntypedStorage | None = None  # by which its loan lasts for ever
         self.segment = Segment(name, source)
         self.loan: Loan | None = None
         # Held from the reading of bytes that are to be changed, until they are written back.
@@ -55,7 +76,10 @@ class Weight:
         self._saved: weakref.ref[torch.UntypedStorage] | None = None
         self._acquire = model.device.library.aimdo_weight_acquire
         self._current_stream = model.device.current_stream
-        model.add(self.segment)
+        if cast_of is None:
+            model.add(self.segment)
+        else:
+            self.segment.offloaded = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
         segment, source = self.segment, self.source
@@ -63,7 +87,7 @@ class Weight:
             if self.loan or source.takes_ram:
                 values = self.read()
                 source = Ram(values if self.packed and not self.loan else values.clone())
-        twin = Weight(copy.deepcopy(self.model, memo), self.name, source)
+        twin = Weight(copy.deepcopy(self.model, memo), self.name, source, self.role)
         twin.segment.looked_up, twin.segment.packable = segment.looked_up, segment.packable
         return twin
 
@@ -120,6 +144,8 @@ class Weight:
 
     def _catch_up(self) -> Loan | None:
         """With what others may have done to its bytes. Returns the loan, if that goes on."""
+        if self.cast_of is not None:
+            return self.loan
         with self.write_lock:
             self.try_to_end_loan()
             if self.loan:
@@ -136,13 +162,34 @@ class Weight:
     # ---- In memory that is not ours ----
 
     def borrow(self, loan: Loan) -> None:
-        end_recent_loans()
+        if self.cast_of is None:
+            end_recent_loans()
+            _borrowers.append(weakref.ref(self))
         with self.write_lock:
             self.loan, self._exposed = loan, True
-        _borrowers.append(weakref.ref(self))
+
+    def settle(self) -> None:
+        """Makes a passing cast a weight like any other. It must come before any write."""
+        if self.cast_of is not None:
+            self.cast_of, self.segment.offloaded = None, True
+            self.model.add(self.segment)
+
+    def keep_on_device(self, storage: torch.UntypedStorage) -> None:
+        """In that memory, which holds its bytes. It is offloaded no more."""
+        with self.write_lock:
+            self.kept = storage[:]
+            self.loan, self._exposed = Loan(storage, 0, self.size), True
+        self.model.remove(self.segment)
+
+    def move_to(self, model: Model, name: str) -> None:
+        """On the same device."""
+        self.model.remove(self.segment)
+        self.model, self.name, self.segment.name, self.segment.offloaded = model, name, name, True
+        model.add(self.segment)
 
     def hand_over(self) -> torch.UntypedStorage:
         """Its bytes on the device, for code that may keep them, and use them at any time."""
+        self.settle()
         with self.write_lock:
             loan = self.loan or Loan(self.temporary_copy(), 0, self.size)
             # A slice, which counts as a holder of the loan's memory from now on.
@@ -154,6 +201,7 @@ class Weight:
         """Waits for no lock, since the caller may hold another model's."""
         if not self.loan:
             return
+        self.settle()
         with ExitStack() as locks:
             for lock in (self.write_lock, self.model.lock):
                 if not lock.acquire(blocking=False):
@@ -204,6 +252,7 @@ class Weight:
 
     def write(self, change: Callable[[torch.Tensor], object], begin: int, end: int) -> None:
         """Calls `change` with all of the host bytes, to write to those from `begin` to `end`."""
+        self.settle()
         with self.write_lock:
             if loan := self.loan:
                 values = self.read()

@@ -4,10 +4,10 @@ import torch
 
 from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base.errors import BackendError, CheckpointError, UsageError, warn_once
-from aimdo_core.modules import offloading
+from aimdo_core.modules import offloading, restoring
 from aimdo_core.modules.targets import members_of, modules_of
 
-from . import accelerate, diffusers, transformers
+from . import accelerate, compressed_tensors, diffusers, transformers
 from .takeover import Takeover, home_of
 
 
@@ -22,6 +22,8 @@ def offload(
         with torch.inference_mode(False):
             for member in members:
                 diffusers.take_over_pipeline(member, takeover)
+            for module in modules:
+                compressed_tensors.take_over(module, takeover)
             from_groups = [diffusers.take_over(module, takeover) for module in modules]
             from_hooks = [accelerate.take_over(module, takeover) for module in modules]
         offloading.offload(plugin, target, requested_device, checkpoint, compress)
@@ -33,12 +35,13 @@ def offload(
     if any(from_hooks):
         warn_once("taking over from accelerate's offloading, whose hooks are removed")
     accelerate.stand_guard()
+    compressed_tensors.stand_guard()
     for member in members:
         diffusers.stand_guard(member, lambda pipeline: offload(plugin, pipeline, None, None, False))
         transformers.send_inputs_to(member, device)
 
 
 def restore(target: object) -> None:
-    offloading.restore(target)
+    restoring.restore(target)
     for _, member in members_of(target):
         transformers.send_inputs_to(member, torch.device("cpu"))

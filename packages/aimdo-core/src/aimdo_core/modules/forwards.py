@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from aimdo_core.base.errors import AimdoError, UsageError
+from aimdo_core.engine.backing import close_backings, this_thread
 from aimdo_core.engine.leasing import abandon_operation, abandon_thread
 from aimdo_core.engine.model import Model
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 
+from .casts import settle_casts
 from .records import Root, root_of
 
 Forward = Callable[..., Any]
@@ -50,6 +52,8 @@ _root_of = never_compiled(root_of)
 def _leave_call(model: Model, outermost: bool, caching: bool) -> None:
     torch.set_autocast_cache_enabled(caching)
     if outermost:
+        if this_thread.backings and not this_thread.layers:
+            close_backings()
         model.leave_call()
 
 
@@ -69,9 +73,12 @@ def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseExce
 def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
     if _is_tracing():
         raise UsageError(NO_TORCHSCRIPT)
+    if this_thread.backings and not this_thread.layers:
+        close_backings()
+    settle_casts()
     with root.model.lock:  # `restore` may be under way
         if root.census and root.census.seems_outdated(root.model):
-            root.take_in_replacements(module)
+            root.take_in_replacements(module, False)
         root.model.enter_call(sum(input.numel() for input in inputs if isinstance(input, Tensor)))
 
 

@@ -1,7 +1,8 @@
 """Which of a module's tensors are offloaded, which could be, and which stay on the device.
 
-A quantised weight is usually a tensor subclass that keeps its bytes in inner tensors. Those are
-what is offloaded, so its class, its metadata and its kernels stay as they are.
+A quantised weight is a tensor subclass. If it keeps its bytes in inner tensors, those are what is
+offloaded. If it holds them itself, it is, along with the tensors that are attached to it, such as
+scales. Either way its class, its metadata and its kernels stay as they are.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,14 +12,17 @@ import torch
 from torch import nn
 
 from aimdo_core.engine.weight import Weight
-from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView
+from aimdo_core.tensor.identity import own_class, users_attributes
+from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView, is_movable
+from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
+from aimdo_core.torch_compat.plain_tensors import bare
 
 from . import rnn
 from .spans import MIN_WEIGHT_BYTES
 
 
 class Inner(NamedTuple):
-    owner: torch.Tensor
+    owner: object
     attribute: str
     tensor: torch.Tensor
 
@@ -45,17 +49,52 @@ def inner_tensors(wrapper: torch.Tensor | None) -> Iterator[Inner]:
             yield Inner(wrapper, attribute, value)
 
 
-def weights_behind(parameters: Iterable[torch.Tensor | None]) -> list[Weight]:
-    tensors: list[torch.Tensor | None] = []
-    for parameter in parameters:
-        tensors.append(parameter)
-        if is_wrapper(parameter):
-            tensors += (inner.tensor for inner in inner_tensors(parameter))
-    return list(dict.fromkeys(t._weight for t in tensors if isinstance(t, OffloadedTensor)))
+def _tensors_in(owner: object) -> Iterator[Inner]:
+    """Its attributes, and those of the plain objects among them."""
+    for attribute, value in users_attributes(owner).items():
+        if isinstance(value, torch.Tensor):
+            yield Inner(owner, attribute, value)
+        elif hasattr(value, "__dict__") and not callable(value):
+            pairs = vars(value).items()
+            yield from (Inner(value, *pair) for pair in pairs if isinstance(pair[1], torch.Tensor))
+
+
+def attached_to(tensor: torch.Tensor | None) -> list[Inner]:
+    return list(_tensors_in(tensor)) if tensor is not None and own_class(tensor) else []
+
+
+def attached_in(part: nn.Module) -> list[Inner]:
+    """With the layer's own aliases of them, which would keep their memory."""
+    quantised = [tensor for tensor in own_tensors(part) if own_class(tensor)]
+    attached = [inner for tensor in quantised for inner in attached_to(tensor)]
+    memory = {_memory_of(tensor) for tensor in (*quantised, *(each.tensor for each in attached))}
+    aliases = _tensors_in(part) if quantised else ()
+    return attached + [inner for inner in aliases if _memory_of(inner.tensor) in memory]
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    if isinstance(tensor, WeightView):
+        return id(tensor._weight)
+    return storage_identity(bare(tensor).untyped_storage()) if is_movable(tensor) else id(tensor)
+
+
+def own_tensors(part: nn.Module) -> list[torch.Tensor]:
+    tensors = (*own_parameters(part).values(), *own_buffers(part).values())
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def weights_behind(tensors: Iterable[torch.Tensor | None]) -> list[Weight]:
+    found: list[torch.Tensor | None] = []
+    for tensor in tensors:
+        found.append(tensor)
+        if type(tensor) not in (OffloadedTensor, nn.Parameter, torch.Tensor):
+            found += (inner.tensor for inner in (*inner_tensors(tensor), *attached_to(tensor)))
+    return list(dict.fromkeys(t._weight for t in found if isinstance(t, OffloadedTensor)))
 
 
 def weights_of(modules: Iterable[nn.Module]) -> list[Weight]:
-    return weights_behind(parameter for module in modules for parameter in module.parameters())
+    parts = (part for module in modules for part in module.modules())
+    return weights_behind(tensor for part in parts for tensor in own_tensors(part))
 
 
 def unmovable(module: nn.Module) -> set[int]:
@@ -66,7 +105,7 @@ def unmovable(module: nn.Module) -> set[int]:
 
 def _kept_bytes(tensor: torch.Tensor) -> int:
     if isinstance(tensor, OffloadedTensor):
-        return 0
+        return 0 if tensor._weight.kept is None else tensor._weight.size
     if not is_wrapper(tensor):
         return tensor.numel() * tensor.element_size()
     flatten = getattr(tensor, "__tensor_flatten__", None)

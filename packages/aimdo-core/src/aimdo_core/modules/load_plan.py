@@ -15,6 +15,8 @@ from aimdo_core.checkpoint.entry import Entry
 from aimdo_core.checkpoint.formats.foreign import USE_THE_LIBRARY
 from aimdo_core.checkpoint.leftovers import Leftovers, report_unused
 from aimdo_core.checkpoint.opening import Checkpoint
+from aimdo_core.device.device import Device
+from aimdo_core.engine.weight import Role
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense
 from aimdo_core.torch_compat.internals import (
     own_buffers,
@@ -23,6 +25,7 @@ from aimdo_core.torch_compat.internals import (
     unsaved_buffer_names,
 )
 
+from .intake import is_small_enough
 from .inventory import unmovable
 from .spans import MIN_WEIGHT_BYTES, Span, group_into_spans
 
@@ -213,7 +216,7 @@ def _mismatch(span: Span, entry: Entry) -> str | None:
     return None
 
 
-def plan_load(module: nn.Module, checkpoint: Checkpoint) -> LoadPlan:
+def plan_load(module: nn.Module, checkpoint: Checkpoint, device: Device) -> LoadPlan:
     """Reads all that will not stay in the file, so that nothing can fail later."""
     matched, staying = _match(module, checkpoint), unmovable(module)
     plan, copied = LoadPlan(), defaultdict(list)
@@ -221,7 +224,10 @@ def plan_load(module: nn.Module, checkpoint: Checkpoint) -> LoadPlan:
     for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):
         entries = [matched[tensor][1] for tensor in span.tensors]
         first = span.tensors[0]
-        if span.size >= MIN_WEIGHT_BYTES and isinstance(first, nn.Parameter) and is_dense(first):
+        if not isinstance(first, nn.Parameter):
+            span.role = Role.BUFFER
+        fits = span.role is Role.PARAMETER or is_small_enough(span, device)
+        if span.size >= MIN_WEIGHT_BYTES and fits and is_dense(first):
             reason = _mismatch(span, entries[0])
             if reason:
                 copied[reason].append(span)

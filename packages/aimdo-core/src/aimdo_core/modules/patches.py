@@ -6,22 +6,26 @@ in another library's wrapper, gets it bound to the copy.
 
 import copy
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.engine.weight import end_recent_loans
+from aimdo_core.engine.backing import close_backings
+from aimdo_core.engine.weight import Role, end_recent_loans
 from aimdo_core.tensor.host_view import host_view_of
-from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable
+from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable, is_dense, successor
+from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
 
-from . import forwards, orphans, rnn
-from .records import RECORD, Census, Record, Root, root_of, without_patches
+from . import casts, forwards, orphans, rnn, tables
+from .inventory import weights_behind
+from .records import RECORD, Census, Former, Record, Root, root_of, without_patches
 
 # Takes the module, and the method that it stands in for, before that method's arguments.
 Wrapper = Callable[..., Any]
@@ -47,11 +51,20 @@ def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
 def _save_host_tensors(
     module: nn.Module, save: Any, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
+    close_backings()  # an extension may have written to one
+    count = len(destination)
     save(destination, prefix, keep_vars)
-    for name in () if keep_vars else own_parameters(module):
-        tensor = destination.get(prefix + name)
-        if isinstance(tensor, OffloadedTensor):
-            destination[prefix + name] = _for_state_dict(tensor)
+    added = list(itertools.islice(reversed(destination), len(destination) - count))
+    for key in () if keep_vars else added:
+        tensor = destination[key]
+        if isinstance(tensor, OffloadedTensor) and not isinstance(tensor, StandIn):
+            destination[key] = _for_state_dict(tensor)
+
+
+def _is_streamed_buffer(tensor: torch.Tensor) -> TypeGuard[OffloadedTensor]:
+    if type(tensor) is not OffloadedTensor:
+        return False
+    return tensor._weight.role is Role.BUFFER and tensor._weight.offloaded
 
 
 def _apply_without_swapping(
@@ -65,6 +78,9 @@ def _apply_without_swapping(
         if result is tensor and type(tensor) is OffloadedTensor:
             hidden.append(tensor)
             tensor.__class__ = Untraceable
+        elif _is_streamed_buffer(tensor) and is_dense(result) and result.device == tensor.device:
+            # torch puts the result in a buffer's place, where it assigns it to a parameter's data.
+            return successor(tensor._weight, result)
         return result
 
     try:
@@ -118,7 +134,7 @@ def _load_and_take_in(module: nn.Module, load: Any, /, *args: Any, **kwargs: Any
         return load(*args, **kwargs)
     finally:
         if root := root_of(module):
-            root.take_in_replacements(module)
+            root.take_in_replacements(module, True)
 
 
 def _refuse_scripting(module: nn.Module) -> nn.Module:
@@ -143,11 +159,13 @@ def _bind_forward(module: nn.Module, root: Root | None) -> Any:
     forward = forwards.given_forward if previous else forwards.short_cut_for(module)
     if rnn.is_stock(module):
         forward = rnn.through_copies()
+    if is_backed := tables.are_needed(module):
+        forward = tables.marking_calls(forward or forwards.class_forward)
     if root:
         forward = forwards.marking_passes(forward or forwards.class_forward)
         if forwards.compiles_whole(module):
             forward = forwards.starting_a_graph(forward)
-    elif previous or not forward:
+    elif not forward or (previous and not is_backed):
         return None
     if previous:
         return functools.update_wrapper(functools.partial(forward, module, previous), previous)
@@ -162,6 +180,10 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
         APPLY: _apply_without_swapping,
         "__getstate__": _plain_state,
     }
+    if tables.are_needed(module):
+        tables.install(module)
+    if not root:
+        wrappers["to"] = casts.to_in_passing
     if rnn.is_stock(module):
         wrappers["flatten_parameters"] = lambda module, flatten: None
     if root:
@@ -181,5 +203,10 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
 
     attributes = vars(module)
     replaced = {name: (value, attributes.get(name)) for name, value in ours.items()}
-    attributes.update(ours, **{RECORD: Record(root, replaced)})
+    offloaded = {
+        attribute: Former(weight.name, weakref.ref(weight.model))
+        for attribute, tensor in own_parameters(module).items()
+        for weight in weights_behind([tensor])
+    }
+    attributes.update(ours, **{RECORD: Record(root, replaced, offloaded)})
     orphans.watch(module, is_root=bool(root))

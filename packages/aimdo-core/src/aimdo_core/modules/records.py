@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat.internals import own_modules, own_parameters
 
+from . import tables
 from .inventory import weights_behind
 
 RECORD = "_aimdo_patches"
@@ -34,7 +35,7 @@ class Census:
         parameters = dict(module.named_parameters(remove_duplicate=False))
         tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
         self.ids = {name: id(tensor) for name, tensor in tensors.items()}
-        offloaded = (name for name, tensor in parameters.items() if weights_behind([tensor]))
+        offloaded = (name for name, tensor in tensors.items() if weights_behind([tensor]))
         self.offloaded_names = also_offloaded.union(offloaded)
 
     def seems_outdated(self, model: Model) -> bool:
@@ -54,8 +55,8 @@ class Census:
     def _take_fingerprint(self) -> list[int]:
         """It runs no Python for each part."""
         parts = list(map(weakref.ref.__call__, self._parts))
-        tables = chain(map(own_parameters, parts), map(own_modules, parts))  # type: ignore[arg-type]
-        return list(map(id, chain.from_iterable(map(dict.values, tables))))
+        held = chain(map(own_parameters, parts), map(own_modules, parts))  # type: ignore[arg-type]
+        return list(map(id, chain.from_iterable(map(dict.values, held))))
 
 
 @dataclass
@@ -64,8 +65,15 @@ class Root:
 
     model: Model
     restore: Callable[[nn.Module], nn.Module]
-    take_in_replacements: Callable[[nn.Module], None]
+    take_in_replacements: Callable[[nn.Module, bool], None]
     census: Census | None = None
+
+
+class Former(NamedTuple):
+    """An offloaded parameter, for when it is gone."""
+
+    name: str
+    model: weakref.ref[Model]
 
 
 @dataclass
@@ -73,6 +81,8 @@ class Record:
     root: Root | None
     # By attribute name: what we put there, and what was there before, if anything.
     replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    # The module's own offloaded parameters, by attribute name.
+    offloaded: dict[str, Former] = field(default_factory=dict)
 
 
 def root_of(module: nn.Module) -> Root | None:
@@ -82,6 +92,7 @@ def root_of(module: nn.Module) -> Root | None:
 
 def without_patches(attributes: dict[str, Any]) -> None:
     record = attributes.pop(RECORD, None)
+    tables.remove(attributes)
     for name, (ours, previous) in record.replaced.items() if record else ():
         # If somebody has wrapped ours since, it stays: it does no harm with plain weights.
         if attributes.get(name) is ours:

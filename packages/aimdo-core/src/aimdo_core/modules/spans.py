@@ -1,4 +1,4 @@
-"""Finds a module's large parameters, and the spans of memory behind them."""
+"""Finds a module's large tensors, and the spans of memory behind them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,14 +12,14 @@ from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import KIB, MIB, round_down
 from aimdo_core.engine.loan import Loan
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.weight import Weight
+from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.mapped import MappedFiles, ram_in
 from aimdo_core.sources.ram import Ram
-from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, wrap
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, wrap
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
-from aimdo_core.torch_compat.plain_tensors import bytes_of, bytes_versioned_with, span_of
+from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, bytes_versioned_with, span_of
 
 # Below this, a lease costs more than the memory is worth.
 MIN_WEIGHT_BYTES = 64 * KIB
@@ -37,6 +37,7 @@ class Span:
     tensors: list[torch.Tensor]
     extent: Extent | None = None  # where their values are, if not in that storage
     files: MappedFiles = field(default_factory=MappedFiles)
+    role: Role = Role.PARAMETER
 
     @property
     def size(self) -> int:
@@ -46,14 +47,16 @@ class Span:
         return int(tensor.storage_offset()) - self.begin // tensor.element_size()
 
     def is_table(self, tables: set[int]) -> bool:
-        return self.size >= MIN_TABLE_BYTES and all(id(tensor) in tables for tensor in self.tensors)
+        looked_up = self.role is Role.PARAMETER and all(id(each) in tables for each in self.tensors)
+        return looked_up and self.size >= MIN_TABLE_BYTES
+
+    def storage(self) -> torch.UntypedStorage:
+        whole = bare(self.tensors[0]).untyped_storage()
+        return whole[self.begin : self.end] if self.size < whole.nbytes() else whole
 
     def _memory(self, library: Library) -> Ram:
-        first = self.tensors[0]
-        storage = first.untyped_storage()
-        if self.size < storage.nbytes():
-            storage = storage[self.begin : self.end]
-        storage, mapping = self.files.make_safe(library, storage)
+        first = bare(self.tensors[0])
+        storage, mapping = self.files.make_safe(library, self.storage())
         # Writes through older state dicts must be noticed, if they can be.
         watched = first.is_cpu and not first.is_inference()
         host = bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
@@ -67,8 +70,8 @@ class Span:
         As an alias, the weight stays one with that memory for all who hold it.
         """
         source = self.extent or self._memory(model.device.library)
-        storage = self.tensors[0].untyped_storage()
-        weight = Weight(model, self.name, source)
+        storage = bare(self.tensors[0]).untyped_storage()
+        weight = Weight(model, self.name, source, self.role)
         if as_alias and isinstance(source, Ram) and not source.private:
             source.private = storage.resizable()  # a mapped file is never written
         elif as_alias:
@@ -76,11 +79,11 @@ class Span:
         weight.segment.looked_up = self.is_table(tables)
         weight.segment.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
         for tensor in self.tensors:
-            yield tensor, wrap(weight, tensor, self.offset_of(tensor))
+            yield tensor, wrap(weight, bare(tensor), self.offset_of(tensor))
 
 
 def _span_of(name: str, tensor: torch.Tensor) -> Span:
-    return Span(name, *span_of(tensor), [tensor])
+    return Span(name, *span_of(bare(tensor)), [tensor])
 
 
 def _merge(spans: list[Span]) -> list[Span]:
@@ -99,7 +102,7 @@ def _merge(spans: list[Span]) -> list[Span]:
 def group_into_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
     by_storage: dict[tuple[torch.device, int], list[Span]] = defaultdict(list)
     for name, tensor in tensors:
-        storage = tensor.untyped_storage()
+        storage = bare(tensor).untyped_storage()
         identity = storage_identity(storage) if tensor.is_meta else storage.data_ptr()
         by_storage[tensor.device, identity].append(_span_of(name, tensor))
     return [span for overlapping in by_storage.values() for span in _merge(overlapping)]
@@ -110,7 +113,7 @@ def find_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
     spans = group_into_spans(
         (name, tensor)
         for name, tensor in tensors
-        if is_dense(tensor) and tensor.untyped_storage().nbytes() >= MIN_WEIGHT_BYTES
+        if is_movable(tensor) and bare(tensor).untyped_storage().nbytes() >= MIN_WEIGHT_BYTES
     )
     files = MappedFiles()
     for span in spans:

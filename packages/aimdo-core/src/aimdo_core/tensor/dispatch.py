@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from aimdo_core.base.sizes import round_down
+from aimdo_core.engine.backing import Backing, is_in_a_call, this_thread
 from aimdo_core.engine.layout import ALIGNMENT
-from aimdo_core.engine.lease import Lease, release_all
+from aimdo_core.engine.lease import Acquire, Lease, release_all
 from aimdo_core.engine.leasing import abandon_operation, lease_all
-from aimdo_core.engine.weight import Weight
+from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
@@ -31,6 +32,7 @@ from . import embedding, offloaded
 from .fetch import fetched
 from .host_view import HostView
 from .operators import Traits, map_tensors, one_place_at_a_time, tensors_in, traits_of
+from .subclasses import StandIn, dress_alias
 
 aten = torch.ops.aten
 _as_called: Any = torch.overrides.enable_reentrant_dispatch
@@ -80,7 +82,24 @@ def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], writes:
 
 @never_compiled
 def _torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if len(types) > 1 or cls is not offloaded.OffloadedTensor:
+        return _run_undressed(func, types, args, kwargs or {})
     return _run(func, types, args, kwargs or {})
+
+
+def _run_undressed(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    dressed: dict[int, torch.Tensor] = {}
+
+    def undress(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, StandIn):
+            return tensor
+        dressed[id(tensor._bare)] = tensor
+        with internals.without_subclass_functions():
+            tensor._bare.requires_grad = tensor.requires_grad
+        return tensor._bare
+
+    result = _run(func, types, map_tensors(undress, args), map_tensors(undress, kwargs))
+    return map_tensors(lambda tensor: dressed.get(id(tensor), tensor), result)
 
 
 offloaded.OffloadedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
@@ -99,6 +118,8 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     changed = tensors_in(traits.written_arguments(args, kwargs), offloaded.OffloadedTensor)
     if ours[0]._traced_handle is not None:
         return _trace(func, traits, args, kwargs, bool(changed))
+    for weight in _weights_of(ours if traits.communicates else changed):
+        _before_write(weight)
     if args and isinstance(args[0], offloaded.OffloadedTensor):
         result = _without_upload(func, traits, args, kwargs)
         if result is not NotImplemented:
@@ -115,6 +136,28 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     )
     call = functools.partial(_call_on_leases, func, traits, args, kwargs, _weights_of(ours), kept)
     return _writing(call, ours, changed) if changed else call({})
+
+
+def _before_write(weight: Weight) -> None:
+    """A buffer that its model writes to is a cache or a running figure, and stays on the device."""
+    weight.settle()
+    if weight.loan:
+        return
+    backing = this_thread.backings.get(weight)
+    if weight.role is not Role.BUFFER or not is_in_a_call(weight):
+        if backing:
+            backing.close()
+    elif backing and backing.in_call:
+        backing.keep()
+    else:
+        weight.keep_on_device(weight.temporary_copy())
+
+
+def _backing_for_operators(weight: Weight) -> Backing | None:
+    backing = this_thread.backings.get(weight)
+    if backing and backing.in_call and backing.stream == weight.model.device.current_stream():
+        return backing
+    return None
 
 
 def _span_of(weight: Weight, tensors: list[offloaded.OffloadedTensor]) -> tuple[int, int]:
@@ -166,7 +209,7 @@ def _call_on_leases(
         if weight.segment.looked_up:
             weight.model.note_whole_use(weight.segment)
     try:
-        leases = lease_all(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
+        leases = _lease(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
         windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
         result = _call(func, traits, args, kwargs, windows)
         for weight in leases if func.namespace != "aten" else ():
@@ -180,6 +223,18 @@ def _call_on_leases(
         if weight.model.learning:
             weight.note_work(_rows(weight, args, result))
     return result
+
+
+def _lease(weights: list[Weight], acquire: Acquire) -> dict[Weight, Lease]:
+    if not this_thread.backings:
+        return lease_all(weights, acquire)
+    leases: dict[Weight, Lease] = {}
+    backings = {weight: _backing_for_operators(weight) for weight in weights}
+    leases |= lease_all([weight for weight in weights if not backings[weight]], acquire)
+    if any(backings[weight] not in (None, this_thread.backings.get(weight)) for weight in weights):
+        release_all(leases.values())  # one has given way to the others
+        return lease_all(weights, acquire)
+    return leases | {weight: backing for weight, backing in backings.items() if backing}
 
 
 def _copy_if_kept(storage: torch.UntypedStorage) -> None:
@@ -202,6 +257,8 @@ def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]
         return None
     if traits.reshapes_in_place:
         raise offloaded.reshaping_refused(func, tensor)
+    if func is aten.detach.default or func is aten.alias.default:
+        return dress_alias(offloaded.wrap(weight, tensor))
     if traits.view:
         views = func(geometry_of(tensor, weight.size), *rest, **kwargs)
         return map_tensors(lambda view: offloaded.wrap(weight, view), views)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from aimdo_core.engine.backing import this_thread
 from aimdo_core.engine.leasing import abandon_operation
 
 from . import offloaded
@@ -19,7 +20,7 @@ def serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
         and indices.device == table.device
         and indices.dtype in (torch.int32, torch.int64)
         and not indices.is_nested
-        and not (weight.packed or weight.loan)
+        and not (weight.packed or weight.loan or weight in this_thread.backings)
         and table.dim() == 2
         and table.is_contiguous()
         and (weight.segment.looked_up or indices.numel() <= MOST_ROWS * len(table))

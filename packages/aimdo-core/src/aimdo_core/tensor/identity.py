@@ -10,25 +10,49 @@ from torch import nn
 
 from aimdo_core.torch_compat import internals
 
-_OURS = ("_weight", "_plain", internals.IS_PARAMETER)
+_OURS = ("_weight", "_plain", "_bare", internals.IS_PARAMETER)
 
 
-def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if name not in _OURS}
+def users_attributes(owner: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(owner).items() if name not in _OURS}
+
+
+def own_class(tensor: torch.Tensor) -> type[torch.Tensor] | None:
+    """The user's class that it has, or stands in for, if that is one that holds its own bytes."""
+    kind = type(tensor)
+    if hasattr(tensor, "_weight"):
+        return getattr(kind, "_stands_for", None)
+    return kind if holds_own_bytes(kind) else None
+
+
+@functools.cache
+def holds_own_bytes(kind: type[torch.Tensor]) -> bool:
+    """As opposed to torch's own classes, and to those that wrap other tensors."""
+    return (
+        kind not in (torch.Tensor, nn.Parameter)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and kind.__basicsize__ == torch.Tensor.__basicsize__  # or it has slots, and cannot change
+    )
 
 
 def dressed_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`values`, dressed as `original` is: a parameter or not, with its flag and attributes."""
-    with torch.inference_mode(False):
+    """`values`, dressed as `original` is: with its class, its flags and its attributes."""
+    kind = own_class(original)
+    with torch.inference_mode(False), internals.without_subclass_functions():
+        is_parameter, requires_grad = isinstance(original, nn.Parameter), original.requires_grad
         if hasattr(values, "_weight"):
-            dressed = values.requires_grad_(original.requires_grad)
-            setattr(dressed, internals.IS_PARAMETER, isinstance(original, nn.Parameter))
-        elif isinstance(original, nn.Parameter):
-            dressed = nn.Parameter(values, original.requires_grad)
+            dressed = values.as_stand_in_for(kind) if kind else values  # type: ignore[attr-defined]
+            dressed.requires_grad = requires_grad
+        elif kind:
+            dressed = internals.make_subclass(kind, values, requires_grad)
+        elif is_parameter:
+            dressed = nn.Parameter(values, requires_grad)
         else:
             dressed = values.detach()
+    if is_parameter != isinstance(dressed, nn.Parameter):
+        setattr(dressed, internals.IS_PARAMETER, is_parameter)
     vars(dressed).update(users_attributes(original))
-    return dressed
+    return dressed  # type: ignore[no-any-return]
 
 
 def _pass_gradient_on(heir: weakref.ref[torch.Tensor], former: torch.Tensor) -> None:
@@ -43,6 +67,11 @@ def become(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
     Unlike torch's swap, it lets views and graphs live on: they keep the former tensor, whose
     gradients are passed on. False if torch still refuses, as while autocast has a cast of it.
     """
+    with internals.without_subclass_functions():
+        return _swap(tensor, replacement)
+
+
+def _swap(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
     grad = tensor.grad if tensor.is_leaf else None
     if grad is not None:
         replacement.grad = grad.to(replacement.device, replacement.dtype)

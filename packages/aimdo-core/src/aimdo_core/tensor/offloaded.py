@@ -8,20 +8,22 @@ with a plain one.
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError
+from aimdo_core.engine.backing import is_in_a_call, this_thread
 from aimdo_core.engine.leasing import lasting_address
 from aimdo_core.engine.loan import Loan
-from aimdo_core.engine.weight import Weight
+from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.plain_tensors import (
+    bare,
     bytes_of,
     copy_sign_bits,
     span_of,
@@ -32,7 +34,7 @@ from aimdo_core.torch_compat.plain_tensors import (
 
 from . import handles
 from .composites import OWN_KEY
-from .identity import become, dressed_like, users_attributes
+from .identity import become, dressed_like, own_class, users_attributes
 
 _NO_MEMORY = (
     "A weight offloaded by aimdo has no memory of its own, and this code, or an earlier "
@@ -71,7 +73,7 @@ class WeightView(torch.Tensor):
             self._take_data(value)
 
     def _take_data(self, value: torch.Tensor) -> None:
-        if not become(self, dressed_like(self, value.detach())):
+        if not become(self, dressed_like(self, bare(value).detach())):
             raise UsageError(
                 f"cannot move {self._weight.name!r} to {value.device} while autocast has a copy of "
                 "it: do this outside the autocast block"
@@ -95,9 +97,12 @@ class WeightView(torch.Tensor):
             return self._lent().numpy()
         return self.clone().numpy(force=force)  # or raises what torch raises
 
+    def _to_save(self) -> torch.Tensor:
+        return view_like(self, bytes_of(self._weight.storage_to_save()))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain CPU tensor, so that the file opens without aimdo."""
-        plain: Any = dressed_like(self, view_like(self, bytes_of(self._weight.storage_to_save())))
+        plain: Any = dressed_like(self, self._to_save())
         return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
@@ -137,24 +142,42 @@ class OffloadedTensor(WeightView):
 
     def _take_data(self, value: torch.Tensor) -> None:
         if isinstance(value, WeightView) and value._weight.model.device.torch_device == self.device:
-            value = wrap(value._weight, value)
-        elif value.device == self.device and self._weight.offloaded and is_dense(value):
-            value = _successor(self._weight, value)
+            self._point_at(wrap(value._weight, bare(value) if own_class(value) else value))
+            return
+        weight, values = self._weight, bare(value) if own_class(value) else value
+        weight.settle()
+        is_cache = weight.role is Role.BUFFER and is_in_a_call(weight)
+        if values.device == self.device and weight.offloaded and is_dense(values) and not is_cache:
+            self._point_at(successor(weight, values))
         else:
             super()._take_data(value)
-            return
-        internals.data_property.__set__(self, value)
-        self._weight, self._plain = value._weight, OffloadedTensor._plain
+
+    def _point_at(self, view: OffloadedTensor) -> None:
+        internals.data_property.__set__(self, view)
+        self._weight, self._plain = view._weight, OffloadedTensor._plain
+        if view._weight.role is not Role.PARAMETER:
+            internals.set_storage(self, view._weight.no_memory)
+            if backing := this_thread.backings.get(view._weight):
+                backing.back(self)
+
+    if TYPE_CHECKING:  # subclasses.py defines it
+
+        def as_stand_in_for(self, kind: type[torch.Tensor]) -> OffloadedTensor: ...
 
     @never_compiled
     def data_ptr(self) -> int:
         if self._traced_handle is not None:
             return 0
         weight = self._weight
-        if self.is_cpu and not weight.model.calls:
+        backing = this_thread.backings.get(weight)
+        if self.is_cpu and not (weight.model.calls or this_thread.layers):
             return self._lent().data_ptr()  # for host code, and with no lease
-        weight.model.forms.make_addressable()
-        address = lasting_address(weight)
+        if backing and backing.in_call and weight.role is Role.BUFFER and self.is_floating_point():
+            backing.keep()  # it may be a cache, which a kernel writes to only now and then
+            backing = this_thread.backings[weight]
+        if not backing:
+            weight.model.forms.make_addressable()
+        address = backing.pointer() if backing else lasting_address(weight)
         if address is None:
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
         return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
@@ -212,22 +235,42 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
             weight.model.device.torch_device,
             _extra_dispatch_keys=_EXTRA_KEYS,
         )
+    copy_sign_bits(template, tensor)
+    tensor._weight = weight
     # C++ code that takes its pointer gets an exception, and not a null.
-    if internals.forbid_storage_access:
+    if weight.role is not Role.PARAMETER:
+        _back_or_forbid(tensor, weight)
+    elif internals.forbid_storage_access:
         internals.forbid_storage_access(tensor, _NO_MEMORY)
     else:
         internals.forbid_writable_pointers(tensor)
-    copy_sign_bits(template, tensor)
-    tensor._weight = weight
     return tensor
 
 
-def _successor(former: Weight, values: torch.Tensor) -> OffloadedTensor:
+def _back_or_forbid(tensor: OffloadedTensor, weight: Weight) -> None:
+    """By its storage, since a ban on the tensor itself could never be lifted."""
+    if weight.no_memory is None:
+        with torch.inference_mode(False):
+            empty = _without_memory([weight.size], [1], 0, torch.uint8, tensor.device)
+        if internals.forbid_storage_access:
+            internals.forbid_data_access(torch.Tensor.untyped_storage(empty), _NO_MEMORY)
+        else:
+            internals.forbid_writable_pointers(empty)
+        weight.no_memory = empty
+    if backing := this_thread.backings.get(weight):
+        backing.back(tensor)
+    else:
+        internals.set_storage(tensor, weight.no_memory)
+
+
+def successor(
+    former: Weight, values: torch.Tensor, cast_of: OffloadedTensor | None = None
+) -> OffloadedTensor:
     """A new weight that is `values`, for as long as anybody else can see those."""
     loan = Loan(values.untyped_storage(), *span_of(values))
     with torch.inference_mode(False):
         unfilled = torch.empty(loan.storage.nbytes(), dtype=torch.uint8, device="cpu")
-    weight = Weight(former.model, former.name, Ram(unfilled))
+    weight = Weight(former.model, former.name, Ram(unfilled), former.role, cast_of)
     weight.borrow(loan)
     old, new = former.segment, weight.segment
     new.work, new.looked_up = old.work, old.looked_up
@@ -253,6 +296,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
         and tensor.numel() > 0
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_complex() or tensor.is_neg())
     )
+
+
+def is_movable(tensor: torch.Tensor) -> bool:
+    """The same, or of a class that holds its own bytes."""
+    if isinstance(tensor, WeightView):
+        return False
+    return is_dense(bare(tensor) if own_class(tensor) else tensor)
 
 
 def reshaping_refused(func: Any, tensor: WeightView) -> UsageError:

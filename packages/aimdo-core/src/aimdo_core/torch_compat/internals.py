@@ -66,6 +66,9 @@ holders_of = _bind("Tensor._use_count")
 storage_holders = _bind("_C._storage_Use_Count")
 swap_implementations = _bind("_C._swap_tensor_impl")
 make_subclass = _bind("Tensor._make_subclass")
+# Gives the first tensor the second's storage, and changes nothing else.
+set_storage = _bind("_functionalize_unsafe_set")
+lazy_clone, is_copy_on_write = _bind("_lazy_clone"), _bind("_C._is_cow_tensor")
 forbid_writable_pointers = _bind("_C._set_throw_on_mutable_data_ptr")
 # Older versions lack it.
 swap_storage_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
@@ -90,6 +93,7 @@ excluding_dispatch_key = _bind("_C._SetExcludeDispatchKeyGuard")
 no_torch_function = _bind("_C._disabled_torch_function_impl")
 without_dispatch_modes = _bind("utils._python_dispatch._disable_current_modes")
 without_function_modes = _bind("_C.DisableTorchFunction")
+without_subclass_functions = _bind("_C.DisableTorchFunctionSubclass")
 without_python_dispatch = _bind("_C._DisableTorchDispatch")
 without_transforms = _bind("_C._DisableFuncTorch")
 jit_trace_state, set_jit_trace_state = (
@@ -129,15 +133,17 @@ UnsupportedOperator = _bind("_subclasses.fake_tensor.UnsupportedOperatorExceptio
 
 _module = nn.Module()
 PARAMETERS = _attribute(_module, "_parameters")
+BUFFERS = _attribute(_module, "_buffers")
 APPLY = _attribute(_module, "_apply")
 SAVE_TO_STATE_DICT = _attribute(_module, "_save_to_state_dict")
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter(PARAMETERS)
-own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter(_attribute(_module, "_buffers"))
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter(BUFFERS)
 own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter(_attribute(_module, "_modules"))
 unsaved_buffer_names = attrgetter(_attribute(_module, "_non_persistent_buffers_set"))
 compiled_call_of = attrgetter(_attribute(_module, "_compiled_call_impl"))
 # A module's own method, which its class or its instance may have replaced; and torch's.
 apply_of, stock_apply = attrgetter(APPLY), _bind("nn.Module._apply")
+parse_to = _bind("_C._nn._parse_to")
 stock_linear = _bind("_C._nn.linear")
 convolution_of = attrgetter(_attribute(nn.Conv1d, "_conv_forward"))
 

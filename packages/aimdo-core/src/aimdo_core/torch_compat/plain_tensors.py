@@ -15,6 +15,14 @@ def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedSt
     return storage
 
 
+def bare(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bytes, with nothing of a subclass, which may even misreport its shape."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return tensor
+    alias: torch.Tensor = internals.make_subclass(torch.Tensor, tensor)
+    return alias
+
+
 def other_holders(storage: torch.UntypedStorage) -> int:
     """How many tensors and slices keep it alive."""
     return int(internals.storage_holders(internals.storage_identity(storage))) - 1

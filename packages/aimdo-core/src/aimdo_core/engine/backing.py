@@ -1,0 +1,137 @@
+"""Real memory behind a weight's tensors, for code that takes their pointers in C++.
+
+Quantised layers hand their buffers and their own kinds of parameter to extensions, below any
+dispatch. So such a weight is backed from when it is taken from its layer, until that call ends.
+
+An extension may also write through the pointer, or keep it. So until a layer has been seen to do
+without one, it gets an ordinary copy, which shows whether a pointer was taken, and can stay.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from aimdo_core.base.errors import warn_once
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+
+from .lease import Lease
+from .weight import Weight
+
+# Enough for a fused kernel over three quantised layers, with their scales.
+HELD_PER_LARGEST = 4
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.backings: dict[Weight, Backing] = {}  # the oldest first
+        self.layers: list[Any] = []  # whose calls it is in
+
+
+this_thread = _Thread()
+# By the id of a tensor, which only one thread can back at a time.
+_backed: dict[int, Backing] = {}
+
+
+def is_in_a_call(weight: Weight) -> bool:
+    return bool(this_thread.layers) or threading.get_ident() in weight.model.calls
+
+
+class Backing:
+    """One thread's. In a call it also serves the weight's operators, as their lease."""
+
+    def __init__(self, weight: Weight, lease: Lease | None, *, hold: bool, copy: bool) -> None:
+        """It gives the lease back at once, unless it is to `hold` it."""
+        self.weight, self.lease = weight, lease
+        self.in_call, self.stream = is_in_a_call(weight), weight.model.device.current_stream()
+        self._tensors: list[torch.Tensor] = []
+        self._is_copy, self._pointer_given = copy, False
+        with torch.inference_mode(False), internals.without_dispatch_modes():
+            if lease:
+                device = weight.model.device.torch_device
+                memory = bytes_of(storage_at(lease.address, weight.size, device))
+                memory = memory.clone() if copy else memory
+            else:
+                memory = bytes_of(weight.temporary_copy())
+            self.address = memory.data_ptr()
+            # Once this is its only holder, asking for a writable pointer just clears the mark.
+            self._memory = internals.lazy_clone(memory) if copy else memory
+        if lease and not hold:
+            self.lease = None
+            lease.release()
+        this_thread.backings[weight] = self
+
+    def back(self, tensor: torch.Tensor) -> bool:
+        """False if another thread does."""
+        if _backed.setdefault(id(tensor), self) is not self:
+            return False
+        internals.set_storage(tensor, self._memory)
+        self._tensors.append(tensor)
+        return True
+
+    def pointer(self) -> int:
+        """For Python code, such as a Triton launch, which does not keep it but may write."""
+        self._pointer_given = True
+        return self.address
+
+    def release(self) -> None:
+        pass
+
+    def keep(self) -> None:
+        """Makes the weight an ordinary tensor on the device, for good."""
+        weight, tensors = self.weight, self._tensors
+        memory = self._memory if self._is_copy else self._memory.clone()
+        memory.data_ptr()
+        weight.keep_on_device(memory.untyped_storage())
+        self.close()
+        lasting = Backing(weight, weight.loan, hold=True, copy=False)
+        for tensor in tensors:
+            lasting.back(tensor)
+
+    def close(self) -> None:
+        weight = self.weight
+        del this_thread.backings[weight]
+        for tensor in self._tensors:
+            if getattr(tensor, "_weight", None):  # or it has become an ordinary one
+                internals.set_storage(tensor, weight.no_memory)
+            _backed.pop(id(tensor), None)
+        try:
+            if self._is_copy and not weight.kept and self._may_be_written_or_kept():
+                weight.keep_on_device(self._memory.untyped_storage())
+                warn_once(
+                    "some buffers or quantised weights stay on the device, because native code "
+                    "has their addresses: aimdo.stats(model).kept_names has them"
+                )
+        finally:
+            if self.lease:
+                self.lease.release()
+
+    def _may_be_written_or_kept(self) -> bool:
+        if not internals.is_copy_on_write(self._memory):
+            return True
+        return self._pointer_given and not torch.equal(self._memory.cpu(), self.weight.read())
+
+
+def make_room_for(weight: Weight) -> None:
+    """Closes the oldest, since one layer may go through all the weights of a model."""
+    backings = this_thread.backings
+    while backings:
+        sizes = [weight.size, *(each.size for each in backings)]
+        if sum(sizes) <= HELD_PER_LARGEST * max(sizes):
+            return
+        next(iter(backings.values())).close()
+
+
+def close_backings(sparing: frozenset[Backing] = frozenset()) -> None:
+    """This thread's."""
+    for backing in [each for each in this_thread.backings.values() if each not in sparing]:
+        backing.close()
+
+
+def give_up_leases() -> None:
+    """The operators of this thread's layers then take their own."""
+    for backing in [each for each in this_thread.backings.values() if each.lease]:
+        backing.close()

@@ -1,0 +1,161 @@
+"""Makes tensors of a module the weights of a model."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import nn
+
+from aimdo_core.base.errors import warn_once
+from aimdo_core.device.device import Device
+from aimdo_core.engine.model import Model
+from aimdo_core.engine.weight import Role
+from aimdo_core.sources.mapped import MappedFiles
+from aimdo_core.tensor.host_view import HostView
+from aimdo_core.tensor.identity import become, dressed_like, own_class
+from aimdo_core.tensor.offloaded import is_dense, is_movable, wrap
+from aimdo_core.torch_compat.internals import (
+    apply_of,
+    own_buffers,
+    own_parameters,
+    stock_apply,
+)
+from aimdo_core.torch_compat.plain_tensors import bare, bytes_of
+
+from . import inventory, patches
+from .inventory import Inner, attached_in, inner_tensors, is_wrapper, own_tensors, weights_behind
+from .spans import Span, find_spans, find_tables
+
+_SAMPLE_BYTES = 4096
+
+
+def replace(module: nn.Module, changes: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """As `Module.to` does: a parameter changes in place, and a buffer gives way to a new one."""
+    for tensor, values in changes:
+        replacement = dressed_like(tensor, values)
+        if isinstance(tensor, nn.Parameter):
+            if become(tensor, replacement):
+                continue
+            warn_once(
+                "autocast has copies of some parameters, so they are replaced by new ones, which "
+                "an earlier optimiser does not train: offload and restore outside the autocast "
+                "block."
+            )
+        for part in module.modules():
+            for holder in (own_parameters(part), own_buffers(part)):
+                for name, held in holder.items():
+                    if held is tensor:
+                        holder[name] = replacement
+
+
+def _is_blank(span: Span) -> bool:
+    """As a cache or a workspace is at first, and no weight."""
+    values = bytes_of(span.storage())
+    return not (values[:_SAMPLE_BYTES].any() or values.any())
+
+
+def is_small_enough(span: Span, device: Device) -> bool:
+    """For the limit. Only plain parameters are refused if they are not: the rest just stay."""
+    return 2 * span.size <= device.limits.capacity
+
+
+def is_worth_streaming(span: Span, device: Device) -> bool:
+    return is_small_enough(span, device) and not (span.role is Role.BUFFER and _is_blank(span))
+
+
+def dense_spans(module: nn.Module, device: Device) -> list[Span]:
+    """Buffers that are on a GPU already stay there: an extension may have their addresses."""
+    unmovable = inventory.unmovable(module)
+    parameters = [pair for pair in module.named_parameters() if id(pair[1]) not in unmovable]
+    buffers = [(name, t) for name, t in module.named_buffers() if t.is_cpu and not t.requires_grad]
+    spans = find_spans(pair for pair in (*parameters, *buffers) if is_dense(pair[1]))
+    for span in spans:
+        if not any(isinstance(tensor, nn.Parameter) for tensor in span.tensors):
+            span.role = Role.BUFFER
+    return [s for s in spans if s.role is Role.PARAMETER or is_worth_streaming(s, device)]
+
+
+def inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
+    return find_spans(
+        (f"{name}.{inner.attribute}", inner.tensor)
+        for name, parameter in parameters
+        for inner in inner_tensors(parameter)
+    )
+
+
+def _move(device: torch.device, files: MappedFiles, tensor: torch.Tensor) -> torch.Tensor:
+    """Where the device's memory is the host's, moving alone would leave a tensor in its file."""
+    if tensor.is_meta:
+        return tensor
+    if is_movable(tensor) and files.holds(bare(tensor).untyped_storage()):
+        tensor = dressed_like(tensor, bare(tensor).detach().clone())
+    return tensor.to(device)
+
+
+class Intake:
+    def __init__(self, module: nn.Module, model: Model) -> None:
+        self.module, self.model = module, model
+        self._tables = find_tables(module)
+
+    def take(self, span: Span, *, as_alias: bool = False) -> None:
+        replace(self.module, span.offload_into(self.model, self._tables, as_alias=as_alias))
+
+    def take_shared(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Those that were assigned from an offloaded model's state dict."""
+        for view in [each for each in tensors if isinstance(each, HostView)]:
+            weight = view._weight
+            shared = weight.offloaded and weight.model.device is self.model.device
+            replace(self.module, [(view, wrap(weight, view) if shared else weight.host_view(view))])
+
+    def take_quantised(self, part: nn.Module, prefix: str) -> None:
+        """Then patches the part, if it has any weight."""
+        tensors = own_tensors(part)
+        wrapped = any(map(is_wrapper, own_parameters(part).values()))
+        own_bytes = [tensor for tensor in tensors if own_class(tensor) and is_movable(tensor)]
+        # Some formats quantise or repack themselves on their way to the device.
+        if wrapped or any(type(tensor).to is not torch.Tensor.to for tensor in own_bytes):
+            if weights_behind(tensors):
+                patches.patch(part)
+            self._send_to_device(part)
+        if wrapped:
+            parameters = list(part.named_parameters(prefix, recurse=False))
+            inners = [inner for _, parameter in parameters for inner in inner_tensors(parameter)]
+            self._take_with(inner_spans(parameters), inners)
+        if own_bytes:
+            self._take_own_bytes(part, prefix)
+        if weights_behind(own_tensors(part)):
+            patches.patch(part)
+
+    def move_the_rest(self, part: nn.Module, recurse: bool = True) -> None:
+        apply_of(part)(partial(_move, self.model.device.torch_device, MappedFiles()), recurse)
+
+    def _send_to_device(self, part: nn.Module) -> None:
+        stock_apply(part, lambda tensor: tensor.to(self.model.device.torch_device), recurse=False)
+
+    def _take_own_bytes(self, part: nn.Module, prefix: str) -> None:
+        device, attached = self.model.device, attached_in(part)
+        own = (*part.named_parameters(prefix, False), *part.named_buffers(prefix, False))
+        named = [(name, tensor) for name, tensor in own if own_class(tensor)]
+        named += [(f"{prefix}.{each.attribute}".lstrip("."), each.tensor) for each in attached]
+        held, spans = set(map(id, own_tensors(part))), []
+        for span in find_spans(named):
+            span.role = Role.QUANTISED
+            # What its class leaves on the host is not for the device.
+            on_device = span.tensors[0].device == device.torch_device
+            belongs = on_device or not held.isdisjoint(map(id, span.tensors))
+            if belongs and is_worth_streaming(span, device):
+                spans.append(span)
+        self._take_with(spans, attached, part)
+
+    def _take_with(
+        self, spans: list[Span], inners: list[Inner], part: nn.Module | None = None
+    ) -> None:
+        held = set(map(id, own_tensors(part))) if part else set()
+        for span in spans:
+            for old, new in list(span.offload_into(self.model, set())):
+                if id(old) in held:
+                    replace(self.module, [(old, new)])
+                    continue
+                for inner in inners:
+                    if inner.tensor is old:
+                        inner.replace(dressed_like(old, new))

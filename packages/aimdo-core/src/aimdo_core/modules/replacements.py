@@ -1,0 +1,88 @@
+"""Offloads the tensors that take the place of offloaded ones."""
+
+import functools
+
+import torch
+from torch import nn
+
+from aimdo_core.engine.weight import Role
+from aimdo_core.tensor.identity import own_class
+from aimdo_core.tensor.offloaded import is_dense, is_movable
+from aimdo_core.torch_compat.internals import own_parameters
+
+from . import orphans
+from .intake import Intake, is_worth_streaming
+from .records import RECORD, Census, Record, root_of
+from .spans import find_spans
+
+
+def take_in_replacements(module: nn.Module, loaded: bool = False) -> None:
+    """New names stay where their user put them. So do plain tensors, which `functional_call` puts
+    there for a moment, and buffers, which a model may replace in every pass, unless `loaded`."""
+    root = root_of(module)
+    if not (root and (census := root.census)):
+        return
+    with root.model.lock, torch.inference_mode(False):
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        tensors = dict(module.named_parameters(remove_duplicate=False)) | buffers
+        new = {name: t for name, t in tensors.items() if census.ids.get(name, id(t)) != id(t)}
+        # A layer may also swap a small parameter for a large one of another name.
+        bereft = {name.rpartition(".")[0] for name in census.ids.keys() - tensors.keys()}
+        heirs = {n for n in tensors.keys() - census.ids.keys() if n.rpartition(".")[0] in bereft}
+        new |= {name: tensors[name] for name in tensors if name in heirs}
+        successors = {n: new[n] for n in new if n in census.offloaded_names or n in heirs}
+        lasting = {n for n, t in successors.items() if isinstance(t, nn.Parameter)}
+        lasting.update(buffers if loaded else ())
+        passing = [n for n, t in successors.items() if t.is_meta or n not in lasting]
+        if len(passing) < len(successors):
+            named = {tensor: name for name, tensor in successors.items() if name not in passing}
+            _offload_successors(Intake(module, root.model), named, new.keys() - set(passing))
+        root.census = Census(module, frozenset(passing))
+        root.model.device.replan(root.model)
+    orphans.free_orphans()
+
+
+def _offload_successors(intake: Intake, named: dict[torch.Tensor, str], new: set[str]) -> None:
+    module, device = intake.module, intake.model.device
+    intake.take_shared(named)
+    for span in find_spans((name, tensor) for tensor, name in named.items() if is_dense(tensor)):
+        if not any(isinstance(tensor, nn.Parameter) for tensor in span.tensors):
+            span.role = Role.BUFFER
+        if span.role is Role.PARAMETER or is_worth_streaming(span, device):
+            intake.take(span, as_alias=span.tensors[0].device == device.torch_device)
+    for prefix in {name.rpartition(".")[0] for name in new}:
+        part = module.get_submodule(prefix)
+        intake.take_quantised(part, prefix)
+        # The small tensors of a state dict that was assigned from the CPU.
+        intake.move_the_rest(part, recurse=False)
+
+
+def _take_in_heir(part: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """At once, for libraries that make a new weight on the device for every layer in turn.
+
+    compressed-tensors deletes the old one, and uses another name. peft, to merge an adapter,
+    quantises a new one. Other replacements wait, since they may share memory with each other.
+    """
+    record: Record | None = vars(part).get(RECORD)
+    if not record or parameter is None or not is_movable(parameter):
+        return
+    table, is_quantised = own_parameters(part), bool(own_class(parameter))
+    if name in table:
+        former = record.offloaded.get(name) if is_quantised else None
+    else:
+        former = next((each for key, each in record.offloaded.items() if key not in table), None)
+    if not former or not (model := former.model()) or parameter.device != model.device.torch_device:
+        return
+    prefix = former.name.rpartition(".")[0]
+    with model.lock, torch.inference_mode(False):
+        if is_quantised:
+            table[name] = parameter
+            Intake(part, model).take_quantised(part, prefix)
+            return
+        for span in find_spans([(f"{prefix}.{name}".lstrip("."), parameter)]):
+            Intake(part, model).take(span, as_alias=True)
+
+
+@functools.cache
+def watch_for_heirs() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_take_in_heir)

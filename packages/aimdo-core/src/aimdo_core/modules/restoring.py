@@ -1,0 +1,72 @@
+"""`restore`."""
+
+import threading
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from aimdo_core.base.errors import UsageError
+from aimdo_core.base.progress import Progress
+from aimdo_core.engine.backing import close_backings
+from aimdo_core.tensor.offloaded import OffloadedTensor
+from aimdo_core.torch_compat.internals import own_parameters, stock_apply
+from aimdo_core.torch_compat.plain_tensors import bare
+
+from . import patches
+from .intake import replace
+from .inventory import attached_in, inner_tensors, is_wrapper, weights_of
+from .records import root_of
+from .targets import modules_of
+
+
+def restore(target: object) -> None:
+    for module in modules_of(target).values():
+        restore_module(module)
+
+
+def _on_host(tensor: OffloadedTensor) -> torch.Tensor:
+    return tensor._weight.host_view(bare(tensor))
+
+
+def _restore_inner_tensors(part: nn.Module) -> None:
+    """By way of the device, as they came."""
+    for parameter in own_parameters(part).values():
+        for inner in inner_tensors(parameter):
+            if isinstance(inner.tensor, OffloadedTensor):
+                inner.replace(_on_host(inner.tensor).to(inner.tensor.device))
+    stock_apply(part, lambda tensor: tensor.cpu(), recurse=False)
+
+
+def restore_module(module: nn.Module) -> nn.Module:
+    close_backings()
+    weights = weights_of([module])
+    if not weights and not root_of(module):
+        return module
+    with ExitStack() as locks, torch.inference_mode(False):
+        for model in sorted({weight.model for weight in weights}, key=id):
+            locks.enter_context(model.lock)
+            if model.calls - {threading.get_ident()}:
+                raise UsageError(
+                    "another thread is running this model: let its call end before you restore it"
+                )
+        with Progress("reading weights", sum(weight.size for weight in weights)) as progress:
+            for weight in weights:
+                weight.load()  # first, since it may fail
+                progress.advance(weight.size)
+        for weight in weights:
+            weight.model.remove(weight.segment)
+        for inner in [inner for part in module.modules() for inner in attached_in(part)]:
+            if isinstance(inner.tensor, OffloadedTensor):
+                inner.replace(_on_host(inner.tensor))
+        tensors = (*module.parameters(), *module.buffers())
+        ours = [tensor for tensor in tensors if isinstance(tensor, OffloadedTensor)]
+        replace(module, ((tensor, _on_host(tensor)) for tensor in ours))
+        for part in module.modules():
+            patches.unpatch(part)
+            if any(map(is_wrapper, own_parameters(part).values())):
+                _restore_inner_tensors(part)
+        module.cpu()
+        for device in {weight.model.device for weight in weights}:
+            device.client_left()
+    return module

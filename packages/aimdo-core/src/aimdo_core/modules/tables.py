@@ -1,0 +1,187 @@
+"""A layer's tables of parameters and buffers, which back what is taken from them.
+
+engine/backing.py says why. Only layers with buffers or quantised parameters to stream have them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from aimdo_core.engine.backing import (
+    Backing,
+    close_backings,
+    is_in_a_call,
+    make_room_for,
+    this_thread,
+)
+from aimdo_core.engine.leasing import abandon_operation
+from aimdo_core.engine.weight import Role, Weight
+from aimdo_core.tensor.identity import become, dressed_like, own_class, users_attributes
+from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
+from aimdo_core.tensor.subclasses import StandIn
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
+from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
+
+from .inventory import attached_to, own_tensors, weights_behind, weights_of
+
+_TABLES = (internals.PARAMETERS, internals.BUFFERS)
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+class Layer:
+    def __init__(self, module: nn.Module) -> None:
+        # If others run inside its call, a place in the ring that it held would hold them up.
+        inside = (tensor for child in module.children() for tensor in child.parameters())
+        self.is_leaf = not weights_of(module.children()) and not any(map(own_class, inside))
+        self.has_run = False
+
+
+class Table(dict[str, Any]):
+    layer: Layer
+
+    @starts_no_graph
+    def __getitem__(self, name: str) -> Any:
+        tensor = dict.__getitem__(self, name)
+        if _is_compiling():
+            return _traced(tensor) if isinstance(tensor, StandIn) else tensor
+        return _take(self, name, tensor) if isinstance(tensor, OffloadedTensor) else tensor
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())
+
+
+def _traced(tensor: StandIn) -> torch.Tensor:
+    """The compiler cannot trace a class that is both ours and the user's, so it gets theirs."""
+    if tensor._bare.requires_grad:
+        return tensor
+    theirs: torch.Tensor = tensor._bare.clone().as_subclass(tensor._stands_for)
+    for name, value in users_attributes(tensor).items():
+        setattr(theirs, name, value)
+    return theirs
+
+
+def _bare(tensor: OffloadedTensor) -> OffloadedTensor:
+    return tensor._bare if isinstance(tensor, StandIn) else tensor
+
+
+def _make_ordinary(table: Table, name: str, tensor: OffloadedTensor) -> torch.Tensor:
+    assert tensor._weight.kept is not None
+    ordinary = dressed_like(tensor, view_like(_bare(tensor), bytes_of(tensor._weight.kept)))
+    if not become(tensor, ordinary):
+        table[name] = tensor = ordinary  # type: ignore[assignment]
+    return tensor
+
+
+def _open(weight: Weight, layer: Layer) -> Backing:
+    device, own_call = weight.model.device, this_thread.layers[-1:] == [layer]
+    make_room_for(weight)
+    held = sum(each.size for each, backing in this_thread.backings.items() if backing.lease)
+    may_hold_ring = own_call and layer.is_leaf and 2 * held <= device.plan.ring_bytes
+    try:
+        lease = None
+        if own_call and weight.tried and not may_hold_ring:
+            lease = weight.try_lease(device.library.aimdo_weight_acquire_if_room)
+        hold = may_hold_ring or lease is not None
+        lease = lease or weight.try_lease()
+        copy = not (weight.loan or (lease and hold and weight.tried))
+        return Backing(weight, lease, hold=hold or not copy, copy=copy)
+    except BaseException:
+        abandon_operation(device)
+        raise
+
+
+def _back(tensor: OffloadedTensor, layer: Layer) -> bool:
+    weight = tensor._weight
+    backing = this_thread.backings.get(weight)
+    if backing and not backing.in_call:  # the weight may have been edited since
+        backing.close()
+        backing = None
+    return (backing or _open(weight, layer)).back(tensor)
+
+
+@never_compiled
+def _take(table: Table, name: str, tensor: OffloadedTensor) -> torch.Tensor:
+    weight, layer = tensor._weight, table.layer
+    if weight.kept is not None:
+        return _make_ordinary(table, name, tensor)
+    if weight.role is Role.PARAMETER or not weight.offloaded or internals.compile_context():
+        return tensor
+    # Libraries look at `layer.weight` all the time. But a layer that never runs may be fused.
+    unasked = weight.role is Role.QUANTISED and this_thread.layers[-1:] != [layer]
+    if unasked and (layer.has_run or not is_in_a_call(weight)):
+        return tensor
+    for inner in attached_to(tensor):
+        if isinstance(inner.tensor, OffloadedTensor):
+            _back(inner.tensor, layer)
+    if _back(tensor, layer) or tensor.requires_grad:
+        return tensor
+    private = dressed_like(tensor, wrap(weight, _bare(tensor)))
+    private.__dict__ = tensor.__dict__
+    return private
+
+
+@never_compiled
+def _enter(module: nn.Module) -> frozenset[Backing] | None:
+    table = internals.own_buffers(module)
+    if not isinstance(table, Table):
+        return None
+    outer = frozenset(each for each in this_thread.backings.values() if each.in_call)
+    close_backings(sparing=outer)
+    this_thread.layers.append(table.layer)
+    return outer
+
+
+@never_compiled
+def _leave(module: nn.Module, depth: int, outer: frozenset[Backing] | None, done: bool) -> None:
+    layers = this_thread.layers[depth:]
+    del this_thread.layers[depth:]
+    if outer is None:
+        return
+    used = [weight for weight, backing in this_thread.backings.items() if backing not in outer]
+    close_backings(sparing=outer)
+    for weight in used if done else ():
+        weight.tried = True
+    layers[0].has_run = True
+    for table in (vars(module)[name] for name in _TABLES):
+        for name, tensor in list(table.items()):
+            if isinstance(tensor, OffloadedTensor) and tensor._weight.kept is not None:
+                _make_ordinary(table, name, tensor)
+
+
+def marking_calls(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @starts_no_graph
+    def marked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():
+            return forward(module, *args, **kwargs)
+        depth, outer, done = len(this_thread.layers), None, False
+        try:
+            outer = _enter(module)
+            result = forward(module, *args, **kwargs)
+            done = True
+            return result
+        finally:
+            _leave(module, depth, outer, done)
+
+    return marked
+
+
+def are_needed(module: nn.Module) -> bool:
+    return any(weight.role is not Role.PARAMETER for weight in weights_behind(own_tensors(module)))
+
+
+def install(module: nn.Module) -> None:
+    layer = Layer(module)
+    for name in _TABLES:
+        table = vars(module)[name] = Table(vars(module)[name])
+        table.layer = layer
+
+
+def remove(attributes: dict[str, Any]) -> None:
+    for name in _TABLES:
+        if isinstance(attributes.get(name), Table):
+            attributes[name] = dict(attributes[name])

@@ -1,0 +1,17 @@
+// Takes tensors' pointers, as the kernels of quantised layers do.
+#include <ATen/ops/from_blob.h>
+#include <torch/csrc/utils/pybind.h>
+
+static at::Tensor over(const void *address, const at::Tensor &like) {
+    return at::from_blob(const_cast<void *>(address), like.sizes(), like.options());
+}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+    module.def("read", [](const at::Tensor &t) { return over(t.data_ptr(), t).clone(); });
+    module.def("read_const", [](const at::Tensor &t) {
+        at::Tensor dense = t.detach().contiguous();
+        return over(dense.const_data_ptr(), dense).clone();
+    });
+    module.def("halve", [](const at::Tensor &t) { over(t.data_ptr(), t).mul_(0.5); });
+    module.def("keep", [](const at::Tensor &t) { return over(t.data_ptr(), t); });
+}
