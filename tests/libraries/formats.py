@@ -10,7 +10,12 @@ from functools import partial
 import diffusers
 import gguf
 import numpy as np
+import pytest
 import torch
+from diffusers.loaders.single_file_utils import (
+    convert_flux_transformer_checkpoint_to_diffusers as convert,
+)
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from zoo import language_model
@@ -137,6 +142,68 @@ def mixture(folder, **saving):
     sizes = {"moe_intermediate_size": 128, "num_experts": 8, "num_experts_per_tok": 2}
     language_model("qwen3_moe", **sizes, vocab_size=128).save_pretrained(folder, **saving)
     return Published(AutoModelForCausalLM, str(folder), logits)
+
+
+def flux_in_its_original_layout(folder, quantised=False):
+    """Its loader renames every tensor, splits the fused ones, and swaps the halves of one."""
+
+    def call(model, device):
+        inputs = [randn(device, *shape) for shape in ((1, 4, 64), (1, 3, 256), (1, 256), (1,))]
+        return model(*inputs, randn(device, 4, 3), randn(device, 3, 3)).sample
+
+    def load(path, **options):
+        """The library's conversion has the real model's width written into it."""
+        code = convert.__code__
+        constants = tuple(256 if each == 3072 else each for each in code.co_consts)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(convert, "__code__", code.replace(co_consts=constants))
+            return architecture.from_single_file(path, **options)
+
+    architecture = diffusers.FluxTransformer2DModel
+    sizes = {"joint_attention_dim": 256, "pooled_projection_dim": 256, "num_attention_heads": 2}
+    architecture(num_layers=3, num_single_layers=2, **sizes).save_config(folder)
+    layers = {"img_in": (1, 1 / 4), "txt_in": (1, 1), "final_layer.linear": (1 / 4, 1)}
+    layers["final_layer.adaLN_modulation.1"] = (2, 1)
+    layers |= {f"{n}_in.{side}_layer": (1, 1) for n in ("time", "vector") for side in ("in", "out")}
+    norms = []
+    for block in (f"double_blocks.{i}.{side}" for i in range(3) for side in ("img", "txt")):
+        layers |= {f"{block}_mod.lin": (6, 1), f"{block}_attn.qkv": (3, 1)}
+        layers |= {f"{block}_attn.proj": (1, 1), f"{block}_mlp.0": (4, 1), f"{block}_mlp.2": (1, 4)}
+        norms.append(f"{block}_attn")
+    for block in ("single_blocks.0", "single_blocks.1"):
+        layers |= {f"{block}.modulation.lin": (3, 1), f"{block}.linear1": (7, 1)}
+        layers[f"{block}.linear2"] = (1, 5)
+        norms.append(block)
+    tensors = {f"{n}.norm.{k}_norm.scale": torch.rand(128) for n in norms for k in ("query", "key")}
+    for name, (rows, columns) in layers.items():
+        layer = torch.nn.Linear(int(256 * columns), int(256 * rows))
+        tensors |= {f"{name}.{key}": value for key, value in layer.state_dict().items()}
+    if quantised:
+        path = write_gguf(folder / "model.gguf", "flux", tensors)
+        return Published(load, path, call, partial(gguf_options, folder))
+    save_file(tensors, path := str(folder / "flux.safetensors"))
+    return Published(load, path, call, lambda: {"config": str(folder)})
+
+
+def llama_gguf(folder):
+    """transformers widens it as it loads, unless it has kernels for the blocks."""
+    model = language_model(vocab_size=256)
+    config, names = model.config, gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 6)
+
+    def describe(writer):
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_context_length(64)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_rope_dimension_count(config.head_dim)
+        writer.add_vocab_size(config.vocab_size)
+
+    tensors = {names.get_name(key, [".weight"]): value for key, value in model.state_dict().items()}
+    write_gguf(folder / "model.gguf", "llama", tensors, describe=describe)
+    return Published(AutoModelForCausalLM, str(folder), logits, lambda: {"gguf_file": "model.gguf"})
 
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}

@@ -98,6 +98,7 @@ def test_packing_stays_out_of_a_trace(card):
     traced = torch.jit.trace(pack_and_double, run.x, check_trace=False)
     assert len(list(traced.graph.nodes())) == 2
     assert run.step().saved_bytes > 0
+    aimdo.restore(run.model)  # some versions of torch never free a traced function
 
 
 def test_caller_that_holds_the_models_lock_packs_at_a_call_but_not_inside_a_lease(card):

@@ -298,6 +298,9 @@ typedef enum aimdo_file_safety {
 
 /* The path is UTF-8 on Windows. Replacing the file by another of its name changes nothing here. */
 AIMDO_EXPORT int aimdo_file_open(const char *path, aimdo_file **opened);
+/* Runs of other files, which must outlast it, end to end. It can only be read, and closed. */
+AIMDO_EXPORT int aimdo_file_join(aimdo_file *const *files, const uint64_t *offsets,
+                                 const uint64_t *sizes, uint64_t count, aimdo_file **joined);
 AIMDO_EXPORT uint64_t aimdo_file_size(const aimdo_file *file);
 /* Reads `size` bytes at each offset, end to end. Fails if the file has changed since it opened. */
 AIMDO_EXPORT int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t count,

@@ -24,6 +24,25 @@ int aimdo_file_open(const char *path, aimdo_file **opened) {
     return AIMDO_OK;
 }
 
+int aimdo_file_join(aimdo_file *const *files, const uint64_t *offsets, const uint64_t *sizes,
+                    uint64_t count, aimdo_file **joined) {
+    aimdo_file *file = calloc(1, sizeof *file);
+    file_run *runs = calloc(count, sizeof *runs);
+    if (!file || !runs) {
+        free(file);
+        free(runs);
+        return fail(AIMDO_EXHAUSTED, "no host memory to join files");
+    }
+    for (uint64_t i = 0; i < count; i++) {
+        runs[i] = (file_run){files[i], offsets[i], sizes[i]};
+        file->opened.size += sizes[i];
+    }
+    file->runs = runs;
+    file->run_count = count;
+    *joined = file;
+    return AIMDO_OK;
+}
+
 uint64_t aimdo_file_size(const aimdo_file *file) { return file->opened.size; }
 
 int64_t aimdo_file_handle(const aimdo_file *file) { return file->system.handle; }
@@ -64,12 +83,21 @@ static int check_original(const aimdo_file *file) {
     return AIMDO_OK;
 }
 
-int file_check_unchanged(const aimdo_file *file) {
+static int check_one(const aimdo_file *file) {
     int status = file_is_copied(file) ? AIMDO_OK : check_original(file);
     if (file->safety == AIMDO_FILE_LOST)
         return fail(AIMDO_FILE_FAILED,
                     "it was opened for writing, and there was no room or no time to copy it first");
     return file_is_copied(file) ? AIMDO_OK : status;
+}
+
+int file_check_unchanged(const aimdo_file *file) {
+    if (!file->runs) return check_one(file);
+    int status = AIMDO_OK;
+    for (uint64_t i = 0; i < file->run_count && status == AIMDO_OK; i++)
+        if (!i || file->runs[i].file != file->runs[i - 1].file)
+            status = check_one(file->runs[i].file);
+    return status;
 }
 
 static int read_handle(os_file system, uint64_t offset, uint64_t size, void *destination) {
@@ -85,7 +113,7 @@ static int read_handle(os_file system, uint64_t offset, uint64_t size, void *des
     return AIMDO_OK;
 }
 
-int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
+static int read_one(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
     os_file system;
     if (!file_is_copied(file) && pick_up(file, &system)) {
         int status = read_handle(system, offset, size, destination);
@@ -98,9 +126,25 @@ int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *dest
     return fail(AIMDO_FILE_FAILED, "it ends before byte %" PRIu64, offset + size);
 }
 
+int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
+    if (!file->runs) return read_one(file, offset, size, destination);
+    int status = AIMDO_OK;
+    uint64_t begin = 0;
+    for (uint64_t i = 0; i < file->run_count && status == AIMDO_OK; i++) {
+        file_run run = file->runs[i];
+        uint64_t first = offset > begin ? offset : begin;
+        uint64_t end = offset + size < begin + run.size ? offset + size : begin + run.size;
+        if (first < end)
+            status = read_one(run.file, run.offset + first - begin, end - first,
+                              (char *)destination + (first - offset));
+        begin += run.size;
+    }
+    return status;
+}
+
 void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size) {
     os_file system;
-    if (!pick_up(file, &system)) return;
+    if (file->runs || !pick_up(file, &system)) return;
     os_file_uncache(system, offset, size);
     put_down(file, system);
 }
@@ -162,7 +206,8 @@ void aimdo_file_close(aimdo_file *file) {
     if (views->shared) os_unmap(views->shared, file->opened.size);
     if (views->copy_on_write && !file->views_lent)
         os_unmap(views->copy_on_write, file->opened.size);
-    if (!file->handle_closed) os_file_close(file->system);
+    if (!file->handle_closed && !file->runs) os_file_close(file->system);
+    free(file->runs);
     handles_kept -= file->handle_counted;
     free(file->path);
     free(file);

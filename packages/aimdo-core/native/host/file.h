@@ -10,7 +10,16 @@
 #include "base/os.h"
 #include "base/status.h"
 
+typedef struct {
+    const aimdo_file *file; /* which is not a joined one */
+    uint64_t offset, size;
+} file_run;
+
 struct aimdo_file {
+    /* A joined file has these and a size, and nothing else. */
+    file_run *runs;
+    uint64_t run_count;
+
     os_file system;
     os_file_state opened;
     bool handle_closed, handle_counted;

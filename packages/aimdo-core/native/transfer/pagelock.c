@@ -59,6 +59,7 @@ static void lock_file(aimdo_weight *weight) {
     host_source host = weight->host;
     uint64_t lead = host.file_offset % OS_MAPPING_ALIGNMENT;
     uint64_t size = round_up(lead + host.size, os_page_bytes());
+    if (host.file->runs) return; /* no one mapping holds it */
     /* On an integrated GPU, what is worth the RAM is worth keeping resident. */
     if (engine->device->hardware.integrated || !may_lock(engine, size)) return;
     void *mapped = NULL;

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from types import EllipsisType as _Unchanged
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 from typing import TypeVar as _TypeVar
 
 import aimdo_core as _core
@@ -48,6 +49,7 @@ __all__ = [
     "UsageError",
     "backend",
     "configure",
+    "load",
     "offload",
     "report",
     "restore",
@@ -83,6 +85,30 @@ def offload(
 
     offloading.offload(plugin, target, device, checkpoint, compress)
     return target
+
+
+def load(
+    loader: object,
+    /,
+    *args: _Any,
+    device: torch.device | str | int | None = None,
+    compress: bool = False,
+    **kwargs: _Any,
+) -> _Any:
+    """Loads a model or a pipeline with its own library, and returns it offloaded.
+
+    Weights that the loader only renames, copies, stacks or concatenates stay in their files, so
+    the model may be larger than RAM. `device` and `compress` are as for `offload`.
+
+    Args:
+        loader: a class with `from_pretrained`, or any callable that returns a model or a pipeline.
+            It gets all the other arguments.
+    """
+    plugin = backend()
+    _runtime_of(plugin)  # says what to install if torch is missing
+    from aimdo_core.loading.load import load
+
+    return load(plugin, loader, args, kwargs, device, compress)
 
 
 def restore(target: _Target) -> _Target:

@@ -207,6 +207,7 @@ _SIGNATURES: Signatures = {
     "copy_extent_to_device": (c_int, _P, _P, _U, _U, _U, _P),
     "copy_device_to_file": (c_int, _P, _P, _U, _P),
     "file_open": (c_int, c_char_p, _P),
+    "file_join": (c_int, _P, _P, _P, _U, _P),
     "file_size": (_U, _P),
     "file_read": (c_int, _P, _P, _U, _U, _P),
     "file_view": (_P, _P),

@@ -35,6 +35,14 @@ def _offload_layer(offload: Callable[..., Any], layer: nn.Module, *args: Any, **
     return offload(layer, *args, **more)
 
 
+def _guard_compressor(compressor: Any) -> None:
+    guard(compressor, "from_accelerate", _convert_hooks)
+
+
+def _guard_dispatch(dispatch: Any) -> None:
+    guard(dispatch, "offload_module", _offload_layer)
+
+
 def stand_guard() -> None:
-    when_loaded(COMPRESSOR, lambda compressor: guard(compressor, "from_accelerate", _convert_hooks))
-    when_loaded(f"{OFFLOAD}.dispatch", lambda calls: guard(calls, "offload_module", _offload_layer))
+    when_loaded(COMPRESSOR, _guard_compressor)
+    when_loaded(f"{OFFLOAD}.dispatch", _guard_dispatch)

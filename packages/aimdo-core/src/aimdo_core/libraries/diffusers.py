@@ -1,8 +1,10 @@
-"""diffusers' group offloading, and its pipelines' switches for all three kinds of offloading."""
+"""diffusers' group offloading, its pipelines' switches for offloading, and its loaders."""
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -10,10 +12,17 @@ from torch import nn
 from aimdo_core.base.errors import UsageError, warn_once
 
 from .accelerate import DEVICE_MAP
-from .guards import guard, when_loaded
+from .guards import guard, when_loaded, without_effect
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
 
 GROUPS, PIPELINES = "diffusers.hooks.group_offloading", "diffusers.pipelines.pipeline_utils"
+MODELS, SINGLE_MODELS = "diffusers.models.modeling_utils", "diffusers.loaders.single_file_model"
+_LOADERS = {
+    MODELS: ("ModelMixin", "from_pretrained"),
+    PIPELINES: ("DiffusionPipeline", "from_pretrained"),
+    SINGLE_MODELS: ("FromOriginalModelMixin", "from_single_file"),
+    "diffusers.loaders.single_file": ("FromSingleFileMixin", "from_single_file"),
+}
 _REGISTRY = "_diffusers_hook"
 _GROUP_HOOK = "group_offloading"
 _HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
@@ -113,12 +122,54 @@ def _switch_on(
     return None
 
 
+@functools.cache
+def _guard_switches(offload: Callable[[object], None]) -> Callable[[Any], None]:
+    return _guarding("DiffusionPipeline", _SWITCHES, functools.partial(_switch_on, offload))
+
+
 def stand_guard(target: object, offload: Callable[[object], None]) -> None:
-    def guard_switches(kind: type) -> None:
-        for name in vars(kind).keys() & _SWITCHES:
+    when_loaded(GROUPS, _guard_groups)
+    when_loaded(PIPELINES, _guard_switches(offload))
+    for kind in type(target).__mro__ if _is_pipeline(target) else ():
+        for name in vars(kind).keys() & _SWITCHES:  # some have switches of their own
             guard(kind, name, functools.partial(_switch_on, offload))
 
-    when_loaded(GROUPS, _guard_groups)
-    when_loaded(PIPELINES, lambda pipelines: guard_switches(pipelines.DiffusionPipeline))
-    for kind in type(target).__mro__ if _is_pipeline(target) else ():
-        guard_switches(kind)  # some have switches of their own
+
+# ---- Loading ----
+
+
+def loader_patches() -> list[AbstractContextManager[object]]:
+    """For the length of a load. It would first allocate room on the device for the whole model."""
+    loaders = (sys.modules.get(name) for name in (MODELS, SINGLE_MODELS))
+    return [
+        each for owner in loaders for each in without_effect(owner, "_caching_allocator_warmup")
+    ]
+
+
+def guard_loaders(load: Callable[..., Any]) -> None:
+    for name, (kind, method) in _LOADERS.items():
+        when_loaded(name, _guarding(kind, [method], load))
+
+
+def replace_offloading(offload: Callable[[object, object], None]) -> None:
+    """From now on, each way to turn it on calls `offload` with the target and the device."""
+
+    def switch_on(switch: Any, target: Any, /, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(switch).bind(target, *args, **kwargs).arguments
+        places = (given.get(name) for name in ("gpu_id", "device", "onload_device"))
+        offload(target, next((place for place in places if place is not None), None))
+
+    def guard_function(groups: Any) -> None:
+        guard(groups, "apply_group_offloading", switch_on)
+
+    when_loaded(PIPELINES, _guarding("DiffusionPipeline", _SWITCHES, switch_on))
+    when_loaded(MODELS, _guarding("ModelMixin", ["enable_group_offload"], switch_on))
+    when_loaded(GROUPS, guard_function)
+
+
+def _guarding(kind: str, names: Sequence[str], instead: Any) -> Callable[[Any], None]:
+    def action(python_module: Any) -> None:
+        for name in names:
+            guard(getattr(python_module, kind, None), name, instead)
+
+    return action

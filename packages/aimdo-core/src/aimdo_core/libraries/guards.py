@@ -4,13 +4,16 @@ Other offloaders write straight into a module's tables, so the module itself can
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
-_waiting: dict[str, Callable[[Any], None]] = {}
+_waiting: dict[str, dict[Callable[[Any], None], None]] = {}  # in order
 
 
 class _ImportWatcher:
@@ -31,7 +34,7 @@ _watcher = _ImportWatcher()
 
 def _execute_and_tell(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
     execute(module)
-    if action := _waiting.pop(module.__name__, None):
+    for action in _waiting.pop(module.__name__, {}):
         action(module)
 
 
@@ -40,14 +43,18 @@ def when_loaded(name: str, action: Callable[[Any], None]) -> None:
     if module := sys.modules.get(name):
         action(module)
         return
-    _waiting[name] = action
+    _waiting.setdefault(name, {})[action] = None
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
 
 
 def guard(owner: object, name: str, instead: Callable[..., Any]) -> None:
     """Has `instead(the original, ...)` serve its calls, if this version of the library has it."""
-    original = getattr(owner, name, None)
+    original = inspect.getattr_static(owner, name, None)
+    is_of_class = isinstance(original, classmethod)
+    original = (
+        original.__func__ if isinstance(original, classmethod) else getattr(owner, name, None)
+    )
     if original is None or hasattr(original, "guarded_by_aimdo"):
         return
 
@@ -56,4 +63,13 @@ def guard(owner: object, name: str, instead: Callable[..., Any]) -> None:
         return instead(original, *args, **kwargs)
 
     vars(guarded)["guarded_by_aimdo"] = True
-    setattr(owner, name, guarded)
+    setattr(owner, name, classmethod(guarded) if is_of_class else guarded)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def without_effect(owner: object, name: str) -> list[AbstractContextManager[object]]:
+    """A patch under which that function does nothing, if this version of the library has it."""
+    return [mock.patch.object(owner, name, _nothing)] if hasattr(owner, name) else []

@@ -2,9 +2,11 @@
 
 import torch
 
+from aimdo_core.backend.discovery import backend
 from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base.errors import BackendError, CheckpointError, UsageError, warn_once
 from aimdo_core.modules import offloading, restoring
+from aimdo_core.modules.intake import Arrivals
 from aimdo_core.modules.targets import members_of, modules_of
 
 from . import accelerate, compressed_tensors, diffusers, transformers
@@ -12,7 +14,12 @@ from .takeover import Takeover, home_of
 
 
 def offload(
-    plugin: Plugin, target: object, requested_device: object, checkpoint: object, compress: object
+    plugin: Plugin,
+    target: object,
+    requested_device: object,
+    checkpoint: object,
+    compress: object,
+    arrivals: Arrivals | None = None,
 ) -> None:
     modules, members = modules_of(target).values(), dict(members_of(target)).values()
     home = next(filter(None, map(home_of, modules)), None)
@@ -26,7 +33,7 @@ def offload(
                 compressed_tensors.take_over(module, takeover)
             from_groups = [diffusers.take_over(module, takeover) for module in modules]
             from_hooks = [accelerate.take_over(module, takeover) for module in modules]
-        offloading.offload(plugin, target, requested_device, checkpoint, compress)
+        offloading.offload(plugin, target, requested_device, checkpoint, compress, arrivals)
     except (UsageError, CheckpointError, BackendError):  # which come before any weight has moved
         takeover.undo()
         raise
@@ -37,8 +44,12 @@ def offload(
     accelerate.stand_guard()
     compressed_tensors.stand_guard()
     for member in members:
-        diffusers.stand_guard(member, lambda pipeline: offload(plugin, pipeline, None, None, False))
+        diffusers.stand_guard(member, _offload_again)
         transformers.send_inputs_to(member, device)
+
+
+def _offload_again(pipeline: object) -> None:
+    offload(backend(), pipeline, None, None, False)
 
 
 def restore(target: object) -> None:

@@ -4,8 +4,10 @@ import ctypes
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import CheckpointError, warn_once
@@ -28,8 +30,8 @@ class Safety(IntEnum):
 _SAFETIES = tuple(Safety)
 
 
-def _close(library: Library, handle: int, _mapping: object) -> None:
-    """Holding the mapping until now keeps the guard from copying what has been unmapped."""
+def _close(library: Library, handle: int, _kept: object) -> None:
+    """It holds until now what the native file reads: a guarded mapping, or the joined files."""
     library.aimdo_file_close(handle)
 
 
@@ -91,6 +93,25 @@ class File:
     def page_out_view(self) -> bool:
         """Takes that view out of the process's resident set, if the system will."""
         return bool(self.library.aimdo_file_page_out_view(self.handle))
+
+
+class Run(NamedTuple):
+    file: File
+    offset: int
+    size: int
+
+
+class JoinedFile(File):
+    """Runs of files, end to end. It can only be read."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        files, offsets, sizes = zip(*runs, strict=True)
+        self.path, self.library, self.size = files[0].path, files[0].library, sum(sizes)
+        handles = (ctypes.c_void_p * len(runs))(*(file.handle for file in files))
+        numbers = ctypes.c_uint64 * len(runs)
+        arguments = (handles, numbers(*offsets), numbers(*sizes), len(runs))
+        self.handle = self.library.create(self.library.aimdo_file_join, *arguments)
+        weakref.finalize(self, _close, self.library, self.handle, files).atexit = False
 
 
 _files: weakref.WeakSet[File] = weakref.WeakSet()

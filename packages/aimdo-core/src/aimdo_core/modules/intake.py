@@ -1,6 +1,8 @@
 """Makes tensors of a module the weights of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,6 +13,7 @@ from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.weight import Role
 from aimdo_core.sources.mapped import MappedFiles
+from aimdo_core.sources.origins import Origins
 from aimdo_core.tensor.host_view import HostView
 from aimdo_core.tensor.identity import become, dressed_like, own_class
 from aimdo_core.tensor.offloaded import is_dense, is_movable, wrap
@@ -24,7 +27,7 @@ from aimdo_core.torch_compat.plain_tensors import bare, bytes_of
 
 from . import inventory, patches
 from .inventory import Inner, attached_in, inner_tensors, is_wrapper, own_tensors, weights_behind
-from .spans import Span, find_spans, find_tables
+from .spans import MIN_TABLE_BYTES, Span, find_spans, find_tables
 
 _SAMPLE_BYTES = 4096
 
@@ -92,13 +95,38 @@ def _move(device: torch.device, files: MappedFiles, tensor: torch.Tensor) -> tor
     return tensor.to(device)
 
 
+@dataclass
+class Arrivals:
+    """What is known of the modules that a loader has made."""
+
+    origins: Origins
+    # It has the weights that were taken while the loader ran, before their model was known.
+    waiting_room: Model
+    # While this is entered, `origins` learns of copies.
+    watching: Callable[[], AbstractContextManager[object]]
+
+
 class Intake:
-    def __init__(self, module: nn.Module, model: Model) -> None:
-        self.module, self.model = module, model
+    def __init__(self, module: nn.Module, model: Model, arrivals: Arrivals | None = None) -> None:
+        self.module, self.model, self._arrivals = module, model, arrivals
         self._tables = find_tables(module)
 
     def take(self, span: Span, *, as_alias: bool = False) -> None:
+        self._look_for_file(span)
         replace(self.module, span.offload_into(self.model, self._tables, as_alias=as_alias))
+
+    def take_waiting(self) -> None:
+        for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
+            for weight in weights_behind([tensor]) if self._arrivals else ():
+                if self._arrivals and weight.model is self._arrivals.waiting_room:
+                    is_large = weight.size >= MIN_TABLE_BYTES and weight.role is Role.PARAMETER
+                    weight.segment.looked_up = is_large and id(tensor) in self._tables
+                    weight.move_to(self.model, name)
+
+    def _look_for_file(self, span: Span) -> None:
+        if self._arrivals and not span.extent:
+            storage = bare(span.tensors[0]).untyped_storage()
+            span.extent = self._arrivals.origins.extent_of(span.name, storage, span.begin, span.end)
 
     def take_shared(self, tensors: Iterable[torch.Tensor]) -> None:
         """Those that were assigned from an offloaded model's state dict."""
@@ -108,21 +136,23 @@ class Intake:
             replace(self.module, [(view, wrap(weight, view) if shared else weight.host_view(view))])
 
     def take_quantised(self, part: nn.Module, prefix: str) -> None:
-        """Then patches the part, if it has any weight."""
+        """By way of the device, if the format may quantise or repack itself as it goes there."""
         tensors = own_tensors(part)
+        own_bytes = (tensor for tensor in tensors if own_class(tensor) and is_movable(tensor))
         wrapped = any(map(is_wrapper, own_parameters(part).values()))
-        own_bytes = [tensor for tensor in tensors if own_class(tensor) and is_movable(tensor)]
-        # Some formats quantise or repack themselves on their way to the device.
         if wrapped or any(type(tensor).to is not torch.Tensor.to for tensor in own_bytes):
             if weights_behind(tensors):
                 patches.patch(part)
-            self._send_to_device(part)
-        if wrapped:
-            parameters = list(part.named_parameters(prefix, recurse=False))
-            inners = [inner for _, parameter in parameters for inner in inner_tensors(parameter)]
-            self._take_with(inner_spans(parameters), inners)
-        if own_bytes:
-            self._take_own_bytes(part, prefix)
+            with self._arrivals.watching() if self._arrivals else nullcontext():
+                self._send_to_device(part)
+        self.take_as_they_are(part, prefix)
+
+    def take_as_they_are(self, part: nn.Module, prefix: str) -> None:
+        """Its quantised tensors. Then patches the part, if it has any weight."""
+        parameters = list(part.named_parameters(prefix, recurse=False))
+        inners = [inner for _, parameter in parameters for inner in inner_tensors(parameter)]
+        self._take_with(inner_spans(parameters), inners)
+        self._take_own_bytes(part, prefix)
         if weights_behind(own_tensors(part)):
             patches.patch(part)
 
@@ -152,6 +182,9 @@ class Intake:
     ) -> None:
         held = set(map(id, own_tensors(part))) if part else set()
         for span in spans:
+            if span.tensors[0].is_meta:  # a loader has yet to fill it
+                continue
+            self._look_for_file(span)
             for old, new in list(span.offload_into(self.model, set())):
                 if id(old) in held:
                     replace(self.module, [(old, new)])

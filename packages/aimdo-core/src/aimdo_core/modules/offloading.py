@@ -18,7 +18,7 @@ from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import Policy
 
 from . import inventory, orphans, patches
-from .intake import Intake, dense_spans, inner_spans, replace
+from .intake import Arrivals, Intake, dense_spans, inner_spans, replace
 from .inventory import weights_of
 from .load_plan import LoadPlan, plan_load
 from .records import Census, Root, root_of
@@ -30,13 +30,22 @@ from .targets import modules_of
 WORTH_A_WARNING_BYTES = 16 * MIB
 
 
-def offload(
-    plugin: Plugin, target: object, requested_device: object, checkpoint: object, compress: object
-) -> None:
+def check_compress(compress: object) -> None:
     if not isinstance(compress, bool):
         raise ArgumentTypeError(
             f"compress={compress!r} is neither True nor False: pass one of those"
         )
+
+
+def offload(
+    plugin: Plugin,
+    target: object,
+    requested_device: object,
+    checkpoint: object,
+    compress: object,
+    arrivals: Arrivals | None = None,
+) -> None:
+    check_compress(compress)
     modules = modules_of(target)
     if checkpoint is not None and isinstance(target, (list, tuple)):
         raise UsageError("a checkpoint fills one model or pipeline: offload each with its own")
@@ -54,9 +63,10 @@ def offload(
         plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
         try:
             for module in list(plans):
-                _offload_module(module, plans.pop(module), device)  # which frees what it read
+                # Which frees what the plan read.
+                _offload_module(module, plans.pop(module), device, arrivals)
         except BaseException:
-            if path is None:  # or it would read a checkpoint into RAM that may not hold it
+            if path is None and not arrivals:  # or it would read files that RAM may not hold
                 restore(target)
             raise
         if compress:
@@ -87,16 +97,19 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
     return plan
 
 
-def _offload_module(module: nn.Module, plan: LoadPlan, device: Device) -> None:
+def _offload_module(
+    module: nn.Module, plan: LoadPlan, device: Device, arrivals: Arrivals | None
+) -> None:
     root = root_of(module) or Root(Model(device), restore_module, take_in_replacements)
     with root.model.lock:
-        _offload_into(root, module, plan)
+        _offload_into(root, Intake(module, root.model, arrivals), plan)
 
 
-def _offload_into(root: Root, module: nn.Module, plan: LoadPlan) -> None:
-    device, intake = root.model.device, Intake(module, root.model)
+def _offload_into(root: Root, intake: Intake, plan: LoadPlan) -> None:
+    device, module = root.model.device, intake.module
     was_part = not root_of(module) and bool(weights_of([module]))
     intake.take_shared([*module.parameters(), *module.buffers()])
+    intake.take_waiting()
     replace(module, plan.in_memory)
     for span in plan.on_file:
         intake.take(span)

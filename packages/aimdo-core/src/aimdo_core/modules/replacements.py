@@ -77,7 +77,7 @@ def _take_in_heir(part: nn.Module, name: str, parameter: nn.Parameter | None) ->
     with model.lock, torch.inference_mode(False):
         if is_quantised:
             table[name] = parameter
-            Intake(part, model).take_quantised(part, prefix)
+            Intake(part, model).take_as_they_are(part, prefix)
             return
         for span in find_spans([(f"{prefix}.{name}".lstrip("."), parameter)]):
             Intake(part, model).take(span, as_alias=True)

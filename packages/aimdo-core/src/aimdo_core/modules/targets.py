@@ -22,13 +22,16 @@ def is_task_pipeline(target: object) -> bool:
     return not isinstance(target, nn.Module) and is_of("transformers", target)
 
 
-def _components_of(member: object) -> dict[str, nn.Module]:
+def components_of(member: object) -> dict[str, nn.Module]:
     if isinstance(member, nn.Module):
         return {"": member}
     components = vars(member) if is_task_pipeline(member) else getattr(member, "components", None)
     parts = components.items() if isinstance(components, Mapping) else ()
-    modules = {name: part for name, part in parts if isinstance(part, nn.Module)}
-    if not modules:
+    return {name: part for name, part in parts if isinstance(part, nn.Module)}
+
+
+def _components_of(member: object) -> dict[str, nn.Module]:
+    if not (modules := components_of(member)):
         kind = "an empty list" if isinstance(member, list) else f"a {type(member).__name__}"
         raise ArgumentTypeError(
             f"cannot work on {kind}: pass a torch.nn.Module, a transformers Pipeline, a pipeline "

@@ -10,7 +10,8 @@ import torch
 
 from aimdo_core.base.errors import AimdoError, CheckpointError
 from aimdo_core.device.device import Device
-from aimdo_core.memory.file import File, Safety
+from aimdo_core.memory.file import File, JoinedFile, Safety
+from aimdo_core.torch_compat.internals import compile_context
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
 from .source import Location, Source
@@ -24,6 +25,7 @@ class Extent(Source):
     name: str
     offset: int
     size: int
+    misalignment: int = 0
     takes_ram = False
 
     def locate(self) -> Location:
@@ -53,6 +55,9 @@ class Extent(Source):
 
     def storage_without_loading(self) -> torch.UntypedStorage | None:
         """A mapping, whose writes go nowhere."""
+        if isinstance(self.file, JoinedFile):  # the compiler wants only a size and an identity
+            blank = torch.empty(self.size, dtype=torch.uint8, device="cpu")
+            return blank.untyped_storage() if compile_context() else None
         if self.file.safety in (Safety.UNGUARDED, Safety.LOST):
             self.check_unchanged()
             self.file.copy_aside()

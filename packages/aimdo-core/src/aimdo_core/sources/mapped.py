@@ -6,15 +6,11 @@ and end the process when the file shrinks. So it stays only if we get notice of 
 
 from __future__ import annotations
 
-import bisect
 import mmap
 import os
 import sys
 import weakref
-from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -25,44 +21,19 @@ from aimdo_core.memory.file import NO_NOTICE, File, Safety
 from aimdo_core.torch_compat.internals import version_of
 from aimdo_core.torch_compat.plain_tensors import bytes_of, host_bytes_at
 
+from .address_space import MappedRange, mapped_ranges, range_of
 from .ram import ALIGNMENT, Ram
 
 _LOST = int(Safety.LOST)
 
 
-class _Range(NamedTuple):
-    begin: int
-    end: int
-    offset: int
-    name: bytes
-    shared_and_writable: bool
-
-
-def _mapped_ranges() -> list[_Range]:
-    """In order, with the pieces of each mapping joined."""
-    ranges: list[_Range] = []
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, access, offset, _, _, *name = line.split(maxsplit=5)
-        # Nobody can open what has no name.
-        if not name or not name[0].startswith(b"/") or name[0].endswith(b" (deleted)"):
-            continue
-        begin, end = (int(address, 16) for address in addresses.split(b"-"))
-        new = _Range(begin, end, int(offset, 16), name[0], access[1::2] == b"ws")
-        old = ranges[-1] if ranges else None
-        if old and (old.end, old.offset + old.end - old.begin, old.name) == (begin, *new[2:4]):
-            ranges[-1] = old._replace(end=end)
-        else:
-            ranges.append(new)
-    return ranges
-
-
 class Mapping:
     """Pages that are copied aside before their file is written to, for as long as this lives."""
 
-    def __init__(self, library: Library, where: _Range, storage: torch.UntypedStorage) -> None:
+    def __init__(self, library: Library, where: MappedRange, storage: torch.UntypedStorage) -> None:
         self.where = where
         pages = (where.begin, where.end - where.begin, storage)
-        self.file = File(library, Path(os.fsdecode(where.name)), pages)
+        self.file = File(library, where.path, pages)
         self.file.spare_handle()
 
     def check(self) -> Safety:
@@ -96,7 +67,7 @@ _guarded: weakref.WeakSet[Mapping] = weakref.WeakSet()
 
 def _guard_again_in_child() -> None:
     mappings = list(_guarded)
-    ranges = _mapped_ranges() if mappings else []
+    ranges = mapped_ranges() if mappings else []
     for mapping in mappings:
         # A driver may keep the pages that it has locked out of a child.
         where = mapping.where
@@ -118,7 +89,9 @@ def _copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return sliced
 
 
-def _pages_to_guard(found: _Range, storage: torch.UntypedStorage, file_bytes: int) -> _Range:
+def _pages_to_guard(
+    found: MappedRange, storage: torch.UntypedStorage, file_bytes: int
+) -> MappedRange:
     """All of a mapping of a whole file, which any view of it keeps; or else the storage's own."""
     whole = round_up(file_bytes, mmap.PAGESIZE)
     if (found.offset, found.end - found.begin) == (0, whole):
@@ -132,20 +105,11 @@ class MappedFiles:
     """For storages that exist when it is made. It reads the system's list once, which is slow."""
 
     @cached_property
-    def _ranges(self) -> list[_Range]:
-        with suppress(FileNotFoundError):  # Windows, which lets nobody write to a mapped file
-            return _mapped_ranges()
-        return []
+    def _ranges(self) -> list[MappedRange]:
+        return mapped_ranges()  # none on Windows, which lets nobody write to a mapped file
 
-    def _find(self, storage: torch.UntypedStorage) -> _Range | None:
-        if storage.device.type != "cpu" or storage.resizable():
-            return None
-        address = storage.data_ptr()
-        index = bisect.bisect_right(self._ranges, address, key=lambda each: each.begin)
-        found = self._ranges[index - 1] if index else None
-        if not found or address + storage.nbytes() > found.end:
-            return None
-        return found if Path(os.fsdecode(found.name)).is_file() else None  # not a driver's memory
+    def _find(self, storage: torch.UntypedStorage) -> MappedRange | None:
+        return None if storage.resizable() else range_of(storage, self._ranges)
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
         return self._find(storage) is not None
@@ -155,7 +119,7 @@ class MappedFiles:
         found = self._find(storage)
         if not found:
             return None
-        path = Path(os.fsdecode(found.name))
+        path = found.path
         file_bytes = path.stat().st_size
         if found.offset + storage.data_ptr() - found.begin + storage.nbytes() > file_bytes:
             raise CheckpointError(

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from aimdo_core.engine.weight import Weight
+from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
-from aimdo_core.torch_compat.plain_tensors import span_of, view_like
+from aimdo_core.torch_compat.plain_tensors import geometry_of, span_of, view_like
 
 from .identity import dressed_like
 from .offloaded import WeightView, reshaping_refused
@@ -68,12 +69,28 @@ def host_view_of(weight: Weight, plain: torch.Tensor) -> HostView:
     return view
 
 
+def unread_view_of(weight: Weight, template: torch.Tensor) -> HostView:
+    """For a weight that stays in its file until an operator reads this."""
+    geometry = (template.shape, template.stride(), template.storage_offset())
+    with torch.inference_mode(False):
+        view: HostView = internals.make_wrapper_subclass(
+            HostView, *geometry, dtype=template.dtype, device="cpu"
+        )
+    internals.forbid_writable_pointers(view)
+    view._weight = weight
+    return view
+
+
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     traits = traits_of(func)
     if traits.needs_decomposing:
         return func.decompose(*args, **kwargs)
     if traits.reshapes_in_place and isinstance(args[0], HostView):
         raise reshaping_refused(func, args[0])
+    if traits.view and isinstance(args[0], HostView) and isinstance(args[0]._weight.source, Extent):
+        weight = args[0]._weight
+        views = func(geometry_of(args[0], weight.size), *args[1:], **kwargs)
+        return map_tensors(partial(unread_view_of, weight), views)
     hosts: dict[Weight, torch.Tensor] = {}
 
     def call() -> Any:
@@ -102,6 +119,8 @@ def _call(func: Any, args: Any, kwargs: Any, hosts: dict[Weight, torch.Tensor], 
         if not isinstance(tensor, HostView):
             return tensor
         weight = tensor._weight
+        if isinstance(weight.source, Extent) and not _uploads(func, args, kwargs):
+            weight.load()  # it may be running on the CPU
         if weight not in hosts:
             hosts[weight] = weight.read()
         plain = tensor._lent() if kept else view_like(tensor, hosts[weight])

@@ -52,7 +52,7 @@ def dressed_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if is_parameter != isinstance(dressed, nn.Parameter):
         setattr(dressed, internals.IS_PARAMETER, is_parameter)
     vars(dressed).update(users_attributes(original))
-    return dressed  # type: ignore[no-any-return]
+    return dressed
 
 
 def _pass_gradient_on(heir: weakref.ref[torch.Tensor], former: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-USE_THE_LIBRARY = "load the model with its own library, and offload it without a checkpoint"
+USE_THE_LIBRARY = "load the model with its own library, through aimdo.load, and with no checkpoint"
 _AGAIN = "download the file itself, as with huggingface_hub"
 _PICKLE = "a PyTorch file, from torch.save"
 _ONNX = ("an ONNX model", "use the model's PyTorch weights instead")
@@ -53,14 +53,23 @@ def _wording(path: Path, kind: str, remedy: str) -> str:
     return f"{path} is {kind}, and checkpoint= reads only safetensors: {remedy}"
 
 
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_SNIFFED_BYTES)
+
+
+def identify(path: Path) -> tuple[str, str] | None:
+    """What it is by its first bytes, and what to do."""
+    start = _start_of(path)
+    found = ((kind, remedy) for pattern, kind, remedy in _STARTS if re.match(pattern, start, re.S))
+    return next(found, None)
+
+
 def describe(path: Path) -> str | None:
     """A whole message, or None if the file may be a damaged one of ours."""
-    with path.open("rb") as file:
-        start = file.read(_SNIFFED_BYTES)
-    if start[4:9] == b"\0\0\0\0{":  # the end of a header's length, and its first character
+    if _start_of(path)[4:9] == b"\0\0\0\0{":  # the end of a header's length, and its first byte
         return None
-    for pattern, kind, remedy in _STARTS:
-        if re.match(pattern, start, re.DOTALL):
-            return _wording(path, kind, remedy)
+    if found := identify(path):
+        return _wording(path, *found)
     by_name = _SUFFIXES.get(path.suffix.lower())
     return _wording(path, f"named as {by_name[0]}", by_name[1]) if by_name else None

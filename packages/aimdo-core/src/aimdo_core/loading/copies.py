@@ -1,0 +1,95 @@
+"""Follows the bytes of files through a loader's copies, stacks and concatenations."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from aimdo_core.memory.file import Run
+from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
+from aimdo_core.sources.origins import Origins, cut
+from aimdo_core.tensor.offloaded import is_movable
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.plain_tensors import bare
+
+_JOINS = {torch.cat, torch.concat, torch.concatenate, torch.stack}
+_COPIES = {Tensor.clone, torch.clone, Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.contiguous}
+_WATCHED = _JOINS | _COPIES | {Tensor.copy_}
+# Shorter ones, as from interleaving two weights' rows, would be slow to read.
+LEAST_RUN_BYTES = 4096
+
+
+def _is_flat(tensor: object) -> bool:
+    return (
+        isinstance(tensor, Tensor)
+        and is_movable(tensor)
+        and not tensor.is_meta
+        and tensor.is_contiguous()
+    )
+
+
+def _argument(args: Any, kwargs: dict[str, Any], index: int, *names: str) -> Any:
+    given = (*args[index : index + 1], *(kwargs[name] for name in names if name in kwargs))
+    return given[0] if given else None
+
+
+class CopyWatcher(TorchFunctionMode):
+    """Every operator runs as it would have. `before_copy` may free what earlier ones made."""
+
+    def __init__(self, origins: Origins, before_copy: Callable[[int], None] | None = None) -> None:
+        super().__init__()
+        self._origins, self._before_copy = origins, before_copy
+        self._last_bytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _WATCHED:
+            return func(*args, **kwargs)
+        if self._last_bytes and self._before_copy:
+            size, self._last_bytes = self._last_bytes, 0
+            self._before_copy(size)
+        result = func(*args, **kwargs)
+        with internals.without_subclass_functions():
+            if _is_flat(result) and result.nbytes >= MIN_WEIGHT_BYTES:
+                self._note(func, args, kwargs, result)
+        return result
+
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        made, dim = bare(result), 0
+        if func in _JOINS:
+            sources = _argument(args, kwargs, 0, "tensors")
+            dim = _argument(args, kwargs, 1, "dim", "axis") or 0
+        else:
+            sources = [_argument(args, kwargs, int(func is Tensor.copy_), "input", "other", "src")]
+        storage, plain = made.untyped_storage(), all(map(_is_flat, sources))
+        if plain and bare(sources[0]).untyped_storage() is storage:
+            return
+        self._last_bytes = made.nbytes
+        same_bytes = plain and sum(each.nbytes for each in sources) == storage.nbytes()
+        if not same_bytes or any(each.dtype != made.dtype for each in sources):
+            return
+        runs = self._interleaved(sources, math.prod(made.shape[:dim]))
+        if not runs:
+            return
+        self._origins.note_copy(storage, runs)
+        is_new = func is not Tensor.copy_ and "out" not in kwargs
+        if is_new and (free := self._origins.free_instead(storage)) is not None:
+            internals.set_storage(result, free)
+
+    def _interleaved(self, sources: Sequence[Tensor], rounds: int) -> list[Run] | None:
+        """Each gives its next share in each round."""
+        shares = []
+        for source in sources:
+            size = source.nbytes // rounds
+            if size < LEAST_RUN_BYTES or not (runs := self._origins.runs_of(bare(source))):
+                return None
+            shares.append((runs, size))
+        return [
+            run
+            for index in range(rounds)
+            for runs, size in shares
+            for run in cut(runs, index * size, (index + 1) * size)
+        ]

@@ -1,0 +1,113 @@
+"""`load`."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from aimdo_core.backend.plugin import Plugin
+from aimdo_core.base.errors import ArgumentTypeError, warn_once
+from aimdo_core.base.sizes import format_size
+from aimdo_core.device.registry import open_device
+from aimdo_core.libraries import gguf, offloading
+from aimdo_core.modules.intake import Arrivals
+from aimdo_core.modules.inventory import weights_of
+from aimdo_core.modules.offloading import check_compress
+from aimdo_core.modules.targets import components_of, members_of, modules_of
+
+from .waiting import give_back_free_ram
+from .watching import new_arrivals, watching
+
+_AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+_EXAMPLE = "as in aimdo.load(AutoModelForCausalLM, path)"
+
+
+def _function_of(loader: Any) -> Callable[..., Any]:
+    if isinstance(loader, (str, bytes, os.PathLike)):
+        raise ArgumentTypeError(
+            f"the loader cannot be a name or a path, such as {os.fsdecode(loader)!r}: pass the "
+            f"model's class before it, {_EXAMPLE}"
+        )
+    if isinstance(loader, nn.Module) or (not isinstance(loader, type) and components_of(loader)):
+        raise ArgumentTypeError(
+            f"this {type(loader).__name__} is loaded already: pass it to aimdo.offload, or pass "
+            f"its class here, {_EXAMPLE}"
+        )
+    function = getattr(loader, "from_pretrained", loader)
+    if not callable(function):
+        raise ArgumentTypeError(
+            f"the loader cannot be a {type(loader).__name__}: pass a class with from_pretrained, "
+            f"or a function that returns a model, {_EXAMPLE}"
+        )
+    return function  # type: ignore[no-any-return]
+
+
+def gpu_asked_for(device_map: object) -> torch.device | None:
+    """By a device map that means "on the GPU, as far as it fits". It may have no index."""
+    if isinstance(device_map, dict) and device_map.keys() == {""}:
+        device_map = device_map[""]
+    if device_map in _AUTOMATIC_MAPS:
+        return torch.device("cuda")
+    if type(device_map) is int:
+        return torch.device("cuda", device_map)
+    is_gpu = isinstance(device_map, (str, torch.device)) and str(device_map).startswith("cuda")
+    return torch.device(str(device_map)) if is_gpu else None
+
+
+def run_loader(arrivals: Arrivals, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if gpu_asked_for(kwargs.get("device_map")):
+        kwargs = {name: value for name, value in kwargs.items() if name != "device_map"}
+    try:
+        with watching(arrivals):
+            return function(*args, **kwargs)
+    except Exception as failure:
+        gguf.explain_failure((*args, *kwargs.values()), failure)
+        raise
+
+
+def models_in(result: object) -> list[object]:
+    """A loader may return other things beside them, such as a tokenizer."""
+    return [member for _, member in members_of(result) if components_of(member)]
+
+
+def offload_arrivals(
+    plugin: Plugin, target: object, device: object, compress: bool, arrivals: Arrivals
+) -> None:
+    arrivals.origins.survey()
+    try:
+        offloading.offload(plugin, target, device, None, compress, arrivals)
+    finally:
+        arrivals.origins.forget_survey()
+    give_back_free_ram()
+
+
+def _say_what_is_in_ram(models: list[object]) -> None:
+    in_ram = [each for each in weights_of(modules_of(models).values()) if each.is_in_ram]
+    if in_ram:
+        warn_once(
+            f"{format_size(sum(each.size for each in in_ram))} of weights are in RAM, such as "
+            f"{max(in_ram, key=lambda each: each.size).name!r}: the loader computed them, as by "
+            "a cast or by quantising, or read them in a way that aimdo cannot follow"
+        )
+
+
+def load(
+    plugin: Plugin, loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool
+) -> Any:
+    function = _function_of(loader)
+    check_compress(compress)
+    if place is None and (gpu := gpu_asked_for(kwargs.get("device_map"))):
+        place = gpu.index
+    device = open_device(plugin, place)
+    arrivals = new_arrivals(device)
+    result = run_loader(arrivals, function, args, kwargs)
+    if not (models := models_in(result)):
+        raise ArgumentTypeError(
+            f"the loader returned a {type(result).__name__}: it must return a torch.nn.Module "
+            "or a pipeline"
+        )
+    offload_arrivals(plugin, models, device.ordinal, compress, arrivals)
+    _say_what_is_in_ram(models)
+    return result

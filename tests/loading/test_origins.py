@@ -1,0 +1,159 @@
+"""`aimdo.load`, with loaders that do what no library here does."""
+
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import aimdo
+from aimdo_core.loading import waiting
+from support.models import MIB, streaming
+
+ON_LINUX = sys.platform == "linux"  # elsewhere nothing tells which file a tensor is a view of
+
+
+@pytest.fixture
+def paths(card, tmp_path, monkeypatch):
+    monkeypatch.setattr(waiting, "BYTES_PER_SWEEP", 1)
+    aimdo.configure(vram_limit="4MiB")
+    for name in "ab":
+        torch.save([torch.randn(256, 512) / 16 for _ in range(8)], tmp_path / name)
+    return tmp_path / "a", tmp_path / "b"
+
+
+def loader(make, afterwards=lambda layer, made: None):
+    """Each layer's weight is made from a tensor in each of two files."""
+
+    def load(*paths):
+        model, kept = nn.Sequential(), []
+        for a, b in zip(*(torch.load(path, weights_only=True) for path in paths), strict=True):
+            layer = nn.Linear(512, 512, bias=False, device="meta")
+            layer.weight = nn.Parameter(made := make(a, b).view(512, 512))
+            kept.append(made if afterwards.__name__ == "through_an_alias" else None)
+            model.append(layer)
+        with torch.no_grad():
+            for layer, made in zip(model, kept, strict=True):
+                afterwards(layer, made)
+        return model
+
+    return load
+
+
+@torch.no_grad()
+def share_in_files(card, load, paths):
+    plain, model = load(*paths).to(card.device), aimdo.load(load, *paths)
+    x = torch.randn(2, 512, device=card.device)
+    with streaming(model):
+        for _ in range(3):
+            assert torch.equal(model(x), plain(x))
+    assert torch.equal(model[1].weight[250:260].cpu(), plain[1].weight[250:260].cpu())
+    return sum(not layer.weight._weight.is_in_ram for layer in model) / len(model)
+
+
+KEPT = {
+    "cat": lambda a, b: torch.cat([a, b]),
+    "keywords": lambda a, b: torch.concatenate(tensors=(b, a), axis=0),
+    "swapped halves": lambda a, b: torch.cat([a[128:], b, a[:128]]).clone(),
+    "stack of stacks": lambda a, b: torch.cat([torch.stack(t.chunk(4)) for t in (a, b)], dim=-2),
+    "part of a stack": lambda a, b: torch.stack([a, b, a.clone()])[1:],
+}
+COMPUTED = {
+    "columns": lambda a, b: torch.cat([a, b], dim=1),
+    "transposed": lambda a, b: torch.cat([a, b]).T.contiguous(),
+    "promoted": lambda a, b: torch.cat([a, b.half()]),
+    "source changed": lambda a, b: torch.cat([a.mul_(2), b]),
+    "copy changed": lambda a, b: torch.cat([a.clone().neg_(), b]),
+    "one value changed": lambda a, b: (t := torch.cat([a, b]), t.data[-1, -1].add_(1))[0],
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_rearranged_bytes_stay_in_their_files(card, paths, name):
+    assert share_in_files(card, loader(KEPT[name]), paths) == ON_LINUX
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_other_bytes_go_to_ram(card, paths, name, caplog):
+    before = paths[0].read_bytes()
+    assert share_in_files(card, loader(COMPUTED[name]), paths) == 0
+    assert caplog.text.count("8.0 MiB of weights are in RAM") == 1
+    assert paths[0].read_bytes() == before
+
+
+def through_an_alias(layer, made):
+    made.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        through_an_alias,
+        lambda layer, _: layer.weight.mul_(2),
+        lambda layer, _: layer.weight.data[3].zero_(),
+        lambda layer, _: setattr(layer.weight, "data", layer.weight.flip(0)),
+        lambda layer, _: layer.half().float(),
+    ],
+)
+def test_weight_that_the_loader_changes_after_placing_it(card, paths, change):
+    assert share_in_files(card, loader(KEPT["cat"], change), paths) == 0
+
+
+def test_mapped_weight_that_the_loader_changes_leaves_the_others_in_the_file(card, tmp_path):
+    def load(path):
+        model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
+        if not path.exists():
+            torch.save(model.state_dict(), path)
+        model.load_state_dict(torch.load(path), assign=True)
+        model[2].weight.data[100, 100] = 1
+        return model
+
+    aimdo.configure(vram_limit="4MiB")
+    assert share_in_files(card, load, [tmp_path / "model.pt"]) == ON_LINUX * 7 / 8
+
+
+def test_load_unpickles_no_more_than_the_loader(card, tmp_path):
+    torch.save(nn.Linear(2, 2), tmp_path / "model.pt")
+    with pytest.raises(Exception, match="Weights only load failed"):
+        aimdo.load(torch.load, tmp_path / "model.pt")
+    assert isinstance(aimdo.load(torch.load, tmp_path / "model.pt", weights_only=False), nn.Linear)
+
+
+def test_other_threads_load_as_ever(card, paths):
+    def load():
+        thread = threading.Thread(target=lambda: theirs.extend(torch.load(paths[0])))
+        thread.start()
+        thread.join()
+        return nn.Linear(512, 512)
+
+    theirs = []
+    assert aimdo.stats(aimdo.load(load)).weight_bytes == MIB
+    paths[0].write_bytes(b"")  # which a mapping would not survive
+    assert theirs[0].isfinite().all()
+
+
+def test_loader_that_fails_leaves_nothing(card, paths):
+    def fail(layer, made):
+        raise KeyError("theirs")
+
+    stock = torch.load
+    with pytest.raises(KeyError, match="theirs"):
+        aimdo.load(loader(KEPT["cat"], fail), *paths)
+    assert torch.load is stock
+
+
+@pytest.mark.parametrize(
+    ("bad", "options", "cause"),
+    [
+        ("org/model", {}, "name or a path.*class before it"),
+        (None, {}, "cannot be a NoneType"),
+        (nn.ReLU(), {}, "loaded already"),
+        (dict, {}, "returned a dict"),
+        (pytest.fail, {"compress": "yes"}, "neither True nor False"),
+        (pytest.fail, {"device": 99}, "does not exist"),
+    ],
+)
+def test_bad_arguments_are_named(card, bad, options, cause):
+    with pytest.raises(aimdo.UsageError, match=cause):
+        aimdo.load(bad, **options)
