@@ -1,0 +1,1 @@
+"""Models as they are published: quantised files, and loading with `aimdo.load`."""
