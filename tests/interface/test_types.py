@@ -38,8 +38,14 @@ import torch
 from typing_extensions import assert_type
 
 class Model: ...
+class Auto:
+    @classmethod
+    def from_pretrained(cls, name: str, *, variant: str = "") -> Model: return Model()
 
 aimdo_comfyui.install()
+assert_type(aimdo.load(Auto, "name", variant="fp16", compress=True), Model)
+assert_type(aimdo.load(Auto.from_pretrained, "name", device=0), Model)
+assert_type(aimdo.load(Model), Model)
 assert_type(aimdo.offload(Model(), torch.device(), checkpoint=Path(), compress=True), Model)
 assert_type(aimdo.restore(aimdo.offload(Model(), 0)), Model)
 aimdo.configure(vram_limit="1GiB", headroom=1, pinned_limit=None)
@@ -59,6 +65,8 @@ misuse: ValueError = aimdo.UsageError()
 
 aimdo.offload(Model(), compress="yes")  # type: ignore[arg-type]
 aimdo.offload(Model(), 1.5)  # type: ignore[arg-type]
+aimdo.load("name")  # type: ignore[call-overload]
+aimdo.load(Auto, "name", compress="yes")  # type: ignore[call-overload]
 aimdo.configure(vram_limit=1.5)  # type: ignore[arg-type]
 aimdo.configure(limit=1)  # type: ignore[call-arg]
 aimdo.report(1)  # type: ignore[arg-type]

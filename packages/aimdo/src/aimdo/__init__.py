@@ -8,7 +8,9 @@ from __future__ import annotations
 from types import EllipsisType as _Unchanged
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
+from typing import Protocol as _Protocol
 from typing import TypeVar as _TypeVar
+from typing import overload as _overload
 
 import aimdo_core as _core
 from aimdo_core.backend.discovery import backend
@@ -58,6 +60,57 @@ __all__ = [
 __version__ = _core.VERSION
 
 _Target = _TypeVar("_Target")
+_Loaded_co = _TypeVar("_Loaded_co", covariant=True)
+
+
+class _Pretrained(_Protocol[_Loaded_co]):
+    def from_pretrained(self, *args: _Any, **kwargs: _Any) -> _Loaded_co: ...
+
+
+class _Loader(_Protocol[_Loaded_co]):
+    def __call__(self, *args: _Any, **kwargs: _Any) -> _Loaded_co: ...
+
+
+@_overload
+def load(
+    loader: _Pretrained[_Target],
+    /,
+    *args: object,
+    device: torch.device | str | int | None = None,
+    compress: bool = False,
+    **kwargs: object,
+) -> _Target: ...
+@_overload
+def load(
+    loader: _Loader[_Target],
+    /,
+    *args: object,
+    device: torch.device | str | int | None = None,
+    compress: bool = False,
+    **kwargs: object,
+) -> _Target: ...
+def load(
+    loader: object,
+    /,
+    *args: object,
+    device: torch.device | str | int | None = None,
+    compress: bool = False,
+    **kwargs: object,
+) -> object:
+    """Loads a model or a pipeline with its own library, and returns it offloaded.
+
+    Weights that the loader only renames, copies, stacks or concatenates stay in their files, so
+    the model may be larger than RAM. `device` and `compress` are as for `offload`.
+
+    Args:
+        loader: a class with `from_pretrained`, or any callable that returns a model or a pipeline.
+            It gets all the other arguments.
+    """
+    plugin = backend()
+    _runtime_of(plugin)  # says what to install if torch is missing
+    from aimdo_core.loading.load import load
+
+    return load(plugin, loader, args, kwargs, device, compress)
 
 
 def offload(
@@ -85,30 +138,6 @@ def offload(
 
     offloading.offload(plugin, target, device, checkpoint, compress)
     return target
-
-
-def load(
-    loader: object,
-    /,
-    *args: _Any,
-    device: torch.device | str | int | None = None,
-    compress: bool = False,
-    **kwargs: _Any,
-) -> _Any:
-    """Loads a model or a pipeline with its own library, and returns it offloaded.
-
-    Weights that the loader only renames, copies, stacks or concatenates stay in their files, so
-    the model may be larger than RAM. `device` and `compress` are as for `offload`.
-
-    Args:
-        loader: a class with `from_pretrained`, or any callable that returns a model or a pipeline.
-            It gets all the other arguments.
-    """
-    plugin = backend()
-    _runtime_of(plugin)  # says what to install if torch is missing
-    from aimdo_core.loading.load import load
-
-    return load(plugin, loader, args, kwargs, device, compress)
 
 
 def restore(target: _Target) -> _Target:
