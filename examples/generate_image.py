@@ -17,8 +17,8 @@ parser.add_argument("--size", type=int, default=1024, help="in pixels")
 parser.add_argument("--output", default="image.png")
 options = parser.parse_args()
 
-pipeline = DiffusionPipeline.from_pretrained(options.model, dtype=torch.bfloat16)
-aimdo.offload(pipeline)  # in place of pipeline.to("cuda") or enable_model_cpu_offload()
+# In place of from_pretrained, and of .to("cuda") or enable_model_cpu_offload()
+pipeline = aimdo.load(DiffusionPipeline, options.model, dtype=torch.bfloat16)
 
 result = pipeline(
     options.prompt,

@@ -13,8 +13,7 @@ parser.add_argument("--tokens", type=int, default=128, help="the most to generat
 options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(options.model)
-model = AutoModelForCausalLM.from_pretrained(options.model)  # into RAM, so no device_map
-aimdo.offload(model)  # in place of model.to("cuda")
+model = aimdo.load(AutoModelForCausalLM, options.model)  # in place of from_pretrained
 
 chat = [{"role": "user", "content": options.prompt}]
 inputs = tokenizer.apply_chat_template(

@@ -48,7 +48,7 @@ def save_shards(state, index):
 def test_unused_tensor_of_a_layer_is_refused(state, tmp_path, extra):
     message = refusal(save(state | {extra: torch.ones(1)}, tmp_path / "file"))
     assert repr(extra) in message
-    assert "without a checkpoint" in message
+    assert "through aimdo.load, without a checkpoint" in message
 
 
 def test_other_unused_tensors_are_reported(state, tmp_path, caplog):

@@ -42,6 +42,16 @@ def test_text_example_answers_a_question(run_example):
     assert 0 < mebibytes("Resident", output) < 160 < mebibytes("Weights", output)
 
 
+@pytest.mark.hub
+def test_example_in_the_readme(run_example, tmp_path):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text())
+    script = tmp_path / "readme.py"
+    script.write_text(re.sub(r"Qwen/[\w.-]+", "HuggingFaceTB/SmolLM2-135M-Instruct", code))
+    output = run_example(script, limit="160MiB")
+    assert output.startswith("The capital of France is Paris")
+    assert 0 < mebibytes("Resident", output) < 160 < mebibytes("Weights", output)
+
+
 def test_image_example_draws_what_the_plain_pipeline_does(run_example, card, tmp_path):
     folder, picture = tmp_path / "model", tmp_path / "cat.png"
     flux_pipeline().save_pretrained(folder)

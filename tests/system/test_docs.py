@@ -14,10 +14,10 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = ["benchmarks", "docs", "examples", "packages", "tests"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 @pytest.mark.undressed
-def test_examples_in_the_docs_run(page):
-    text = (ROOT / page).read_text(encoding="utf-8")
+def test_example_in_the_api_runs():
+    """libraries/test_examples.py runs the README's."""
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     result = run_python("-c", "\n".join(examples))

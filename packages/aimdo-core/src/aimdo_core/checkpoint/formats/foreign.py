@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-USE_THE_LIBRARY = "load the model with its own library, through aimdo.load, and with no checkpoint"
+USE_THE_LIBRARY = "load the model with its own library, through aimdo.load, without a checkpoint"
 _AGAIN = "download the file itself, as with huggingface_hub"
 _PICKLE = "a PyTorch file, from torch.save"
 _ONNX = ("an ONNX model", "use the model's PyTorch weights instead")
