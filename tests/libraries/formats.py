@@ -121,20 +121,47 @@ def compressed_tensors(folder, scheme):
     return Published(AutoModelForCausalLM, str(folder), logits)
 
 
+def write_dit(folder, heads=4, layers=6):
+    sizes = {"num_attention_heads": heads, "attention_head_dim": 64, "num_embeds_ada_norm": 200}
+    saved = diffusers.DiTTransformer2DModel(num_layers=layers, sample_size=4, **sizes)
+    saved.bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+def denoise(model, device):
+    step, label = torch.tensor([[9], [1]], device=device)
+    return model(randn(device, 1, 4, 4, 4).bfloat16(), step, label).sample
+
+
 def layerwise_fp8(folder):
     def load(path):
         model = diffusers.DiTTransformer2DModel.from_pretrained(path, dtype=torch.bfloat16)
         model.enable_layerwise_casting(torch.float8_e4m3fn, compute_dtype=torch.bfloat16)
         return model
 
-    def call(model, device):
-        step, label = torch.tensor([[9], [1]], device=device)
-        return model(randn(device, 1, 4, 4, 4).bfloat16(), step, label).sample
+    return Published(load, write_dit(folder), denoise)
 
-    sizes = {"num_attention_heads": 4, "attention_head_dim": 64, "num_embeds_ada_norm": 200}
-    saved = diffusers.DiTTransformer2DModel(num_layers=6, sample_size=4, **sizes)
-    saved.bfloat16().save_pretrained(folder)
-    return Published(load, str(folder), call)
+
+def diffusers_bitsandbytes(folder, saved=False, **config):
+    def load(path, **options):
+        """The library insists on a GPU, which bitsandbytes does not need."""
+        quantisers = diffusers.quantizers.bitsandbytes
+        kinds = (quantisers.BnB4BitDiffusersQuantizer, quantisers.BnB8BitDiffusersQuantizer)
+        with pytest.MonkeyPatch.context() as patch:
+            for kind in () if torch.cuda.is_available() else kinds:
+                patch.setattr(kind, "validate_environment", lambda *args, **kwargs: None)
+                patch.setattr(kind, "update_device_map", lambda *args: {"": "cpu"})
+            architecture = diffusers.DiTTransformer2DModel
+            return architecture.from_pretrained(path, dtype=torch.bfloat16, **options)
+
+    def options():
+        return {"quantization_config": diffusers.BitsAndBytesConfig(**config)}
+
+    published = Published(load, write_dit(folder / "full", heads=8, layers=3), denoise, options)
+    if not saved:
+        return published
+    published.load_plain().save_pretrained(folder / "small")
+    return Published(load, str(folder / "small"), denoise)
 
 
 def mixture(folder, **saving):
@@ -214,6 +241,9 @@ QUANTISED = {
     "nf4_saved": partial(bitsandbytes, saved=True, bnb_4bit_use_double_quant=True, **NF4),
     "int8": partial(bitsandbytes, load_in_8bit=True),
     "int8_saved": partial(bitsandbytes, saved=True, load_in_8bit=True),
+    "diffusers_nf4": partial(diffusers_bitsandbytes, **NF4),
+    "diffusers_nf4_saved": partial(diffusers_bitsandbytes, saved=True, **NF4),
+    "diffusers_int8": partial(diffusers_bitsandbytes, load_in_8bit=True),
     "w4a16": partial(compressed_tensors, scheme="W4A16"),
     "fp8_dynamic": partial(compressed_tensors, scheme="FP8_DYNAMIC"),
     "layerwise_fp8": layerwise_fp8,

@@ -147,6 +147,27 @@ def test_weights_do_not_gather_on_the_gpu_as_they_load(card, tmp_path, monkeypat
     assert (in_ram(model) == 0) == ("saved" in name)
 
 
+@pytest.mark.parametrize("name", ["diffusers_nf4", "diffusers_nf4_saved", "diffusers_int8"])
+def test_nor_do_they_under_diffusers(card, tmp_path, monkeypatch, name):
+    published, held = QUANTISED[name](tmp_path), []
+    monkeypatch.setattr(waiting, "is_on_gpu", lambda tensor: tensor.device == card.device)
+    quantisers = diffusers.quantizers.bitsandbytes
+    kind = getattr(quantisers, f"BnB{8 if 'int8' in name else 4}BitDiffusersQuantizer")
+    place = kind.create_quantized_param
+
+    def place_and_count(quantiser, model, value, *args, **kwargs):
+        place(quantiser, model, value.clone(), *args, **kwargs)  # as moving it to a GPU does
+        sizes = kept_on_device(model)
+        held.append(sum(n for key, n in sizes.items() if not model.get_parameter(key).is_meta))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "create_quantized_param", place_and_count)
+        model = load(published)
+    assert 0 < max(held) < aimdo.stats(model).weight_bytes / 2
+    check_results(published, model, card)
+    assert (in_ram(model) == 0) == ("saved" in name)
+
+
 def test_mixture_takes_little_private_ram_at_any_time(tmp_path):
     sizes = {"moe_intermediate_size": 256, "num_experts": 32, "num_experts_per_tok": 2}
     model = language_model("qwen3_moe", **sizes, num_hidden_layers=32, vocab_size=128)

@@ -1,5 +1,6 @@
 """`aimdo.load`, with loaders that do what no library here does."""
 
+import mmap
 import sys
 import threading
 
@@ -10,8 +11,6 @@ from torch import nn
 import aimdo
 from aimdo_core.loading import waiting
 from support.models import MIB, streaming
-
-ON_LINUX = sys.platform == "linux"  # elsewhere nothing tells which file a tensor is a view of
 
 
 @pytest.fixture
@@ -71,7 +70,7 @@ COMPUTED = {
 
 @pytest.mark.parametrize("name", KEPT)
 def test_rearranged_bytes_stay_in_their_files(card, paths, name):
-    assert share_in_files(card, loader(KEPT[name]), paths) == ON_LINUX
+    assert share_in_files(card, loader(KEPT[name]), paths) == 1
 
 
 @pytest.mark.parametrize("name", COMPUTED)
@@ -110,7 +109,24 @@ def test_mapped_weight_that_the_loader_changes_leaves_the_others_in_the_file(car
         return model
 
     aimdo.configure(vram_limit="4MiB")
-    assert share_in_files(card, load, [tmp_path / "model.pt"]) == ON_LINUX * 7 / 8
+    assert share_in_files(card, load, [tmp_path / "model.pt"]) == 7 / 8
+
+
+def test_views_that_do_not_begin_where_the_file_does(card, tmp_path):
+    """Windows does not tell where they do."""
+
+    def load(path):
+        model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
+        with path.open("rb") as file:
+            for index, layer in enumerate(model):
+                view = mmap.mmap(file.fileno(), MIB, access=mmap.ACCESS_COPY, offset=index * MIB)
+                layer.weight.data = torch.frombuffer(view, dtype=torch.float32).view(512, 512)
+        return model
+
+    aimdo.configure(vram_limit="4MiB")
+    (tmp_path / "raw").write_bytes(bytes((torch.randn(2 * MIB) / 16).numpy()))
+    share = share_in_files(card, load, [tmp_path / "raw"])
+    assert share == (1 / 8 if sys.platform == "win32" else 1)
 
 
 def test_load_unpickles_no_more_than_the_loader(card, tmp_path):

@@ -21,6 +21,7 @@ from aimdo_core.torch_compat.plain_tensors import bytes_of, host_bytes_at, span_
 from .address_space import MappedRange, mapped_ranges, range_of, unwritten_ranges
 from .extent import Extent
 from .ram import ALIGNMENT
+from .windows_views import guess_range
 
 # Small enough to stay in the processor's cache.
 COMPARED_BYTES = MIB
@@ -186,7 +187,7 @@ class Origins:
         return None
 
     def _mapped(self, storage: torch.UntypedStorage) -> list[Run] | None:
-        found = range_of(storage, self._ranges)
+        found = range_of(storage, self._ranges) or guess_range(storage)
         if not found or found.shared_and_writable or not (file := self.file_at(found.path)):
             return None
         offset = found.offset + storage.data_ptr() - found.begin
