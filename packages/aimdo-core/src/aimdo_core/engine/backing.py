@@ -10,6 +10,7 @@ without one, it gets an ordinary copy, which shows whether a pointer was taken, 
 from __future__ import annotations
 
 import threading
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -49,7 +50,10 @@ class Backing:
         self.in_call, self.stream = is_in_a_call(weight), weight.model.device.current_stream()
         self._tensors: list[torch.Tensor] = []
         self._is_copy, self._pointer_given = copy, False
-        with torch.inference_mode(False), internals.without_dispatch_modes():
+        unseen = (
+            internals.without_dispatch_modes if internals.dispatch_mode_count() else nullcontext
+        )
+        with internals.inference_mode(False), unseen():
             if lease:
                 device = weight.model.device.torch_device
                 memory = bytes_of(storage_at(lease.address, weight.size, device))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,9 +33,13 @@ from .fetch import fetched
 from .host_view import HostView
 from .operators import Traits, map_tensors, one_place_at_a_time, tensors_in, traits_of
 from .subclasses import StandIn, dress_alias
+from .views import view_of
 
 aten = torch.ops.aten
-_as_called: Any = torch.overrides.enable_reentrant_dispatch
+_AS_IT_IS = nullcontext()
+_ALIASES = (aten.detach.default, aten.alias.default)
+# `_without_upload` serves some uses of these.
+_SERVED_BY_HOST = (aten.embedding.default, aten.record_stream.default)
 
 
 class _Window(NamedTuple):
@@ -114,6 +118,16 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     traits = traits_of(func)
     if traits.needs_decomposing:
         return func.decompose(*args, **kwargs)
+    if traits.view:
+        tensor = args[0]
+        if isinstance(tensor, offloaded.OffloadedTensor) and tensor._traced_handle is None:
+            if func in _ALIASES:
+                return dress_alias(offloaded.wrap(tensor._weight, tensor))
+            return view_of(func, tensor, args[1:], kwargs)
+    elif traits.just_reads and len(types) == 1:
+        result = _read_one(func, traits, args, kwargs)
+        if result is not NotImplemented:
+            return result
     ours = tensors_in((args, kwargs), offloaded.OffloadedTensor)
     changed = tensors_in(traits.written_arguments(args, kwargs), offloaded.OffloadedTensor)
     if ours[0]._traced_handle is not None:
@@ -134,8 +148,49 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kept = traits.reshapes_in_place or any(
         not issubclass(kind, offloaded.OffloadedTensor) for kind in types
     )
-    call = functools.partial(_call_on_leases, func, traits, args, kwargs, _weights_of(ours), kept)
+    call = partial(_call_on_leases, func, traits, args, kwargs, _weights_of(ours), kept)
     return _writing(call, ours, changed) if changed else call({})
+
+
+def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The usual case, at a third of the cost: a dense result from one weight that has room."""
+    places = [at for at, each in enumerate(args) if type(each) is offloaded.OffloadedTensor]
+    if len(places) != 1 or func in _SERVED_BY_HOST:
+        return NotImplemented
+    tensor = args[places[0]]
+    if tensor._traced_handle is not None or (kwargs and not _are_ordinary(kwargs, tensor.device)):
+        return NotImplemented
+    weight = tensor._weight
+    if weight.segment.looked_up:
+        weight.model.note_whole_use(weight.segment)
+    try:
+        lease = _backing_for_operators(weight) or weight.try_lease()
+        if lease is None:
+            return NotImplemented
+        given = list(args)
+        given[places[0]] = plain = offloaded.plain_at(tensor, lease.address)
+        with _as_with_plain_tensors(func, traits, plain.device):
+            result = func(*given, **kwargs)
+        if not _is_apart(result, plain):
+            windows = {weight: _Window(plain.untyped_storage())}
+            result = map_tensors(partial(_rewrap, traits, {id(plain): tensor}, windows), result)
+        lease.release()
+    except BaseException:
+        abandon_operation(weight.model.device)
+        raise
+    if weight.model.learning:
+        weight.note_work(_rows(weight, args, result))
+    return result
+
+
+def _are_ordinary(kwargs: dict[str, Any], device: torch.device) -> bool:
+    has_tensors = any(isinstance(each, torch.Tensor) for each in kwargs.values())
+    return not has_tensors and kwargs.get("device") in (None, device)
+
+
+def _is_apart(result: Any, plain: torch.Tensor) -> bool:
+    is_dense = type(result) is torch.Tensor and result.layout is torch.strided
+    return is_dense and not (result.is_nested or internals.is_alias_of(result, plain))
 
 
 def _before_write(weight: Weight) -> None:
@@ -257,11 +312,6 @@ def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]
         return None
     if traits.reshapes_in_place:
         raise offloaded.reshaping_refused(func, tensor)
-    if func is aten.detach.default or func is aten.alias.default:
-        return dress_alias(offloaded.wrap(weight, tensor))
-    if traits.view:
-        views = func(geometry_of(tensor, weight.size), *rest, **kwargs)
-        return map_tensors(lambda view: offloaded.wrap(weight, view), views)
     if func is aten.embedding.default and embedding.serves(tensor, rest[0]):
         return embedding.look_up(tensor, rest[0])
     if func is internals.TO_COPY:
@@ -292,47 +342,52 @@ def _call(
             originals[id(plain)] = tensor
         return plains[id(tensor)]
 
-    def rewrap(output: torch.Tensor) -> torch.Tensor:
-        """Some operators return their input or a view of it without declaring that they do."""
-        if id(output) in originals:
-            return originals[id(output)]
-        if traits.written or output.is_nested:
-            return output
-        if output.layout != torch.strided:
-            return output.clone()  # a sparse tensor keeps the values that it was made from
-        if type(output) is torch.Tensor:
-            for weight, (storage, _) in windows.items():
-                if storage_identity(output.untyped_storage()) == storage_identity(storage):
-                    return offloaded.wrap(weight, output)
-        return output
-
-    # The parts of a whole operator must see autocast and views as they would with plain tensors.
-    whole = traits.composite and torch.is_inference_mode_enabled()
-    with (
-        _as_called()
-        if whole
-        else _inner_autocast(func, next(iter(windows.values())).storage.device)
-    ):
+    with _as_with_plain_tensors(func, traits, next(iter(windows.values())).storage.device):
         result = func(*map_tensors(unwrap, args), **map_tensors(unwrap, kwargs))
     for plain in plains.values() if traits.written else ():
         if plain.shape != originals[id(plain)].shape:  # as `out=` may do
             raise offloaded.reshaping_refused(func, originals[id(plain)])
-    return map_tensors(rewrap, result)
+    return map_tensors(partial(_rewrap, traits, originals, windows), result)
 
 
-@functools.cache
-def _autocast_key(func: Any, device_type: str) -> Any:
+def _rewrap(
+    traits: Traits,
+    originals: dict[int, offloaded.OffloadedTensor],
+    windows: dict[Weight, _Window],
+    output: torch.Tensor,
+) -> torch.Tensor:
+    """Some operators return their input or a view of it without declaring that they do."""
+    if id(output) in originals:
+        return originals[id(output)]
+    if traits.written or output.is_nested:
+        return output
+    if output.layout != torch.strided:
+        return output.clone()  # a sparse tensor keeps the values that it was made from
+    if type(output) is torch.Tensor:
+        for weight, (storage, _) in windows.items():
+            if storage_identity(output.untyped_storage()) == storage_identity(storage):
+                return offloaded.wrap(weight, output)
+    return output
+
+
+@cache
+def _autocast_key(func: Any, device: torch.device) -> Any:
     """None if autocast has a rule for the operator, and so keeps out of its parts."""
-    key = getattr(internals.DispatchKey, f"Autocast{device_type.upper()}")
+    key = getattr(internals.DispatchKey, f"Autocast{device.type.upper()}")
     return None if func.has_kernel_for_dispatch_key(key) else key
 
 
-def _inner_autocast(func: Any, device: torch.device) -> Any:
-    """Dispatch turns autocast off, but a fused operator calls others that would see it."""
-    key = _autocast_key(func, device.type)
-    with _as_called():
-        enabled = key is not None and torch.is_autocast_enabled(device.type)
-    return internals.excluding_dispatch_key(key, False) if enabled else nullcontext()
+def _as_with_plain_tensors(func: Any, traits: Traits, device: torch.device) -> Any:
+    """Dispatch turns autocast and the tracking of views off, but an operator that arrives whole,
+    or a fused one, calls others that would see them."""
+    if traits.composite and torch.is_inference_mode_enabled():
+        return internals.as_called()
+    if (key := _autocast_key(func, device)) is not None:
+        with internals.as_called():
+            enabled = torch.is_autocast_enabled(device.type)
+        if enabled:
+            return internals.excluding_dispatch_key(key, False)
+    return _AS_IT_IS
 
 
 def _rows(weight: Weight, args: Any, result: Any) -> int:

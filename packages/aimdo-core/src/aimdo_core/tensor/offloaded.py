@@ -217,22 +217,23 @@ class Untraceable(OffloadedTensor):
 
 
 def _without_memory(
-    size: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device, **options: Any
+    size: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device
 ) -> OffloadedTensor:
     return internals.make_wrapper_subclass(  # type: ignore[no-any-return]
-        OffloadedTensor, size, stride, offset, dtype=dtype, device=device, **options
+        OffloadedTensor, size, stride, offset, dtype=dtype, device=device
     )
 
 
 def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
     """A tensor over `weight` with the dtype and geometry of `template`."""
-    with torch.inference_mode(False):
-        tensor = _without_memory(
+    with internals.inference_mode(False):
+        tensor: OffloadedTensor = internals.make_wrapper_subclass(
+            OffloadedTensor,
             template.shape,
             template.stride(),
             template.storage_offset() if offset is None else offset,
-            template.dtype,
-            weight.model.device.torch_device,
+            dtype=template.dtype,
+            device=weight.model.device.torch_device,
             _extra_dispatch_keys=_EXTRA_KEYS,
         )
     copy_sign_bits(template, tensor)

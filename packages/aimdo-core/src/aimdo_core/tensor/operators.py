@@ -25,6 +25,8 @@ class Traits:
     # It does the same to each place of its lists, as optimisers' kernels do.
     multi_tensor: bool
     written: tuple[Place, ...]
+    # It is torch's own, and only reads its tensors, none of which comes in a list.
+    just_reads: bool
     # If there is one, the flag without which it writes nothing that it does not declare.
     training_flag: Place | None
 
@@ -56,6 +58,11 @@ def traits_of(func: Any) -> Traits:
     unsure = [at for at, each in places.items() if _may_write_undeclared(func, schema, each)]
     flags = [at for at in places if at[1] in ("training", "use_input_stats")]
     composite = internals.can_decompose(func) and func.namespace != "prim"
+    written = tuple(dict.fromkeys([*declared, *unsure]))
+    takes_lists = any(
+        "List[" in (kind := str(a.type)) and "Tensor" in kind for a in places.values()
+    )
+    is_special = func.is_view or torch.Tag.inplace_view in func.tags or func.namespace != "aten"
     return Traits(
         composite=composite,
         view=func.is_view,
@@ -64,7 +71,8 @@ def traits_of(func: Any) -> Traits:
         communicates="c10d" in func.namespace or func.namespace == "symm_mem",
         multi_tensor=func.__name__.startswith(internals.MULTI_TENSOR_PREFIXES)
         and len(schema.returns) <= 1,
-        written=tuple(dict.fromkeys([*declared, *unsure])),
+        written=written,
+        just_reads=not (written or takes_lists or is_special),
         training_flag=flags[0] if flags and func.namespace == "aten" and not declared else None,
     )
 
@@ -75,7 +83,7 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
         return change(value)
     if type(value) in (list, tuple):
         return type(value)([map_tensors(change, item) for item in value])
-    if type(value) is dict:
+    if type(value) is dict and value:
         return {name: map_tensors(change, item) for name, item in value.items()}
     return value
 

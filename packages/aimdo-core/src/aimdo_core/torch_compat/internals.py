@@ -62,6 +62,7 @@ IS_PARAMETER = "_is_param"
 storage_identity: Callable[[torch.UntypedStorage], int] = attrgetter(
     _attribute(torch.UntypedStorage, "_cdata")
 )
+is_alias_of = _bind("_C._is_alias_of")
 holders_of = _bind("Tensor._use_count")
 storage_holders = _bind("_C._storage_Use_Count")
 swap_implementations = _bind("_C._swap_tensor_impl")
@@ -95,6 +96,8 @@ without_dispatch_modes = _bind("utils._python_dispatch._disable_current_modes")
 without_function_modes = _bind("_C.DisableTorchFunction")
 without_subclass_functions = _bind("_C.DisableTorchFunctionSubclass")
 without_python_dispatch = _bind("_C._DisableTorchDispatch")
+# Each takes a quarter of the time of its public form, which counts in every operator.
+inference_mode, as_called = _bind("_C._InferenceMode"), _bind("_C._RestorePythonTLSSnapshot")
 without_transforms = _bind("_C._DisableFuncTorch")
 jit_trace_state, set_jit_trace_state = (
     _bind("_C._get_tracing_state"),

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -62,13 +63,14 @@ def bytes_versioned_with(tensor: torch.Tensor, storage: torch.UntypedStorage) ->
 
 def copy_sign_bits(template: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """torch conjugates and negates views lazily, by a flag."""
-    internals.set_conj(tensor, template.is_conj())
-    internals.set_neg(tensor, template.is_neg())
+    if template.is_conj():
+        internals.set_conj(tensor, True)
+    if template.is_neg():
+        internals.set_neg(tensor, True)
     return tensor
 
 
-def _shaped_like(template: torch.Tensor, flat: torch.Tensor, origin: int = 0) -> torch.Tensor:
-    offset = max(0, template.storage_offset() - origin // template.element_size())
+def _shaped_like(template: torch.Tensor, flat: torch.Tensor, offset: int) -> torch.Tensor:
     view = flat.as_strided(template.shape, template.stride(), offset)
     return copy_sign_bits(template, view)
 
@@ -76,7 +78,7 @@ def _shaped_like(template: torch.Tensor, flat: torch.Tensor, origin: int = 0) ->
 def view_like(template: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False):
         whole = flat_bytes[: len(flat_bytes) - len(flat_bytes) % template.element_size()]
-        return _shaped_like(template, whole.view(template.dtype))
+        return _shaped_like(template, whole.view(template.dtype), int(template.storage_offset()))
 
 
 def geometry_of(template: torch.Tensor, storage_bytes: int) -> torch.Tensor:
@@ -89,11 +91,17 @@ def tensor_like(
 ) -> torch.Tensor:
     """A tensor over `storage` that torch cannot tell from a parameter such as `template`. The
     storage holds the template's bytes from `origin` on."""
-    with torch.inference_mode(False):
-        base = torch.empty(0, dtype=template.dtype, device=storage.device).set_(storage)
+    offset: Any = template.storage_offset()
+    if origin:
+        offset = max(0, offset - origin // template.element_size())
+    with internals.inference_mode(False):
+        base = torch.empty(0, dtype=template.dtype, device=storage.device)
+        if not template.requires_grad:
+            base.set_(storage, offset, template.shape, template.stride())
+            return copy_sign_bits(template, base)
         # matmul chooses its kernel by this flag, which views take from their base.
-        base.requires_grad_(template.requires_grad)
+        base.set_(storage).requires_grad_()
         # A view, or autocast would keep a cast copy of every weight.
         # Within dispatch torch tracks no views, and this one would lose the flag.
         with torch.no_grad(), internals.excluding_dispatch_key(_VIEW_TRACKING, False):
-            return _shaped_like(template, base, origin)
+            return _shaped_like(template, base, offset)
