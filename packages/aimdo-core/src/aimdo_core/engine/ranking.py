@@ -19,6 +19,8 @@ IDLE_SECONDS = 2.0
 IDLE_RESTS = 4
 # With more models than this, not every pass looks at them all.
 MODELS_PER_PASS = 16
+# It puts passes in order, and on Windows the monotonic clock ticks only 64 times a second.
+_now = time.perf_counter
 
 
 class _Ranking:
@@ -30,10 +32,10 @@ class _Ranking:
         self._passes_unranked += 1
         if (
             self._passes_unranked * MODELS_PER_PASS < len(self.activities)
-            and time.monotonic() - self._ranked_at < IDLE_SECONDS
+            and _now() - self._ranked_at < IDLE_SECONDS
         ):
             return False
-        self._passes_unranked, self._ranked_at = 0, time.monotonic()
+        self._passes_unranked, self._ranked_at = 0, _now()
         return True
 
 
@@ -49,18 +51,18 @@ class Activity:
         self.calls: set[int] = set()  # the threads that are in one
         self.placement: Placement | None = None
         self.starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
-        self.active_at = time.monotonic()
+        self.active_at = _now()
         self.last_rest = 0.0
         self._ranking = _ranking_on(device)
         self._ranking.activities.add(self)
 
     def begin_pass(self) -> None:
-        now = time.monotonic()
+        now = _now()
         self.last_rest, self.active_at = now - self.active_at, now
         self.starts.append(now)
 
     def end_pass(self) -> None:
-        self.active_at = time.monotonic()
+        self.active_at = _now()
 
     def any_active_other_is_short(self) -> bool:
         return any(
@@ -88,7 +90,7 @@ class Activity:
         sat_out = sum(start > other.active_at for start in self.starts) - 1
         if sat_out >= IDLE_PASSES or (sat_out > 0 and not self._takes_turns_with(other)):
             return True
-        rested = time.monotonic() - other.active_at
+        rested = _now() - other.active_at
         return rested > max(IDLE_SECONDS, IDLE_RESTS * other.last_rest)
 
     def _takes_turns_with(self, other: Activity) -> bool:

@@ -56,7 +56,9 @@ def traits_of(func: Any) -> Traits:
     places = {(at, each.name): each for at, each in enumerate(schema.arguments)}
     declared = [at for at, each in places.items() if each.alias_info and each.alias_info.is_write]
     unsure = [at for at, each in places.items() if _may_write_undeclared(func, schema, each)]
-    flags = [at for at in places if at[1] in ("training", "use_input_stats")]
+    flags = [at for at in places if at[1] == "training"]
+    # Older versions write its running statistics even when they are not training.
+    has_hidden_write = func is torch.ops.aten.instance_norm.default
     composite = internals.can_decompose(func) and func.namespace != "prim"
     written = tuple(dict.fromkeys([*declared, *unsure]))
     takes_lists = any(
@@ -66,7 +68,7 @@ def traits_of(func: Any) -> Traits:
     return Traits(
         composite=composite,
         view=func.is_view,
-        needs_decomposing=composite and bool(func.is_view or declared),
+        needs_decomposing=composite and bool(func.is_view or declared or has_hidden_write),
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         communicates="c10d" in func.namespace or func.namespace == "symm_mem",
         multi_tensor=func.__name__.startswith(internals.MULTI_TENSOR_PREFIXES)

@@ -113,7 +113,25 @@ def _stand_in_class(kind: Any) -> type[StandIn]:
     return type(kind)(kind.__name__, (StandIn, kind), members)  # type: ignore[no-any-return]
 
 
+@functools.wraps(internals.make_subclass)
+def _make_subclass(cls: Any, data: Any, require_grad: bool = False, **options: Any) -> Any:
+    if not isinstance(data, OffloadedTensor):
+        return internals.make_subclass(cls, data, require_grad, **options)
+    with internals.without_subclass_functions():
+        return torch.Tensor.detach(data).requires_grad_(require_grad)
+
+
+def _allow_subclasses_of(view: OffloadedTensor) -> None:
+    """torch 2.8 makes none from a tensor that has its own dispatch, as these classes ask it to."""
+    try:
+        getattr(torch.Tensor, internals.MAKE_SUBCLASS)(torch.Tensor, view)
+    except RuntimeError:
+        setattr(torch.Tensor, internals.MAKE_SUBCLASS, staticmethod(_make_subclass))
+
+
 def _as_stand_in_for(view: OffloadedTensor, kind: type[torch.Tensor]) -> OffloadedTensor:
+    if not _stand_in_class.cache_info().currsize:
+        _allow_subclasses_of(view)
     stand_in: Any = wrap(view._weight, view)
     stand_in.__class__, stand_in._bare = _stand_in_class(kind), view
     return stand_in  # type: ignore[no-any-return]
@@ -123,8 +141,9 @@ def _as_stand_in_for(view: OffloadedTensor, kind: type[torch.Tensor]) -> Offload
 def _as_subclass(tensor: OffloadedTensor, kind: type[torch.Tensor]) -> torch.Tensor:
     if not holds_own_bytes(kind):
         return torch.Tensor.as_subclass(tensor, kind)
-    with _making(kind):
-        return torch.Tensor.as_subclass(tensor, kind)
+    with _making(kind), internals.without_subclass_functions():
+        alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
+        return alias
 
 
 OffloadedTensor.as_stand_in_for = _as_stand_in_for  # type: ignore[method-assign,assignment]

@@ -66,7 +66,7 @@ is_alias_of = _bind("_C._is_alias_of")
 holders_of = _bind("Tensor._use_count")
 storage_holders = _bind("_C._storage_Use_Count")
 swap_implementations = _bind("_C._swap_tensor_impl")
-make_subclass = _bind("Tensor._make_subclass")
+make_subclass, MAKE_SUBCLASS = _bind("Tensor._make_subclass"), "_make_subclass"
 # Gives the first tensor the second's storage, and changes nothing else.
 set_storage = _bind("_functionalize_unsafe_set")
 lazy_clone, is_copy_on_write = _bind("_lazy_clone"), _bind("_C._is_cow_tensor")

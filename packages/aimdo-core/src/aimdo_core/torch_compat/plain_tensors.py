@@ -20,6 +20,9 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
     """The same bytes, with nothing of a subclass, which may even misreport its shape."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
         return tensor
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        with internals.without_subclass_functions():
+            return torch.Tensor.detach(tensor)
     alias: torch.Tensor = internals.make_subclass(torch.Tensor, tensor)
     return alias
 
