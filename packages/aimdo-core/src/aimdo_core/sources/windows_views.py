@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from ctypes import c_size_t, c_uint32, c_void_p
 
 import torch
@@ -25,6 +26,12 @@ class _Region(ctypes.Structure):
     )
 
 
+def _path_of(name: str) -> bytes:
+    r"""From the kernel's own name for a file: \Device\HarddiskVolume3\a.bin, or \??\C:\a.bin."""
+    below_root = name[3:] if name.startswith("\\??\\") else rf"\GLOBALROOT{name}"
+    return os.fsencode(os.path.realpath(rf"\\?{below_root}"))
+
+
 def guess_range(storage: torch.UntypedStorage) -> MappedRange | None:
     """As if the view began where its file does, which is how libraries map them."""
     if sys.platform == "win32" and storage.device.type == "cpu" and not storage.resizable():
@@ -33,11 +40,8 @@ def guess_range(storage: torch.UntypedStorage) -> MappedRange | None:
         this_process = c_void_p(-1)
         if kernel.K32GetMappedFileNameW(this_process, address, name, LONGEST_PATH):
             kernel.VirtualQuery(address, ctypes.byref(region), c_size_t(ctypes.sizeof(region)))
-            # The name is the kernel's own, such as \Device\HarddiskVolume3\model.bin.
-            path = os.path.realpath(rf"\\?\GLOBALROOT{name.value}")
-            end, shared = (
-                storage.data_ptr() + storage.nbytes(),
-                region.view_access == PAGE_READWRITE,
-            )
-            return MappedRange(region.view_begin, end, 0, os.fsencode(path), shared)
+            end = storage.data_ptr() + storage.nbytes()
+            shared = region.view_access == PAGE_READWRITE
+            with suppress(OSError):
+                return MappedRange(region.view_begin, end, 0, _path_of(name.value), shared)
     return None
