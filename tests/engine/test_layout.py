@@ -38,3 +38,9 @@ def test_every_watermark_streams_evenly_over_time(resident_share):
 def test_outsize_weights_go_first_and_unused_ones_last():
     offsets = lay_out([MIB, MIB, 9 * MIB, MIB], [0, 1, 1, 1], 4 * MIB, 2 * MIB).offsets
     assert (offsets[2], offsets[0]) == (0, 11 * MIB)
+
+
+def test_slight_weights_go_before_the_ordinary_ones():
+    sizes = [8 << 20, 96 << 10, 96 << 10] * 10
+    offsets = lay_out(sizes, sizes, ring_bytes=18 << 20, page_bytes=2 << 20).offsets
+    assert max(offsets[1::3] + offsets[2::3]) < min(offsets[::3])

@@ -22,9 +22,7 @@ NO_LOCKING = """#include <inttypes.h>
 #define os_lock(mutex)
 #define os_unlock(mutex)"""
 FENCE = Without("the fence", "device/device.c", "RETRY(code, driver.synchronize());", "code = 0;")
-RING_ORDER = Without(
-    "the ring's event", "transfer/ring.c", "if (slot->state == SLOT_SPENT)\n", "if (0)\n"
-)
+RING_ORDER = Without("the ring's event", "transfer/ring.c", "if (slot->was_read)", "if (0)")
 UPLOAD_ORDER = Without(
     "the upload's event", "transfer/lease.c", "driver.order_after_event(stream, copy->ready)", "0"
 )

@@ -6,6 +6,8 @@
 /* One wrong guess of a weight is forgiven. More than one in seventeen, and it is routed by data. */
 #define DOUBT_PER_MISS 16U
 #define MAX_DOUBT 64
+/* With checkpointing, a block is used twice in a row, and each block three times in a period. */
+#define PERIOD_PER_REPEAT 6
 
 static aimdo_weight *use_at(const forecast *self, uint64_t position) {
     bool known = position > self->forgotten && self->count - position < FORECAST_LOG_LENGTH - 1;
@@ -61,6 +63,10 @@ aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped) {
 bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed) {
     if (!guessed->last_use) return guessed->looked_up;
     return !self->period && self->count - guessed->last_use < guessed->set->count / 2;
+}
+
+bool forecast_is_repeat(const forecast *self, const aimdo_weight *weight) {
+    return weight->last_use && self->count - weight->last_use < self->period / PERIOD_PER_REPEAT;
 }
 
 void forecast_forget(forecast *self) {

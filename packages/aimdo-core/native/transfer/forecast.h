@@ -27,6 +27,8 @@ bool forecast_observe(forecast *self, aimdo_weight *used);
 aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped);
 /* For a guess by the order of its set: a table that is only looked up, or a weight just used. */
 bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed);
+/* Whether a use now would follow its last closely, beside the period. */
+bool forecast_is_repeat(const forecast *self, const aimdo_weight *weight);
 void forecast_forget(forecast *self);
 
 #endif

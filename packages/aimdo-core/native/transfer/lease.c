@@ -114,15 +114,11 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
         }
     }
     if (ring_bytes_for(weight) > engine->ring.planned_bytes) return true;
-    ring_slot *slot = ring_find(&engine->ring, weight, SLOT_DOUBTED);
-    if (slot) {
-        slot->state = SLOT_EXPECTED;
-        return true;
-    }
+    if (ring_expect_again(&engine->ring, weight)) return true;
     if (engine->past_call_end &&
         engine->next_call_bytes >= engine->ring.usable_bytes / RING_PER_NEXT_CALL)
         return false;
-    slot = ring_claim(&engine->ring, weight);
+    ring_slot *slot = ring_claim(&engine->ring, weight);
     if (!slot) return false;
     engine->next_call_bytes += size;
     stream_into(weight, slot);
@@ -155,6 +151,7 @@ void aimdo_transfer_begin_call(aimdo_device *device) {
 static void note_use(transfer *engine, aimdo_weight *weight) {
     if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
     weight->gambled_on = false;
+    weight->repeats = forecast_is_repeat(&engine->forecast, weight);
     if (!forecast_observe(&engine->forecast, weight))
         transfer_rethink(engine);
     else if (engine->prepared)
@@ -164,18 +161,17 @@ static void note_use(transfer *engine, aimdo_weight *weight) {
     engine->call_starting = false;
 }
 
-static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight) {
+static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight, void *stream) {
     ring *ring = &engine->ring;
-    ring_slot *slot = ring_find(ring, weight, SLOT_EXPECTED);
-    if (!slot) slot = ring_find(ring, weight, SLOT_DOUBTED);
-    if (slot && ring_lease(ring, slot)) return slot;
+    ring_slot *slot = ring_find(ring, weight);
+    if (slot && ring_lease(ring, slot, stream)) return slot;
 
     if (ring_bytes_for(weight) > ring->planned_bytes) return NULL;
     transfer_rethink(engine);
     slot = ring_map(ring, ring_bytes_for(weight)) ? ring_claim_now(ring, weight) : NULL;
     if (!slot) return NULL;
     /* The claim's pin keeps the slot intact, so this cannot fail. */
-    ring_lease(ring, slot);
+    ring_lease(ring, slot, stream);
     stream_into(weight, slot);
     return slot;
 }
@@ -211,7 +207,7 @@ static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, v
     return ring_release(&engine->ring, address, stream);
 }
 
-typedef ring_slot *(*detour)(transfer *engine, aimdo_weight *weight);
+typedef ring_slot *(*detour)(transfer *engine, aimdo_weight *weight, void *stream);
 
 static int prepare_lease(const aimdo_weight *weight, void *stream) {
     if (weight->closed) return fail(AIMDO_CLOSED, "the weight has been moved");
@@ -231,7 +227,11 @@ static int prepare_lease(const aimdo_weight *weight, void *stream) {
 static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot) {
     aimdo_weights *set = weight->set;
     int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
-    ring_slot *slot = signature == 0 && find_slot ? find_slot(engine, weight) : NULL;
+    ring_slot *slot = signature == 0 && find_slot ? find_slot(engine, weight, stream) : NULL;
+    if (slot && weight->repeats) {
+        set->repeated_bytes += weight->host.size;
+        if (!slot->was_read) set->resent_bytes += weight->host.size;
+    }
     if (signature == 0 && !slot) {
         signature = force_home(engine, weight);
         if (signature > 0) note_streaming(weight);

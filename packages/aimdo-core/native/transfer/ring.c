@@ -73,8 +73,7 @@ static bool is_reusable(ring *self, const ring_slot *slot) {
 /* Every later upload is on the same stream, so one wait covers the whole slot. */
 static bool retire(const ring *self, ring_slot *slot) {
     int code = DRIVER_OK;
-    if (slot->state == SLOT_SPENT)
-        RETRY(code, driver.order_after_event(self->uploads->stream, slot->spent));
+    if (slot->was_read) RETRY(code, driver.order_after_event(self->uploads->stream, slot->spent));
     if (code == DRIVER_OK) slot->state = SLOT_FREE;
     return code == DRIVER_OK;
 }
@@ -102,6 +101,8 @@ static ring_slot *claim_at(ring *self, aimdo_weight *weight, uint64_t start) {
     int64_t signature = slot ? vbar_pin_resident(self->vbar, offset, size) : 0;
     if (!signature) return NULL;
     slot->state = SLOT_EXPECTED;
+    slot->expected_uses = 1;
+    slot->was_read = false;
     slot->weight = weight;
     slot->offset = offset;
     slot->size = size;
@@ -129,22 +130,61 @@ ring_slot *ring_claim_now(ring *self, aimdo_weight *weight) {
     return claimed;
 }
 
-ring_slot *ring_find(ring *self, const aimdo_weight *weight, slot_state state) {
-    ring_slot *oldest = NULL;
-    EACH_SLOT(self) {
-        if (slot->state != state || slot->weight != weight) continue;
-        if (!oldest || slot->serial < oldest->serial) oldest = slot;
-    }
-    return oldest;
+static bool holds(const ring_slot *slot, const aimdo_weight *weight) {
+    return slot->state != SLOT_FREE && slot->weight == weight;
 }
 
-bool ring_lease(ring *self, ring_slot *slot) {
-    int64_t signature = vbar_pin_resident(self->vbar, slot->offset, slot->size);
-    bool intact = signature && signature == slot->copy.signature;
-    if (signature && !intact) aimdo_vbar_unpin(self->vbar, slot->offset, slot->size);
-    if (!intact) upload_finish_queuing(self->uploads, &slot->copy);
-    slot->state = intact ? SLOT_LEASED : SLOT_FREE;
-    return intact;
+/* Keeping one that is about to be overwritten would hold up the uploads behind it. */
+static bool is_recent(const ring *self, const ring_slot *slot) {
+    uint64_t head = self->head > slot->offset ? self->head : self->head + self->usable_bytes;
+    return head - slot->offset <= self->usable_bytes / 2;
+}
+
+bool ring_expect_again(ring *self, const aimdo_weight *weight) {
+    ring_slot *newest = NULL;
+    EACH_SLOT(self) {
+        if (holds(slot, weight) && (!newest || slot->serial > newest->serial)) newest = slot;
+    }
+    if (!newest || !(newest->state == SLOT_DOUBTED || is_recent(self, newest))) return false;
+    bool spent = newest->state == SLOT_SPENT;
+    if (spent &&
+        vbar_peek(self->vbar, newest->offset, newest->size, newest->copy.signature) != RANGE_INTACT)
+        return false;
+    newest->expected_uses++;
+    if (newest->state != SLOT_LEASED) newest->state = SLOT_EXPECTED;
+    return true;
+}
+
+ring_slot *ring_find(ring *self, const aimdo_weight *weight) {
+    ring_slot *expected = NULL;
+    ring_slot *other = NULL;
+    EACH_SLOT(self) {
+        if (!holds(slot, weight) || slot->state == SLOT_LEASED) continue;
+        ring_slot **oldest = slot->state == SLOT_EXPECTED ? &expected : &other;
+        if (!*oldest || slot->serial < (*oldest)->serial) *oldest = slot;
+    }
+    return expected ? expected : other;
+}
+
+static void disown(ring *self, ring_slot *slot) {
+    upload_finish_queuing(self->uploads, &slot->copy);
+    slot->weight = NULL;
+    slot->expected_uses = 0;
+    if (slot->state != SLOT_LEASED) slot->state = slot->was_read ? SLOT_SPENT : SLOT_FREE;
+}
+
+bool ring_lease(ring *self, ring_slot *slot, void *stream) {
+    /* Its one event can follow only one stream. */
+    bool shared = slot->was_read && slot->reader != stream;
+    int64_t signature = shared ? 0 : vbar_pin_resident(self->vbar, slot->offset, slot->size);
+    if (!signature || signature != slot->copy.signature) {
+        if (signature) aimdo_vbar_unpin(self->vbar, slot->offset, slot->size);
+        disown(self, slot);
+        return false;
+    }
+    slot->state = SLOT_LEASED;
+    if (slot->expected_uses) slot->expected_uses--;
+    return true;
 }
 
 int ring_release(ring *self, uint64_t address, void *stream) {
@@ -154,8 +194,13 @@ int ring_release(ring *self, uint64_t address, void *stream) {
         int code = DRIVER_OK;
         if (!slot->spent) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &slot->spent));
         if (code == DRIVER_OK) RETRY(code, driver.record_event(slot->spent, stream));
-        slot->state = code == DRIVER_OK ? SLOT_SPENT : SLOT_FREE;
-        if (code != DRIVER_OK) RETRY(code, driver.wait_for_stream(stream));
+        slot->was_read = true;
+        slot->reader = stream;
+        slot->state = slot->expected_uses ? SLOT_EXPECTED : SLOT_SPENT;
+        if (code != DRIVER_OK) {
+            slot->state = SLOT_FREE;
+            RETRY(code, driver.wait_for_stream(stream));
+        }
         aimdo_vbar_unpin(self->vbar, slot->offset, slot->size);
         return check_driver(code, "order the ring's reuse");
     }
@@ -164,15 +209,13 @@ int ring_release(ring *self, uint64_t address, void *stream) {
 
 void ring_doubt_all(ring *self) {
     EACH_SLOT(self) {
+        slot->expected_uses = 0;
         if (slot->state == SLOT_EXPECTED) slot->state = SLOT_DOUBTED;
     }
 }
 
 void ring_forget(ring *self, const aimdo_weight *weight) {
     EACH_SLOT(self) {
-        bool waiting = slot->state == SLOT_EXPECTED || slot->state == SLOT_DOUBTED;
-        if (!waiting || slot->weight != weight) continue;
-        upload_finish_queuing(self->uploads, &slot->copy);
-        slot->state = SLOT_FREE;
+        if (holds(slot, weight)) disown(self, slot);
     }
 }

@@ -2,7 +2,8 @@
  *
  * It is a VBAR like any other, so it is pinned only while in use and can be evicted; a slot's
  * signature shows whether it survived. The copy stream waits for a slot's last reader before it
- * overwrites it. Callers have entered the driver and hold the transfer lock. */
+ * overwrites it. A weight that is used again soon is read from the same slot, as when a block is
+ * recomputed for its backward pass. Callers have entered the driver and hold the transfer lock. */
 #ifndef AIMDO_RING_H
 #define AIMDO_RING_H
 
@@ -15,15 +16,17 @@ typedef enum slot_state {
     SLOT_EXPECTED, /* prefetched for a use that the forecast still expects */
     SLOT_DOUBTED,  /* prefetched before a wrong guess: may be used, or overwritten */
     SLOT_LEASED,
-    SLOT_SPENT, /* queued work may read it until `spent` */
+    SLOT_SPENT, /* no more uses are expected */
 } slot_state;
 
 typedef struct ring_slot {
     slot_state state;
-    aimdo_weight *weight;
+    aimdo_weight *weight; /* NULL once it may no longer serve that weight */
     uint64_t offset, size, serial;
+    unsigned expected_uses;
     device_copy copy;
-    void *spent;
+    bool was_read; /* by work that is queued on `reader`, until `spent` */
+    void *reader, *spent;
 } ring_slot;
 
 typedef struct ring {
@@ -48,13 +51,15 @@ uint64_t ring_mapped_bytes(const ring *self);
 ring_slot *ring_claim(ring *self, aimdo_weight *weight);
 /* The same for a use that is due now: it steps round leased slots, and waits. */
 ring_slot *ring_claim_now(ring *self, aimdo_weight *weight);
-/* The oldest slot that holds this weight in that state. */
-ring_slot *ring_find(ring *self, const aimdo_weight *weight, slot_state state);
-/* Pins and leases the slot, unless it was evicted: then it is freed. */
-bool ring_lease(ring *self, ring_slot *slot);
+/* Keeps a slot that holds the weight for one more use. False if there is none worth keeping. */
+bool ring_expect_again(ring *self, const aimdo_weight *weight);
+/* The slot that holds the weight for its next use, or NULL. */
+ring_slot *ring_find(ring *self, const aimdo_weight *weight);
+/* Pins and leases the slot, unless it was evicted or another stream has read it. */
+bool ring_lease(ring *self, ring_slot *slot, void *stream);
 int ring_release(ring *self, uint64_t address, void *stream);
 void ring_doubt_all(ring *self);
-/* Frees the slots that wait with it, once they are queued. */
+/* No slot serves it any more. Returns once their uploads are queued. */
 void ring_forget(ring *self, const aimdo_weight *weight);
 
 #endif

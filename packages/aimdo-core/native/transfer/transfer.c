@@ -71,6 +71,8 @@ void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_tra
         .pinned_host_bytes = set ? set->locked_bytes : self->locked_bytes,
         .uploaded_bytes = set ? set->uploaded_bytes : self->uploaded_bytes,
         .stall_ns = set ? set->stalls.stall_ns : self->stalls.total_ns,
+        .repeated_bytes = set ? set->repeated_bytes : 0,
+        .resent_bytes = set ? set->resent_bytes : 0,
         .staging_bytes = self->uploads.staging_bytes,
         .ring_bytes = ring_mapped_bytes(&self->ring),
         .lease_count = self->lease_count,

@@ -19,6 +19,7 @@ struct aimdo_weight {
     bool gambled_on; /* prefetched, and never yet used */
     bool locked_by_owner, lock_refused;
     bool streamed_before;
+    bool repeats;        /* its latest use came soon after the one before */
     bool opens_call;     /* it has been the first that a call used */
     bool uploaded;       /* since its source was last let go of */
     bool closed;         /* it takes no more leases */
@@ -32,6 +33,7 @@ struct aimdo_weights {
     aimdo_vbar *vbar;
     aimdo_weights *next;
     uint64_t locked_bytes, uploaded_bytes, lease_count;
+    uint64_t repeated_bytes, resent_bytes;
     stall_account stalls;
     void *pass_began;    /* an event */
     aimdo_pass at_start; /* the running totals then */

@@ -107,7 +107,7 @@ class TransferPlan(ctypes.Structure):
 
 class TransferInfo(ctypes.Structure):
     _fields_ = counters(
-        "pinned_host_bytes uploaded_bytes stall_ns "
+        "pinned_host_bytes uploaded_bytes stall_ns repeated_bytes resent_bytes "
         "staging_bytes ring_bytes lease_count leases_granted copy_stream"
     )
 

@@ -48,6 +48,7 @@ class Demand(NamedTuple):
     ordinary_bytes: int = 0
     model_bytes: int = 0
     least_staging_bytes: int = 0
+    least_ring_bytes: int = 0
 
 
 def demand_of(sizes: Sequence[int]) -> Demand:
@@ -59,11 +60,13 @@ def greatest(demands: Sequence[Demand]) -> Demand:
 
 
 def transfer_plan(demand: Demand, limits: Limits, granularity: int) -> TransferPlan:
-    ordinary, model_bytes, least_staging = demand
+    ordinary, model_bytes, least_staging, least_ring = demand
     if not ordinary:
         return TransferPlan(0, granularity, least_staging, limits.pinned_limit)
     small_share = min(limits.capacity, model_bytes) // 16
-    ring = max(int(RING_PER_WEIGHT * ordinary), min(RING_FOR_SMALL_WEIGHTS, small_share))
+    ring = max(
+        int(RING_PER_WEIGHT * ordinary), least_ring, min(RING_FOR_SMALL_WEIGHTS, small_share)
+    )
     ring = min(ring, max(2 * ordinary, limits.capacity // 2))
     page = page_bytes(ring, limits, granularity)
     ring = min(round_up(ring, page), round_down(limits.capacity, page))

@@ -11,10 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
-from aimdo_core.base.sizes import round_up
+from aimdo_core.base.sizes import MIB, round_up
 
 # As torch's allocator aligns: libraries choose their kernels by alignment.
 ALIGNMENT = 512
+# A slight weight, such as an adapter, takes longer to ask for than to send.
+MOST_SLIGHT_BYTES = MIB
+RING_PER_SLIGHT_WEIGHT = 32
+# They are the last to stream, if together they are no more than this share of a model.
+MODEL_PER_SLIGHT_WEIGHTS = 8
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,13 @@ def first_start(offset: int, size: int, page_bytes: int, apart: bool) -> int:
     return round_up(offset, page_bytes) if straddles else offset
 
 
+def _slight_weights(sizes: Sequence[int], ring_bytes: int) -> set[int]:
+    most = min(MOST_SLIGHT_BYTES, ring_bytes // RING_PER_SLIGHT_WEIGHT)
+    slight = {index for index, size in enumerate(sizes) if size <= most}
+    are_few = MODEL_PER_SLIGHT_WEIGHTS * sum(sizes[index] for index in slight) <= sum(sizes)
+    return slight if are_few else set()
+
+
 def lay_out(
     sizes: Sequence[int],
     work: Sequence[float],
@@ -65,13 +77,14 @@ def lay_out(
     # What the ring cannot hold is slow to stream, so it is the last to go.
     outsize, unused = [], []
     ordinary: dict[int, list[int]] = defaultdict(list)
+    slight = _slight_weights(sizes, ring_bytes)
     for index, size in enumerate(sizes):
         if not work[index]:
             unused.append(index)
         elif size > ring_bytes:
             outsize.append(index)
         else:
-            ordinary[tiers[index] if tiers else 0].append(index)
+            ordinary[2 * (tiers[index] if tiers else 0) + (index not in slight)].append(index)
     spread = []
     for _, tier in sorted(ordinary.items()):
         order = streaming_order([sizes[i] for i in tier], [work[i] for i in tier])

@@ -7,6 +7,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from aimdo_core.base import background
+from aimdo_core.device import sizing
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.device.torch_cache import CacheTrimmer
@@ -16,6 +17,7 @@ from .held_leases import HeldLeases
 from .pass_timer import PassTimer
 from .placement import Placement
 from .rearranging import Rearranging
+from .repeats import Repeats
 from .segment import Segment
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ class Model(Rearranging):
         self.calls = self.activity.calls
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
         self._segment_count = 0  # as the last pass began
+        self._repeats = Repeats()
         self._timer = PassTimer(device)
         self._trimmer = CacheTrimmer(device)
         device.admit(self)
@@ -71,6 +74,9 @@ class Model(Rearranging):
         self.activity.placement, self.pointers = None, HeldLeases(self.device)
         for segment in self._segments:
             segment.slot = None
+
+    def demand(self) -> sizing.Demand:
+        return super().demand()._replace(least_ring_bytes=self._repeats.ring_bytes)
 
     def holds_lock(self) -> bool:
         """Whether this thread holds the model's."""
@@ -153,6 +159,10 @@ class Model(Rearranging):
 
     def _regrow(self, placement: Placement, input_size: int | None) -> None:
         self._trimmer.before_short_pass(placement.page_bytes, input_size)
+        if input_size is not None:
+            held = (self.device.plan.ring_bytes, placement.residency().resident_bytes)
+            if self._repeats.reconsider(placement.transfers(), *held):
+                self.device.replan()
         bonus = self.activity.demote_idle_others()
         lacking = placement.residency().lacking_bytes
         ring_bytes = self.device.transfers().ring_bytes
