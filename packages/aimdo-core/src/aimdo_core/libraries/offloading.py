@@ -9,7 +9,7 @@ from aimdo_core.modules import offloading, restoring
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.modules.targets import members_of, modules_of
 
-from . import accelerate, compressed_tensors, diffusers, transformers
+from . import accelerate, compressed_tensors, diffusers, distributed, fsdp, transformers
 from .takeover import Takeover, home_of
 
 
@@ -22,6 +22,8 @@ def offload(
     arrivals: Arrivals | None = None,
 ) -> None:
     modules, members = modules_of(target).values(), dict(members_of(target)).values()
+    for module in modules:
+        fsdp.check(module)
     home = next(filter(None, map(home_of, modules)), None)
     device = runtime_of(plugin).resolve(home if requested_device is None else requested_device)[1]
     takeover = Takeover(library_of(plugin), device, has_checkpoint=checkpoint is not None)
@@ -43,6 +45,8 @@ def offload(
         warn_once("taking over from accelerate's offloading, whose hooks are removed")
     accelerate.stand_guard()
     compressed_tensors.stand_guard()
+    distributed.stand_guard()
+    fsdp.stand_guard()
     for member in members:
         diffusers.stand_guard(member, _offload_again)
         transformers.send_inputs_to(member, device)

@@ -68,8 +68,8 @@ def is_worth_streaming(span: Span, device: Device) -> bool:
 
 def dense_spans(module: nn.Module, device: Device) -> list[Span]:
     """Buffers that are on a GPU already stay there: an extension may have their addresses."""
-    unmovable = inventory.unmovable(module)
-    parameters = [pair for pair in module.named_parameters() if id(pair[1]) not in unmovable]
+    staying = inventory.staying_parameters(module, device.limits.capacity)
+    parameters = [pair for pair in module.named_parameters() if id(pair[1]) not in staying]
     buffers = [(name, t) for name, t in module.named_buffers() if t.is_cpu and not t.requires_grad]
     spans = find_spans(pair for pair in (*parameters, *buffers) if is_dense(pair[1]))
     for span in spans:

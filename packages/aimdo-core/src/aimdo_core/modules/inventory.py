@@ -20,6 +20,10 @@ from aimdo_core.torch_compat.plain_tensors import bare
 from . import rnn
 from .spans import MIN_WEIGHT_BYTES
 
+WEIGHT_PER_ADAPTER = 8
+# Adapters that take more of a model, or of the device, are offloaded like the rest.
+ROOM_PER_ADAPTERS = 4
+
 
 class Inner(NamedTuple):
     owner: object
@@ -97,10 +101,29 @@ def weights_of(modules: Iterable[nn.Module]) -> list[Weight]:
     return weights_behind(tensor for part in parts for tensor in own_tensors(part))
 
 
-def unmovable(module: nn.Module) -> set[int]:
+def _unmovable(module: nn.Module) -> set[int]:
     """The ids of parameters that an RNN would hand to cuDNN from code that is not torch's."""
     parts = (part for part in module.modules() if rnn.is_customised(part))
     return {id(parameter) for part in parts for parameter in part.parameters()}
+
+
+def adapters(module: nn.Module, capacity: int) -> set[int]:
+    """The ids of a frozen model's small trainable parameters, which an optimiser writes each step.
+
+    A quantised model's embedding table is trainable too, by default, but is not small.
+    """
+    sizes: dict[bool, dict[int, int]] = {False: {}, True: {}}
+    for each in module.parameters():
+        sizes[each.requires_grad][id(each)] = each.numel() * each.element_size()
+    frozen = sizes[False].values()
+    most = max(frozen, default=0) // WEIGHT_PER_ADAPTER
+    small = {key: size for key, size in sizes[True].items() if size <= most}
+    are_few = ROOM_PER_ADAPTERS * sum(small.values()) <= min(sum(frozen), capacity)
+    return set(small) if are_few else set()
+
+
+def staying_parameters(module: nn.Module, capacity: int) -> set[int]:
+    return _unmovable(module) | adapters(module, capacity)
 
 
 def _kept_bytes(tensor: torch.Tensor) -> int:

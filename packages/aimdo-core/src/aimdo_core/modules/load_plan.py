@@ -26,7 +26,7 @@ from aimdo_core.torch_compat.internals import (
 )
 
 from .intake import is_small_enough
-from .inventory import unmovable
+from .inventory import staying_parameters
 from .spans import MIN_WEIGHT_BYTES, Span, group_into_spans
 
 # An encoder and a decoder share their table with an output layer.
@@ -218,7 +218,8 @@ def _mismatch(span: Span, entry: Entry) -> str | None:
 
 def plan_load(module: nn.Module, checkpoint: Checkpoint, device: Device) -> LoadPlan:
     """Reads all that will not stay in the file, so that nothing can fail later."""
-    matched, staying = _match(module, checkpoint), unmovable(module)
+    matched = _match(module, checkpoint)
+    staying = staying_parameters(module, device.limits.capacity)
     plan, copied = LoadPlan(), defaultdict(list)
     to_read = []
     for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):

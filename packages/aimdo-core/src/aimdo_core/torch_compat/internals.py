@@ -156,6 +156,16 @@ rnn_weight_names = attrgetter(_used_by(flatten_rnn_weights, "_flat_weights_names
 if _missing:
     raise _unsupported(_missing)
 
+# ---- Those that only builds with torch.distributed have ----
+
+BROADCAST_COALESCED = "_broadcast_coalesced"
+FSDP_PARAMETER_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param"
+
+
+def buckets_of(tensors: list[Tensor], bucket_bytes: int) -> list[list[int]]:
+    return torch.distributed._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0]
+
+
 # ---- Those that only GPU builds have ----
 
 
