@@ -163,7 +163,8 @@ FSDP_PARAMETER_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param"
 
 
 def buckets_of(tensors: list[Tensor], bucket_bytes: int) -> list[list[int]]:
-    return torch.distributed._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0]
+    assign = torch.distributed._compute_bucket_assignment_by_size  # type: ignore[attr-defined]
+    return assign(tensors, [bucket_bytes])[0]
 
 
 # ---- Those that only GPU builds have ----
