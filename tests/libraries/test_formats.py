@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 
 import aimdo
 from formats import NF4, QUANTISED, bitsandbytes, logits
@@ -134,7 +135,7 @@ def test_adapter_on_a_quantised_base_trains_and_merges(card, tmp_path, name):
     assert aimdo.stats(base).kept_names == ()
 
 
-@pytest.mark.parametrize("name", ["gguf_q8_0", "nf4"])
+@pytest.mark.parametrize("name", ["gguf_q8_0", "nf4", "int8"])
 @torch.no_grad()
 def test_quantised_layer_compiles_into_one_graph(card, tmp_path, name):
     published = QUANTISED[name](tmp_path)
@@ -146,3 +147,19 @@ def test_quantised_layer_compiles_into_one_graph(card, tmp_path, name):
     assert torch.equal(layers[0](x), layers[1](x))
     assert aimdo.stats(model).uploaded_bytes > 0
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", ["gguf_q8_0", "layerwise_fp8"])
+@torch.no_grad()
+def test_compiled_blocks_take_as_many_graphs_as_the_plain_ones(card, tmp_path, name):
+    published = QUANTISED[name](tmp_path)
+    results, graphs = [], []
+    for model in (published.on_device(card), aimdo.offload(published.load_plain())):
+        graphs.append(counter := CompileCounter())
+        for block in model.transformer_blocks[:3]:
+            block.compile(backend=counter)
+        results.append(published.call(model, card.device))
+        torch.compiler.reset()
+    assert torch.equal(*results)
+    assert graphs[0].frame_count == graphs[1].frame_count > 0
+    aimdo.restore(model)

@@ -1,12 +1,16 @@
 """torch.compile gives the compiled plain model's results, whatever is resident."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 import aimdo
+from aimdo_core.tensor.offloaded import OffloadedTensor
 from support.models import MIB, streaming, twins
 
 pytestmark = [pytest.mark.undressed, pytest.mark.usefixtures("weight_form")]
@@ -41,6 +45,13 @@ def compile_in_place(model):
     return model
 
 
+def with_code(run):
+    """Its result, and what the compiler generated for it, less comments."""
+    result, modules = run_and_get_code(run)
+    assert modules
+    return result, [re.sub(r"# .*", "", module) for module in modules]
+
+
 WAYS = {
     "model": lambda model: torch.compile(model, fullgraph=True),
     "in_place": compile_in_place,
@@ -52,10 +63,13 @@ WAYS = {
 @torch.no_grad()
 def test_results_equal_and_one_graph_serves_every_residency(weight_form, pair, x, way):
     plain, model = map(WAYS[way], pair)
-    expected = plain(x)
+    expected, kernels = with_code(lambda: plain(x))
     counters.clear()
     with streaming(model):
-        assert torch.equal(model(x), expected)
+        result, ours = with_code(lambda: model(x))
+    assert torch.equal(result, expected)
+    assert ours == kernels
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
     assert (aimdo.stats(model).saved_bytes > 0) == (weight_form == "packed")
     for limit in (None, "2MiB", None):
         aimdo.configure(vram_limit=limit)
@@ -65,18 +79,31 @@ def test_results_equal_and_one_graph_serves_every_residency(weight_form, pair, x
     assert counters["stats"]["unique_graphs"] == 1
 
 
-def test_gradients_equal_and_no_weight_is_held_for_backward(pair, x):
+@torch.no_grad()
+def test_compiled_before_offloading_and_run_after_restoring(card, x):
+    model = Block().bfloat16().to(card.device)
+    compiled = torch.compile(model, fullgraph=True)
+    expected = compiled(x)
+    aimdo.offload(model)
+    assert torch.equal(compiled(x), expected)
+    assert aimdo.stats(model).resident_bytes == MIB
+    aimdo.restore(model).to(card.device)
+    assert torch.equal(compiled(x), expected)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_gradients_equal_and_no_weight_is_held_for_backward(pair, x, backend):
     saved, gradients = [], []
     for each in pair:
         each.requires_grad_(False)[0].norm.requires_grad_()
         saved.clear()
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            output = torch.compile(each, backend="aot_eager", fullgraph=True)(x)
+            output = torch.compile(each, backend=backend, fullgraph=True)(x)
         output.float().square().sum().backward()
         gradients.append(each[0].norm.weight.grad)
     assert torch.equal(*gradients)
     assert saved
-    assert all(tensor.numel() < 512 * 512 for tensor in saved)
+    assert all(isinstance(each, OffloadedTensor) or each.numel() < 512 * 512 for each in saved)
 
 
 @torch.no_grad()
@@ -100,10 +127,43 @@ def test_changing_shapes_under_inference_mode(pair, x):
     assert counters["stats"]["unique_graphs"] == 2
 
 
-@pytest.mark.gpu
+class Unusual(nn.Module):
+    """Weights that share a storage, a buffer, a convolution, branches, and no kernel for sort."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.left, self.right = (
+            nn.Conv1d(128, 128, 3),
+            *(nn.Linear(128, 128) for _ in "lr"),
+        )
+        self.register_buffer("table", torch.randn(128, 128))
+        shared = torch.randn(129 * 128 + 1)
+        self.first = nn.Parameter(shared[: 128 * 128].view(128, 128))
+        self.second = nn.Parameter(shared[129:].view(128, 128))
+
+    def forward(self, x):
+        y = torch.cond(x.sum() > 0, self.left, self.right, (x,)) @ self.first @ self.second.T
+        return self.conv(y.T).T + self.table.view(torch.int32)[3].sin() + self.first.sort()[0][0]
+
+
 @torch.no_grad()
-def test_mode_that_captures_graphs_is_right_on_every_call(pair, x):
+def test_unusual_uses_with_changing_shapes_get_the_plain_kernels(card):
+    pair = twins(Unusual(), card, "2MiB")
+    inputs = [torch.rand(9, 128, device=card.device), -torch.rand(5, 128, device=card.device)]
+    (expected, kernels), (results, ours) = (
+        with_code(lambda each=each: list(map(torch.compile(each, dynamic=True), inputs)))
+        for each in pair
+    )
+    assert all(map(torch.equal, results, expected))
+    assert ours == kernels
+    assert aimdo.stats(pair[1]).uploaded_bytes > 0
+    aimdo.restore(pair[1])
+
+
+@torch.no_grad()
+def test_mode_that_captures_graphs_is_right_on_every_call(pair, x, caplog):
     plain, model = (torch.compile(each, mode="reduce-overhead") for each in pair)
     for step in range(5):
         expected = plain(x * step).clone()
         assert torch.equal(model(x * step), expected)
+    assert caplog.text.count("runs without CUDA graphs") == 1

@@ -9,7 +9,16 @@ from aimdo_core.modules import offloading, restoring
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.modules.targets import members_of, modules_of
 
-from . import accelerate, compressed_tensors, diffusers, distributed, fsdp, transformers
+from . import (
+    accelerate,
+    bitsandbytes,
+    compressed_tensors,
+    diffusers,
+    distributed,
+    fsdp,
+    inductor,
+    transformers,
+)
 from .takeover import Takeover, home_of
 
 
@@ -44,9 +53,11 @@ def offload(
     if any(from_hooks):
         warn_once("taking over from accelerate's offloading, whose hooks are removed")
     accelerate.stand_guard()
+    bitsandbytes.stand_guard()
     compressed_tensors.stand_guard()
     distributed.stand_guard()
     fsdp.stand_guard()
+    inductor.stand_guard()
     for member in members:
         diffusers.stand_guard(member, _offload_again)
         transformers.send_inputs_to(member, device)

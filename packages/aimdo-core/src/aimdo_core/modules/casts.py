@@ -14,7 +14,6 @@ from torch import nn
 
 from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.offloaded import OffloadedTensor, successor, wrap
-from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import own_modules, own_parameters, parse_to
 
 
@@ -44,7 +43,6 @@ def settle_casts() -> None:
             weight.try_to_end_loan()
 
 
-@never_compiled
 def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     device, dtype, _, memory_format = parse_to(*args, **kwargs)
     if not dtype or memory_format or own_modules(module):

@@ -21,6 +21,7 @@ from aimdo_core.engine.weight import Role, end_recent_loans
 from aimdo_core.tensor.host_view import host_view_of
 from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable, is_dense, successor
 from aimdo_core.tensor.subclasses import StandIn
+from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
 
 from . import casts, forwards, orphans, rnn, tables
@@ -142,11 +143,13 @@ def _refuse_scripting(module: nn.Module) -> nn.Module:
 
 
 def _bind(module: nn.Module, name: str, wrapper: Wrapper) -> Any:
+    never_compiled(wrapper)
     if name in vars(module):
         previous = vars(module)[name]
         return functools.update_wrapper(functools.partial(wrapper, module, previous), previous)
 
     @functools.wraps(getattr(type(module), name))
+    @never_compiled
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(self, MethodType(getattr(type(self), name), self), *args, **kwargs)
 

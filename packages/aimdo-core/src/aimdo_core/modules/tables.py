@@ -48,15 +48,19 @@ class Table(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         tensor = dict.__getitem__(self, name)
         if _is_compiling():
-            return _traced(tensor) if isinstance(tensor, StandIn) else tensor
+            return None if tensor is None else _traced(tensor)
         return _take(self, name, tensor) if isinstance(tensor, OffloadedTensor) else tensor
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (), None, None, iter(self.items())
 
 
-def _traced(tensor: StandIn) -> torch.Tensor:
+def _traced(tensor: torch.Tensor) -> torch.Tensor:
     """The compiler cannot trace a class that is both ours and the user's, so it gets theirs."""
+    # As it does itself for what it takes from an ordinary table.
+    internals.fix_sizes(tensor._bare if isinstance(tensor, StandIn) else tensor)
+    if not isinstance(tensor, StandIn):
+        return tensor
     if tensor._bare.requires_grad:
         return tensor
     theirs: torch.Tensor = tensor._bare.clone().as_subclass(tensor._stands_for)

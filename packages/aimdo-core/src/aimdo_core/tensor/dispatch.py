@@ -133,7 +133,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if ours[0]._traced_handle is not None:
         return _trace(func, traits, args, kwargs, bool(changed))
     for weight in _weights_of(ours if traits.communicates else changed):
-        _before_write(weight)
+        before_write(weight)
     if args and isinstance(args[0], offloaded.OffloadedTensor):
         result = _without_upload(func, traits, args, kwargs)
         if result is not NotImplemented:
@@ -193,7 +193,7 @@ def _is_apart(result: Any, plain: torch.Tensor) -> bool:
     return is_dense and not (result.is_nested or internals.is_alias_of(result, plain))
 
 
-def _before_write(weight: Weight) -> None:
+def before_write(weight: Weight) -> None:
     """A buffer that its model writes to is a cache or a running figure, and stays on the device."""
     weight.settle()
     if weight.loan:

@@ -1,6 +1,6 @@
 """The operator by which compiled code gets a weight, from its handle.
 
-The fetch makes an ordinary copy, so the rest of the graph, and its kernels, are the plain model's.
+It makes an ordinary copy, which any back end can use. torch's own needs none: see inductor.py.
 """
 
 import itertools

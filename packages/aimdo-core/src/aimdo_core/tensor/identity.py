@@ -10,7 +10,7 @@ from torch import nn
 
 from aimdo_core.torch_compat import internals
 
-_OURS = ("_weight", "_plain", "_bare", internals.IS_PARAMETER)
+_OURS = ("_weight", "_plain", "_bare", internals.IS_PARAMETER, internals.STATIC_MARK)
 
 
 def users_attributes(owner: object) -> dict[str, Any]:

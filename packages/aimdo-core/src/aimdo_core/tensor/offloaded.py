@@ -66,6 +66,7 @@ class WeightView(torch.Tensor):
         return data
 
     @data.setter
+    @never_compiled
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")

@@ -134,6 +134,8 @@ def _as_stand_in_for(view: OffloadedTensor, kind: type[torch.Tensor]) -> Offload
         _allow_subclasses_of(view)
     stand_in: Any = wrap(view._weight, view)
     stand_in.__class__, stand_in._bare = _stand_in_class(kind), view
+    # A compiled block serves another only if their stand-ins have the same attributes.
+    vars(stand_in).update({"_plain": OffloadedTensor._plain, internals.STATIC_MARK: "unguarded"})
     return stand_in  # type: ignore[no-any-return]
 
 

@@ -130,7 +130,17 @@ FrameAction = _bind("_C._dynamo.eval_frame._FrameAction")
 FrameStrategy = _bind("_C._dynamo.eval_frame._FrameExecStrategy")
 set_frame_strategy = _bind("_C._dynamo.eval_frame.set_code_exec_strategy")
 compile_context = _bind("_guards.CompileContext.try_get")
+tracing_context = _bind("_guards.TracingContext.get")
+INDUCTOR = "torch._inductor.compile_fx"  # which takes seconds to import
 UnsupportedOperator = _bind("_subclasses.fake_tensor.UnsupportedOperatorException")
+# What the compiler writes on each parameter and buffer of a module that it traces.
+STATIC_MARK = "_dynamo_static_input_type"
+
+
+def fix_sizes(tensor: Tensor) -> None:
+    """While the compiler traces."""
+    torch._dynamo.mark_static(tensor)
+
 
 # ---- Modules ----
 

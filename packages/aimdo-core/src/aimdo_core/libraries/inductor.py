@@ -1,0 +1,159 @@
+"""torch.compile's compiler, which is shown the plain model's graph.
+
+It then makes the plain model's kernels, or finds them in its cache, so the bits are the same.
+The Python that it generates to launch them runs on offloaded tensors, with a lease for each launch.
+"""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from aimdo_core.base.errors import warn_once
+from aimdo_core.tensor.launching import KERNEL_ALIGNMENT, launch, reinterpreted, writable
+from aimdo_core.tensor.offloaded import OffloadedTensor
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.plain_tensors import elements_spanned
+
+from .guards import guard, when_loaded
+
+_CUDA_GRAPHS = "triton.cudagraphs"
+# With these it generates no Python.
+_OTHER_LAUNCHERS = ("cpp_wrapper", "fx_wrapper")
+_KERNEL_NAMES = re.compile(r"^(\w+) = async_compile\.", re.MULTILINE)
+
+Call = Callable[[list[Any]], Any]
+
+
+# ---- Compiling ----
+
+
+def _compile_as_plain(
+    compile: Callable[..., Any], graph: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any
+) -> Any:
+    if OffloadedTensor not in map(type, inputs) or not internals.compile_context():
+        return compile(graph, inputs, *args, **kwargs)
+    patches = kwargs.get("config_patches") or {}
+    config = sys.modules[internals.INDUCTOR].config.get_config_copy() | patches
+    if any(map(config.get, _OTHER_LAUNCHERS)):
+        warn_once(
+            "with cpp_wrapper or fx_wrapper, compiled code copies each offloaded weight as it "
+            "uses it, which is slow and may change the last bits of results: turn that option off"
+        )
+        return compile(graph, inputs, *args, **kwargs)
+    if config[_CUDA_GRAPHS]:
+        warn_once("compiled code that reads offloaded weights runs without CUDA graphs")
+        kwargs["config_patches"] = patches | {_CUDA_GRAPHS: False}
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    examples = [
+        _plain_example(node.meta["example_value"]) if type(value) is OffloadedTensor else value
+        for node, value in zip(placeholders, inputs, strict=True)
+    ]
+    return compile(graph, examples, *args, **kwargs)
+
+
+def _plain_example(traced: Any) -> torch.Tensor:
+    """A fake tensor. The traced one's sizes may be symbols."""
+    shape, stride, offset = traced.shape, traced.stride(), traced.storage_offset()
+    with internals.tracing_context().fake_mode, torch.inference_mode(False):
+        if offset:
+            size = offset + elements_spanned(shape, stride)
+            memory = torch.empty(size, dtype=traced.dtype, device=traced.device)
+            example = memory.as_strided(shape, stride, offset).detach()
+        else:
+            example = torch.empty_strided(shape, stride, dtype=traced.dtype, device=traced.device)
+        return example.requires_grad_(traced.requires_grad)
+
+
+# ---- Running ----
+
+
+class _Launching:
+    """Generated code calls some kernels, the `run` of others, and products by their names."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return launch(self._target, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._target, name)
+        return functools.partial(launch, member) if callable(member) else member
+
+
+def _reinterpret(stock: Any, tensor: torch.Tensor, size: Any, stride: Any, skip: int = 0) -> Any:
+    if type(tensor) is OffloadedTensor:
+        return reinterpreted(tensor, size, stride, skip)
+    return stock(tensor, size, stride, skip)
+
+
+def _align(stock: Any, tensor: torch.Tensor) -> Any:
+    if type(tensor) is not OffloadedTensor:
+        return stock(tensor)
+    if tensor.storage_offset() * tensor.element_size() % KERNEL_ALIGNMENT == 0:
+        return tensor
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    ).copy_(tensor)
+
+
+# Besides kernels, these reach a tensor's memory without dispatch, or are slow with it.
+_HELPERS: dict[str, Callable[[Any], Any]] = {
+    "extern_kernels": _Launching,
+    "reinterpret_tensor": lambda stock: functools.partial(_reinterpret, stock),
+    "copy_if_misaligned": lambda stock: functools.partial(_align, stock),
+}
+
+
+def _leasing(call: Any, source: str) -> Call:
+    """The same code and kernels under other globals, since a plain model may be running it too."""
+    stock = call.__globals__
+    ours = stock | {name: _Launching(stock[name]) for name in _KERNEL_NAMES.findall(source)}
+    ours |= {name: replace(stock[name]) for name, replace in _HELPERS.items() if name in stock}
+
+    def rebound(function: Any) -> FunctionType:
+        return FunctionType(function.__code__, ours, None, function.__defaults__)
+
+    ours |= {
+        name: rebound(value)
+        for name, value in stock.items()
+        if isinstance(value, FunctionType) and value.__globals__ is stock
+    }
+    if not isinstance(call, MethodType):
+        return rebound(call)
+    partitions = getattr(call.__self__, "partitions", ())
+    return MethodType(rebound(call), SimpleNamespace(partitions=list(map(rebound, partitions))))
+
+
+def _accept_offloaded(finish: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+    """For every graph, since nothing tells a backward one, or one from the cache, from others."""
+    plain, written = graph.current_callable, list(graph.mutated_input_idxs)
+    leasing = functools.cache(functools.partial(_leasing, plain, graph.source_code))
+
+    @never_compiled
+    def call(inputs: list[Any]) -> Any:
+        if OffloadedTensor not in map(type, inputs):
+            return plain(inputs)
+        for place in written:
+            if type(inputs[place]) is OffloadedTensor:
+                inputs[place] = writable(inputs[place])
+        return leasing()(inputs)
+
+    if getattr(plain, "__code__", None) is not call.__code__:
+        graph.current_callable = call
+    finish(graph, *args, **kwargs)
+
+
+def _guard(inductor: Any) -> None:
+    guard(inductor.CompiledFxGraph, "post_compile", _accept_offloaded)
+    guard(inductor, "compile_fx", _compile_as_plain)
+
+
+def stand_guard() -> None:
+    when_loaded(internals.INDUCTOR, _guard)

@@ -1,0 +1,75 @@
+"""Gives a compiler's kernel plain tensors in place of offloaded ones, for one launch.
+
+Such kernels take pointers, below any dispatch, and the compiler has said which they write to.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from aimdo_core.engine.lease import Lease, release_all
+from aimdo_core.engine.leasing import abandon_operation, lease_all
+from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
+
+from .dispatch import before_write
+from .offloaded import OffloadedTensor, plain_at, wrap
+
+# Generated kernels take it for granted that a parameter's memory begins at a multiple of this.
+KERNEL_ALIGNMENT = 16
+
+
+def launch(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The kernel only reads the weights, and keeps nothing of them."""
+    given = (*args, *kwargs.values())
+    weights = list({each._weight: None for each in given if type(each) is OffloadedTensor})
+    if not weights:
+        return kernel(*args, **kwargs)
+    for weight in weights:
+        if weight.segment.looked_up:
+            weight.model.note_whole_use(weight.segment)
+
+    def plain(value: Any) -> Any:
+        return _on(leases.get(value._weight), value) if type(value) is OffloadedTensor else value
+
+    device = weights[0].model.device
+    try:
+        leases = lease_all(weights, device.library.aimdo_weight_acquire)
+        result = kernel(*map(plain, args), **{name: plain(each) for name, each in kwargs.items()})
+        release_all(leases.values())
+    except BaseException:
+        abandon_operation(device)
+        raise
+    for weight in leases:
+        if weight.model.learning:
+            weight.note_work(_rows(weight.size, (*given, result)))
+    return result
+
+
+def _on(lease: Lease | None, tensor: OffloadedTensor) -> torch.Tensor:
+    weight = tensor._weight
+    if not lease:
+        return tensor_like(tensor, weight.temporary_copy())
+    if (loan := weight.loan) and loan.address % KERNEL_ALIGNMENT:
+        return tensor_like(tensor, bytes_of(loan.storage).clone().untyped_storage())
+    return plain_at(tensor, lease.address)
+
+
+def _rows(weight_bytes: int, values: tuple[Any, ...]) -> int:
+    """About how many vectors a product applied the weight to: its input and output are largest."""
+    tensors = {id(each): each for each in values if type(each) is torch.Tensor}.values()
+    first, second, *_ = sorted((1, 1, *(each.numel() for each in tensors)), reverse=True)
+    element_bytes = max((each.element_size() for each in tensors), default=1)
+    return max(1, int((first * second * element_bytes / weight_bytes) ** 0.5))
+
+
+def reinterpreted(tensor: OffloadedTensor, size: Any, stride: Any, skip: int) -> OffloadedTensor:
+    """A view of that geometry, which begins `skip` elements after the tensor does."""
+    template = torch.empty_strided(size, stride, dtype=tensor.dtype, device="meta")
+    return wrap(tensor._weight, template, int(tensor.storage_offset()) + skip)
+
+
+def writable(tensor: OffloadedTensor) -> torch.Tensor:
+    """A plain tensor that is the weight for as long as it lives."""
+    before_write(tensor._weight)
+    return tensor_like(tensor.detach(), tensor._weight.hand_over())
