@@ -30,7 +30,8 @@ def test_order_with_repeats_is_learned(card):
         for index in order:
             model[index](x)
     figures = aimdo.stats(model)
-    assert figures.uploaded_bytes - before == 2 * (24 * MIB - figures.resident_bytes)
+    # At each of the two turns, the last weight is still in the ring.
+    assert figures.uploaded_bytes - before == 2 * (24 * MIB - figures.resident_bytes - MIB)
 
 
 @torch.no_grad()

@@ -6,8 +6,6 @@
 /* One wrong guess of a weight is forgiven. More than one in seventeen, and it is routed by data. */
 #define DOUBT_PER_MISS 16U
 #define MAX_DOUBT 64
-/* With checkpointing, a block is used twice in a row, and each block three times in a period. */
-#define PERIOD_PER_REPEAT 6
 
 static aimdo_weight *use_at(const forecast *self, uint64_t position) {
     bool known = position > self->forgotten && self->count - position < FORECAST_LOG_LENGTH - 1;
@@ -66,7 +64,8 @@ bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed) {
 }
 
 bool forecast_is_repeat(const forecast *self, const aimdo_weight *weight) {
-    return weight->last_use && self->count - weight->last_use < self->period / PERIOD_PER_REPEAT;
+    return weight->last_use > self->count_at_call &&
+           self->count - weight->last_use < weight->set->count / 2;
 }
 
 void forecast_forget(forecast *self) {

@@ -19,6 +19,7 @@ typedef struct forecast {
     uint64_t streak; /* right guesses in a row */
     aimdo_weight *log[FORECAST_LOG_LENGTH];
     uint64_t pair_seen_at[1U << FORECAST_PAIR_BITS];
+    uint64_t count_at_call; /* as the latest call began */
 } forecast;
 
 /* True if the earlier guesses still stand, each now one step nearer. */
@@ -27,7 +28,7 @@ bool forecast_observe(forecast *self, aimdo_weight *used);
 aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped);
 /* For a guess by the order of its set: a table that is only looked up, or a weight just used. */
 bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed);
-/* Whether a use now would follow its last closely, beside the period. */
+/* Whether a use now would follow its last closely, with no call begun in between. */
 bool forecast_is_repeat(const forecast *self, const aimdo_weight *weight);
 void forecast_forget(forecast *self);
 

@@ -143,6 +143,7 @@ void aimdo_transfer_begin_call(aimdo_device *device) {
     transfer *engine = device->transfer;
     driver_scope scope = transfer_enter(engine);
     engine->call_starting = true;
+    engine->forecast.count_at_call = engine->forecast.count;
     engine->past_call_end = false;
     if (!aimdo_capture_active()) prefetch(engine);
     transfer_leave(engine, scope);
