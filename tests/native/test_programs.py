@@ -1,4 +1,4 @@
-"""The stress test, the property test and the fault sweep; and that they can fail."""
+"""The C programs in the folders beside this, under sanitizers; and that they can fail."""
 
 import functools
 import os
@@ -31,6 +31,7 @@ EDIT_ORDER = Without(
 )
 LOCK = Without("the lock", "residency/fault.c", "#include <inttypes.h>", NO_LOCKING)
 SIGNATURE = Without("new signatures", "residency/page.c", "++device->generation", "1")
+DETACHING = Without("detaching", "base/linux/detach.c", "map_over(views, copy);", "true;")
 UNDOING = Without("undoing", "residency/fault.c", "        drop_pins(pages);\n        note", "note")
 
 
@@ -51,11 +52,23 @@ def launch(tmp_path_factory):
 
 @pytest.mark.parametrize("flavour", ["thread", "address", *COUNTED])
 @pytest.mark.parametrize(
-    "arguments", [("stress", 1), ("stress", 2, "plain"), ("residency", 1)], ids=str
+    "arguments", [("stress", 1), ("stress", 2, "plain"), ("residency", 1), ("edges",)], ids=str
 )
 def test_holds(launch, flavour, arguments):
     result = launch(flavour, *arguments)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("flavour", ["thread", "address", *COUNTED])
+def test_guarded_file_survives_writers(launch, tmp_path, flavour):
+    # The thread sanitizer cannot follow a fork that starts threads.
+    result = launch(flavour, "writers", tmp_path, *["no forks"] * (flavour == "thread"))
+    assert result.returncode == 0, result.stderr
+
+
+def test_guard_fails_without_the_copy(launch, tmp_path):
+    result = launch("address", "writers", tmp_path, mutant=DETACHING)
+    assert "failed: read_at(file, 0, SIZE) == AIMDO_OK" in result.stderr
 
 
 @pytest.mark.parametrize("flavour", ["address", *COUNTED])
