@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
@@ -125,6 +126,25 @@ def test_changing_shapes_under_inference_mode(pair, x):
     for rows in (8, 5, 3):
         assert torch.equal(*(each(x[:rows].clone()) for each in compiled))
     assert counters["stats"]["unique_graphs"] == 2
+
+
+@torch.no_grad()
+def test_weight_given_as_an_argument_is_not_checked_for_alignment(pair, x, monkeypatch):
+    """On a GPU, that check takes the pointer of each input that is not static."""
+    graphs, finish = [], CompiledFxGraph.post_compile
+    monkeypatch.setattr(
+        CompiledFxGraph, "post_compile", lambda *args: graphs.append(args[0]) or finish(*args)
+    )
+    product = torch.compile(lambda x, weight: x @ weight)
+    assert torch.equal(*(product(x, each[0].down.detach()) for each in pair))
+    assert [list(graph.fx_kwargs["static_input_idxs"]) for graph in graphs] == [[], [1]]
+
+
+@torch.no_grad()
+def test_cpp_wrapper_gets_copies_and_says_so(pair, x, caplog):
+    product = torch.compile(lambda x, weight: x @ weight, options={"cpp_wrapper": True})
+    assert torch.equal(product(x, pair[1][0].down), x @ pair[0][0].down)
+    assert "with cpp_wrapper" in caplog.text
 
 
 class Unusual(nn.Module):

@@ -35,6 +35,7 @@ def _guard(library: Any) -> None:
         return stock(layer, x)
 
     guard(library.nn.Linear8bitLt, "forward", forward)
+    starts_no_graph(library.nn.Linear8bitLt.forward)
 
 
 def stand_guard() -> None:

@@ -13,8 +13,6 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from aimdo_core.torch_compat.compile_guards import starts_no_graph
-
 _waiting: dict[str, dict[Callable[[Any], None], None]] = {}  # in order
 
 
@@ -61,7 +59,6 @@ def guard(owner: object, name: str, instead: Callable[..., Any]) -> None:
         return
 
     @functools.wraps(original)
-    @starts_no_graph
     def guarded(*args: Any, **kwargs: Any) -> Any:
         return instead(original, *args, **kwargs)
 

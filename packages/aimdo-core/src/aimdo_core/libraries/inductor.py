@@ -51,14 +51,17 @@ def _compile_as_plain(
         kwargs["config_patches"] = patches | {_CUDA_GRAPHS: False}
     placeholders = graph.graph.find_nodes(op="placeholder")
     examples = [
-        _plain_example(node.meta["example_value"]) if type(value) is OffloadedTensor else value
+        _plain_example(node.meta) if type(value) is OffloadedTensor else value
         for node, value in zip(placeholders, inputs, strict=True)
     ]
     return compile(graph, examples, *args, **kwargs)
 
 
-def _plain_example(traced: Any) -> torch.Tensor:
-    """A fake tensor. The traced one's sizes may be symbols."""
+def _plain_example(notes: dict[str, Any]) -> torch.Tensor:
+    """A fake tensor, for the input that the tracer made those notes on. Sizes may be symbols."""
+    # Or each call would take its pointer to check the alignment, and so force it into residence.
+    notes.setdefault("tensor_dict", {}).setdefault(internals.STATIC_MARK, "unguarded")
+    traced = notes["example_value"]
     shape, stride, offset = traced.shape, traced.stride(), traced.storage_offset()
     with internals.tracing_context().fake_mode, torch.inference_mode(False):
         if offset:
