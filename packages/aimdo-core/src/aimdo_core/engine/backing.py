@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,6 +24,10 @@ from .weight import Weight
 
 # Enough for a fused kernel over three quantised layers, with their scales.
 HELD_PER_LARGEST = 4
+
+
+class Backable(Protocol):
+    def _set_memory(self, memory: torch.Tensor | None) -> None: ...
 
 
 class _Thread(threading.local):
@@ -48,7 +52,7 @@ class Backing:
         """It gives the lease back at once, unless it is to `hold` it."""
         self.weight, self.lease = weight, lease
         self.in_call, self.stream = is_in_a_call(weight), weight.model.device.current_stream()
-        self._tensors: list[torch.Tensor] = []
+        self._tensors: list[Backable] = []
         self._is_copy, self._pointer_given = copy, False
         unseen = (
             internals.without_dispatch_modes if internals.dispatch_mode_count() else nullcontext
@@ -68,11 +72,11 @@ class Backing:
             lease.release()
         this_thread.backings[weight] = self
 
-    def back(self, tensor: torch.Tensor) -> bool:
+    def back(self, tensor: Backable) -> bool:
         """False if another thread does."""
         if _backed.setdefault(id(tensor), self) is not self:
             return False
-        internals.set_storage(tensor, self._memory)
+        tensor._set_memory(self._memory)
         self._tensors.append(tensor)
         return True
 
@@ -100,7 +104,7 @@ class Backing:
         del this_thread.backings[weight]
         for tensor in self._tensors:
             if getattr(tensor, "_weight", None):  # or it has become an ordinary one
-                internals.set_storage(tensor, weight.no_memory)
+                tensor._set_memory(None)
             _backed.pop(id(tensor), None)
         try:
             if self._is_copy and not weight.kept and self._may_be_written_or_kept():

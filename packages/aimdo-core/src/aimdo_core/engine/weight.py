@@ -50,7 +50,7 @@ class Role(Enum):
 class Weight:
     __slots__ = (
         "__weakref__", "_acquire", "_current_stream", "_exposed", "_saved", "cast_of", "kept",
-        "loan", "model", "name", "no_memory", "role", "segment", "size", "tried", "write_lock",
+        "loan", "model", "name", "role", "segment", "size", "tried", "write_lock",
     )  # fmt: skip
 
     def __init__(
@@ -66,7 +66,6 @@ class Weight:
         self.model, self.name, self.size = model, name, source.size
         self.role, self.cast_of = role, cast_of
         self.tried = False  # its layer has run with an ordinary copy, and did no harm to it
-        self.no_memory: Any = None  # whose storage its tensors have while they are not backed
         self.kept: torch.UntypedStorage | None = None  # by which its loan lasts for ever
         self.segment = Segment(name, source)
         self.loan: Loan | None = None

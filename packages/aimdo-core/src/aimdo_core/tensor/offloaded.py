@@ -157,9 +157,19 @@ class OffloadedTensor(WeightView):
         internals.data_property.__set__(self, view)
         self._weight, self._plain = view._weight, OffloadedTensor._plain
         if view._weight.role is not Role.PARAMETER:
-            internals.set_storage(self, view._weight.no_memory)
+            self._set_memory(None)
             if backing := this_thread.backings.get(view._weight):
                 backing.back(self)
+
+    def _set_memory(self, memory: torch.Tensor | None) -> None:
+        """What C++ code finds behind it. Only another tensor's metadata lifts a ban on pointers."""
+        with internals.without_function_modes(), internals.without_python_dispatch():
+            twin = _blank(self, self.device, None)
+            if memory is None:
+                _forbid_pointers(twin)
+            else:
+                internals.set_storage(twin, memory)
+            internals.data_property.__set__(self, twin)
 
     if TYPE_CHECKING:  # subclasses.py defines it
 
@@ -225,8 +235,7 @@ def _without_memory(
     )
 
 
-def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
-    """A tensor over `weight` with the dtype and geometry of `template`."""
+def _blank(template: torch.Tensor, device: torch.device, offset: int | None) -> OffloadedTensor:
     with internals.inference_mode(False):
         tensor: OffloadedTensor = internals.make_wrapper_subclass(
             OffloadedTensor,
@@ -234,35 +243,29 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
             template.stride(),
             template.storage_offset() if offset is None else offset,
             dtype=template.dtype,
-            device=weight.model.device.torch_device,
+            device=device,
             _extra_dispatch_keys=_EXTRA_KEYS,
         )
     copy_sign_bits(template, tensor)
-    tensor._weight = weight
-    # C++ code that takes its pointer gets an exception, and not a null.
-    if weight.role is not Role.PARAMETER:
-        _back_or_forbid(tensor, weight)
-    elif internals.forbid_storage_access:
-        internals.forbid_storage_access(tensor, _NO_MEMORY)
-    else:
-        internals.forbid_writable_pointers(tensor)
     return tensor
 
 
-def _back_or_forbid(tensor: OffloadedTensor, weight: Weight) -> None:
-    """By its storage, since a ban on the tensor itself could never be lifted."""
-    if weight.no_memory is None:
-        with torch.inference_mode(False):
-            empty = _without_memory([weight.size], [1], 0, torch.uint8, tensor.device)
-        if internals.forbid_storage_access:
-            internals.forbid_data_access(torch.Tensor.untyped_storage(empty), _NO_MEMORY)
-        else:
-            internals.forbid_writable_pointers(empty)
-        weight.no_memory = empty
-    if backing := this_thread.backings.get(weight):
-        backing.back(tensor)
+def _forbid_pointers(tensor: torch.Tensor) -> None:
+    """C++ code that takes one gets an exception, and not a null."""
+    if internals.forbid_storage_access:
+        internals.forbid_storage_access(tensor, _NO_MEMORY)
     else:
-        internals.set_storage(tensor, weight.no_memory)
+        internals.forbid_writable_pointers(tensor)
+
+
+def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
+    """A tensor over `weight` with the dtype and geometry of `template`."""
+    tensor = _blank(template, weight.model.device.torch_device, offset)
+    tensor._weight = weight
+    _forbid_pointers(tensor)
+    if weight.role is not Role.PARAMETER and (backing := this_thread.backings.get(weight)):
+        backing.back(tensor)
+    return tensor
 
 
 def successor(
