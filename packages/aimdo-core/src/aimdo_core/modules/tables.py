@@ -20,7 +20,7 @@ from aimdo_core.engine.backing import (
 )
 from aimdo_core.engine.leasing import abandon_operation
 from aimdo_core.engine.weight import Role, Weight
-from aimdo_core.tensor.identity import become, dressed_like, own_class, users_attributes
+from aimdo_core.tensor.identity import OUR_ATTRIBUTES, become, dressed_like, own_class
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
 from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat import internals
@@ -64,8 +64,9 @@ def _traced(tensor: torch.Tensor) -> torch.Tensor:
     if tensor._bare.requires_grad:
         return tensor
     theirs: torch.Tensor = tensor._bare.clone().as_subclass(tensor._stands_for)
-    for name, value in users_attributes(tensor).items():
-        setattr(theirs, name, value)
+    for name, value in tensor._attributes.items():
+        if name not in OUR_ATTRIBUTES:
+            setattr(theirs, name, value)
     return theirs
 
 

@@ -10,11 +10,11 @@ from torch import nn
 
 from aimdo_core.torch_compat import internals
 
-_OURS = ("_weight", "_plain", "_bare", internals.IS_PARAMETER, internals.STATIC_MARK)
+OUR_ATTRIBUTES = ("_weight", "_plain", "_bare", internals.IS_PARAMETER, internals.STATIC_MARK)
 
 
 def users_attributes(owner: object) -> dict[str, Any]:
-    return {name: value for name, value in vars(owner).items() if name not in _OURS}
+    return {name: value for name, value in vars(owner).items() if name not in OUR_ATTRIBUTES}
 
 
 def own_class(tensor: torch.Tensor) -> type[torch.Tensor] | None:

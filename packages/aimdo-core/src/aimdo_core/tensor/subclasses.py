@@ -47,6 +47,8 @@ class StandIn(Untraceable):
     _stands_for: type[torch.Tensor]
     # The same view with none of the user's class, which is what the rest of aimdo works with.
     _bare: OffloadedTensor
+    # Its `__dict__`, which older compilers cannot trace under that name.
+    _attributes = vars(torch.Tensor)["__dict__"]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Libraries make a parameter's successor with `type(old)(values)`."""
