@@ -147,6 +147,10 @@ def test_cpp_wrapper_gets_copies_and_says_so(pair, x, caplog):
     assert "with cpp_wrapper" in caplog.text
 
 
+# Earlier, its branches could read no tensor of a subclass.
+HAS_COND = torch.__version__ >= "2.13"
+
+
 class Unusual(nn.Module):
     """Weights that share a storage, a buffer, a convolution, branches, and no kernel for sort."""
 
@@ -162,7 +166,8 @@ class Unusual(nn.Module):
         self.second = nn.Parameter(shared[129:].view(128, 128))
 
     def forward(self, x):
-        y = torch.cond(x.sum() > 0, self.left, self.right, (x,)) @ self.first @ self.second.T
+        y = torch.cond(x.sum() > 0, self.left, self.right, (x,)) if HAS_COND else self.left(x)
+        y = y @ self.first @ self.second.T
         return self.conv(y.T).T + self.table.view(torch.int32)[3].sin() + self.first.sort()[0][0]
 
 

@@ -164,7 +164,8 @@ class OffloadedTensor(WeightView):
     def _set_memory(self, memory: torch.Tensor | None) -> None:
         """What C++ code finds behind it. Only another tensor's metadata lifts a ban on pointers."""
         with internals.without_function_modes(), internals.without_python_dispatch():
-            twin = _blank(self, self.device, None)
+            template = getattr(self, "_bare", self)  # a user's class may misreport its shape
+            twin = _blank(template, template.device, None)
             if memory is None:
                 _forbid_pointers(twin)
             else:

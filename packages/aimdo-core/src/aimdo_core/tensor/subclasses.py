@@ -62,8 +62,8 @@ class StandIn(Untraceable):
             super()._take_data(value)
 
     def _point_at(self, view: OffloadedTensor) -> None:
-        super()._point_at(view)
         self._bare = view
+        super()._point_at(view)
 
     def _lent(self) -> torch.Tensor:
         return self._bare._lent()
