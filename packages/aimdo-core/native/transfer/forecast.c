@@ -58,14 +58,17 @@ aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped) {
     return next && next->doubt <= DOUBT_PER_MISS ? next : NULL;
 }
 
+static bool was_just_used(const forecast *self, const aimdo_weight *weight) {
+    return self->count - weight->last_use < weight->set->count / 2;
+}
+
 bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed) {
     if (!guessed->last_use) return guessed->looked_up;
-    return !self->period && self->count - guessed->last_use < guessed->set->count / 2;
+    return !self->period && was_just_used(self, guessed);
 }
 
 bool forecast_is_repeat(const forecast *self, const aimdo_weight *weight) {
-    return weight->last_use > self->count_at_call &&
-           self->count - weight->last_use < weight->set->count / 2;
+    return weight->last_use > self->count_at_call && was_just_used(self, weight);
 }
 
 void forecast_forget(forecast *self) {

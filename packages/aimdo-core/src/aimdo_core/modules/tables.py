@@ -58,10 +58,8 @@ class Table(dict[str, Any]):
 def _traced(tensor: torch.Tensor) -> torch.Tensor:
     """The compiler cannot trace a class that is both ours and the user's, so it gets theirs."""
     # As it does itself for what it takes from an ordinary table.
-    internals.fix_sizes(tensor._bare if isinstance(tensor, StandIn) else tensor)
-    if not isinstance(tensor, StandIn):
-        return tensor
-    if tensor._bare.requires_grad:
+    internals.fix_sizes(_bare(tensor))
+    if not isinstance(tensor, StandIn) or tensor._bare.requires_grad:
         return tensor
     theirs: torch.Tensor = tensor._bare.clone().as_subclass(tensor._stands_for)
     for name, value in tensor._attributes.items():
@@ -70,7 +68,7 @@ def _traced(tensor: torch.Tensor) -> torch.Tensor:
     return theirs
 
 
-def _bare(tensor: OffloadedTensor) -> OffloadedTensor:
+def _bare(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._bare if isinstance(tensor, StandIn) else tensor
 
 

@@ -49,8 +49,14 @@ class _Window(NamedTuple):
     origin: int = 0
 
 
-def _weights_of(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
+def weights_viewed_by(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
     return list(dict.fromkeys(tensor._weight for tensor in tensors))
+
+
+def note_whole_uses(weights: list[Weight]) -> None:
+    for weight in weights:
+        if weight.segment.looked_up:
+            weight.model.note_whole_use(weight.segment)
 
 
 def _is_static(value: Any) -> bool:
@@ -132,7 +138,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     changed = tensors_in(traits.written_arguments(args, kwargs), offloaded.OffloadedTensor)
     if ours[0]._traced_handle is not None:
         return _trace(func, traits, args, kwargs, bool(changed))
-    for weight in _weights_of(ours if traits.communicates else changed):
+    for weight in weights_viewed_by(ours if traits.communicates else changed):
         before_write(weight)
     if args and isinstance(args[0], offloaded.OffloadedTensor):
         result = _without_upload(func, traits, args, kwargs)
@@ -142,13 +148,13 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if traits.multi_tensor and isinstance(args[0], list) and len(args[0]) > 1:
         return one_place_at_a_time(func, args, kwargs)
     if traits.communicates:
-        windows = {weight: _Window(weight.hand_over()) for weight in _weights_of(ours)}
+        windows = {weight: _Window(weight.hand_over()) for weight in weights_viewed_by(ours)}
         return _call(func, traits, args, kwargs, windows)
     # `set_` keeps the tensor that it is given beyond any lease, and another subclass's code might.
     kept = traits.reshapes_in_place or any(
         not issubclass(kind, offloaded.OffloadedTensor) for kind in types
     )
-    call = partial(_call_on_leases, func, traits, args, kwargs, _weights_of(ours), kept)
+    call = partial(_call_on_leases, func, traits, args, kwargs, weights_viewed_by(ours), kept)
     return _writing(call, ours, changed) if changed else call({})
 
 
@@ -228,7 +234,7 @@ def _writing(
     """On the device, for the same bits. Only the bytes concerned go there, and come home."""
     with ExitStack() as locks:
         windows, copied = {}, []
-        for weight in sorted(_weights_of(changed), key=id):
+        for weight in sorted(weights_viewed_by(changed), key=id):
             locks.enter_context(weight.write_lock)
             if weight.loan:
                 windows[weight] = _Window(weight.loan.storage)
@@ -260,9 +266,7 @@ def _call_on_leases(
 ) -> Any:
     read = [weight for weight in weights if weight not in given]
     to_lease = [] if kept else list(read)
-    for weight in to_lease:
-        if weight.segment.looked_up:
-            weight.model.note_whole_use(weight.segment)
+    note_whole_uses(to_lease)
     try:
         leases = _lease(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
         windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given

@@ -12,7 +12,7 @@ from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.engine.leasing import abandon_operation, lease_all
 from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
 
-from .dispatch import before_write
+from .dispatch import before_write, note_whole_uses, weights_viewed_by
 from .offloaded import OffloadedTensor, plain_at, wrap
 
 # Generated kernels take it for granted that a parameter's memory begins at a multiple of this.
@@ -22,12 +22,10 @@ KERNEL_ALIGNMENT = 16
 def launch(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The kernel only reads the weights, and keeps nothing of them."""
     given = (*args, *kwargs.values())
-    weights = list({each._weight: None for each in given if type(each) is OffloadedTensor})
+    weights = weights_viewed_by([each for each in given if type(each) is OffloadedTensor])
     if not weights:
         return kernel(*args, **kwargs)
-    for weight in weights:
-        if weight.segment.looked_up:
-            weight.model.note_whole_use(weight.segment)
+    note_whole_uses(weights)
 
     def plain(value: Any) -> Any:
         return _on(leases.get(value._weight), value) if type(value) is OffloadedTensor else value
