@@ -67,8 +67,7 @@ def main():
     parser.add_argument("tree", type=Path, help="a checkout of ComfyUI")
     parser.add_argument("--card", type=int, default=16, metavar="GIB")
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
-    parser.add_argument("--depth", type=int, nargs=2, default=[19, 38], help="blocks of each kind")
-    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    harness.add_depth_and_json(parser)
     options = parser.parse_args()
 
     ballast, results, all_met = harness.Ballast(), {}, True

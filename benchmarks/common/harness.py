@@ -58,6 +58,11 @@ class Ballast:
             self.hold_all_but(card_bytes)
 
 
+def add_depth_and_json(parser):
+    parser.add_argument("--depth", type=int, nargs=2, default=[19, 38], help="blocks of each kind")
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+
+
 def card_name(card):
     return f"{card} GiB" if card else "whole card"
 

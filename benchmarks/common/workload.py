@@ -60,19 +60,17 @@ def make_inputs(device="cuda", image_tokens=IMAGE_TOKENS, text_tokens=TEXT_TOKEN
     }
 
 
-class Stepper:
-    """Times forward passes, and remembers every distinct output."""
+class Timer:
+    """Times calls of `run`, and remembers every distinct output."""
 
-    def __init__(self, model, inputs):
-        self.model, self.inputs = model, inputs
-        self.synchronize = torch.get_device_module(inputs["timestep"].device).synchronize
-        self.digests = set()
+    def __init__(self, run, device):
+        self.run, self.digests = run, set()
+        self.synchronize = torch.get_device_module(device).synchronize
 
-    @torch.no_grad()
     def step(self):
         self.synchronize()
         started = time.perf_counter()
-        output = self.model(**self.inputs, return_dict=False)[0]
+        output = self.run()
         # The whole device, so that a prefetch for the next step is not had for free.
         self.synchronize()
         seconds = time.perf_counter() - started
@@ -84,3 +82,13 @@ class Stepper:
 
     def median(self, count):
         return statistics.median(self.steps(count))
+
+
+def forward_pass(model, inputs):
+    return torch.no_grad()(lambda: model(**inputs, return_dict=False)[0])
+
+
+class Stepper(Timer):
+    def __init__(self, model, inputs):
+        super().__init__(forward_pass(model, inputs), inputs["timestep"].device)
+        self.model, self.inputs = model, inputs

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from benchmarks.common import harness
 from benchmarks.common.harness import ALLOCATORS
@@ -25,8 +24,7 @@ def main():
     parser.add_argument("--cards", type=int, nargs="*", default=[16, 12], metavar="GIB")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
-    parser.add_argument("--depth", type=int, nargs=2, default=[19, 38], help="blocks of each kind")
-    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    harness.add_depth_and_json(parser)
     options = parser.parse_args()
 
     jobs = [

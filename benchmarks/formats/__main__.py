@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-from pathlib import Path
 
 from benchmarks.common import harness
 from benchmarks.flux.report import GB, floor_seconds
@@ -65,8 +64,7 @@ def show(name, results):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.formats", description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=CARDS, default=list(CARDS))
-    parser.add_argument("--depth", type=int, nargs=2, default=[19, 38], help="blocks of each kind")
-    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    harness.add_depth_and_json(parser)
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import harness
@@ -69,8 +68,7 @@ def show(name, results):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.setups", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--depth", type=int, nargs=2, default=[19, 38], help="blocks of each kind")
-    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    harness.add_depth_and_json(parser)
     options = parser.parse_args()
 
     runs = list(dict.fromkeys(run for name in options.cases for run in CASES[name].runs))

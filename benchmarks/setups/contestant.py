@@ -1,14 +1,13 @@
 """Runs one workload, plain or offloaded, in a process of its own."""
 
 import os
-import statistics
-import time
 
 import torch
 
 import aimdo
 from benchmarks.common import harness
-from benchmarks.common.gauges import digest, machine
+from benchmarks.common.gauges import machine
+from benchmarks.common.workload import Timer
 from benchmarks.setups import workloads
 
 WARM_UP_STEPS, TIMED_STEPS = 4, 5
@@ -21,29 +20,20 @@ PLACERS = {
 
 def measure(job):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # which deterministic training insists on
-    result, digests = machine(), set()
+    result = machine()
     model, step = getattr(workloads, job["workload"])(job["depth"], "cuda")
     result["weight_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
     PLACERS[job["placer"]](model)
-
-    def seconds():
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        output = step()
-        torch.cuda.synchronize()
-        elapsed = time.perf_counter() - started
-        digests.add(digest(output))
-        return elapsed
-
-    result["start_seconds"], *_ = [seconds() for _ in range(WARM_UP_STEPS)]
+    timer = Timer(step, "cuda")
+    result["start_seconds"] = timer.steps(WARM_UP_STEPS)[0]
     torch.cuda.reset_peak_memory_stats()
     uploaded = aimdo.stats().uploaded_bytes if job["placer"] != "plain" else None
-    result["seconds"] = statistics.median(seconds() for _ in range(TIMED_STEPS))
+    result["seconds"] = timer.median(TIMED_STEPS)
     if uploaded is None:
         result["activation_bytes"] = torch.cuda.max_memory_allocated() - result["weight_bytes"]
     else:
         result["step_bytes"] = (aimdo.stats().uploaded_bytes - uploaded) / TIMED_STEPS
-    return result | {"digests": sorted(digests)}
+    return result | {"digests": sorted(timer.digests)}
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ VIDEO_LATENTS = (1, 16, 21, 60, 104)
 
 
 def _inference(model, inputs):
-    return model, torch.no_grad()(lambda: model(**inputs, return_dict=False)[0])
+    return model, workload.forward_pass(model, inputs)
 
 
 def compiled_blocks(depth, device):
