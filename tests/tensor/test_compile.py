@@ -104,7 +104,9 @@ def test_gradients_equal_and_no_weight_is_held_for_backward(pair, x, backend):
         gradients.append(each[0].norm.weight.grad)
     assert torch.equal(*gradients)
     assert saved
-    assert all(isinstance(each, OffloadedTensor) or each.numel() < 512 * 512 for each in saved)
+    # Inductor saves views of the weights, which hold no memory.
+    lazy = OffloadedTensor if backend == "inductor" else ()
+    assert all(isinstance(each, lazy) or each.numel() < 512 * 512 for each in saved)
 
 
 @torch.no_grad()
