@@ -139,6 +139,35 @@ class Weights:
         library.check(library.aimdo_transfer_drain(self.rig.device.handle))
         return intact
 
+    def arrive_intact_in_a_graph(self):
+        """Captures the reads, as torch would, and launches them twice."""
+        library, controls, torch = self.rig.library, self.rig.controls, self.rig.runtime.torch
+        stream = controls.aimdo_sim_create_stream()
+        seen = [ctypes.create_string_buffer(len(host)) for host in self.hosts]
+        graph = library.create(library.aimdo_graph_create, self.rig.device.handle)
+        library.check(library.aimdo_graph_begin_recording(graph))
+        assert torch.torch_begin_capture(stream) == 0
+        controls.aimdo_sim_begin_graph(stream)
+        for index, buffer in enumerate(seen):
+            weight = library.aimdo_weights_at(self.table, index)
+            address = library.aimdo_weight_acquire(weight, stream)
+            assert address > 0
+            controls.aimdo_sim_download(buffer, address, len(buffer), stream)
+            library.check(library.aimdo_weight_release(weight, address, stream))
+        captured = controls.aimdo_sim_end_graph()
+        assert torch.torch_end_capture(stream) == 0
+        library.aimdo_graph_end_recording(graph)
+        intact = True
+        for _ in range(2):
+            library.check(library.aimdo_graph_begin_launch(graph, stream))
+            controls.aimdo_sim_launch_graph(captured, stream)
+            library.check(library.aimdo_graph_end_launch(graph, stream))
+            library.check(library.aimdo_transfer_drain(self.rig.device.handle))
+            controls.aimdo_sim_wait_for_stream(stream)
+            intact &= [each.raw for each in seen] == [each.raw for each in self.hosts]
+        library.check(library.aimdo_graph_destroy(graph))
+        return intact
+
     @property
     def locked_bytes(self):
         return self.rig.device.transfers(self.table).pinned_host_bytes

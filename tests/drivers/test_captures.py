@@ -4,7 +4,7 @@ import ctypes
 
 import aimdo
 
-from .rig import PAGE
+from .rig import MIB, PAGE, Weights
 from .scenario import Without, scenario
 
 INVALIDATED, UNJOINED = 901, 904
@@ -62,3 +62,24 @@ def test_capture_outlasts_a_second_start_that_is_refused(rig):
     assert not is_evicted_on_request(vbar)
     assert torch.torch_end_capture(stream) == 0
     assert is_evicted_on_request(vbar)
+
+
+def streams_in_a_graph(rig):
+    weights = Weights(rig)
+    assert weights.arrive_intact()
+    aimdo.configure(vram_limit=4 * MIB)
+    assert weights.arrive_intact_in_a_graph()
+    assert weights.arrive_intact()
+
+
+@scenario(vendor="cuda")
+def test_graph_locks_its_weights_as_it_is_captured(rig):
+    streams_in_a_graph(rig)
+
+
+@scenario(
+    Without("locking first", "hip_driver.c", "break_captures = true", "break_captures = false"),
+    vendor="rocm",
+)
+def test_graph_has_its_weights_locked_beforehand(rig):
+    streams_in_a_graph(rig)

@@ -24,10 +24,10 @@ NO_LOCKING = """#include <inttypes.h>
 FENCE = Without("the fence", "device/device.c", "RETRY(code, driver.synchronize());", "code = 0;")
 RING_ORDER = Without("the ring's event", "transfer/ring.c", "if (slot->was_read)", "if (0)")
 UPLOAD_ORDER = Without(
-    "the upload's event", "transfer/lease.c", "driver.order_after_event(stream, copy->ready)", "0"
+    "the upload's event", "transfer/home.c", "driver.order_after_event(stream, copy->ready)", "0"
 )
 EDIT_ORDER = Without(
-    "the fence after a change", "transfer/lease.c", "transfer_fence(weight->set->transfer)", "0"
+    "the fence after a change", "transfer/home.c", "transfer_fence(weight->set->transfer)", "0"
 )
 LOCK = Without("the lock", "residency/fault.c", "#include <inttypes.h>", NO_LOCKING)
 SIGNATURE = Without("new signatures", "residency/page.c", "++device->generation", "1")

@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 5
+#define AIMDO_ABI_VERSION 6
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -27,6 +27,7 @@ typedef enum aimdo_status {
     AIMDO_FILE_FAILED = -7,
     AIMDO_PAGEOUT_FAILED = -8,
     AIMDO_IN_USE = -9,
+    AIMDO_OUTDATED = -10,
 } aimdo_status;
 
 /* Fallbacks that the core took, as bits. The caller words them. */
@@ -60,6 +61,7 @@ typedef enum aimdo_cause {
 
 typedef struct aimdo_device aimdo_device;
 typedef struct aimdo_file aimdo_file;
+typedef struct aimdo_graph aimdo_graph;
 typedef struct aimdo_host_buffer aimdo_host_buffer;
 typedef struct aimdo_planner aimdo_planner;
 typedef struct aimdo_vbar aimdo_vbar;
@@ -134,6 +136,7 @@ AIMDO_EXPORT int aimdo_hooks_install(void);
 AIMDO_EXPORT void aimdo_hooks_trust(aimdo_device *device);
 /* Whether the hooks have seen a graph capture begin and not yet end. */
 AIMDO_EXPORT int aimdo_capture_active(void);
+AIMDO_EXPORT int aimdo_stream_is_capturing(aimdo_device *device, void *stream);
 /* While set, the calling thread may evict during a capture, with no fence: it vouches that no
  * queued work uses unpinned pages. */
 AIMDO_EXPORT void aimdo_waive_fences(int waived);
@@ -411,7 +414,9 @@ AIMDO_EXPORT int aimdo_weights_destroy(aimdo_weights *set);
 AIMDO_EXPORT int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream);
 /* The same, but always at the weight's home, so that no other weight ever has that address. */
 AIMDO_EXPORT int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream);
-/* The same, but 0 unless it may stay there. */
+/* For a kernel that reads little of it: with no room at home, it may be read in host memory. */
+AIMDO_EXPORT int64_t aimdo_weight_acquire_rows(aimdo_weight *weight, void *stream);
+/* At home, or 0 unless it may stay there. For a graph, it is the same as the last. */
 AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream);
 /* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
@@ -430,5 +435,19 @@ AIMDO_EXPORT int aimdo_weights_put(aimdo_weights *set, uint64_t index,
                                    const aimdo_weight_spec *spec);
 /* Frees the pages that hold no home. Returns 1, or 0 if a lease is in the way. Fences. */
 AIMDO_EXPORT int aimdo_weights_trim(aimdo_weights *set);
+
+/* ---- Graphs: what a captured one reads. The caller captures and launches it. ---- */
+
+AIMDO_EXPORT int aimdo_graph_create(aimdo_device *device, aimdo_graph **created);
+/* These go round the capture, in which weights can then be leased. One at a time. Fences. */
+AIMDO_EXPORT int aimdo_graph_begin_recording(aimdo_graph *graph);
+AIMDO_EXPORT void aimdo_graph_end_recording(aimdo_graph *graph);
+/* These go round each launch, which must not be made if the first fails: AIMDO_EXHAUSTED and
+ * AIMDO_IN_USE may pass, but AIMDO_OUTDATED lasts. No weight may change in between. */
+AIMDO_EXPORT int aimdo_graph_begin_launch(aimdo_graph *graph, void *stream);
+AIMDO_EXPORT int aimdo_graph_end_launch(aimdo_graph *graph, void *stream);
+/* Outdates it, and lets go of what it held. May be repeated. */
+AIMDO_EXPORT int aimdo_graph_close(aimdo_graph *graph);
+AIMDO_EXPORT int aimdo_graph_destroy(aimdo_graph *graph);
 
 #endif

@@ -225,6 +225,7 @@ const driver_table driver = {
     .is_capturing = is_capturing,
     .upload = upload,
     .unlocked_uploads_block = true,
+    .locks_break_captures = true,
     .download = download,
     .create_event = create_event,
     .destroy_event = destroy_event,

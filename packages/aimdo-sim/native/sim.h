@@ -24,6 +24,8 @@ typedef struct aimdo_sim_info {
     uint64_t second_capacity_bytes, second_used_bytes, second_call_count;
 } aimdo_sim_info;
 
+typedef struct aimdo_sim_graph aimdo_sim_graph;
+
 /* ---- Controls, for aimdo_sim/_controls.py ---- */
 
 /* Call before the device is opened. */
@@ -53,6 +55,13 @@ AIMDO_EXPORT void aimdo_sim_delay_stream(void *stream, uint64_t delay_ns);
 AIMDO_EXPORT int aimdo_sim_download(void *destination, uint64_t source, uint64_t size,
                                     void *stream);
 AIMDO_EXPORT void aimdo_sim_wait_for_stream(void *stream);
+/* Between these, that stream's work goes into a graph. The hooks are not told. */
+AIMDO_EXPORT void aimdo_sim_begin_graph(void *stream);
+/* NULL if a stream that was forked has not been joined. */
+AIMDO_EXPORT aimdo_sim_graph *aimdo_sim_end_graph(void);
+AIMDO_EXPORT int aimdo_sim_launch_graph(aimdo_sim_graph *graph, void *stream);
+/* Once its launches are over. */
+AIMDO_EXPORT void aimdo_sim_destroy_graph(aimdo_sim_graph *graph);
 
 /* ---- Between the simulator's files. `sim_lock` guards all of its state. ---- */
 
@@ -85,6 +94,21 @@ typedef enum sim_host_kind {
     HOST_STRADDLING
 } sim_host_kind;
 sim_host_kind sim_classify_host(const void *address, uint64_t size);
+
+typedef struct sim_copy {
+    void *destination;
+    const void *source;
+    uint64_t size, device_address; /* 0 for a kernel that reads host memory */
+    sim_host_kind source_kind;
+} sim_copy;
+void sim_perform_copy(sim_copy copy);
+
+bool sim_is_captured(const void *stream);
+bool sim_event_is_captured(const void *event);
+int sim_capture_copy(const void *stream, sim_copy copy);
+int sim_capture_record(const void *stream, const void *event);
+int sim_capture_wait(void *stream, const void *event);
+void sim_run_graph(aimdo_sim_graph *graph);
 
 int sim_reserve(uint64_t size, uint64_t *address);
 int sim_unreserve(uint64_t address, uint64_t size);

@@ -21,10 +21,8 @@ typedef struct sim_event {
 typedef struct task {
     position after;
     sim_event *stamped;
-    void *destination;
-    const void *source;
-    uint64_t size, device_address;
-    sim_host_kind source_kind;
+    sim_copy copy;
+    aimdo_sim_graph *graph;
     struct task *next;
     char snapshot[]; /* of a pageable source */
 } task;
@@ -55,22 +53,26 @@ static void drop_event(sim_event *event) {
     if (--event->references == 0) free(event);
 }
 
+void sim_perform_copy(sim_copy copy) {
+    if (!copy.size) return;
+    bool source_gone = copy.source_kind != HOST_PAGEABLE &&
+                       sim_classify_host(copy.source, copy.size) != copy.source_kind;
+    if (source_gone || (copy.device_address && !sim_is_accessible(copy.device_address, copy.size)))
+        sim_violation();
+    else if (copy.source_kind == HOST_LOCKED_FILE) /* a GPU survives the file's shrinking */
+        os_copy_mapped(copy.destination, copy.source, copy.size);
+    else
+        memcpy(copy.destination, copy.source, copy.size);
+}
+
 static void perform(task *next) {
     wait_until(next->after);
     if (next->stamped) {
         next->stamped->reached_at_ns = os_now_ns();
         drop_event(next->stamped);
     }
-    if (next->size) {
-        bool source_gone = next->source_kind != HOST_PAGEABLE &&
-                           sim_classify_host(next->source, next->size) != next->source_kind;
-        if (source_gone || !sim_is_accessible(next->device_address, next->size))
-            sim_violation();
-        else if (next->source_kind == HOST_LOCKED_FILE) /* a GPU survives the file's shrinking */
-            os_copy_mapped(next->destination, next->source, next->size);
-        else
-            memcpy(next->destination, next->source, next->size);
-    }
+    sim_perform_copy(next->copy);
+    if (next->graph) sim_run_graph(next->graph);
     free(next);
 }
 
@@ -81,7 +83,7 @@ static void run_stream(void *argument) {
         while (!stream->first) os_wait(&progress, &sim_lock);
         task *next = stream->first;
         stream->first = next->next;
-        uint64_t delay_ns = next->size ? stream->delay_ns : 0;
+        uint64_t delay_ns = next->copy.size || next->graph ? stream->delay_ns : 0;
         os_unlock(&sim_lock);
         if (delay_ns) os_sleep_ns(delay_ns);
         os_lock(&sim_lock);
@@ -96,7 +98,8 @@ static int submit(sim_stream *stream, task work, uint64_t snapshot_bytes) {
     task *queued = malloc(sizeof *queued + snapshot_bytes);
     if (!queued) return DRIVER_OUT_OF_MEMORY;
     *queued = work;
-    if (snapshot_bytes) queued->source = memcpy(queued->snapshot, work.source, snapshot_bytes);
+    if (snapshot_bytes)
+        queued->copy.source = memcpy(queued->snapshot, work.copy.source, snapshot_bytes);
     if (work.stamped) work.stamped->references++;
     if (!stream) {
         perform(queued);
@@ -150,12 +153,10 @@ int sim_upload(uint64_t destination, const void *source, uint64_t size, void *st
     if (kind == HOST_STRADDLING) return sim_end(sim_violation());
     if (kind != HOST_PAGEABLE) code = sim_failure_of("locked_upload");
     if (code) return sim_end(code);
-    task copy = {.destination = (void *)destination,
-                 .source = source,
-                 .size = size,
-                 .device_address = destination,
-                 .source_kind = kind};
-    return sim_end(submit(stream, copy, kind == HOST_PAGEABLE ? size : 0));
+    sim_copy copy = {(void *)destination, source, size, destination, kind};
+    if (sim_is_captured(stream))
+        return sim_end(kind == HOST_PAGEABLE ? sim_violation() : sim_capture_copy(stream, copy));
+    return sim_end(submit(stream, (task){.copy = copy}, kind == HOST_PAGEABLE ? size : 0));
 }
 
 int sim_create_event(driver_event_kind kind, void **event) {
@@ -179,6 +180,7 @@ int sim_destroy_event(void *event) {
 int sim_record_event(void *event, void *stream) {
     int code = sim_begin("record_event");
     if (code) return code;
+    if (sim_is_captured(stream)) return sim_end(sim_capture_record(stream, event));
     sim_event *stamped = event;
     if (stream)
         code = submit(stream, (task){.stamped = stamped}, 0);
@@ -204,6 +206,8 @@ int sim_wait_for_event(void *event) {
 int sim_order_after_event(void *stream, void *event) {
     int code = sim_begin("order_after_event");
     if (code) return code;
+    if (sim_is_captured(stream) || sim_event_is_captured(event))
+        return sim_end(sim_capture_wait(stream, event));
     return sim_end(submit(stream, (task){.after = ((sim_event *)event)->recorded}, 0));
 }
 
@@ -229,12 +233,17 @@ void aimdo_sim_delay_stream(void *stream, uint64_t delay_ns) {
 }
 
 int aimdo_sim_download(void *destination, uint64_t source, uint64_t size, void *stream) {
-    task copy = {.destination = destination,
-                 .source = (const void *)source,
-                 .size = size,
-                 .device_address = source};
     os_lock(&sim_lock);
-    return sim_end(submit(stream, copy, 0));
+    sim_copy copy = {destination, (const void *)source, size, source, HOST_PAGEABLE};
+    if (sim_classify_host(copy.source, size) == HOST_LOCKED)
+        copy = (sim_copy){destination, copy.source, size, 0, HOST_LOCKED};
+    if (sim_is_captured(stream)) return sim_end(sim_capture_copy(stream, copy));
+    return sim_end(submit(stream, (task){.copy = copy}, 0));
+}
+
+int aimdo_sim_launch_graph(aimdo_sim_graph *graph, void *stream) {
+    os_lock(&sim_lock);
+    return sim_end(submit(stream, (task){.graph = graph}, 0));
 }
 
 void aimdo_sim_wait_for_stream(void *stream) {

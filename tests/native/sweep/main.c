@@ -101,6 +101,68 @@ static void refuse_misuse(aimdo_weights *set, const aimdo_weight_spec *specs) {
     REQUIRE(aimdo_weight_invalidate(dropped, 0, 1) == AIMDO_OK);
 }
 
+/* Whichever way a graph fails, the remedy is to capture it again. */
+static int64_t as_failure(int64_t result) {
+    static const aimdo_status TYPES[] = {AIMDO_DRIVER_FAILED, AIMDO_EXHAUSTED, AIMDO_FILE_FAILED};
+    return result > 0 ? AIMDO_OK : TYPES[kind];
+}
+
+static int64_t capture_reads(aimdo_weights *set, char *seen) {
+    int64_t result = AIMDO_OK;
+    for (uint64_t i = 0; i < WEIGHTS && result == AIMDO_OK; i++) {
+        aimdo_weight *weight = aimdo_weights_at(set, i);
+        int64_t address = (i == 1 ? aimdo_weight_acquire_rows : aimdo_weight_acquire)(weight, NULL);
+        if (address <= 0) return as_failure(address);
+        aimdo_sim_download(seen + (i * WEIGHT_BYTES), (uint64_t)address, WEIGHT_BYTES, NULL);
+        result = aimdo_weight_release(weight, (uint64_t)address, NULL);
+    }
+    return result;
+}
+
+static int64_t launch(aimdo_graph *graph, aimdo_sim_graph *captured, char *seen) {
+    int status = aimdo_graph_begin_launch(graph, NULL);
+    if (status != AIMDO_OK) return as_failure(status);
+    memset(seen, 0, FILE_BYTES);
+    aimdo_sim_launch_graph(captured, NULL);
+    REQUIRE(memcmp(seen, bytes, FILE_BYTES) == 0);
+    status = aimdo_graph_end_launch(graph, NULL);
+    return status == AIMDO_OK ? status : as_failure(status);
+}
+
+static int64_t capture_and_launch(aimdo_weights *set, aimdo_graph **graph) {
+    static char seen[FILE_BYTES];
+    int64_t result = *graph ? aimdo_graph_destroy(*graph) : AIMDO_OK;
+    if (result != AIMDO_OK) return result;
+    *graph = NULL;
+    result = aimdo_graph_create(device, graph);
+    if (result == AIMDO_OK) result = aimdo_graph_begin_recording(*graph);
+    if (result != AIMDO_OK) return result;
+    aimdo_sim_set_capturing(1);
+    aimdo_sim_begin_graph(NULL);
+    REQUIRE(aimdo_graph_begin_recording(*graph) == AIMDO_IN_USE);
+    result = capture_reads(set, seen);
+    REQUIRE(aimdo_graph_begin_launch(*graph, NULL) < 0);
+    aimdo_sim_graph *captured = aimdo_sim_end_graph();
+    aimdo_sim_set_capturing(0);
+    aimdo_graph_end_recording(*graph);
+    REQUIRE(captured || result != AIMDO_OK);
+    for (int turn = 0; turn < 2 && result == AIMDO_OK; turn++) {
+        result = launch(*graph, captured, seen);
+        if (result == AIMDO_OK) result = aimdo_weight_invalidate(aimdo_weights_at(set, 1), 0, 1);
+    }
+    if (captured) aimdo_sim_destroy_graph(captured);
+    return result;
+}
+
+static void run_graph(aimdo_weights *set) {
+    aimdo_graph *graph = NULL;
+    STEP(capture_and_launch(set, &graph));
+    STEP(use(set, 1, aimdo_weight_acquire_rows));
+    STEP(aimdo_graph_close(graph));
+    REQUIRE(aimdo_graph_begin_launch(graph, NULL) == AIMDO_OUTDATED);
+    STEP(aimdo_graph_destroy(graph));
+}
+
 static void run_model(aimdo_file *file) {
     aimdo_weight_spec specs[WEIGHTS];
     uint64_t reversed[WEIGHTS + 1] = {0};
@@ -117,12 +179,14 @@ static void run_model(aimdo_file *file) {
     STEP(aimdo_vbar_create(device, 2 * PAGE_BYTES, PAGE_BYTES, &vbar));
     STEP(aimdo_weights_create(vbar, specs, WEIGHTS, &set));
     pass(set);
+    run_graph(set);
     press(vbar, set);
     edit(set, specs);
     refuse_misuse(set, specs);
     if (!plain) STEP(aimdo_weights_move(set, reversed));
     STEP(aimdo_vbar_set_watermark(vbar, 0));
     pass(set);
+    run_graph(set);
     STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){PAGE_BYTES, PAGE_BYTES, 0, 0}));
     pass(set);
     STEP(aimdo_weights_close(set));

@@ -95,6 +95,7 @@ typedef struct driver_table {
     int (*unlock_host)(void *address);
     int (*allocate_locked)(uint64_t size, void **address);
     int (*free_locked)(void *address);
+    bool locks_break_captures; /* so they give that answer during any */
     /* Optional. As `lock_host`, for a shared mapping of a file that cannot be written. */
     int (*lock_read_only)(void *address, uint64_t size);
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static _Thread_local bool fences_waived;
+static _Thread_local bool fences_waived, is_recording;
 static atomic_int captures;
 static _Atomic(aimdo_device *) devices[MAX_DEVICES];
 
@@ -52,7 +52,35 @@ int aimdo_capture_active(void) { return atomic_load(&captures) > 0; }
 
 void aimdo_waive_fences(int waived) { fences_waived = waived != 0; }
 
-bool device_may_evict(void) { return fences_waived || !aimdo_capture_active(); }
+int aimdo_stream_is_capturing(aimdo_device *device, void *stream) {
+    driver_scope scope;
+    driver.enter(&device->hardware, &scope);
+    bool capturing = driver.is_capturing(stream);
+    driver.leave(&device->hardware, &scope);
+    return capturing;
+}
+
+void device_calm_down(aimdo_device *device) {
+    driver_scope scope = device_begin_resize(device);
+    /* Freeing a plain allocation waits for the device by itself. */
+    atomic_store(&device->calm, device->hardware.virtual_memory && !aimdo_capture_active());
+    if (device_fence() != AIMDO_OK) atomic_store(&device->calm, false);
+    device_end_resize(device, scope);
+}
+
+void device_note_unpin(aimdo_device *device) {
+    if (atomic_load(&device->calm) && !is_recording) atomic_store(&device->calm, false);
+}
+
+void device_set_recording(bool recording) { is_recording = recording; }
+
+bool device_may_evict(aimdo_device *device) {
+    return fences_waived || atomic_load(&device->calm) || !aimdo_capture_active();
+}
+
+int device_fence_to_evict(aimdo_device *device) {
+    return atomic_load(&device->calm) ? AIMDO_OK : device_fence();
+}
 
 int device_fence(void) {
     if (aimdo_capture_active())

@@ -47,6 +47,7 @@ struct aimdo_device {
     pageouts pageouts;
     atomic_uint notices;
     atomic_bool hooks_trusted;
+    atomic_bool calm; /* see device_calm_down() */
     atomic_uint_fast64_t hook_calls;
     atomic_uint_fast64_t pool_bytes; /* of the stream-ordered allocator, when last seen */
 };
@@ -59,11 +60,19 @@ void device_publish(aimdo_device *device);
 /* Takes `resize` and enters the driver. */
 driver_scope device_begin_resize(aimdo_device *device);
 void device_end_resize(aimdo_device *device, driver_scope scope);
-/* A fence would end a graph capture, so nothing is evicted between these, on any device. */
+/* A fence would end a graph capture, so there is none between these, on any device. */
 void device_capture_begins(void);
 void device_capture_ends(void);
-/* False during a graph capture, unless this thread has waived fences. */
-bool device_may_evict(void);
+/* Fences before a capture. Evictions then need no fence, until work may be queued on a page that
+ * has been unpinned. A lease that is being captured queues none. */
+void device_calm_down(aimdo_device *device);
+void device_note_unpin(aimdo_device *device);
+/* Goes round this thread's work on such a lease. */
+void device_set_recording(bool recording);
+/* False during a graph capture, unless the device is calm or this thread has waived fences. */
+bool device_may_evict(aimdo_device *device);
+/* As the next, unless the device is calm. The victims have been marked. */
+int device_fence_to_evict(aimdo_device *device);
 /* Waits for all queued work. Needs `resize`. Refuses during a graph capture, which it would end. */
 int device_fence(void);
 /* Follows a batch of mappings, and returns once they keep what is written. */

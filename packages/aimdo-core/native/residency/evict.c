@@ -51,7 +51,7 @@ int evict_above_watermark(aimdo_vbar *vbar) {
     os_lock(&vbar->device->state);
     uint64_t count = mark_victims(vbar);
     os_unlock(&vbar->device->state);
-    return count ? evict_leaving(vbar, device_fence()) : AIMDO_OK;
+    return count ? evict_leaving(vbar, device_fence_to_evict(vbar->device)) : AIMDO_OK;
 }
 
 int evict_above_watermarks(aimdo_device *device) {
@@ -61,7 +61,7 @@ int evict_above_watermarks(aimdo_device *device) {
         count += mark_victims(vbar);
     os_unlock(&device->state);
     if (count == 0) return AIMDO_OK;
-    int fenced = device_fence();
+    int fenced = device_fence_to_evict(device);
     int status = fenced;
     for (aimdo_vbar *vbar = next_to_evict(device, NULL); vbar; vbar = next_to_evict(device, vbar)) {
         int outcome = evict_leaving(vbar, fenced);
@@ -97,7 +97,7 @@ static uint64_t lower_watermarks(aimdo_device *device, uint64_t bytes, unsigned 
 
 void evict_ranked(aimdo_device *device, uint64_t bytes, const aimdo_vbar *last,
                   uint64_t kept_pages) {
-    if (!device_may_evict()) return;
+    if (!device_may_evict(device)) return;
     os_lock(&device->state);
     if (last) {
         lower_watermarks(device, bytes, READ_ONLY + WRITABLE, last, kept_pages);

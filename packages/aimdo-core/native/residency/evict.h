@@ -1,7 +1,7 @@
 /* Choosing pages and giving them back. Everything here needs `resize`, and not `state`.
  *
  * Unmapping does not wait for queued kernels, so a batch marks its victims, fences once, and then
- * unmaps. Pinned pages are never victims, and during a graph capture no page is. */
+ * unmaps. Pinned pages are never victims, nor is any while that fence is impossible. */
 #ifndef AIMDO_EVICT_H
 #define AIMDO_EVICT_H
 

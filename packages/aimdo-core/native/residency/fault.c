@@ -43,6 +43,7 @@ static void add_pins(range pages) {
 /* Returns whether that has freed a page which the watermark has passed. */
 static bool drop_pins(range pages) {
     bool overtaken = false;
+    device_note_unpin(pages.vbar->device);
     for (uint64_t i = pages.first; i < pages.end; i++) {
         page *next = &pages.vbar->pages[i];
         if (!next->pins) continue;

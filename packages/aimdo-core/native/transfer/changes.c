@@ -3,6 +3,9 @@
 #include <stdlib.h>
 
 #include "residency/reshape.h"
+#include "transfer/graph_reads.h"
+#include "transfer/lease_table.h"
+#include "transfer/mirror.h"
 #include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
@@ -14,14 +17,6 @@ int check_home(const aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
 }
 
 static int fail_closed(void) { return fail(AIMDO_CLOSED, "the weight has been moved"); }
-
-static bool is_leased(const aimdo_weight *weight) {
-    const transfer *engine = weight->set->transfer;
-    for (uint64_t i = 0; i < engine->lease_count; i++) {
-        if (engine->leases[i].weight == weight) return true;
-    }
-    return false;
-}
 
 /* ---- Sources ---- */
 
@@ -38,6 +33,8 @@ static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
 /* On success nothing reads its source, nor refers to it but `host`. */
 static int let_go_of_source(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
+    int status = graphs_lose(weight, PLACE_SOURCE, "a weight that it streams has been changed");
+    if (status != AIMDO_OK) return status;
     if (weight->uploaded) {
         /* If either finds a fault, it marks the copy as not valid. */
         upload_finish_queuing(&engine->uploads, &weight->home);
@@ -46,7 +43,7 @@ static int let_go_of_source(aimdo_weight *weight) {
         ring_forget(&engine->ring, weight);
         transfer_rethink(engine);
         /* Only page-locked memory is still read once its upload is queued. */
-        int status = weight->locked_by_owner ? upload_drain(&engine->uploads) : AIMDO_OK;
+        status = weight->locked_by_owner ? upload_drain(&engine->uploads) : AIMDO_OK;
         if (status != AIMDO_OK) return status;
         weight->uploaded = false;
     }
@@ -76,7 +73,7 @@ static int invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
     if (weight->home.signature) weight->stale = (stale_parts){.signature = weight->home.signature};
     weight->home.signature = 0;
     stale_mark(&weight->stale, weight->host.size, begin, end);
-    weight->streamed_before = false;
+    weight->streamed_before = weight->mirror_is_true = false;
     return status;
 }
 
@@ -93,7 +90,10 @@ int weight_close(aimdo_weight *weight) {
     weight->closed = true;
     if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
     weight->gambled_on = false;
-    int status = let_go_of_source(weight);
+    int status = graphs_lose(weight, PLACE_HOME + PLACE_SOURCE + PLACE_MIRROR,
+                             "a weight that it reads has been moved, replaced or restored");
+    if (status == AIMDO_OK) status = let_go_of_source(weight);
+    if (status == AIMDO_OK) status = mirror_release(weight);
     if (status == AIMDO_OK) weight->home.signature = weight->stale.signature = 0;
     return status;
 }
@@ -102,7 +102,7 @@ int aimdo_weight_drop(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
     driver_scope scope = transfer_enter(engine);
     int status = weight_close(weight);
-    bool vacant = weight->vacant = status == AIMDO_OK && !is_leased(weight);
+    bool vacant = weight->vacant = status == AIMDO_OK && !lease_is_held(weight);
     weight->set->fences_due = engine->fences + 1;
     transfer_leave(engine, scope);
     return status == AIMDO_OK ? vacant : status;

@@ -1,95 +1,24 @@
-#include "transfer/lease.h"
-
+/* Gets a weight onto the device for one use, and prefetches the ones after it.
+ *
+ * In order of preference, a weight is read from its home in the VBAR, from the ring, or from its
+ * home backed by force. The last serves what the ring cannot hold, at the price of a fence. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "residency/fault.h"
 #include "residency/vbar.h"
-#include "transfer/pagelock.h"
-#include "transfer/transfer.h"
+#include "transfer/home.h"
+#include "transfer/lease_table.h"
+#include "transfer/mirror.h"
+#include "transfer/recording.h"
 
 /* A call starts with host work, and with a full ring the bus would sit that out. So only this part
  * of the ring is filled for the next call before it begins. */
 #define RING_PER_NEXT_CALL 4
 
-/* Those bytes of it. `offset` is where the whole would go, and the copy takes over one pin there.
- */
-static void upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset,
-                   uint64_t begin, uint64_t end) {
-    transfer *engine = weight->set->transfer;
-    weight->uploaded = true;
-    if (!weight->last_use && !weight->gambled_on) {
-        weight->gambled_on = true;
-        weight->set->gambled_bytes += weight->host.size;
-    }
-    host_source source = weight->host;
-    source.size = end - begin;
-    if (source.file)
-        source.file_offset += begin;
-    else
-        source.address += begin;
-    locked_part locked = source.size == weight->host.size ? weight->locked : (locked_part){0};
-    weight->set->uploaded_bytes += source.size;
-    engine->uploaded_bytes += source.size;
-    /* Where the device's memory is RAM, the system's cache would be a second copy. */
-    source.cold = engine->device->hardware.integrated && copy == &weight->home;
-    uint64_t began = os_now_ns();
-    upload_start(&engine->uploads, copy, source, locked, vbar, offset + begin);
-    /* With nothing page-locked it is the host that waits, and the device sees no stall. */
-    if (!locked.size && !engine->uploads.worker_count)
-        stall_add(&engine->stalls, &weight->set->stalls, os_now_ns() - began);
-}
-
-/* Page-locking costs more than one staged upload, so it waits for the second. */
-static void note_streaming(aimdo_weight *weight) {
-    if (weight->streamed_before) pagelock_weight(weight);
-    weight->streamed_before = true;
-}
-
 static void stream_into(aimdo_weight *weight, ring_slot *slot) {
-    note_streaming(weight);
-    upload(weight, &slot->copy, weight->set->transfer->ring.vbar, slot->offset, 0,
-           weight->host.size);
-}
-
-static bool awaits_fence(const aimdo_weight *weight) {
-    return weight->set->transfer->fences < weight->fences_due;
-}
-
-static void upload_home(aimdo_weight *weight, uint64_t begin, uint64_t end) {
-    vbar_pin_resident(weight->set->vbar, weight->offset + begin, end - begin);
-    upload(weight, &weight->home, weight->set->vbar, weight->offset, begin, end);
-}
-
-/* A failure stays in the copy, for whoever awaits it. */
-static void upload_stale_parts(aimdo_weight *weight) {
-    uint64_t begin = 0;
-    uint64_t end = 0;
-    for (bool first = true; stale_take(&weight->stale, weight->host.size, &begin, &end);
-         first = false) {
-        if (!first && upload_finish_queuing(&weight->set->transfer->uploads, &weight->home)) return;
-        upload_home(weight, begin, end);
-    }
-}
-
-/* The home is pinned, and has this signature, which its copy has not. */
-static int fill_home(aimdo_weight *weight, int64_t signature) {
-    int status = awaits_fence(weight) ? transfer_fence(weight->set->transfer) : AIMDO_OK;
-    if (status != AIMDO_OK) return status;
-    /* A part might run out of the span that we have locked. */
-    bool in_parts =
-        signature == weight->stale.signature && (!weight->locked.size || weight->locked_by_owner);
-    weight->home.signature = signature;
-    weight->stale.signature = 0;
-    if (in_parts)
-        upload_stale_parts(weight);
-    else
-        upload_home(weight, 0, weight->host.size);
-    return AIMDO_OK;
-}
-
-static int unpin_home(const aimdo_weight *weight) {
-    return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->host.size);
+    weight_note_streaming(weight);
+    weight_upload(weight, &slot->copy, weight->set->transfer->ring.vbar, slot->offset, 0,
+                  weight->host.size);
 }
 
 /* False if it has to wait for room in the ring, or for the workers. */
@@ -104,12 +33,12 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
         weight->set->gambled_bytes >= engine->ring.planned_bytes)
         return false;
     if (presence == RANGE_MAY_STAY) {
-        if (awaits_fence(weight)) return true; /* a guess is not worth one */
+        if (home_awaits_fence(weight)) return true; /* a guess is not worth one */
         if (upload_is_backlogged(&engine->uploads)) return false;
         int64_t signature = aimdo_vbar_fault(vbar, weight->offset, size);
         if (signature > 0) {
-            if (signature != weight->home.signature) fill_home(weight, signature);
-            unpin_home(weight);
+            home_fill(weight, signature);
+            home_unpin(weight);
             return true;
         }
     }
@@ -145,7 +74,7 @@ void aimdo_transfer_begin_call(aimdo_device *device) {
     engine->call_starting = true;
     engine->forecast.count_at_call = engine->forecast.count;
     engine->past_call_end = false;
-    if (!aimdo_capture_active()) prefetch(engine);
+    if (!aimdo_capture_active() && !engine->replayed_last) prefetch(engine);
     transfer_leave(engine, scope);
 }
 
@@ -159,7 +88,7 @@ static void note_use(transfer *engine, aimdo_weight *weight) {
         engine->prepared--;
     if (engine->call_starting) weight->opens_call = true;
     if (weight->opens_call) engine->past_call_end = false;
-    engine->call_starting = false;
+    engine->call_starting = engine->replayed_last = false;
 }
 
 static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight, void *stream) {
@@ -177,44 +106,12 @@ static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight, void *strea
     return slot;
 }
 
-static int64_t force_home(transfer *engine, aimdo_weight *weight) {
-    upload_finish_queuing_all(&engine->uploads);
-    return vbar_force(weight->set->vbar, weight->offset, weight->host.size);
-}
-
-/* Makes `stream` wait for the copy, unless it has already arrived. */
-static int await_copy(transfer *engine, aimdo_weights *set, device_copy *copy, void *stream) {
-    if (!copy->in_flight) return AIMDO_OK;
-    if (!upload_is_queuing(&engine->uploads, copy) && copy->code == DRIVER_OK &&
-        driver.query_event(copy->ready) == DRIVER_OK) {
-        copy->in_flight = false;
-        return upload_check_source(copy);
-    }
-    stall_probe *probe = stall_begin(&engine->stalls, stream);
-    int status = upload_finish_queuing(&engine->uploads, copy);
-    if (status != AIMDO_OK) return status;
-    int code;
-    RETRY(code, driver.order_after_event(stream, copy->ready));
-    stall_end(&engine->stalls, probe, stream, &set->stalls);
-    return code == DRIVER_OK ? upload_check_source(copy) : check_driver(code, "wait for a weight");
-}
-
-static bool is_home(const aimdo_weight *weight, uint64_t address) {
-    return address == vbar_address_of(weight->set->vbar, weight->offset);
-}
-
-static int end_lease(transfer *engine, aimdo_weight *weight, uint64_t address, void *stream) {
-    if (is_home(weight, address)) return unpin_home(weight);
-    return ring_release(&engine->ring, address, stream);
-}
-
-typedef ring_slot *(*detour)(transfer *engine, aimdo_weight *weight, void *stream);
-
-static int prepare_lease(const aimdo_weight *weight, void *stream) {
-    if (weight->closed) return fail(AIMDO_CLOSED, "the weight has been moved");
-    if (driver.is_capturing(stream))
-        return fail(AIMDO_CAPTURING, "an offloaded weight has no fixed address for a graph");
+static int prepare_lease(const aimdo_weight *weight, bool captured) {
     transfer *engine = weight->set->transfer;
+    if (weight->closed) return fail(AIMDO_CLOSED, "the weight has been moved");
+    if (captured && !engine->recorder.graph)
+        return fail(AIMDO_CAPTURING, "an offloaded weight has no fixed address for a graph, "
+                                     "unless a torch.cuda.CUDAGraph captures it");
     if (engine->lease_count < engine->lease_capacity) return AIMDO_OK;
     uint64_t capacity = 2 * (engine->lease_capacity + 1);
     lease_record *larger = realloc(engine->leases, capacity * sizeof *larger);
@@ -225,136 +122,113 @@ static int prepare_lease(const aimdo_weight *weight, void *stream) {
 }
 
 /* Returns the address of a pinned copy, or 0 if there is no room. */
-static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot) {
+static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, lease_route route) {
     aimdo_weights *set = weight->set;
     int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
-    ring_slot *slot = signature == 0 && find_slot ? find_slot(engine, weight, stream) : NULL;
+    ring_slot *slot =
+        signature == 0 && route != ROUTE_HOME ? lease_slot(engine, weight, stream) : NULL;
     if (slot && weight->repeats) {
         set->repeated_bytes += weight->host.size;
         if (!slot->was_read) set->resent_bytes += weight->host.size;
     }
     if (signature == 0 && !slot) {
-        signature = force_home(engine, weight);
-        if (signature > 0) note_streaming(weight);
+        signature = home_force(weight);
     } else if (signature > 0 && signature != weight->home.signature) {
         /* The watermark has risen over it, and the ring may hold it in vain. */
         transfer_rethink(engine);
     }
     if (signature <= 0 && !slot) return signature;
-    if (!slot && signature != weight->home.signature) {
-        int status = fill_home(weight, signature);
-        if (status != AIMDO_OK) {
-            unpin_home(weight);
-            return status;
-        }
+    int status = slot ? AIMDO_OK : home_fill(weight, signature);
+    if (status != AIMDO_OK) {
+        home_unpin(weight);
+        return status;
     }
 
     prefetch(engine);
     uint64_t address = slot ? vbar_address_of(engine->ring.vbar, slot->offset)
                             : vbar_address_of(set->vbar, weight->offset);
-    int status = await_copy(engine, set, slot ? &slot->copy : &weight->home, stream);
+    status = weight_await(weight, slot ? &slot->copy : &weight->home, stream);
     if (status == AIMDO_OK) return (int64_t)address;
-    end_lease(engine, weight, address, stream);
+    lease_unpin(&engine->ring, weight, address, stream);
     return status;
 }
 
-static int64_t lease(transfer *engine, aimdo_weight *weight, void *stream, detour find_slot,
-                     bool lasting) {
+static int64_t pin_for_use(transfer *engine, aimdo_weight *weight, void *stream,
+                           lease_route route) {
     note_use(engine, weight);
-    int64_t address = pin_copy(engine, weight, stream, find_slot);
+    int64_t address = pin_copy(engine, weight, stream, route);
     /* That may have been a prefetch, which failed for a reason that has since passed. */
-    if (address < 0) address = pin_copy(engine, weight, stream, find_slot);
-    if (address <= 0) return address;
-    weight->set->lease_count++;
-    engine->leases[engine->lease_count++] =
-        (lease_record){weight, (uint64_t)address, aimdo_thread_number(), stream, lasting};
-    engine->leases_granted++;
+    return address < 0 ? pin_copy(engine, weight, stream, route) : address;
+}
+
+static int64_t pin_rows(transfer *engine, aimdo_weight *weight, void *stream, lease_route route) {
+    int64_t result = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
+    if (result > 0) {
+        result = pin_for_use(engine, weight, stream, ROUTE_HOME);
+        home_unpin(weight);
+        return result;
+    }
+    if (result < 0 || route == ROUTE_ROWS_IF_CAPTURED) return result;
+    if (!mirror_make(weight)) return pin_for_use(engine, weight, stream, ROUTE_ANY);
+    int status = mirror_fill(weight);
+    return status == AIMDO_OK ? (int64_t)(uintptr_t)weight->mirror : status;
+}
+
+static int64_t pin(aimdo_weight *weight, void *stream, lease_route route, bool captured) {
+    if (!captured)
+        return (route >= ROUTE_ROWS ? pin_rows : pin_for_use)(weight->set->transfer, weight, stream,
+                                                              route);
+    device_set_recording(true);
+    int64_t address = recording_pin(weight, stream, route);
+    device_set_recording(false);
     return address;
 }
 
-static int64_t acquire(aimdo_weight *weight, void *stream, detour find_slot, bool lasting) {
+static int64_t acquire(aimdo_weight *weight, void *stream, lease_route route) {
     transfer *engine = weight->set->transfer;
     driver_scope scope = transfer_enter(engine);
-    int64_t result = prepare_lease(weight, stream);
-    if (result == AIMDO_OK) result = lease(engine, weight, stream, find_slot, lasting);
+    bool captured = driver.is_capturing(stream);
+    int64_t result = prepare_lease(weight, captured);
+    if (result == AIMDO_OK) result = pin(weight, stream, route, captured);
+    if (result > 0) {
+        weight->set->lease_count++;
+        engine->leases_granted++;
+        ring *ring = captured ? &engine->recorder.ring : &engine->ring;
+        engine->leases[engine->lease_count++] = (lease_record){
+            weight, (uint64_t)result, aimdo_thread_number(), stream, ring, route == ROUTE_HOME};
+    }
     transfer_leave(engine, scope);
     return result;
 }
 
 int64_t aimdo_weight_acquire(aimdo_weight *weight, void *stream) {
-    return acquire(weight, stream, lease_slot, false);
+    return acquire(weight, stream, ROUTE_ANY);
 }
 
 int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *stream) {
-    return acquire(weight, stream, NULL, true);
+    return acquire(weight, stream, ROUTE_HOME);
+}
+
+int64_t aimdo_weight_acquire_rows(aimdo_weight *weight, void *stream) {
+    return acquire(weight, stream, ROUTE_ROWS);
 }
 
 int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream) {
-    transfer *engine = weight->set->transfer;
-    driver_scope scope = transfer_enter(engine);
-    int64_t result = prepare_lease(weight, stream);
-    if (result == AIMDO_OK)
-        result = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
-    if (result > 0) {
-        result = lease(engine, weight, stream, NULL, false);
-        unpin_home(weight);
-    }
-    transfer_leave(engine, scope);
-    return result;
-}
-
-static int strike(transfer *engine, lease_record *record, void *stream) {
-    lease_record struck = *record;
-    size_t later = (size_t)(engine->leases + --engine->lease_count - record);
-    memmove(record, record + 1, later * sizeof *record);
-    struck.weight->set->lease_count--;
-    return end_lease(engine, struck.weight, struck.address, stream);
-}
-
-/* The newest, so that an operation's is found before a lasting one. */
-static lease_record *find_own(transfer *engine, const aimdo_weight *weight, uint64_t address) {
-    uint64_t thread = aimdo_thread_number();
-    for (uint64_t i = engine->lease_count; i--;) {
-        lease_record *record = &engine->leases[i];
-        if (record->weight == weight && record->address == address && record->thread == thread)
-            return record;
-    }
-    return NULL;
+    return acquire(weight, stream, ROUTE_ROWS_IF_CAPTURED);
 }
 
 int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
     transfer *engine = weight->set->transfer;
     os_lock(&engine->lock);
     /* A model that fits then makes no driver call here. */
-    bool idle = is_home(weight, address) && !engine->prefetch_blocked;
+    bool idle = lease_is_at_home(weight, address) && !engine->prefetch_blocked;
     driver_scope scope;
     if (!idle) driver.enter(&engine->device->hardware, &scope);
-    lease_record *record = find_own(engine, weight, address);
-    int status =
-        record ? strike(engine, record, stream) : fail(AIMDO_MISUSE, "that address is not leased");
-    if (status == AIMDO_OK && !idle) prefetch(engine);
+    lease_record *record = lease_find_own(engine, weight, address);
+    int status = record ? lease_strike(engine, record, stream)
+                        : fail(AIMDO_MISUSE, "that address is not leased");
+    if (status == AIMDO_OK && !idle && !engine->recorder.graph) prefetch(engine);
     if (!idle) driver.leave(&engine->device->hardware, &scope);
     os_unlock(&engine->lock);
     return status;
 }
-
-static void abandon(transfer *engine, uint64_t thread, bool lasting_too, const aimdo_weights *set) {
-    driver_scope scope = transfer_enter(engine);
-    for (uint64_t i = engine->lease_count; i--;) {
-        lease_record *record = &engine->leases[i];
-        if (record->weight->set == set ||
-            (record->thread == thread && (lasting_too || !record->lasting)))
-            strike(engine, record, record->stream);
-    }
-    transfer_leave(engine, scope);
-}
-
-void aimdo_transfer_abandon_operation(aimdo_device *device) {
-    abandon(device->transfer, aimdo_thread_number(), false, NULL);
-}
-
-void aimdo_transfer_abandon_thread(aimdo_device *device, uint64_t thread) {
-    abandon(device->transfer, thread, true, NULL);
-}
-
-void lease_abandon_set(aimdo_weights *set) { abandon(set->transfer, 0, true, set); }

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "transfer/graph_reads.h"
+
 #define RAM_PER_RESERVE 32
 #define RAM_FRESH_NS 100000000U
 
@@ -49,7 +51,7 @@ static bool claim_ram(transfer *engine, uint64_t bytes) {
     return enough;
 }
 
-static bool may_lock(transfer *engine, uint64_t bytes) {
+bool pagelock_has_room(transfer *engine, uint64_t bytes) {
     uint64_t total = engine->locked_bytes + engine->uploads.planned_bytes + bytes;
     return total <= engine->pinned_limit_bytes && claim_ram(engine, bytes);
 }
@@ -61,7 +63,7 @@ static void lock_file(aimdo_weight *weight) {
     uint64_t size = round_up(lead + host.size, os_page_bytes());
     if (host.file->runs) return; /* no one mapping holds it */
     /* On an integrated GPU, what is worth the RAM is worth keeping resident. */
-    if (engine->device->hardware.integrated || !may_lock(engine, size)) return;
+    if (engine->device->hardware.integrated || !pagelock_has_room(engine, size)) return;
     void *mapped = NULL;
     bool of_copy = file_is_copied(host.file);
     if (driver.lock_read_only)
@@ -86,7 +88,7 @@ static void lock_memory(aimdo_weight *weight) {
     if (end <= begin) return;
     uint64_t size = end - begin;
     uint64_t needed = size + (driver.unlocked_uploads_block ? edges_bytes(weight, size) : 0);
-    if (!may_lock(engine, needed)) return;
+    if (!pagelock_has_room(engine, needed)) return;
 
     int code = driver.lock_host((void *)begin, size);
     if (code == DRIVER_CAPTURING) return;
@@ -108,6 +110,18 @@ void pagelock_weight(aimdo_weight *weight) {
     (weight->host.file ? lock_file : lock_memory)(weight);
 }
 
+bool pagelock_whole(aimdo_weight *weight) {
+    pagelock_weight(weight);
+    const locked_part *locked = &weight->locked;
+    if (weight->host.file)
+        return locked->size && locked->of_copy == file_is_copied(weight->host.file);
+    if (!locked->size || weight->locked_by_owner) return weight->locked_by_owner;
+    if (!locked->edges &&
+        pagelock_has_room(weight->set->transfer, edges_bytes(weight, locked->size)))
+        lock_edges(weight);
+    return locked->edges != NULL;
+}
+
 static int unlock(aimdo_weight *weight, const char *address, uint64_t size) {
     int code;
     RETRY(code, driver.unlock_host((void *)address));
@@ -119,7 +133,8 @@ int pagelock_release(aimdo_weight *weight) {
     locked_part *locked = &weight->locked;
     if (!locked->size || weight->locked_by_owner) return AIMDO_OK;
     uint64_t size = locked->edges ? edges_bytes(weight, locked->size) : 0;
-    int status = upload_drain(&weight->set->transfer->uploads);
+    int status = graphs_lose(weight, PLACE_SOURCE, WHY_UNLOCKED);
+    if (status == AIMDO_OK) status = upload_drain(&weight->set->transfer->uploads);
     if (status == AIMDO_OK && locked->edges) status = unlock(weight, locked->edges, size);
     if (status != AIMDO_OK) return status;
     if (locked->edges) os_unreserve(locked->edges, size);

@@ -10,19 +10,29 @@
 #define EACH_SLOT(self)                                                                            \
     for (ring_slot *slot = (self)->slots; slot < (self)->slots + RING_SLOTS; slot++)
 
+bool ring_is_leased(const ring *self) {
+    for (unsigned i = 0; i < RING_SLOTS; i++) {
+        if (self->slots[i].state == SLOT_LEASED) return true;
+    }
+    return false;
+}
+
+void ring_clear(ring *self) {
+    EACH_SLOT(self) { slot->state = SLOT_FREE; }
+    self->head = 0;
+}
+
 int ring_apply_plan(ring *self) {
     aimdo_vbar *vbar = self->vbar;
     if (!vbar || (vbar->size == self->planned_bytes && vbar->page_bytes == self->page_bytes))
         return AIMDO_OK;
-    EACH_SLOT(self) {
-        if (slot->state == SLOT_LEASED) return AIMDO_OK;
-    }
+    if (self->graph_count || ring_is_leased(self)) return AIMDO_OK;
     upload_finish_queuing_all(self->uploads);
     int status = aimdo_vbar_destroy(vbar);
     if (status != AIMDO_OK) return status;
-    EACH_SLOT(self) { slot->state = SLOT_FREE; }
+    ring_clear(self);
     self->vbar = NULL;
-    self->head = self->usable_bytes = 0;
+    self->usable_bytes = 0;
     return AIMDO_OK;
 }
 
@@ -78,6 +88,15 @@ static bool retire(const ring *self, ring_slot *slot) {
     return code == DRIVER_OK;
 }
 
+int ring_retire_all(ring *self) {
+    EACH_SLOT(self) {
+        if (slot->state != SLOT_FREE && !retire(self, slot))
+            return fail(AIMDO_DRIVER_FAILED, "could not wait for the ring's readers");
+    }
+    self->head = 0;
+    return AIMDO_OK;
+}
+
 static ring_slot *unused_slot(ring *self) {
     ring_slot *oldest = NULL;
     EACH_SLOT(self) {
@@ -90,7 +109,7 @@ static ring_slot *unused_slot(ring *self) {
 static ring_slot *claim_at(ring *self, aimdo_weight *weight, uint64_t start) {
     uint64_t offset = start + (weight->offset % SLOT_ALIGNMENT);
     uint64_t size = weight->host.size;
-    if (offset + size > self->usable_bytes) return NULL;
+    if (self->lent || offset + size > self->usable_bytes) return NULL;
     EACH_SLOT(self) {
         if (overlaps(slot, offset, size) && !is_reusable(self, slot)) return NULL;
     }

@@ -35,11 +35,18 @@ typedef struct ring {
     uint64_t planned_bytes, page_bytes;
     uint64_t usable_bytes; /* less than planned when the device has no more to give */
     uint64_t head, serial;
+    uint64_t graph_count; /* those that count on its addresses */
+    bool lent;            /* to one that is being launched */
     ring_slot slots[RING_SLOTS];
 } ring;
 
-/* Frees the ring if its size is not the planned one, unless a slot is leased. */
+/* Frees the ring if its size is not the planned one, unless a lease or a graph needs it. */
 int ring_apply_plan(ring *self);
+bool ring_is_leased(const ring *self);
+/* Frees every slot, with no regard for its readers. */
+void ring_clear(ring *self);
+/* The same once none is leased or queuing, and the copy stream waits for the readers. */
+int ring_retire_all(ring *self);
 /* Backs as much of the ring as the budget allows, and `needed_bytes` at least, by evicting. */
 bool ring_map(ring *self, uint64_t needed_bytes);
 /* What a weight takes in the ring, where it is aligned as it is at home. */

@@ -6,6 +6,7 @@
 #define AIMDO_TRANSFER_H
 
 #include "transfer/forecast.h"
+#include "transfer/graph_state.h"
 #include "transfer/ring.h"
 #include "transfer/weight.h"
 
@@ -13,6 +14,7 @@ typedef struct lease_record {
     aimdo_weight *weight;
     uint64_t address, thread;
     void *stream;
+    ring *ring;   /* the recorder's, if the lease is being captured */
     bool lasting; /* beyond one operation */
 } lease_record;
 
@@ -38,6 +40,10 @@ typedef struct transfer {
     ring ring;
     forecast forecast;
     stall_meter stalls;
+    aimdo_graph *graphs, *launching;
+    recorder recorder;
+    void *handover;     /* an event, between a launch and the copy stream */
+    bool replayed_last; /* no weight has been leased since a launch */
 } transfer;
 
 int transfer_create(aimdo_device *device);

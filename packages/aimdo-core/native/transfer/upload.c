@@ -222,7 +222,8 @@ static int queue_whole(uploader *uploads, const device_copy *copy, locked_part l
     } else {
         code = queue_directly(uploads, copy, locked);
     }
-    return code && locked.size ? queue_again_unlocked(uploads, copy, 0, source.size) : code;
+    bool again = code && locked.size && !uploads->captured;
+    return again ? queue_again_unlocked(uploads, copy, 0, source.size) : code;
 }
 
 void upload_start(uploader *uploads, device_copy *copy, host_source source, locked_part locked,

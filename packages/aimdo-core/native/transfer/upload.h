@@ -59,6 +59,7 @@ typedef struct uploader {
     uint64_t planned_bytes, staging_bytes, piece_bytes;
     void *staging;
     bool staging_refused;
+    bool captured; /* its stream only ever is, so every source must last */
     _Atomic uint64_t reading_ns, staging_wait_ns; /* see aimdo_pass */
     unsigned worker_count;
     upload_worker workers[MAX_WORKERS];

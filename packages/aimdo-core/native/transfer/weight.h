@@ -13,6 +13,9 @@ struct aimdo_weight {
     locked_part locked;
     uint64_t offset;
     device_copy home; /* its copy in the VBAR */
+    char *mirror;     /* see mirror.h */
+    bool mirror_was_filled, mirror_is_true;
+    unsigned graph_reads;
     uint64_t last_use;
     unsigned doubt; /* from the forecast's wrong guesses of it */
     bool looked_up;
@@ -39,6 +42,7 @@ struct aimdo_weights {
     aimdo_pass at_start; /* the running totals then */
     bool timing;
     uint64_t gambled_bytes;
+    uint64_t recording; /* the number of the last one that read it */
     bool closed;
     uint64_t fences_due; /* for the homes that have been vacated */
     uint64_t count, capacity;

@@ -4,7 +4,9 @@
 #include "residency/fault.h"
 #include "residency/vbar.h"
 #include "transfer/changes.h"
-#include "transfer/lease.h"
+#include "transfer/graph_reads.h"
+#include "transfer/lease_table.h"
+#include "transfer/mirror.h"
 #include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
@@ -55,6 +57,8 @@ static int move(aimdo_weights *set, const uint64_t *offsets) {
     upload_finish_queuing_all(&set->transfer->uploads);
     int status = transfer_fence(set->transfer);
     transfer_rethink(set->transfer);
+    for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
+        status = graphs_lose(set->weights[i], PLACE_HOME, WHY_MOVED);
     if (status != AIMDO_OK) return status;
     for (uint64_t i = 0; i < set->count; i++) {
         aimdo_weight *weight = set->weights[i];
@@ -94,7 +98,10 @@ int aimdo_weights_settle(aimdo_weights *set) {
     driver_scope scope = transfer_enter(set->transfer);
     for (uint64_t i = 0; i < set->count && set->locked_bytes && status == AIMDO_OK; i++) {
         aimdo_weight *weight = set->weights[i];
-        if (weight->locked.size && is_resident(weight)) status = pagelock_release(weight);
+        if (!(weight->locked.size || weight->mirror) || weight->graph_reads || !is_resident(weight))
+            continue;
+        status = pagelock_release(weight);
+        if (status == AIMDO_OK) status = mirror_release(weight);
     }
     transfer_leave(set->transfer, scope);
     return status;
@@ -134,6 +141,10 @@ int aimdo_weights_destroy(aimdo_weights *set) {
     int status = aimdo_weights_close(set);
     if (status != AIMDO_OK) return status;
     lease_abandon_set(set); /* those behind raw pointers may remain */
-    free_set(set);
-    return AIMDO_OK;
+    driver_scope scope = transfer_enter(set->transfer);
+    for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
+        status = mirror_release(set->weights[i]);
+    transfer_leave(set->transfer, scope);
+    if (status == AIMDO_OK) free_set(set);
+    return status;
 }

@@ -21,6 +21,10 @@ _CONTROLS: Signatures = {
     "sim_delay_stream": (None, c_void_p, c_uint64),
     "sim_download": (c_int, c_void_p, c_uint64, c_uint64, c_void_p),
     "sim_wait_for_stream": (None, c_void_p),
+    "sim_begin_graph": (None, c_void_p),
+    "sim_end_graph": (c_void_p,),
+    "sim_launch_graph": (c_int, c_void_p, c_void_p),
+    "sim_destroy_graph": (None, c_void_p),
 }
 
 

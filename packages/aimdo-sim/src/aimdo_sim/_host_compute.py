@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 class HostCompute:
     shows_speed = False
 
+    def is_current(self, ordinal: int) -> bool:
+        return True
+
     def stream_getter(self, ordinal: int) -> Callable[[], int]:
         return lambda: 0
 

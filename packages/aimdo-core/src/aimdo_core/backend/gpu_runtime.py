@@ -45,6 +45,9 @@ class TorchGpu:
             x = torch.ones(16, 16, dtype=torch.half, device=torch.device("cuda", ordinal))
             torch.nn.functional.linear(x @ x, x, x[0])
 
+    def is_current(self, ordinal: int) -> bool:
+        return torch.cuda.current_device() == ordinal
+
     def stream_getter(self, ordinal: int) -> Callable[[], int]:
         return partial(internals.raw_stream_getter(), ordinal)
 

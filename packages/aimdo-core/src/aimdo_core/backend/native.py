@@ -16,10 +16,10 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
-FILE_FAILED, PAGEOUT_FAILED, IN_USE = -7, -8, -9
+FILE_FAILED, PAGEOUT_FAILED, IN_USE, OUTDATED = -7, -8, -9, -10
 _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     MISUSE: (UsageError, ""),
     CLOSED: (UsageError, "; create a new one"),
@@ -30,6 +30,7 @@ _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     FILE_FAILED: (CheckpointError, ""),
     PAGEOUT_FAILED: (PageoutError, "; the log has the callback's error"),
     IN_USE: (UsageError, "; try again later"),
+    OUTDATED: (CaptureError, "; capture the graph again"),
 }
 
 NOTICES = {
@@ -159,6 +160,7 @@ _SIGNATURES: Signatures = {
     "hooks_install": (c_int,),
     "hooks_trust": (None, _P),
     "capture_active": (c_int,),
+    "stream_is_capturing": (c_int, _P, _P),
     "waive_fences": (None, c_int),
     "vbar_create": (c_int, _P, _U, _U, _P),
     "vbar_create_movable": (c_int, _P, _U, _U, _P),
@@ -240,6 +242,7 @@ _SIGNATURES: Signatures = {
     "weights_destroy": (c_int, _P),
     "weight_acquire": (c_int64, _P, _P),
     "weight_acquire_at_home": (c_int64, _P, _P),
+    "weight_acquire_rows": (c_int64, _P, _P),
     "weight_acquire_if_room": (c_int64, _P, _P),
     "weight_release": (c_int, _P, _FAST_U, _P),
     "weight_invalidate": (c_int, _P, _U, _U),
@@ -247,6 +250,13 @@ _SIGNATURES: Signatures = {
     "weight_drop": (c_int, _P),
     "weights_put": (c_int, _P, _U, _P),
     "weights_trim": (c_int, _P),
+    "graph_create": (c_int, _P, _P),
+    "graph_begin_recording": (c_int, _P),
+    "graph_end_recording": (None, _P),
+    "graph_begin_launch": (c_int, _P, _P),
+    "graph_end_launch": (c_int, _P, _P),
+    "graph_close": (c_int, _P),
+    "graph_destroy": (c_int, _P),
 }
 
 

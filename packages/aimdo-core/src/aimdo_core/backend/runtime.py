@@ -36,6 +36,9 @@ class Runtime(Protocol):
     def prepare(self, ordinal: int, library: Library) -> None:
         """Makes the device ready to be opened."""
 
+    def is_current(self, ordinal: int) -> bool:
+        """Whether it is the calling thread's device."""
+
     def stream_getter(self, ordinal: int) -> Callable[[], int]:
         """A fast function for the handle of the calling thread's current stream."""
 

@@ -39,7 +39,7 @@ class DriverError(AimdoError, RuntimeError):
 
 
 class CaptureError(AimdoError, RuntimeError):
-    """The call cannot be made during a graph capture."""
+    """The call cannot be made during a graph capture, or a graph must be captured again."""
 
 
 class PageoutError(AimdoError, RuntimeError):

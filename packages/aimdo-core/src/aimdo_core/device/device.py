@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aimdo_core.backend import native
 from aimdo_core.backend.exhaustion import taking_device_memory
@@ -61,6 +61,7 @@ class Device:
         self.workspaces = Workspaces(torch_device)
         self.history = History(self)
         self.show_progress: Callable[[], None] | None = None  # of a first pass
+        self.recording: Any = None  # the engine's graph that is being captured
         self.virtual_memory = bool(self.traits().virtual_memory)
         self._demand = sizing.Demand()
         self._extra_headroom = 0  # on top of the setting
@@ -112,6 +113,9 @@ class Device:
     def is_capturing(self) -> bool:
         """Whether any graph capture of the process has begun, and not ended."""
         return bool(self.library.aimdo_capture_active())
+
+    def captures_this_stream(self) -> bool:
+        return bool(self.library.aimdo_stream_is_capturing(self.handle, self.current_stream()))
 
     # ---- Limits ----
 

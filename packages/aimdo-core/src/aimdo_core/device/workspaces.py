@@ -40,6 +40,10 @@ class Workspaces:
         if self._free.setdefault(stream, workspace).size < workspace.size:
             self._free[stream] = workspace
 
+    def drop(self) -> None:
+        """For when allocations begin or cease to come from a graph's private pool."""
+        self._free.clear()
+
     def drop_if_unused(self) -> None:
         """Since the last call."""
         if not self._used:

@@ -43,14 +43,23 @@ def abandon_thread(device: Device) -> None:
     )
 
 
-def lease_all(weights: list[Weight], acquire: Acquire) -> dict[Weight, Lease]:
+def release_own_pointers(device: Device) -> None:
+    with lock:
+        for model in models_on(device):
+            model.pointers.release_own()
+
+
+def lease_all(
+    weights: list[Weight], acquire: Acquire, for_tables: Acquire | None = None
+) -> dict[Weight, Lease]:
     """Leases all of the weights that are still offloaded, together. If it raises, the caller
     must abandon the operation."""
     before, deadline = None, 0.0
     while True:
         leases: dict[Weight, Lease] = {}
         for weight in weights:
-            lease = weight.try_lease(acquire)
+            is_table = for_tables and weight.segment.looked_up
+            lease = weight.try_lease(for_tables if is_table else acquire)
             if lease:
                 leases[weight] = lease
             elif weight.offloaded:
@@ -61,9 +70,9 @@ def lease_all(weights: list[Weight], acquire: Acquire) -> dict[Weight, Lease]:
         release_all(leases.values())
         give_up_leases()
         device = weight.model.device
-        with lock:
-            for model in models_on(device):
-                model.pointers.release_own()
+        release_own_pointers(device)
+        if device.captures_this_stream():
+            raise no_room_in_a_graph(weights)
         if before is None:
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
@@ -76,12 +85,16 @@ def lease_all(weights: list[Weight], acquire: Acquire) -> dict[Weight, Lease]:
         before = device.transfers()
 
 
-def _no_room(weights: list[Weight]) -> ExhaustedError:
+def no_room_in_a_graph(weights: list[Weight]) -> ExhaustedError:
+    return _no_room(weights, "a graph streams only from page-locked RAM, so raise pinned_limit, ")
+
+
+def _no_room(weights: list[Weight], remedy: str = "") -> ExhaustedError:
     device = weights[0].model.device
     names = ", ".join(repr(weight.name) for weight in weights)
     size = format_size(sum(weight.size for weight in weights))
     limited = device.limits.vram_limit < device.total_bytes
-    remedy = f"raise vram_limit ({format_size(device.limits.vram_limit)}), " if limited else ""
+    remedy += f"raise vram_limit ({format_size(device.limits.vram_limit)}), " if limited else ""
     return device_exhausted(
         f"no room on the device for {names} ({size}), even with every other weight evicted: "
         f"{remedy}free some tensors, or unpin VBAR ranges"

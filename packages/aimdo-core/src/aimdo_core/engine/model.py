@@ -133,9 +133,20 @@ class Model(Rearranging):
         with lock:
             self._begin_pass(None)
 
+    def prepare_for_capture(self) -> None:
+        """Does now what its next pass would, since none of that can be done in the capture."""
+        with lock:
+            if self.calls or not self.activity.starts:
+                return
+            self._take_in_changes()
+            placement = self.placement
+            if placement and placement.residency().lacking_bytes:
+                self._rearrange(placement)
+
     def _prepare_pass(self) -> None:
         """Does what must not be done under the devices' lock."""
-        self.forms.before_pass()
+        if not self.graphs:
+            self.forms.before_pass()
         count, self._segment_count = self._segment_count, self.segment_count()
         if self._replan_due or count != self._segment_count:
             background.catch_up()  # which vacates the homes of those that are gone

@@ -1,5 +1,7 @@
 """Lays a placed model out again, when that is worth uploading what is resident."""
 
+import weakref
+
 from aimdo_core.base.sizes import round_up
 from aimdo_core.device.device import Device
 
@@ -24,6 +26,8 @@ class Rearranging(Housing):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
+        # Captured graphs that read it. A new layout, or a new form, would outdate them.
+        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()
         self._review_due = True
         self._measured_for_review = False
         self._quiet_passes = 0
@@ -61,6 +65,8 @@ class Rearranging(Housing):
 
     def _rearrange(self, placement: Placement) -> None:
         """Before a pass of a model that lacked room in its last."""
+        if self.graphs:
+            return
         self._quiet_passes += 1
         changed_bytes = placement.changed_bytes
         settled = not changed_bytes or self._quiet_passes > QUIET_PASSES

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from aimdo_core.base.errors import warn_once
+from aimdo_core.base.errors import CaptureError, warn_once
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.sources.source import Source
@@ -116,7 +116,10 @@ class Weight:
         model.uses_left -= 1
         if model.uses_left < 0:
             model.next_pass()
-        if self._exposed and (loan := self._catch_up()):
+        if model.device.recording and model.device.captures_this_stream():
+            if loan := model.device.recording.note(self):
+                return loan  # type: ignore[no-any-return]
+        elif self._exposed and (loan := self._catch_up()):
             return loan
         if segment.source.version() != segment.seen_version:
             model.invalidate(segment)
@@ -129,11 +132,28 @@ class Weight:
             model.place()
         return None
 
+    def catch_up(self) -> Loan | None:
+        """As a lease does, with changes to its bytes. Returns its loan, if it has one."""
+        if self._exposed and (loan := self._catch_up()):
+            return loan
+        if self.segment.source.version() != self.segment.seen_version:
+            self.model.invalidate(self.segment)
+        return None
+
+    def refuse_capture(self, action: str) -> None:
+        """For what a replay would not repeat."""
+        if self.model.device.captures_this_stream():
+            raise CaptureError(
+                f"a graph cannot {action} the offloaded {self.name!r}: do that outside the "
+                "capture, and run the model once before it"
+            )
+
     def note_work(self, rows: int) -> None:
         self.model.note_work(self.segment, rows)
 
     def temporary_copy(self, begin: int = 0, end: int | None = None) -> torch.UntypedStorage:
         """An ordinary copy on the device, for uses that a lease cannot serve."""
+        self.refuse_capture("write to or copy")
         with torch.inference_mode(False):
             values = self.read()[begin:end]
             if begin:  # the driver rejects a copy that starts in page-locked memory and runs out
@@ -175,6 +195,7 @@ class Weight:
 
     def keep_on_device(self, storage: torch.UntypedStorage) -> None:
         """In that memory, which holds its bytes. It is offloaded no more."""
+        self.refuse_capture("give memory of its own to")
         with self.write_lock:
             self.kept = storage[:]
             self.loan, self._exposed = Loan(storage, 0, self.size), True
@@ -198,7 +219,7 @@ class Weight:
 
     def try_to_end_loan(self) -> None:
         """Waits for no lock, since the caller may hold another model's."""
-        if not self.loan:
+        if not self.loan or self.model.device.is_capturing():
             return
         self.settle()
         with ExitStack() as locks:
@@ -251,6 +272,7 @@ class Weight:
 
     def write(self, change: Callable[[torch.Tensor], object], begin: int, end: int) -> None:
         """Calls `change` with all of the host bytes, to write to those from `begin` to `end`."""
+        self.refuse_capture("write to")
         self.settle()
         with self.write_lock:
             if loan := self.loan:

@@ -8,21 +8,27 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from aimdo_core.base.errors import warn_once
-from aimdo_core.tensor.launching import KERNEL_ALIGNMENT, launch, reinterpreted, writable
+from aimdo_core.tensor.launching import (
+    KERNEL_ALIGNMENT,
+    launch,
+    launch_generated,
+    reinterpreted,
+    writable,
+)
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
+from .graph_trees import graphify
 from .guards import guard, when_loaded
 
-_CUDA_GRAPHS = "triton.cudagraphs"
 # With these it generates no Python.
 _OTHER_LAUNCHERS = ("cpp_wrapper", "fx_wrapper")
 _KERNEL_NAMES = re.compile(r"^(\w+) = async_compile\.", re.MULTILINE)
@@ -46,9 +52,6 @@ def _compile_as_plain(
             "uses it, which is slow and may change the last bits of results: turn that option off"
         )
         return compile(graph, inputs, *args, **kwargs)
-    if config[_CUDA_GRAPHS]:
-        warn_once("compiled code that reads offloaded weights runs without CUDA graphs")
-        kwargs["config_patches"] = patches | {_CUDA_GRAPHS: False}
     placeholders = graph.graph.find_nodes(op="placeholder")
     examples = [
         _plain_example(node.meta) if type(value) is OffloadedTensor else value
@@ -79,15 +82,15 @@ def _plain_example(notes: dict[str, Any]) -> torch.Tensor:
 class _Launching:
     """Generated code calls some kernels, the `run` of others, and products by their names."""
 
-    def __init__(self, target: Any) -> None:
-        self._target = target
+    def __init__(self, target: Any, launcher: Callable[..., Any] = launch) -> None:
+        self._target, self._launcher = target, launcher
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return launch(self._target, *args, **kwargs)
+        return self._launcher(self._target, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._target, name)
-        return functools.partial(launch, member) if callable(member) else member
+        return functools.partial(self._launcher, member) if callable(member) else member
 
 
 def _reinterpret(stock: Any, tensor: torch.Tensor, size: Any, stride: Any, skip: int = 0) -> Any:
@@ -114,30 +117,28 @@ _HELPERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _leasing(call: Any, source: str) -> Call:
-    """The same code and kernels under other globals, since a plain model may be running it too."""
-    stock = call.__globals__
-    ours = stock | {name: _Launching(stock[name]) for name in _KERNEL_NAMES.findall(source)}
+def _leasing_globals(stock: dict[str, Any], source: str) -> dict[str, Any]:
+    """For the same code and kernels, which a plain model may be running too."""
+    kernels = _KERNEL_NAMES.findall(source)
+    ours = stock | {name: _Launching(stock[name], launch_generated) for name in kernels}
     ours |= {name: replace(stock[name]) for name, replace in _HELPERS.items() if name in stock}
-
-    def rebound(function: Any) -> FunctionType:
-        return FunctionType(function.__code__, ours, None, function.__defaults__)
-
     ours |= {
-        name: rebound(value)
+        name: _rebound(value, ours)
         for name, value in stock.items()
         if isinstance(value, FunctionType) and value.__globals__ is stock
     }
-    if not isinstance(call, MethodType):
-        return rebound(call)
-    partitions = getattr(call.__self__, "partitions", ())
-    return MethodType(rebound(call), SimpleNamespace(partitions=list(map(rebound, partitions))))
+    return ours
 
 
-def _accept_offloaded(finish: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
-    """For every graph, since nothing tells a backward one, or one from the cache, from others."""
-    plain, written = graph.current_callable, list(graph.mutated_input_idxs)
-    leasing = functools.cache(functools.partial(_leasing, plain, graph.source_code))
+def _rebound(function: Any, others: dict[str, Any]) -> Call:
+    twin = FunctionType(function.__code__, others, None, function.__defaults__)
+    return MethodType(twin, function.__self__) if isinstance(function, MethodType) else twin
+
+
+def _accepting(
+    plain: Call, leasing_globals: Callable[[], Any], written: Sequence[int] = ()
+) -> Call:
+    leasing = functools.cache(lambda: _rebound(plain, leasing_globals()))
 
     @never_compiled
     def call(inputs: list[Any]) -> Any:
@@ -148,13 +149,27 @@ def _accept_offloaded(finish: Callable[..., None], graph: Any, *args: Any, **kwa
                 inputs[place] = writable(inputs[place])
         return leasing()(inputs)
 
-    if getattr(plain, "__code__", None) is not call.__code__:
-        graph.current_callable = call
+    return call
+
+
+def _accept_offloaded(finish: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+    """For every graph, since nothing tells a backward one, or one from the cache, from others."""
+    plain, source = graph.current_callable, graph.source_code
+    stock = getattr(plain, "__globals__", None)
+    if stock is not globals():  # or it has been done
+        ours = functools.cache(functools.partial(_leasing_globals, stock or {}, source))
+        graph.current_callable = _accepting(plain, ours, list(graph.mutated_input_idxs))
+        # These are the parts that become CUDA graphs, each by itself.
+        runner = getattr(plain, "__self__", None)
+        for index, part in enumerate(getattr(runner, "partitions", ())):
+            if getattr(part, "__globals__", None) is stock:
+                runner.partitions[index] = _accepting(part, ours)  # type: ignore[union-attr]
     finish(graph, *args, **kwargs)
 
 
 def _guard(inductor: Any) -> None:
     guard(inductor.CompiledFxGraph, "post_compile", _accept_offloaded)
+    guard(inductor, "cudagraphify", graphify)
     guard(inductor, "compile_fx", _compile_as_plain)
 
 

@@ -13,6 +13,7 @@ from . import (
     accelerate,
     bitsandbytes,
     compressed_tensors,
+    cuda_graphs,
     diffusers,
     distributed,
     fsdp,
@@ -55,6 +56,7 @@ def offload(
     accelerate.stand_guard()
     bitsandbytes.stand_guard()
     compressed_tensors.stand_guard()
+    cuda_graphs.stand_guard()
     distributed.stand_guard()
     fsdp.stand_guard()
     inductor.stand_guard()

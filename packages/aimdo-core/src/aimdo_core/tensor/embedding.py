@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from aimdo_core.engine.backing import this_thread
-from aimdo_core.engine.leasing import abandon_operation
+from aimdo_core.engine.leasing import abandon_operation, no_room_in_a_graph
 
 from . import offloaded
 
@@ -47,6 +47,8 @@ def look_up(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> torch.Te
     except BaseException:
         abandon_operation(model.device)
         raise
+    if model.device.captures_this_stream():
+        raise no_room_in_a_graph([weight])
     if not indices.numel():
         return indices.new_empty((*indices.shape, table.shape[1]), dtype=table.dtype)
     rows, places = indices.cpu().unique(return_inverse=True)  # type: ignore[no-untyped-call]

@@ -20,26 +20,37 @@ KERNEL_ALIGNMENT = 16
 
 
 def launch(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The kernel only reads the weights, and keeps nothing of them."""
+    """For a product. It only reads the weights, and keeps nothing of them."""
+    return _launch(kernel, args, kwargs, gathers=False)
+
+
+def launch_generated(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The same for one that the compiler wrote, which is taken to read only rows of a table."""
+    return _launch(kernel, args, kwargs, gathers=True)
+
+
+def _launch(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any], gathers: bool) -> Any:
     given = (*args, *kwargs.values())
     weights = weights_viewed_by([each for each in given if type(each) is OffloadedTensor])
     if not weights:
         return kernel(*args, **kwargs)
-    note_whole_uses(weights)
+    if not gathers:
+        note_whole_uses(weights)
 
     def plain(value: Any) -> Any:
         return _on(leases.get(value._weight), value) if type(value) is OffloadedTensor else value
 
     device = weights[0].model.device
+    library = device.library
     try:
-        leases = lease_all(weights, device.library.aimdo_weight_acquire)
+        leases = lease_all(weights, library.aimdo_weight_acquire, library.aimdo_weight_acquire_rows)
         result = kernel(*map(plain, args), **{name: plain(each) for name, each in kwargs.items()})
         release_all(leases.values())
     except BaseException:
         abandon_operation(device)
         raise
     for weight in leases:
-        if weight.model.learning:
+        if weight.model.learning and not weight.segment.looked_up:
             weight.note_work(_rows(weight.size, (*given, result)))
     return result
 

@@ -1,0 +1,74 @@
+#include "transfer/lease_table.h"
+
+#include <string.h>
+
+#include "residency/vbar.h"
+
+bool lease_is_at_home(const aimdo_weight *weight, uint64_t address) {
+    return address == vbar_address_of(weight->set->vbar, weight->offset);
+}
+
+int lease_unpin(ring *ring, aimdo_weight *weight, uint64_t address, void *stream) {
+    if (lease_is_at_home(weight, address))
+        return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->host.size);
+    return address == (uintptr_t)weight->mirror ? AIMDO_OK : ring_release(ring, address, stream);
+}
+
+bool lease_is_held(const aimdo_weight *weight) {
+    const transfer *engine = weight->set->transfer;
+    for (uint64_t i = 0; i < engine->lease_count; i++) {
+        if (engine->leases[i].weight == weight) return true;
+    }
+    return false;
+}
+
+int lease_strike(transfer *engine, lease_record *record, void *stream) {
+    lease_record struck = *record;
+    size_t later = (size_t)(engine->leases + --engine->lease_count - record);
+    memmove(record, record + 1, later * sizeof *record);
+    struck.weight->set->lease_count--;
+    bool captured = struck.ring != &engine->ring;
+    if (captured) device_set_recording(true);
+    int status = lease_unpin(struck.ring, struck.weight, struck.address, stream);
+    if (captured) device_set_recording(false);
+    return status;
+}
+
+lease_record *lease_find_own(transfer *engine, const aimdo_weight *weight, uint64_t address) {
+    uint64_t thread = aimdo_thread_number();
+    for (uint64_t i = engine->lease_count; i--;) {
+        lease_record *record = &engine->leases[i];
+        if (record->weight == weight && record->address == address && record->thread == thread)
+            return record;
+    }
+    return NULL;
+}
+
+static void abandon(transfer *engine, uint64_t thread, bool lasting_too, const aimdo_weights *set) {
+    driver_scope scope = transfer_enter(engine);
+    for (uint64_t i = engine->lease_count; i--;) {
+        lease_record *record = &engine->leases[i];
+        if (record->weight->set == set ||
+            (record->thread == thread && (lasting_too || !record->lasting)))
+            lease_strike(engine, record, record->stream);
+    }
+    transfer_leave(engine, scope);
+}
+
+void aimdo_transfer_abandon_operation(aimdo_device *device) {
+    abandon(device->transfer, aimdo_thread_number(), false, NULL);
+}
+
+void aimdo_transfer_abandon_thread(aimdo_device *device, uint64_t thread) {
+    abandon(device->transfer, thread, true, NULL);
+}
+
+void lease_abandon_set(aimdo_weights *set) { abandon(set->transfer, 0, true, set); }
+
+void lease_abandon_ring(transfer *engine, const ring *ring) {
+    for (uint64_t i = engine->lease_count; i--;) {
+        lease_record *record = &engine->leases[i];
+        if (record->ring == ring && !lease_is_at_home(record->weight, record->address))
+            lease_strike(engine, record, record->stream);
+    }
+}

@@ -1,0 +1,64 @@
+"""torch.cuda.CUDAGraph, on which all of torch's ways to capture are built, for every vendor."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from aimdo_core.device.registry import open_devices
+from aimdo_core.engine.graph import Graph
+from aimdo_core.engine.model import models_on
+from aimdo_core.torch_compat.compile_guards import never_compiled
+
+from .guards import guard
+
+Method = Callable[..., Any]
+
+_graphs: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
+
+
+@never_compiled
+def _begin(begin: Method, captured: object, /, *args: Any, **kwargs: Any) -> Any:
+    devices = [each for each in open_devices() if models_on(each)]
+    device = next((each for each in devices if each.runtime.is_current(each.ordinal)), None)
+    if not device or captured in _graphs:  # torch refuses a second capture
+        return begin(captured, *args, **kwargs)
+    graph = _graphs[captured] = Graph(device)
+    try:
+        graph.begin_recording()
+        return begin(captured, *args, **kwargs)
+    except BaseException:
+        _graphs.pop(captured).end_recording()
+        raise
+
+
+@never_compiled
+def _end(end: Method, captured: object, /) -> Any:
+    try:
+        return end(captured)
+    finally:
+        if captured in _graphs and not _graphs[captured].end_recording():
+            del _graphs[captured]
+
+
+@never_compiled
+def _replay(replay: Method, captured: object, /) -> Any:
+    graph = _graphs.get(captured)
+    return graph.launch(functools.partial(replay, captured)) if graph else replay(captured)
+
+
+@never_compiled
+def _reset(reset: Method, captured: object, /) -> Any:
+    reset(captured)
+    if graph := _graphs.pop(captured, None):
+        graph.end_recording()
+        graph.close()
+
+
+def stand_guard(kind: type = torch.cuda.CUDAGraph) -> None:
+    guard(kind, "capture_begin", _begin)
+    guard(kind, "capture_end", _end)
+    guard(kind, "replay", _replay)
+    guard(kind, "reset", _reset)

@@ -1,0 +1,85 @@
+"""Graphs on the simulator and on a GPU, and a model whose work both can capture."""
+
+import ctypes
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from aimdo_core.libraries import cuda_graphs
+from aimdo_core.tensor.launching import launch, launch_generated
+
+from .cards import SimCard
+
+
+class SimGraph:
+    """As torch.cuda.CUDAGraph. Only `Reader` has work that it captures."""
+
+    def __init__(self, card):
+        self.card, self.handle = card, None
+
+    def capture_begin(self):
+        self.card.runtime.set_capturing(True)
+        self.card.controls.aimdo_sim_begin_graph(None)
+
+    def capture_end(self):
+        self.handle = self.card.controls.aimdo_sim_end_graph()
+        self.card.runtime.set_capturing(False)
+        assert self.handle
+
+    def replay(self):
+        assert self.card.controls.aimdo_sim_launch_graph(self.handle, None) == 0
+
+    def reset(self):
+        self.card.controls.aimdo_sim_destroy_graph(self.handle)
+
+
+cuda_graphs.stand_guard(SimGraph)
+
+
+@contextmanager
+def capturing(card):
+    if not isinstance(card, SimCard):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            yield graph
+        return
+    graph = SimGraph(card)
+    graph.capture_begin()
+    try:
+        yield graph
+    finally:
+        graph.capture_end()
+
+
+class Reader(nn.Module):
+    """A pass copies each weight out, so every byte that a kernel was given shows."""
+
+    def __init__(self, card, count=12, size=None, table=False):
+        super().__init__()
+        size = size or card.unit
+        self.card = card
+        self.weights = nn.ParameterList(torch.randn(size // 4) for _ in range(count))
+        self.table = nn.Embedding(4096, max(1024, card.unit // 4096)) if table else None
+        self.requires_grad_(False)
+        self.seen = [torch.empty_like(each, device=card.device) for each in self.parameters()]
+
+    def _copy(self, weight, seen):
+        if not isinstance(self.card, SimCard):
+            seen.copy_(weight)
+            return
+        addresses = ctypes.c_void_p(seen.data_ptr()), weight.data_ptr()
+        assert self.card.controls.aimdo_sim_download(*addresses, seen.nbytes, None) == 0
+
+    def forward(self, order=None):
+        for index in order or range(len(self.weights)):
+            launch(self._copy, self.weights[index], self.seen[index])
+        if self.table:
+            launch_generated(self._copy, self.table.weight, self.seen[-1])
+
+    def shows_its_weights(self, run):
+        for seen in self.seen:
+            seen.zero_()
+        run()
+        pairs = zip(self.seen, self.state_dict().values(), strict=True)
+        return all(torch.equal(seen.cpu(), weight.cpu()) for seen, weight in pairs)
