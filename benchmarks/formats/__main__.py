@@ -32,6 +32,8 @@ def describe(result, plain):
             f"{result['start_seconds']:.2f} s, steady {result['seconds']:.3f} s, "
             f"{result['seconds'] / floor_seconds(result, plain):.2f} x the floor"
         )
+    if result.get("step_bytes"):
+        text += f", {result['step_bytes'] / GB:.1f} GB a step"
     return text + (", identical" if result["digests"] == plain["digests"] else ", different")
 
 

@@ -1,1 +1,1 @@
-"""The fastest set-ups that users have: compiled code, LoRA training, small images and video."""
+"""The fastest set-ups that users have: compiled code, graphs, LoRA training and video."""

@@ -1,4 +1,4 @@
-"""Compiled code, LoRA training and video, beside the plain model. See docs/benchmarks.md."""
+"""Compiled code, graphs, training and video, beside the plain model. See docs/benchmarks.md."""
 
 import argparse
 import sys
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.common import harness
 from benchmarks.flux.report import GB, floor_seconds
+from benchmarks.setups.workloads import TOKENS_PER_STEP
 
 
 class Run(NamedTuple):
@@ -34,6 +35,11 @@ CASES = {
     "blocks": Case(Run("compiled_blocks", "aimdo", 16), 1.15, "floor"),
     "packed": Case(Run("compiled_blocks", "packed", 16), 1.2, "plain"),
     "whole": Case(Run("compiled_whole", "aimdo", 16), 1.0, Run("eager", "aimdo", 16)),
+    "graph": Case(Run("graph", "aimdo", 12), 1.10, "floor"),
+    "tokens": Case(Run("decoding", "aimdo", 0), 1.05, "plain"),
+    "tokens_graph": Case(Run("decoding_graph", "aimdo", 0), 1.02, "plain"),
+    "tokens_streamed": Case(Run("decoding_graph", "aimdo", 12), 1.10, "floor"),
+    "tokens_packed": Case(Run("decoding_graph", "packed", 12), 2.3, "plain"),
     "small": Case(Run("small_image", "aimdo", 0), 1.05, "plain"),
     "lora": Case(Run("lora", "aimdo", 12), 1.15, "plain"),
     "video": Case(Run("video", "aimdo", 12), 1.05, "plain"),
@@ -48,7 +54,9 @@ def show(name, results):
         print("  A run failed.")
         return False
     ours, plain = results[case.ours], results[case.plain]
-    seconds = {"floor": floor_seconds(ours, plain), "plain": plain["seconds"]}
+    passes = TOKENS_PER_STEP if case.ours.workload.startswith("decoding") else 1
+    floor = passes * floor_seconds(ours, plain | {"seconds": plain["seconds"] / passes})
+    seconds = {"floor": floor, "plain": plain["seconds"]}
     print(
         f"  aimdo {ours['seconds']:.3f} s and {ours['step_bytes'] / GB:.1f} GB a step, first step "
         f"{ours['start_seconds']:.1f} s; plain {seconds['plain']:.3f}, floor {seconds['floor']:.3f}"
@@ -72,12 +80,18 @@ def main():
     options = parser.parse_args()
 
     runs = list(dict.fromkeys(run for name in options.cases for run in CASES[name].runs))
-    shared = {"module": "benchmarks.setups.contestant", "allocator": "native"}
-    jobs = [
-        shared | run._asdict() | {"name": f"{run.workload}, {run.placer}", "depth": options.depth}
-        for run in runs
-    ]
-    results = dict(zip(runs, harness.run(jobs, options.json), strict=True))
+    jobs = {}
+    for run in runs:
+        # On the whole card, the plain model and ours share a process.
+        key = run if run.card else run.workload
+        job = {"module": "benchmarks.setups.contestant", "allocator": "native", "placers": []}
+        job |= {"name": run.workload, "depth": options.depth}
+        jobs.setdefault(key, job | run._asdict())["placers"].append(run.placer)
+    results = {
+        Run(job["workload"], placer, job["card"]): job.get(placer, job)
+        for job in harness.run(list(jobs.values()), options.json)
+        for placer in job["placers"]
+    }
     met = [show(name, results) for name in options.cases]
     return 0 if all(met) else 1
 

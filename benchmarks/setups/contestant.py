@@ -1,6 +1,6 @@
 """Runs one workload, plain or offloaded, in a process of its own."""
 
-import os
+from statistics import median
 
 import torch
 
@@ -10,7 +10,7 @@ from benchmarks.common.gauges import machine
 from benchmarks.common.workload import Timer
 from benchmarks.setups import workloads
 
-WARM_UP_STEPS, TIMED_STEPS = 4, 5
+WARM_UP_STEPS, TIMED_STEPS, PAIRED_STEPS = 3, 5, 25
 PLACERS = {
     "plain": torch.nn.Module.cuda,
     "aimdo": aimdo.offload,
@@ -18,22 +18,33 @@ PLACERS = {
 }
 
 
-def measure(job):
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # which deterministic training insists on
-    result = machine()
+def _warm_up(job, placer):
     model, step = getattr(workloads, job["workload"])(job["depth"], "cuda")
-    result["weight_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
-    PLACERS[job["placer"]](model)
+    result = {"weight_bytes": sum(parameter.nbytes for parameter in model.parameters())}
+    PLACERS[placer](model)
     timer = Timer(step, "cuda")
-    result["start_seconds"] = timer.steps(WARM_UP_STEPS)[0]
-    torch.cuda.reset_peak_memory_stats()
-    uploaded = aimdo.stats().uploaded_bytes if job["placer"] != "plain" else None
-    result["seconds"] = timer.median(TIMED_STEPS)
-    if uploaded is None:
-        result["activation_bytes"] = torch.cuda.max_memory_allocated() - result["weight_bytes"]
-    else:
-        result["step_bytes"] = (aimdo.stats().uploaded_bytes - uploaded) / TIMED_STEPS
-    return result | {"digests": sorted(timer.digests)}
+    result["start_seconds"] = timer.step()
+    if job["workload"].startswith("compiled"):  # or tuning its kernels would count
+        torch.cuda.reset_peak_memory_stats()
+    timer.steps(WARM_UP_STEPS)
+    result["activation_bytes"] = torch.cuda.max_memory_allocated() - result["weight_bytes"]
+    return timer, result
+
+
+def measure(job):
+    """With room for two models they take turns, since then the host's mood sets the pace."""
+    card = machine()
+    runs = {placer: _warm_up(job, placer) for placer in job["placers"]}
+    count = PAIRED_STEPS if len(runs) > 1 else TIMED_STEPS
+    uploaded = aimdo.stats().uploaded_bytes
+    turns = [[timer.step() for timer, _ in runs.values()] for _ in range(count)]
+    card["step_bytes"] = (aimdo.stats().uploaded_bytes - uploaded) / count
+    return {
+        placer: card | result | {"seconds": median(times), "digests": sorted(timer.digests)}
+        for (placer, (timer, result)), times in zip(
+            runs.items(), zip(*turns, strict=True), strict=True
+        )
+    }
 
 
 if __name__ == "__main__":

@@ -1,15 +1,20 @@
 """Each builds a model on the CPU, and gives the step that a user would run on it."""
 
+import functools
+import os
+
 import accelerate
 import peft
 import torch
 from diffusers import WanTransformer3DModel
+from transformers import StaticCache
 
-from benchmarks.common import workload
+from benchmarks.common import llama, workload
 
 LORA = {"r": 16, "target_modules": ["to_q", "to_k", "to_v", "to_out.0"], "init_lora_weights": False}
 # 81 frames at 480 x 832.
 VIDEO_LATENTS = (1, 16, 21, 60, 104)
+TOKENS_PER_STEP = 4
 
 
 def _inference(model, inputs):
@@ -28,6 +33,60 @@ def compiled_whole(depth, device):
     return _inference(model, workload.make_inputs(device))
 
 
+def _replaying(run):
+    """Captures it at the first call, when the model is in its place."""
+
+    @functools.cache
+    def capture():
+        for _ in range(3):
+            run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            return graph, run()
+
+    def replay():
+        graph, output = capture()
+        graph.replay()
+        return output
+
+    return replay
+
+
+def graph(depth, device):
+    model, step = eager(depth, device)
+    return model, _replaying(step)
+
+
+def _decoding(depth, device, wrap):
+    """A step is a few tokens after the same prompt. Each reaches the host, as in generate()."""
+    model = llama.build(num_hidden_layers=min(32, sum(depth)))
+    prompt = llama.tokens(model, llama.PROMPT_TOKENS, device)
+    cache, token = StaticCache(model.config, 2 * llama.PROMPT_TOKENS), prompt[:, :1].clone()
+    prefill = functools.cache(lambda: model(prompt, past_key_values=cache, logits_to_keep=1))
+    forward = wrap(lambda: model(token, past_key_values=cache).logits)
+
+    @torch.no_grad()
+    def step():
+        prefill()
+        for _ in range(TOKENS_PER_STEP):
+            logits = forward()
+            token.fill_(int(logits.argmax()))
+        lengths = [layer.cumulative_length for layer in cache.layers]
+        torch._foreach_sub_(lengths, TOKENS_PER_STEP)
+        token.copy_(prompt[:, :1])
+        return logits
+
+    return model, step
+
+
+def decoding(depth, device):
+    return _decoding(depth, device, lambda forward: forward)
+
+
+def decoding_graph(depth, device):
+    return _decoding(depth, device, _replaying)
+
+
 def eager(depth, device):
     return _inference(workload.build(*depth), workload.make_inputs(device))
 
@@ -38,6 +97,7 @@ def small_image(depth, device):
 
 def lora(depth, device):
     """Its result is the adapters' gradients."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # which deterministic training insists on
     torch.manual_seed(0)
     # cuDNN's attention crashes the plain model's backward pass. Others must be told to repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)

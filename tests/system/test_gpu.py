@@ -111,11 +111,11 @@ def test_capture_outlasts_one_that_begins_as_a_conditional_nodes_does(card):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_capture_of_an_offloaded_model_is_refused(card):
+def test_capture_that_goes_round_torchs_python_class_is_refused(card):
     run = Runner(card)
     run.step()
-    refused = pytest.raises(aimdo.AimdoError, match="capture")
-    with torch.no_grad(), torch.cuda.graph(torch.cuda.CUDAGraph()), refused:
+    refused = pytest.raises(aimdo.CaptureError, match=r"unless a torch\.cuda\.CUDAGraph")
+    with torch.no_grad(), torch.cuda.graph(torch._C._CUDAGraph()), refused:
         run.model(run.x)
     run.step()
 

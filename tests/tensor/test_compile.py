@@ -193,4 +193,4 @@ def test_mode_that_captures_graphs_is_right_on_every_call(pair, x, caplog):
     for step in range(5):
         expected = plain(x * step).clone()
         assert torch.equal(model(x * step), expected)
-    assert caplog.text.count("runs without CUDA graphs") == 1
+    assert "without their CUDA graph" not in caplog.text

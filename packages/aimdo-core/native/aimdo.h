@@ -420,6 +420,11 @@ AIMDO_EXPORT int64_t aimdo_weight_acquire_rows(aimdo_weight *weight, void *strea
 AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream);
 /* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
+/* Short cuts for a lease at home and its release, on a device where nothing streams. They make no
+ * driver call and never wait, so a caller may keep the GIL. Otherwise they do nothing, and give 0.
+ * Either may be paired with the long way. */
+AIMDO_EXPORT int64_t aimdo_weight_pin(aimdo_weight *weight);
+AIMDO_EXPORT int aimdo_weight_unpin(aimdo_weight *weight);
 /* Unlocks its host pages and waits for its uploads, so that those host bytes may change. The next
  * lease at home uploads about that range, and fences unless another has done so since. */
 AIMDO_EXPORT int aimdo_weight_invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end);

@@ -20,6 +20,7 @@ typedef void (*os_function)(void);
 /* All zeros is an unlocked mutex, and a condition with no waiter. Neither needs destroying.
  * Mutexes are not recursive. */
 void os_lock(os_mutex *mutex);
+bool os_try_lock(os_mutex *mutex);
 void os_unlock(os_mutex *mutex);
 void os_wait(os_cond *cond, os_mutex *mutex);
 /* May end sooner, unwoken. */

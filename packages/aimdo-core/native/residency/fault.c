@@ -272,6 +272,18 @@ int64_t aimdo_range_pin(const aimdo_range *span) {
     return signature;
 }
 
+bool vbar_pin_intact(const aimdo_range *span, int64_t signature) {
+    aimdo_vbar *vbar = span->vbar;
+    if (!signature || !atomic_load(&vbar->device->hooks_trusted)) return false;
+    range pages = pages_of(vbar, span->offset, span->size);
+    os_lock(&vbar->device->state);
+    bool intact = pages.end <= vbar->watermark && signature_of(pages) == signature;
+    if (intact) add_pins(pages);
+    vbar->device->faulted = true;
+    os_unlock(&vbar->device->state);
+    return intact;
+}
+
 int aimdo_range_unpin(const aimdo_range *span) {
     aimdo_vbar *vbar = span->vbar;
     if (check_bounds(vbar, span->offset, span->size)) return 0;

@@ -11,6 +11,8 @@ typedef enum vbar_presence { RANGE_ABOVE_WATERMARK, RANGE_MAY_STAY, RANGE_INTACT
 int64_t vbar_force(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 /* Pins the range only if it is wholly resident. Returns its signature, or 0. */
 int64_t vbar_pin_resident(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
+/* As aimdo_range_pin(), but only if it still has that signature. */
+bool vbar_pin_intact(const aimdo_range *span, int64_t signature);
 /* RANGE_INTACT if it is below the watermark and still has that signature. Changes nothing. */
 vbar_presence vbar_peek(aimdo_vbar *vbar, uint64_t offset, uint64_t size, int64_t signature);
 

@@ -7,6 +7,7 @@ void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
                    uint64_t begin, uint64_t end) {
     transfer *engine = weight->set->transfer;
     weight->uploaded = true;
+    engine->granted_at_upload = engine->leases_granted;
     if (!weight->last_use && !weight->gambled_on) {
         weight->gambled_on = true;
         weight->set->gambled_bytes += weight->host.size;

@@ -190,13 +190,10 @@ static int64_t acquire(aimdo_weight *weight, void *stream, lease_route route) {
     bool captured = driver.is_capturing(stream);
     int64_t result = prepare_lease(weight, captured);
     if (result == AIMDO_OK) result = pin(weight, stream, route, captured);
-    if (result > 0) {
-        weight->set->lease_count++;
-        engine->leases_granted++;
-        ring *ring = captured ? &engine->recorder.ring : &engine->ring;
-        engine->leases[engine->lease_count++] = (lease_record){
-            weight, (uint64_t)result, aimdo_thread_number(), stream, ring, route == ROUTE_HOME};
-    }
+    ring *ring = captured ? &engine->recorder.ring : &engine->ring;
+    if (result > 0)
+        lease_add(engine, (lease_record){weight, (uint64_t)result, .stream = stream, .ring = ring,
+                                         .lasting = route == ROUTE_HOME});
     transfer_leave(engine, scope);
     return result;
 }

@@ -22,11 +22,22 @@ bool lease_is_held(const aimdo_weight *weight) {
     return false;
 }
 
-int lease_strike(transfer *engine, lease_record *record, void *stream) {
-    lease_record struck = *record;
+void lease_add(transfer *engine, lease_record record) {
+    record.thread = aimdo_thread_number();
+    record.weight->set->lease_count++;
+    engine->leases_granted++;
+    engine->leases[engine->lease_count++] = record;
+}
+
+void lease_remove(transfer *engine, lease_record *record) {
+    record->weight->set->lease_count--;
     size_t later = (size_t)(engine->leases + --engine->lease_count - record);
     memmove(record, record + 1, later * sizeof *record);
-    struck.weight->set->lease_count--;
+}
+
+int lease_strike(transfer *engine, lease_record *record, void *stream) {
+    lease_record struck = *record;
+    lease_remove(engine, record);
     bool captured = struck.ring != &engine->ring;
     if (captured) device_set_recording(true);
     int status = lease_unpin(struck.ring, struck.weight, struck.address, stream);

@@ -13,6 +13,10 @@ bool lease_is_held(const aimdo_weight *weight);
 lease_record *lease_find_own(transfer *engine, const aimdo_weight *weight, uint64_t address);
 /* For one that has no record yet. */
 int lease_unpin(ring *ring, aimdo_weight *weight, uint64_t address, void *stream);
+/* As this thread's. There is room for it. */
+void lease_add(transfer *engine, lease_record record);
+void lease_remove(transfer *engine, lease_record *record);
+/* Removes and unpins it. */
 int lease_strike(transfer *engine, lease_record *record, void *stream);
 /* Ends the leases of its slots. */
 void lease_abandon_ring(transfer *engine, const ring *ring);

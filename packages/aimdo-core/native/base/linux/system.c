@@ -23,6 +23,8 @@ _Static_assert(sizeof(pthread_cond_t) <= sizeof(os_cond), "os_cond is too small"
 
 void os_lock(os_mutex *mutex) { pthread_mutex_lock((pthread_mutex_t *)mutex); }
 
+bool os_try_lock(os_mutex *mutex) { return pthread_mutex_trylock((pthread_mutex_t *)mutex) == 0; }
+
 void os_unlock(os_mutex *mutex) { pthread_mutex_unlock((pthread_mutex_t *)mutex); }
 
 void os_wait(os_cond *cond, os_mutex *mutex) {

@@ -15,6 +15,8 @@ _Static_assert(sizeof(CONDITION_VARIABLE) <= sizeof(os_cond), "os_cond is too sm
 
 void os_lock(os_mutex *mutex) { AcquireSRWLockExclusive((SRWLOCK *)mutex); }
 
+bool os_try_lock(os_mutex *mutex) { return TryAcquireSRWLockExclusive((SRWLOCK *)mutex) != 0; }
+
 void os_unlock(os_mutex *mutex) { ReleaseSRWLockExclusive((SRWLOCK *)mutex); }
 
 void os_wait(os_cond *cond, os_mutex *mutex) {

@@ -283,7 +283,8 @@ class Library(ctypes.CDLL):
         # Keeping the GIL and converting no argument more than halves the cost of a call.
         with_gil = ctypes.PyDLL(str(path))
         self.pin_range, self.unpin_range = with_gil.aimdo_range_pin, with_gil.aimdo_range_unpin
-        self.pin_range.restype = c_int64
+        self.pin_weight, self.unpin_weight = with_gil.aimdo_weight_pin, with_gil.aimdo_weight_unpin
+        self.pin_range.restype = self.pin_weight.restype = c_int64
 
     def error(self, status: int) -> AimdoError:
         kind, remedy = _ERRORS[status]

@@ -5,8 +5,9 @@ Decoding is as fast as the host, so every attribute and call here shows in its t
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 from aimdo_core.backend.native import CLOSED
 from aimdo_core.base.errors import AimdoError
@@ -43,8 +44,11 @@ class Slot:
         "_device",
         "_placement",
         "_stream",
+        "_unpin",
         "address",
         "handle",
+        "pin",
+        "pointer",
         "release_at",
         "source",
     )
@@ -56,8 +60,17 @@ class Slot:
         self.address, self._stream = home, device.current_stream()
         self._device, self.source = device, source
         self._placement = placement  # only to keep it alive
+        # `pin(pointer)` leases its home if nothing streams: it gives the address, or else 0.
+        self.pin: Any = device.library.pin_weight
+        self._unpin = device.library.unpin_weight
+        self.pointer = ctypes.c_void_p.from_param(handle)
+
+    def pinned_at(self, address: int) -> Lease:
+        return _Pinned(address, self, self._stream)
 
     def release(self) -> None:
+        if self._unpin(self.pointer):
+            return
         if status := self.release_at(self.handle, self.address, self._stream):
             raise self.error(status)
 
@@ -88,6 +101,7 @@ class WideningSlot(Slot):
     ) -> None:
         super().__init__(device, handle, home, source, placement)
         assert source.widen
+        self.pin = None
         self._widen, self._skew = source.widen, device.runtime.skew_for(source.misalignment)
 
     def lease(self, acquire: Acquire, stream: int) -> Lease | None:

@@ -50,7 +50,7 @@ def release_own_pointers(device: Device) -> None:
 
 
 def lease_all(
-    weights: list[Weight], acquire: Acquire, for_tables: Acquire | None = None
+    weights: list[Weight], acquire: Acquire | None = None, for_tables: Acquire | None = None
 ) -> dict[Weight, Lease]:
     """Leases all of the weights that are still offloaded, together. If it raises, the caller
     must abandon the operation."""

@@ -123,6 +123,9 @@ class Weight:
             return loan
         if segment.source.version() != segment.seen_version:
             model.invalidate(segment)
+        slot = segment.slot
+        if not acquire and slot and (pin := slot.pin) and (address := pin(slot.pointer)):
+            return slot if address == slot.address else slot.pinned_at(address)
         while segment.offloaded:
             try:
                 if slot := segment.slot:

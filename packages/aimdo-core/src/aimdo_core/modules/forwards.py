@@ -150,7 +150,6 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
     """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost.
 
     Decoding is as fast as the host, so every attribute and call here shows in its tokens/s.
-    Doing without the native calls would halve the cost, but needs a second, lock-free kind of pin.
     """
     functions = vars(functional)
 

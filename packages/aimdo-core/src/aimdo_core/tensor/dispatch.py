@@ -12,7 +12,7 @@ import torch
 from aimdo_core.base.sizes import round_down
 from aimdo_core.engine.backing import Backing, is_in_a_call, this_thread
 from aimdo_core.engine.layout import ALIGNMENT
-from aimdo_core.engine.lease import Acquire, Lease, release_all
+from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.engine.leasing import abandon_operation, lease_all
 from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.torch_compat import internals
@@ -268,7 +268,7 @@ def _call_on_leases(
     to_lease = [] if kept else list(read)
     note_whole_uses(to_lease)
     try:
-        leases = _lease(to_lease, weights[0].model.device.library.aimdo_weight_acquire)
+        leases = _lease(to_lease)
         windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
         result = _call(func, traits, args, kwargs, windows)
         for weight in leases if func.namespace != "aten" else ():
@@ -284,15 +284,15 @@ def _call_on_leases(
     return result
 
 
-def _lease(weights: list[Weight], acquire: Acquire) -> dict[Weight, Lease]:
+def _lease(weights: list[Weight]) -> dict[Weight, Lease]:
     if not this_thread.backings:
-        return lease_all(weights, acquire)
+        return lease_all(weights)
     leases: dict[Weight, Lease] = {}
     backings = {weight: _backing_for_operators(weight) for weight in weights}
-    leases |= lease_all([weight for weight in weights if not backings[weight]], acquire)
+    leases |= lease_all([weight for weight in weights if not backings[weight]])
     if any(backings[weight] not in (None, this_thread.backings.get(weight)) for weight in weights):
         release_all(leases.values())  # one has given way to the others
-        return lease_all(weights, acquire)
+        return lease_all(weights)
     return leases | {weight: backing for weight, backing in backings.items() if backing}
 
 

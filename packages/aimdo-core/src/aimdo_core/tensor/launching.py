@@ -41,9 +41,8 @@ def _launch(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any], gathe
         return _on(leases.get(value._weight), value) if type(value) is OffloadedTensor else value
 
     device = weights[0].model.device
-    library = device.library
     try:
-        leases = lease_all(weights, library.aimdo_weight_acquire, library.aimdo_weight_acquire_rows)
+        leases = lease_all(weights, for_tables=device.library.aimdo_weight_acquire_rows)
         result = kernel(*map(plain, args), **{name: plain(each) for name, each in kwargs.items()})
         release_all(leases.values())
     except BaseException:
