@@ -157,6 +157,16 @@ def test_ties_strides_overlaps_and_buffers_survive(card, tmp_path, caplog):
     assert "are copied into RAM: the model lays them out otherwise" in caplog.text
 
 
+def test_tie_survives_the_saving_of_a_state_dict_that_is_in_its_file(card, tmp_path):
+    model = stack(2)
+    path = save(model.state_dict(), tmp_path / "model.safetensors")
+    aimdo.offload(model, checkpoint=path)
+    model[1].weight = model[0].weight
+    torch.save(model.state_dict(), file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
+
+
 def test_model_keeps_its_dtype_and_says_what_that_costs(build, caplog):
     run = build()
     run.x = run.x.bfloat16()

@@ -17,7 +17,7 @@ from aimdo_core.base.errors import CaptureError, warn_once
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.sources.source import Source
-from aimdo_core.torch_compat.plain_tensors import view_like
+from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
 
 from .lease import Acquire, Lease, SlotClosedError
 from .loan import Loan
@@ -254,7 +254,10 @@ class Weight:
     def storage_to_save(self) -> torch.UntypedStorage:
         """For pickling, which only reads it. Tied tensors get the same one."""
         storage, values = self._saved() if self._saved else None, self.read()
-        if storage is None or storage.data_ptr() != values.data_ptr():
+        # Each reading of a file or a loan is another copy.
+        if storage is None or not (
+            storage.data_ptr() == values.data_ptr() or torch.equal(bytes_of(storage), values)
+        ):
             storage = _detached_storage(values)
             self._saved = weakref.ref(storage)
         return storage
