@@ -99,9 +99,10 @@ def test_replay_works_again_once_another_program_lets_go(card):
     model = offloaded(card, ROOMY)
     graph = captured(card, model)
     aimdo.configure(headroom=6 * card.unit)
-    card.leave_free(0)
+    card.leave_free(card.unit)
     wait_until(lambda: aimdo.stats(model).evicted_bytes >= 4 * card.unit)
-    card.leave_free(0)
+    aimdo.configure(headroom=0)
+    card.leave_free(2 * card.unit)
     with pytest.raises(torch.OutOfMemoryError, match="when this graph was captured"):
         graph.replay()
     card.give_back()
@@ -110,10 +111,10 @@ def test_replay_works_again_once_another_program_lets_go(card):
 
 def test_allocation_during_the_capture_evicts_only_what_is_yet_to_be_read(card):
     model = offloaded(card, ROOMY, count=16)
-    aimdo.configure(headroom=0)
+    aimdo.configure(headroom=2 * card.unit)
+    card.leave_free(6 * card.unit)
     with capturing(card) as graph:
         model([15, 0])
-        card.take(card.context.free_bytes() - 4 * card.unit)
         with card.tensor(8 * card.unit):
             model(range(1, 15))
     assert is_right(model, graph)

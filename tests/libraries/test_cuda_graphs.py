@@ -110,13 +110,23 @@ def test_generate_with_a_static_cache_captures_by_itself(weight_form, card, repl
     aimdo.restore(model)
 
 
+class Block(torch.nn.Module):
+    def __init__(self, *parts):
+        super().__init__()
+        self.parts = torch.nn.ModuleList(parts)
+
+    def forward(self, x):
+        for part in self.parts:
+            x = part(x).tanh()
+        return x
+
+
 @pytest.mark.parametrize("way", ["whole", "blocks"])
 @torch.no_grad()
 def test_compiled_code_captures_again_after_a_change(weight_form, card, replays, way):
     layers = stack(12)
-    blocks = torch.nn.Sequential(*(layers[at : at + 3] for at in range(0, 12, 3)))
-    plain, model = twins(blocks, card, None)
-    for module in (plain, model) if way == "whole" else (*plain, *model):
+    plain, model = twins(Block(*(Block(*layers[at : at + 3]) for at in (0, 3, 6, 9))), card, None)
+    for module in (plain, model) if way == "whole" else (*plain.parts, *model.parts):
         module.compile(mode="reduce-overhead")
     x = torch.randn(4, 512, device=card.device)
 
