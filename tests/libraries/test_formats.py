@@ -1,7 +1,9 @@
 """Quantised models, loaded by their libraries and then offloaded."""
 
 import copy
+import functools
 import io
+from unittest import mock
 
 import bitsandbytes as bnb
 import peft
@@ -11,6 +13,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import aimdo
+from aimdo_core.tensor import dispatch
 from formats import NF4, QUANTISED, bitsandbytes, logits
 from support.models import MIB, streaming
 
@@ -163,3 +166,47 @@ def test_compiled_blocks_take_as_many_graphs_as_the_plain_ones(card, tmp_path, n
     assert torch.equal(*results)
     assert graphs[0].frame_count == graphs[1].frame_count > 0
     aimdo.restore(model)
+
+
+@pytest.mark.parametrize(("name", "most"), [("gguf_q8_0", 0), ("nf4", 0), ("layerwise_fp8", 1)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_known_layer_is_not_dispatched_view_by_view(card, tmp_path, monkeypatch, name, most, mode):
+    published = QUANTISED[name](tmp_path)
+    plain, model = published.on_device(card), aimdo.offload(published.load_plain())
+    path = {"gguf_q8_0": "img_mlp.net.2", "nf4": "mlp.up_proj", "layerwise_fp8": "ff.net.2"}[name]
+    layers = [
+        next(part for key, part in each.named_modules() if key.endswith(path))
+        for each in (plain, model)
+    ]
+    dtype = torch.float32 if "gguf" in name else torch.bfloat16
+    x = torch.randn(2, 3, layers[0].in_features, device=card.device, dtype=dtype)
+    with mode():
+        for _ in range(2):
+            published.call(model, card.device)
+        monkeypatch.setattr(dispatch, "_run", counted := mock.Mock(wraps=dispatch._run))
+        assert torch.equal(layers[1](x), layers[0](x))
+    assert counted.call_count == most
+    counted.reset_mock()
+    monkeypatch.undo()
+
+
+@torch.no_grad()
+def test_patched_quantised_layer_may_keep_its_weight(card, tmp_path, monkeypatch):
+    published, kept = QUANTISED["nf4"](tmp_path), {}
+    aimdo.configure(vram_limit="4MiB")
+    plain, model = published.on_device(card), aimdo.offload(published.load_plain())
+    published.call(model, card.device)
+    stock = bnb.nn.Linear4bit.forward
+
+    @functools.wraps(stock)
+    def keeping(layer, x):
+        kept[layer] = layer.weight.view(-1)
+        return stock(layer, x)
+
+    monkeypatch.setattr(bnb.nn.Linear4bit, "forward", keeping)
+    for each in (plain, model, model):
+        published.call(each, card.device)
+    pairs = [pair for pair in zip(plain.modules(), model.modules(), strict=True) if pair[0] in kept]
+    assert len(pairs) == 35
+    assert all(torch.equal(kept[theirs], kept[ours]) for theirs, ours in pairs)
+    kept.clear()

@@ -34,6 +34,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.backings: dict[Weight, Backing] = {}  # the oldest first
         self.layers: list[Any] = []  # whose calls it is in
+        self.plain: tuple[Any, Any] | None = None  # a tensor, and what its layer gets in its place
 
 
 this_thread = _Thread()

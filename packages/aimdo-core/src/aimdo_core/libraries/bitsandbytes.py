@@ -1,4 +1,4 @@
-"""bitsandbytes' 8-bit layer, which ends every call by assigning its weight to itself.
+"""bitsandbytes' layers. The 8-bit one ends every call by assigning its weight to itself.
 
 The compiler cannot trace that for an offloaded weight, so it is shown the call without it.
 """
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from aimdo_core.modules import plain_calls
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import starts_no_graph
 
@@ -36,6 +37,14 @@ def _guard(library: Any) -> None:
 
     guard(library.nn.Linear8bitLt, "forward", forward)
     starts_no_graph(library.nn.Linear8bitLt.forward)
+
+
+def _keeps_its_packing(layer: Any) -> bool:
+    """On some CPUs a call repacks the weight."""
+    return not (getattr(layer, "support_avx512bf16_for_cpu", False) and layer.weight.is_cpu)
+
+
+plain_calls.trust("bitsandbytes.nn.modules", "Linear4bit.forward", _keeps_its_packing)
 
 
 def stand_guard() -> None:

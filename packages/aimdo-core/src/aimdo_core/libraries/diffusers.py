@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from aimdo_core.base.errors import UsageError, warn_once
+from aimdo_core.modules import plain_calls
 
 from .accelerate import DEVICE_MAP
 from .guards import guard, when_loaded, without_effect
@@ -23,10 +24,12 @@ _LOADERS = {
     SINGLE_MODELS: ("FromOriginalModelMixin", "from_single_file"),
     "diffusers.loaders.single_file": ("FromSingleFileMixin", "from_single_file"),
 }
-_REGISTRY = "_diffusers_hook"
+REGISTRY = "_diffusers_hook"
 _GROUP_HOOK = "group_offloading"
 _HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
 _SWITCHES = ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload")
+
+plain_calls.trust("diffusers.quantizers.gguf.utils", "GGUFLinear.forward")
 
 
 # ---- When diffusers came first ----
@@ -62,7 +65,7 @@ def _unhook(part: nn.Module, registry: Any, name: str, takeover: Takeover) -> No
 def take_over(module: nn.Module, takeover: Takeover) -> bool:
     """Returns whether group offloading had it."""
     parts = set(module.modules())
-    registries = {part: vars(part)[_REGISTRY] for part in parts if _REGISTRY in vars(part)}
+    registries = {part: vars(part)[REGISTRY] for part in parts if REGISTRY in vars(part)}
     hooks = filter(None, (registry.get_hook(_GROUP_HOOK) for registry in registries.values()))
     groups = {hook.group for hook in hooks}
     if any(not parts.issuperset(group.modules) for group in groups):

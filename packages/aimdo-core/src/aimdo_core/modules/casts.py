@@ -26,7 +26,7 @@ _thread = _Thread()
 
 
 @functools.cache
-def _loses_nothing(narrow: torch.dtype, wide: torch.dtype) -> bool:
+def loses_nothing(narrow: torch.dtype, wide: torch.dtype) -> bool:
     floats = narrow.is_floating_point and wide.is_floating_point
     if not floats or narrow.itemsize >= wide.itemsize:
         return False
@@ -53,7 +53,7 @@ def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         former = tensor._weight.cast_of
         if former is not None and former.dtype == dtype:
             tensor.data = former
-    widened = [each for each in tensors if _loses_nothing(each.dtype, dtype)]
+    widened = [each for each in tensors if loses_nothing(each.dtype, dtype)]
     if widened:
         settle_casts()
     for tensor in widened:

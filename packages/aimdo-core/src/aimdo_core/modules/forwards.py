@@ -38,6 +38,9 @@ _OPERATORS: dict[type[nn.Module], tuple[str, Forward]] = {
     nn.Conv3d: ("conv3d", torch.conv3d),
 }
 
+# Each may know a faster way than an instance `forward` that a library has given a layer.
+short_cuts_round: list[Callable[[nn.Module, Forward], Forward | None]] = []
+
 _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_is_on = torch.is_grad_enabled
 _function_mode_is_on = internals.function_mode_is_on
@@ -64,8 +67,8 @@ def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseExce
             abandon_thread(model.device)
         _leave_call(model, outermost, caching)  # again, for an interrupt may have cut it short
         # More headroom would not have helped with an error of our own.
-        is_torchs = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, AimdoError)
-        if outermost and is_torchs:
+        from_torch = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, AimdoError)
+        if outermost and from_torch:
             model.device.note_out_of_memory()
 
 
@@ -108,8 +111,8 @@ def marking_passes(forward: Forward) -> Forward:
 def compiles_whole(module: nn.Module) -> bool:
     """torch.compile(module) starts a graph above torch's own containers; module.compile() below."""
     code = getattr(type(module).forward, "__code__", None)
-    is_torchs = code is not None and code.co_filename.startswith(nn.__path__[0])
-    return is_torchs and internals.compiled_call_of(module) is None
+    is_container = code is not None and code.co_filename.startswith(nn.__path__[0])
+    return is_container and internals.compiled_call_of(module) is None
 
 
 def starting_a_graph(forward: Forward) -> Forward:
@@ -127,7 +130,7 @@ def given_forward(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: 
     return forward(*args, **kwargs)
 
 
-def _is_torchs(method: Any, layer: type) -> bool:
+def is_torchs(method: Any, layer: type) -> bool:
     """By its file, since programs patch torch's classes, and wrappers copy a function's name."""
     code = getattr(method, "__code__", None)
     return code is not None and code.co_filename == layer.__init__.__code__.co_filename  # type: ignore[misc]
@@ -137,10 +140,10 @@ def short_cut_for(module: nn.Module) -> Forward | None:
     """Only for code that is torch's own: nobody else may see a plain tensor over our memory."""
     forward = type(module).forward
     for layer, (name, builtin) in _OPERATORS.items():
-        if isinstance(module, layer) and forward is layer.forward and _is_torchs(forward, layer):
+        if isinstance(module, layer) and forward is layer.forward and is_torchs(forward, layer):
             if layer is nn.Linear:
                 return _short_cut(forward, name, builtin, None)
-            if _is_torchs(method := internals.convolution_of(module), layer):
+            if is_torchs(method := internals.convolution_of(module), layer):
                 return _short_cut(forward, name, builtin, method.__func__)
     return None
 

@@ -160,7 +160,16 @@ class Intake:
         apply_of(part)(partial(_move, self.model.device.torch_device, MappedFiles()), recurse)
 
     def _send_to_device(self, part: nn.Module) -> None:
+        parameters = own_parameters(part)
+        aliases = {
+            name: inventory.aliases_in(part, tensor)
+            for name, tensor in parameters.items()
+            if tensor is not None and own_class(tensor)
+        }
         stock_apply(part, lambda tensor: tensor.to(self.model.device.torch_device), recurse=False)
+        for name, inners in aliases.items():
+            for inner in inners:
+                inner.replace(bare(parameters[name]))
 
     def _take_own_bytes(self, part: nn.Module, prefix: str) -> None:
         device, attached = self.model.device, attached_in(part)

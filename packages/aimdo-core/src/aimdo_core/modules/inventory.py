@@ -76,6 +76,19 @@ def attached_in(part: nn.Module) -> list[Inner]:
     return attached + [inner for inner in aliases if _memory_of(inner.tensor) in memory]
 
 
+def aliases_in(part: nn.Module, tensor: torch.Tensor) -> list[Inner]:
+    """The layer's own names for all of that tensor, as bitsandbytes' 8-bit layer keeps one."""
+    whole = bare(tensor)
+    return [
+        inner
+        for inner in _tensors_in(part)
+        if is_movable(inner.tensor)
+        and is_movable(tensor)
+        and bare(inner.tensor).device == whole.device
+        and bare(inner.tensor).is_set_to(whole)
+    ]
+
+
 def _memory_of(tensor: torch.Tensor) -> int:
     if isinstance(tensor, WeightView):
         return id(tensor._weight)

@@ -24,7 +24,7 @@ from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
 
-from . import casts, forwards, orphans, rnn, tables
+from . import casts, forwards, orphans, plain_calls, rnn, tables
 from .inventory import weights_behind
 from .records import RECORD, Census, Former, Record, Root, root_of, without_patches
 
@@ -164,11 +164,15 @@ def _bind_forward(module: nn.Module, root: Root | None) -> Any:
         forward = rnn.through_copies()
     if is_backed := tables.are_needed(module):
         forward = tables.marking_calls(forward or forwards.class_forward)
+        forward = forward if previous else plain_calls.short_cut_for(module, forward)
     if root:
         forward = forwards.marking_passes(forward or forwards.class_forward)
         if forwards.compiles_whole(module):
             forward = forwards.starting_a_graph(forward)
-    elif not forward or (previous and not is_backed):
+    elif previous and not is_backed:
+        found = (short_cut(module, previous) for short_cut in forwards.short_cuts_round)
+        forward = next(filter(None, found), None)
+    if not forward:
         return None
     if previous:
         return functools.update_wrapper(functools.partial(forward, module, previous), previous)

@@ -109,6 +109,8 @@ def _back(tensor: OffloadedTensor, layer: Layer) -> bool:
 
 @never_compiled
 def _take(table: Table, name: str, tensor: OffloadedTensor) -> torch.Tensor:
+    if (pair := this_thread.plain) and pair[0] is tensor:
+        return pair[1]  # type: ignore[no-any-return]
     weight, layer = tensor._weight, table.layer
     if weight.kept is not None:
         return _make_ordinary(table, name, tensor)
