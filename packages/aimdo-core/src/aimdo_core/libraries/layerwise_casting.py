@@ -15,7 +15,7 @@ from aimdo_core.modules.casts import loses_nothing
 from aimdo_core.modules.forwards import is_torchs
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
+from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph
 
 from .diffusers import REGISTRY
 
@@ -54,7 +54,7 @@ def _call(layer: nn.Module, wrapper: Forward, input: torch.Tensor) -> torch.Tens
 
 @starts_no_graph
 def _forward(layer: nn.Module, wrapper: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    if not (torch.compiler.is_dynamo_compiling() or kwargs or len(args) != 1):
+    if not (may_be_compiled() or kwargs or len(args) != 1):
         output = _call(layer, wrapper, args[0])
         if output is not None:
             return output

@@ -19,12 +19,11 @@ from aimdo_core.tensor.identity import users_attributes
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
+from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph
 
 Forward = Callable[..., Any]
 Condition = Callable[[nn.Module], bool]
 
-_is_compiling = torch.compiler.is_dynamo_compiling
 # By the Python module and the name of a `forward`.
 _readers: dict[tuple[str, str], Condition] = {}
 
@@ -44,7 +43,7 @@ def short_cut_for(module: nn.Module, general: Forward) -> Forward:
 
     @starts_no_graph
     def direct(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not (_is_compiling() or kwargs or len(args) != 1):
+        if not (may_be_compiled() or kwargs or len(args) != 1):
             output = _call(stock, condition, layer, args[0])
             if output is not None:
                 return output

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .internals import FrameAction, FrameStrategy, set_frame_strategy
+import torch
+
+from .internals import FrameAction, FrameStrategy, frame_compiler, set_frame_strategy
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -21,3 +23,9 @@ def never_compiled(function: _Function) -> _Function:
 def starts_no_graph(function: _Function) -> _Function:
     """For our wrappers. Graphs must begin where the plain model's do, or they fuse differently."""
     return _skipping(function, FrameAction.DEFAULT)
+
+
+@starts_no_graph
+def may_be_compiled() -> bool:
+    """Whether the plain model's code would be compiled here, so that no short cut may skip it."""
+    return torch.compiler.is_dynamo_compiling() or frame_compiler() is not None

@@ -129,6 +129,8 @@ FOREACH_TYPES = [
 FrameAction = _bind("_C._dynamo.eval_frame._FrameAction")
 FrameStrategy = _bind("_C._dynamo.eval_frame._FrameExecStrategy")
 set_frame_strategy = _bind("_C._dynamo.eval_frame.set_code_exec_strategy")
+# Set within a compiled call, also after a graph break, where any callee may start a graph.
+frame_compiler = _bind("_C._dynamo.eval_frame.get_eval_frame_callback")
 compile_context = _bind("_guards.CompileContext.try_get")
 tracing_context = _bind("_guards.TracingContext.get")
 INDUCTOR = "torch._inductor.compile_fx"  # which takes seconds to import
