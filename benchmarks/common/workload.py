@@ -71,6 +71,7 @@ class Timer:
         self.synchronize()
         started = time.perf_counter()
         output = self.run()
+        self.host_seconds = time.perf_counter() - started
         # The whole device, so that a prefetch for the next step is not had for free.
         self.synchronize()
         seconds = time.perf_counter() - started

@@ -52,6 +52,7 @@ def _measure_flux(place):
     result["seconds"] = stepper.median(TIMED_STEPS)
     result["step_bytes"] = (aimdo.stats().uploaded_bytes - before.uploaded_bytes) / TIMED_STEPS
     result["stall_seconds"] = (aimdo.stats().stall_seconds - before.stall_seconds) / TIMED_STEPS
+    result["host_seconds"] = stepper.host_seconds
     # What a plain model holds between steps, which counts its scales too.
     result["weight_bytes"] = torch.cuda.memory_allocated()
     result["activation_bytes"] = torch.cuda.max_memory_allocated() - result["weight_bytes"]

@@ -36,15 +36,14 @@ def measure(job):
     card = machine()
     runs = {placer: _warm_up(job, placer) for placer in job["placers"]}
     count = PAIRED_STEPS if len(runs) > 1 else TIMED_STEPS
-    uploaded = aimdo.stats().uploaded_bytes
+    before = aimdo.stats()
     turns = [[timer.step() for timer, _ in runs.values()] for _ in range(count)]
-    card["step_bytes"] = (aimdo.stats().uploaded_bytes - uploaded) / count
-    return {
-        placer: card | result | {"seconds": median(times), "digests": sorted(timer.digests)}
-        for (placer, (timer, result)), times in zip(
-            runs.items(), zip(*turns, strict=True), strict=True
-        )
-    }
+    card["step_bytes"] = (aimdo.stats().uploaded_bytes - before.uploaded_bytes) / count
+    card["stall_seconds"] = (aimdo.stats().stall_seconds - before.stall_seconds) / count
+    for (timer, result), times in zip(runs.values(), zip(*turns, strict=True), strict=True):
+        result |= card | {"seconds": median(times), "host_seconds": timer.host_seconds}
+        result["digests"] = sorted(timer.digests)
+    return {placer: result for placer, (_, result) in runs.items()}
 
 
 if __name__ == "__main__":
