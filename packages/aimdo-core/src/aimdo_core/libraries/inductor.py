@@ -90,7 +90,9 @@ class _Launching:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._target, name)
-        return functools.partial(self._launcher, member) if callable(member) else member
+        if callable(member):
+            member = vars(self)[name] = functools.partial(self._launcher, member)
+        return member
 
 
 def _reinterpret(stock: Any, tensor: torch.Tensor, size: Any, stride: Any, skip: int = 0) -> Any:

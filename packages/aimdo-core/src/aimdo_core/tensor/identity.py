@@ -10,7 +10,10 @@ from torch import nn
 
 from aimdo_core.torch_compat import internals
 
-OUR_ATTRIBUTES = ("_weight", "_plain", "_bare", internals.IS_PARAMETER, internals.STATIC_MARK)
+OUR_ATTRIBUTES = (
+    *("_weight", "_plain", "_view", "_bare"),
+    *(internals.IS_PARAMETER, internals.STATIC_MARK),
+)
 
 
 def users_attributes(owner: object) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 
 from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.engine.leasing import abandon_operation, lease_all
+from aimdo_core.engine.weight import Role
 from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
 
 from .dispatch import before_write, note_whole_uses, weights_viewed_by
@@ -21,12 +22,31 @@ KERNEL_ALIGNMENT = 16
 
 def launch(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For a product. It only reads the weights, and keeps nothing of them."""
-    return _launch(kernel, args, kwargs, gathers=False)
+    kinds = list(map(type, args))
+    if kinds.count(OffloadedTensor) != 1 or OffloadedTensor in map(type, kwargs.values()):
+        return _launch(kernel, args, kwargs, gathers=False)
+    # The usual case, at a fraction of the host's time.
+    place = kinds.index(OffloadedTensor)
+    tensor = args[place]
+    weight = tensor._weight
+    if weight.model.learning or weight.segment.looked_up:
+        return _launch(kernel, args, kwargs, gathers=False)
+    try:
+        lease = weight.try_lease() or lease_all([weight]).get(weight)
+        result = kernel(*args[:place], _on(lease, tensor), *args[place + 1 :], **kwargs)
+        if lease:
+            lease.release()
+    except BaseException:
+        abandon_operation(weight.model.device)
+        raise
+    return result
 
 
 def launch_generated(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The same for one that the compiler wrote, which is taken to read only rows of a table."""
-    return _launch(kernel, args, kwargs, gathers=True)
+    if OffloadedTensor in map(type, (*args, *kwargs.values())):
+        return _launch(kernel, args, kwargs, gathers=True)
+    return kernel(*args, **kwargs)
 
 
 def _launch(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any], gathers: bool) -> Any:
@@ -73,8 +93,13 @@ def _rows(weight_bytes: int, values: tuple[Any, ...]) -> int:
 
 def reinterpreted(tensor: OffloadedTensor, size: Any, stride: Any, skip: int) -> OffloadedTensor:
     """A view of that geometry, which begins `skip` elements after the tensor does."""
-    template = torch.empty_strided(size, stride, dtype=tensor.dtype, device="meta")
-    return wrap(tensor._weight, template, int(tensor.storage_offset()) + skip)
+    geometry, view = tensor._view
+    if geometry != (size, stride, skip):
+        template = torch.empty_strided(size, stride, dtype=tensor.dtype, device="meta")
+        view = wrap(tensor._weight, template, int(tensor.storage_offset()) + skip)
+        if view._weight.role is Role.PARAMETER:  # other kinds have memory in some calls
+            tensor._view = (size, stride, skip), view
+    return view  # type: ignore[no-any-return]
 
 
 def writable(tensor: OffloadedTensor) -> torch.Tensor:

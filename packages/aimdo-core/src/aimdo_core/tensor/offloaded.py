@@ -113,6 +113,8 @@ class WeightView(torch.Tensor):
 class OffloadedTensor(WeightView):
     # The address last leased, and a plain tensor over it with this `requires_grad`.
     _plain: tuple[int, bool, Any] = (0, False, None)
+    # The geometry in which compiled code last took it, and that view.
+    _view: tuple[Any, Any] = (None, None)
 
     # In place of a weight, while torch.compile traces.
     _traced_handle: torch.Tensor | None = None
@@ -156,6 +158,7 @@ class OffloadedTensor(WeightView):
     def _point_at(self, view: OffloadedTensor) -> None:
         internals.data_property.__set__(self, view)
         self._weight, self._plain = view._weight, OffloadedTensor._plain
+        self._view = OffloadedTensor._view
         if view._weight.role is not Role.PARAMETER:
             self._set_memory(None)
             if backing := this_thread.backings.get(view._weight):
