@@ -47,7 +47,7 @@ def build_dress(vendor, platform, headers, folder):
         role: folder / name for role, name in library_names(vendor, system == "windows").items()
     }
     build, driver = partial(link, platform, headers), paths["driver"]
-    simulator = [SIM / f"sim_{part}.c" for part in ("state", "memory", "streams")]
+    simulator = [SIM / f"sim_{part}.c" for part in ("state", "memory", "streams", "graphs")]
     simulator += [
         CORE / "base" / system / "system.c",
         CORE / "base" / system / "files.c",

@@ -68,7 +68,7 @@ def cached_share(path):
 
 
 @scenario(
-    Without("dropping the cache", "transfer/lease.c", "engine->device->hardware.integrated", "0"),
+    Without("dropping the cache", "transfer/home.c", "engine->device->hardware.integrated", "0"),
     system="linux",
     options=[{"integrated": 1}, {"integrated": 0}],
 )

@@ -130,7 +130,7 @@ def test_nothing_is_evicted_during_a_capture_once_other_work_may_be_queued(card)
         card.leave_free(0)
         with pytest.raises(torch.OutOfMemoryError), card.tensor(card.unit):
             pass
-    assert aimdo.stats(model).evicted_bytes == 0
+        assert aimdo.stats(model).evicted_bytes == 0
 
 
 def test_edit_of_a_resident_weight_shows_in_the_next_replay(card):

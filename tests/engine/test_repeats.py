@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aimdo
+from aimdo_core.engine.model import models_on
 from support.models import MIB, stack, twins
 
 BLOCKS, LAYERS = 12, 6
@@ -19,9 +20,9 @@ class Blocks(nn.Sequential):
         return x
 
 
-def blocks_and_twin(card):
+def blocks_and_twin(card, depth=LAYERS):
     layers = stack(BLOCKS * LAYERS).requires_grad_(False)
-    blocks = (layers[at : at + LAYERS].append(nn.Tanh()) for at in range(0, len(layers), LAYERS))
+    blocks = (layers[at : at + depth].append(nn.Tanh()) for at in range(0, len(layers), depth))
     return twins(Blocks(*blocks), card, "36MiB")
 
 
@@ -44,6 +45,18 @@ def test_one_upload_serves_recomputation_and_backward(card):
         for _ in range(8):
             pair[1](torch.randn(2, 512, device=card.device))
     assert aimdo.stats(pair[1]).resident_bytes > training
+
+
+def test_turning_round_is_no_reason_for_a_larger_ring(card):
+    pair = blocks_and_twin(card, depth=2)
+    for _ in range(8):
+        uploads_in_a_step(card, *pair)
+    (model,) = models_on(card.context)
+    before = model.placement.transfers()
+    uploads_in_a_step(card, *pair)
+    after = model.placement.transfers()
+    assert after.repeated_bytes > before.repeated_bytes
+    assert after.resent_bytes == before.resent_bytes
 
 
 def test_ring_stays_small_without_checkpointing(card):

@@ -425,6 +425,13 @@ AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, vo
  * Either may be paired with the long way. */
 AIMDO_EXPORT int64_t aimdo_weight_pin(aimdo_weight *weight);
 AIMDO_EXPORT int aimdo_weight_unpin(aimdo_weight *weight);
+/* Shorter still: see device/hazard.h. A ticket is for a leased address that is the weight's home,
+ * under the same conditions, or else 0. The words are 64 bits each, and one thread of the process
+ * at a time may use them. */
+enum { AIMDO_HAZARD_EPOCH, AIMDO_HAZARD_BEGIN, AIMDO_HAZARD_END, AIMDO_HAZARD_WORDS };
+AIMDO_EXPORT int64_t aimdo_weight_ticket(aimdo_weight *weight, uint64_t address);
+AIMDO_EXPORT void *aimdo_hazard_words(void);
+AIMDO_EXPORT void aimdo_hazard_revoke(void);
 /* Unlocks its host pages and waits for its uploads, so that those host bytes may change. The next
  * lease at home uploads about that range, and fences unless another has done so since. */
 AIMDO_EXPORT int aimdo_weight_invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end);

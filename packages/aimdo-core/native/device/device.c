@@ -1,5 +1,7 @@
 #include "device/device.h"
 
+#include "device/hazard.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -37,6 +39,7 @@ uint64_t aimdo_thread_number(void) {
 
 void device_capture_begins(void) {
     atomic_fetch_add(&captures, 1);
+    aimdo_hazard_revoke();
     /* Lets any fence that has already started finish. */
     for (int ordinal = 0; ordinal < MAX_DEVICES; ordinal++) {
         aimdo_device *device = device_find(ordinal);
@@ -64,7 +67,8 @@ void device_calm_down(aimdo_device *device) {
     driver_scope scope = device_begin_resize(device);
     /* Freeing a plain allocation waits for the device by itself. */
     atomic_store(&device->calm, device->hardware.virtual_memory && !aimdo_capture_active());
-    if (device_fence() != AIMDO_OK) atomic_store(&device->calm, false);
+    bool is_being_read = hazard_revoke_over(0, UINT64_MAX);
+    if (is_being_read || device_fence() != AIMDO_OK) atomic_store(&device->calm, false);
     device_end_resize(device, scope);
 }
 

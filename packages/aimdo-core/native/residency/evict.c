@@ -9,7 +9,7 @@ static uint64_t mark_victims(aimdo_vbar *vbar) {
     if (vbar->writable || !vbar->resident_count) return 0;
     uint64_t count = 0;
     for (uint64_t i = first_joined(vbar, vbar->watermark); i < vbar->page_count; i++) {
-        if (!page_is_idle(&vbar->pages[i])) continue;
+        if (!page_may_leave(vbar, i)) continue;
         vbar->pages[i].state = PAGE_LEAVING;
         count++;
     }
@@ -73,7 +73,7 @@ int evict_above_watermarks(aimdo_device *device) {
 uint64_t evict_lower_watermark(aimdo_vbar *vbar, uint64_t bytes, uint64_t kept_pages) {
     uint64_t found = 0;
     for (uint64_t i = vbar->page_count; i > greatest(kept_pages, vbar->floor) && found < bytes;) {
-        if (page_is_idle(&vbar->pages[--i])) found += vbar->page_bytes;
+        if (page_may_leave(vbar, --i)) found += vbar->page_bytes;
         if (i >= vbar->watermark) continue;
         vbar->watermark = i;
         vbar->cause = vbar->device->cause;

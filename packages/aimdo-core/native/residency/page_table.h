@@ -4,6 +4,7 @@
 #define AIMDO_PAGE_TABLE_H
 
 #include "device/device.h"
+#include "device/hazard.h"
 
 /* A page is arriving or leaving only while `resize` is held. It is being saved for longer. */
 typedef enum page_state {
@@ -59,6 +60,13 @@ struct aimdo_vbar {
 
 static inline bool page_is_idle(const page *self) {
     return self->state == PAGE_RESIDENT && self->pins == 0;
+}
+
+/* Asking voids all tickets, so that the answer holds. */
+static inline bool page_may_leave(const aimdo_vbar *vbar, uint64_t index) {
+    uint64_t address = vbar->address + (index * vbar->page_bytes);
+    return page_is_idle(&vbar->pages[index]) &&
+           !(vbar->reserved && hazard_revoke_over(address, vbar->page_bytes));
 }
 
 /* The first page of the allocation that holds this one. */

@@ -34,7 +34,7 @@ static bool mark_misfits(aimdo_vbar *vbar, const uint8_t *shape) {
     for (uint64_t i = 0; i < vbar->page_count;) {
         uint64_t end = end_joined(vbar, i);
         for (bool stays = matches(vbar, shape, i, end); i < end; i++) {
-            if (stays || !page_is_idle(&vbar->pages[i])) continue;
+            if (stays || !page_may_leave(vbar, i)) continue;
             vbar->pages[i].state = PAGE_LEAVING;
             vbar->leaving_count++;
         }

@@ -1,4 +1,5 @@
 /* Leases on a device where nothing streams, which need neither the driver nor the forecast. */
+#include "device/hazard.h"
 #include "residency/fault.h"
 #include "transfer/lease_table.h"
 
@@ -13,10 +14,14 @@ static aimdo_range home_of(const aimdo_weight *weight) {
     return (aimdo_range){weight->set->vbar, weight->offset, weight->host.size};
 }
 
+static bool may_skip_the_driver(const transfer *engine, const aimdo_weight *weight) {
+    return is_at_rest(engine, weight->set) && !weight->closed && !weight->home.in_flight &&
+           weight->set->vbar->reserved && !aimdo_capture_active();
+}
+
 static int64_t pin(transfer *engine, aimdo_weight *weight) {
     aimdo_weights *set = weight->set;
-    if (!is_at_rest(engine, set) || engine->lease_count == engine->lease_capacity ||
-        weight->closed || weight->home.in_flight || !set->vbar->reserved || aimdo_capture_active())
+    if (!may_skip_the_driver(engine, weight) || engine->lease_count == engine->lease_capacity)
         return 0;
     aimdo_range home = home_of(weight);
     if (!vbar_pin_intact(&home, weight->home.signature)) return 0;
@@ -32,6 +37,26 @@ int64_t aimdo_weight_pin(aimdo_weight *weight) {
     int64_t address = pin(engine, weight);
     os_unlock(&engine->lock);
     return address;
+}
+
+/* The ticket comes first: whatever takes the weight away after it has been seen voids that. */
+static int64_t issue_ticket(const transfer *engine, const aimdo_weight *weight, uint64_t address) {
+    if (!may_skip_the_driver(engine, weight) || !lease_is_at_home(weight, address)) return 0;
+    uint64_t ticket = hazard_issue_ticket();
+    aimdo_range home = home_of(weight);
+    bool valid =
+        !aimdo_capture_active() && !atomic_load(&engine->device->calm) &&
+        atomic_load(&engine->device->hooks_trusted) &&
+        vbar_peek(home.vbar, home.offset, home.size, weight->home.signature) == RANGE_INTACT;
+    return valid ? (int64_t)ticket : 0;
+}
+
+int64_t aimdo_weight_ticket(aimdo_weight *weight, uint64_t address) {
+    transfer *engine = weight->set->transfer;
+    if (!os_try_lock(&engine->lock)) return 0;
+    int64_t ticket = issue_ticket(engine, weight, address);
+    os_unlock(&engine->lock);
+    return ticket;
 }
 
 static bool unpin(transfer *engine, aimdo_weight *weight) {

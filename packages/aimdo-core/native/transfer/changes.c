@@ -33,6 +33,7 @@ static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
 /* On success nothing reads its source, nor refers to it but `host`. */
 static int let_go_of_source(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
+    aimdo_hazard_revoke();
     int status = graphs_lose(weight, PLACE_SOURCE, "a weight that it streams has been changed");
     if (status != AIMDO_OK) return status;
     if (weight->uploaded) {
@@ -161,7 +162,7 @@ int weight_enrol(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *sp
     weight->last_use = weight->doubt = 0;
     weight->streamed_before = spec->used_before != 0;
     weight->looked_up = spec->looked_up != 0;
-    weight->opens_call = weight->vacant = false;
+    weight->opens_call = weight->resent = weight->vacant = false;
     weight->closed = true;
     return AIMDO_OK;
 }

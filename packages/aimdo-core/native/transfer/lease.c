@@ -71,6 +71,9 @@ static void prefetch(transfer *engine) {
 void aimdo_transfer_begin_call(aimdo_device *device) {
     transfer *engine = device->transfer;
     driver_scope scope = transfer_enter(engine);
+    os_lock(&device->state);
+    device->faulted = true; /* its weights may all be read on tickets */
+    os_unlock(&device->state);
     engine->call_starting = true;
     engine->forecast.count_at_call = engine->forecast.count;
     engine->past_call_end = false;
@@ -121,16 +124,24 @@ static int prepare_lease(const aimdo_weight *weight, bool captured) {
     return AIMDO_OK;
 }
 
+/* Only a weight's last repeat counts as resent. An earlier one is where a training step turns
+ * round, and there a larger ring saves less than it costs. */
+static void count_repeat(aimdo_weight *weight, const ring_slot *slot) {
+    aimdo_weights *set = weight->set;
+    bool repeats = slot && weight->repeats;
+    if (repeats) set->repeated_bytes += weight->host.size;
+    if (repeats && weight->resent) set->resent_bytes -= weight->host.size;
+    weight->resent = repeats && !slot->was_read;
+    if (weight->resent) set->resent_bytes += weight->host.size;
+}
+
 /* Returns the address of a pinned copy, or 0 if there is no room. */
 static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, lease_route route) {
     aimdo_weights *set = weight->set;
     int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
     ring_slot *slot =
         signature == 0 && route != ROUTE_HOME ? lease_slot(engine, weight, stream) : NULL;
-    if (slot && weight->repeats) {
-        set->repeated_bytes += weight->host.size;
-        if (!slot->was_read) set->resent_bytes += weight->host.size;
-    }
+    count_repeat(weight, slot);
     if (signature == 0 && !slot) {
         signature = home_force(weight);
     } else if (signature > 0 && signature != weight->home.signature) {

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "device/hazard.h"
 #include "residency/vbar.h"
 
 bool lease_is_at_home(const aimdo_weight *weight, uint64_t address) {
@@ -19,7 +20,7 @@ bool lease_is_held(const aimdo_weight *weight) {
     for (uint64_t i = 0; i < engine->lease_count; i++) {
         if (engine->leases[i].weight == weight) return true;
     }
-    return false;
+    return hazard_revoke_over(weight->set->vbar->address + weight->offset, weight->host.size);
 }
 
 void lease_add(transfer *engine, lease_record record) {

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "device/hazard.h"
 #include "residency/evict.h"
 
 int transfer_create(aimdo_device *device) {
@@ -75,7 +76,7 @@ void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_tra
         .resent_bytes = set ? set->resent_bytes : 0,
         .staging_bytes = self->uploads.staging_bytes,
         .ring_bytes = ring_mapped_bytes(&self->ring),
-        .lease_count = self->lease_count,
+        .lease_count = self->lease_count + hazard_is_held(),
         .leases_granted = self->leases_granted,
         .copy_stream = (uintptr_t)self->uploads.stream,
     };

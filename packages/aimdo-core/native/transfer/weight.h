@@ -23,6 +23,7 @@ struct aimdo_weight {
     bool locked_by_owner, lock_refused;
     bool streamed_before;
     bool repeats;        /* its latest use came soon after the one before */
+    bool resent;         /* and it had left the ring by then */
     bool opens_call;     /* it has been the first that a call used */
     bool uploaded;       /* since its source was last let go of */
     bool closed;         /* it takes no more leases */

@@ -1,6 +1,7 @@
 /* The life of a set of weights. Using them is in lease.c, and changing one in changes.c. */
 #include <stdlib.h>
 
+#include "device/hazard.h"
 #include "residency/fault.h"
 #include "residency/vbar.h"
 #include "transfer/changes.h"
@@ -49,6 +50,7 @@ aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index) {
 
 static int move(aimdo_weights *set, const uint64_t *offsets) {
     if (set->closed || set->lease_count) return 0;
+    if (hazard_revoke_over(set->vbar->address, set->vbar->size)) return 0;
     if (!set->vbar->fixed) return fail(AIMDO_MISUSE, "weights cannot move without virtual memory");
     for (uint64_t i = 0; i < set->count; i++) {
         if (check_home(set->vbar, offsets[i], set->weights[i]->host.size)) return AIMDO_MISUSE;

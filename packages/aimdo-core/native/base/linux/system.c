@@ -7,11 +7,13 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -77,6 +79,20 @@ void os_thread_join(os_thread *thread) {
 unsigned os_cpu_count(void) {
     cpu_set_t allowed;
     return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : (unsigned)CPU_COUNT(&allowed);
+}
+
+/* From linux/membarrier.h, whose older versions lack them. */
+enum { FENCE_OWN_THREADS = 8, PREPARE_TO_FENCE_OWN_THREADS = 16 };
+
+bool os_can_fence_all_threads(void) {
+    static atomic_bool refused;
+    if (!refused && syscall(SYS_membarrier, PREPARE_TO_FENCE_OWN_THREADS, 0, 0)) refused = true;
+    return !refused;
+}
+
+void os_fence_all_threads(void) {
+    /* Once prepared, it fails only while the kernel is short of memory. */
+    while (syscall(SYS_membarrier, FENCE_OWN_THREADS, 0, 0) && errno == ENOMEM) sched_yield();
 }
 
 uint64_t os_now_ns(void) {

@@ -63,6 +63,10 @@ unsigned os_cpu_count(void) {
     return count ? count : 1;
 }
 
+bool os_can_fence_all_threads(void) { return true; }
+
+void os_fence_all_threads(void) { FlushProcessWriteBuffers(); }
+
 uint64_t os_now_ns(void) {
     LARGE_INTEGER now;
     LARGE_INTEGER frequency;

@@ -17,6 +17,7 @@ from aimdo_core.base.errors import (
 )
 
 ABI_VERSION = 6
+HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
 FILE_FAILED, PAGEOUT_FAILED, IN_USE, OUTDATED = -7, -8, -9, -10
@@ -245,6 +246,9 @@ _SIGNATURES: Signatures = {
     "weight_acquire_rows": (c_int64, _P, _P),
     "weight_acquire_if_room": (c_int64, _P, _P),
     "weight_release": (c_int, _P, _FAST_U, _P),
+    "weight_ticket": (c_int64, _P, _U),
+    "hazard_words": (_P,),
+    "hazard_revoke": (None,),
     "weight_invalidate": (c_int, _P, _U, _U),
     "weight_change_source": (c_int, _P, _P),
     "weight_drop": (c_int, _P),
@@ -279,6 +283,8 @@ class Library(ctypes.CDLL):
             raise BackendError(f"it provides ABI {version}, but aimdo needs ABI {ABI_VERSION}")
         declare(self, _SIGNATURES)
         self.path = path
+        words = (ctypes.c_uint64 * HAZARD_WORDS).from_address(self.aimdo_hazard_words())
+        self.hazard = memoryview(words).cast("B").cast("Q")  # which is quicker to index
         self.in_use = False  # once it has opened a device
         # Keeping the GIL and converting no argument more than halves the cost of a call.
         with_gil = ctypes.PyDLL(str(path))

@@ -8,24 +8,28 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from operator import methodcaller
 from typing import TypeVar
 
 import torch
 
 from aimdo_core.backend.exhaustion import device_exhausted
-from aimdo_core.backend.native import EXHAUSTED, IN_USE, OUTDATED
+from aimdo_core.backend.native import EXHAUSTED, HAZARD_EPOCH, IN_USE, OUTDATED
 from aimdo_core.base import background
 from aimdo_core.base.errors import AimdoError, CaptureError
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
+from aimdo_core.sources.source import Source
 
 from .backing import give_up_leases
-from .leasing import PATIENCE_SECONDS, release_own_pointers
+from .leasing import PATIENCE_SECONDS, leases_since, release_own_pointers
 from .loan import Loan
 from .model import Model, models_on
 from .weight import Weight
 
 Result = TypeVar("Result")
+
+_version = methodcaller("version")
 
 
 class Graph:
@@ -41,6 +45,7 @@ class Graph:
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
         self._lent: list[torch.UntypedStorage] = []  # by which those loans last
         self._outdated: str | None = None
+        self._seen: tuple[int, list[weakref.ref[Source]], list[int]] = (0, [], [])
 
     # ---- Capturing ----
 
@@ -96,12 +101,18 @@ class Graph:
 
     def launch(self, replay: Callable[[], Result]) -> Result:
         check_not_forked()
-        for model in self._models:
-            if threading.get_ident() not in model.calls:
-                model.next_pass()
-        self._catch_up()
+        if self._outdated or not self._seems_unchanged():
+            self._catch_up()
+        try:
+            return self._launch(replay)
+        finally:  # afterwards, so that the GPU does not wait for it
+            for model in list(self._models):
+                if threading.get_ident() not in model.calls:
+                    model.next_pass()
+
+    def _launch(self, replay: Callable[[], Result]) -> Result:
         library, stream = self._library, self._device.current_stream()
-        deadline, tidied = time.monotonic() + PATIENCE_SECONDS, False
+        deadline, before = time.monotonic() + PATIENCE_SECONDS, None
         while True:
             with lock:
                 try:
@@ -112,16 +123,26 @@ class Graph:
                 finally:
                     if ending := library.aimdo_graph_end_launch(self._handle, stream):
                         raise self._error(ending)
-            may_pass = status == IN_USE or (status == EXHAUSTED and not tidied)
+            in_the_way = before is None or leases_since(before, self._device)
+            may_pass = status == IN_USE or (status == EXHAUSTED and in_the_way)
             if not may_pass or time.monotonic() > deadline:
                 raise failure
-            if tidied:
-                time.sleep(0.001)
-            else:
+            if before is None:
                 self._tidy()
-                tidied = True
+            else:
+                time.sleep(0.001)
+            before = self._device.transfers()
+
+    def _seems_unchanged(self) -> bool:
+        """Any change that the core is told of ends its epoch. Others show in a source's version."""
+        epoch, sources, versions = self._seen
+        with contextlib.suppress(AttributeError):  # a source is gone
+            now = list(map(_version, map(weakref.ref.__call__, sources)))
+            return now == versions and epoch == self._library.hazard[HAZARD_EPOCH]
+        return False
 
     def _catch_up(self) -> None:
+        epoch, sources, versions = self._library.hazard[HAZARD_EPOCH], [], []
         for reference, loan in self._weights.items():
             weight = reference()
             if not (weight and (weight.segment.offloaded or weight.kept)):
@@ -130,8 +151,11 @@ class Graph:
             if weight.catch_up() is not loan:
                 self.close(f"other code has the memory of {weight.name!r}")
                 break
+            sources.append(weakref.ref(weight.source))
+            versions.append(weight.segment.seen_version)
         if self._outdated:
             raise self._error(OUTDATED)
+        self._seen = epoch, sources, versions
 
     def _tidy(self) -> None:
         give_up_leases()

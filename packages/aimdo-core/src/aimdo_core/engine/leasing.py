@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 
 from aimdo_core.backend.exhaustion import device_exhausted
+from aimdo_core.backend.native import TransferInfo
 from aimdo_core.base.errors import AimdoError, ExhaustedError
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import Device, lock
@@ -76,13 +77,16 @@ def lease_all(
         if before is None:
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
+        elif leases_since(before, device) == len(leases) or time.monotonic() > deadline:
+            raise _no_room(weights)
         else:
-            now = device.transfers()
-            others = before.lease_count + now.leases_granted - before.leases_granted - len(leases)
-            if not others or time.monotonic() > deadline:
-                raise _no_room(weights)
             time.sleep(0.001)
         before = device.transfers()
+
+
+def leases_since(before: TransferInfo, device: Device) -> int:
+    """How many have been held at any time since those figures. They may have been in the way."""
+    return int(before.lease_count + device.transfers().leases_granted - before.leases_granted)
 
 
 def no_room_in_a_graph(weights: list[Weight]) -> ExhaustedError:

@@ -13,6 +13,7 @@ from aimdo_core.device.registry import check_not_forked
 from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.sources.source import Source
 
+from . import tickets
 from .held_leases import HeldLeases
 from .pass_timer import PassTimer
 from .placement import Placement
@@ -71,6 +72,7 @@ class Model(Rearranging):
 
     def let_go_after_fork(self) -> None:
         self.lock = threading.RLock()
+        tickets.end_turn(self)
         self.activity.placement, self.pointers = None, HeldLeases(self.device)
         for segment in self._segments:
             segment.slot = None
@@ -113,12 +115,15 @@ class Model(Rearranging):
         with lock:
             self.calls.add(threading.get_ident())
             self._begin_pass(input_size)
+            if self.placement and not (self.learning or self.placement.is_short()):
+                tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)
 
     def leave_call(self) -> None:
         """May be repeated."""
         check_not_forked()
         with lock:
+            tickets.end_turn(self)
             self.calls.discard(threading.get_ident())
             self.pointers.release_own()
             self._end_pass()

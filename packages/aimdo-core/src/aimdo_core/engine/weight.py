@@ -23,6 +23,7 @@ from .lease import Acquire, Lease, SlotClosedError
 from .loan import Loan
 from .model import Model
 from .segment import Segment
+from .tickets import NO_TICKET, Ticket
 
 # Those that took a loan most lately. Each new loan ends what it can of these, so that a loop over
 # a model's parameters does not gather them all on the device.
@@ -135,6 +136,15 @@ class Weight:
             model.place()
         return None
 
+    def ticket(self, lease: Lease) -> Ticket:
+        """For reading it there again without a lease, in this thread's turn."""
+        library, segment = self.model.device.library, self.segment
+        slot, begin = segment.slot, lease.address
+        epoch = library.aimdo_weight_ticket(slot.handle, begin) if slot else 0
+        if not epoch or self._exposed or self.model.learning:
+            return NO_TICKET
+        return library.hazard, epoch, begin, begin + self.size, segment, self.model
+
     def catch_up(self) -> Loan | None:
         """As a lease does, with changes to its bytes. Returns its loan, if it has one."""
         if self._exposed and (loan := self._catch_up()):
@@ -189,6 +199,8 @@ class Weight:
             _borrowers.append(weakref.ref(self))
         with self.write_lock:
             self.loan, self._exposed = loan, True
+        if self.cast_of is None:
+            self.model.device.library.aimdo_hazard_revoke()
 
     def settle(self) -> None:
         """Makes a passing cast a weight like any other. It must come before any write."""
@@ -274,6 +286,7 @@ class Weight:
             if storage is None or storage.data_ptr() != host.data_ptr():
                 storage = lent[id(self.segment)] = _detached_storage(host)
             self._exposed = True
+            self.model.device.library.aimdo_hazard_revoke()
             return storage
 
     def write(self, change: Callable[[torch.Tensor], object], begin: int, end: int) -> None:

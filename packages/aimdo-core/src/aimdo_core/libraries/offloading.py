@@ -5,7 +5,7 @@ import torch
 from aimdo_core.backend.discovery import backend
 from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base.errors import BackendError, CheckpointError, UsageError, warn_once
-from aimdo_core.modules import forwards, offloading, restoring
+from aimdo_core.modules import offloading, restoring, short_cuts
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.modules.targets import members_of, modules_of
 
@@ -23,7 +23,7 @@ from . import (
 )
 from .takeover import Takeover, home_of
 
-forwards.short_cuts_round.append(layerwise_casting.short_cut_round)
+short_cuts.short_cuts_round.append(layerwise_casting.short_cut_round)
 
 
 def offload(

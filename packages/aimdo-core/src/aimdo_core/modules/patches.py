@@ -24,7 +24,7 @@ from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
 
-from . import casts, forwards, orphans, plain_calls, rnn, tables
+from . import casts, forwards, orphans, plain_calls, rnn, short_cuts, tables
 from .inventory import weights_behind
 from .records import RECORD, Census, Former, Record, Root, root_of, without_patches
 
@@ -159,7 +159,7 @@ def _bind(module: nn.Module, name: str, wrapper: Wrapper) -> Any:
 def _bind_forward(module: nn.Module, root: Root | None) -> Any:
     """None if it needs none. These take the module first, and have no frame to spare."""
     previous = vars(module).get("forward")
-    forward = forwards.given_forward if previous else forwards.short_cut_for(module)
+    forward = forwards.given_forward if previous else short_cuts.short_cut_for(module)
     if rnn.is_stock(module):
         forward = rnn.through_copies()
     if is_backed := tables.are_needed(module):
@@ -170,7 +170,7 @@ def _bind_forward(module: nn.Module, root: Root | None) -> Any:
         if forwards.compiles_whole(module):
             forward = forwards.starting_a_graph(forward)
     elif previous and not is_backed:
-        found = (short_cut(module, previous) for short_cut in forwards.short_cuts_round)
+        found = (short_cut(module, previous) for short_cut in short_cuts.short_cuts_round)
         forward = next(filter(None, found), None)
     if not forward:
         return None

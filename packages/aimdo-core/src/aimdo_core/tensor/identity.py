@@ -11,7 +11,7 @@ from torch import nn
 from aimdo_core.torch_compat import internals
 
 OUR_ATTRIBUTES = (
-    *("_weight", "_plain", "_view", "_bare"),
+    *("_weight", "_plain", "_ticket", "_view", "_geometry", "_bare"),
     *(internals.IS_PARAMETER, internals.STATIC_MARK),
 )
 

@@ -17,6 +17,7 @@ from aimdo_core.base.errors import UsageError
 from aimdo_core.engine.backing import is_in_a_call, this_thread
 from aimdo_core.engine.leasing import lasting_address
 from aimdo_core.engine.loan import Loan
+from aimdo_core.engine.tickets import NO_TICKET, Ticket
 from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.ram import Ram
@@ -34,6 +35,7 @@ from aimdo_core.torch_compat.plain_tensors import (
 
 from . import handles
 from .composites import OWN_KEY
+from .geometry import geometry_token, remembered_plain
 from .identity import become, dressed_like, own_class, users_attributes
 
 _NO_MEMORY = (
@@ -113,6 +115,8 @@ class WeightView(torch.Tensor):
 class OffloadedTensor(WeightView):
     # The address last leased, and a plain tensor over it with this `requires_grad`.
     _plain: tuple[int, bool, Any] = (0, False, None)
+    _ticket: Ticket = NO_TICKET
+    _geometry: object = None  # see geometry.py
     # The geometry in which compiled code last took it, and that view.
     _view: tuple[Any, Any] = (None, None)
 
@@ -158,7 +162,8 @@ class OffloadedTensor(WeightView):
     def _point_at(self, view: OffloadedTensor) -> None:
         internals.data_property.__set__(self, view)
         self._weight, self._plain = view._weight, OffloadedTensor._plain
-        self._view = OffloadedTensor._view
+        self._view, self._geometry = OffloadedTensor._view, None
+        self._ticket = NO_TICKET
         if view._weight.role is not Role.PARAMETER:
             self._set_memory(None)
             if backing := this_thread.backings.get(view._weight):
@@ -289,10 +294,13 @@ def successor(
 
 def plain_at(tensor: OffloadedTensor, address: int) -> torch.Tensor:
     """A plain tensor in its likeness, over the memory that its weight has been leased at."""
-    entry = tensor._plain
-    if entry[:2] != (address, tensor.requires_grad):
-        storage = storage_at(address, tensor._weight.size, tensor.device)
-        entry = tensor._plain = (address, tensor.requires_grad, tensor_like(tensor, storage))
+    entry, requires_grad = tensor._plain, tensor.requires_grad
+    if entry[0] != address or entry[1] is not requires_grad:
+        known = remembered_plain(geometry_token(tensor), address, requires_grad)
+        if not known:
+            storage = storage_at(address, tensor._weight.size, tensor.device)
+            known.append(tensor_like(tensor, storage))
+        entry = tensor._plain = (address, requires_grad, known[0])
     plain: torch.Tensor = entry[2]
     return plain
 

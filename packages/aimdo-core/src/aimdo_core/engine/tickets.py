@@ -1,0 +1,37 @@
+"""Who may read resident weights with no native call. native/device/hazard.h has the protocol.
+
+The core has one set of words for it, so the first thread to be in a call of a model has the turn.
+"""
+
+import threading
+from typing import Any
+
+from aimdo_core.backend.native import HAZARD_END
+
+# The hazard's words, the epoch, the weight's addresses, its segment and its model.
+Ticket = tuple[Any, int, int, int, Any, Any]
+NO_TICKET: Ticket = (object(), 0, 0, 0, None, None)
+
+
+class _Reader(threading.local):
+    words: memoryview | None = None  # while this thread has the turn
+
+
+reader = _Reader()
+_turn: tuple[int, object] | None = None
+
+
+def take_turn(model: object, words: memoryview) -> None:
+    """Until `end_turn`, if nobody has it. Both need the devices' lock."""
+    global _turn
+    if _turn is None:
+        _turn = (threading.get_ident(), model)
+        reader.words = words
+
+
+def end_turn(model: object) -> None:
+    global _turn
+    if _turn == (threading.get_ident(), model):
+        if reader.words is not None:
+            reader.words[HAZARD_END] = 0
+        reader.words = _turn = None
