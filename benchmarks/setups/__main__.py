@@ -76,6 +76,7 @@ def show(name, results):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.setups", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--allocator", choices=harness.ALLOCATORS, default="native")
     harness.add_depth_and_json(parser)
     options = parser.parse_args()
 
@@ -84,8 +85,8 @@ def main():
     for run in runs:
         # On the whole card, the plain model and ours share a process.
         key = run if run.card else run.workload
-        job = {"module": "benchmarks.setups.contestant", "allocator": "native", "placers": []}
-        job |= {"name": run.workload, "depth": options.depth}
+        job = {"module": "benchmarks.setups.contestant", "placers": [], "name": run.workload}
+        job |= {"allocator": options.allocator, "depth": options.depth}
         jobs.setdefault(key, job | run._asdict())["placers"].append(run.placer)
     results = {
         Run(job["workload"], placer, job["card"]): job.get(placer, job)

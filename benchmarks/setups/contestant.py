@@ -10,7 +10,7 @@ from benchmarks.common.gauges import machine
 from benchmarks.common.workload import Timer
 from benchmarks.setups import workloads
 
-WARM_UP_STEPS, TIMED_STEPS, PAIRED_STEPS = 3, 5, 25
+WARM_UP_STEPS, TIMED_STEPS, PAIRED_STEPS = 4, 5, 25
 PLACERS = {
     "plain": torch.nn.Module.cuda,
     "aimdo": aimdo.offload,

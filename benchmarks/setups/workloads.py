@@ -15,6 +15,8 @@ LORA = {"r": 16, "target_modules": ["to_q", "to_k", "to_v", "to_out.0"], "init_l
 # 81 frames at 480 x 832.
 VIDEO_LATENTS = (1, 16, 21, 60, 104)
 TOKENS_PER_STEP = 4
+# Or it picks among reductions by timing them, and two runs of the plain model may differ.
+COMPILING = {"fullgraph": True, "options": {"deterministic": True}}
 
 
 def _inference(model, inputs):
@@ -23,13 +25,13 @@ def _inference(model, inputs):
 
 def compiled_blocks(depth, device):
     model = workload.build(*depth)
-    model.compile_repeated_blocks(fullgraph=True)
+    model.compile_repeated_blocks(**COMPILING)
     return _inference(model, workload.make_inputs(device))
 
 
 def compiled_whole(depth, device):
     model = workload.build(*depth)
-    model.compile(fullgraph=True)
+    model.compile(**COMPILING)
     return _inference(model, workload.make_inputs(device))
 
 

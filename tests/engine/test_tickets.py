@@ -119,10 +119,8 @@ def test_another_thread_evicts_at_any_moment(card, readers):
             assert torch.equal(model(x), expected)
 
     def is_at_rest():
-        ticket = model[0].weight._ticket
-        return (
-            any(each.done() for each in running) or ticket[1] == card.library.hazard[HAZARD_EPOCH]
-        )
+        is_valid = model[0].weight._ticket[1] == card.library.hazard[HAZARD_EPOCH]
+        return is_valid or any(each.done() for each in running)
 
     with ThreadPoolExecutor(readers) as pool:
         running = [pool.submit(read) for _ in range(readers)]

@@ -58,6 +58,7 @@ class Model(Rearranging):
         )
         self.calls = self.activity.calls
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
+        self.has_tickets = False  # or has had
         self._segment_count = 0  # as the last pass began
         self._repeats = Repeats()
         self._timer = PassTimer(device)
@@ -115,9 +116,17 @@ class Model(Rearranging):
         with lock:
             self.calls.add(threading.get_ident())
             self._begin_pass(input_size)
+            if self.has_tickets:
+                self._notice_writes()
             if self.placement and not (self.learning or self.placement.is_short()):
                 tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)
+
+    def _notice_writes(self) -> None:
+        """Those to tensors that share a source, which a lease notices and a ticket does not."""
+        for segment in self._segments:
+            if segment.source.version() != segment.seen_version:
+                self.invalidate(segment)
 
     def leave_call(self) -> None:
         """May be repeated."""

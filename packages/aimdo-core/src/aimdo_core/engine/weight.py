@@ -136,14 +136,15 @@ class Weight:
             model.place()
         return None
 
-    def ticket(self, lease: Lease) -> Ticket:
+    def ticket(self, lease: Lease, plain: torch.Tensor) -> Ticket:
         """For reading it there again without a lease, in this thread's turn."""
-        library, segment = self.model.device.library, self.segment
-        slot, begin = segment.slot, lease.address
+        model, slot, begin = self.model, self.segment.slot, lease.address
+        library = model.device.library
         epoch = library.aimdo_weight_ticket(slot.handle, begin) if slot else 0
-        if not epoch or self._exposed or self.model.learning:
+        if not epoch or self._exposed or model.learning:
             return NO_TICKET
-        return library.hazard, epoch, begin, begin + self.size, segment, self.model
+        model.has_tickets = True
+        return library.hazard, epoch, begin, begin + self.size, model, plain, plain.requires_grad
 
     def catch_up(self) -> Loan | None:
         """As a lease does, with changes to its bytes. Returns its loan, if it has one."""

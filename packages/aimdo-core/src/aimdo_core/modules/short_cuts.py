@@ -79,7 +79,7 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
                     else builtin(input, plain, bias)
                 )
                 if reader.words is not None:
-                    tensor._ticket = weight.ticket(lease)
+                    tensor._ticket = weight.ticket(lease, plain)
                 lease.release()
         except BaseException:
             abandon_operation(model.device)
@@ -115,16 +115,10 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
         ):
             return class_forward(module, input)
 
-        words, epoch, begin, end, segment, model = tensor._ticket
-        if (
-            words is not reader.words
-            or segment.source.version() != segment.seen_version
-            or model.uses_left <= 0
-        ):
+        words, epoch, begin, end, model, plain, requires_grad = tensor._ticket
+        is_usable = words is reader.words and requires_grad is tensor.requires_grad
+        if not (is_usable and model.calls and model.uses_left > 0):
             return leased(module, input, tensor, bias)
-        address, requires_grad, plain = tensor._plain
-        if address != begin or requires_grad is not tensor.requires_grad:
-            plain = plain_at(tensor, begin)
         try:
             words[HAZARD_BEGIN], words[HAZARD_END] = begin, end
             if words[HAZARD_EPOCH] == epoch:
