@@ -149,6 +149,13 @@ def test_cpp_wrapper_gets_copies_and_says_so(pair, x, caplog):
     assert "with cpp_wrapper" in caplog.text
 
 
+@torch.no_grad()
+def test_freezing_is_warned_of(pair, x, caplog):
+    product = torch.compile(lambda x, weight: x @ weight, options={"freezing": True})
+    assert torch.equal(product(x, pair[1][0].down), x @ pair[0][0].down)
+    assert "with freezing" in caplog.text
+
+
 # Earlier, its branches could read no tensor of a subclass.
 HAS_COND = torch.__version__ >= "2.13"
 

@@ -73,6 +73,15 @@ def test_kernel_gets_plain_aligned_memory(card, pair, start):
     assert card.context.transfers().lease_count == 0
 
 
+def test_kernel_follows_a_weight_that_gets_other_data(card, pair):
+    call, results = compiled(), []
+    for each in pair:
+        call([each.weight, torch.ones(4, device=card.device)])
+        each.weight.data = each.weight * 3
+        results += call([each.weight, torch.ones(4, device=card.device)])
+    assert torch.equal(*results)
+
+
 def test_kernel_that_writes_to_a_weight_changes_it(card, pair):
     call = compiled(written=[1])
     for each in pair:

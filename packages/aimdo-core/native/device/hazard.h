@@ -13,7 +13,7 @@
 
 #include "aimdo.h"
 
-/* 0 where the system has no such fence. Its lock comes after every other. */
+/* 0 where the system has no such fence. These may be called under any lock. */
 uint64_t hazard_issue_ticket(void);
 /* Ends the epoch. From then on, the reader is on these addresses only if this returns true. */
 bool hazard_revoke_over(uint64_t address, uint64_t size);

@@ -46,6 +46,11 @@ def _compile_as_plain(
         return compile(graph, inputs, *args, **kwargs)
     patches = kwargs.get("config_patches") or {}
     config = sys.modules[internals.INDUCTOR].config.get_config_copy() | patches
+    if config.get("freezing") and not torch.is_grad_enabled():
+        warn_once(
+            "with freezing, the compiler may keep a copy of each offloaded weight on the device, "
+            "so the model has to fit: turn that option off"
+        )
     if any(map(config.get, _OTHER_LAUNCHERS)):
         warn_once(
             "with cpp_wrapper or fx_wrapper, compiled code copies each offloaded weight as it "
