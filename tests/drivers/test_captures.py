@@ -65,9 +65,9 @@ def test_capture_outlasts_a_second_start_that_is_refused(rig):
 
 
 def streams_in_a_graph(rig):
+    aimdo.configure(vram_limit=4 * MIB)  # first, since it replaces the plan for the ring
     weights = Weights(rig)
     assert weights.arrive_intact()
-    aimdo.configure(vram_limit=4 * MIB)
     assert weights.arrive_intact_in_a_graph()
     assert weights.arrive_intact()
 
