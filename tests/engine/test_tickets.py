@@ -1,5 +1,6 @@
 """A model that fits reads its weights with no lease, and they still give way at any moment."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -105,6 +106,23 @@ def test_only_the_weight_that_is_being_read_stays(card):
         words[HAZARD_END] = 0
     card.context.poll()
     assert vbar.describe().resident_bytes == 0
+    assert torch.equal(model(x), plain(x))
+
+
+def test_home_that_is_being_read_goes_to_no_successor(card):
+    plain, model, x = at_rest(card)
+    words, home = card.library.hazard, model[9].weight._ticket[2:4]
+    words[HAZARD_BEGIN], words[HAZARD_END] = home
+    try:
+        for each in (plain, model):
+            each[9].weight = torch.nn.Parameter(each[9].weight * 2)
+        gc.collect()
+        aimdo.offload(model)
+        lease = model[9].weight._weight.try_lease()
+        lease.release()
+        assert not home[0] <= lease.address < home[1]
+    finally:
+        words[HAZARD_END] = 0
     assert torch.equal(model(x), plain(x))
 
 
