@@ -147,6 +147,7 @@ def test_one_models_load_does_not_stop_another(card):
     run, steps = Runner(card, 2), []
     aimdo.offload(Slow(512, 512))
     assert steps == [2 * MIB]
+    run = None  # the class holds it, and outlasts a collection while its layer is being looked at
 
 
 # ---- New weights ----
