@@ -113,8 +113,7 @@ class Housing(Roster):
     def change_form(self, segment: Segment, source: Source) -> None:
         """For a source with the same true bytes. Needs the model's lock."""
         with lock:
-            if segment.source.version() != segment.seen_version:
-                self.invalidate(segment)
+            self.notice_writes(segment)
             placement, slot = self._working_placement(), segment.slot
             if not (placement and slot and placement.can_change_source(segment, source)):
                 self._replan_due = True
@@ -140,6 +139,11 @@ class Housing(Roster):
                 end = segment.size if end is None else end
                 library.check(library.aimdo_weight_invalidate(slot.handle, begin, end))
             segment.seen_version = version
+
+    def notice_writes(self, segment: Segment) -> None:
+        """Those to tensors that share its source."""
+        if segment.source.version() != segment.seen_version:
+            self.invalidate(segment)
 
     def _unhouse(self, segment: Segment) -> None:
         placement, slot = self._working_placement(), segment.slot

@@ -116,17 +116,12 @@ class Model(Rearranging):
         with lock:
             self.calls.add(threading.get_ident())
             self._begin_pass(input_size)
-            if self.has_tickets:
-                self._notice_writes()
+            if self.has_tickets:  # unlike leases, they notice no writes
+                for segment in self._segments:
+                    self.notice_writes(segment)
             if self.placement and not (self.learning or self.placement.is_short()):
                 tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)
-
-    def _notice_writes(self) -> None:
-        """Those to tensors that share a source, which a lease notices and a ticket does not."""
-        for segment in self._segments:
-            if segment.source.version() != segment.seen_version:
-                self.invalidate(segment)
 
     def leave_call(self) -> None:
         """May be repeated."""

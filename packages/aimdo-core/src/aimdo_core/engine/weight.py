@@ -150,8 +150,7 @@ class Weight:
         """As a lease does, with changes to its bytes. Returns its loan, if it has one."""
         if self._exposed and (loan := self._catch_up()):
             return loan
-        if self.segment.source.version() != self.segment.seen_version:
-            self.model.invalidate(self.segment)
+        self.model.notice_writes(self.segment)
         return None
 
     def refuse_capture(self, action: str) -> None:
@@ -308,8 +307,7 @@ class Weight:
         model, segment = self.model, self.segment
         with model.lock:  # or it might be packed meanwhile
             host = self._own_ram().host
-            if segment.source.version() != segment.seen_version:
-                model.invalidate(segment)
+            model.notice_writes(segment)
             model.forms.note_edit()
             model.invalidate(segment, begin, end)
             try:
@@ -326,8 +324,7 @@ class Weight:
         return ram if ram.private else self._move_to_private_ram()
 
     def _move_to_private_ram(self) -> Ram:
-        if self.source.version() != self.segment.seen_version:
-            self.model.invalidate(self.segment)
+        self.model.notice_writes(self.segment)
         ram = copy_into_ram(self.source)
         self.model.change_source(self.segment, ram)
         return ram

@@ -4,7 +4,6 @@ modules/casts.py serves any such hook. For a linear layer that has no other, one
 at a fraction of the host's time.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from aimdo_core.modules.casts import loses_nothing
+from aimdo_core.modules.forwards import Forward
 from aimdo_core.modules.short_cuts import is_torchs
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
@@ -19,7 +19,6 @@ from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compil
 
 from .diffusers import REGISTRY
 
-Forward = Callable[..., Any]
 _KIND = ("diffusers.hooks.layerwise_casting", "LayerwiseCastingHook")
 
 

@@ -21,7 +21,9 @@ from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph
 
-Forward = Callable[..., Any]
+from .forwards import Forward
+from .short_cuts import would_be_saved
+
 Condition = Callable[[nn.Module], bool]
 
 # By the Python module and the name of a `forward`.
@@ -69,7 +71,7 @@ def _call(stock: Forward, condition: Condition, layer: nn.Module, input: Any) ->
         or internals.function_mode_is_on()
         or internals.dispatch_mode_count()
         or internals.transform_is_on()
-        or (torch.is_grad_enabled() and _needs_gradients(input, tensor._bare, bias))
+        or (torch.is_grad_enabled() and would_be_saved(input, tensor._bare, bias))
         or not tensor._weight.tried
         or tensor._weight.model.learning
         or this_thread.backings
@@ -102,11 +104,6 @@ def _call(stock: Forward, condition: Condition, layer: nn.Module, input: Any) ->
         abandon_operation(tensor._weight.model.device)
         raise
     return output
-
-
-def _needs_gradients(*tensors: torch.Tensor | None) -> bool:
-    wanted = any(each is not None and each.requires_grad for each in tensors)
-    return wanted or internals.forward_ad_is_on()
 
 
 def _plain(

@@ -111,7 +111,7 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
                 and getattr(internals.convolution_of(module), "__func__", 0) is not convolve
             )
             or _transform_is_on()
-            or (_grad_is_on() and _would_be_saved(input, tensor, bias))
+            or (_grad_is_on() and would_be_saved(input, tensor, bias))
         ):
             return class_forward(module, input)
 
@@ -133,7 +133,7 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
     return direct
 
 
-def _would_be_saved(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def would_be_saved(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         input.requires_grad
         or weight.requires_grad
