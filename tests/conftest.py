@@ -94,6 +94,7 @@ def card(request):
         card.use_allocator(getattr(request, "param", "native"))
     yield card
     card.reset()
+    aimdo.stats()  # or the poll may be freeing a model, and hold what that refers to, as we collect
     gc.collect()
     aimdo.configure(vram_limit=None, headroom=None, pinned_limit=None)
     card.check_clean()

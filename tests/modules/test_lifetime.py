@@ -3,7 +3,9 @@
 import copy
 import functools
 import gc
+import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +15,8 @@ from torch import nn
 from torch.nn import functional
 
 import aimdo
+from aimdo_core.base import background
+from aimdo_core.modules import orphans, records
 from support.models import MIB, Runner, input_for, stack, twins, wait_until
 
 # ---- Copies ----
@@ -147,7 +151,6 @@ def test_one_models_load_does_not_stop_another(card):
     run, steps = Runner(card, 2), []
     aimdo.offload(Slow(512, 512))
     assert steps == [2 * MIB]
-    run = None  # the class holds it, and outlasts a collection while its layer is being looked at
 
 
 # ---- New weights ----
@@ -236,6 +239,37 @@ def test_deleted_model_frees_its_memory_without_the_collector(card, asked):
     if asked:
         assert (aimdo.stats().weight_bytes, aimdo.stats().vram_bytes) == (0, 0)
     wait_until(lambda: layer() is None and card.context.info().held_bytes == 0)
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_stats_leave_out_a_model_that_is_being_freed_in_the_background(card):
+    run, begun = Runner(card, 2), threading.Event()
+    run.step()
+    vars(run.model)["note"] = note = nn.Identity()
+    # Attributes go in order, and its layers only after this one.
+    vars(run.model)["_modules"] = vars(run.model).pop("_modules")
+    weakref.finalize(note, lambda: (begun.set(), time.sleep(0.2)))
+    del run, note
+    assert begun.wait(30)
+    assert (aimdo.stats().weight_bytes, aimdo.stats().vram_bytes) == (0, 0)
+
+
+def test_search_for_deleted_models_holds_none_across_a_collection(card):
+    """Another thread may collect wherever Python code runs."""
+    run, counts = Runner(card, 2), set()
+    record = vars(run.model)[records.RECORD]
+
+    def trace(*_):
+        counts.add((sys.getrefcount(run.model), sys.getrefcount(record)))
+        return trace
+
+    def search():
+        sys.settrace(trace)
+        orphans.free_orphans()
+        sys.settrace(None)
+
+    background.wait_for(search)
+    assert len(counts) == 1
 
 
 @torch.no_grad()

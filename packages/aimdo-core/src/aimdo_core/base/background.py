@@ -56,6 +56,12 @@ def catch_up() -> None:
         pass
 
 
+def wait_for(chore: Chore) -> None:
+    """Runs it between polls, so that none of them holds what it looks at."""
+    _enqueue(chore)
+    catch_up()
+
+
 def _do_chores() -> None:
     failed = 0
     while len(_chores) > failed:

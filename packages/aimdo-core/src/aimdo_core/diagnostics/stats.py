@@ -94,9 +94,9 @@ def _roots(models: Iterable[Model]) -> list[nn.Module]:
 
 def collect(target: object) -> Stats:
     if any(map(models_on, open_devices())):
-        from aimdo_core.modules.orphans import free_orphans  # needs torch
+        from aimdo_core.modules.orphans import wait_until_freed  # needs torch
 
-        free_orphans()
+        wait_until_freed()
     background.catch_up()
     with lock:
         models = {model for device in open_devices() for model in models_on(device)}

@@ -8,6 +8,8 @@ a deleted model's memory until Python's collector came by. A weak reference woul
 import functools
 import sys
 import weakref
+from collections.abc import Iterator
+from itertools import repeat
 
 from torch import nn
 
@@ -29,17 +31,25 @@ def watch(module: nn.Module, *, is_root: bool) -> None:
         _start_polling()
 
 
-def _is_orphan(module: weakref.ref[nn.Module]) -> bool:
-    record = getattr(module(), "__dict__", {}).get(RECORD)
-    if not record:
-        return False
+def _orphans(table: _Table) -> list[weakref.ref[nn.Module]]:
+    """Runs no Python while it holds a module. Another thread could collect meanwhile, and a model
+    that was garbage would survive."""
+    references = table.valuerefs()
+
+    def modules() -> Iterator[object]:
+        return map(weakref.ref.__call__, references)
+
+    attributes = map(getattr, modules(), repeat("__dict__"), repeat({}))
+    records = map(dict.get, attributes, repeat(RECORD))
+    patches = map(len, map(getattr, records, repeat("replaced"), repeat(())))
+    counts = list(zip(references, map(sys.getrefcount, modules()), patches, strict=True))
     # One reference is getrefcount's own.
-    return sys.getrefcount(module()) - 1 <= len(record.replaced)
+    return [module for module, holders, ours in counts if ours and holders - 1 <= ours]
 
 
 def _free(table: _Table) -> bool:
     """Returns whether any was freed. A patch that somebody holds goes on working."""
-    orphans = list(filter(_is_orphan, table.valuerefs()))
+    orphans = _orphans(table)
     for orphan in orphans:
         without_patches(getattr(orphan(), "__dict__", {}))
     return bool(orphans)
@@ -50,8 +60,18 @@ def free_orphans() -> None:
         pass
 
 
+def _is_safe_in_background() -> bool:
+    return not any(device.is_capturing() for device in open_devices())
+
+
+def wait_until_freed() -> None:
+    """Unlike `free_orphans`, it includes one that the poll has begun to free."""
+    if _is_safe_in_background():
+        background.wait_for(free_orphans)
+
+
 def _poll() -> bool:
-    if not any(device.is_capturing() for device in open_devices()) and _free(_roots):
+    if _is_safe_in_background() and _free(_roots):
         free_orphans()
     return False
 
