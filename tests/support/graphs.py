@@ -13,22 +13,28 @@ from .cards import SimCard
 
 
 class SimGraph:
-    """As torch.cuda.CUDAGraph. Only `Reader` has work that it captures."""
+    """As torch.cuda.CUDAGraph. It captures `Reader`'s work, and what is put in `host_work`."""
+
+    host_work = None  # during a capture
 
     def __init__(self, card):
         self.card, self.handle = card, None
 
     def capture_begin(self):
+        SimGraph.host_work = self.host_work = []
         self.card.runtime.set_capturing(True)
         self.card.controls.aimdo_sim_begin_graph(None)
 
     def capture_end(self):
+        SimGraph.host_work = None
         self.handle = self.card.controls.aimdo_sim_end_graph()
         self.card.runtime.set_capturing(False)
         assert self.handle
 
     def replay(self):
         assert self.card.controls.aimdo_sim_launch_graph(self.handle, None) == 0
+        for work in self.host_work:
+            work()
 
     def reset(self):
         self.card.controls.aimdo_sim_destroy_graph(self.handle)

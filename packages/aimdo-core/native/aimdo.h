@@ -188,6 +188,9 @@ AIMDO_EXPORT int aimdo_vbar_deprioritize(aimdo_vbar *vbar);
 AIMDO_EXPORT int aimdo_vbar_set_watermark(aimdo_vbar *vbar, uint64_t watermark_bytes);
 /* Rounds up to pages. Nothing but aimdo_vbar_set_watermark() takes the watermark under it. */
 AIMDO_EXPORT int aimdo_vbar_set_floor(aimdo_vbar *vbar, uint64_t floor_bytes);
+/* Promises that its pins last only while their thread queues work, and allocates nothing. So pinned
+ * pages count towards an eviction, and an allocation that needs them waits for them. */
+AIMDO_EXPORT int aimdo_vbar_make_brief(aimdo_vbar *vbar);
 /* Lowers the watermark until that much is evicted, or is due for a pageout. Fences. */
 AIMDO_EXPORT int aimdo_vbar_shed(aimdo_vbar *vbar, uint64_t bytes);
 /* A byte for each page: 1 if it is resident, plus 2 if it is pinned. */
@@ -262,6 +265,12 @@ AIMDO_EXPORT void aimdo_host_buffer_destroy(aimdo_host_buffer *buffer);
 AIMDO_EXPORT int aimdo_host_lock(aimdo_device *device, void *address, uint64_t size);
 /* Whoever locked the span that starts there. No queued copy may be reading it. */
 AIMDO_EXPORT int aimdo_host_unlock(aimdo_device *device, void *address);
+
+/* Page-locks whole pages, under the transfer plan's limit, for kernels to read. Returns the address
+ * at which they do, or 0 if the limit, the RAM or the driver refuses. */
+AIMDO_EXPORT uint64_t aimdo_host_map(aimdo_device *device, void *address, uint64_t size);
+/* Fences. */
+AIMDO_EXPORT int aimdo_host_unmap(aimdo_device *device, void *address, uint64_t size);
 
 /* ---- Copies, to and from a file that the caller has open ---- */
 
@@ -368,13 +377,16 @@ typedef struct aimdo_weight_spec {
     uint32_t page_locked; /* by its owner */
     uint32_t used_before; /* so it is worth page-locking the first time that it streams */
     aimdo_file *file;
-    uint64_t looked_up; /* only its rows are read, so it is not prefetched before its first lease */
+    uint32_t looked_up; /* only its rows are read */
+    uint32_t doubted;   /* it may never be read whole, so it is not prefetched before a lease */
 } aimdo_weight_spec;
 
 /* Ring and staging are allocated on first need, and freed here when their size changes. */
 AIMDO_EXPORT int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *plan);
 /* Says that a model's call begins, and prefetches for it. A hint. */
 AIMDO_EXPORT void aimdo_transfer_begin_call(aimdo_device *device);
+/* What is queued on `later` from now on follows what is on `earlier` now. */
+AIMDO_EXPORT int aimdo_transfer_order(aimdo_device *device, void *later, void *earlier);
 /* Never 0, and never reused. */
 AIMDO_EXPORT uint64_t aimdo_thread_number(void);
 /* For a caller that was interrupted, and may have lost track. The first ends the calling thread's

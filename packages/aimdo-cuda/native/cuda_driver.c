@@ -165,6 +165,10 @@ static int lock_read_only(void *address, uint64_t size) {
     return cuda.cuMemHostRegister_v2(address, size, CU_HOST_PORTABLE | CU_HOST_READ_ONLY);
 }
 
+static int locate_locked(void *address, uint64_t *on_device) {
+    return cuda.cuMemHostGetDevicePointer_v2(on_device, address, 0);
+}
+
 static int unlock_host(void *address) { return cuda.cuMemHostUnregister(address); }
 
 static int allocate_locked(uint64_t size, void **address) {
@@ -238,6 +242,7 @@ const driver_table driver = {
     .unlock_host = unlock_host,
     .allocate_locked = allocate_locked,
     .free_locked = free_locked,
+    .locate_locked = locate_locked,
     .lock_read_only = lock_read_only,
     .create_stream = create_stream,
     .wait_for_stream = wait_for_stream,

@@ -126,6 +126,7 @@ int hip_install_hooks(void);
 /* hip_host.c */
 int hip_lock_host(void *address, uint64_t size);
 int hip_unlock_host(void *address);
+int hip_locate_locked(void *address, uint64_t *on_device);
 int hip_allocate_locked(uint64_t size, void **address);
 int hip_free_locked(void *address);
 

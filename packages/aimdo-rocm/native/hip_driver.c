@@ -218,6 +218,7 @@ const driver_table driver = {
     .free = free_allocation,
     .lock_host = hip_lock_host,
     .unlock_host = hip_unlock_host,
+    .locate_locked = hip_locate_locked,
     .allocate_locked = hip_allocate_locked,
     .free_locked = hip_free_locked,
     .create_stream = create_stream,

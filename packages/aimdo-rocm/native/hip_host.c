@@ -9,9 +9,16 @@
 static os_mutex lock;
 static spans locked;
 
+int hip_locate_locked(void *address, uint64_t *on_device) {
+    void *found = NULL;
+    int code = cleared(hip.hipHostGetDevicePointer(&found, address, 0));
+    *on_device = (uintptr_t)found;
+    return code;
+}
+
 static bool is_registered(uintptr_t address) {
-    void *on_device = NULL;
-    return cleared(hip.hipHostGetDevicePointer(&on_device, (void *)address, 0)) == DRIVER_OK;
+    uint64_t on_device = 0;
+    return hip_locate_locked((void *)address, &on_device) == DRIVER_OK;
 }
 
 static bool overlaps_locked(uintptr_t begin, uintptr_t end) {

@@ -122,6 +122,7 @@ int sim_free(uint64_t address, uint64_t *size);
 int sim_lock_host(void *address, uint64_t size);
 int sim_lock_read_only(void *address, uint64_t size);
 int sim_unlock_host(void *address);
+int sim_locate_locked(void *address, uint64_t *on_device);
 int sim_allocate_locked(uint64_t size, void **address);
 int sim_free_locked(void *address);
 

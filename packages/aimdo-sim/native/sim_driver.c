@@ -119,6 +119,7 @@ const driver_table driver = {
     .unlock_host = sim_unlock_host,
     .allocate_locked = sim_allocate_locked,
     .free_locked = sim_free_locked,
+    .locate_locked = sim_locate_locked,
     .lock_read_only = sim_lock_read_only,
     .create_stream = sim_create_stream,
     .wait_for_stream = sim_wait_for_stream,

@@ -168,6 +168,13 @@ int sim_unlock_host(void *address) {
     return code ? code : sim_end(remove_locked(address));
 }
 
+int sim_locate_locked(void *address, uint64_t *on_device) {
+    int code = sim_begin("locate_locked");
+    if (code) return code;
+    *on_device = (uintptr_t)address;
+    return sim_end(sim_classify_host(address, 1) == HOST_PAGEABLE ? SIM_NOT_LOCKED : DRIVER_OK);
+}
+
 int sim_allocate_locked(uint64_t size, void **address) {
     int code = sim_begin("allocate_locked");
     if (code) return code;

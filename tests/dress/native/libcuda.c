@@ -239,6 +239,10 @@ API cuMemHostRegister(void *address, size_t size, unsigned flags) {
 
 API cuMemHostUnregister(void *address) { return RESULT(sim_unlock_host(address)); }
 
+API cuMemHostGetDevicePointer(CUdeviceptr *on_device, void *address, unsigned flags) {
+    return RESULT(flags ? dress_violation() : sim_locate_locked(address, (uint64_t *)on_device));
+}
+
 API cuMemHostAlloc(void **address, size_t size, unsigned flags) {
     return RESULT(flags ? dress_violation() : sim_allocate_locked(size, address));
 }

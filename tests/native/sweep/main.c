@@ -210,6 +210,10 @@ static void copy_around(const aimdo_file *file) {
     STEP(aimdo_copy_file_to_device(device, &source, info.address, NULL));
     STEP(aimdo_copy_device_to_file(device, &copy, info.address, NULL));
     STEP(aimdo_copy_file_to_host(&copy, host));
+    STEP(aimdo_transfer_order(device, NULL, NULL));
+    uint64_t mapped = aimdo_host_map(device, host, MIB);
+    REQUIRE(!mapped || memcmp((void *)mapped, bytes, MIB) == 0);
+    if (mapped) STEP(aimdo_host_unmap(device, host, MIB));
     STEP(aimdo_copy_host_to_device(device, host, WEIGHT_BYTES, info.address + MIB, NULL));
     REQUIRE(memcmp((void *)(info.address + MIB), bytes, WEIGHT_BYTES) == 0);
     STEP(aimdo_copy_pageable_to_device(device, bytes + 1, WEIGHT_BYTES, info.address, NULL));

@@ -26,10 +26,11 @@ static bool relieve(aimdo_device *device, uint64_t size) {
     /* The driver has refused, so the figures flatter us: give a fair share even if they agree. */
     int64_t shortfall = (int64_t)size - device->budget.free_bytes;
     int64_t share = (int64_t)(size / 8) + 1;
+    uint64_t evicted_before = device->evicted_bytes;
     bool evicted = evict_anything(device, (uint64_t)(shortfall > share ? shortfall : share));
     if (!evicted && !pageout_is_due(device)) evicted = measure_await_room(device, size);
     device_end_resize(device, scope);
-    return evicted;
+    return evicted || evict_await_unpin(device, evicted_before);
 }
 
 static void make_room(aimdo_device *device, const allocation *request) {

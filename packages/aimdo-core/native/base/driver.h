@@ -96,6 +96,8 @@ typedef struct driver_table {
     int (*allocate_locked)(uint64_t size, void **address);
     int (*free_locked)(void *address);
     bool locks_break_captures; /* so they give that answer during any */
+    /* Where kernels find locked memory: not at the host's own address on every system. */
+    int (*locate_locked)(void *address, uint64_t *on_device);
     /* Optional. As `lock_host`, for a shared mapping of a file that cannot be written. */
     int (*lock_read_only)(void *address, uint64_t size);
 

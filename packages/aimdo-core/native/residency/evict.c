@@ -4,6 +4,10 @@
 #include "residency/page.h"
 #include "residency/recovery.h"
 
+/* Long enough for a thread to read a large weight from a disk. */
+#define BRIEF_PATIENCE_NS 5000000000U
+#define BRIEF_NAP_NS 100000U
+
 /* Needs `state`. */
 static uint64_t mark_victims(aimdo_vbar *vbar) {
     if (vbar->writable || !vbar->resident_count) return 0;
@@ -70,10 +74,15 @@ int evict_above_watermarks(aimdo_device *device) {
     return status;
 }
 
+static bool leaves_at_unpin(const aimdo_vbar *vbar, uint64_t index) {
+    return vbar->brief && vbar->pages[index].pins;
+}
+
 uint64_t evict_lower_watermark(aimdo_vbar *vbar, uint64_t bytes, uint64_t kept_pages) {
     uint64_t found = 0;
     for (uint64_t i = vbar->page_count; i > greatest(kept_pages, vbar->floor) && found < bytes;) {
-        if (page_may_leave(vbar, --i)) found += vbar->page_bytes;
+        i--;
+        if (page_may_leave(vbar, i) || leaves_at_unpin(vbar, i)) found += vbar->page_bytes;
         if (i >= vbar->watermark) continue;
         vbar->watermark = i;
         vbar->cause = vbar->device->cause;
@@ -143,4 +152,26 @@ bool evict_anything(aimdo_device *device, uint64_t bytes) {
     evict_ranked(device, bytes, NULL, 0);
     if (device->budget.held_bytes == held_bytes) evict_scratch(device);
     return device->budget.held_bytes < held_bytes;
+}
+
+static bool any_leaves_at_unpin(aimdo_device *device) {
+    bool found = false;
+    os_lock(&device->state);
+    for (const aimdo_vbar *vbar = device->top; vbar && !found; vbar = vbar->below) {
+        for (uint64_t i = vbar->watermark; vbar->brief && i < vbar->page_count && !found; i++)
+            found = leaves_at_unpin(vbar, i);
+    }
+    os_unlock(&device->state);
+    return found;
+}
+
+bool evict_await_unpin(aimdo_device *device, uint64_t evicted_before) {
+    uint64_t began = os_now_ns();
+    while (any_leaves_at_unpin(device) && os_now_ns() - began < BRIEF_PATIENCE_NS)
+        os_sleep_ns(BRIEF_NAP_NS);
+    driver_scope scope = device_begin_resize(device);
+    evict_above_watermarks(device);
+    bool evicted = device->evicted_bytes > evicted_before;
+    device_end_resize(device, scope);
+    return evicted;
 }

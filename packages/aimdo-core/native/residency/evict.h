@@ -28,5 +28,8 @@ int evict_scratch(aimdo_device *device);
 void evict_to_budget(aimdo_device *device, uint64_t foreign_bytes);
 /* After a real failure to allocate. False once nothing is left to evict. */
 bool evict_anything(aimdo_device *device, uint64_t bytes);
+/* Needs no lock. Waits for the pages that brief pins keep above a watermark. Returns whether the
+ * device's count of evicted bytes has then passed that figure. */
+bool evict_await_unpin(aimdo_device *device, uint64_t evicted_before);
 
 #endif

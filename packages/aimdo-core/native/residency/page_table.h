@@ -54,6 +54,7 @@ struct aimdo_vbar {
     bool reserved; /* it has addresses. If not, it goes without virtual memory */
     bool fixed;    /* its owner counts on `address`, as all but the transfer engine do */
     bool writable; /* its pages must be saved before they go */
+    bool brief;    /* its pins last only while work is being queued */
     bool retiring; /* its owner is giving pages back, so they do not count as evicted */
     page pages[];
 };

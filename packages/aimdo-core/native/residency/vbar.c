@@ -151,6 +151,8 @@ static void shed(aimdo_vbar *vbar, uint64_t bytes) { evict_lower_watermark(vbar,
 
 static void set_writable(aimdo_vbar *vbar, uint64_t writable) { vbar->writable = writable != 0; }
 
+static void set_brief(aimdo_vbar *vbar, uint64_t brief) { vbar->brief = brief != 0; }
+
 static void promote(aimdo_vbar *vbar, uint64_t watermark_bytes) {
     unlink_vbar(vbar);
     rank_first(vbar);
@@ -182,6 +184,8 @@ int aimdo_vbar_set_floor(aimdo_vbar *vbar, uint64_t floor_bytes) {
 }
 
 int aimdo_vbar_shed(aimdo_vbar *vbar, uint64_t bytes) { return adjust(vbar, shed, bytes); }
+
+int aimdo_vbar_make_brief(aimdo_vbar *vbar) { return adjust(vbar, set_brief, 1); }
 
 int aimdo_vbar_make_writable(aimdo_vbar *vbar) {
     atomic_store(&vbar->device->pageouts.possible, true);

@@ -162,6 +162,7 @@ int weight_enrol(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *sp
     weight->last_use = weight->doubt = 0;
     weight->streamed_before = spec->used_before != 0;
     weight->looked_up = spec->looked_up != 0;
+    weight->doubted = spec->doubted != 0;
     weight->opens_call = weight->resent = weight->vacant = false;
     weight->closed = true;
     return AIMDO_OK;

@@ -63,7 +63,7 @@ static bool was_just_used(const forecast *self, const aimdo_weight *weight) {
 }
 
 bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed) {
-    if (!guessed->last_use) return guessed->looked_up;
+    if (!guessed->last_use) return guessed->doubted;
     return !self->period && was_just_used(self, guessed);
 }
 

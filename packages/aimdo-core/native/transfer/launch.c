@@ -82,21 +82,11 @@ static int fill_all(aimdo_graph *graph, void *stream) {
     return status;
 }
 
-static int order_after(transfer *engine, void *later, void *earlier) {
-    int code = DRIVER_OK;
-    if (!engine->handover)
-        RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &engine->handover));
-    if (code == DRIVER_OK) RETRY(code, driver.record_event(engine->handover, earlier));
-    if (code == DRIVER_OK) RETRY(code, driver.order_after_event(later, engine->handover));
-    if (code != DRIVER_OK) RETRY(code, driver.wait_for_stream(earlier));
-    return check_driver(code, "hand the ring over");
-}
-
 static int take_ring(transfer *engine, void *stream) {
     upload_finish_queuing_all(&engine->uploads);
     transfer_rethink(engine);
     int status = ring_retire_all(&engine->ring);
-    if (status == AIMDO_OK) status = order_after(engine, stream, engine->uploads.stream);
+    if (status == AIMDO_OK) status = transfer_order(engine, stream, engine->uploads.stream);
     engine->ring.lent = status == AIMDO_OK;
     return status;
 }
@@ -127,7 +117,8 @@ int aimdo_graph_begin_launch(aimdo_graph *graph, void *stream) {
 
 static int end(transfer *engine, aimdo_graph *graph, void *stream) {
     /* So whoever waits for the uploads, to reuse the ring or to unlock a source, waits for it. */
-    int status = engine->ring.lent ? order_after(engine, engine->uploads.stream, stream) : AIMDO_OK;
+    int status =
+        engine->ring.lent ? transfer_order(engine, engine->uploads.stream, stream) : AIMDO_OK;
     engine->ring.lent = false;
     engine->launching = NULL;
     engine->replayed_last = true;

@@ -43,6 +43,22 @@ int transfer_fence(transfer *self) {
     return status;
 }
 
+int transfer_order(transfer *self, void *later, void *earlier) {
+    int code = DRIVER_OK;
+    if (!self->handover) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &self->handover));
+    if (code == DRIVER_OK) RETRY(code, driver.record_event(self->handover, earlier));
+    if (code == DRIVER_OK) RETRY(code, driver.order_after_event(later, self->handover));
+    if (code != DRIVER_OK) RETRY(code, driver.wait_for_stream(earlier));
+    return check_driver(code, "order two streams");
+}
+
+int aimdo_transfer_order(aimdo_device *device, void *later, void *earlier) {
+    driver_scope scope = transfer_enter(device->transfer);
+    int status = transfer_order(device->transfer, later, earlier);
+    transfer_leave(device->transfer, scope);
+    return status;
+}
+
 void transfer_rethink(transfer *self) {
     self->prepared = 0;
     self->past_call_end = false;

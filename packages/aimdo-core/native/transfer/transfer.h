@@ -43,7 +43,7 @@ typedef struct transfer {
     stall_meter stalls;
     aimdo_graph *graphs, *launching;
     recorder recorder;
-    void *handover;     /* an event, between a launch and the copy stream */
+    void *handover;     /* an event, for transfer_order() */
     bool replayed_last; /* no weight has been leased since a launch */
 } transfer;
 
@@ -55,6 +55,7 @@ void transfer_leave(transfer *self, driver_scope scope);
 void transfer_finish_queuing(aimdo_device *device);
 /* Waits for all work that is queued on the device. */
 int transfer_fence(transfer *self);
+int transfer_order(transfer *self, void *later, void *earlier);
 /* What was prefetched may no longer be what comes next. */
 void transfer_rethink(transfer *self);
 

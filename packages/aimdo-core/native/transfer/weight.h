@@ -18,7 +18,7 @@ struct aimdo_weight {
     unsigned graph_reads;
     uint64_t last_use;
     unsigned doubt; /* from the forecast's wrong guesses of it */
-    bool looked_up;
+    bool looked_up, doubted;
     bool gambled_on; /* prefetched, and never yet used */
     bool locked_by_owner, lock_refused;
     bool streamed_before;

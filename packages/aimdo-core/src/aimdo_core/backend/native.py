@@ -124,7 +124,8 @@ class WeightSpec(ctypes.Structure):
         ("page_locked", c_uint32),
         ("used_before", c_uint32),
         ("file", c_void_p),
-        ("looked_up", c_uint64),
+        ("looked_up", c_uint32),
+        ("doubted", c_uint32),
     )
 
 
@@ -181,6 +182,7 @@ _SIGNATURES: Signatures = {
     "vbar_describe": (None, _P, _P),
     "vbar_close": (c_int, _P),
     "vbar_destroy": (c_int, _P),
+    "vbar_make_brief": (c_int, _P),
     "vbar_make_writable": (c_int, _P),
     "pageout_begin": (c_int64, _P, _P),
     "pageout_end": (c_int, _P, _P),
@@ -202,6 +204,8 @@ _SIGNATURES: Signatures = {
     "host_buffer_destroy": (None, _P),
     "host_lock": (c_int, _P, _P, _U),
     "host_unlock": (c_int, _P, _P),
+    "host_map": (_U, _P, _P, _U),
+    "host_unmap": (c_int, _P, _P, _U),
     "copy_file_to_host": (c_int, _P, _P),
     "copy_host_to_file": (c_int, _P, _P),
     "copy_host_to_device": (c_int, _P, _P, _U, _U, _P),
@@ -225,6 +229,7 @@ _SIGNATURES: Signatures = {
     "file_close": (None, _P),
     "transfer_set_plan": (c_int, _P, _P),
     "transfer_begin_call": (None, _P),
+    "transfer_order": (c_int, _P, _P, _P),
     "thread_number": (_U,),
     "transfer_abandon_operation": (None, _P),
     "transfer_abandon_thread": (None, _P, _U),

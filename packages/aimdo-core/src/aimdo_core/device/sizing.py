@@ -59,6 +59,10 @@ def greatest(demands: Sequence[Demand]) -> Demand:
     return Demand(*map(max, zip(*demands, strict=True)))
 
 
+def staging_for(model_bytes: int) -> int:
+    return min(MAX_STAGING_BYTES, model_bytes // WEIGHTS_PER_STAGING)
+
+
 def transfer_plan(demand: Demand, limits: Limits, granularity: int) -> TransferPlan:
     ordinary, model_bytes, least_staging, least_ring = demand
     if not ordinary:
@@ -70,7 +74,7 @@ def transfer_plan(demand: Demand, limits: Limits, granularity: int) -> TransferP
     ring = min(ring, max(2 * ordinary, limits.capacity // 2))
     page = page_bytes(ring, limits, granularity)
     ring = min(round_up(ring, page), round_down(limits.capacity, page))
-    staging = max(least_staging, min(MAX_STAGING_BYTES, model_bytes // WEIGHTS_PER_STAGING))
+    staging = max(least_staging, staging_for(model_bytes))
     return TransferPlan(ring, page, staging, limits.pinned_limit)
 
 

@@ -35,6 +35,8 @@ class Stats:
     kept_names: tuple[str, ...] = ()
     verdict: str | None = None
     lacking_bytes: int = 0
+    expert_hit_rate: float | None = None
+    expert_bytes_per_pass: int = 0
 
     def __str__(self) -> str:
         rows = [f"{label:17}{value:>10}" for label, value in table_of(self)]
@@ -53,6 +55,9 @@ def table_of(figures: Stats) -> list[tuple[str, str]]:
         "Evicted so far": figures.evicted_bytes,
     }
     rows = [(label, format_size(size)) for label, size in sizes.items()]
+    if figures.expert_hit_rate is not None:
+        rows.append(("Expert hits", f"{figures.expert_hit_rate:.1%}"))
+        rows.append(("Misses a pass", format_size(figures.expert_bytes_per_pass)))
     return [*rows, ("Stalled so far", f"{figures.stall_seconds:.2f} s")]
 
 
@@ -73,6 +78,8 @@ def _of_model(model: Model) -> Counter[str]:
     if model.placement:
         figures["vram_bytes"] = model.placement.residency().resident_bytes
         figures["pinned_host_bytes"] = model.placement.transfers().pinned_host_bytes
+    if cache := model.cache:
+        figures.update(vram_bytes=cache.held_bytes(), pinned_host_bytes=model.mapped_bytes())
     return figures
 
 
@@ -101,6 +108,8 @@ def collect(target: object) -> Stats:
     with lock:
         models = {model for device in open_devices() for model in models_on(device)}
         roots = _roots(models)
+        for model in models:
+            model.count_misses()
         if target is None:
             parts = [_of_device(device) for device in open_devices()]
             kept = _kept(("", module) for module in roots)
@@ -114,6 +123,9 @@ def collect(target: object) -> Stats:
             offloaded = parts or any(module in roots for module in modules.values())
             kept = _kept(modules.items() if offloaded else ())
         limit = verdict.judge(models)
+        traffic = [cache.meter.recent for model in models if (cache := model.cache)]
+    read_bytes = sum(each.read_bytes for each in traffic)
+    missed_bytes = sum(each.missed_bytes for each in traffic)
     figures = sum(parts, Counter[str]())
     return Stats(
         stall_seconds=figures.pop("stall_ns", 0) / 1e9,
@@ -121,5 +133,7 @@ def collect(target: object) -> Stats:
         kept_names=tuple(name for name, _ in kept),
         verdict=limit.name,
         lacking_bytes=limit.lacking_bytes,
+        expert_hit_rate=1 - missed_bytes / read_bytes if read_bytes else None,
+        expert_bytes_per_pass=missed_bytes,
         **figures,
     )

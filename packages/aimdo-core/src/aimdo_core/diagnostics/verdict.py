@@ -31,9 +31,13 @@ def judge_pass(timed: Pass, absent_bytes: int) -> Verdict:
 
 
 def judge_model(model: Model) -> Verdict:
-    placement = model.placement
+    placement, cache = model.placement, model.cache
+    if cache and cache.is_short() and cache.meter.recent.missed_bytes:
+        absent_bytes = placement.size - placement.resident_bytes() if placement else 0
+        lacking_bytes = cache.size - cache.held_bytes() + absent_bytes * model.lacks_room()
+        return Verdict("bus", lacking_bytes)
     if not placement:
-        return Verdict()
+        return Verdict("fits" if cache else None)
     if not placement.is_short():
         return Verdict("fits")
     return judge_pass(placement.last_pass(), placement.size - placement.resident_bytes())

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from aimdo_core.base.errors import warn_once
+from aimdo_core.experts.mapping import HostMapping
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
@@ -54,6 +55,8 @@ class Backing:
         self.weight, self.lease = weight, lease
         self.in_call, self.stream = is_in_a_call(weight), weight.model.device.current_stream()
         self._tensors: list[Backable] = []
+        # Or else it is a routed weight's RAM, which only a kernel with its pointer should read.
+        self.is_on_device = copy or not isinstance(lease, HostMapping)
         self._is_copy, self._pointer_given = copy, False
         unseen = (
             internals.without_dispatch_modes if internals.dispatch_mode_count() else nullcontext

@@ -19,10 +19,11 @@ from aimdo_core.base import background
 from aimdo_core.base.errors import AimdoError, CaptureError
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
+from aimdo_core.experts.captured import CapturedRoutes
 from aimdo_core.sources.source import Source
 
 from .backing import give_up_leases
-from .leasing import PATIENCE_SECONDS, leases_since, release_own_pointers
+from .leasing import PATIENCE_SECONDS, may_come_free, release_own_pointers
 from .loan import Loan
 from .model import Model, models_on
 from .weight import Weight
@@ -44,6 +45,7 @@ class Graph:
         self._weights: dict[weakref.ref[Weight], Loan | None] = {}
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
         self._lent: list[torch.UntypedStorage] = []  # by which those loans last
+        self.experts = CapturedRoutes()
         self._outdated: str | None = None
         self._seen: tuple[int, list[weakref.ref[Source]], list[int]] = (0, [], [])
 
@@ -118,12 +120,12 @@ class Graph:
                 try:
                     status = library.aimdo_graph_begin_launch(self._handle, stream)
                     if not status:
-                        return replay()
+                        return self._replay(replay, stream)
                     failure = self._error(status)
                 finally:
                     if ending := library.aimdo_graph_end_launch(self._handle, stream):
                         raise self._error(ending)
-            in_the_way = before is None or leases_since(before, self._device)
+            in_the_way = before is None or may_come_free(before, self._device)
             may_pass = status == IN_USE or (status == EXHAUSTED and in_the_way)
             if not may_pass or time.monotonic() > deadline:
                 raise failure
@@ -132,6 +134,14 @@ class Graph:
             else:
                 time.sleep(0.001)
             before = self._device.transfers()
+
+    def _replay(self, replay: Callable[[], Result], stream: int) -> Result:
+        """After its other weights have their room, which the experts may have had to give."""
+        with self.experts.pinned(stream) as intact:
+            if intact:
+                return replay()
+        self._outdated = "its experts have been moved, or are no longer page-locked"
+        raise self._error(OUTDATED)
 
     def _seems_unchanged(self) -> bool:
         """Any change that the core is told of ends its epoch. Others show in a source's version."""

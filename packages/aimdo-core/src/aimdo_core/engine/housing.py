@@ -62,7 +62,7 @@ class Housing(Roster):
     def adapt_to_limits(self) -> None:
         self.pointers.release_own()
         placement = self.placement
-        if placement and placement.page_bytes > self._page_bytes(self.segments()):
+        if placement and placement.page_bytes > self._page_bytes(self.housed_segments()):
             self.unplace()
 
     # ---- Figures ----
@@ -172,14 +172,14 @@ class Housing(Roster):
             placement = self._working_placement()
             if placement and not self._house_newcomers(placement):
                 self.unplace()
-            if self.placement or not self._segments:
+            if self.placement or not (segments := self.housed_segments()):
+                self._homeless.clear()
                 return
             check_not_forked()
             self.device.replan(None if self._replan_due and self.activity.starts else self)
             self._replan_due = False
             if self._unmeasured:
                 self._learn_again()
-            segments = self.segments()
             layout = self._lay_out(segments)
             self._install(segments, layout, self._first_watermark(layout.size))
 
@@ -190,7 +190,7 @@ class Housing(Roster):
 
     def _house_newcomers(self, placement: Placement) -> bool:
         """False if a new layout is better, or is the only way."""
-        newcomers = [segment for segment in self._homeless if not segment.slot]
+        newcomers = [segment for segment in self._homeless if not (segment.slot or segment.route)]
         if newcomers:
             sizes = [segment.stored_bytes for segment in newcomers]
             if sum(sizes) >= NEW_PER_KEPT * placement.stored_bytes or not placement.put(newcomers):
@@ -229,6 +229,7 @@ class Housing(Roster):
             return
         # Below every model in use, so that it displaces only those that are idle.
         placement.vbar.deprioritize()
+        self.activity.demote_caches()
         self.activity.demote_idle_others()
         if watermark < layout.size:
             placement.vbar.set_watermark(round_down(max(watermark, 0), page_bytes))
@@ -241,7 +242,8 @@ class Housing(Roster):
         device = self.device
         if device.spare_bytes() < size:
             device.runtime.empty_cache()
-        room = device.spare_bytes() + self.activity.demote_idle_others()
+        room = device.spare_bytes() + self.activity.demote_caches()
+        room += self.activity.demote_idle_others()
         if room >= size:
             return size
         return int(room - max(0, device.plan.ring_bytes - device.transfers().ring_bytes))

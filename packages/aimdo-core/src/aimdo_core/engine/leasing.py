@@ -59,7 +59,7 @@ def lease_all(
     while True:
         leases: dict[Weight, Lease] = {}
         for weight in weights:
-            is_table = for_tables and weight.segment.looked_up
+            is_table = for_tables and (weight.segment.looked_up or weight.segment.route)
             lease = weight.try_lease(for_tables if is_table else acquire)
             if lease:
                 leases[weight] = lease
@@ -77,16 +77,19 @@ def lease_all(
         if before is None:
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
-        elif leases_since(before, device) == len(leases) or time.monotonic() > deadline:
+        elif not may_come_free(before, device, len(leases)) or time.monotonic() > deadline:
             raise _no_room(weights)
         else:
             time.sleep(0.001)
         before = device.transfers()
 
 
-def leases_since(before: TransferInfo, device: Device) -> int:
-    """How many have been held at any time since those figures. They may have been in the way."""
-    return int(before.lease_count + device.transfers().leases_granted - before.leases_granted)
+def may_come_free(before: TransferInfo, device: Device, own_leases: int = 0) -> bool:
+    """Whether another thread's lease, or its pin on a cache, may have been in the way at any time
+    since those figures."""
+    leases = before.lease_count + device.transfers().leases_granted - before.leases_granted
+    caches = (model.cache for model in models_on(device))
+    return leases != own_leases or any(cache and cache.held_bytes() for cache in caches)
 
 
 def no_room_in_a_graph(weights: list[Weight]) -> ExhaustedError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aimdo_core.base import background
@@ -17,12 +18,14 @@ from . import tickets
 from .held_leases import HeldLeases
 from .pass_timer import PassTimer
 from .placement import Placement
-from .rearranging import Rearranging
 from .repeats import Repeats
+from .routing import Routing
 from .segment import Segment
 
 if TYPE_CHECKING:
     import torch
+
+    from aimdo_core.experts.cache import Cache
 
 # A call that goes over its weights this many times holds a loop, and is treated as many passes.
 PASSES_PER_CALL = 8
@@ -40,11 +43,14 @@ class FormPolicy:
     def note_edit(self) -> None:
         pass
 
+    def note_stack(self, segment: Segment) -> None:
+        """It is read by slices, which its form does not allow."""
+
     def make_addressable(self) -> None:
         """Gives every weight a device address of its own."""
 
 
-class Model(Rearranging):
+class Model(Routing):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.module: weakref.ref[torch.nn.Module] | None = None
@@ -76,7 +82,7 @@ class Model(Rearranging):
         tickets.end_turn(self)
         self.activity.placement, self.pointers = None, HeldLeases(self.device)
         for segment in self._segments:
-            segment.slot = None
+            segment.slot = segment.route = None
 
     def demand(self) -> sizing.Demand:
         return super().demand()._replace(least_ring_bytes=self._repeats.ring_bytes)
@@ -84,6 +90,20 @@ class Model(Rearranging):
     def holds_lock(self) -> bool:
         """Whether this thread holds the model's."""
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
+    def when_free(self, action: Callable[[], None]) -> None:
+        """Does it under the model's lock, unless another thread is busy with its sources."""
+        if self.holds_lock():
+            action()
+            return
+        try:
+            if self.lock.acquire(blocking=False):
+                action()
+        finally:
+            try:  # noqa: SIM105, since Ctrl-C could come in any call before the release
+                self.lock.release()
+            except RuntimeError:
+                pass
 
     # ---- Segments ----
 
@@ -144,6 +164,7 @@ class Model(Rearranging):
 
     def prepare_for_capture(self) -> None:
         """Does now what its next pass would, since none of that can be done in the capture."""
+        self._lock_experts()
         with lock:
             if self.calls or not self.activity.starts:
                 return
@@ -154,17 +175,31 @@ class Model(Rearranging):
 
     def _prepare_pass(self) -> None:
         """Does what must not be done under the devices' lock."""
+        if (cache := self.cache) and not self.device.is_capturing():
+            with lock:
+                self._review_routes(cache)
         if not self.graphs:
             self.forms.before_pass()
+        self._lock_experts()
         count, self._segment_count = self._segment_count, self.segment_count()
         if self._replan_due or count != self._segment_count:
             background.catch_up()  # which vacates the homes of those that are gone
+
+    def _lock_experts(self) -> None:
+        """Not in the pass that routes them: one pass does not repay copying them."""
+        if not self.cache or self.device.is_capturing():
+            return
+        # The program may write to memory that it holds, which must then stay the source.
+        if own := [pair for pair in self._unmapped() if id(pair[0]) not in self.lent]:
+            self.when_free(lambda: self._map_routes(own))
 
     def _begin_pass(self, input_size: int | None) -> None:
         self.uses_left = len(self._segments) * (PASSES_PER_CALL if self.calls else 1)
         if self.device.is_capturing():
             return
         self.activity.begin_pass()
+        if cache := self.cache:
+            self._regrow_cache(cache, input_size)
         placement = self.placement
         changed = not placement or not placement.in_service or placement.has_changed
         if changed or self._replan_due or self._homeless:
@@ -177,14 +212,22 @@ class Model(Rearranging):
             first = bool(self.calls) and len(self.activity.starts) == 1
             self._timer.begin_pass(self.placement, first=first)
 
+    def _regrow_cache(self, cache: Cache, input_size: int | None) -> None:
+        if not cache.is_short() or self.lacks_room():
+            return
+        if not (self.placement and self.placement.is_short()):  # or its turn comes next
+            self._trimmer.before_short_pass(cache.page_bytes, input_size)
+        cache.regrow(self.activity.demote_idle_others())
+
     def _regrow(self, placement: Placement, input_size: int | None) -> None:
         self._trimmer.before_short_pass(placement.page_bytes, input_size)
         if input_size is not None:
             held = (self.device.plan.ring_bytes, placement.residency().resident_bytes)
             if self._repeats.reconsider(placement.transfers(), *held):
                 self.device.replan()
-        bonus = self.activity.demote_idle_others()
         lacking = placement.residency().lacking_bytes
+        bonus = self.activity.demote_caches() if lacking else 0
+        bonus += self.activity.demote_idle_others()
         ring_bytes = self.device.transfers().ring_bytes
         spare = placement.vbar.lasting_spare_bytes() + bonus
         if 0 < lacking <= spare + ring_bytes and not self.activity.any_active_other_is_short():
@@ -209,9 +252,14 @@ class Model(Rearranging):
         self._trimmer.after_pass()
         if self.placement:
             self.placement.settle()
+        if cache := self.cache:
+            cache.sweep.end()
+            cache.meter.end_pass()
         if self.lent:
             # The user may write to those tensors next, while queued uploads still read them.
             device.wait_for_uploads()
+            if cache:
+                device.wait()
         device.report_fallbacks()
 
 

@@ -11,7 +11,7 @@ from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import MIB
 from aimdo_core.device import sizing
 from aimdo_core.device.device import lock
-from aimdo_core.packing.format import MAX_RAW_BYTES
+from aimdo_core.packing.format import BLOCK_BYTES, MAX_RAW_BYTES
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.packing.packer import pack_all
 from aimdo_core.packing.plain_mode import plain_mode
@@ -36,6 +36,7 @@ class Policy(FormPolicy):
         self._changes = 0
         self._may_pack_more, self._any_packed = True, False
         self._passes, self._since = 0, 0.0  # for which the other form has seemed better
+        self._stacks: weakref.WeakSet[Segment] = weakref.WeakSet()  # that were packed in one piece
 
     @property
     def _model(self) -> Model:
@@ -46,6 +47,9 @@ class Policy(FormPolicy):
     def note_edit(self) -> None:
         """Weights that keep being written to are not worth packing again each time."""
         self._passes, self._may_pack_more = 0, True
+
+    def note_stack(self, segment: Segment) -> None:
+        self._stacks.add(segment)
 
     def make_addressable(self) -> None:
         """A widened weight has no address of its own. All are unpacked at once, because doing so
@@ -63,37 +67,33 @@ class Policy(FormPolicy):
                 self._pack(self._candidates())
 
     def before_pass(self) -> None:
-        """Puts the decision off if another thread is busy with the model's sources."""
         model = self._model
-        if model.device.is_capturing():
-            return
-        if model.holds_lock():
-            self._choose_form(model)
-            return
-        try:
-            if model.lock.acquire(blocking=False):
-                self._choose_form(model)
-        finally:
-            try:  # noqa: SIM105, since Ctrl-C could come in any call before the release
-                model.lock.release()
-            except RuntimeError:
-                pass
+        if not model.device.is_capturing():
+            model.when_free(lambda: self._choose_form(model))
 
     def _choose_form(self, model: Model) -> None:
         if not model.activity.starts:
             self.before_first_pass()
-        placement = model.placement
-        if not placement:
+        while self._stacks:
+            segment = self._stacks.pop()
+            if isinstance(segment.source, PackedSource):
+                model.change_form(segment, segment.source.unpacked())
+                self.note_edit()
+        placement, cache = model.placement, model.cache
+        parts = [part for part in (placement, cache) if part]
+        if not parts:
             return
-        saved_bytes = placement.saved_bytes
-        streams = placement.is_short() and placement.last_pass().uploaded_bytes > 0
+        saved_bytes = sum(part.saved_bytes for part in parts)
+        streams = bool(cache and cache.is_short()) or bool(
+            placement and placement.is_short() and placement.last_pass().uploaded_bytes
+        )
         if streams:
             other_is_better = self._may_pack_more
         else:
             other_is_better = 0 < saved_bytes <= model.device.spare_bytes()
         if not other_is_better:
             self._passes = 0
-        elif self._has_lasted(placement.stored_bytes + saved_bytes):
+        elif self._has_lasted(sum(part.stored_bytes for part in parts) + saved_bytes):
             self._changes, self._passes = self._changes + 1, 0
             if streams:
                 self._pack(self._candidates())
@@ -154,6 +154,7 @@ class Policy(FormPolicy):
             for segment in segments
             if segment.packable
             and least <= segment.size <= most
+            and not (segment.slices and segment.size % (segment.slices * BLOCK_BYTES))
             and not (isinstance(segment.source, PackedSource) or id(segment) in model.lent)
             and (segment.source.takes_ram or not integrated)
         ]
@@ -181,7 +182,8 @@ class Policy(FormPolicy):
                 self._any_packed = True
                 self._make_way_for(segments)
                 model.device.replan(model)  # for staging
-                pack_all(deque(each.source for each in segments), model.device, widen, install)
+                sources = deque((each.source, each.slices or 1) for each in segments)
+                pack_all(sources, model.device, widen, install)
         except (torch.OutOfMemoryError, ExhaustedError):
             warn_once(
                 "there is too little RAM or VRAM to pack all the weights, so some stay as they are"

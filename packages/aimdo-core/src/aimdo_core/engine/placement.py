@@ -122,6 +122,7 @@ class Placement:
             page_locked=location.page_locked,
             used_before=segment.work > 0,
             looked_up=segment.looked_up,
+            doubted=segment.looked_up or bool(segment.slices and not segment.work),
         )
 
     def _find_holes(self) -> Holes:

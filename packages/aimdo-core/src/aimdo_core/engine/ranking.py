@@ -7,10 +7,14 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from aimdo_core.device.device import Device
 
 from .placement import Placement
+
+if TYPE_CHECKING:
+    from aimdo_core.experts.cache import Cache
 
 # Another model is idle once it has sat out this many of our passes, or one after a run of its own,
 IDLE_PASSES = 2
@@ -26,6 +30,7 @@ _now = time.perf_counter
 class _Ranking:
     def __init__(self) -> None:
         self.activities: weakref.WeakSet[Activity] = weakref.WeakSet()
+        self.with_caches: weakref.WeakSet[Activity] = weakref.WeakSet()
         self._passes_unranked, self._ranked_at = 0, 0.0
 
     def is_due(self) -> bool:
@@ -50,11 +55,22 @@ class Activity:
     def __init__(self, device: Device) -> None:
         self.calls: set[int] = set()  # the threads that are in one
         self.placement: Placement | None = None
+        self._cache: weakref.ref[Cache] | None = None
         self.starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
         self.active_at = _now()
         self.last_rest = 0.0
         self._ranking = _ranking_on(device)
         self._ranking.activities.add(self)
+
+    @property
+    def cache(self) -> Cache | None:
+        cache = self._cache() if self._cache else None
+        return cache if cache and cache.in_service else None
+
+    @cache.setter
+    def cache(self, cache: Cache) -> None:
+        self._cache = weakref.ref(cache)
+        self._ranking.with_caches.add(self)
 
     def begin_pass(self) -> None:
         now = _now()
@@ -69,6 +85,18 @@ class Activity:
             theirs.is_short() and not self._finds_idle(other) for other, theirs in self._others()
         )
 
+    def demote_caches(self) -> int:
+        """Every model's, since weights that each pass reads whole come before any expert. Returns
+        the bytes that they hold, but for those of idle models, which the next function counts."""
+        held_bytes = 0
+        for each in self._ranking.with_caches:
+            if cache := each.cache:
+                cache.vbar.deprioritize()
+                held_bytes += (
+                    cache.held_bytes() if each is self or not self._finds_idle(each) else 0
+                )
+        return held_bytes
+
     def demote_idle_others(self) -> int:
         """Returns the bytes that they hold, which this model's faults can then take."""
         if not self._ranking.is_due():
@@ -78,6 +106,10 @@ class Activity:
             if self._finds_idle(other):
                 placement.vbar.deprioritize()
                 held_bytes += placement.residency().resident_bytes
+        for other in self._ranking.with_caches:
+            if other is not self and (cache := other.cache) and self._finds_idle(other):
+                cache.vbar.deprioritize()
+                held_bytes += cache.held_bytes()
         return held_bytes
 
     def _others(self) -> Iterator[tuple[Activity, Placement]]:

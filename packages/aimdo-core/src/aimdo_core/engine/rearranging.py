@@ -55,7 +55,7 @@ class Rearranging(Housing):
         """Never before it has lost as much as a new layout would upload."""
         if placement.dropped_bytes < placement.stored_bytes:
             return False
-        segments, page_bytes = self.segments(), placement.page_bytes
+        segments, page_bytes = self.housed_segments(), placement.page_bytes
         sizes, offsets = [s.stored_bytes for s in segments], [s.offset for s in segments]
         worth_bytes = pages_touched(sizes, offsets, page_bytes) * page_bytes / (1 + HARMLESS_WASTE)
         return (
@@ -83,7 +83,7 @@ class Rearranging(Housing):
         """Costs an upload of all that is resident: so once for a change, and for a clear gain."""
         self._review_due = self._measured_for_review = False
         changed, placement.changed_bytes = placement.changed_bytes, 0
-        segments = self.segments()
+        segments = self.housed_segments()
         sizes, work = [s.stored_bytes for s in segments], [s.work for s in segments]
         residency = placement.residency()
         # What the watermark would be without the holes.
@@ -132,7 +132,7 @@ class Rearranging(Housing):
         self._reuse.passes += 1
         if self._reuse.passes % reuse.WINDOW_PASSES:
             return
-        segments, watermark = self.segments(), placement.residency().watermark_bytes
+        segments, watermark = self.housed_segments(), placement.residency().watermark_bytes
         if not self._reuse.new_layout_pays(segments, watermark):
             return
         layout = self._lay_out(segments)

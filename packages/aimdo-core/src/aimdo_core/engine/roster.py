@@ -29,6 +29,10 @@ class Roster(Client):
     def segment_count(self) -> int:
         return len(self._segments)
 
+    def housed_segments(self) -> list[Segment]:
+        """Those that belong in a placement."""
+        return [segment for segment in self.segments() if not segment.route]
+
     def whole_segments(self) -> list[Segment]:
         """Those that have to be on the device whole."""
         return [segment for segment in self.segments() if not segment.looked_up]
@@ -37,7 +41,8 @@ class Roster(Client):
         return {segment.name: segment.size for segment in self.whole_segments()}
 
     def demand(self) -> sizing.Demand:
-        return sizing.demand_of([each.stored_bytes for each in self.whole_segments()])
+        streamed = [each for each in self.whole_segments() if not each.route]
+        return sizing.demand_of([each.stored_bytes for each in streamed])
 
     def note_work(self, segment: Segment, rows: int) -> None:
         """Records a use in which it is applied to that many vectors."""

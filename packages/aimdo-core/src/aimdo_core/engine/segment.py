@@ -1,8 +1,15 @@
 """The unit of residency: a run of a weight's bytes that stays or streams as one."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from aimdo_core.sources.source import Source
 
 from .lease import Slot
+
+if TYPE_CHECKING:
+    from aimdo_core.experts.route import Route
 
 # Below this many rows a product takes as long as reading its weight: GPUs do a few hundred
 # operations in the time that they read a byte.
@@ -13,8 +20,9 @@ class Segment:
     """Its weight keeps it alive, and its model holds it weakly."""
 
     __slots__ = (
-        "__weakref__", "heat", "index", "looked_up", "name", "offloaded", "offset", "packable",
-        "seen_version", "size", "slot", "source", "uses", "work",
+        "__weakref__", "broad_passes", "heat", "index", "looked_up", "name", "offloaded", "offset",
+        "packable", "pointed_at", "route", "seen_version", "size", "slices", "slot", "source",
+        "uses", "work",
     )  # fmt: skip
 
     def __init__(self, name: str, source: Source) -> None:
@@ -28,6 +36,10 @@ class Segment:
         self.heat = 0.0  # the uses before that, fading
         self.index = self.offset = 0  # in its placement
         self.slot: Slot | None = None
+        self.slices = 0  # if it is a stack of large matrices
+        self.route: Route | None = None  # in place of a slot, while it is held by the slice
+        self.broad_passes = 0  # in a row, that have read nearly all of its slices
+        self.pointed_at = False  # a pass has taken its raw pointer
 
     @property
     def stored_bytes(self) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from aimdo_core.base.errors import CaptureError, warn_once
+from aimdo_core.experts.route import Route
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.sources.source import Source
@@ -89,6 +90,7 @@ class Weight:
                 source = Ram(values if self.packed and not self.loan else values.clone())
         twin = Weight(copy.deepcopy(self.model, memo), self.name, source, self.role)
         twin.segment.looked_up, twin.segment.packable = segment.looked_up, segment.packable
+        twin.segment.slices = segment.slices
         return twin
 
     @property
@@ -133,8 +135,46 @@ class Weight:
                     return slot.lease(acquire or self._acquire, self._current_stream())
             except SlotClosedError:
                 pass
+            if route := segment.route:
+                if acquire is not model.device.library.aimdo_weight_acquire_at_home:
+                    return self._lease_routed(route, acquire)
+                segment.pointed_at = bool(model.calls)
+                model.unroute(segment)
+                del route  # so that its RAM is unlocked before the placement locks it
             model.place()
         return None
+
+    def _lease_routed(self, route: Route, acquire: Acquire | None) -> Lease | None:
+        device = self.model.device
+        if acquire is device.library.aimdo_weight_acquire_if_room:
+            return None
+        mapping = route.mapping
+        if acquire is not device.library.aimdo_weight_acquire_rows or not mapping or self.packed:
+            return route.fetch_whole()
+        if device.recording and device.captures_this_stream():
+            device.recording.experts.note(None, mapping, 0)
+        return mapping
+
+    def route(self, *, broad: bool, index: int | None = None) -> Route | None:
+        """In place of a lease, for reading some of its slices: nearly all if `broad`, or only the
+        one at `index`. None if it is to be leased whole."""
+        model, segment = self.model, self.segment
+        if not (segment.route or self.loan or model.holds_lock()):
+            if segment.source.rows not in (None, segment.slices):
+                model.forms.note_stack(segment)
+            model.route(segment, broad=broad)
+        if not (route := segment.route):
+            return None
+        route.read_narrowly |= not broad
+        # A loop over its slices is one use.
+        model.uses_left -= index is None or index < route.last_slice
+        route.last_slice = segment.slices if index is None else index
+        if model.uses_left < 0:
+            model.next_pass()
+        recording = model.device.recording
+        if recording and model.device.captures_this_stream():
+            return None if recording.note(self) else segment.route
+        return None if self.catch_up() else segment.route
 
     def ticket(self, lease: Lease, plain: torch.Tensor) -> Ticket:
         """For reading it there again without a lease, in this thread's turn."""

@@ -12,6 +12,7 @@ import torch
 
 from aimdo_core.base.errors import CaptureError, ExhaustedError, warn_once
 from aimdo_core.engine.graph import Graph
+from aimdo_core.engine.routing import allocating
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
@@ -109,8 +110,10 @@ class _Graphed:
             captures.graphs.append(device.recording)
         device.workspaces.drop()
         try:
+            allocating.in_graph_pool = True
             outputs = list(self._run(shown))
         finally:
+            allocating.in_graph_pool = False
             device.workspaces.drop()  # the manager must know of all that is left in its pool
         for index, output in enumerate(outputs):
             if type(output) is OffloadedTensor:

@@ -1,4 +1,4 @@
-"""transformers' pipelines, and its loader."""
+"""transformers' pipelines, its loader, and its operators for experts."""
 
 import importlib
 import os
@@ -11,10 +11,14 @@ from unittest import mock
 import torch
 
 from aimdo_core.modules.targets import is_task_pipeline
+from aimdo_core.tensor.operators import SLICINGS, Slicing
 
 from .guards import guard, when_loaded, without_effect
 
 MODELS = "transformers.modeling_utils"
+
+for _name in ("grouped_mm_fallback", "grouped_mm_fallback_backward"):
+    SLICINGS[f"transformers::{_name}"] = Slicing(1, (2, "offs"), grouped=True)
 
 
 def send_inputs_to(target: object, device: torch.device) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from aimdo_core.base.sizes import MIB
 from aimdo_core.engine.weight import Role, Weight
+from aimdo_core.experts.table import slices_in
 from aimdo_core.modules.intake import Arrivals, Intake, is_worth_streaming
 from aimdo_core.modules.inventory import inner_tensors, own_tensors
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES, find_spans
@@ -81,6 +82,7 @@ class Sweeper:
         ):
             weight = Weight(self._arrivals.waiting_room, extent.name, extent)
             weight.segment.packable = parameter.dtype in DTYPES
+            weight.segment.slices = slices_in(parameter, weight.size)
             become(parameter, dressed_like(parameter, unread_view_of(weight, parameter)))
 
     def _offload(self, layer: nn.Module) -> None:

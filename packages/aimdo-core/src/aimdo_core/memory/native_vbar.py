@@ -71,6 +71,9 @@ class NativeVbar:
     def set_floor(self, size: int) -> None:
         self._library.check(self._library.aimdo_vbar_set_floor(self.handle, size))
 
+    def make_brief(self) -> None:
+        self._library.check(self._library.aimdo_vbar_make_brief(self.handle))
+
     def shed(self, size: int) -> None:
         self._library.check(self._library.aimdo_vbar_shed(self.handle, size))
 

@@ -13,6 +13,7 @@ from aimdo_core.base.sizes import KIB, MIB, round_down
 from aimdo_core.engine.loan import Loan
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.weight import Role, Weight
+from aimdo_core.experts.table import slices_in
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.mapped import MappedFiles, ram_in
@@ -78,6 +79,7 @@ class Span:
             weight.borrow(Loan(storage, self.begin, self.end, origin=self.begin))
         weight.segment.looked_up = self.is_table(tables)
         weight.segment.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
+        weight.segment.slices = slices_in(bare(self.tensors[0]), self.size)
         for tensor in self.tensors:
             yield tensor, wrap(weight, bare(tensor), self.offset_of(tensor))
 

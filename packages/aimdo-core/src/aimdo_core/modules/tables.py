@@ -87,7 +87,9 @@ def _open(weight: Weight, layer: Layer) -> Backing:
     may_hold_ring = own_call and layer.is_leaf and 2 * held <= device.plan.ring_bytes
     try:
         lease = None
-        if own_call and weight.tried and not may_hold_ring:
+        if weight.tried and weight.segment.route:
+            lease = weight.try_lease(device.library.aimdo_weight_acquire_rows)
+        elif own_call and weight.tried and not may_hold_ring:
             lease = weight.try_lease(device.library.aimdo_weight_acquire_if_room)
         hold = may_hold_ring or lease is not None
         lease = lease or weight.try_lease()

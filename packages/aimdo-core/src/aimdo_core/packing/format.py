@@ -10,13 +10,17 @@ and word `q` of the second make a quad, whose four values each have one byte lan
     escapes     1 byte for each: its exponent
 
 So a GPU widens four values with each integer operation, and reads and writes in straight runs.
+A stack of experts is in rows of one size, each of which has that form, and can be widened alone.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from aimdo_core.base.sizes import round_up
 
 # Other types would shrink too little: docs/packing.md has the figures.
 DTYPES = {torch.bfloat16}
@@ -29,6 +33,7 @@ SLACK_BYTES = 4
 # So that every index fits in 31 bits.
 MAX_RAW_BYTES = 1 << 31
 SAMPLE_VALUES = 1 << 13
+ROW_ALIGNMENT = 16
 
 _LANES = 0x01010101
 _SIGN_AND_MANTISSA = 0x807F807F - (1 << 32)
@@ -105,6 +110,21 @@ def pack(raw: Tensor, most_bytes: int, piece_blocks: int) -> tuple[Tensor, Shape
     escapes[count : count + SLACK_BYTES] = 0
     size = most_bytes - room + count
     return packed[:size], shape._replace(size=size)
+
+
+def in_rows(packed: Tensor, shape: Shape, rows: int) -> tuple[Tensor, Shape]:
+    """The same blocks as so many rows, and the shape of one."""
+    low, planes, starts, escapes = _sections(packed, shape.blocks)
+    starts = starts.view(rows, -1)
+    spans = list(pairwise([*starts[:, 0].tolist(), len(escapes) - SLACK_BYTES]))
+    words = torch.cat([low.view(rows, -1), planes.view(rows, -1), starts - starts[:, :1]], 1)
+    fixed = words.view(torch.uint8)
+    room = max(end - begin for begin, end in spans) + SLACK_BYTES
+    result = packed.new_zeros(rows, round_up(fixed.shape[1] + room, ROW_ALIGNMENT))
+    result[:, : fixed.shape[1]] = fixed
+    for row, (begin, end) in zip(result[:, fixed.shape[1] :], spans, strict=True):
+        row[: end - begin] = escapes[begin:end]
+    return result.flatten(), Shape(shape.blocks // rows, shape.base, result.shape[1])
 
 
 def widen(packed: Tensor, shape: Shape, raw: Tensor, piece_blocks: int = 1024) -> None:

@@ -20,16 +20,17 @@ class PackedSource(Source):
     def __init__(self, packed: Packed, original: Source, device: Device) -> None:
         self.size, self.misalignment = original.size, original.misalignment
         self.widen, self.workspace_bytes = packed.widen, packed.widened_bytes
-        self._packed, self._device = packed, device
+        self.packed, self._device = packed, device
+        self.rows = packed.rows
         self._origin = None if original.takes_ram else original
         self._stand_in = torch.UntypedStorage(self.size, device="meta")  # type: ignore[no-untyped-call]
 
     @property
     def stored_bytes(self) -> int:
-        return self._packed.shape.size
+        return len(self.packed.data)
 
     def locate(self) -> Location:
-        return Location(self._packed.data.data_ptr())
+        return Location(self.packed.data.data_ptr())
 
     def read(self) -> torch.Tensor:
         """By way of the device, which is many times faster, if it will serve."""
@@ -39,11 +40,11 @@ class PackedSource(Source):
             host = bytes_of(storage[skew:] if skew else storage)
             with contextlib.suppress(RuntimeError, UsageError):
                 check_not_forked()
-                return host.copy_(self._packed.widened_on(self._device)[: self.size])
-            return host.copy_(self._packed.widened_on_host()[: self.size])
+                return host.copy_(self.packed.widened_on(self._device)[: self.size])
+            return host.copy_(self.packed.widened_on_host()[: self.size])
 
     def upload(self, device: Device, address: int) -> None:
-        upload_pageable(device, self._packed.data, address)
+        upload_pageable(device, self.packed.data, address)
 
     def storage_without_loading(self) -> torch.UntypedStorage | None:
         """The compiler wants only a storage's size and identity."""

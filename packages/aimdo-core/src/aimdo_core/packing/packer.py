@@ -46,8 +46,6 @@ def _upload(source: Source, device: Device) -> torch.Tensor:
 
 def _download(packed: torch.Tensor, library: Library, staging: torch.Tensor | None) -> torch.Tensor:
     size = len(packed)
-    if size < HUGE_PAGE_BYTES:
-        return packed.to("cpu", copy=True)
     host = bytes_in_huge_pages(library, size)
     if staging is None:
         return host.copy_(packed)
@@ -96,7 +94,7 @@ class _Packing:
             model_bytes // MODEL_PER_BACKLOG, device.total_bytes // DEVICE_PER_BACKLOG
         )
 
-    def pack(self, source: Source) -> PackedSource | None:
+    def pack(self, source: Source, rows: int) -> PackedSource | None:
         device, most_bytes = self._device, int(MOST_PACKED_SHARE * source.size)
         reserve = 0 if source.takes_ram else device.ram_bytes // RAM_PER_RESERVE
         if device.library.aimdo_available_ram_bytes() < reserve + MAX_THREADS * most_bytes:
@@ -105,9 +103,15 @@ class _Packing:
         try:
             with lane.use_stream():
                 result = layout.pack(_upload(source, device), most_bytes, self._piece_blocks)
-                if not result:
+                if result and rows > 1:
+                    result = layout.in_rows(*result, rows)
+                if not result or len(result[0]) > most_bytes:
                     return None
-                host = _download(result[0], device.library, lane.staging)
+                # Rows are page-locked whole, so they need pages of their own.
+                if rows > 1 or len(result[0]) >= HUGE_PAGE_BYTES:
+                    host = _download(result[0], device.library, lane.staging)
+                else:
+                    host = result[0].to("cpu", copy=True)
         finally:
             self._lanes.append(lane)
         source.check_unchanged()
@@ -115,14 +119,14 @@ class _Packing:
 
 
 def pack_all(
-    sources: deque[Source],
+    sources: deque[tuple[Source, int]],
     device: Device,
     widen: Widener,
     install: Callable[[PackedSource | None], None],
 ) -> None:
-    """Empties `sources`, so that each can be freed once `install` has had its packed form. That is
-    called in their order, with None for one that would not shrink."""
-    total_bytes = sum(source.size for source in sources)
+    """Each source comes with its number of rows. Empties `sources`, so that each can be freed once
+    `install` has had its packed form: in their order, with None for one that would not shrink."""
+    total_bytes = sum(source.size for source, _ in sources)
     pending: deque[tuple[int, Future[PackedSource | None]]] = deque()
     with (
         _lanes(device, total_bytes) as lanes,
@@ -138,10 +142,10 @@ def pack_all(
 
         try:
             while sources:
-                size = sources[0].size
+                size = sources[0][0].size
                 while pending and sum(each for each, _ in pending) + size > packing.backlog_bytes:
                     finish_oldest()
-                pending.append((size, pool.submit(packing.pack, sources.popleft())))
+                pending.append((size, pool.submit(packing.pack, *sources.popleft())))
             while pending:
                 finish_oldest()
         finally:

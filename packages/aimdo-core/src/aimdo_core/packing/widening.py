@@ -20,9 +20,10 @@ Widener = Callable[[layout.Shape], layout.Launch]
 
 class Packed:
     def __init__(self, data: torch.Tensor, shape: layout.Shape, widener: Widener) -> None:
-        self.data, self.shape = data, shape
-        self.widen = widener(shape)
-        self.widened_bytes = shape.blocks * layout.BLOCK_BYTES
+        """`data` is one or more rows of that shape."""
+        self.data, self.shape, self.rows = data, shape, len(data) // shape.size
+        self.widen = widener(shape) if self.rows == 1 else _by_rows(widener, shape, self.rows)
+        self.widened_bytes = self.rows * shape.blocks * layout.BLOCK_BYTES
 
     def widened_on(self, device: Device) -> torch.Tensor:
         source = self.data.to(device.torch_device)
@@ -32,8 +33,16 @@ class Packed:
 
     def widened_on_host(self) -> torch.Tensor:
         widened = self.data.new_empty(self.widened_bytes)
-        layout.widen(self.data, self.shape, widened)
+        for packed, raw in zip(self.data.chunk(self.rows), widened.chunk(self.rows), strict=True):
+            layout.widen(packed, self.shape, raw)
         return widened
+
+
+def _by_rows(widener: Widener, shape: layout.Shape, rows: int) -> layout.Launch:
+    widen, size = widener(shape), shape.blocks * layout.BLOCK_BYTES
+    return lambda source, target, stream: [
+        widen(source + row * shape.size, target + row * size, stream) for row in range(rows)
+    ]
 
 
 def _in_torch(shape: layout.Shape) -> layout.Launch:
@@ -81,6 +90,14 @@ def hard_example() -> torch.Tensor:
     return values.to(torch.int16).view(torch.uint8)
 
 
+def why_not_triton(error: Exception) -> tuple[str, str]:
+    """The reason, and the remedy."""
+    reason = f"{type(error).__name__}: {error}".splitlines()[0]
+    if isinstance(error, ImportError):
+        return reason, "Install triton; on Windows, triton-windows."
+    return reason, "Triton needs a C compiler, and must be a version that supports this GPU."
+
+
 @functools.cache
 def widener_for(device: Device) -> Widener | None:
     """Tested, since a compiler that is wrong for this GPU must not change a result."""
@@ -97,12 +114,7 @@ def widener_for(device: Device) -> Widener | None:
     except torch.OutOfMemoryError:  # no fault of the kernel's, and not to be remembered
         raise
     except Exception as error:  # Triton's compilers fail in many ways
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        remedy = (
-            "Install triton; on Windows, triton-windows."
-            if isinstance(error, ImportError)
-            else "Triton needs a C compiler, and must be a version that supports this GPU."
-        )
+        reason, remedy = why_not_triton(error)
         warn_once(
             f"compress=True needs a Triton kernel, which cannot run here ({reason}), so weights "
             f"stream unpacked. {remedy}"

@@ -33,6 +33,7 @@ class Source(ABC):
     # If the stored bytes are not the true ones: how they become those, and the room that needs.
     widen: Widen | None = None
     workspace_bytes = 0
+    rows: int | None = None  # the parts that can be widened alone
     # Whether it takes RAM that the system cannot reclaim.
     takes_ram = True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -28,10 +28,10 @@ from aimdo_core.torch_compat.plain_tensors import (
     view_like,
 )
 
-from . import embedding, offloaded
+from . import embedding, offloaded, slices
 from .fetch import fetched
 from .host_view import HostView
-from .operators import Traits, map_tensors, one_place_at_a_time, tensors_in, traits_of
+from .operators import Traits, Window, map_tensors, one_place_at_a_time, tensors_in, traits_of
 from .subclasses import StandIn, dress_alias
 from .views import view_of
 
@@ -40,13 +40,6 @@ _AS_IT_IS = nullcontext()
 _ALIASES = (aten.detach.default, aten.alias.default)
 # `_without_upload` serves some uses of these.
 _SERVED_BY_HOST = (aten.embedding.default, aten.record_stream.default)
-
-
-class _Window(NamedTuple):
-    """Device memory that holds a weight's bytes, from `origin` on."""
-
-    storage: torch.UntypedStorage
-    origin: int = 0
 
 
 def weights_viewed_by(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
@@ -124,6 +117,12 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     traits = traits_of(func)
     if traits.needs_decomposing:
         return func.decompose(*args, **kwargs)
+    if traits.slicing:
+        slices.note_stack(traits.slicing, args)
+        if len(types) == 1:
+            result = slices.take_listed(func, traits.slicing, args, kwargs)
+            if result is not NotImplemented:
+                return result
     if traits.view:
         tensor = args[0]
         if isinstance(tensor, offloaded.OffloadedTensor) and tensor._traced_handle is None:
@@ -148,14 +147,16 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if traits.multi_tensor and isinstance(args[0], list) and len(args[0]) > 1:
         return one_place_at_a_time(func, args, kwargs)
     if traits.communicates:
-        windows = {weight: _Window(weight.hand_over()) for weight in weights_viewed_by(ours)}
+        windows = {weight: Window(weight.hand_over()) for weight in weights_viewed_by(ours)}
         return _call(func, traits, args, kwargs, windows)
     # `set_` keeps the tensor that it is given beyond any lease, and another subclass's code might.
     kept = traits.reshapes_in_place or any(
         not issubclass(kind, offloaded.OffloadedTensor) for kind in types
     )
     call = partial(_call_on_leases, func, traits, args, kwargs, weights_viewed_by(ours), kept)
-    return _writing(call, ours, changed) if changed else call({})
+    if changed:
+        return _writing(call, ours, changed)
+    return call({} if kept else slices.windows_on(func, traits, args, kwargs, ours))
 
 
 def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -167,6 +168,8 @@ def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> A
     if tensor._traced_handle is not None or (kwargs and not _are_ordinary(kwargs, tensor.device)):
         return NotImplemented
     weight = tensor._weight
+    if weight.segment.slices and slices.may_be_routed(weight):
+        return NotImplemented
     if weight.segment.looked_up:
         weight.model.note_whole_use(weight.segment)
     try:
@@ -178,7 +181,7 @@ def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> A
         with _as_with_plain_tensors(func, traits, plain.device):
             result = func(*given, **kwargs)
         if not _is_apart(result, plain):
-            windows = {weight: _Window(plain.untyped_storage())}
+            windows = {weight: Window(plain.untyped_storage())}
             result = map_tensors(partial(_rewrap, traits, {id(plain): tensor}, windows), result)
         lease.release()
     except BaseException:
@@ -216,9 +219,9 @@ def before_write(weight: Weight) -> None:
 
 def _backing_for_operators(weight: Weight) -> Backing | None:
     backing = this_thread.backings.get(weight)
-    if backing and backing.in_call and backing.stream == weight.model.device.current_stream():
-        return backing
-    return None
+    if not (backing and backing.in_call and backing.is_on_device):
+        return None
+    return backing if backing.stream == weight.model.device.current_stream() else None
 
 
 def _span_of(weight: Weight, tensors: list[offloaded.OffloadedTensor]) -> tuple[int, int]:
@@ -227,7 +230,7 @@ def _span_of(weight: Weight, tensors: list[offloaded.OffloadedTensor]) -> tuple[
 
 
 def _writing(
-    call: Callable[[dict[Weight, _Window]], Any],
+    call: Callable[[dict[Weight, Window]], Any],
     ours: list[offloaded.OffloadedTensor],
     changed: list[offloaded.OffloadedTensor],
 ) -> Any:
@@ -237,11 +240,11 @@ def _writing(
         for weight in sorted(weights_viewed_by(changed), key=id):
             locks.enter_context(weight.write_lock)
             if weight.loan:
-                windows[weight] = _Window(weight.loan.storage)
+                windows[weight] = Window(weight.loan.storage)
                 continue
             begin, end = _span_of(weight, ours)
             origin = round_down(begin, ALIGNMENT)
-            windows[weight] = _Window(weight.temporary_copy(origin, end), origin)
+            windows[weight] = Window(weight.temporary_copy(origin, end), origin)
             copied.append(weight)
         result = call(windows)
         for weight in copied:
@@ -249,7 +252,7 @@ def _writing(
         return result
 
 
-def _write_back(weight: Weight, window: _Window, begin: int, end: int) -> None:
+def _write_back(weight: Weight, window: Window, begin: int, end: int) -> None:
     values = bytes_of(window.storage)[begin - window.origin : end - window.origin]
     if begin < end:
         weight.write(lambda host: host[begin:end].copy_(values), begin, end)
@@ -262,7 +265,7 @@ def _call_on_leases(
     kwargs: dict[str, Any],
     weights: list[Weight],
     kept: bool,
-    given: dict[Weight, _Window],
+    given: dict[Weight, Window],
 ) -> Any:
     read = [weight for weight in weights if weight not in given]
     to_lease = [] if kept else list(read)
@@ -302,10 +305,10 @@ def _copy_if_kept(storage: torch.UntypedStorage) -> None:
         internals.swap_storage_memory(storage, storage.clone())  # type: ignore[no-untyped-call]
 
 
-def _window_on(weight: Weight, lease: Lease | None) -> _Window:
+def _window_on(weight: Weight, lease: Lease | None) -> Window:
     if not lease:
-        return _Window(weight.temporary_copy())
-    return _Window(storage_at(lease.address, weight.size, weight.model.device.torch_device))
+        return Window(weight.temporary_copy())
+    return Window(storage_at(lease.address, weight.size, weight.model.device.torch_device))
 
 
 def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -333,7 +336,7 @@ def _call(
     traits: Traits,
     args: Any,
     kwargs: dict[str, Any],
-    windows: dict[Weight, _Window],
+    windows: dict[Weight, Window],
 ) -> Any:
     originals: dict[int, offloaded.OffloadedTensor] = {}
     plains: dict[int, torch.Tensor] = {}
@@ -357,7 +360,7 @@ def _call(
 def _rewrap(
     traits: Traits,
     originals: dict[int, offloaded.OffloadedTensor],
-    windows: dict[Weight, _Window],
+    windows: dict[Weight, Window],
     output: torch.Tensor,
 ) -> torch.Tensor:
     """Some operators return their input or a view of it without declaring that they do."""
@@ -368,9 +371,10 @@ def _rewrap(
     if output.layout != torch.strided:
         return output.clone()  # a sparse tensor keeps the values that it was made from
     if type(output) is torch.Tensor:
-        for weight, (storage, _) in windows.items():
+        for weight, (storage, origin) in windows.items():
             if storage_identity(output.untyped_storage()) == storage_identity(storage):
-                return offloaded.wrap(weight, output)
+                offset = int(output.storage_offset()) + origin // output.element_size()
+                return offloaded.wrap(weight, output, offset)
     return output
 
 

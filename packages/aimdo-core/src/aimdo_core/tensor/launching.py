@@ -15,6 +15,7 @@ from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
 
 from .dispatch import before_write, note_whole_uses, weights_viewed_by
 from .offloaded import OffloadedTensor, plain_at, wrap
+from .slices import may_be_routed
 
 # Generated kernels take it for granted that a parameter's memory begins at a multiple of this.
 KERNEL_ALIGNMENT = 16
@@ -29,7 +30,7 @@ def launch(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     place = kinds.index(OffloadedTensor)
     tensor = args[place]
     weight = tensor._weight
-    if weight.model.learning or weight.segment.looked_up:
+    if weight.model.learning or weight.segment.looked_up or weight.segment.slices:
         return _launch(kernel, args, kwargs, gathers=False)
     try:
         lease = weight.try_lease() or lease_all([weight]).get(weight)
@@ -52,7 +53,8 @@ def launch_generated(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 def _launch(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any], gathers: bool) -> Any:
     given = (*args, *kwargs.values())
     weights = weights_viewed_by([each for each in given if type(each) is OffloadedTensor])
-    if not weights:
+    # Dispatch knows which slices a product reads.
+    if not weights or (not gathers and any(map(may_be_routed, weights))):
         return kernel(*args, **kwargs)
     if not gathers:
         note_whole_uses(weights)

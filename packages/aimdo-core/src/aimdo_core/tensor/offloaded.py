@@ -19,6 +19,7 @@ from aimdo_core.engine.leasing import lasting_address
 from aimdo_core.engine.loan import Loan
 from aimdo_core.engine.tickets import NO_TICKET, Ticket
 from aimdo_core.engine.weight import Role, Weight
+from aimdo_core.experts.table import slices_in
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat import internals
@@ -288,6 +289,7 @@ def successor(
     weight.borrow(loan)
     old, new = former.segment, weight.segment
     new.work, new.looked_up = old.work, old.looked_up
+    new.slices = slices_in(values, weight.size)
     new.packable = values.dtype in packing.DTYPES
     return wrap(weight, values, int(values.storage_offset()) - loan.origin // values.element_size())
 

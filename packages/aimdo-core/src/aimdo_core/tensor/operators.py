@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -11,6 +11,32 @@ from aimdo_core.torch_compat import internals
 
 Kind = TypeVar("Kind", bound=torch.Tensor)
 Place = tuple[int, str]  # an argument's position and name
+
+
+class Window(NamedTuple):
+    """Device memory that holds a weight's bytes, from `origin` on."""
+
+    storage: torch.UntypedStorage
+    origin: int = 0
+
+
+class Slicing(NamedTuple):
+    """How an operator chooses slices from a stack."""
+
+    stack: int  # the position of that argument
+    chooser: Place | None = None  # none for a view
+    grouped: bool = False  # the chooser ends a group of vectors for each slice
+
+
+# By the name of the operator. Libraries add their own.
+SLICINGS = {
+    "aten::select.int": Slicing(0),
+    "aten::unbind.int": Slicing(0),
+    "aten::index.Tensor": Slicing(0, (1, "indices")),
+    "aten::index_select": Slicing(0, (2, "index")),
+    "aten::_grouped_mm": Slicing(1, (2, "offs"), grouped=True),
+    "aten::_scaled_grouped_mm": Slicing(1, (4, "offs"), grouped=True),
+}
 
 
 @dataclass(frozen=True)
@@ -29,15 +55,16 @@ class Traits:
     just_reads: bool
     # If there is one, the flag without which it writes nothing that it does not declare.
     training_flag: Place | None
+    slicing: Slicing | None
 
     def written_arguments(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         flag = self.training_flag
-        if flag and _argument(flag, args, kwargs) is False:
+        if flag and argument_at(flag, args, kwargs) is False:
             return []
-        return [_argument(place, args, kwargs) for place in self.written]
+        return [argument_at(place, args, kwargs) for place in self.written]
 
 
-def _argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
+def argument_at(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
     return args[place[0]] if place[0] < len(args) else kwargs.get(place[1])
 
 
@@ -76,6 +103,7 @@ def traits_of(func: Any) -> Traits:
         written=written,
         just_reads=not (written or takes_lists or is_special),
         training_flag=flags[0] if flags and func.namespace == "aten" and not declared else None,
+        slicing=SLICINGS.get(func.name()),
     )
 
 

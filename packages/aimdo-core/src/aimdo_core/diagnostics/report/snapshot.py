@@ -19,7 +19,7 @@ EVENT_SECONDS = 1.0
 class Layer(NamedTuple):
     name: str
     size: int
-    state: str  # resident, streamed or unused
+    state: str  # resident, streamed, routed or unused
     stored_bytes: int
 
 
@@ -76,6 +76,7 @@ def _view_model(model: Model) -> ModelView:
     for segment in model.segments():
         used = segment.work or segment.uses or segment.heat
         state = "resident" if segment in resident else "streamed" if used else "unused"
+        state = "routed" if segment.route else state
         layers.append(Layer(segment.name, segment.size, state, segment.stored_bytes))
     module = model.module() if model.module else None
     name = "Weights without a model" if module is None else type(module).__name__

@@ -1,0 +1,195 @@
+"""The device memory that a model's routed slices share. It gives way as any VBAR does.
+
+Slices of one size share a pool, whatever layer they are in. The pools' slots are interleaved, so
+that all shrink alike as pages go from the top.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from aimdo_core.base import background
+from aimdo_core.base.errors import warn_once
+from aimdo_core.base.sizes import round_down, round_up
+from aimdo_core.device.device import Device
+from aimdo_core.memory.native_vbar import NativeVbar
+from aimdo_core.packing.plain_mode import plain_mode
+
+from .meter import Meter
+from .reference import Kernels
+from .sending import Sweep
+from .table import MOST_ENTRIES, MOST_SLICES, Entries, Table
+
+SLOT_ALIGNMENT = 512
+
+
+class Stack(NamedTuple):
+    """A weight that is read by slices."""
+
+    slices: int
+    slice_bytes: int
+    row_bytes: int  # of a slice as it is stored
+
+
+def _pools(stacks: Sequence[Stack]) -> list[list[int]]:
+    """The indices of the stacks in each."""
+    alike = defaultdict(list)
+    for index, stack in enumerate(stacks):
+        alike[stack.slices, stack.slice_bytes, stack.row_bytes == stack.slice_bytes].append(index)
+    pools: list[list[int]] = []
+    for (slices, *_), members in alike.items():
+        count = -(-len(members) // (MOST_ENTRIES // slices))
+        pools += [members[start::count] for start in range(count)]
+    return pools
+
+
+def _interleave(counts: Sequence[int], sizes: Sequence[int]) -> tuple[list[list[int]], int]:
+    """The offsets of each pool's slots, and where the last one ends."""
+    turns = (((at + 0.5) / n, pool) for pool, n in enumerate(counts) for at in range(n))
+    offsets: list[list[int]] = [[] for _ in counts]
+    end = 0
+    for _, pool in sorted(turns):
+        offsets[pool].append(end)
+        end += round_up(sizes[pool], SLOT_ALIGNMENT)
+    return offsets, end
+
+
+class Cache:
+    """Its routes keep it alive. Its lock comes after the devices', and guards all that changes."""
+
+    def __init__(self, device: Device, kernels: Kernels, stacks: Sequence[Stack]) -> None:
+        self.device, self.kernels, self.lock = device, kernels, threading.RLock()
+        pools = _pools(stacks)
+        counts = [sum(stacks[index].slices for index in pool) for pool in pools]
+        sizes = [max(stacks[index].row_bytes for index in pool) for pool in pools]
+        offsets, size = _interleave(counts, sizes)
+        self.page_bytes = device.page_bytes(size)
+        self.size = round_up(size, self.page_bytes)
+        self.stored_bytes = sum(each.slices * each.row_bytes for each in stacks)
+        self.saved_bytes = (
+            sum(each.slices * each.slice_bytes for each in stacks) - self.stored_bytes
+        )
+        self.vbar = NativeVbar(device, self.size, self.page_bytes, movable=True)
+        self.vbar.make_brief()
+        self._base: int = self.vbar.describe().address
+        if not self._base:
+            warn_once(
+                "routed experts cannot be cached without the driver's virtual memory, so each is "
+                "uploaded whenever it is used"
+            )
+        with plain_mode():
+            self.meter = meter = Meter(kernels.table_device)
+            self.numbers = torch.arange(
+                MOST_SLICES + 1, dtype=torch.int32, device=device.torch_device
+            )
+            self._tables = [
+                Table(places, self._base, slot_bytes, meter.traffic)
+                for places, slot_bytes in zip(offsets, sizes, strict=True)
+            ]
+        self._slice_bytes = [stacks[pool[0]].slice_bytes for pool in pools]
+        entries = {
+            index: Entries(table, at * stacks[index].slices, *stacks[index][::2])
+            for table, pool in zip(self._tables, pools, strict=True)
+            for at, index in enumerate(pool)
+        }
+        self.entries = [entries[index] for index in range(len(stacks))]
+        self.in_service, self.sweep = True, Sweep()
+        self.stale: set[Entries] = set()  # their slots may hold anything
+        self._signatures: list[int] = []  # of the first page, of the first two, and so on
+        self._known_pages: int | None = 0  # that the tables reckon with
+        self._stream = device.current_stream()
+        # Kernels may still be queued, on any stream.
+        parts = (self._tables, self.numbers)
+        background.after_collection(self, lambda: _wait_with(device, parts))
+
+    # ---- Use ----
+
+    def pin(self, stream: int) -> None:
+        """Makes it ready for work on that stream. Must be followed by `unpin`, even if it raises.
+        Nothing may be allocated meanwhile, since it cannot give way."""
+        if stream != self._stream:
+            self.device.wait()
+            self._stream = stream
+        library, signatures = self.device.library, self._signatures
+        while signatures:
+            held_bytes = len(signatures) * self.page_bytes
+            signature = library.aimdo_vbar_fault(self.vbar.handle, 0, held_bytes)
+            if signature == signatures[-1]:
+                break
+            library.check(signature)
+            self.unpin()
+            kept = 0 if signature else self.vbar.describe().watermark_bytes // self.page_bytes
+            del signatures[min(kept, len(signatures) - 1) :]
+        if self.stale or self._known_pages != len(signatures):
+            self._update_tables()
+
+    def unpin(self) -> None:
+        library = self.device.library
+        library.check(library.aimdo_vbar_unpin_if_pinned(self.vbar.handle, 0, self.size))
+
+    def _update_tables(self) -> None:
+        self._known_pages = None
+        with plain_mode():
+            for table in self._tables:
+                table.use_slots_below(len(self._signatures) * self.page_bytes)
+            for entries in list(self.stale):
+                entries.forget()
+                self.stale.discard(entries)
+        self._known_pages = len(self._signatures)
+
+    # ---- Size ----
+
+    def held_bytes(self) -> int:
+        return int(self.vbar.describe().resident_bytes)
+
+    def is_short(self) -> bool:
+        return self.held_bytes() < self.size
+
+    def true_bytes(self) -> int:
+        """Of the slices that it has room for."""
+        held_bytes, pools = self.held_bytes(), zip(self._tables, self._slice_bytes, strict=True)
+        return sum(table.slots_below(held_bytes) * size for table, size in pools)
+
+    def open(self, room: int) -> None:
+        self.vbar.set_watermark(round_down(max(room, 0), self.page_bytes))
+        self._take_pages()
+
+    def close(self) -> None:
+        """A thread that is about to use it still may."""
+        self.in_service = False
+        self.sweep.end()
+        self.vbar.set_watermark(0)
+
+    def regrow(self, bonus_bytes: int) -> None:
+        """Before a pass. Takes what has stayed spare, and that much of what others hold."""
+        watermark = self.vbar.describe().watermark_bytes
+        with self.lock:
+            if watermark < self.size:  # being refused is how a VBAR asks for more
+                self.device.library.aimdo_vbar_fault(
+                    self.vbar.handle, watermark, self.size - watermark
+                )
+        self.vbar.recover(bonus_bytes)
+        self._take_pages()
+
+    def _take_pages(self) -> None:
+        library, signatures, page_bytes = self.device.library, self._signatures, self.page_bytes
+        with self.lock:
+            try:
+                self.pin(self.device.current_stream())
+                while self._base and (offset := len(signatures) * page_bytes) < self.size:
+                    signature = library.aimdo_vbar_fault(self.vbar.handle, offset, page_bytes)
+                    library.check(signature)
+                    if not signature:
+                        break
+                    signatures.append(max([signature, *signatures[-1:]]))
+            finally:
+                self.unpin()
+
+
+def _wait_with(device: Device, kept: object) -> None:
+    device.wait()

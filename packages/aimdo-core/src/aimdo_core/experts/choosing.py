@@ -1,0 +1,73 @@
+"""Chooses the cache's kernels. A compiler that is wrong for this GPU must not change a result."""
+
+import functools
+
+import torch
+
+from aimdo_core.base.errors import warn_once
+from aimdo_core.device.device import Device
+from aimdo_core.packing import format as layout
+from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.widening import hard_example, why_not_triton
+
+from .reference import Kernels
+from .table import Entries, Request, Table
+
+SLICES, SLOTS = 7, 3
+# Misses, repeats, hits beside misses, and slices that push others out.
+_LISTS = ([1, 4, 1], [4, 6, 0, 1], [6, 6, 6, 2], [2, 6, 2, 2, 5], [0, 1, 2, 3, 4, 5, 6])
+_GROUPS = ([0, 0, 9, 9, 9, 10, 40], [5, 5, 5, 90, 90, 91, 91])
+
+
+def check(kernels: Kernels) -> None:
+    """Sends packed slices through a small cache, and compares what comes out."""
+    device, stream = kernels.device.torch_device, kernels.device.current_stream()
+    raw = hard_example().view(SLICES, -1)
+    whole = layout.pack(raw.flatten(), 2 * raw.numel(), 1024)
+    assert whole
+    packed, shape = layout.in_rows(*whole, SLICES)
+    host, slots = packed.to(device), torch.zeros_like(packed, device=device)
+    traffic = torch.zeros(2, dtype=torch.int64, device=kernels.table_device)
+    table = Table(range(0, len(slots), shape.size), slots.data_ptr(), shape.size, traffic)
+    table.use_slots_below(SLOTS * shape.size)
+    entries, wanted = Entries(table, 0, SLICES, shape.size), 0
+    for values in (*_LISTS, *_GROUPS, *_LISTS):
+        request = Request(torch.tensor(values, dtype=torch.int32, device=device), values in _GROUPS)
+        stored = host.new_zeros(len(values), shape.size)
+        target = host.new_zeros(len(values), raw.shape[1])
+        kernels.plan(entries, request, host.data_ptr(), stored.data_ptr(), stream)
+        kernels.gather(entries, len(values), stored.data_ptr(), stream)
+        kernels.widen(table, request, shape, stored.data_ptr(), target.data_ptr(), stream)
+        if request.grouped:
+            used = request.values.cpu().diff(prepend=raw.new_zeros(1)) > 0
+            expected, wanted = raw * used[:, None], wanted + int(used.sum())
+        else:
+            expected, wanted = raw[values], wanted + len(set(values))
+        if not torch.equal(target.cpu(), expected):
+            raise RuntimeError("they gave wrong bytes in a test")
+    if not 0 < int(traffic[1]) < int(traffic[0]) == wanted * shape.size:
+        raise RuntimeError("they kept nothing in a test")
+
+
+def _in_triton(device: Device) -> Kernels:
+    from . import kernels
+
+    built = kernels.Kernels(device)
+    check(built)
+    return built
+
+
+@functools.cache
+def kernels_for(device: Device) -> Kernels:
+    try:
+        with plain_mode():
+            return device.runtime.pick_kernel(triton=_in_triton, reference=Kernels)(device)
+    except torch.OutOfMemoryError:  # no fault of the kernels', and not to be remembered
+        raise
+    except Exception as error:  # Triton's compilers fail in many ways
+        reason, remedy = why_not_triton(error)
+        warn_once(
+            f"the kernels for routed experts cannot run here ({reason}), so every layer waits for "
+            f"the host to send its experts, and cannot be captured in a graph. {remedy}"
+        )
+        return Kernels(device)

@@ -1,0 +1,191 @@
+"""The cache's kernels, for any vendor's GPU. reference.py says what each does.
+
+The host never learns which slices were routed, so it need not wait, and a graph can hold it all.
+Addresses come as numbers, as in packing/kernel.py.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from aimdo_core.device.device import Device
+from aimdo_core.packing import format as layout
+from aimdo_core.packing.format import Shape
+from aimdo_core.packing.kernel import BLOCKS_PER_PROGRAM, WARPS, widen_blocks
+
+from . import reference, table
+from .table import Entries, Request, Table
+
+# 128 bytes for each thread, since reads over the bus need many in flight.
+TILE_WORDS, MANY_WARPS = 8192, 8
+
+FADING, MARGIN = tl.constexpr(table.FADING), tl.constexpr(table.MARGIN)
+ABSENT, ENTRIES = tl.constexpr(table.ABSENT), tl.constexpr(table.MOST_ENTRIES)
+SOURCE, SLOT = tl.constexpr(table.SOURCE), tl.constexpr(table.SLOT)
+NEXT_ROW, SLICE = tl.constexpr(table.NEXT_ROW), tl.constexpr(table.SLICE)
+STEP_WORDS, NEVER = tl.constexpr(table.STEP_WORDS), tl.constexpr(1e30)
+BLOCK_BYTES, PIECE_BYTES = tl.constexpr(layout.BLOCK_BYTES), tl.constexpr(table.SLICE_ALIGNMENT)
+
+
+def _kernel(function: Any) -> Any:
+    """One build serves all values of its arguments, so the one that was tested is what runs."""
+    names = [name for name in inspect.signature(function).parameters if name.islower()]
+    return triton.jit(function, do_not_specialize=names)
+
+
+@_kernel
+def plan(
+    heat: tl.int64, slot_of: tl.int64, owners: tl.int64, addresses: tl.int64, steps: tl.int64,
+    traffic: tl.int64, size: tl.int32, first: tl.int32, slices: tl.int32, row_bytes: tl.int64,
+    values: tl.int64, count: tl.int32, host: tl.int64, target: tl.int64,
+    GROUPED: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    heat_at = heat.to(tl.pointer_type(tl.float32))
+    slot_at = slot_of.to(tl.pointer_type(tl.int32))
+    owner_at = owners.to(tl.pointer_type(tl.int32))
+    address_at = addresses.to(tl.pointer_type(tl.int64))
+    value_at = values.to(tl.pointer_type(tl.int32))
+    row, every = tl.arange(0, ROWS), tl.arange(0, ENTRIES)
+    listed = row < count
+    value = tl.load(value_at + row, listed, other=-1)
+    if GROUPED:
+        part, next_row = row, tl.zeros_like(row) + count
+        begin = tl.load(value_at + row - 1, listed & (row > 0), other=0)
+        uses = tl.where(listed, tl.abs(value - begin), 0)
+    else:
+        part, same = value, value[:, None] == value[None, :]
+        next_row = tl.min(tl.where(same & (row[None, :] > row[:, None]), row[None, :], count), 1)
+        is_first = tl.min(tl.where(same, row[None, :], ROWS), 1) == row
+        uses = tl.where(listed & is_first, tl.sum(same.to(tl.int32), 1), 0)
+    wanted, name = uses > 0, first + part
+
+    total = tl.maximum(tl.sum(uses), 1).to(tl.float32)
+    counted = tl.minimum(total, slices.to(tl.float32))
+    left = 1 - counted * FADING / size.to(tl.float32)
+    warmth = tl.load(heat_at + name, wanted, other=0) * left + uses * (counted / total)
+    slot = tl.load(slot_at + name, wanted, other=-1)
+    hit = wanted & (tl.load(owner_at + slot, slot >= 0, other=-1) == name)
+    missed = wanted & ~hit
+    # Threads read what others write here, so each stage waits for the last.
+    tl.debug_barrier()
+    tl.store(heat_at + every, tl.load(heat_at + every, every < size) * left, every < size)
+    tl.debug_barrier()
+    tl.store(heat_at + name, NEVER, wanted)
+    tl.debug_barrier()
+
+    owner = tl.load(owner_at + every, every < size, other=ABSENT)
+    is_held = tl.load(slot_at + owner, owner >= 0, other=-1) == every
+    cold = tl.where(owner == ABSENT, NEVER, tl.load(heat_at + owner, is_held, other=-1))
+    rivals = tl.where(missed, warmth, -NEVER)
+    hottest, coldest = tl.max(rivals), tl.min(cold)
+    slot = tl.where(hit, slot, -1)
+    while hottest > MARGIN * coldest:
+        winner = row == tl.min(tl.where(rivals == hottest, row, ROWS))
+        victim = tl.min(tl.where(cold == coldest, every, ENTRIES))
+        slot, rivals = tl.where(winner, victim, slot), tl.where(winner, -NEVER, rivals)
+        cold = tl.where(every == victim, NEVER, cold)
+        hottest, coldest = tl.max(rivals), tl.min(cold)
+    admitted = missed & (slot >= 0)
+    tl.debug_barrier()
+
+    tl.store(heat_at + name, warmth, wanted)
+    tl.store(slot_at + name, slot, admitted)
+    tl.store(owner_at + slot, name, admitted)
+    traffic_at = traffic.to(tl.pointer_type(tl.int64))
+    tl.atomic_add(traffic_at, row_bytes * tl.sum(wanted.to(tl.int32)), sem="relaxed")
+    tl.atomic_add(traffic_at + 1, row_bytes * tl.sum(missed.to(tl.int32)), sem="relaxed")
+    address = tl.load(address_at + slot, slot >= 0, other=0)
+    elsewhere = tl.where(host != 0, host + part * row_bytes, target + row * row_bytes)
+    step_at = steps.to(tl.pointer_type(tl.int64)) + row * STEP_WORDS
+    tl.store(step_at + SOURCE, tl.where(missed, elsewhere, address), listed)
+    tl.store(step_at + SLOT, tl.where(missed, address, 0), listed)
+    tl.store(step_at + NEXT_ROW, next_row, listed)
+    tl.store(step_at + SLICE, part, listed)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _words_at(address: tl.int64) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(tl.int32)), PIECE_BYTES)
+
+
+@_kernel
+def gather(
+    steps: tl.int64, rows: tl.int32, pieces: tl.int64, target: tl.int64, TILE: tl.constexpr
+) -> None:
+    step_at = steps.to(tl.pointer_type(tl.int64))
+    row = tl.program_id(1).to(tl.int64)
+    source = tl.load(step_at + row * STEP_WORDS + SOURCE)
+    if source != 0:
+        word = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+        inside = word < pieces * (PIECE_BYTES // 4)
+        words = tl.load(_words_at(source) + word, inside)
+        slot = tl.load(step_at + row * STEP_WORDS + SLOT)
+        if slot != 0:
+            tl.store(_words_at(slot) + word, words, inside)
+        while row < rows:
+            tl.store(_words_at(target + row * pieces * PIECE_BYTES) + word, words, inside)
+            row = tl.load(step_at + row * STEP_WORDS + NEXT_ROW)
+
+
+@_kernel
+def widen(
+    steps: tl.int64, grouped: tl.int32, source: tl.int64, row_bytes: tl.int64, target: tl.int64,
+    blocks: tl.int32, base: tl.int32, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(1).to(tl.int64)
+    was_read = tl.load(steps.to(tl.pointer_type(tl.int64)) + row * STEP_WORDS + SOURCE) != 0
+    if was_read | (grouped == 0):
+        raw = target + row * blocks * BLOCK_BYTES
+        widen_blocks(source + row * row_bytes, raw, blocks, base, ROWS)
+
+
+class Launcher:
+    """Compiles at its first launch. Later ones go as torch.compile's do, at far less cost."""
+
+    def __init__(self, device: Device, kernel: Any, warps: int, *constants: object) -> None:
+        self._device, self.kernel, self.constants = device, kernel, constants
+        self.options = {"num_warps": warps, "enable_fp_fusion": False}
+        self._built: Any = None
+
+    def __call__(self, width: int, height: int, stream: int, *args: int) -> None:
+        device = self._device
+        if not device.runtime.is_current(device.ordinal):
+            with torch.cuda.device(device.ordinal):
+                self(width, height, stream, *args)
+        elif built := self._built:
+            how = (stream, built.function, built.packed_metadata, None, None, None)
+            built.run(width, height, 1, *how, *args, *self.constants)
+        else:
+            self._built = self.kernel[width, height](*args, *self.constants, **self.options)
+
+
+class Kernels(reference.Kernels):
+    can_be_captured = True
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.table_device = device, device.torch_device
+        self.plan_listed = Launcher(device, plan, MANY_WARPS, False, table.MOST_LISTED)
+        self.plan_grouped = Launcher(device, plan, MANY_WARPS, True, table.MOST_SLICES)
+        self.gather_rows = Launcher(device, gather, MANY_WARPS, TILE_WORDS)
+        self.widen_rows = Launcher(device, widen, WARPS, BLOCKS_PER_PROGRAM)
+
+    def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
+        launch = self.plan_grouped if request.grouped else self.plan_listed
+        (pool, *own), values = entries, request.values
+        asked = (values.data_ptr(), len(values), host, target)
+        launch(1, 1, stream, *pool.pointers, pool.size, *own, *asked)
+
+    def gather(self, entries: Entries, rows: int, target: int, stream: int) -> None:
+        steps, size = entries.table.steps.data_ptr(), entries.row_bytes
+        tiles = triton.cdiv(size, 4 * TILE_WORDS)
+        self.gather_rows(tiles, rows, stream, steps, rows, size // table.SLICE_ALIGNMENT, target)
+
+    def widen(
+        self, table: Table, request: Request, shape: Shape, source: int, target: int, stream: int
+    ) -> None:
+        grid = (triton.cdiv(shape.blocks, BLOCKS_PER_PROGRAM), len(request.values))
+        rows = (table.steps.data_ptr(), int(request.grouped), source, shape.size, target)
+        self.widen_rows(*grid, stream, *rows, shape.blocks, shape.base)

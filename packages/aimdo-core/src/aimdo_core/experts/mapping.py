@@ -1,0 +1,83 @@
+"""A weight's stored bytes in page-locked RAM, where kernels read the slices that miss."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from concurrent.futures import Executor
+from functools import partial
+
+import torch
+
+from aimdo_core.base import background
+from aimdo_core.base.errors import ExhaustedError
+from aimdo_core.base.sizes import MIB, round_up
+from aimdo_core.device.device import Device
+from aimdo_core.memory.huge_pages import bytes_in_huge_pages
+from aimdo_core.packing.packed_source import PackedSource
+from aimdo_core.packing.packer import RAM_PER_RESERVE
+from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.sources.source import Source
+
+PIECE_BYTES = 16 * MIB
+
+
+class HostMapping:
+    """It lasts as long as anything refers to it, and then until the device has done with it."""
+
+    def __init__(self, device: Device, host: torch.Tensor) -> None:
+        """`host` has pages of its own. The address is 0 if they cannot be locked."""
+        library, self.host, self.size = device.library, host, round_up(len(host), mmap.PAGESIZE)
+        self.in_service = True  # it has its weight's bytes
+        size, found = self.size, ctypes.c_uint64()
+
+        def unmap() -> None:
+            if found:
+                library.check(library.aimdo_host_unmap(device.handle, host.data_ptr(), size))
+
+        background.after_collection(self, unmap)  # first, so that an interrupt cannot lose it
+        self.address = found.value = library.aimdo_host_map(device.handle, host.data_ptr(), size)
+
+    def release(self) -> None:
+        """As a lease, for a kernel that reads it in place."""
+
+
+def read_stored(device: Device, source: Source, begin: int, size: int, destination: int) -> None:
+    start, file, _ = source.locate()
+    if not file:
+        source.check_unchanged()
+        ctypes.memmove(destination, start + begin, size)
+        return
+    offset = ctypes.c_uint64(start + begin)
+    if status := device.library.aimdo_file_read(file, ctypes.byref(offset), 1, size, destination):
+        raise source.failure(device.library.error(status))
+
+
+def map_source(device: Device, source: Source, workers: Executor) -> HostMapping | None:
+    """None if the limit, the RAM or the driver refuses.
+
+    It is a copy, unless it is packed. A tensor shares its end pages with others, a stack that was
+    joined from a file lies in pieces, and reads over the bus need huge pages to be quick.
+    """
+    library, size = device.library, source.stored_bytes
+    locked_bytes = device.transfers().pinned_host_bytes + device.plan.staging_bytes
+    if locked_bytes + size > device.limits.pinned_limit:
+        return None
+    if isinstance(source, PackedSource):
+        host = source.packed.data
+    elif library.aimdo_available_ram_bytes() < size + device.ram_bytes // RAM_PER_RESERVE:
+        return None
+    else:
+        try:
+            with plain_mode():
+                host = bytes_in_huge_pages(library, size)
+        except ExhaustedError:
+            return None
+        list(workers.map(partial(_fill, device, source, host), range(0, size, PIECE_BYTES)))
+    mapping = HostMapping(device, host)
+    return mapping if mapping.address else None
+
+
+def _fill(device: Device, source: Source, host: torch.Tensor, begin: int) -> None:
+    size = min(PIECE_BYTES, len(host) - begin)
+    read_stored(device, source, begin, size, host.data_ptr() + begin)

@@ -1,0 +1,102 @@
+"""What the kernels do, in plain torch. It serves the simulator, and GPUs where they cannot run."""
+
+import math
+
+import torch
+
+from aimdo_core.device.device import Device
+from aimdo_core.packing.format import BLOCK_BYTES, Shape
+from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.widening import widener_for
+from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+
+from .table import ABSENT, FADING, MARGIN, NEXT_ROW, SLOT, SOURCE, Entries, Request, Table
+
+CPU = torch.device("cpu")
+
+
+class Kernels:
+    """Each takes the current stream last. These wait for the device, and keep tables in RAM."""
+
+    can_be_captured = False
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.table_device = device, CPU
+
+    @property
+    def read_host_memory(self) -> bool:
+        return self.table_device == self.device.torch_device
+
+    def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
+        """Updates the table, and writes a step for each row of the target. If there is no `host`
+        address, the caller uploads each slice that misses to its row, before `gather`."""
+        with plain_mode():
+            _plan(entries, request.values.cpu().long(), request.grouped, host, target)
+
+    def gather(self, entries: Entries, rows: int, target: int, stream: int) -> None:
+        size = entries.row_bytes
+
+        def at(address: int) -> torch.Tensor:
+            return bytes_of(storage_at(address, size, self.device.torch_device))
+
+        with plain_mode():
+            steps = entries.table.steps[:rows].tolist()
+            for first, step in enumerate(steps):
+                places, row = [step[SLOT]], first
+                while step[SOURCE] and row < rows:
+                    places.append(target + row * size)
+                    row = steps[row][NEXT_ROW]
+                for place in set(places) - {0, step[SOURCE]}:
+                    at(place).copy_(at(step[SOURCE]))
+
+    def widen(
+        self, table: Table, request: Request, shape: Shape, source: int, target: int, stream: int
+    ) -> None:
+        """The packed rows that `gather` has filled."""
+        with plain_mode():
+            sources = table.steps[: len(request.values), SOURCE].tolist()
+        widener = widener_for(self.device)
+        assert widener
+        widen, size = widener(shape), shape.blocks * BLOCK_BYTES
+        for row, was_read in enumerate(sources):
+            if was_read or not request.grouped:
+                widen(source + row * shape.size, target + row * size, stream)
+
+
+def _plan(entries: Entries, values: torch.Tensor, grouped: bool, host: int, target: int) -> None:
+    table, size, count = entries.table, entries.row_bytes, len(values)
+    rows = torch.arange(count, device=CPU)
+    if grouped:
+        slices, next_rows = rows, torch.full_like(rows, count)
+        uses = values.diff(prepend=values.new_zeros(1)).abs()
+    else:
+        slices, same = values, values[:, None] == values
+        next_rows = torch.where(same & (rows > rows[:, None]), rows, count).amin(1)
+        uses = same.sum(1) * ~same.tril(-1).any(1)  # its first row speaks for a slice
+    wanted, names = uses > 0, entries.first + slices
+
+    # However long a prompt is, it counts as one use for each slice.
+    total = uses.sum().float().clamp(min=1)
+    counted = total.clamp(max=entries.slices)
+    table.heat *= 1 - counted * FADING / table.size
+    warmth = table.heat[names] + uses * (counted / total)
+    table.heat[names[wanted]] = math.inf  # so that none of them is pushed out
+    slots = table.slot_of[names].long()
+    hit = wanted & (slots >= 0) & (table.owners[slots] == names)
+    missed = wanted & ~hit
+
+    owners, every = table.owners.long(), torch.arange(table.size, device=CPU)
+    is_held = (owners >= 0) & (table.slot_of[owners.clamp(min=0)] == every)
+    cold = torch.where(is_held, table.heat[owners.clamp(min=0)], -1)
+    coldest, victims = cold.masked_fill(owners == ABSENT, math.inf).sort(stable=True)
+    hottest, rivals = warmth.masked_fill(~missed, -math.inf).sort(stable=True, descending=True)
+    wins = int((hottest[: table.size] > MARGIN * coldest[:count]).sum())
+    rivals, victims = rivals[:wins], victims[:wins]
+
+    table.heat[names[wanted]] = warmth[wanted]
+    table.slot_of[names[rivals]], table.owners[victims] = victims.int(), names[rivals].int()
+    table.traffic += size * torch.stack([wanted.sum(), missed.sum()])
+    elsewhere = host + slices * size if host else target + rows * size
+    sources = torch.where(hit, table.addresses[slots], elsewhere * missed)
+    kept = torch.zeros_like(rows).index_put_((rivals,), table.addresses[victims])
+    table.steps[:count] = torch.stack([sources, kept, next_rows, slices], 1)

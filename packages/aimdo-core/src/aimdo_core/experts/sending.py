@@ -1,0 +1,115 @@
+"""Uploads that the host directs: for prompts, and for weights that kernels cannot reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from itertools import groupby
+
+import torch
+
+from aimdo_core.backend.runtime import UseStream
+from aimdo_core.base import background
+from aimdo_core.device.device import Device
+from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.sources.source import Source
+from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+
+from .mapping import HostMapping, read_stored
+from .table import Entries
+
+
+def _runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
+    """The first slice, the first row and the length of each."""
+    for _, run in groupby(enumerate(moves), lambda pair: [each - pair[0] for each in pair[1]]):
+        neighbours = [move for _, move in run]
+        yield *neighbours[0], len(neighbours)
+
+
+class Sender:
+    """For one weight."""
+
+    def __init__(self, device: Device, source: Source, mapping: HostMapping | None) -> None:
+        self._device, self._source, self._mapping = device, source, mapping
+
+    def send(self, moves: Iterable[tuple[int, int]], row_bytes: int, target: int) -> None:
+        """Queues each slice for its row, on the current stream."""
+        device = self._device
+        with plain_mode():
+            for first, row, count in _runs(moves):
+                span = (first * row_bytes, count * row_bytes)
+                place = bytes_of(storage_at(target + row * row_bytes, span[1], device.torch_device))
+                device.runtime.fill(place, partial(self._upload, *span), partial(self._read, *span))
+
+    def _upload(self, begin: int, size: int, address: int) -> None:
+        device, library = self._device, self._device.library
+        start, file, _ = self._source.locate()
+        rest = (size, address, device.current_stream())
+        if self._mapping:
+            start = self._mapping.host.data_ptr()
+            status = library.aimdo_copy_host_to_device(device.handle, start + begin, *rest)
+        elif file:
+            status = library.aimdo_copy_extent_to_device(device.handle, file, start + begin, *rest)
+        else:
+            status = library.aimdo_copy_pageable_to_device(device.handle, start + begin, *rest)
+        if status:
+            raise self._source.failure(library.error(status))
+
+    def _read(self, begin: int, size: int) -> torch.Tensor:
+        if self._mapping:
+            return self._mapping.host[begin : begin + size]
+        values = torch.empty(size, dtype=torch.uint8, device="cpu")
+        read_stored(self._device, self._source, begin, size, values.data_ptr())
+        return values
+
+
+@cache
+def _side_stream(device: Device) -> UseStream:
+    return device.runtime.side_stream(device.ordinal)
+
+
+class Ahead:
+    """A weight's absent slices, on their way to their rows while the one before it is in use."""
+
+    def __init__(self, device: Device, entries: Entries, rows: torch.UntypedStorage) -> None:
+        self._device, self.entries = device, entries
+        self.stream = device.current_stream()
+        self.sent: set[int] = set()
+        self._side = self.stream
+        self._rows = held = [rows]
+
+        def let_go() -> None:
+            if held:  # torch would hand its memory out again, while uploads still write there
+                device.wait()
+                held.clear()
+
+        background.after_collection(self, let_go)
+
+    @property
+    def rows(self) -> torch.UntypedStorage:
+        return self._rows[0]
+
+    def send(self, sender: Sender, slices: list[int]) -> None:
+        """Nothing that is queued may still use its memory."""
+        with _side_stream(self._device)():
+            self._side = self._device.current_stream()
+            moves = zip(slices, slices, strict=True)
+            sender.send(moves, self.entries.row_bytes, self.rows.data_ptr())
+        self.sent = set(slices)
+
+    def arrive(self) -> None:
+        """For what is queued from now on."""
+        library = self._device.library
+        library.check(library.aimdo_transfer_order(self._device.handle, self.stream, self._side))
+        self._rows.clear()
+
+
+class Sweep:
+    """A pass that reads nearly all of each weight in turn, as a prompt's does."""
+
+    def __init__(self) -> None:
+        self.expected: Entries | None = None
+        self.ahead: Ahead | None = None
+
+    def end(self) -> None:
+        self.expected = self.ahead = None

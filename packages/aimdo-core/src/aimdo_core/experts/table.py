@@ -1,0 +1,94 @@
+"""Which slices the cache holds, and how hot each is: tables that kernels keep on the device.
+
+Every slice of a pool's weights is an entry. Its heat grows with each use, and fades with all uses.
+A slice that misses takes the coldest slot, if it is clearly hotter than the slice that is there.
+"""
+
+from bisect import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from aimdo_core.base.sizes import KIB
+
+# One program holds a whole pool, and a whole request, in its registers.
+MOST_ENTRIES, MOST_SLICES, MOST_LISTED = 8192, 1024, 64
+LEAST_SLICES, LEAST_SLICE_BYTES = 4, 64 * KIB
+# Kernels move this many bytes at a time.
+SLICE_ALIGNMENT = 16
+# For as many uses as a pool has entries: a half-life of four times that. On real routing, twice or
+# half of it misses a little more.
+FADING = 0.173
+# Without it, slices of equal heat would push each other out just before their turn.
+MARGIN = 1.25
+
+# The owner of a slot that holds nothing, and of one that has no memory.
+FREE, ABSENT = -1, -2
+# The columns of a step, which fills one row of a target. The first two are addresses, or 0.
+SOURCE, SLOT, NEXT_ROW, SLICE = range(4)
+STEP_WORDS = 4
+
+
+def slices_in(tensor: torch.Tensor, weight_bytes: int) -> int:
+    """How many the weight has, if this view of it is a stack of large matrices. Or else 0."""
+    if tensor.dim() < 3 or not LEAST_SLICES <= (count := tensor.shape[0]) <= MOST_SLICES:
+        return 0
+    size = tensor.stride(0) * tensor.element_size()
+    is_stack = count * size == weight_bytes and not size % SLICE_ALIGNMENT
+    return count if is_stack and size >= LEAST_SLICE_BYTES else 0
+
+
+class Request(NamedTuple):
+    """The slices that an operator reads, and the rows of its target that they go to."""
+
+    values: torch.Tensor  # int32, on the device
+    # Then value i ends the group of vectors for slice i, which goes to row i unless that is empty.
+    # Otherwise value i is the slice for row i.
+    grouped: bool
+
+
+class Table:
+    """A slot holds an entry only if each names the other, so either can be reset alone."""
+
+    def __init__(self, offsets: Sequence[int], base: int, slot_bytes: int, traffic: torch.Tensor):
+        """There are as many slots as entries. `traffic` adds up the bytes read, and missed."""
+        self.size, device = len(offsets), traffic.device
+        self.heat = torch.zeros(self.size, dtype=torch.float32, device=device)
+        self.slot_of = torch.full_like(self.heat, FREE, dtype=torch.int32)
+        self.owners = torch.full_like(self.slot_of, ABSENT)
+        addresses = [base + offset for offset in offsets]
+        self.addresses = torch.tensor(addresses, dtype=torch.int64, device=device)
+        self.steps = self.addresses.new_zeros(MOST_SLICES, STEP_WORDS)
+        self.traffic = traffic
+        parts = (self.heat, self.slot_of, self.owners, self.addresses, self.steps, traffic)
+        self.pointers = tuple(part.data_ptr() for part in parts)
+        self.usable = 0
+        self._ends = [offset + slot_bytes for offset in offsets]
+
+    def slots_below(self, held_bytes: int) -> int:
+        return bisect(self._ends, held_bytes)
+
+    def use_slots_below(self, held_bytes: int) -> None:
+        usable = self.slots_below(held_bytes)
+        self.owners[usable:].fill_(ABSENT)
+        self.owners[self.usable : usable].fill_(FREE)
+        self.usable = usable
+
+
+class Entries(NamedTuple):
+    """One weight's."""
+
+    table: Table
+    first: int
+    slices: int
+    row_bytes: int  # of a slice as it is stored
+
+    def absent(self) -> list[int]:
+        """The slices that have no slot. Waits for the device."""
+        slots = self.table.slot_of[self.first : self.first + self.slices].tolist()
+        owners = self.table.owners.tolist()
+        return [at for at, slot in enumerate(slots) if slot < 0 or owners[slot] != self.first + at]
+
+    def forget(self) -> None:
+        self.table.slot_of[self.first : self.first + self.slices].fill_(FREE)

@@ -1,0 +1,153 @@
+"""Recognises operators that read only some slices of a stacked weight, and brings just those."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from aimdo_core.engine.backing import this_thread
+from aimdo_core.engine.weight import Weight
+from aimdo_core.experts.route import Route
+from aimdo_core.experts.table import MOST_LISTED, slices_in
+from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
+
+from . import offloaded
+from .operators import Slicing, Traits, Window, argument_at
+
+# With this many vectors for each slice, as in a prompt, few slices go unread.
+BROAD_USES_PER_SLICE = 16
+_INDICES = (torch.int64, torch.int32)
+
+
+def note_stack(slicing: Slicing, args: Any) -> None:
+    """Some models keep their experts in one flat matrix, and view that as a stack."""
+    tensor = args[slicing.stack]
+    if type(tensor) is offloaded.OffloadedTensor and tensor._traced_handle is None:
+        segment = tensor._weight.segment
+        segment.slices = segment.slices or slices_in(tensor, segment.size)
+
+
+def may_be_routed(weight: Weight) -> bool:
+    segment = weight.segment
+    return bool(segment.slices and (segment.route or weight.model.would_route(segment)))
+
+
+def _is_stack(tensor: Any) -> bool:
+    """Whether it is a view whose first index chooses the slice."""
+    if type(tensor) is not offloaded.OffloadedTensor or tensor._traced_handle is not None:
+        return False
+    segment = tensor._weight.segment
+    if not may_be_routed(tensor._weight) or slices_in(tensor, segment.size) != segment.slices:
+        return False
+    end = tensor.storage_offset() + elements_spanned(tensor.shape[1:], tensor.stride()[1:])
+    return bool(end <= tensor.stride(0))
+
+
+def _route(weight: Weight, *, broad: bool, index: int | None = None) -> Route | None:
+    route, backing = weight.route(broad=broad, index=index), this_thread.backings.get(weight)
+    return None if backing and backing.in_call and backing.is_on_device else route
+
+
+def _chooser(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The indices of the slices that it reads, or the ends of their groups of vectors."""
+    stack = args[slicing.stack]
+    if not slicing.chooser or not _is_stack(stack):
+        return None
+    chooser = argument_at(slicing.chooser, args, kwargs)
+    if isinstance(chooser, (list, tuple)):
+        chooser = chooser[0] if chooser else None
+    if type(chooser) is not torch.Tensor or chooser.dtype not in _INDICES or chooser.is_nested:
+        return None
+    if slicing.grouped:
+        fits = stack.dim() == 3 and args[0].dim() == 2 and chooser.shape == stack.shape[:1]
+    else:
+        fits = slicing.chooser[0] == 1 or args[1] in (0, -stack.dim())
+    return chooser if fits and (chooser.is_cpu or chooser.device == stack.device) else None
+
+
+def _checked(func: Any, route: Route, indices: torch.Tensor) -> torch.Tensor:
+    """As int32 from 0 up. The operator itself does it, so that bad ones fail as they always do."""
+    numbers = route.seat.cache.numbers[: route.stack.slices]
+    if func is torch.ops.aten.index.Tensor:
+        return numbers[indices]
+    return numbers.index_select(0, indices)
+
+
+def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`weight[ids]` for a few tokens, whose slices go straight to the result."""
+    indices = None if slicing.grouped or kwargs else _chooser(slicing, args, kwargs)
+    if indices is None or not (0 < indices.numel() <= MOST_LISTED and indices.is_contiguous()):
+        return NotImplemented
+    stack = args[0]
+    has_one_index = not isinstance(args[1], (list, tuple)) or len(args[1]) == 1
+    is_whole = math.prod(stack.shape[1:]) == stack.stride(0) and stack.is_contiguous()
+    # Or torch would choose the result's strides, or resolve its signs.
+    is_ambiguous = 1 in stack.shape or stack.is_neg() or stack.is_conj()
+    if not (has_one_index and is_whole) or is_ambiguous:
+        return NotImplemented
+    if not (route := _route(stack._weight, broad=False)):
+        return NotImplemented
+    slices = _checked(func, route, indices)
+    result = torch.empty(*slices.shape, *stack.shape[1:], dtype=stack.dtype, device=stack.device)
+    route.fetch_listed(slices.view(-1), result.data_ptr())
+    return result
+
+
+def windows_on(
+    func: Any,
+    traits: Traits,
+    args: Any,
+    kwargs: dict[str, Any],
+    tensors: list[offloaded.OffloadedTensor],
+) -> dict[Weight, Window]:
+    """For each routed weight that the operator reads only in part."""
+    windows: dict[Weight, Window] = {}
+    for weight in dict.fromkeys(each._weight for each in tensors):
+        if not may_be_routed(weight) or "as_strided" in func.__name__:
+            continue
+        views, slicing = [each for each in tensors if each._weight is weight], traits.slicing
+        is_its_stack = slicing and len(views) == 1 and views[0] is args[slicing.stack]
+        chooser = _chooser(slicing, args, kwargs) if slicing and is_its_stack else None
+        if slicing and chooser is not None:
+            window = _on_chosen(func, slicing, args, weight, chooser)
+        else:
+            window = _on_views(weight, views)
+        windows |= {weight: window} if window else {}
+    return windows
+
+
+def _on_chosen(
+    func: Any, slicing: Slicing, args: Any, weight: Weight, chooser: torch.Tensor
+) -> Window | None:
+    count = weight.segment.slices
+    uses = len(args[0]) if slicing.grouped else chooser.numel()
+    broad = uses >= BROAD_USES_PER_SLICE * count
+    if not (route := _route(weight, broad=broad)):
+        return None
+    if not slicing.grouped:  # not bincount, which waits for the device
+        slices = _checked(func, route, chooser).reshape(-1)
+        counts = slices.new_zeros(count).index_add_(0, slices, torch.ones_like(slices))
+        chooser = counts.cumsum(0, dtype=torch.int32)
+    ends = chooser.to(weight.model.device.torch_device, torch.int32).contiguous()
+    return Window(route.fetch_groups(ends, broad=broad).storage)
+
+
+def _on_views(weight: Weight, views: list[offloaded.OffloadedTensor]) -> Window | None:
+    count, device = weight.segment.slices, weight.model.device
+    size = weight.size // count
+    spans = [range(begin // size, -(-end // size)) for begin, end in map(span_of, views)]
+    read = {index for span in spans for index in span}
+    if not all(view.numel() for view in views) or len(read) == count:
+        return None
+    if len(read) == 1:
+        route = _route(weight, broad=False, index=min(read))
+        return Window(route.fetch_one(min(read)).storage, min(read) * size) if route else None
+    if not (route := _route(weight, broad=False)):
+        return None
+    # Made on the device, since a graph cannot hold a copy from the host.
+    counts = torch.zeros(count, dtype=torch.int32, device=device.torch_device)
+    for span in spans:
+        counts[span.start : span.stop].fill_(1)
+    return Window(route.fetch_groups(counts.cumsum(0, dtype=torch.int32), broad=False).storage)

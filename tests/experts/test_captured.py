@@ -1,0 +1,145 @@
+"""A graph that reads routed experts finds them at each launch, wherever they then are."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import aimdo
+from aimdo_core.experts import choosing, reference
+from support.cards import SimCard
+from support.graphs import SimGraph, capturing
+from support.mixtures import Mixture, routed, short_of_room, uploaded_by
+
+pytestmark = [
+    pytest.mark.undressed,
+    pytest.mark.filterwarnings("ignore:The CUDA Graph is empty"),
+]
+
+
+class Queued(reference.Kernels):
+    """As on a GPU: in a capture they do nothing, until each replay."""
+
+    can_be_captured = True
+
+    def plan(self, *arguments):
+        self.queue(partial(reference.Kernels(self.device).plan, *arguments))
+
+    def gather(self, *arguments):
+        self.queue(partial(reference.Kernels(self.device).gather, *arguments))
+
+    def queue(self, work):
+        if SimGraph.host_work is None:
+            work()
+        else:
+            SimGraph.host_work.append(work)
+
+
+@pytest.fixture
+def pair(card, monkeypatch):
+    if isinstance(card, SimCard):
+        monkeypatch.setattr(choosing, "kernels_for", Queued)
+    return lambda: short_of_room(Mixture(card), card, 24)
+
+
+class Captured:
+    """Copies two experts out of every stack."""
+
+    def __init__(self, card, plain, model):
+        self.plain, self.ids = plain, torch.tensor([4, 9], device=card.device)
+        with capturing(card) as self.graph:
+            self.seen = self.read(model)
+
+    def read(self, model):
+        return [each[self.ids] for each in model.parameters() if each.dim() == 3]
+
+    def replay(self):
+        """Returns the bytes that it uploaded."""
+        for each in self.seen:
+            each.zero_()
+        before = aimdo.stats().uploaded_bytes
+        self.graph.replay()
+        assert all(map(torch.equal, self.seen, self.read(self.plain)))
+        return aimdo.stats().uploaded_bytes - before
+
+
+def test_replays_fill_the_cache_and_outlast_its_shrinking_and_growing(card, pair):
+    both = pair()
+    uploaded_by(both, card, [[1]])
+    graph, experts_bytes = Captured(card, *both), 6 * both[1].expert_bytes
+    assert [graph.replay(), graph.replay()] == [experts_bytes, 0]
+    uploaded_by(both, card, [[0, 2, 3, 5, 6, 7, 8, 10, 11, 12]] * 6)
+    assert graph.replay() > 0
+    aimdo.configure(vram_limit=8 * card.unit)
+    graph.replay()
+    assert aimdo.stats().vram_bytes <= 8 * card.unit
+    aimdo.configure(vram_limit=30 * card.unit)
+    assert [graph.replay() for _ in range(4)][-1] == 0
+    assert aimdo.stats().vram_bytes >= 24 * card.unit
+
+
+def test_replay_shows_an_edit(card, pair):
+    both = pair()
+    uploaded_by(both, card, [[4, 9]] * 2)
+    graph = Captured(card, *both)
+    graph.replay()
+    for model in both:
+        model.layers[1].up[9].neg_()
+    assert graph.replay() > 0
+
+
+def test_experts_stay_routed_while_a_graph_reads_them(card, pair):
+    both = pair()
+    uploaded_by(both, card, [[1]])
+    graph = Captured(card, *both)
+    aimdo.configure(vram_limit=None)
+    assert [graph.replay() for _ in range(20)][-1] == 0
+    assert routed(both[1]) == 6
+
+
+CHANGES = {
+    "restore": aimdo.restore,
+    "a lower pinned limit": lambda model: aimdo.configure(pinned_limit=0),
+    "a replaced weight": lambda model: setattr(model.layers[0], "up", None),
+    "a cast": lambda model: model.layers[0].half(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_replay_that_would_read_what_is_gone_is_refused(card, pair, change):
+    both = pair()
+    uploaded_by(both, card, [[1]])
+    graph = Captured(card, *both)
+    graph.replay()
+    CHANGES[change](both[1])
+    with pytest.raises(aimdo.CaptureError, match=r"out of date.*capture it again"):
+        graph.replay()
+
+
+def test_capture_of_experts_that_are_not_page_locked_names_the_remedy(card, pair):
+    aimdo.configure(pinned_limit=0)
+    both = pair()
+    uploaded_by(both, card, [[1]] * 2)
+    with pytest.raises(aimdo.CaptureError, match="raise pinned_limit"):
+        Captured(card, *both)
+    uploaded_by(both, card, [[4, 9]])
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_whole_passes_replay_with_any_routing_and_eager_ones_never_wait(card, weight_form):
+    plain, model = both = short_of_room(Mixture(card), card)
+    uploaded_by(both, card, [[1, 2]] * 3)
+    x = torch.randn(2, 128, device=card.device).bfloat16()
+    ids = torch.zeros(3, 2, dtype=torch.int64, device=card.device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(x, ids)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with capturing(card) as graph:
+        y = model(x, ids)
+    for _ in range(50):
+        ids.random_(16)
+        graph.replay()
+        assert torch.equal(y, plain(x, ids))

@@ -1,0 +1,108 @@
+"""transformers' mixtures of experts, in each of its implementations."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+import aimdo
+from support.mixtures import routed
+from zoo import language_model
+
+SLICES, CHOSEN, LAYERS = 16, 2, 3
+SHAPE = {"num_hidden_layers": LAYERS, "num_experts_per_tok": CHOSEN}
+LOCAL = {"num_local_experts": SLICES, "intermediate_size": 256}
+FINE = {"moe_intermediate_size": 256}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+GROUPS = {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 0, "num_key_value_heads": 4}
+KINDS = {
+    "qwen3_moe": FINE | {"num_experts": SLICES},
+    "mixtral": LOCAL,
+    "granitemoe": LOCAL,
+    "deepseek_v3": FINE | LATENT | GROUPS | {"n_routed_experts": SLICES, "head_dim": 16},
+    "gpt_oss": LOCAL,
+}
+GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+
+def mixture(kind, implementation):
+    model = language_model(kind, **SHAPE, **KINDS[kind]).bfloat16()
+    model.set_experts_implementation(implementation)
+    return model
+
+
+def expert_bytes(model):
+    return sum(each.nbytes for each in model.parameters() if each.dim() == 3)
+
+
+def leave_half_of_the_experts_out(model):
+    size = sum(each.nbytes for each in model.parameters())
+    aimdo.configure(vram_limit=size - expert_bytes(model) // 2)
+
+
+def check_generation(plain, model, ids, tokens=4, **options):
+    options |= GREEDY | {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    ours, theirs = (each.generate(ids.to(plain.device), **options) for each in (model, plain))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert torch.equal(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@torch.no_grad()
+def check_tokens_move_only_their_experts(plain, model):
+    for token in torch.arange(40, 43, device=plain.device).view(-1, 1, 1):
+        before = aimdo.stats(model).uploaded_bytes
+        assert torch.equal(model(token).logits, plain(token).logits)
+        assert aimdo.stats(model).uploaded_bytes - before <= expert_bytes(plain) * CHOSEN / SLICES
+    assert routed(model) == 2 * LAYERS
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_batch_generates_the_same_and_a_token_moves_only_its_experts(card, kind, implementation):
+    model = mixture(kind, implementation)
+    plain = copy.deepcopy(model).to(card.device)
+    leave_half_of_the_experts_out(model)
+    aimdo.offload(model)
+    check_generation(plain, model, torch.randint(3, 1000, (2, 20)))
+    check_tokens_move_only_their_experts(plain, model)
+
+
+def test_transformers_own_grouped_product(card, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.moe._can_use_grouped_mm", lambda *given: False)
+    model = mixture("qwen3_moe", "grouped_mm")
+    plain = copy.deepcopy(model).to(card.device)
+    leave_half_of_the_experts_out(model)
+    check_generation(plain, aimdo.offload(model), torch.randint(3, 1000, (1, 8)))
+    check_tokens_move_only_their_experts(plain, model)
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": True}, {"pinned_limit": 0}], ids=str)
+def test_published_folder_with_a_tensor_for_each_expert(card, tmp_path, options):
+    mixture("qwen3_moe", "grouped_mm").save_pretrained(tmp_path)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path).to(card.device)
+    leave_half_of_the_experts_out(plain)
+    aimdo.configure(pinned_limit=options.get("pinned_limit"))
+    model = aimdo.load(AutoModelForCausalLM, tmp_path, compress="compress" in options)
+    for _ in range(2):
+        check_generation(plain, model, torch.randint(3, 1000, (1, 140)), tokens=3)
+    check_tokens_move_only_their_experts(plain, model)
+    assert (aimdo.stats(model).saved_bytes > 0) == ("compress" in options)
+
+
+@pytest.mark.hub
+def test_pretrained_mixture_writes_the_same_text_at_a_third_of_its_size(card):
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    plain = AutoModelForCausalLM.from_pretrained(name).to(card.device)
+    aimdo.configure(vram_limit=sum(each.nbytes for each in plain.parameters()) // 3)
+    model = aimdo.load(AutoModelForCausalLM, name)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    check_generation(plain, model, prompt["input_ids"][:, -16:], tokens=20)
+    figures = aimdo.stats(model)
+    assert figures.vram_bytes <= figures.weight_bytes / 2.9
+    assert figures.expert_hit_rate > 0.35
+    assert figures.expert_bytes_per_pass < 0.65 * expert_bytes(plain) * 8 / 32
