@@ -1,5 +1,6 @@
 """The reference workload: FLUX.1's transformer with random bf16 weights, at 1024 x 1024."""
 
+import functools
 import statistics
 import time
 
@@ -93,3 +94,22 @@ class Stepper(Timer):
     def __init__(self, model, inputs):
         super().__init__(forward_pass(model, inputs), inputs["timestep"].device)
         self.model, self.inputs = model, inputs
+
+
+def replaying(run):
+    """Captures it at the first call, when the model is in its place."""
+
+    @functools.cache
+    def capture():
+        for _ in range(3):
+            run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            return graph, run()
+
+    def replay():
+        graph, output = capture()
+        graph.replay()
+        return output
+
+    return replay

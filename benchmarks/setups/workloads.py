@@ -35,28 +35,9 @@ def compiled_whole(depth, device):
     return _inference(model, workload.make_inputs(device))
 
 
-def _replaying(run):
-    """Captures it at the first call, when the model is in its place."""
-
-    @functools.cache
-    def capture():
-        for _ in range(3):
-            run()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            return graph, run()
-
-    def replay():
-        graph, output = capture()
-        graph.replay()
-        return output
-
-    return replay
-
-
 def graph(depth, device):
     model, step = eager(depth, device)
-    return model, _replaying(step)
+    return model, workload.replaying(step)
 
 
 def _decoding(depth, device, wrap):
@@ -86,7 +67,7 @@ def decoding(depth, device):
 
 
 def decoding_graph(depth, device):
-    return _decoding(depth, device, _replaying)
+    return _decoding(depth, device, workload.replaying)
 
 
 def eager(depth, device):

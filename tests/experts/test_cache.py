@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+import time
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import aimdo
 from aimdo_core.engine.routing import PATIENCE_PASSES
 from aimdo_core.experts import choosing
+from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 from support.mixtures import (
     WAYS,
     Mixture,
@@ -182,6 +184,21 @@ def test_weight_whose_pointer_a_pass_takes_is_not_routed_again(card):
     assert routed(pair[1]) == 3
 
 
+def test_pointer_to_a_dense_weight_outlasts_the_routing_of_others(card):
+    class Pointing(Mixture):
+        def forward(self, x, ids):
+            dense = self.layers[0].dense
+            self.seen = storage_at(dense.data_ptr(), dense.nbytes, card.device)
+            y = super().forward(x, ids)
+            self.seen = bytes_of(self.seen).clone()
+            return y
+
+    plain, model = pair = short_of_room(Pointing(card), card)
+    uploaded_by(pair, card, [[1]])
+    assert routed(model) == 6
+    assert torch.equal(model.seen, plain.seen)
+
+
 def test_failure_between_planning_and_filling_leaves_no_empty_slot_behind(card, monkeypatch):
     pair = short_of_room(Mixture(card), card)
     uploaded_by(pair, card, [[1]] * 2)
@@ -202,12 +219,14 @@ def test_allocation_waits_for_a_thread_that_has_it_pinned_and_takes_no_more_than
     aimdo.configure(headroom=2 * card.unit)
     uploaded_by(pair, card, [[1]] * 2)
     cache = pair[1].layers[0].up._weight.model.cache
-    cache.pin(card.context.current_stream())
-    unpin = threading.Timer(0.3, cache.unpin)
-    unpin.start()
+    pinned = threading.Event()
+    launch = (card.context.current_stream(), lambda: (pinned.set(), time.sleep(0.3)))
+    launcher = threading.Thread(target=cache.while_pinned, args=launch)
+    launcher.start()
+    pinned.wait()
     with card.tensor(8 * card.unit):
         assert cache.held_bytes() >= 6 * card.unit
-        unpin.join()
+        launcher.join()
     uploaded_by(pair, card, [[1, 2]])
 
 

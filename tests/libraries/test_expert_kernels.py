@@ -24,6 +24,7 @@ def run(script, **environment):
     return result.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_kernels_keep_the_same_table_as_the_reference_in_tritons_interpreter():
     script = """
         choosing.check(ours)

@@ -92,6 +92,7 @@ def test_published_folder_with_a_tensor_for_each_expert(card, tmp_path, options)
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_pretrained_mixture_writes_the_same_text_at_a_third_of_its_size(card):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     plain = AutoModelForCausalLM.from_pretrained(name).to(card.device)

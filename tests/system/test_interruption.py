@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import os
 import sys
 import threading
 
@@ -12,6 +13,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.engine.leasing import lasting_address
+from support.mixtures import Mixture, inputs, routed, uploaded_by
 from support.models import MIB, Runner, run_python, stack, twins
 
 LINUX = [(name, "linux") for name in ("sim", "cuda", "rocm")]
@@ -91,6 +93,31 @@ def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, mome
     assert count > 100
     aimdo.configure(vram_limit=None, headroom=card.context.total_bytes)
     assert aimdo.stats(model).vram_bytes == 0
+
+
+@pytest.mark.undressed
+@pytest.mark.usefixtures("visible_native_calls")
+@pytest.mark.parametrize("moment", ["routing", "locking", "decoding", "prompt"])
+@torch.no_grad()
+def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
+    """Each run goes further into it than the last by a stride, which a variable can shorten."""
+    plain, model = pair = twins(Mixture(card, layers=2, experts=4), card, 4 * card.unit)
+    engine = model.layers[0].up._weight.model
+    for count in itertools.count(0, int(os.getenv("INTERRUPT_STRIDE", "37"))):
+        for segment in engine.segments() if moment in ("routing", "locking") else ():
+            engine.unroute(segment)
+        uploaded_by(pair, card, [[0]] * (moment != "routing"))
+        chosen = [0, 1, 2, 3] * 17 if moment == "prompt" else [count % 4, count % 3]
+        given = inputs(model, card, chosen)
+        with contextlib.suppress(KeyboardInterrupt), interrupt_at(count):
+            model(*given)
+            break
+        assert not (engine.cache and any(page & 2 for page in engine.cache.vbar.list_pages())), (
+            count
+        )
+        assert torch.equal(model(*given), plain(*given)), count
+        assert routed(model) == 4, count
+    assert count > 200
 
 
 @pytest.mark.usefixtures("visible_native_calls")

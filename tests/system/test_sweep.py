@@ -1,13 +1,13 @@
 """Fails each driver call of a model's life in turn. native/sweep does so for the core alone."""
 
 import copy
-import itertools
 from contextlib import nullcontext, suppress
 
 import pytest
 import torch
 
 import aimdo
+from support.mixtures import Mixture, inputs
 from support.models import MIB, input_for, save, stack
 
 QUIET_ROUNDS = 10
@@ -20,7 +20,7 @@ def test_any_driver_call_may_fail(card, tmp_path, times):
     plain = stack(3)
     path = save(plain.state_dict(), tmp_path / "model.safetensors")
     x, empty = input_for(plain, card, 1), copy.deepcopy(plain).to("meta")
-    expected, quiet = plain(x), 0
+    expected = plain(x)
 
     def live(model):
         aimdo.configure(vram_limit="4MiB")
@@ -32,8 +32,34 @@ def test_any_driver_call_may_fail(card, tmp_path, times):
         assert torch.equal(model(x), expected)
         assert torch.equal(aimdo.restore(model)(x), expected)
 
-    for successes in itertools.count():
-        model, failures = copy.deepcopy(empty), card.info().injected_failures
+    assert sweep(card, times, empty, live) > 100
+
+
+@pytest.mark.sim
+@pytest.mark.undressed
+@pytest.mark.parametrize("times", [1, 10**6], ids=["once", "lasting"])
+@torch.no_grad()
+def test_any_driver_call_for_routed_experts_may_fail(card, times):
+    plain = Mixture(card, layers=2, experts=4)
+    cases = [inputs(plain, card, chosen) for chosen in ([1], [1, 2], [3, 1])]
+    expected = [plain(*case) for case in cases]
+
+    def live(model):
+        aimdo.configure(vram_limit="4MiB")
+        aimdo.offload(model)
+        for case, output in zip(cases, expected, strict=True):
+            assert torch.equal(model(*case), output)
+        assert torch.equal(aimdo.restore(model)(*case), output)
+
+    assert sweep(card, times, plain, live) > 60
+
+
+def sweep(card, times, original, live):
+    """Returns how many calls there were."""
+    quiet = 0
+    successes = 0
+    while quiet < QUIET_ROUNDS:
+        model, failures = copy.deepcopy(original), card.info().injected_failures
         card.fail(after=successes, times=times)
         # One failure must be absorbed. A lasting one may raise, but only our own error.
         with nullcontext() if times == 1 else suppress(aimdo.AimdoError):
@@ -46,6 +72,5 @@ def test_any_driver_call_may_fail(card, tmp_path, times):
         card.check_clean()
         # The number of calls varies with timing, so one round without a failure is not the end.
         quiet = quiet + 1 if card.info().injected_failures == failures else 0
-        if quiet == QUIET_ROUNDS:
-            break
-    assert successes > 100
+        successes += 1
+    return successes - 1

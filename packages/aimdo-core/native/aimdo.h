@@ -266,9 +266,14 @@ AIMDO_EXPORT int aimdo_host_lock(aimdo_device *device, void *address, uint64_t s
 /* Whoever locked the span that starts there. No queued copy may be reading it. */
 AIMDO_EXPORT int aimdo_host_unlock(aimdo_device *device, void *address);
 
-/* Page-locks whole pages, under the transfer plan's limit, for kernels to read. Returns the address
- * at which they do, or 0 if the limit, the RAM or the driver refuses. */
-AIMDO_EXPORT uint64_t aimdo_host_map(aimdo_device *device, void *address, uint64_t size);
+typedef struct aimdo_host_mapping {
+    uint64_t locked;  /* so it must be unmapped, even if it has no address */
+    uint64_t address; /* for kernels. 0 if the limit, the RAM or the driver refuses */
+} aimdo_host_mapping;
+
+/* Page-locks whole pages, under the transfer plan's limit, for kernels to read. */
+AIMDO_EXPORT void aimdo_host_map(aimdo_device *device, void *address, uint64_t size,
+                                 aimdo_host_mapping *made);
 /* Fences. */
 AIMDO_EXPORT int aimdo_host_unmap(aimdo_device *device, void *address, uint64_t size);
 

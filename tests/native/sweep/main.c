@@ -195,6 +195,17 @@ static void run_model(aimdo_file *file) {
     STEP(aimdo_vbar_destroy(vbar));
 }
 
+static void map_for_kernels(void *host) {
+    aimdo_host_mapping mapped;
+    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0, PAGE_BYTES, 0, MIB / 8}));
+    aimdo_host_map(device, host, MIB / 4, &mapped);
+    REQUIRE(!mapped.locked && !mapped.address);
+    aimdo_host_map(device, host, MIB / 8, &mapped);
+    REQUIRE(!mapped.address || memcmp((void *)mapped.address, bytes, MIB / 8) == 0);
+    STEP(aimdo_transfer_order(device, NULL, NULL));
+    if (mapped.locked) STEP(aimdo_host_unmap(device, host, MIB / 8));
+}
+
 static void copy_around(const aimdo_file *file) {
     aimdo_vbar *vbar = NULL;
     aimdo_host_buffer *buffer = NULL;
@@ -210,15 +221,12 @@ static void copy_around(const aimdo_file *file) {
     STEP(aimdo_copy_file_to_device(device, &source, info.address, NULL));
     STEP(aimdo_copy_device_to_file(device, &copy, info.address, NULL));
     STEP(aimdo_copy_file_to_host(&copy, host));
-    STEP(aimdo_transfer_order(device, NULL, NULL));
-    uint64_t mapped = aimdo_host_map(device, host, MIB);
-    REQUIRE(!mapped || memcmp((void *)mapped, bytes, MIB) == 0);
-    if (mapped) STEP(aimdo_host_unmap(device, host, MIB));
     STEP(aimdo_copy_host_to_device(device, host, WEIGHT_BYTES, info.address + MIB, NULL));
     REQUIRE(memcmp((void *)(info.address + MIB), bytes, WEIGHT_BYTES) == 0);
     STEP(aimdo_copy_pageable_to_device(device, bytes + 1, WEIGHT_BYTES, info.address, NULL));
     REQUIRE(memcmp((void *)info.address, bytes + 1, WEIGHT_BYTES) == 0);
     REQUIRE(ftruncate(scratch, 0) == 0);
+    map_for_kernels(host);
     STEP(aimdo_host_buffer_shrink(buffer, 0));
     aimdo_host_buffer_destroy(buffer);
     STEP(aimdo_vbar_destroy(vbar));

@@ -118,6 +118,10 @@ class Pass(ctypes.Structure):
     _fields_ = counters("duration_ns stall_ns uploaded_bytes reading_ns staging_wait_ns")
 
 
+class HostMapping(ctypes.Structure):
+    _fields_ = (("locked", c_uint64), ("address", c_uint64))
+
+
 class WeightSpec(ctypes.Structure):
     _fields_ = (
         *counters("source size offset"),
@@ -204,7 +208,7 @@ _SIGNATURES: Signatures = {
     "host_buffer_destroy": (None, _P),
     "host_lock": (c_int, _P, _P, _U),
     "host_unlock": (c_int, _P, _P),
-    "host_map": (_U, _P, _P, _U),
+    "host_map": (None, _P, _P, _U, _P),
     "host_unmap": (c_int, _P, _P, _U),
     "copy_file_to_host": (c_int, _P, _P),
     "copy_host_to_file": (c_int, _P, _P),

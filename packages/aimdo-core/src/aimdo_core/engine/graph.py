@@ -137,9 +137,8 @@ class Graph:
 
     def _replay(self, replay: Callable[[], Result], stream: int) -> Result:
         """After its other weights have their room, which the experts may have had to give."""
-        with self.experts.pinned(stream) as intact:
-            if intact:
-                return replay()
+        if ready := self.experts.ready(replay, stream):
+            return ready()
         self._outdated = "its experts have been moved, or are no longer page-locked"
         raise self._error(OUTDATED)
 

@@ -155,9 +155,10 @@ class Housing(Roster):
 
     # ---- All of them ----
 
-    def unplace(self) -> None:
+    def unplace(self, *, keep_pointers: bool = False) -> None:
         with lock:
-            self.pointers.release_own()
+            if not keep_pointers:
+                self.pointers.release_own()
             if not self.placement:
                 return
             self.placement.close()

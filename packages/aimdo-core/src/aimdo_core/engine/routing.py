@@ -96,10 +96,16 @@ class Routing(Rearranging):
 
     # ---- Changes ----
 
+    def is_routed(self, segment: Segment) -> bool:
+        """Not if the building of its cache was cut short."""
+        route = segment.route
+        return bool(route and route.seat.cache is self.cache)
+
     def would_route(self, segment: Segment) -> bool:
         """Quick, for a model that fits."""
         placement = self.placement
-        return bool(self.cache or segment.source.widen or not placement or placement.is_short())
+        is_short = not placement or placement.is_short()
+        return bool(is_short or segment.route or self.cache or segment.source.widen)
 
     def route(self, segment: Segment, *, broad: bool) -> None:
         """If that pays, and may be done now. Its like in other layers go with it."""
@@ -114,7 +120,7 @@ class Routing(Rearranging):
         kernels = kernels_for(self.device)
         background.catch_up()  # which unlocks what was routed before
         with lock:
-            if segment.route or not segment.offloaded:
+            if self.is_routed(segment) or not segment.offloaded:
                 return
             alike = (segment.size, segment.slices)
             routed = [
@@ -134,7 +140,7 @@ class Routing(Rearranging):
         self.count_misses()
         if cache := self.cache:
             cache.close()
-        self.unplace()
+        self.unplace(keep_pointers=True)  # which this pass may have yet to launch a kernel with
         self._replan_due = True
         routes = [each.route or Route(each.source, each.slices) for each in segments]
         activity.cache = cache = seat_together(routes, device, kernels)
@@ -204,8 +210,9 @@ class Routing(Rearranging):
             if not mapping or segment.route is not route or route.source.version() != version:
                 return
             self.notice_writes(segment)
-            segment.change_source(source)
-            route.source, route.mapping = source, mapping
+            segment.seen_version = source.version()
+            # In one step, or Ctrl-C could leave reads and writes with different copies.
+            segment.source, route.source, route.mapping = source, source, mapping
 
     def _review_routes(self, cache: Cache) -> None:
         """Needs the devices' lock."""

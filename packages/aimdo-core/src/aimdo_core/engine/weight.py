@@ -159,7 +159,7 @@ class Weight:
         """In place of a lease, for reading some of its slices: nearly all if `broad`, or only the
         one at `index`. None if it is to be leased whole."""
         model, segment = self.model, self.segment
-        if not (segment.route or self.loan or model.holds_lock()):
+        if not (model.is_routed(segment) or self.loan or model.holds_lock()):
             if segment.source.rows not in (None, segment.slices):
                 model.forms.note_stack(segment)
             model.route(segment, broad=broad)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -24,6 +24,8 @@ from .meter import Meter
 from .reference import Kernels
 from .sending import Sweep
 from .table import MOST_ENTRIES, MOST_SLICES, Entries, Table
+
+Result = TypeVar("Result")
 
 SLOT_ALIGNMENT = 512
 
@@ -109,9 +111,19 @@ class Cache:
 
     # ---- Use ----
 
-    def pin(self, stream: int) -> None:
-        """Makes it ready for work on that stream. Must be followed by `unpin`, even if it raises.
-        Nothing may be allocated meanwhile, since it cannot give way."""
+    def while_pinned(self, stream: int, work: Callable[[], Result]) -> Result:
+        """`work` queues on that stream. It may allocate nothing, since this cannot give way."""
+        with self.lock:
+            try:
+                self._pin(stream)
+                result = work()
+                self._unpin()  # not in a `finally`, where Ctrl-C could skip it
+            except BaseException:
+                self._unpin()
+                raise
+        return result
+
+    def _pin(self, stream: int) -> None:
         if stream != self._stream:
             self.device.wait()
             self._stream = stream
@@ -122,13 +134,13 @@ class Cache:
             if signature == signatures[-1]:
                 break
             library.check(signature)
-            self.unpin()
+            self._unpin()
             kept = 0 if signature else self.vbar.describe().watermark_bytes // self.page_bytes
             del signatures[min(kept, len(signatures) - 1) :]
         if self.stale or self._known_pages != len(signatures):
             self._update_tables()
 
-    def unpin(self) -> None:
+    def _unpin(self) -> None:
         library = self.device.library
         library.check(library.aimdo_vbar_unpin_if_pinned(self.vbar.handle, 0, self.size))
 
@@ -157,7 +169,7 @@ class Cache:
 
     def open(self, room: int) -> None:
         self.vbar.set_watermark(round_down(max(room, 0), self.page_bytes))
-        self._take_pages()
+        self.while_pinned(self.device.current_stream(), self._take_pages)
 
     def close(self) -> None:
         """A thread that is about to use it still may."""
@@ -168,27 +180,19 @@ class Cache:
     def regrow(self, bonus_bytes: int) -> None:
         """Before a pass. Takes what has stayed spare, and that much of what others hold."""
         watermark = self.vbar.describe().watermark_bytes
-        with self.lock:
-            if watermark < self.size:  # being refused is how a VBAR asks for more
-                self.device.library.aimdo_vbar_fault(
-                    self.vbar.handle, watermark, self.size - watermark
-                )
+        if watermark < self.size:  # being refused is how a VBAR asks for more
+            self.device.library.aimdo_vbar_fault(self.vbar.handle, watermark, self.size - watermark)
         self.vbar.recover(bonus_bytes)
-        self._take_pages()
+        self.while_pinned(self.device.current_stream(), self._take_pages)
 
     def _take_pages(self) -> None:
         library, signatures, page_bytes = self.device.library, self._signatures, self.page_bytes
-        with self.lock:
-            try:
-                self.pin(self.device.current_stream())
-                while self._base and (offset := len(signatures) * page_bytes) < self.size:
-                    signature = library.aimdo_vbar_fault(self.vbar.handle, offset, page_bytes)
-                    library.check(signature)
-                    if not signature:
-                        break
-                    signatures.append(max([signature, *signatures[-1:]]))
-            finally:
-                self.unpin()
+        while self._base and (offset := len(signatures) * page_bytes) < self.size:
+            signature = library.aimdo_vbar_fault(self.vbar.handle, offset, page_bytes)
+            library.check(signature)
+            if not signature:
+                break
+            signatures.append(max([signature, *signatures[-1:]]))
 
 
 def _wait_with(device: Device, kept: object) -> None:

@@ -2,12 +2,12 @@
 shrink and grow under it."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from functools import partial
 
 from aimdo_core.base.errors import CaptureError
 
-from .cache import Cache
+from .cache import Cache, Result
 from .mapping import HostMapping
 
 
@@ -24,16 +24,16 @@ class CapturedRoutes:
                 "a graph cannot read one model's routed experts on two streams: use one"
             )
 
-    @contextmanager
-    def pinned(self, stream: int) -> Iterator[bool]:
-        """For a launch. Gives False if something that it reads is gone."""
+    def ready(self, replay: Callable[[], Result], stream: int) -> Callable[[], Result] | None:
+        """The replay with its caches pinned, or None if something that it reads is gone."""
         caches, mappings = [each() for each in self._streams], [each() for each in self._mappings]
         if not all(each and each.in_service for each in (*caches, *mappings)):
-            yield False
-            return
-        with ExitStack() as stack:
-            for cache in filter(None, caches):
-                stack.enter_context(cache.lock)
-                stack.callback(cache.unpin)
-                cache.pin(stream)
-            yield True
+            return None
+        replay = partial(_holding, mappings, replay) if mappings else replay
+        for cache in filter(None, caches):
+            replay = partial(cache.while_pinned, stream, replay)
+        return replay
+
+
+def _holding(kept: object, replay: Callable[[], Result]) -> Result:
+    return replay()

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from aimdo_core.backend import native
 from aimdo_core.base import background
 from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.base.sizes import MIB, round_up
@@ -29,14 +30,15 @@ class HostMapping:
         """`host` has pages of its own. The address is 0 if they cannot be locked."""
         library, self.host, self.size = device.library, host, round_up(len(host), mmap.PAGESIZE)
         self.in_service = True  # it has its weight's bytes
-        size, found = self.size, ctypes.c_uint64()
+        size, found = self.size, native.HostMapping()
 
         def unmap() -> None:
-            if found:
+            if found.locked:
                 library.check(library.aimdo_host_unmap(device.handle, host.data_ptr(), size))
 
         background.after_collection(self, unmap)  # first, so that an interrupt cannot lose it
-        self.address = found.value = library.aimdo_host_map(device.handle, host.data_ptr(), size)
+        library.aimdo_host_map(device.handle, host.data_ptr(), size, ctypes.byref(found))
+        self.address: int = found.address
 
     def release(self) -> None:
         """As a lease, for a kernel that reads it in place."""

@@ -157,25 +157,26 @@ class Route:
         device, kernels = cache.device, cache.kernels
         stream, rows = device.current_stream(), target if stored is None else stored.data_ptr()
         host = mapping.address if mapping and kernels.read_host_memory and not turn else 0
-        captured = device.captures_this_stream()
-        if captured:
+
+        def launch() -> None:
+            kernels.plan(entries, request, host, rows, stream)
+            if not host:
+                self._send_misses(seat, len(request.values), rows, turn)
+            kernels.gather(entries, len(request.values), rows, stream)
+            if isinstance(source, PackedSource):
+                kernels.widen(entries.table, request, source.packed.shape, rows, target, stream)
+
+        def launch_now() -> None:
+            cache.stale.add(entries)  # until its new slots are filled
+            launch()
+            cache.stale.discard(entries)
+
+        if device.captures_this_stream():  # the graph's launches pin it
             _check_capture(cache, mapping)
             device.recording.experts.note(cache, mapping, stream)
-        with cache.lock:
-            try:
-                if not captured:  # a graph's launch does this
-                    cache.pin(stream)
-                    cache.stale.add(entries)  # until its new slots are filled
-                kernels.plan(entries, request, host, rows, stream)
-                if not host:
-                    self._send_misses(seat, len(request.values), rows, turn)
-                kernels.gather(entries, len(request.values), rows, stream)
-                if isinstance(source, PackedSource):
-                    kernels.widen(entries.table, request, source.packed.shape, rows, target, stream)
-                if not captured:
-                    cache.stale.discard(entries)
-            finally:
-                cache.unpin()
+            launch()
+        else:
+            cache.while_pinned(stream, launch_now)
 
     def _send_misses(self, seat: Seat, count: int, rows: int, turn: _Turn | None) -> None:
         cache, entries, _ = seat

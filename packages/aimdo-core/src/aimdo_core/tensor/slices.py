@@ -11,6 +11,7 @@ from aimdo_core.engine.backing import this_thread
 from aimdo_core.engine.weight import Weight
 from aimdo_core.experts.route import Route
 from aimdo_core.experts.table import MOST_LISTED, slices_in
+from aimdo_core.packing.plain_mode import plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
 
 from . import offloaded
@@ -29,9 +30,16 @@ def note_stack(slicing: Slicing, args: Any) -> None:
         segment.slices = segment.slices or slices_in(tensor, segment.size)
 
 
+def note_gathered(tensor: offloaded.OffloadedTensor) -> None:
+    """A generated kernel is going to read some of its slices."""
+    if _is_stack(tensor):
+        with plain_mode():
+            tensor._weight.route(broad=False)
+
+
 def may_be_routed(weight: Weight) -> bool:
     segment = weight.segment
-    return bool(segment.slices and (segment.route or weight.model.would_route(segment)))
+    return bool(segment.slices and weight.model.would_route(segment))
 
 
 def _is_stack(tensor: Any) -> bool:
