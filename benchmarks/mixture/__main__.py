@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import harness
+from benchmarks.mixture.routing import MOST_MISSES
 
 GB = 1e9
 # Times the floor.
 BOUNDS = {"graph": 1.25, "generate()": 1.25, "prompt": 1.15}
-MOST_MISSES, LEAST_BUS_SHARE = 1.1, 0.85
+LEAST_BUS_SHARE = 0.85
 
 
 class Run(NamedTuple):

@@ -10,11 +10,11 @@ from benchmarks.common import harness, llama, workload
 from benchmarks.common.gauges import digest, machine
 from benchmarks.mixture import model as mixture
 from benchmarks.mixture import routing
+from benchmarks.mixture.routing import TIMED_TOKENS, WARM_UP_TOKENS
 from benchmarks.setups.contestant import PLACERS
 from benchmarks.uses.decoding import measure_accelerate
 
-# Subjects change every 256 tokens, so the timed ones span two changes.
-WARM_UP_TOKENS, TIMED_TOKENS, LONG_PROMPT_TOKENS = 128, 512, 2048
+LONG_PROMPT_TOKENS = 2048
 # Where in the routing generate() begins: its prompt is what the graph has just decoded.
 GENERATION_START = WARM_UP_TOKENS + TIMED_TOKENS - llama.PROMPT_TOKENS
 

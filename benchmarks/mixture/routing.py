@@ -4,6 +4,11 @@ from collections import Counter, OrderedDict
 
 import torch
 
+# Subjects change every 256 tokens, so the timed ones span two changes.
+WARM_UP_TOKENS, TIMED_TOKENS = 128, 512
+# Times those of the better simple cache.
+MOST_MISSES = 1.1
+
 
 def enlarge(recorded, layers, experts):
     """The chosen experts, by token, layer and rank, for subjects that follow one another.
@@ -32,7 +37,7 @@ def _lru_misses(uses, room, skipped):
     return misses
 
 
-def simple_miss_rates(routing, room, warm_up):
+def simple_miss_rates(routing, room, warm_up=WARM_UP_TOKENS):
     """With room for that many experts, after that many tokens. The most used are chosen with
     hindsight, and LRU is the better of one for all layers and one for each."""
     _, layers, chosen = routing.shape

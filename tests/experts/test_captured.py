@@ -78,6 +78,17 @@ def test_replays_fill_the_cache_and_outlast_its_shrinking_and_growing(card, pair
     assert aimdo.stats().vram_bytes >= 24 * card.unit
 
 
+def test_replay_follows_work_on_another_stream(card, pair, monkeypatch):
+    both, device = pair(), card.context
+    uploaded_by(both, card, [[4, 9]] * 2)
+    graph, waits, wait = Captured(card, *both), [], device.wait
+    both[1].layers[0].up._weight.model.cache.while_pinned(device.transfers().copy_stream, list)
+    monkeypatch.setattr(device, "wait", lambda: waits.append(wait()))
+    graph.graph.replay()
+    assert waits
+    graph.replay()
+
+
 def test_replay_shows_an_edit(card, pair):
     both = pair()
     uploaded_by(both, card, [[4, 9]] * 2)

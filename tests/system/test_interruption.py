@@ -43,6 +43,7 @@ def interrupt_at(count):
         ours = "aimdo_core" in frame.f_code.co_filename or frame.f_code.co_name == "native_call"
         # Those of a generator or of a lock's exit are not places where a signal is checked for.
         possible = event in ("call", "return") and not frame.f_code.co_flags & 0x20
+        possible &= frame.f_code.co_name != "_enqueue"  # Python swallows what a finaliser raises
         if ours and possible and next(events) == count:
             raise KeyboardInterrupt
 

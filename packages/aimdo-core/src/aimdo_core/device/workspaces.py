@@ -6,10 +6,18 @@ the rest of a lease, since a new address needs a new tensor in the weight's like
 
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import torch
+
+
+class _Thread(threading.local):
+    in_graph_pool = False  # where nothing may be allocated that outlasts its operator
+
+
+allocating = _Thread()
 
 
 class Workspace(NamedTuple):

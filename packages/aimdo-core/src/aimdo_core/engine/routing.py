@@ -6,7 +6,6 @@ model does not fit, and goes back once all fits again, or once every pass reads 
 
 from __future__ import annotations
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,7 @@ from aimdo_core.base.progress import Progress
 from aimdo_core.device import sizing
 from aimdo_core.device.client import Holdings
 from aimdo_core.device.device import Device, lock
+from aimdo_core.device.workspaces import allocating
 from aimdo_core.sources.source import Source
 
 from .rearranging import Rearranging
@@ -29,13 +29,6 @@ if TYPE_CHECKING:
 # A change either way uploads what is resident again, so its reason must have lasted this long.
 PATIENCE_PASSES = 8
 COPYING_THREADS = 8
-
-
-class _Thread(threading.local):
-    in_graph_pool = False  # where nothing that lasts may be allocated
-
-
-allocating = _Thread()
 
 
 def _can_be_routed(segment: Segment, *, broad: bool) -> bool:
@@ -103,9 +96,10 @@ class Routing(Rearranging):
 
     def would_route(self, segment: Segment) -> bool:
         """Quick, for a model that fits."""
+        if segment.route or self.cache or segment.source.widen:
+            return True
         placement = self.placement
-        is_short = not placement or placement.is_short()
-        return bool(is_short or segment.route or self.cache or segment.source.widen)
+        return not placement or placement.is_short()
 
     def route(self, segment: Segment, *, broad: bool) -> None:
         """If that pays, and may be done now. Its like in other layers go with it."""

@@ -14,6 +14,7 @@ import torch
 
 from aimdo_core.base.errors import CaptureError
 from aimdo_core.device.device import Device
+from aimdo_core.device.workspaces import allocating
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram
 from aimdo_core.sources.source import Source
@@ -28,6 +29,7 @@ from .table import SLICE, SOURCE, Entries, Request
 ALIGNMENT = 512
 # If an operator leaves out more of a weight, the next is not worth sending before it is asked for.
 LEAST_SHARE_AHEAD = 7 / 8
+ROOM_PER_WEIGHT_AHEAD = 4
 
 
 class Seat(NamedTuple):
@@ -215,7 +217,8 @@ class _Turn(NamedTuple):
 
 def _has_room_to_spare(cache: Cache, source: Source) -> bool:
     """So that looking ahead can never be what leaves an operator without memory."""
-    return cache.held_bytes() + cache.device.spare_bytes() >= 4 * source.size
+    room = cache.held_bytes() + cache.device.spare_bytes()
+    return room >= ROOM_PER_WEIGHT_AHEAD * source.size and not allocating.in_graph_pool
 
 
 def _check_capture(cache: Cache, mapping: HostMapping | None) -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from aimdo_core.base.errors import CaptureError, ExhaustedError, warn_once
+from aimdo_core.device.workspaces import allocating
 from aimdo_core.engine.graph import Graph
-from aimdo_core.engine.routing import allocating
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
