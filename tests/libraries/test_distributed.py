@@ -117,6 +117,7 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"rank{rank}").read_text()) for rank in "01"]
 
 
+@pytest.mark.slow
 def test_ranks_train_alike_and_keep_the_base_in_its_file(ranks):
     first, second = (each["lora"] for each in ranks)
     assert first == second
@@ -124,10 +125,12 @@ def test_ranks_train_alike_and_keep_the_base_in_its_file(ranks):
     assert first["in_file"] == first["weights"] > 16 * MIB
 
 
+@pytest.mark.slow
 def test_rank_with_other_weights_gets_the_first_ones(ranks):
     assert ranks[1]["unequal"]
 
 
+@pytest.mark.slow
 def test_fsdp_takes_the_weights_over_and_says_so(ranks):
     for rank in ranks:
         assert rank["sharded"]["fully_shard"] == [True, True]

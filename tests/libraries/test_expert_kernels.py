@@ -52,6 +52,7 @@ def test_kernels_keep_the_same_table_as_the_reference_in_tritons_interpreter():
     assert run(script, TRITON_INTERPRET="1") == ["tensor(True)"]
 
 
+@pytest.mark.slow
 def test_kernels_compile_for_amd_and_nvidia_and_gather_in_wide_words(tmp_path):
     script = """
         amd = [("hip", name, "hsaco") for name in ("gfx1030", "gfx1100", "gfx1151", "gfx1201")]

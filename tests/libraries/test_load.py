@@ -168,6 +168,7 @@ def test_nor_do_they_under_diffusers(card, tmp_path, monkeypatch, name):
     assert (in_ram(model) == 0) == ("saved" in name)
 
 
+@pytest.mark.slow
 def test_mixture_takes_little_private_ram_at_any_time(tmp_path):
     sizes = {"moe_intermediate_size": 256, "num_experts": 32, "num_experts_per_tok": 2}
     model = language_model("qwen3_moe", **sizes, num_hidden_layers=32, vocab_size=128)

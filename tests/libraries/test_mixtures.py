@@ -2,9 +2,11 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
+from torchao import quantization
 from transformers import AutoModelForCausalLM
 
 import aimdo
@@ -89,6 +91,48 @@ def test_published_folder_with_a_tensor_for_each_expert(card, tmp_path, options)
         check_generation(plain, model, torch.randint(3, 1000, (1, 140)), tokens=3)
     check_tokens_move_only_their_experts(plain, model)
     assert (aimdo.stats(model).saved_bytes > 0) == ("compress" in options)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_compiled_decoding_goes_through_the_cache(card):
+    torch.compiler.reset()
+    model = mixture("qwen3_moe", "batched_mm")
+    plain = copy.deepcopy(model).to(card.device)
+    leave_half_of_the_experts_out(model)
+    for each in (plain, aimdo.offload(model)):
+        each.compile(options={"deterministic": True})
+    for _ in range(2):
+        model(torch.tensor([[7]], device=card.device))
+    check_tokens_move_only_their_experts(plain, model)
+    assert aimdo.stats(model).expert_hit_rate > 0
+
+
+def test_experts_that_torchao_has_quantised(card):
+    model = mixture("qwen3_moe", "eager")
+    int8 = quantization.Int8WeightOnlyConfig(version=2)
+    config = quantization.FqnToConfig({"re:.*experts\\.(gate_up|down)_proj": int8})
+    quantization.quantize_(model, config, filter_fn=None)
+    plain = copy.deepcopy(model).to(card.device)
+    aimdo.configure(vram_limit="10MiB")
+    check_generation(plain, aimdo.offload(model), torch.randint(3, 1000, (1, 4)))
+    check_tokens_move_only_their_experts(plain, model)
+
+
+def test_adapters_train_on_a_mixture(card):
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(mixture("qwen3_moe", "grouped_mm").train(), config)
+    model.gradient_checkpointing_enable()
+    plain = copy.deepcopy(model).to(card.device)
+    leave_half_of_the_experts_out(model)
+    aimdo.offload(model)
+    for length in (6, 140, 140):
+        ids = torch.randint(3, 1000, (1, length), device=card.device)
+        for each in (plain, model):
+            each(ids, labels=ids).loss.backward()
+    trained = [[p.grad for p in each.parameters() if p.requires_grad] for each in (plain, model)]
+    assert all(map(torch.equal, *trained))
+    assert routed(model) == 2 * LAYERS
 
 
 @pytest.mark.hub

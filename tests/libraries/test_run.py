@@ -1,6 +1,7 @@
 """`aimdo run`, on the lines that model cards have."""
 
 import diffusers
+import pytest
 import torch
 
 from formats import logits, mixture
@@ -58,6 +59,7 @@ torch.save(results, f"{folder}/results")
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_model_cards_run_unchanged(card, tmp_path):
     text = logits(mixture(tmp_path / "text").on_device(card), card.device)
     flux_pipeline().save_pretrained(tmp_path / "image")

@@ -100,6 +100,7 @@ def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, mome
 @pytest.mark.usefixtures("visible_native_calls")
 @pytest.mark.parametrize("moment", ["routing", "locking", "decoding", "prompt"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
     """Each run goes further into it than the last by a stride, which a variable can shorten."""
     plain, model = pair = twins(Mixture(card, layers=2, experts=4), card, 4 * card.unit)

@@ -39,6 +39,7 @@ def test_any_driver_call_may_fail(card, tmp_path, times):
 @pytest.mark.undressed
 @pytest.mark.parametrize("times", [1, 10**6], ids=["once", "lasting"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_any_driver_call_for_routed_experts_may_fail(card, times):
     plain = Mixture(card, layers=2, experts=4)
     cases = [inputs(plain, card, chosen) for chosen in ([1], [1, 2], [3, 1])]

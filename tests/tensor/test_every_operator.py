@@ -79,6 +79,7 @@ def compare_all():
 
 
 @pytest.mark.tooling
+@pytest.mark.slow
 def test_every_operator():
     """In a process of its own, since importing the database changes torch's global flags."""
     result = run_python(__file__)

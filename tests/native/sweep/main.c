@@ -196,14 +196,15 @@ static void run_model(aimdo_file *file) {
 }
 
 static void map_for_kernels(void *host) {
+    const uint64_t size = MIB / 64;
     aimdo_host_mapping mapped;
-    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0, PAGE_BYTES, 0, MIB / 8}));
-    aimdo_host_map(device, host, MIB / 4, &mapped);
+    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0, PAGE_BYTES, 0, size}));
+    aimdo_host_map(device, host, 2 * size, &mapped);
     REQUIRE(!mapped.locked && !mapped.address);
-    aimdo_host_map(device, host, MIB / 8, &mapped);
-    REQUIRE(!mapped.address || memcmp((void *)mapped.address, bytes, MIB / 8) == 0);
+    aimdo_host_map(device, host, size, &mapped);
+    REQUIRE(!mapped.address || memcmp((void *)mapped.address, bytes, size) == 0);
     STEP(aimdo_transfer_order(device, NULL, NULL));
-    if (mapped.locked) STEP(aimdo_host_unmap(device, host, MIB / 8));
+    if (mapped.locked) STEP(aimdo_host_unmap(device, host, size));
 }
 
 static void copy_around(const aimdo_file *file) {

@@ -5,7 +5,6 @@ The Python that it generates to launch them runs on offloaded tensors, with a le
 """
 
 import functools
-import operator
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -23,13 +22,13 @@ from aimdo_core.tensor.launching import (
     writable,
 )
 from aimdo_core.tensor.offloaded import OffloadedTensor
-from aimdo_core.tensor.slices import note_gathered
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
 from .graph_trees import graphify
 from .guards import guard, when_loaded
+from .inductor_gathers import expose_gathers
 
 # With these it generates no Python.
 _OTHER_LAUNCHERS = ("cpp_wrapper", "fx_wrapper")
@@ -60,27 +59,11 @@ def _compile_as_plain(
         )
         return compile(graph, inputs, *args, **kwargs)
     placeholders = graph.graph.find_nodes(op="placeholder")
-    for node, value in zip(placeholders, inputs, strict=True):
-        if type(value) is OffloadedTensor and _is_only_indexed(node):
-            note_gathered(value)
-    examples = [
-        _plain_example(node.meta) if type(value) is OffloadedTensor else value
-        for node, value in zip(placeholders, inputs, strict=True)
-    ]
+    given = dict(zip(placeholders, inputs, strict=True))
+    ours = {node: value for node, value in given.items() if type(value) is OffloadedTensor}
+    expose_gathers(graph, ours, config)
+    examples = [_plain_example(node.meta) if node in ours else given[node] for node in given]
     return compile(graph, examples, *args, **kwargs)
-
-
-def _is_only_indexed(node: Any) -> bool:
-    """By tensors, in its first dimension. A generated kernel will not show that."""
-
-    def indexes(user: Any) -> bool:
-        is_item = user.target is operator.getitem and isinstance(user.args[1], torch.fx.Node)
-        is_selection = user.target in ("index_select", torch.index_select) and user.args[1:2] == (
-            0,
-        )
-        return bool((is_item or is_selection) and user.args[0] is node)
-
-    return bool(node.users) and all(map(indexes, node.users))
 
 
 def _plain_example(notes: dict[str, Any]) -> torch.Tensor:

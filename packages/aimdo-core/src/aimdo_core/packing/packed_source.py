@@ -21,13 +21,13 @@ class PackedSource(Source):
         self.size, self.misalignment = original.size, original.misalignment
         self.widen, self.workspace_bytes = packed.widen, packed.widened_bytes
         self.packed, self._device = packed, device
-        self.rows = packed.rows
+        self.rows: int = packed.rows
         self._origin = None if original.takes_ram else original
         self._stand_in = torch.UntypedStorage(self.size, device="meta")  # type: ignore[no-untyped-call]
 
     @property
     def stored_bytes(self) -> int:
-        return len(self.packed.data)
+        return self.rows * self.packed.shape.size
 
     def locate(self) -> Location:
         return Location(self.packed.data.data_ptr())

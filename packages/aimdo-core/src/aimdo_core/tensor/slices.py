@@ -30,11 +30,10 @@ def note_stack(slicing: Slicing, args: Any) -> None:
         segment.slices = segment.slices or slices_in(tensor, segment.size)
 
 
-def note_gathered(tensor: offloaded.OffloadedTensor) -> None:
-    """A generated kernel is going to read some of its slices."""
-    if _is_stack(tensor):
-        with plain_mode():
-            tensor._weight.route(broad=False)
+def route_for_compiled_code(tensor: offloaded.OffloadedTensor) -> bool:
+    """Which is going to index it. Returns whether it is routed."""
+    with plain_mode():
+        return _is_stack(tensor) and bool(tensor._weight.route(broad=False))
 
 
 def may_be_routed(weight: Weight) -> bool:
@@ -78,9 +77,9 @@ def _chooser(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tenso
 def _checked(func: Any, route: Route, indices: torch.Tensor) -> torch.Tensor:
     """As int32 from 0 up. The operator itself does it, so that bad ones fail as they always do."""
     numbers = route.seat.cache.numbers[: route.stack.slices]
-    if func is torch.ops.aten.index.Tensor:
-        return numbers[indices]
-    return numbers.index_select(0, indices)
+    if func is torch.ops.aten.index_select.default:
+        return numbers.index_select(0, indices)
+    return numbers[indices]
 
 
 def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> Any:
