@@ -24,7 +24,7 @@ from support.mixtures import (
     short_of_room,
     uploaded_by,
 )
-from support.models import save, twins
+from support.models import input_for, run_python, save, stack, twins
 
 PROMPT = list(range(16)) * 16
 
@@ -229,6 +229,16 @@ def test_model_that_fits_or_reads_its_stacks_whole_routes_nothing(card):
         assert (routed(pair[1]), aimdo.stats(pair[1]).expert_hit_rate) == (0, None)
 
 
+@torch.no_grad()
+def test_dense_model_with_a_small_stack_routes_nothing(card):
+    model = stack(16, card.unit)
+    model.positions = nn.Parameter(torch.randn(4, 96, 256))
+    plain, model = twins(model, card, 8 * card.unit)
+    model(input_for(model, card))
+    assert torch.equal(model.positions[2] + 1, plain.positions[2] + 1)
+    assert routed(model) == 0
+
+
 @pytest.mark.parametrize("way", [by_index, by_loop, *[by_groups] * HAS_GROUPS])
 def test_gradients_are_the_plain_models(card, way):
     pair = short_of_room(Mixture(card, way).requires_grad_(), card)
@@ -260,3 +270,18 @@ def test_compiled_model_gives_the_plain_ones_bits_and_uploads_no_stack_whole(car
     assert uploaded_by(pair, card, [[1, 40]]) == 0
     assert way is by_index_select or aimdo.stats(pair[1]).expert_hit_rate > 0.5
     assert routed(pair[1]) == 2
+
+
+@pytest.mark.undressed
+def test_without_virtual_memory_only_routed_experts_move_and_it_says_so():
+    script = """if True:
+        from support.cards import open_card
+        from support.mixtures import Mixture, short_of_room, uploaded_by
+        card = open_card()
+        pair = short_of_room(Mixture(card), card)
+        uploaded_by(pair, card, [[1, 3]] * 3)
+        print(uploaded_by(pair, card, [[1, 3, 1]]) / pair[1].expert_bytes)
+    """
+    result = run_python("-c", script, AIMDO_VIRTUAL_MEMORY="0")
+    assert result.stdout == "6.0\n", result.stderr
+    assert result.stderr.count("routed experts cannot be cached") == 1

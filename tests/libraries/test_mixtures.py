@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 import transformers
-from torchao import quantization
 from transformers import AutoModelForCausalLM
 
 import aimdo
@@ -109,6 +108,8 @@ def test_compiled_decoding_goes_through_the_cache(card):
 
 
 def test_experts_that_torchao_has_quantised(card):
+    from torchao import quantization
+
     model = mixture("qwen3_moe", "eager")
     int8 = quantization.Int8WeightOnlyConfig(version=2)
     config = quantization.FqnToConfig({"re:.*experts\\.(gate_up|down)_proj": int8})
@@ -119,7 +120,9 @@ def test_experts_that_torchao_has_quantised(card):
     check_tokens_move_only_their_experts(plain, model)
 
 
-def test_adapters_train_on_a_mixture(card):
+def test_adapters_train_on_a_mixture(card, caplog):
+    # As peft imports it, it may log an exception, whose frames pytest would keep.
+    caplog.set_level("ERROR", "bitsandbytes")
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     model = peft.get_peft_model(mixture("qwen3_moe", "grouped_mm").train(), config)
     model.gradient_checkpointing_enable()

@@ -187,11 +187,8 @@ class Model(Routing):
 
     def _lock_experts(self) -> None:
         """Not in the pass that routes them: one pass does not repay copying them."""
-        if not self.cache or self.device.is_capturing():
-            return
-        # The program may write to memory that it holds, which must then stay the source.
-        if own := [pair for pair in self._unmapped() if id(pair[0]) not in self.lent]:
-            self.when_free(lambda: self._map_routes(own))
+        if self.cache and not self.device.is_capturing():
+            self.when_free(lambda: self._map_routes(self.lent))
 
     def _begin_pass(self, input_size: int | None) -> None:
         self.uses_left = len(self._segments) * (PASSES_PER_CALL if self.calls else 1)

@@ -6,6 +6,7 @@ model does not fit, and goes back once all fits again, or once every pass reads 
 
 from __future__ import annotations
 
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -28,13 +29,15 @@ if TYPE_CHECKING:
 
 # A change either way uploads what is resident again, so its reason must have lasted this long.
 PATIENCE_PASSES = 8
+# Some dense models keep a few tables as stacks, which are not worth a cache.
+MODEL_PER_STACKS = 8
 COPYING_THREADS = 8
 
 
 def _can_be_routed(segment: Segment, *, broad: bool) -> bool:
     in_rows = segment.source.rows in (None, segment.slices)
     has_proved_dense = broad and segment.broad_passes >= PATIENCE_PASSES
-    return bool(segment.slices) and in_rows and not (segment.pointed_at or has_proved_dense)
+    return bool(segment.slices) and in_rows and not (segment.stays_whole or has_proved_dense)
 
 
 class Routing(Rearranging):
@@ -96,6 +99,8 @@ class Routing(Rearranging):
 
     def would_route(self, segment: Segment) -> bool:
         """Quick, for a model that fits."""
+        if segment.stays_whole:
+            return False
         if segment.route or self.cache or segment.source.widen:
             return True
         placement = self.placement
@@ -108,6 +113,12 @@ class Routing(Rearranging):
         if not (_can_be_routed(segment, broad=broad) and self.would_route(segment)):
             return
         if self.graphs or self.device.is_capturing() or allocating.in_graph_pool:
+            return
+        segments = self.segments()
+        stacks = (each for each in segments if each.slices or each.size == segment.size)
+        is_minor = MODEL_PER_STACKS * sum(s.size for s in stacks) < sum(s.size for s in segments)
+        if is_minor and not segment.route:
+            segment.stays_whole = True
             return
         from aimdo_core.experts.choosing import kernels_for  # needs torch
 
@@ -174,11 +185,16 @@ class Routing(Rearranging):
 
     # ---- Between passes ----
 
-    def _unmapped(self) -> list[tuple[Segment, Route]]:
-        return [pair for pair in self._routed() if not (pair[1].mapping or pair[1].refused)]
-
-    def _map_routes(self, unmapped: list[tuple[Segment, Route]]) -> None:
-        """Slow. Needs the model's lock, and not the devices'."""
+    def _map_routes(self, lent: Container[int]) -> None:
+        """Slow. Needs the model's lock, and not the devices'. The program may write to memory that
+        it has been `lent`, which must then stay the source."""
+        unmapped = [
+            (segment, route)
+            for segment, route in self._routed()
+            if not (route.mapping or route.refused or id(segment) in lent)
+        ]
+        if not unmapped:
+            return
         background.catch_up()  # which unlocks earlier mappings
         total_bytes, refused_bytes = sum(each.stored_bytes for each, _ in unmapped), 0
         with (
@@ -212,16 +228,16 @@ class Routing(Rearranging):
         """Needs the devices' lock."""
         fits = not (cache.saved_bytes or cache.is_short() or self.lacks_room())
         self._passes_fitting = self._passes_fitting + 1 if fits else 0
-        all_leave = self._passes_fitting >= self._patience and not self.graphs
-        if all_leave:
-            self._passes_fitting, self._patience = 0, 2 * self._patience
+        patience = self._patience
         for segment, route in self._routed():
             if route.read_narrowly or route.read_broadly:
                 segment.broad_passes = 0 if route.read_narrowly else segment.broad_passes + 1
             route.read_narrowly = route.read_broadly = False
-            if all_leave or (segment.broad_passes >= PATIENCE_PASSES and not self.graphs):
+            if max(self._passes_fitting, segment.broad_passes) >= patience and not self.graphs:
+                self._patience = 2 * patience
                 self.unroute(segment)
         if not self._routed():
+            self._passes_fitting = 0
             cache.close()
 
     def lacks_room(self) -> bool:

@@ -21,7 +21,7 @@ class Segment:
 
     __slots__ = (
         "__weakref__", "broad_passes", "heat", "index", "looked_up", "name", "offloaded", "offset",
-        "packable", "pointed_at", "route", "seen_version", "size", "slices", "slot", "source",
+        "packable", "route", "seen_version", "size", "slices", "slot", "source", "stays_whole",
         "uses", "work",
     )  # fmt: skip
 
@@ -39,7 +39,7 @@ class Segment:
         self.slices = 0  # if it is a stack of large matrices
         self.route: Route | None = None  # in place of a slot, while it is held by the slice
         self.broad_passes = 0  # in a row, that have read nearly all of its slices
-        self.pointed_at = False  # a pass has taken its raw pointer
+        self.stays_whole = False  # a pass has taken its raw pointer, or routing would not pay
 
     @property
     def stored_bytes(self) -> int:

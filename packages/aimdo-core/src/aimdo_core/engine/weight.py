@@ -138,7 +138,7 @@ class Weight:
             if route := segment.route:
                 if acquire is not model.device.library.aimdo_weight_acquire_at_home:
                     return self._lease_routed(route, acquire)
-                segment.pointed_at = bool(model.calls)
+                segment.stays_whole = bool(model.calls)
                 model.unroute(segment)
                 del route  # so that its RAM is unlocked before the placement locks it
             model.place()
