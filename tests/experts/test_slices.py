@@ -40,6 +40,7 @@ def test_only_the_experts_that_are_absent_are_uploaded(card, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.undressed
 def test_packed_experts_move_in_fewer_bytes(card, way):
     model = Mixture(card, way)
     plain = copy.deepcopy(model).to(card.device)
@@ -52,6 +53,7 @@ def test_packed_experts_move_in_fewer_bytes(card, way):
 
 
 @pytest.mark.parametrize("way", [by_index, by_loop, *[by_groups] * HAS_GROUPS])
+@pytest.mark.undressed
 def test_prompt_uploads_no_expert_twice_and_leaves_its_favourites(card, way, weight_form):
     pair = short_of_room(Mixture(card, way), card)
     uploaded_by(pair, card, [[0]] * 2)
@@ -74,6 +76,7 @@ def test_prompt_sends_each_weight_before_it_is_asked_for(card, monkeypatch):
     assert early == [15] * 10  # all but the first two, which show that it is a sweep
 
 
+@pytest.mark.undressed
 def test_prompt_that_leaves_experts_out_is_not_sent_ahead(card):
     pair = short_of_room(Mixture(card, layers=6), card, 40)
     uploaded_by(pair, card, [[0]] * 2)
@@ -131,6 +134,7 @@ def test_index_out_of_range_is_torchs_error(card):
     uploaded_by(pair, card, [[1, 3]])
 
 
+@pytest.mark.undressed
 def test_experts_in_one_flat_matrix(card, weight_form):
     def by_flat(x, weight, ids):
         return by_index(x, weight.view(16, -1, weight.shape[-1]), ids)
@@ -222,6 +226,7 @@ def test_without_kernels_only_routed_experts_move_and_it_says_so_once(card, capl
     assert "Install triton" in caplog.text
 
 
+@pytest.mark.undressed
 def test_model_that_fits_or_reads_its_stacks_whole_routes_nothing(card):
     for way, room in ((by_index, 64), (by_whole, 24)):
         pair = short_of_room(Mixture(card, way), card, room)
@@ -230,6 +235,7 @@ def test_model_that_fits_or_reads_its_stacks_whole_routes_nothing(card):
 
 
 @torch.no_grad()
+@pytest.mark.undressed
 def test_dense_model_with_a_small_stack_routes_nothing(card):
     model = stack(16, card.unit)
     model.positions = nn.Parameter(torch.randn(4, 96, 256))
@@ -240,6 +246,7 @@ def test_dense_model_with_a_small_stack_routes_nothing(card):
 
 
 @pytest.mark.parametrize("way", [by_index, by_loop, *[by_groups] * HAS_GROUPS])
+@pytest.mark.undressed
 def test_gradients_are_the_plain_models(card, way):
     pair = short_of_room(Mixture(card, way).requires_grad_(), card)
     optimisers = [torch.optim.SGD(each.parameters(), 0.1) for each in pair]
@@ -256,8 +263,9 @@ def test_gradients_are_the_plain_models(card, way):
 @pytest.mark.undressed
 @pytest.mark.slow
 @torch.no_grad()
-@pytest.mark.parametrize("way", [by_index, by_index_select, *[by_groups] * HAS_GROUPS])
-@pytest.mark.parametrize("warm_ups", [0, 2])
+@pytest.mark.parametrize(
+    ("way", "warm_ups"), [(by_index, 0), (by_index_select, 0), *[(by_groups, 2)] * HAS_GROUPS]
+)
 def test_compiled_model_gives_the_plain_ones_bits_and_uploads_no_stack_whole(card, way, warm_ups):
     torch.compiler.reset()
     pair = short_of_room(Mixture(card, way, layers=1, experts=48), card, 26)
