@@ -43,14 +43,15 @@ def _is_selection_from(stack: Any, user: Any) -> bool:
 
 def expose_gathers(graph: Any, stacks: dict[Any, OffloadedTensor], config: dict[str, Any]) -> None:
     """`stacks` has the offloaded input for each of some placeholders."""
+    gathers = []
     for node, stack in stacks.items():
         items = [user for user in node.users if _is_item_of(node, user)]
         selections = [user for user in node.users if _is_selection_from(node, user)]
         if not (len(items + selections) == len(node.users) > 0 and route_for_compiled_code(stack)):
             continue
-        if stack.requires_grad and torch.is_grad_enabled():
-            continue
-        for item in () if any(map(config.get, _OWN_PRODUCTS)) else items:
-            if stack.is_contiguous() and all(user.target is torch.bmm for user in item.users):
-                item.target = torch.ops.aimdo.take.default
-                graph.recompile()
+        if stack.is_contiguous() and not (stack.requires_grad and torch.is_grad_enabled()):
+            gathers += [item for item in items if all(u.target is torch.bmm for u in item.users)]
+    if gathers and not any(map(config.get, _OWN_PRODUCTS)):
+        for gather in gathers:
+            gather.target = torch.ops.aimdo.take.default
+        graph.recompile()
