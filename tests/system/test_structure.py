@@ -66,9 +66,11 @@ def test_torchs_private_names_stand_in_one_module():
     assert foreign_private_names(paths, allowed={"_aimdo_patches"}) == set()
 
 
-def test_comfyui_uses_no_private_name_of_the_core():
+def test_comfyuis_private_names_stand_in_one_module_and_the_cores_in_none():
     paths = list((ROOT / "packages/aimdo-comfyui/src").rglob("*.py"))
-    assert foreign_private_names(paths, allowed={"_interface"}) == set()
+    paths.remove(ROOT / "packages/aimdo-comfyui/src/aimdo_comfyui/_comfy.py")
+    allowed = {"_interface", "_engine", "_comfy"}
+    assert foreign_private_names(paths, allowed=allowed) == set()
 
 
 def test_torch_that_lacks_private_names_gets_one_error_with_all_of_them():

@@ -1,25 +1,77 @@
 """`python -m aimdo_comfyui main.py ARGS` is `python main.py ARGS`, on aimdo."""
 
+import argparse
 import runpy
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from . import install
 
-USAGE = "usage: python -m aimdo_comfyui path/to/ComfyUI/main.py [ComfyUI's arguments]"
+FOLDER = "aimdo"
+HEADING = "# Runs ComfyUI on aimdo. To go back, delete this folder.\n"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        sys.exit(f"{message}\n{self.format_usage()}".rstrip())
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="python -m aimdo_comfyui", allow_abbrev=False)
+    speed = parser.add_mutually_exclusive_group()
+    speed.add_argument("--compress", action="store_true", help="pack models that do not fit")
+    speed.add_argument(
+        "--no-engine",
+        action="store_true",
+        help="let ComfyUI decide what streams, as on comfy-aimdo",
+    )
+    parser.add_argument(
+        "--add-to",
+        type=Path,
+        metavar="CUSTOM_NODES",
+        help="start nothing, but add a folder there by which ComfyUI always runs on aimdo",
+    )
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="main.py ...",
+        help="the path of ComfyUI's main.py, and ComfyUI's arguments",
+    )
+    return parser
+
+
+def _add_folder(custom_nodes: Path, compress: bool, engine: bool) -> None:
+    folder = custom_nodes / FOLDER
+    script = folder / "prestartup_script.py"
+    if custom_nodes.resolve().name != "custom_nodes" or not custom_nodes.is_dir():
+        sys.exit(f"{custom_nodes} is not ComfyUI's custom_nodes folder: give the path of that")
+    try:
+        is_ours = script.is_file() and b"aimdo_comfyui.install(" in script.read_bytes()
+        if folder.exists() and any(folder.iterdir()) and not is_ours:
+            sys.exit(f"{folder} holds something else: rename it, and try again")
+        folder.mkdir(exist_ok=True)
+        call = f"aimdo_comfyui.install(compress={compress}, engine={engine}, replace=True)"
+        script.write_text(f"{HEADING}import aimdo_comfyui\n\n{call}\n", encoding="utf-8")
+        (folder / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}\n", encoding="utf-8")
+    except OSError as error:
+        sys.exit(f"cannot write to {folder}: {error.strerror}. Check its permissions.")
+    print(f"Added {folder}. Start ComfyUI as usual.")
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["-h"], ["--help"]):
-        print(USAGE)
+    parser = _parser()
+    options = parser.parse_args()
+    if bool(options.add_to) == bool(options.command):
+        parser.error("give the path of ComfyUI's main.py, or else --add-to")
+    if options.add_to:
+        _add_folder(options.add_to, options.compress, not options.no_engine)
         return
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        sys.exit(USAGE)
-    script = Path(sys.argv[1])
+    script = Path(options.command[0])
     if not script.is_file():
-        sys.exit(f"{script} is not a file: give the path of ComfyUI's main.py\n{USAGE}")
-    install()
-    del sys.argv[0]
+        parser.error(f"{script} is not a file: give the path of ComfyUI's main.py")
+    install(compress=options.compress, engine=not options.no_engine)
+    sys.argv[:] = options.command
     # -m put the working folder first, where a script would have its own.
     if sys.path and Path(sys.path[0]) == Path.cwd() and not sys.flags.isolated:
         del sys.path[0]

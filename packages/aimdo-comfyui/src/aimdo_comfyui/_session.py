@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -70,6 +71,34 @@ class DeviceMemory(Protocol):
     def _lend(self, storage: Any) -> None: ...
 
 
+class Lodger(ABC):
+    """Takes a VBAR's place in the allocation of one layer that is on the engine."""
+
+    @abstractmethod
+    def fault(self) -> tuple[int, int]: ...
+    @abstractmethod
+    def unpin(self) -> None: ...
+    @abstractmethod
+    def memory(self) -> Any:
+        """The bytes that its caller is to fill, after a fault with a new signature."""
+
+
+class Tenant(ABC):
+    """A model that is on the engine."""
+
+    device: Device
+
+    @abstractmethod
+    def held_bytes(self) -> int: ...
+    @abstractmethod
+    def free(self, size: int) -> int:
+        """Returns the bytes of VRAM that it gave up."""
+
+    @abstractmethod
+    def rest(self) -> None:
+        """A node has ended."""
+
+
 class Lib:
     """What add-ons look for in `lib`."""
 
@@ -95,6 +124,9 @@ attached: dict[int, tuple[Device, int]] = {}
 # And the extra headroom of those that are not opened until they are used.
 waiting: dict[int, int] = {}
 vbars: weakref.WeakSet[SessionVbar] = weakref.WeakSet()
+tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+# What is to follow the attaching of devices.
+after_attaching: list[Callable[[], None]] = []
 _memories: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
 # Not the devices' lock, for a pageout callback may wrap pointers while another thread has that.
 _memories_lock = threading.RLock()

@@ -85,6 +85,8 @@ def init_devices(device_ids: Iterable[Any]) -> bool:
         for device in _session.devices()
     )
     logger.info("aimdo %s is active in place of comfy-aimdo, on %s", aimdo.__version__, cards)
+    while _session.after_attaching:
+        _session.after_attaching.pop()()
     return True
 
 

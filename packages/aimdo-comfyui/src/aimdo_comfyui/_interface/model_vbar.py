@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aimdo_comfyui import _session
-from aimdo_comfyui._session import Failure, failing_plainly
+from aimdo_comfyui._session import Failure, Lodger, Tenant, failing_plainly
 from aimdo_core.backend.native import MISUSE, Range
 from aimdo_core.base import background
 from aimdo_core.base.sizes import round_up
@@ -24,7 +24,7 @@ _NO_RANGE = (None, None)
 
 # The core's number, and a length, by which those of unlike ranges are refused.
 Signature = tuple[int, int]
-Allocation = tuple["ModelVBAR", int, int]
+Allocation = tuple["ModelVBAR | Lodger", int, int]
 PageoutCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_uint64, ctypes.c_uint64)
 
 __getattr__ = _session.module_attribute
@@ -35,6 +35,9 @@ def _saturated(size: float) -> int:
 
 
 class ModelVBAR:
+    # Its model, while that is on the engine. ComfyUI still counts and frees its memory here.
+    _tenant: Tenant | None = None
+
     def __init__(
         self, size: int, device: int, pageout_callback: Callable[[int, int], object] | None = None
     ) -> None:
@@ -127,7 +130,8 @@ class ModelVBAR:
     def free_memory(self, size_bytes: float) -> int:
         if self._native.closed:
             return 0
-        return self._lower(self._native.shed, size_bytes, upwards=False)
+        freed = self._tenant.free(_saturated(size_bytes)) if self._tenant else 0
+        return freed + self._lower(self._native.shed, size_bytes - freed, upwards=False)
 
     @failing_plainly
     def set_watermark_limit(self, size_bytes: float) -> None:
@@ -137,7 +141,8 @@ class ModelVBAR:
         return self._page_count
 
     def loaded_size(self) -> int:
-        return int(self._native.describe().resident_bytes)
+        on_engine = self._tenant.held_bytes() if self._tenant else 0
+        return int(self._native.describe().resident_bytes) + on_engine
 
     def get_watermark(self) -> int:
         return min(int(self._native.describe().watermark_bytes) // PAGE_BYTES, self._page_count)
@@ -158,6 +163,8 @@ class ModelVBAR:
 
 def vbar_fault(alloc: Allocation) -> Signature | None:
     vbar, address, size = alloc
+    if not isinstance(vbar, ModelVBAR):
+        return vbar.fault()
     known_size, argument = vbar._ranges.get(address, _NO_RANGE)
     number = (size == known_size and vbar._pin_range(argument)) or vbar._fault(
         vbar._ptr, address - vbar.base_addr, size
@@ -171,6 +178,9 @@ def vbar_unpin(alloc: Allocation | None) -> None:
     if alloc is None:
         return
     vbar, address, size = alloc
+    if not isinstance(vbar, ModelVBAR):
+        vbar.unpin()
+        return
     if not vbar._writable:
         known_size, argument = vbar._ranges.get(address, _NO_RANGE)
         if size != known_size or not vbar._unpin_range(argument):
@@ -192,6 +202,9 @@ def vbar_signature_compare(a: Signature | None, b: Signature | None) -> bool:
 
 
 def vbars_reset_watermark_limits() -> None:
+    """ComfyUI calls it after every node."""
+    for tenant in list(_session.tenants):
+        tenant.rest()
     for vbar in _session.open_vbars():
         vbar.set_watermark_limit(0)
     for device in _session.devices():
@@ -202,5 +215,7 @@ def vbars_reset_watermark_limits() -> None:
 def vbars_analyze(device: int | None = None) -> int:
     if not _session.attached or device in _session.waiting:
         return 0
-    handle = _session.device(device).handle
-    return sum(vbar.loaded_size() for vbar in _session.open_vbars() if vbar._devctx == handle)
+    opened = _session.device(device)
+    vbars = (vbar._native for vbar in _session.open_vbars() if vbar._devctx == opened.handle)
+    on_engine = sum(each.held_bytes() for each in list(_session.tenants) if each.device is opened)
+    return on_engine + sum(int(vbar.describe().resident_bytes) for vbar in vbars)

@@ -38,6 +38,8 @@ def get_tensor_from_raw_ptr(ptr: int, size: int, device: Place) -> torch.Tensor:
 
 
 def aimdo_to_tensor(alloc: tuple[Any, int, int], device: Place) -> torch.Tensor:
+    if isinstance(alloc[0], _session.Lodger):
+        return alloc[0].memory()  # type: ignore[no-any-return]
     if hasattr(alloc[0], "_lend"):
         return _tensor_in(alloc[0], alloc[1], alloc[2])
     return get_tensor_from_raw_ptr(alloc[1], alloc[2], device)

@@ -54,6 +54,7 @@ class Model(Routing):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.module: weakref.ref[torch.nn.Module] | None = None
+        self.title = "Weights without a model"  # for people, if it has no module
         # For reading, writing or replacing its sources, which may be slow. Take it before the
         # devices' lock, which every model's passes need.
         self.lock = threading.RLock()
@@ -161,6 +162,17 @@ class Model(Routing):
             self._prepare_pass()
         with lock:
             self._begin_pass(None)
+
+    def wake(self) -> None:
+        """It is about to run, so its next use begins a pass."""
+        self.uses_left, self.activity.is_resting = 0, False
+
+    def rest(self) -> None:
+        """It has done for now, so others need not wait to see that it is idle."""
+        with lock:
+            self.pointers.release_own()
+            self._end_pass()
+            self.uses_left, self.activity.is_resting = 0, True
 
     def prepare_for_capture(self) -> None:
         """Does now what its next pass would, since none of that can be done in the capture."""

@@ -38,6 +38,14 @@ class Policy(FormPolicy):
         self._passes, self._since = 0, 0.0  # for which the other form has seemed better
         self._stacks: weakref.WeakSet[Segment] = weakref.WeakSet()  # that were packed in one piece
 
+    @classmethod
+    def allow(cls, model: Model) -> None:
+        """Packs it at once, if it does not fit."""
+        policy = model.forms = model.forms if isinstance(model.forms, cls) else cls(model)
+        with model.lock:
+            policy.note_edit()
+            policy.before_first_pass()
+
     @property
     def _model(self) -> Model:
         model = self._owner()

@@ -59,6 +59,7 @@ class Activity:
         self.starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
         self.active_at = _now()
         self.last_rest = 0.0
+        self.is_resting = False  # its program has said so
         self._ranking = _ranking_on(device)
         self._ranking.activities.add(self)
 
@@ -76,6 +77,7 @@ class Activity:
         now = _now()
         self.last_rest, self.active_at = now - self.active_at, now
         self.starts.append(now)
+        self.is_resting = False
 
     def end_pass(self) -> None:
         self.active_at = _now()
@@ -119,6 +121,8 @@ class Activity:
     def _finds_idle(self, other: Activity) -> bool:
         if other.calls:
             return False
+        if other.is_resting:
+            return True
         sat_out = sum(start > other.active_at for start in self.starts) - 1
         if sat_out >= IDLE_PASSES or (sat_out > 0 and not self._takes_turns_with(other)):
             return True

@@ -36,6 +36,8 @@ def _close(library: Library, handle: int, _kept: object) -> None:
 
 
 class File:
+    view_address: int | None = None  # of its read-only view
+
     def __init__(
         self, library: Library, path: Path, mapping: tuple[int, int, object] | None = None
     ) -> None:
@@ -88,7 +90,8 @@ class File:
 
     def read_only_view(self) -> int | None:
         """The address of a mapping of all of it, which lasts as long as this object."""
-        return self.library.aimdo_file_read_only_view(self.handle) or None
+        self.view_address = self.library.aimdo_file_read_only_view(self.handle) or None
+        return self.view_address
 
     def page_out_view(self) -> bool:
         """Takes that view out of the process's resident set, if the system will."""
@@ -115,6 +118,14 @@ class JoinedFile(File):
 
 
 _files: weakref.WeakSet[File] = weakref.WeakSet()
+
+
+def viewed_at(address: int, size: int) -> Run | None:
+    """The bytes that a read-only view has there, which nobody can have written to."""
+    for file in list(_files):
+        if file.view_address and 0 <= address - file.view_address <= file.size - size:
+            return Run(file, address - file.view_address, size)
+    return None
 
 
 def _guard_again_in_child() -> None:

@@ -1,6 +1,5 @@
 """`offload`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -70,15 +69,8 @@ def offload(
                 restore(target)
             raise
         if compress:
-            _allow_packing(modules.values())
-
-
-def _allow_packing(modules: Iterable[nn.Module]) -> None:
-    for model in dict.fromkeys(weight.model for weight in weights_of(modules)):
-        policy = model.forms = model.forms if isinstance(model.forms, Policy) else Policy(model)
-        with model.lock:
-            policy.note_edit()
-            policy.before_first_pass()
+            for model in dict.fromkeys(weight.model for weight in weights_of(modules.values())):
+                Policy.allow(model)
 
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> LoadPlan:

@@ -68,6 +68,12 @@ def _is_streamed_buffer(tensor: torch.Tensor) -> TypeGuard[OffloadedTensor]:
     return tensor._weight.role is Role.BUFFER and tensor._weight.offloaded
 
 
+class _Unswappable(Untraceable):
+    def detach(self) -> torch.Tensor:
+        """Some modules make a parameter anew from each result, which must then keep its class."""
+        return self
+
+
 def _apply_without_swapping(
     module: nn.Module, apply: Any, fn: Callable[[Any], Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -78,7 +84,7 @@ def _apply_without_swapping(
         result = fn(tensor)
         if result is tensor and type(tensor) is OffloadedTensor:
             hidden.append(tensor)
-            tensor.__class__ = Untraceable
+            tensor.__class__ = _Unswappable
         elif _is_streamed_buffer(tensor) and is_dense(result) and result.device == tensor.device:
             # torch puts the result in a buffer's place, where it assigns it to a parameter's data.
             return successor(tensor._weight, result)

@@ -39,7 +39,8 @@ aten = torch.ops.aten
 _AS_IT_IS = nullcontext()
 _ALIASES = (aten.detach.default, aten.alias.default)
 # `_without_upload` serves some uses of these.
-_SERVED_BY_HOST = (aten.embedding.default, aten.record_stream.default)
+_LIKENESSES = (aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default)
+_SERVED_BY_HOST = {aten.embedding.default, aten.record_stream.default, *_LIKENESSES}
 
 
 def weights_viewed_by(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
@@ -321,6 +322,9 @@ def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]
         raise offloaded.reshaping_refused(func, tensor)
     if func is aten.embedding.default and embedding.serves(tensor, rest[0]):
         return embedding.look_up(tensor, rest[0])
+    if func in _LIKENESSES:
+        device = kwargs.get("device") or tensor.device
+        return func(geometry_of(tensor, weight.size), **kwargs | {"device": device})
     if func is internals.TO_COPY:
         to_host = kwargs.get("device") == torch.device("cpu") != tensor.device
         if to_host and kwargs.get("dtype") in (None, tensor.dtype):

@@ -21,12 +21,16 @@ def _check_replaceable(path: Path) -> None:
     raise ReportError(f"{path} exists, and is not a web page: choose another name for the report")
 
 
+def render() -> str:
+    return page.render(snapshot.take())
+
+
 def write(destination: object) -> None:
     if not isinstance(destination, (str, bytes, os.PathLike)):
         raise ArgumentTypeError(
             f"path cannot be a {type(destination).__name__}: pass a file's path"
         )
-    text = page.render(snapshot.take())
+    text = render()
     name = os.fsdecode(destination)
     try:
         path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111  # it cannot raise

@@ -79,7 +79,7 @@ def _view_model(model: Model) -> ModelView:
         state = "routed" if segment.route else state
         layers.append(Layer(segment.name, segment.size, state, segment.stored_bytes))
     module = model.module() if model.module else None
-    name = "Weights without a model" if module is None else type(module).__name__
+    name = model.title if module is None else type(module).__name__
     return ModelView(name, layers, verdict.judge_model(model))
 
 

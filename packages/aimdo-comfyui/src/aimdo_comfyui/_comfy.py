@@ -1,0 +1,235 @@
+"""All that aimdo knows of the insides of ComfyUI and of its GGUF add-on. It imports neither."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# What we wrap.
+LOAD_DYNAMIC = "comfy.model_patcher:ModelPatcherDynamic.load"
+FREE_RAM = "comfy.model_patcher:ModelPatcherDynamic.partially_unload_ram"
+PIN = "comfy.pinned_memory:pin_memory"
+LOAD_WHOLE = "comfy.model_patcher:ModelPatcher.partially_load"
+UNLOAD_PART = "comfy.model_patcher:ModelPatcher.partially_unload"
+UNPATCH = "comfy.model_patcher:ModelPatcher.unpatch_model"
+RUN_STEP = "comfy.model_base:BaseModel.apply_model"
+ADD_ROUTES = "server:PromptServer.add_routes"
+
+# What each function's source must still say, for what we rely on to hold.
+_MARKS = {
+    LOAD_DYNAMIC: ("_vbar_get(", "_v_signature = None", "_lowvram_function", "._model_dtype"),
+    FREE_RAM: ("ram_to_unload, subsets=", '"weights"'),
+    PIN: ("(module,",),
+    LOAD_WHOLE: ("device_to, extra_memory=", "current_weight_patches_uuid", "full_load = True"),
+    UNLOAD_PART: ("device_to, memory_to_free=",),
+    UNPATCH: ("device_to=None, unpatch_weights=True", "unpatch_hooks()", "self.backup"),
+    RUN_STEP: ("(self, x,",),
+    "comfy.model_patcher:ModelPatcher.load": ("patch_weight_to_device(key, device_to=",),
+    "comfy.ops:cast_modules_with_vbar": ("vbar_fault(s._v)", "_v_signature", "to_tensor(s._v,"),
+    "comfy.ops:resolve_cast_module_with_vbar": (
+        *("weight = s._v_weight", "bias = s._v_bias", "s._v_weight = weight"),
+        *("orig.copy_(", 'prefetch["resident"] = True'),
+    ),
+    "comfy.ops:uncast_bias_weight": ("vbar_unpin(s._v)",),
+}
+# All that a layer may have been given for its VBAR.
+_LAYER_STATE = {"_v", "_v_signature", "_v_weight", "_v_bias"}
+# Layers with these are read in ways of their own: in a CUDA graph, in groups, or repacked.
+_SPECIAL_LAYERS = ("_v_block", "_combined_linear", "comfy_gemv_optimized")
+# The `forward` of the GGUF add-on's linear layers.
+LINEAR_FORWARD = ("comfy.ops", "disable_weight_init.Linear.forward")
+PARAMETERS = ("weight", "bias")
+# As the room for a model, it has ComfyUI load all of it.
+ALL_THE_ROOM = 1e32
+
+
+def is_running() -> bool:
+    return "comfy.model_patcher" in sys.modules
+
+
+def reserved_vram() -> int | None:
+    """`--reserve-vram`, in bytes."""
+    gib = getattr(getattr(sys.modules.get("comfy.cli_args"), "args", None), "reserve_vram", None)
+    return None if gib is None else int(gib * 2**30)
+
+
+def unfamiliar_part() -> str | None:
+    """The first thing that is not as we know it, if any."""
+    for name, marks in _MARKS.items():
+        try:
+            source = inspect.getsource(pkgutil.resolve_name(name))
+        except (ImportError, AttributeError, OSError, TypeError):
+            return name
+        state = set(re.findall(r"\bs\.(_v(?:_\w+)?)\b", source))
+        if state - _LAYER_STATE or not all(mark in source for mark in marks):
+            return name
+    return None
+
+
+def wrap(name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the stock function, and then its arguments."""
+    module, _, path = name.partition(":")
+    owner_path, _, attribute = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner_path}")
+    stock = getattr(owner, attribute)
+
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    setattr(owner, attribute, wrapped)
+
+
+def is_gguf_layer(layer: Any) -> bool:
+    return hasattr(layer, "is_ggml_quantized") and bool(layer.is_ggml_quantized())
+
+
+def is_gguf_quantised(tensor: Any) -> bool:
+    """The add-on attaches patches to these, and applies them each time it has dequantised one."""
+    kind = getattr(tensor, "tensor_type", None)
+    return kind is not None and kind.name not in ("F16", "F32")
+
+
+def frees_weights(subsets: Any = ("weights",)) -> bool:
+    """Given the rest of FREE_RAM's arguments."""
+    return "weights" in subsets
+
+
+class Patcher:
+    """A ModelPatcher: a model, and the patches that one of its users wants."""
+
+    def __init__(self, patcher: Any) -> None:
+        self._patcher, self.model, self.device = patcher, patcher.model, patcher.load_device
+        self.patched_keys: set[str] = set(patcher.patches)
+        self.is_gguf = type(patcher).__name__ == "GGUFModelPatcher"
+
+    @property
+    def foreign_class(self) -> str | None:
+        kind = type(self._patcher)
+        return None if self.is_gguf or kind.__module__ == "comfy.model_patcher" else kind.__name__
+
+    # ---- A dynamic one, which leaves the parameters on the host ----
+
+    @property
+    def vbar(self) -> Any:
+        return self._patcher._vbar_get()
+
+    def layers(self) -> dict[str, Layer]:
+        """Those that ComfyUI would fault in."""
+        named = self.model.named_modules()
+        return {name: Layer(module) for name, module in named if "_v" in vars(module)}
+
+    def special_layer(self) -> str | None:
+        for name, module in self.model.named_modules():
+            if any(vars(module).get(mark) for mark in _SPECIAL_LAYERS):
+                return str(name)
+        return None
+
+    # ---- Any other, which moves them ----
+
+    @property
+    def moves_weights(self) -> bool:
+        return bool(self._patcher.load_device != self._patcher.offload_device)
+
+    @property
+    def patches_in_place(self) -> bool:
+        return bool(self._patcher.weight_inplace_update)
+
+    def would_start_afresh(self, force_patch_weights: bool) -> bool:
+        """Whether LOAD_WHOLE would begin with no parameter on the device."""
+        is_current = self.model.current_weight_patches_uuid == self._patcher.patches_uuid
+        return force_patch_weights or not (is_current and self.model.model_loaded_weight_memory)
+
+    def fits_in(self, more_bytes: float) -> bool:
+        return bool(self._patcher.loaded_size() + more_bytes > self._patcher.model_size())
+
+    @contextmanager
+    def moving_weights_by(self, move: Callable[..., Any]) -> Iterator[None]:
+        """Within, a load gives `move` the stock method, and each parameter's key in turn."""
+        attributes = vars(self._patcher)
+        stock = self._patcher.patch_weight_to_device
+        former = attributes.get("patch_weight_to_device")
+        attributes["patch_weight_to_device"] = functools.partial(move, stock)
+        try:
+            yield
+        finally:
+            del attributes["patch_weight_to_device"]
+            attributes.update({"patch_weight_to_device": former} if former else {})
+
+    def undo_hooks(self) -> None:
+        self._patcher.unpatch_hooks()
+
+
+class Layer:
+    """A layer of a dynamic patcher's model, held weakly.
+
+    ComfyUI faults its allocation in before each use, and unpins it afterwards. If the signature is
+    the one that the layer has, it computes with the layer's device tensors. If not, it first fills
+    the allocation, casts and patches that in place, and makes those tensors anew.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = weakref.ref(module)
+
+    @property
+    def _state(self) -> dict[str, Any]:
+        return vars(self.module() or _Gone())
+
+    @property
+    def allocation(self) -> tuple[Any, int, int] | None:
+        return self._state.get("_v")
+
+    @allocation.setter
+    def allocation(self, allocation: tuple[Any, int, int]) -> None:
+        self._state["_v"] = allocation
+
+    def host_tensor(self, name: str) -> Any:
+        return getattr(self.module(), name, None)
+
+    def dtype_on_device(self, name: str) -> Any:
+        tensor = self.host_tensor(name)
+        return getattr(tensor, "_model_dtype", tensor.dtype)
+
+    def is_patched(self, name: str) -> bool:
+        return self._state.get(f"{name}_lowvram_function") is not None
+
+    @property
+    def has_functions(self) -> bool:
+        """They get its tensors at each use, and may write to them."""
+        return any(self._state.get(f"{name}_function") for name in PARAMETERS)
+
+    @property
+    def has_signature(self) -> bool:
+        """A load takes it away if the model's patches have changed."""
+        return self._state.get("_v_signature") is not None
+
+    @property
+    def is_in_use(self) -> bool:
+        return "_prefetch" in self._state
+
+    @property
+    def is_filled(self) -> bool:
+        """To the last patch."""
+        return self.has_signature and self._state.get("_prefetch", {}).get("resident", True)
+
+    def device_tensor(self, name: str) -> Any:
+        return self._state.get(f"_v_{name}")
+
+    def show(self, signature: object, weight: Any, bias: Any) -> None:
+        self._state.update(_v_signature=signature, _v_weight=weight, _v_bias=bias)
+
+    def forget(self) -> None:
+        """Also a use that an error cut short, which would spare it all later faults."""
+        self.show(None, None, None)
+        self._state.pop("_prefetch", None)
+
+
+class _Gone:
+    pass

@@ -1,0 +1,1 @@
+"""Puts ComfyUI's models on aimdo's engine. docs/design.md says how."""

@@ -1,0 +1,118 @@
+"""Our wrappers round ComfyUI's functions. Each takes the stock one first."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from aimdo_comfyui import _comfy, _session
+from aimdo_comfyui._comfy import ALL_THE_ROOM, Layer, Patcher
+from aimdo_core.base.errors import logger, warn_once
+
+from . import dynamic, whole
+from .lodger import Lodger
+from .tenancy import Declined, tenants
+from .whole import WholeTenant
+
+Stock = Callable[..., Any]
+
+
+def _say_why(patcher: Patcher, reason: Declined) -> None:
+    warn_once(f"{type(patcher.model).__name__} is left to ComfyUI's own loader, because {reason}")
+
+
+def _load_dynamic(stock: Stock, theirs: Any, *args: Any, **kwargs: Any) -> Any:
+    result, patcher = stock(theirs, *args, **kwargs), Patcher(theirs)
+    try:
+        dynamic.admit(patcher, _session.device(patcher.device.index))
+    except Declined as reason:
+        _say_why(patcher, reason)
+    return result
+
+
+def _free_ram(stock: Stock, theirs: Any, ram_to_unload: float, *args: Any, **kwargs: Any) -> Any:
+    freed, tenant = stock(theirs, ram_to_unload, *args, **kwargs), tenants.get(theirs.model)
+    is_wanted = freed < ram_to_unload and _comfy.frees_weights(*args, **kwargs)
+    return freed + (tenant.free_ram() if is_wanted and tenant and tenant.is_resting else 0)
+
+
+def _pin(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """ComfyUI would keep a page-locked copy of a weight that it fills only once."""
+    allocation = Layer(module).allocation
+    is_ours = allocation and isinstance(allocation[0], Lodger)
+    return None if is_ours else stock(module, *args, **kwargs)
+
+
+def _load_whole(
+    stock: Stock,
+    theirs: Any,
+    device_to: Any,
+    extra_memory: float = 0,
+    force_patch_weights: bool = False,
+) -> Any:
+    patcher = Patcher(theirs)
+    load = functools.partial(stock, theirs, device_to, force_patch_weights=force_patch_weights)
+    is_ours = isinstance(tenants.get(patcher.model), WholeTenant)
+    if not patcher.would_start_afresh(force_patch_weights):
+        result = load(ALL_THE_ROOM if is_ours else extra_memory)
+    elif not whole.would_gain(patcher, extra_memory):
+        result = load(extra_memory)
+    else:
+        try:
+            device = _session.device(patcher.device.index)
+            result = whole.load(patcher, device, lambda: load(ALL_THE_ROOM))
+        except Declined as reason:
+            _say_why(patcher, reason)
+            result = load(extra_memory)
+    if tenant := tenants.get(patcher.model):
+        tenant.twins.get_ready()
+    return result
+
+
+def _unload_part(
+    stock: Stock, theirs: Any, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(tenant := tenants.get(theirs.model), WholeTenant):
+        return tenant.free(int(min(memory_to_free, tenant.device.total_bytes)))
+    return stock(theirs, device_to, memory_to_free, *args, **kwargs)
+
+
+def _unpatch(stock: Stock, theirs: Any, device_to: Any = None, unpatch_weights: bool = True) -> Any:
+    if unpatch_weights and isinstance(tenant := tenants.get(theirs.model), WholeTenant):
+        Patcher(theirs).undo_hooks()  # first, since that writes to the parameters
+        tenant.leave()
+    return stock(theirs, device_to, unpatch_weights)
+
+
+def _run_step(compress: bool, stock: Stock, model: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    tenant = tenants.get(model)
+    if not tenant or threading.get_ident() in tenant.twins.model.calls:
+        return stock(model, x, *args, **kwargs)
+    with tenant.twins.calling(x.numel(), compress=compress):
+        try:
+            return stock(model, x, *args, **kwargs)
+        finally:
+            tenant.end_uses()
+
+
+def install(*, compress: bool) -> None:
+    if part := _comfy.unfamiliar_part():
+        warn_once(
+            f"models run on the comfy_aimdo interface, and not on the faster engine, because this "
+            f"ComfyUI's {part} is not one that aimdo knows: update aimdo, or else ComfyUI"
+        )
+        return
+    wrappers: dict[str, Stock] = {
+        _comfy.LOAD_DYNAMIC: _load_dynamic,
+        _comfy.FREE_RAM: _free_ram,
+        _comfy.PIN: _pin,
+        _comfy.LOAD_WHOLE: _load_whole,
+        _comfy.UNLOAD_PART: _unload_part,
+        _comfy.UNPATCH: _unpatch,
+        _comfy.RUN_STEP: functools.partial(_run_step, compress),
+    }
+    for name, wrapper in wrappers.items():
+        _comfy.wrap(name, wrapper)
+    logger.info("aimdo runs ComfyUI's models on its engine%s", ", packed" if compress else "")

@@ -1,0 +1,238 @@
+"""One layer of a dynamic patcher's model, which ComfyUI takes to be resident for ever."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+
+import torch
+from torch import nn
+
+from aimdo_comfyui import _session
+from aimdo_comfyui._comfy import PARAMETERS, Layer
+from aimdo_core.engine.lease import Lease, release_all
+from aimdo_core.engine.leasing import abandon_operation, lease_all
+from aimdo_core.engine.weight import Weight
+from aimdo_core.modules.inventory import is_wrapper
+from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
+from aimdo_core.modules.twins import Twin, Twins, bytes_in, taken_apart
+from aimdo_core.torch_compat.compile_guards import never_compiled
+
+SIGNATURE = (-1, 0)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.holder: Lodger | None = None  # of leases
+        self.latest: object = None  # stands for the last to be faulted, until any is unpinned
+        self.filling: weakref.WeakSet[Lodger] = weakref.WeakSet()
+
+
+_thread = _Thread()
+
+
+def end_uses() -> None:
+    """Some callers never unpin."""
+    if _thread.holder:
+        _thread.holder.release()
+    for lodger in list(_thread.filling):
+        lodger.keep_filling()
+
+
+class Lodger(_session.Lodger):
+    """Its tensors come from the host's, as they are. Those that are patched or cast are filled by
+    ComfyUI's own code at their first use, and then kept.
+
+    ComfyUI gets offloaded tensors at first. A layer that is seen to be unpinned promptly gets plain
+    ones over a lease from then on, which cost the host less, and which native kernels can read.
+    """
+
+    # Newer versions ask whether the layer lies below its VBAR's watermark.
+    base_addr = 0
+
+    def __init__(self, name: str, layer: Layer, twins: Twins) -> None:
+        assert layer.allocation
+        self._name, self._layer, self._twins = name, layer, twins
+        self._in_vbar = layer.allocation
+        self._is_table = isinstance(layer.module(), nn.Embedding)
+        self._has: dict[str, Twin] = {}
+        self._lacks: list[str] = []
+        self._made_from: dict[str, object] = {}
+        self._memory: torch.Tensor | None = None
+        self._weights: list[Weight] = []
+        self._leases: dict[Weight, Lease] = {}
+        self._pins = 0
+        self._is_prompt: bool | None = None  # False for good, once it has overlapped another
+        self._has_functions = False
+        layer.forget()
+        layer.allocation = (self, 0, self._in_vbar[2])
+
+    def get_watermark(self) -> int:
+        return 1 << 30
+
+    # ---- As a model is loaded ----
+
+    def drop_outdated(self) -> None:
+        """If patches have changed, ComfyUI would read all its host tensors again."""
+        is_dirty = not self._layer.has_signature
+        for name, twin in list(self._has.items()):
+            if self._made_from[name] != self._identity(name) or (is_dirty and not twin.is_on_file):
+                del self._has[name]
+        self._note_changes()
+
+    def bytes_to_keep(self) -> int:
+        """In RAM, beyond what it has."""
+        layer, size = self._layer, 0
+        for name in filter(self._is_computed, self._missing()):
+            tensor = layer.host_tensor(name)
+            cast_bytes = tensor.numel() * layer.dtype_on_device(name).itemsize
+            size += bytes_in(tensor) if is_wrapper(tensor) else cast_bytes
+        return size
+
+    def share_the_rest(self) -> None:
+        layer = self._layer
+        for name in self._missing():
+            if self._is_computed(name):
+                continue
+            tensor, dtype = layer.host_tensor(name), layer.dtype_on_device(name)
+            self._take(name, tensor if dtype == tensor.dtype else tensor.to(dtype), passing=False)
+        self._has_functions = layer.has_functions
+        layer.forget()
+        self._note_changes()
+
+    def free_ram(self) -> int:
+        kept = {name: twin for name, twin in self._has.items() if twin.original is None}
+        for name in kept:
+            del self._has[name]
+        self._note_changes()
+        return sum(weight.size for twin in kept.values() for weight in twin.weights)
+
+    def give_back(self) -> None:
+        if _thread.holder is self:
+            self.release()
+        self._has, self._memory, self._weights = {}, None, []
+        self._layer.forget()
+        if self._layer.allocation:
+            self._layer.allocation = self._in_vbar
+
+    def _missing(self) -> list[str]:
+        present = (name for name in PARAMETERS if self._layer.host_tensor(name) is not None)
+        return [name for name in present if name not in self._has]
+
+    def _identity(self, name: str) -> object:
+        layer = self._layer
+        if (tensor := layer.host_tensor(name)) is None:
+            return None
+        return id(tensor), tensor.data_ptr(), layer.dtype_on_device(name), layer.is_patched(name)
+
+    def _is_computed(self, name: str) -> bool:
+        """A small cast is not worth an upload of the whole layer."""
+        layer, tensor = self._layer, self._layer.host_tensor(name)
+        is_cast = layer.dtype_on_device(name) != tensor.dtype
+        return (
+            layer.is_patched(name)
+            or (is_cast and tensor.nbytes >= MIN_WEIGHT_BYTES)
+            or not all(part.is_cpu and part.is_contiguous() for part in taken_apart(tensor)[0])
+        )
+
+    def _take(self, name: str, tensor: torch.Tensor, *, passing: bool) -> None:
+        make = self._twins.keeping if passing else self._twins.sharing
+        key = f"{self._name}.{name}".lstrip(".")
+        self._has[name] = make(key, tensor, is_table=self._is_table)
+        self._made_from[name] = self._identity(name)
+
+    def _note_changes(self) -> None:
+        self._lacks = self._missing()
+        self._weights = [weight for twin in self._has.values() for weight in twin.weights]
+        self._show_offloaded()
+
+    def _show_offloaded(self) -> None:
+        if self._lacks:
+            self._layer.show(None, None, None)
+        else:
+            self._show({name: twin.tensor for name, twin in self._has.items()})
+
+    def _show(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._layer.show(SIGNATURE, tensors.get("weight"), tensors.get("bias"))
+
+    # ---- At each use ----
+
+    @never_compiled
+    def fault(self) -> tuple[int, int]:
+        holder, has = _thread.holder, self._has
+        if self._memory is not None:
+            self.keep_filling()
+        if self._lacks:
+            self._begin_filling()
+        elif holder:  # whose place in the ring might keep these out
+            holder._is_prompt = self._is_prompt = False
+            self._pins += holder is self
+            self._show({name: twin.copy_past_the_ring() for name, twin in has.items()})
+        elif self._has_functions:
+            self._show({name: twin.tensor.clone() for name, twin in has.items()})
+        elif self._is_prompt and self._can_lease():
+            self._lease()
+        else:
+            self._show_offloaded()
+        _thread.latest = id(self)
+        return SIGNATURE
+
+    @never_compiled
+    def unpin(self) -> None:
+        if self._is_prompt is None and _thread.latest == id(self):
+            self._is_prompt = True
+        _thread.latest = None
+        if self._memory is not None:
+            self.keep_filling()
+            return
+        if _thread.holder is self:
+            self._pins -= 1
+            if not self._pins:
+                self.release()
+        else:
+            self._show_offloaded()
+
+    def _can_lease(self) -> bool:
+        """Only operators can measure its work, or read a part of it. Autograd would save it."""
+        if self._twins.model.learning or torch.is_grad_enabled():
+            return False
+        return not any(each.segment.looked_up or each.segment.route for each in self._weights)
+
+    def _lease(self) -> None:
+        try:
+            self._leases = leases = lease_all(self._weights)
+            self._show({name: twin.over(leases) for name, twin in self._has.items()})
+        except BaseException:
+            self._leases = {}
+            abandon_operation(self._twins.model.device)
+            raise
+        _thread.holder, self._pins = self, 1
+
+    def release(self) -> None:
+        leases, self._leases, _thread.holder = self._leases, {}, None
+        self._show_offloaded()
+        release_all(leases.values())
+
+    # ---- While ComfyUI fills it ----
+
+    def _begin_filling(self) -> None:
+        for other in list(_thread.filling):
+            if not other._layer.is_in_use:
+                other.keep_filling()
+        device = self._twins.model.device
+        self._memory = torch.empty(self._in_vbar[2], dtype=torch.uint8, device=device.torch_device)
+        _thread.filling.add(self)
+        device.wait()  # ComfyUI writes on another stream, and queued kernels may have had it last
+
+    def memory(self) -> torch.Tensor | None:
+        return self._memory
+
+    def keep_filling(self) -> None:
+        """Unless it was cut short."""
+        self._memory = None
+        _thread.filling.discard(self)
+        try:
+            for name in self._lacks if self._layer.is_filled else ():
+                self._take(name, self._layer.device_tensor(name), passing=True)
+        finally:
+            self._note_changes()

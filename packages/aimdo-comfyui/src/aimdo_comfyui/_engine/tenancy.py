@@ -1,0 +1,77 @@
+"""What the two kinds of model on the engine have in common."""
+
+from __future__ import annotations
+
+import weakref
+from abc import abstractmethod
+
+from torch import nn
+
+from aimdo_comfyui import _session
+from aimdo_core.base.sizes import GIB, format_size
+from aimdo_core.device.device import Device
+from aimdo_core.libraries import cuda_graphs, inductor
+from aimdo_core.modules.twins import Twins
+
+# ComfyUI starts to drop its own caches at about this much.
+SPARE_RAM_BYTES = 4 * GIB
+
+tenants: weakref.WeakKeyDictionary[nn.Module, Tenant] = weakref.WeakKeyDictionary()
+
+
+class Declined(Exception):
+    """With the reason why a model is left to ComfyUI."""
+
+
+class Tenant(_session.Tenant):
+    """It holds neither its model nor any part of it, so ComfyUI frees those as it always does."""
+
+    def __init__(self, module: nn.Module, device: Device) -> None:
+        self.device, self.twins = device, Twins(device, module)
+        self._module = weakref.ref(module)
+        tenants[module] = self
+        _session.tenants.add(self)
+        cuda_graphs.stand_guard()
+        inductor.stand_guard()
+
+    @property
+    def is_resting(self) -> bool:
+        return self.twins.model.activity.is_resting
+
+    def held_bytes(self) -> int:
+        return self.twins.held_bytes()
+
+    def free(self, size: int) -> int:
+        return self.twins.shed(size)
+
+    def end_uses(self) -> None:
+        """None of this thread's layers is running."""
+
+    def rest(self) -> None:
+        self.end_uses()
+        if not self.is_resting:
+            self.twins.model.rest()
+
+    def free_ram(self) -> int:
+        """Drops what can be computed again, and returns its size."""
+        return 0
+
+    def leave(self) -> None:
+        """Gives the model back to ComfyUI, and all its memory to the system."""
+        self._give_back()
+        self.twins.model.unplace()
+        _session.tenants.discard(self)
+        if (module := self._module()) is not None:
+            del tenants[module]
+
+    @abstractmethod
+    def _give_back(self) -> None: ...
+
+
+def make_room_in_ram(size: int) -> None:
+    available_bytes = _session.library().aimdo_available_ram_bytes
+    resting = [tenant for tenant in tenants.values() if tenant.is_resting]
+    while size and size + SPARE_RAM_BYTES > available_bytes():
+        if not resting:
+            raise Declined(f"RAM has no room for {format_size(size)} of patched or cast weights")
+        resting.pop().free_ram()

@@ -1,0 +1,98 @@
+"""Models of ComfyUI's other patcher, which moves parameters to the device, or some of them.
+
+The compile node, hooks and the GGUF add-on use it. It is told to load the whole model, and each
+parameter that it would move gives way to a twin. So the model runs as one that is resident does.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from aimdo_comfyui import _comfy
+from aimdo_comfyui._comfy import Patcher
+from aimdo_core.device.device import Device
+from aimdo_core.modules import patches, plain_calls
+from aimdo_core.modules.twins import Twin, bytes_in, can_have_twin
+from aimdo_core.torch_compat.internals import own_parameters
+
+from .tenancy import Declined, Tenant, make_room_in_ram, tenants
+
+plain_calls.trust(*_comfy.LINEAR_FORWARD, _comfy.is_gguf_layer)
+
+
+class WholeTenant(Tenant):
+    def __init__(self, module: nn.Module, device: Device) -> None:
+        super().__init__(module, device)
+        self._replaced: list[tuple[weakref.ref[nn.Module], str, torch.Tensor, Twin]] = []
+
+    def replace(self, part: nn.Module, key: str, patch: Callable[[], object] | None) -> None:
+        """`patch` puts a patched parameter on the device, in the original's place."""
+        name, table = key.rpartition(".")[2], own_parameters(part)
+        original, is_table = table[name], isinstance(part, nn.Embedding)
+        assert original is not None
+        if patch:
+            patch()
+        current = table[name]
+        assert current is not None
+        is_shared = current is original and original.is_cpu
+        twin = (self.twins.sharing if is_shared else self.twins.keeping)(
+            key, current, is_table=is_table
+        )
+        self._replaced.append((weakref.ref(part), name, original, twin))
+        table[name] = twin.as_parameter(current)
+        if twin.weights:
+            patches.patch(part)
+
+    def _give_back(self) -> None:
+        while self._replaced:
+            reference, name, original, _ = self._replaced.pop()
+            if (part := reference()) is not None:
+                patches.unpatch(part)
+                own_parameters(part)[name] = original
+
+
+def would_gain(patcher: Patcher, room: float) -> bool:
+    """One that fits is fastest as it is. But the GGUF add-on would copy it to RAM to unload it."""
+    if not patcher.moves_weights or room >= _comfy.ALL_THE_ROOM:
+        return False
+    return patcher.is_gguf or patcher.model in tenants or not patcher.fits_in(room)
+
+
+def _check(patcher: Patcher) -> None:
+    if patcher.foreign_class:
+        raise Declined(f"it has an add-on's patcher, {patcher.foreign_class}")
+    if patcher.patches_in_place:
+        raise Declined("its patches are written into its own weights")
+    parameters = dict(patcher.model.named_parameters(remove_duplicate=False))
+    is_ours = patcher.model in tenants
+    for key, tensor in parameters.items():
+        if not (is_ours or can_have_twin(tensor)):
+            raise Declined(f"{key} is a {type(tensor).__name__}, which aimdo does not know")
+    patched = (parameters[key] for key in patcher.patched_keys & parameters.keys())
+    make_room_in_ram(sum(bytes_in(each) for each in patched if not _comfy.is_gguf_quantised(each)))
+
+
+def load(patcher: Patcher, device: Device, stock_load: Callable[[], Any]) -> Any:
+    """For a model that ComfyUI is about to load afresh."""
+    _check(patcher)
+
+    def move(stock: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("return_weight"):
+            return stock(key, *args, **kwargs)
+        # Not before now, since the load begins by undoing the last one.
+        tenant = tenants.get(patcher.model) or WholeTenant(patcher.model, device)
+        assert isinstance(tenant, WholeTenant)
+        prefix, _, name = key.rpartition(".")
+        part = patcher.model.get_submodule(prefix)
+        if key in patcher.patched_keys and not _comfy.is_gguf_quantised(getattr(part, name)):
+            return tenant.replace(part, key, lambda: stock(key, *args, **kwargs))
+        tenant.replace(part, key, None)
+        return stock(key, *args, **kwargs)
+
+    with patcher.moving_weights_by(move):
+        return stock_load()

@@ -1,0 +1,187 @@
+"""Weights for a program that keeps its models on the host, and asks for their tensors one by one.
+
+The program's own tensors stay as they are. Each gets a twin on the device, which is offloaded if
+it is large.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from aimdo_core.device.device import Device
+from aimdo_core.engine.lease import Lease
+from aimdo_core.engine.model import Model
+from aimdo_core.engine.packing_policy import Policy
+from aimdo_core.engine.weight import Role, Weight
+from aimdo_core.memory.file import viewed_at
+from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
+from aimdo_core.sources.extent import Extent
+from aimdo_core.sources.origins import Origins
+from aimdo_core.tensor.identity import dressed_like, own_class
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, plain_at
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.plain_tensors import bare, tensor_like
+
+from .intake import is_small_enough
+from .inventory import is_wrapper
+from .spans import Span, find_spans
+
+Rebuild = Callable[[list[torch.Tensor]], torch.Tensor]
+
+
+def taken_apart(tensor: Any) -> tuple[list[torch.Tensor], Rebuild]:
+    """The tensors that hold its bytes, and how to make its like from others."""
+    if not is_wrapper(tensor):
+        return [tensor], lambda parts: parts[0]
+    names, context = tensor.__tensor_flatten__()
+    unflatten, size, stride = type(tensor).__tensor_unflatten__, tensor.shape, tensor.stride()
+
+    def rebuild(parts: list[torch.Tensor]) -> torch.Tensor:
+        return unflatten(dict(zip(names, parts, strict=True)), context, size, stride)  # type: ignore[no-any-return]
+
+    return [getattr(tensor, name) for name in names], rebuild
+
+
+def can_have_twin(tensor: torch.Tensor) -> bool:
+    if is_wrapper(tensor) and not hasattr(tensor, "__tensor_flatten__"):
+        return False
+    return all(is_movable(part) or not part.numel() for part in taken_apart(tensor)[0])
+
+
+def bytes_in(tensor: torch.Tensor) -> int:
+    return sum(bare(part).nbytes for part in taken_apart(tensor)[0])
+
+
+class Twin:
+    def __init__(self, parts: list[torch.Tensor], rebuild: Rebuild) -> None:
+        self._parts, self._rebuild = parts, rebuild
+        self.tensor = rebuild(parts)
+        self.weights = [part._weight for part in parts if isinstance(part, OffloadedTensor)]
+        self.original: torch.Tensor | None = None  # whose bytes it shares, on the host
+        self.is_on_file = bool(self.weights) and not self.weights[0].source.takes_ram
+
+    def over(self, leases: dict[Weight, Lease]) -> torch.Tensor:
+        """With no offloaded tensor in it, until those are released."""
+        return self._with(lambda part: plain_at(part, leases[part._weight].address))
+
+    def copy_past_the_ring(self) -> torch.Tensor:
+        return self._with(lambda part: tensor_like(part, part._weight.temporary_copy()))
+
+    def _with(self, plain: Callable[[OffloadedTensor], torch.Tensor]) -> torch.Tensor:
+        if not self.weights:
+            return self.tensor
+        parts = self._parts
+        return self._rebuild([plain(p) if isinstance(p, OffloadedTensor) else p for p in parts])
+
+    def as_parameter(self, like: torch.Tensor) -> torch.Tensor:
+        if not is_wrapper(self.tensor):
+            return dressed_like(like, bare(self.tensor))
+        setattr(self.tensor, internals.IS_PARAMETER, True)
+        return self.tensor
+
+
+class Twins:
+    """Those of one model."""
+
+    def __init__(self, device: Device, module: nn.Module) -> None:
+        self.model = Model(device)
+        self.model.title = type(module).__name__
+        self._origins = Origins(device.library)
+        self._is_surveyed = self._has_grown = False
+        self._shared: weakref.WeakValueDictionary[object, Twin] = weakref.WeakValueDictionary()
+
+    def sharing(self, name: str, tensor: torch.Tensor, *, is_table: bool = False) -> Twin:
+        """Of a host tensor, whose file or RAM it reads. Tied layers get the same one."""
+        key = (id(tensor), tensor.data_ptr())
+        if not (twin := self._shared.get(key)):
+            twin = self._shared[key] = self._twin_of(name, tensor, is_table, copy=False)
+            twin.original = tensor
+        return twin
+
+    def keeping(self, name: str, tensor: torch.Tensor, *, is_table: bool = False) -> Twin:
+        """Of a passing tensor, whose values it keeps in RAM."""
+        return self._twin_of(name, tensor, is_table, copy=True)
+
+    def _twin_of(self, name: str, tensor: torch.Tensor, is_table: bool, *, copy: bool) -> Twin:
+        parts, rebuild = taken_apart(tensor)
+        names = [name, *(f"{name}.scales{at}" for at in range(1, len(parts)))]
+        with self.model.lock, torch.inference_mode(False):
+            pairs = zip(names, parts, strict=True)
+            is_table = is_table and not (is_wrapper(tensor) or own_class(tensor))
+            parts = [self._part(*pair, is_table, copy) for pair in pairs]
+        # In the caller's mode, since a wrapper that was made outside inference has no views in it.
+        return Twin(parts, rebuild)
+
+    def _part(self, name: str, tensor: torch.Tensor, is_table: bool, copy: bool) -> torch.Tensor:
+        device, values = self.model.device, bare(tensor).detach()
+        span = next(iter(find_spans([(name, values)])), None)
+        if not span or (own_class(tensor) and not is_small_enough(span, device)):
+            values = values.to(device.torch_device, copy=True)
+        else:
+            if copy:
+                span = Span(name, 0, values.nbytes, [self._in_ram(values)])
+            else:
+                span.extent = self._extent_of(span)
+            span.role = Role.QUANTISED if own_class(tensor) else Role.PARAMETER
+            tables = {id(span.tensors[0])} if is_table else set()
+            [(_, values)] = span.offload_into(self.model, tables)
+            self._has_grown = True
+        return dressed_like(tensor, values) if own_class(tensor) else values
+
+    def _in_ram(self, values: torch.Tensor) -> torch.Tensor:
+        if values.nbytes < HUGE_PAGE_BYTES:
+            host = torch.empty(values.nbytes, dtype=torch.uint8, device="cpu")
+        else:
+            host = bytes_in_huge_pages(self.model.device.library, values.nbytes)
+        return host.view(values.dtype).view(values.shape).copy_(values)
+
+    def _extent_of(self, span: Span) -> Extent | None:
+        storage = span.tensors[0].untyped_storage()
+        if storage.resizable():
+            return None
+        if run := viewed_at(storage.data_ptr() + span.begin, span.size):
+            return Extent(run.file, span.name, run.offset, run.size)
+        if not self._is_surveyed:
+            self._origins.survey()
+            self._is_surveyed = True
+        return self._origins.extent_of(span.name, storage, span.begin, span.end)
+
+    def get_ready(self) -> None:
+        """After a run of twins has been made, and before their model runs."""
+        self._origins.forget_survey()
+        self._is_surveyed = False
+        self.model.device.replan(self.model)
+        self.model.wake()
+
+    @contextmanager
+    def calling(self, input_size: int, *, compress: bool) -> Iterator[None]:
+        """Marks a pass, which is otherwise counted from the uses of its weights."""
+        model = self.model
+        if compress and self._has_grown:
+            Policy.allow(model)
+        self._has_grown = False
+        try:
+            with model.lock:
+                model.enter_call(input_size)
+            yield
+        finally:
+            model.leave_call()
+
+    def held_bytes(self) -> int:
+        placement, cache = self.model.placement, self.model.cache
+        held_bytes = int(placement.residency().resident_bytes) if placement else 0
+        return held_bytes + (cache.held_bytes() if cache else 0)
+
+    def shed(self, size: int) -> int:
+        """Returns the bytes evicted."""
+        before = self.held_bytes()
+        for part in (self.model.cache, self.model.placement):
+            if part and (left := size - before + self.held_bytes()) > 0:
+                part.vbar.shed(left)
+        return before - self.held_bytes()
