@@ -1,90 +1,129 @@
-"""ComfyUI on aimdo and on comfy-aimdo, with 23.8 GB Flux checkpoints. See docs/benchmarks.md."""
+"""ComfyUI on aimdo and on comfy-aimdo, with Flux checkpoints. See docs/benchmarks.md."""
 
 import argparse
 import json
 import sys
 import tempfile
-from itertools import pairwise, product
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, write_models
+from benchmarks.comfyui.files import Files
+from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, add_nodes
 from benchmarks.common import harness
 
-LATENT_SIDE, STEPS = 128, 8
+WIDTH, LATENT_SIDE, STEPS = 3072, 128, 8
 
 
-def read_into_cache(folder):
+class Case(NamedTuple):
+    card: int
+    turns: list
+    most_steady: float  # of comfy-aimdo's time
+    launcher: tuple = ()
+    arguments: tuple = ("--bf16-unet",)
+
+
+CASES = {
+    "bf16": Case(16, TURNS, 0.8),
+    "interface": Case(16, TURNS, 1.05, ("--no-engine",)),
+    "packed": Case(12, TURNS[:2], 0.65, ("--compress",)),
+    "fp8": Case(8, [("fp8", False)] * 2, 0.85, arguments=()),
+    "gguf": Case(8, [("q8.gguf", False)] * 2, 0.8),
+}
+
+
+def write_models(folder, shape, names=("a", "b"), gguf_add_on=None):
+    add_nodes(folder, gguf_add_on)
+    files = Files(folder, *shape)
+    for name in names:
+        if name == "fp8":
+            files.write_quantised(name, "float8_e4m3fn")
+        elif name.endswith(".gguf"):
+            files.write_gguf(name.removesuffix(".gguf"))
+        else:
+            files.write_plain(name)
+    files.write_lora("lora")
+
+
+def read_into_cache(folder, case):
     """ComfyUI asks the system to drop what it has read, and each run should start alike."""
-    buffer = bytearray(64 << 20)
+    buffer, names = bytearray(64 << 20), {name.partition(".")[0] for name, _ in case.turns}
     for path in folder.glob("models/diffusion_models/*"):
         with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
+            while path.stem in names and file.readinto(buffer):
                 pass
 
 
-def measure(tree, folder, allocator, ours):
-    read_into_cache(folder)
-    with Server(tree, folder, *ALLOCATORS[allocator], ours=ours) as server:
-        turns = [server.sample(*turn, LATENT_SIDE, STEPS) for turn in TURNS]
-        assert all((turn["ours"], turn["allocator"]) == (ours, allocator) for turn in turns)
-        return {"turns": turns, "hit": server.hit_microseconds()}
+def measure(options, folder, case, ours):
+    read_into_cache(folder, case)
+    arguments = (*case.arguments, *ALLOCATORS[options.allocator])
+    launcher = case.launcher if ours else None
+    with Server(options.tree, folder, *arguments, launcher=launcher) as server:
+        turns = [server.sample(*turn, LATENT_SIDE, STEPS) for turn in case.turns]
+    assert all((turn["ours"], turn["allocator"]) == (ours, options.allocator) for turn in turns)
+    assert "is left to ComfyUI" not in server.log, server.log
+    assert ("models on its engine" in server.log) == (ours and "--no-engine" not in launcher)
+    return turns
 
 
 def warm_up(tree):
     """Or whoever runs first would pay for reading the GPU's libraries from the disk."""
     with tempfile.TemporaryDirectory() as folder:
-        write_models(Path(folder), 3072, 1, 1)
-        with Server(tree, Path(folder), ours=False) as server:
+        write_models(Path(folder), (WIDTH, 1, 1), "a")
+        with Server(tree, Path(folder), "--bf16-unet", launcher=None) as server:
             server.sample("a", True, LATENT_SIDE, 1)
 
 
 def step_seconds(turn):
+    """The first two steps lay the model out."""
     return median(after - before for before, after in pairwise(turn["times"][1:]))
 
 
-def report(ours, theirs):
-    pairs = list(zip(ours["turns"], theirs["turns"], strict=True))
-    for (model, adapted), pair in zip(TURNS, pairs, strict=True):
+def report(case, ours, theirs):
+    pairs = list(zip(ours, theirs, strict=True))
+    steady, first = {}, [a["times"][0] / b["times"][0] for a, b in pairs]
+    for (model, adapted), pair in zip(case.turns, pairs, strict=True):
         sides = (
-            f"first step at {turn['times'][0]:5.2f} s, steady {step_seconds(turn):.3f} s, "
-            f"{turn['resident_bytes'] / 1e9:4.1f} GB resident"
+            f"first step at {turn['times'][0]:5.2f} s, steady {step_seconds(turn):.3f} s"
             for turn in pair
         )
         print(f"  {model + ' + LoRA' * adapted:9}", " | ".join(sides))
+        steady.setdefault(adapted, []).append(step_seconds(pair[0]) / step_seconds(pair[1]))
     yield "unlike latents", sum(a["digest"] != b["digest"] for a, b in pairs), 0
-    yield "first step / comfy-aimdo's", pairs[0][0]["times"][0] / pairs[0][1]["times"][0], 1
-    yield (
-        "steady step / comfy-aimdo's",
-        median(step_seconds(a) / step_seconds(b) for a, b in pairs),
-        1,
-    )
-    yield "hit / comfy-aimdo's", ours["hit"] / theirs["hit"], 0.25
+    for adapted, ratios in steady.items():
+        yield f"steady step{' with a LoRA' * adapted}", median(ratios), case.most_steady
+    if case is CASES["bf16"]:
+        yield "first step", first[0], 0.5
+        yield "first step after a change of model", median(first[3:]), 0.5
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.comfyui", description=__doc__)
     parser.add_argument("tree", type=Path, help="a checkout of ComfyUI")
-    parser.add_argument("--card", type=int, default=16, metavar="GIB")
-    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
+    parser.add_argument("--gguf", type=Path, metavar="TREE", help="a checkout of ComfyUI-GGUF")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--allocator", choices=ALLOCATORS, default="cudaMallocAsync")
     harness.add_depth_and_json(parser)
     options = parser.parse_args()
+    if "gguf" in options.cases and not options.gguf:
+        parser.error("the gguf case needs --gguf: give that, or leave the case out of --cases")
 
     ballast, results, all_met = harness.Ballast(), {}, True
     warm_up(options.tree)
+    names = sorted({name for case in options.cases for name, _ in CASES[case].turns})
     with tempfile.TemporaryDirectory() as folder:
-        write_models(Path(folder), 3072, *options.depth)
-        for allocator, ours in product(options.allocators, (True, False)):
-            ballast.leave(options.card * harness.GIB)
-            results.setdefault(allocator, []).append(
-                measure(options.tree, Path(folder), allocator, ours)
-            )
+        write_models(Path(folder), (WIDTH, *options.depth), names, options.gguf)
+        for name in options.cases:
+            case, results[name] = CASES[name], []
+            for ours in (True, False):
+                ballast.leave(case.card * harness.GIB)
+                results[name].append(measure(options, Path(folder), case, ours))
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1))
-    for allocator, pair in results.items():
-        print(f"\n{allocator}: aimdo | comfy-aimdo")
-        for check in report(*pair):
-            all_met &= harness.verdict(*check)
+            print(f"\n{name}, on {case.card} GiB: aimdo | comfy-aimdo, and then their ratios")
+            for check in report(case, *results[name]):
+                all_met &= harness.verdict(*check)
     return 0 if all_met else 1
 
 

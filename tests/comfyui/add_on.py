@@ -115,6 +115,7 @@ class Digest(Node):
             "models": models,
             "patchings": Counted.patchings,
             "vram": aimdo.stats().vram_bytes,
+            "page_locked": aimdo.stats().pinned_host_bytes,
             "leases": device.transfers().lease_count,
         }
         return {"ui": {"result": [result]}}

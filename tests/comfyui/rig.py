@@ -46,10 +46,10 @@ def write_models(folder):
     write_controlnet(folder)
 
 
-def start(folder, launcher, *, limit=LIMIT, **variables):
-    arguments = ["--bf16-unet", "--bf16-vae", "--fp16-text-enc"]
+def start(folder, launcher, *arguments, limit=LIMIT):
+    arguments = ["--bf16-unet", "--bf16-vae", "--fp16-text-enc", *arguments]
     arguments += ["--cpu", "--enable-dynamic-vram"] if ON_SIMULATOR else []
-    variables |= {"AIMDO_SIM_VRAM": "8GiB"} | ({"AIMDO_VRAM_LIMIT": str(limit)} if limit else {})
+    variables = {"AIMDO_SIM_VRAM": "8GiB"} | ({"AIMDO_VRAM_LIMIT": str(limit)} if limit else {})
     return Server(os.environ["COMFYUI_TREE"], folder, *arguments, launcher=launcher, **variables)
 
 

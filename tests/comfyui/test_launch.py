@@ -88,3 +88,37 @@ def test_launcher_explains_its_use(arguments):
     result = run_python("-m", "aimdo_comfyui", *arguments)
     assert result.returncode == 1
     assert "usage: python -m aimdo_comfyui" in result.stderr
+
+
+ALREADY_IMPORTED = """
+import runpy, sys
+import comfy_aimdo.control
+comfy_aimdo.control.devctxs += map(int, sys.argv[2:])
+runpy.run_path(sys.argv[1])
+import comfy_aimdo.model_vbar
+print(comfy_aimdo.control.init_devices([0]), comfy_aimdo.model_vbar.vbars_analyze())
+"""
+
+
+def test_added_folder_takes_over_until_comfy_aimdo_has_a_gpu(tmp_path, reference):
+    control = "lib, devctxs = 1, []\ndef deinit(): print('ended')"
+    (reference / "comfy_aimdo/control.py").write_text(control)
+    nodes = tmp_path / "custom_nodes"
+    nodes.mkdir()
+    for switches in ([], ["--compress"]):
+        assert not run_python("-m", "aimdo_comfyui", *switches, "--add-to", nodes).returncode
+    script = nodes / "aimdo/prestartup_script.py"
+    assert "compress=True, engine=True" in script.read_text()
+    result = run_python("-c", ALREADY_IMPORTED, script, PYTHONPATH=reference)
+    assert result.stdout == "ended\nTrue 0\n", result.stderr
+    late = run_python("-c", ALREADY_IMPORTED, script, "1", PYTHONPATH=reference)
+    assert "has been imported already" in late.stderr
+
+
+def test_folder_is_added_only_to_custom_nodes_and_over_nobody_elses(tmp_path):
+    theirs = tmp_path / "custom_nodes/aimdo/__init__.py"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("theirs")
+    for folder, cause in ((tmp_path, "is not ComfyUI's"), (theirs.parents[1], "something else")):
+        assert cause in run_python("-m", "aimdo_comfyui", "--add-to", folder).stderr
+    assert theirs.read_text() == "theirs"

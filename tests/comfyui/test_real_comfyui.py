@@ -3,7 +3,6 @@
 import importlib
 import os
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,18 +11,21 @@ pytestmark = pytest.mark.comfyui
 
 
 @pytest.fixture
-def rig(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+def rig():
     return importlib.import_module("benchmarks.comfyui.server")
+
+
+def write_models(folder, *shape):
+    importlib.import_module("benchmarks.comfyui.__main__").write_models(folder, shape)
 
 
 @pytest.mark.tooling
 def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(rig, tmp_path):
-    rig.write_models(tmp_path, 128, 1, 1)
-    arguments = (os.environ["COMFYUI_TREE"], tmp_path, "--cpu")
+    write_models(tmp_path, 128, 1, 1)
+    arguments = (os.environ["COMFYUI_TREE"], tmp_path, "--cpu", "--bf16-unet")
     with (
-        rig.Server(*arguments, "--enable-dynamic-vram", ours=True) as on,
-        rig.Server(*arguments, ours=True) as off,
+        rig.Server(*arguments, "--enable-dynamic-vram", launcher=[]) as on,
+        rig.Server(*arguments, launcher=[]) as off,
     ):
         ours, plain = (
             [server.sample(*turn, 8, 2) for turn in rig.TURNS[1:4]] for server in (on, off)
@@ -37,18 +39,22 @@ def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(rig, tm
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ["cudaMallocAsync", "native"])
-def test_latents_equal_those_on_comfy_aimdo(rig, tmp_path, allocator, record_property):
-    rig.write_models(tmp_path, 1536, 4, 8)  # 1.3 GB
+@pytest.mark.parametrize("launcher", [[], ["--compress"], ["--no-engine"]])
+def test_latents_equal_those_on_comfy_aimdo(rig, tmp_path, allocator, launcher, record_property):
+    write_models(tmp_path, 1536, 4, 8)  # 1.3 GB
     reserve = torch.cuda.get_device_properties(0).total_memory / 2**30 - 0.8
     arguments = (
         os.environ["COMFYUI_TREE"],
         tmp_path,
+        "--bf16-unet",
         "--reserve-vram",
         str(reserve),
         *rig.ALLOCATORS[allocator],
     )
     with ExitStack() as stack:
-        servers = [stack.enter_context(rig.Server(*arguments, ours=ours)) for ours in (True, False)]
+        servers = [
+            stack.enter_context(rig.Server(*arguments, launcher=each)) for each in (launcher, None)
+        ]
         ours, theirs = ([server.sample(*turn, 32, 3) for turn in rig.TURNS] for server in servers)
         record_property("turns", [ours, theirs])
         record_property("hit_microseconds", [server.hit_microseconds() for server in servers])

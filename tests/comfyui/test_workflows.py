@@ -160,8 +160,9 @@ def test_hooked_lora_is_applied_and_taken_off(pair):
 
 
 @pytest.mark.timeout(900)
-def test_compile_node_streams(pair):
-    workflow = Workflow("a").lora("one").through("TorchCompileModel", backend="inductor")
+@pytest.mark.parametrize("name", ["a", "q8.gguf"])
+def test_compile_node_streams(pair, name):
+    workflow = Workflow(name).lora("one").through("TorchCompileModel", backend="inductor")
     flux = pair.run(workflow)["models"]["Flux"]
     assert flux["uploaded"] > (STEPS - 1) * (flux["bytes"] - LIMIT)
 
@@ -222,6 +223,7 @@ def test_folder_in_custom_nodes_takes_over_from_comfy_aimdo(pair, folder, tmp_pa
     os.symlink(folder / "models", tmp_path / "models")  # noqa: PTH211
     added = run_python("-m", "aimdo_comfyui", "--add-to", tmp_path / "custom_nodes")
     assert added.returncode == 0, added.stderr
-    with rig.start(tmp_path, None) as server:
-        assert Pair(server, pair.theirs).run(Workflow("a"))["models"]["Flux"]["resident"] > 0
+    with rig.start(tmp_path, None, "--disable-pinned-memory") as server:
+        result = Pair(server, pair.theirs).run(Workflow("a"))
+    assert result["page_locked"] == 0 < result["models"]["Flux"]["resident"]
     assert "is active in place of comfy-aimdo" in server.log

@@ -54,10 +54,18 @@ def is_running() -> bool:
     return "comfy.model_patcher" in sys.modules
 
 
+def _argument(name: str) -> Any:
+    return getattr(getattr(sys.modules.get("comfy.cli_args"), "args", None), name, None)
+
+
 def reserved_vram() -> int | None:
     """`--reserve-vram`, in bytes."""
-    gib = getattr(getattr(sys.modules.get("comfy.cli_args"), "args", None), "reserve_vram", None)
+    gib = _argument("reserve_vram")
     return None if gib is None else int(gib * 2**30)
+
+
+def forbids_page_locking() -> bool:
+    return bool(_argument("disable_pinned_memory"))
 
 
 def unfamiliar_part() -> str | None:

@@ -17,28 +17,35 @@ from .tenancy import Declined, Tenant, make_room_in_ram, tenants
 class DynamicTenant(Tenant):
     def __init__(self, patcher: Patcher, device: Device) -> None:
         super().__init__(patcher.model, device)
-        self._lodgers: list[Lodger] = []
+        self._lodgers: set[Lodger] = set()
         self._vbar = weakref.ref(patcher.vbar)
-        patcher.vbar.free_memory(patcher.vbar.loaded_size())
-        patcher.vbar._tenant = self
 
     def take_in(self, layers: dict[str, Layer]) -> None:
         self.end_uses()
-        former, self._lodgers = set(self._lodgers), []
+        self.twins.model.wake()
+        staying, arriving = [], []
         for name, layer in layers.items():
             assert layer.allocation
             holder = layer.allocation[0]
-            if holder not in former and isinstance(holder, Lodger):  # it is another model's too
+            if holder in self._lodgers:
+                holder.drop_outdated()
+                staying.append(holder)
+                continue
+            if isinstance(holder, Lodger):  # it is a part of another model too
                 holder.give_back()
-            self._lodgers.append(holder if holder in former else Lodger(name, layer, self.twins))
-        for each in former.difference(self._lodgers):
+            arriving.append(Lodger(name, layer, self.twins))
+        self.promised_bytes, size = 0, sum(each.bytes_to_keep() for each in staying + arriving)
+        make_room_in_ram(size)
+        self.promised_bytes = size
+
+        if (vbar := self._vbar()) and not vbar._tenant:
+            vbar.free_memory(vbar.loaded_size())
+            vbar._tenant = self
+        for each in self._lodgers.difference(staying):
             each.give_back()
-        for each in self._lodgers:
-            each.drop_outdated()
-        self.twins.model.wake()
-        make_room_in_ram(sum(each.bytes_to_keep() for each in self._lodgers))
-        for each in self._lodgers:
-            each.share_the_rest()
+        self._lodgers = {*staying, *arriving}
+        for each in staying + arriving:
+            each.move_in()
         self.twins.get_ready()
 
     def free(self, size: int) -> int:

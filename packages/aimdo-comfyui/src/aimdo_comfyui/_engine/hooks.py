@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import aimdo
 from aimdo_comfyui import _comfy, _session
 from aimdo_comfyui._comfy import ALL_THE_ROOM, Layer, Patcher
 from aimdo_core.base.errors import logger, warn_once
@@ -115,4 +116,6 @@ def install(*, compress: bool) -> None:
     }
     for name, wrapper in wrappers.items():
         _comfy.wrap(name, wrapper)
+    if _comfy.forbids_page_locking():
+        aimdo.configure(pinned_limit=0)
     logger.info("aimdo runs ComfyUI's models on its engine%s", ", packed" if compress else "")

@@ -64,8 +64,6 @@ class Lodger(_session.Lodger):
         self._pins = 0
         self._is_prompt: bool | None = None  # False for good, once it has overlapped another
         self._has_functions = False
-        layer.forget()
-        layer.allocation = (self, 0, self._in_vbar[2])
 
     def get_watermark(self) -> int:
         return 1 << 30
@@ -89,8 +87,10 @@ class Lodger(_session.Lodger):
             size += bytes_in(tensor) if is_wrapper(tensor) else cast_bytes
         return size
 
-    def share_the_rest(self) -> None:
+    def move_in(self) -> None:
+        """Until this, a new one has changed nothing."""
         layer = self._layer
+        layer.allocation = (self, 0, self._in_vbar[2])
         for name in self._missing():
             if self._is_computed(name):
                 continue
@@ -111,9 +111,9 @@ class Lodger(_session.Lodger):
         if _thread.holder is self:
             self.release()
         self._has, self._memory, self._weights = {}, None, []
-        self._layer.forget()
-        if self._layer.allocation:
+        if (self._layer.allocation or (None,))[0] is self:
             self._layer.allocation = self._in_vbar
+        self._layer.forget()
 
     def _missing(self) -> list[str]:
         present = (name for name in PARAMETERS if self._layer.host_tensor(name) is not None)

@@ -28,6 +28,7 @@ class Tenant(_session.Tenant):
 
     def __init__(self, module: nn.Module, device: Device) -> None:
         self.device, self.twins = device, Twins(device, module)
+        self.promised_bytes = 0  # of RAM, which it will take as it runs
         self._module = weakref.ref(module)
         tenants[module] = self
         _session.tenants.add(self)
@@ -49,6 +50,7 @@ class Tenant(_session.Tenant):
 
     def rest(self) -> None:
         self.end_uses()
+        self.promised_bytes = 0
         if not self.is_resting:
             self.twins.model.rest()
 
@@ -71,7 +73,8 @@ class Tenant(_session.Tenant):
 def make_room_in_ram(size: int) -> None:
     available_bytes = _session.library().aimdo_available_ram_bytes
     resting = [tenant for tenant in tenants.values() if tenant.is_resting]
-    while size and size + SPARE_RAM_BYTES > available_bytes():
+    spoken_for = SPARE_RAM_BYTES + sum(tenant.promised_bytes for tenant in tenants.values())
+    while size and size + spoken_for > available_bytes():
         if not resting:
             raise Declined(f"RAM has no room for {format_size(size)} of patched or cast weights")
         resting.pop().free_ram()
