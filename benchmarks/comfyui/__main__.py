@@ -61,6 +61,7 @@ def measure(options, folder, case, ours):
     launcher = case.launcher if ours else None
     with Server(options.tree, folder, *arguments, launcher=launcher) as server:
         turns = [server.sample(*turn, LATENT_SIDE, STEPS) for turn in case.turns]
+        turns[0]["hit_microseconds"] = server.hit_microseconds()
     assert all((turn["ours"], turn["allocator"]) == (ours, options.allocator) for turn in turns)
     assert "is left to ComfyUI" not in server.log, server.log
     assert ("models on its engine" in server.log) == (ours and "--no-engine" not in launcher)

@@ -1,7 +1,11 @@
 import gc
 import logging
+import os
 
 import pytest
+
+# They import what only ComfyUI's requirements install.
+collect_ignore = [] if os.getenv("COMFYUI_TREE") else ["test_real_comfyui.py", "test_workflows.py"]
 
 
 @pytest.fixture

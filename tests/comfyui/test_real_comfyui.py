@@ -1,35 +1,26 @@
 """ComfyUI's own main.py, from the tree that COMFYUI_TREE names, with its requirements installed."""
 
-import importlib
 import os
 from contextlib import ExitStack
 
 import pytest
 import torch
 
+from benchmarks.comfyui.__main__ import write_models
+from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server
+
 pytestmark = pytest.mark.comfyui
 
 
-@pytest.fixture
-def rig():
-    return importlib.import_module("benchmarks.comfyui.server")
-
-
-def write_models(folder, *shape):
-    importlib.import_module("benchmarks.comfyui.__main__").write_models(folder, shape)
-
-
 @pytest.mark.tooling
-def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(rig, tmp_path):
-    write_models(tmp_path, 128, 1, 1)
+def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(tmp_path):
+    write_models(tmp_path, (128, 1, 1))
     arguments = (os.environ["COMFYUI_TREE"], tmp_path, "--cpu", "--bf16-unet")
     with (
-        rig.Server(*arguments, "--enable-dynamic-vram", launcher=[]) as on,
-        rig.Server(*arguments, launcher=[]) as off,
+        Server(*arguments, "--enable-dynamic-vram", launcher=[]) as on,
+        Server(*arguments, launcher=[]) as off,
     ):
-        ours, plain = (
-            [server.sample(*turn, 8, 2) for turn in rig.TURNS[1:4]] for server in (on, off)
-        )
+        ours, plain = ([server.sample(*turn, 8, 2) for turn in TURNS[1:4]] for server in (on, off))
     assert on.log.count("is active in place of comfy-aimdo, on the simulator") == 1
     assert "DynamicVRAM support detected and enabled" in on.log
     assert "DynamicVRAM support detected" not in off.log
@@ -40,8 +31,8 @@ def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(rig, tm
 @pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ["cudaMallocAsync", "native"])
 @pytest.mark.parametrize("launcher", [[], ["--compress"], ["--no-engine"]])
-def test_latents_equal_those_on_comfy_aimdo(rig, tmp_path, allocator, launcher, record_property):
-    write_models(tmp_path, 1536, 4, 8)  # 1.3 GB
+def test_latents_equal_those_on_comfy_aimdo(tmp_path, allocator, launcher, record_property):
+    write_models(tmp_path, (1536, 4, 8))  # 1.3 GB
     reserve = torch.cuda.get_device_properties(0).total_memory / 2**30 - 0.8
     arguments = (
         os.environ["COMFYUI_TREE"],
@@ -49,13 +40,13 @@ def test_latents_equal_those_on_comfy_aimdo(rig, tmp_path, allocator, launcher, 
         "--bf16-unet",
         "--reserve-vram",
         str(reserve),
-        *rig.ALLOCATORS[allocator],
+        *ALLOCATORS[allocator],
     )
     with ExitStack() as stack:
         servers = [
-            stack.enter_context(rig.Server(*arguments, launcher=each)) for each in (launcher, None)
+            stack.enter_context(Server(*arguments, launcher=each)) for each in (launcher, None)
         ]
-        ours, theirs = ([server.sample(*turn, 32, 3) for turn in rig.TURNS] for server in servers)
+        ours, theirs = ([server.sample(*turn, 32, 3) for turn in TURNS] for server in servers)
         record_property("turns", [ours, theirs])
         record_property("hit_microseconds", [server.hit_microseconds() for server in servers])
     for a, b in zip(ours, theirs, strict=True):

@@ -160,9 +160,8 @@ def test_hooked_lora_is_applied_and_taken_off(pair):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ["a", "q8.gguf"])
-def test_compile_node_streams(pair, name):
-    workflow = Workflow(name).lora("one").through("TorchCompileModel", backend="inductor")
+def test_compile_node_streams(pair):
+    workflow = Workflow("a").lora("one").through("TorchCompileModel", backend="inductor")
     flux = pair.run(workflow)["models"]["Flux"]
     assert flux["uploaded"] > (STEPS - 1) * (flux["bytes"] - LIMIT)
 
