@@ -17,7 +17,8 @@ TIMEOUT_SECONDS = 240
 
 
 def add_nodes(folder, gguf_add_on=None):
-    (folder / "custom_nodes").mkdir(exist_ok=True)
+    for name in ("custom_nodes", "input"):  # two servers would race to make the second
+        (folder / name).mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("node.py"), folder / "custom_nodes")
     if gguf_add_on:
         shutil.copytree(gguf_add_on, folder / "custom_nodes/gguf_add_on")
