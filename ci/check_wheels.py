@@ -12,7 +12,7 @@ from pathlib import Path
 import pefile
 from elftools.elf.elffile import ELFFile
 
-PURE = ("aimdo", "aimdo_comfyui", "aimdo_core")
+PURE = ("aimdo", "aimdo_comfyui", "aimdo_core", "aimdo_kernels")
 PLUGINS = ("aimdo_cuda", "aimdo_rocm", "aimdo_sim")
 MACHINES = {
     "manylinux_2_17_x86_64": "EM_X86_64",

@@ -27,6 +27,7 @@ AVAILABLE = {
     "undressed": not DRESSED,
     "toolchains": bool(os.getenv("TOOLS")),
     "comfyui": bool(os.getenv("COMFYUI_TREE")),
+    "kernels": bool(os.getenv("TRITON_INTERPRET")) or (BACKEND != "sim" and not DRESSED),
     "tooling": BACKEND == "sim",
 }
 

@@ -51,7 +51,7 @@ jobs:
       - name: Build the sdists and the pure wheels
         run: |
           for package in packages/*; do python -m build --sdist --outdir dist "$package"; done
-          for pure in packages/aimdo{,-core,-comfyui}; do python -m build --wheel --outdir dist "$pure"; done
+          for pure in packages/aimdo{,-core,-comfyui,-kernels}; do python -m build --wheel --outdir dist "$pure"; done
       - run: python ci/check_wheels.py dist
       - if: github.ref_type == 'tag'
         run: gh release create "$GITHUB_REF_NAME" dist/* --draft --generate-notes

@@ -4,7 +4,7 @@ from typing import Any
 
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
-EXTRAS = ("comfyui", "cuda", "rocm", "sim")
+EXTRAS = ("comfyui", "cuda", "kernels", "rocm", "sim")
 
 
 class ExactPins(MetadataHookInterface):

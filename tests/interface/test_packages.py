@@ -12,10 +12,18 @@ pytestmark = pytest.mark.tooling
 
 ROOT = Path(__file__).parents[2]
 PINS = {
-    "aimdo": ["aimdo-core", "aimdo-comfyui", "aimdo-cuda", "aimdo-rocm", "aimdo-sim"],
+    "aimdo": [
+        "aimdo-core",
+        "aimdo-comfyui",
+        "aimdo-cuda",
+        "aimdo-kernels",
+        "aimdo-rocm",
+        "aimdo-sim",
+    ],
     "aimdo-comfyui": ["aimdo"],
     "aimdo-core": [],
     "aimdo-cuda": ["aimdo-core"],
+    "aimdo-kernels": ["aimdo-core"],
     "aimdo-rocm": ["aimdo-core"],
     "aimdo-sim": ["aimdo-core"],
 }

@@ -34,6 +34,7 @@ from pathlib import Path
 
 import aimdo
 import aimdo_comfyui
+import aimdo_kernels
 import torch
 from typing_extensions import assert_type
 
@@ -43,6 +44,8 @@ class Auto:
     def from_pretrained(cls, name: str, *, variant: str = "") -> Model: return Model()
 
 aimdo_comfyui.install()
+assert_type(aimdo_kernels.install(), bool)
+assert_type(aimdo_kernels.quantize_int8_rowwise(torch.Tensor()), tuple[torch.Tensor, torch.Tensor])
 assert_type(aimdo.load(Auto, "name", variant="fp16", compress=True), Model)
 assert_type(aimdo.load(Auto.from_pretrained, "name", device=0), Model)
 assert_type(aimdo.load(Model), Model)
@@ -69,6 +72,7 @@ aimdo.load("name")  # type: ignore[call-overload]
 aimdo.load(Auto, "name", compress="yes")  # type: ignore[call-overload]
 aimdo.configure(vram_limit=1.5)  # type: ignore[arg-type]
 aimdo.configure(limit=1)  # type: ignore[call-arg]
+aimdo_kernels.adaln(torch.Tensor())  # type: ignore[call-arg]
 aimdo.report(1)  # type: ignore[arg-type]
 aimdo.VBAR()  # type: ignore[call-arg]
 aimdo.VBAR(1, page_size=1)  # type: ignore[call-arg]

@@ -69,7 +69,7 @@ def test_torchs_private_names_stand_in_one_module():
 def test_comfyuis_private_names_stand_in_one_module_and_the_cores_in_none():
     paths = list((ROOT / "packages/aimdo-comfyui/src").rglob("*.py"))
     paths.remove(ROOT / "packages/aimdo-comfyui/src/aimdo_comfyui/_comfy.py")
-    allowed = {"_interface", "_engine", "_comfy"}
+    allowed = {"_interface", "_engine", "_comfy", "_kernels"}
     assert foreign_private_names(paths, allowed=allowed) == set()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path as _Path
 
 from aimdo_core.base.errors import BackendError as _BackendError
 
-from . import _comfy, _session
+from . import _comfy, _kernels, _session
 
 __all__ = ["install"]
 
@@ -17,7 +17,9 @@ _NAME = "comfy_aimdo"
 _SOURCE = str(_Path(__file__).with_name("_interface") / "__init__.py")
 
 
-def install(*, compress: bool = False, engine: bool = True, replace: bool = False) -> None:
+def install(
+    *, compress: bool = False, engine: bool = True, kernels: bool = False, replace: bool = False
+) -> None:
     """Makes `import comfy_aimdo` give aimdo's, whether comfy-aimdo is installed or not.
 
     Only the first call counts.
@@ -25,6 +27,7 @@ def install(*, compress: bool = False, engine: bool = True, replace: bool = Fals
     Args:
         compress: packs the bfloat16 weights of a diffusion model that does not fit.
         engine: if False, ComfyUI decides what streams, as it does on comfy-aimdo.
+        kernels: also uses aimdo-kernels, which may change the last bits of results.
         replace: takes over from a comfy-aimdo that is imported already, and has no GPU yet.
     """
     imported = _sys.modules.get(_NAME)
@@ -40,6 +43,8 @@ def install(*, compress: bool = False, engine: bool = True, replace: bool = Fals
     assert spec
     ours = _util.module_from_spec(spec)
     _session.after_attaching.append(_partial(_join_comfyui, compress, engine))
+    if kernels:
+        _kernels.install()
     if not imported:
         _sys.modules[_NAME] = ours
         return

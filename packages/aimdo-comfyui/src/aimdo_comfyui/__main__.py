@@ -26,6 +26,7 @@ def _parser() -> _Parser:
         action="store_true",
         help="let ComfyUI decide what streams, as on comfy-aimdo",
     )
+    parser.add_argument("--kernels", action="store_true", help="also use aimdo[kernels]")
     parser.add_argument(
         "--add-to",
         type=Path,
@@ -41,7 +42,7 @@ def _parser() -> _Parser:
     return parser
 
 
-def _add_folder(custom_nodes: Path, compress: bool, engine: bool) -> None:
+def _add_folder(custom_nodes: Path, switches: dict[str, bool]) -> None:
     folder = custom_nodes / FOLDER
     script = folder / "prestartup_script.py"
     if custom_nodes.resolve().name != "custom_nodes" or not custom_nodes.is_dir():
@@ -51,7 +52,8 @@ def _add_folder(custom_nodes: Path, compress: bool, engine: bool) -> None:
         if folder.exists() and any(folder.iterdir()) and not is_ours:
             sys.exit(f"{folder} holds something else: rename it, and try again")
         folder.mkdir(exist_ok=True)
-        call = f"aimdo_comfyui.install(compress={compress}, engine={engine}, replace=True)"
+        arguments = "".join(f"{name}={value}, " for name, value in switches.items())
+        call = f"aimdo_comfyui.install({arguments}replace=True)"
         script.write_text(f"{HEADING}import aimdo_comfyui\n\n{call}\n", encoding="utf-8")
         (folder / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}\n", encoding="utf-8")
     except OSError as error:
@@ -64,13 +66,18 @@ def main() -> None:
     options = parser.parse_args()
     if bool(options.add_to) == bool(options.command):
         parser.error("give the path of ComfyUI's main.py, or else --add-to")
+    switches = {
+        "compress": options.compress,
+        "engine": not options.no_engine,
+        "kernels": options.kernels,
+    }
     if options.add_to:
-        _add_folder(options.add_to, options.compress, not options.no_engine)
+        _add_folder(options.add_to, switches)
         return
     script = Path(options.command[0])
     if not script.is_file():
         parser.error(f"{script} is not a file: give the path of ComfyUI's main.py")
-    install(compress=options.compress, engine=not options.no_engine)
+    install(**switches)
     sys.argv[:] = options.command
     # -m put the working folder first, where a script would have its own.
     if sys.path and Path(sys.path[0]) == Path.cwd() and not sys.flags.isolated:

@@ -20,7 +20,8 @@ LOAD_WHOLE = "comfy.model_patcher:ModelPatcher.partially_load"
 UNLOAD_PART = "comfy.model_patcher:ModelPatcher.partially_unload"
 UNPATCH = "comfy.model_patcher:ModelPatcher.unpatch_model"
 RUN_STEP = "comfy.model_base:BaseModel.apply_model"
-ADD_ROUTES = "server:PromptServer.add_routes"
+SERVER = "server"
+ADD_ROUTES = f"{SERVER}:PromptServer.add_routes"  # which runs once the add-ons are loaded
 
 # What each function's source must still say, for what we rely on to hold.
 _MARKS = {

@@ -5,7 +5,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from . import survey, text
+from . import kernels, survey, text
 
 
 def run(as_json: bool) -> int:
@@ -17,6 +17,7 @@ def run(as_json: bool) -> int:
         print(text.software(report), flush=True)
     if not report.problems:
         survey.examine_devices(report)
+        kernels.examine(report)
     if as_json:
         print(json.dumps({"ok": not report.problems, **asdict(report)}, indent=2))
     else:

@@ -36,6 +36,21 @@ class DeviceFinding:
 
 
 @dataclass
+class KernelCheck:
+    device: int
+    name: str
+    ok: bool | None  # None if it ran, and its reference is not installed
+    detail: str
+
+
+@dataclass
+class KernelsFinding:
+    offered: list[str]
+    reason: str | None  # why none is
+    checks: list[KernelCheck] = field(default_factory=list)
+
+
+@dataclass
 class Report:
     versions: dict[str, str | None]
     environment: dict[str, str]
@@ -45,5 +60,6 @@ class Report:
     runtime: str | None = None
     runtime_path: str | None = None
     devices: list[DeviceFinding] = field(default_factory=list)
+    kernels: KernelsFinding | None = None
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

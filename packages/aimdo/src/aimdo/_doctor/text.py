@@ -2,7 +2,7 @@
 
 from aimdo_core.base.sizes import format_size
 
-from .findings import DeviceFinding, Report
+from .findings import DeviceFinding, KernelsFinding, Report
 
 
 def _row(label: str, value: str) -> str:
@@ -42,9 +42,21 @@ def _device(device: DeviceFinding) -> list[str]:
     return rows
 
 
+def _kernels(kernels: KernelsFinding) -> list[str]:
+    if kernels.reason:
+        return ["", _row("kernels", f"none are offered: {kernels.reason}")]
+    rows = ["", _row("kernels", f"{len(kernels.offered)} are offered")]
+    words = {True: "ok", False: "FAILED", None: "not checked"}
+    return rows + [
+        _row(f"  device {check.device}", f"{check.name}: {words[check.ok]}: {check.detail}")
+        for check in kernels.checks
+    ]
+
+
 def devices_and_verdict(report: Report) -> str:
     rows = [_row("runtime", f"{report.runtime}, {report.runtime_path}")] if report.runtime else []
     rows += [row for device in report.devices for row in _device(device)]
+    rows += _kernels(report.kernels) if report.kernels else []
     rows += ["", *(f"Warning: {warning}" for warning in report.warnings)]
     rows += [f"Problem: {problem}" for problem in report.problems] or ["aimdo works here."]
     return "\n".join(rows)

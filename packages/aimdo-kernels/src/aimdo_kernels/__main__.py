@@ -1,0 +1,58 @@
+"""`python -m aimdo_kernels` checks each operation on the current GPU, and times it."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+
+SIZE_NAMES = ("small", "flux", "llama", "llama-decode")
+
+
+def _run(names: list[str], sizes: list[str]) -> int:
+    import torch
+
+    from . import _cases, _checking, _timing
+    from ._calls import DEVICE_TYPE
+    from ._products import NAMES as PRODUCTS
+
+    device, failures = torch.empty(0, device=DEVICE_TYPE).device, 0
+    copy_rate = _timing.copy_rate(device)
+    print(f"A copy reads and writes {copy_rate / 1e9:.0f} GB/s. Ratios are our time over a peer's.")
+    for size in sizes:
+        print(f"\n{size}: {_cases.SIZES[size]}")
+        for name in names:
+            for case in _cases.cases_of(name, _cases.SIZES[size], device):
+                outcome = _checking.check(case)
+                if outcome.ok is False:
+                    failures += 1
+                    print(f"{case.label:38} FAILED: {outcome.detail}", flush=True)
+                    continue
+                seconds, size_bytes, peers = _timing.measure(case, device)
+                share = (
+                    "" if name in PRODUCTS else f"{size_bytes / seconds / copy_rate:.0%} of copy"
+                )
+                ratios = "".join(f"{peer} {seconds / each:.2f}, " for peer, each in peers.items())
+                figures = f"{seconds * 1e6:8.0f} us {share:>13}  {ratios}"
+                print(f"{case.label:38}{figures}{outcome.detail}", flush=True)
+    print(f"\n{failures} failed." if failures else "\nNone failed.")
+    return 1 if failures else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m aimdo_kernels", description=__doc__)
+    parser.add_argument("--sizes", nargs="+", choices=SIZE_NAMES, default=["flux"])
+    parser.add_argument("--only", default="", metavar="TEXT", help="names that contain this")
+    options = parser.parse_args()
+    if not find_spec("torch"):
+        sys.exit("aimdo's kernels need torch: see pytorch.org")
+    from ._offer import offer
+
+    if reason := offer().reason:
+        sys.exit(f"aimdo's kernels cannot run here, because {reason}")
+    if not (names := [name for name in offer().operations if options.only in name]):
+        parser.error(f"no operation has {options.only!r} in its name")
+    print(f"aimdo's kernels on {' and '.join(offer().targets)}.")
+    return _run(names, options.sizes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""Compares each operation with its reference: comfy-kitchen's eager back end, or gguf's."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _kitchen
+from ._calls import plans
+from ._cases import SIZES, Case, cases_of
+from ._products import NAMES as PRODUCTS
+
+# The size of the difference, over that of the reference's result.
+TOLERANCE = 0.01
+# Where the activations are quantised after sums or exponentials, a code may go either way.
+ROUGH_TOLERANCE = 0.03
+
+
+class Outcome(NamedTuple):
+    label: str
+    ok: bool | None  # None if there is no reference
+    detail: str
+
+
+def tolerance_of(name: str, arguments: dict[str, Any]) -> float:
+    if name == "int8_linear":
+        is_prepared = arguments.get("convrot") or arguments.get("input_act")
+        return ROUGH_TOLERANCE if is_prepared else TOLERANCE
+    if name.startswith("dequantize") and "convrot" in name:
+        return TOLERANCE
+    if "convrot" in name or "rotate" in name:
+        return ROUGH_TOLERANCE
+    return TOLERANCE if name in PRODUCTS or "rope" in name or "adaln" in name else 0
+
+
+def _fp8_product(
+    input: Tensor,
+    weight: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """torch has none for most of the GPUs that ours is for."""
+    product = input.float() @ weight.float() * (scale_a * scale_b)
+    return (product if bias is None else product + bias).to(out_dtype)
+
+
+def _gguf_values(data: Tensor, kind: str, dtype: torch.dtype, compute_dtype: torch.dtype) -> Tensor:
+    gguf = importlib.import_module("gguf")
+    values = gguf.dequantize(data.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[kind])
+    return torch.as_tensor(values, dtype=compute_dtype).to(data.device, dtype)
+
+
+def _package_for(name: str) -> str:
+    return {"dequantize_gguf": "gguf", "scaled_mm_v2": "torch"}.get(name, "comfy_kitchen")
+
+
+def reference_for(name: str) -> Callable[..., Any]:
+    own: dict[str, Callable[..., Any]] = {
+        "dequantize_gguf": _gguf_values,
+        "scaled_mm_v2": _fp8_product,
+    }
+    return own.get(name) or _kitchen.module().registry.get_implementation(name, backend="eager")
+
+
+def _numbers(name: str, result: Any) -> list[Tensor]:
+    first, *rest = result if isinstance(result, tuple) else (result,)
+    if name == "quantize_convrot_w4a4_weight":
+        first = torch.stack([first << 4 >> 4, first >> 4])
+    return [first, *rest]
+
+
+def difference(name: str, ours: Any, theirs: Any) -> float:
+    """0 if they are equal, where NaN equals NaN. Infinite if they are not even alike."""
+    worst = 0.0
+    for a, b in zip(_numbers(name, ours), _numbers(name, theirs), strict=True):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return float("inf")
+        a, b = a.double(), b.double()
+        is_same = (a == b) | (a.isnan() & b.isnan())
+        if not is_same.all():
+            error = (a - b)[~is_same].norm() / b[b.isfinite()].norm()
+            worst = max(worst, float(error.nan_to_num(float("inf"), float("inf"))))
+    return worst
+
+
+def _copied(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Some operations work in place."""
+    return {
+        key: each.clone() if isinstance(each, Tensor) else each for key, each in arguments.items()
+    }
+
+
+def check(case: Case) -> Outcome:
+    name, arguments = case.name, case.arguments
+    if name == "dequantize_gguf":
+        arguments = arguments | {"compute_dtype": torch.float32}
+    try:
+        ours = plans[name](**_copied(arguments))()
+        if not find_spec(package := _package_for(name)):
+            return Outcome(case.label, None, f"it runs; to check it, install {package}")
+        error = difference(name, ours, reference_for(name)(**_copied(arguments)))
+    except Exception as failure:  # Triton's compilers and loaders raise every kind
+        return Outcome(case.label, False, f"{type(failure).__name__}: {str(failure)[-300:]}")
+    most = tolerance_of(name, arguments)
+    detail = f"differs by {error:.1e}, where {most:g} is allowed" if error else "exact"
+    return Outcome(case.label, error <= most, detail)
+
+
+def check_all(names: tuple[str, ...], device: torch.device) -> Iterator[Outcome]:
+    for name in names:
+        yield from map(check, cases_of(name, SIZES["small"], device))

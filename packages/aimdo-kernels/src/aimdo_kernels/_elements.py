@@ -1,0 +1,199 @@
+"""Quantisers with one scale for a whole tensor."""
+
+from collections.abc import Callable
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ._calls import (
+    FLOATS,
+    FP8,
+    ceil_div,
+    laid_out_as,
+    launch,
+    need,
+    need_dtype,
+    need_programs,
+    need_scale,
+    need_tensor,
+    noise_for,
+    operation,
+)
+from ._numbers import (
+    clamped,
+    decode_fp8,
+    encode_fp8,
+    float_of,
+    jit,
+    magnitude_bits,
+    mantissa_of,
+    read,
+    rounded,
+    write,
+)
+from ._rows import codes_of, int8_divisor, int8_scale
+
+ELEMENTS = 4096
+BLOCK = tl.constexpr(ELEMENTS)
+
+
+@jit
+def _block(count: tl.tensor) -> tl.tensor:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return at, at < count
+
+
+@jit
+def to_fp8(
+    x: tl.tensor, scale: tl.tensor, out: tl.tensor, count: tl.tensor, MANTISSA: tl.constexpr
+) -> None:
+    T: tl.constexpr = x.dtype.element_ty
+    at, mask = _block(count)
+    factor = rounded(tl.div_rn(1.0, tl.load(scale)), T)
+    tl.store(out + at, encode_fp8(rounded(read(x + at, mask) * factor, T), MANTISSA), mask)
+
+
+@jit
+def from_fp8(
+    x: tl.tensor, scale: tl.tensor, out: tl.tensor, count: tl.tensor, MANTISSA: tl.constexpr
+) -> None:
+    at, mask = _block(count)
+    values = decode_fp8(tl.load(x + at, mask, 0), MANTISSA).to(tl.float32)
+    write(out + at, values * rounded(tl.load(scale), out.dtype.element_ty), mask)
+
+
+@jit
+def to_fp8_by_chance(
+    x: tl.tensor, rng: tl.tensor, out: tl.tensor, count: tl.tensor, MANTISSA: tl.constexpr
+) -> None:
+    BIAS: tl.constexpr = 7 if MANTISSA == 3 else 15
+    STEPS: tl.constexpr = 1 << MANTISSA
+    at, mask = _block(count)
+    values = rounded(read(x + at, mask), tl.float16)
+    size = tl.abs(values)
+    # In float16 a logarithm can round up to the next power of two, and the reference's does.
+    exponent = clamped(tl.floor(rounded(tl.log2(size), tl.float16)), -BIAS, BIAS + 1)
+    is_normal = exponent > -BIAS
+    exponent = tl.where(is_normal, exponent, 1 - BIAS).to(tl.int32)
+    power, one = rounded(float_of(exponent + 127 << 23), tl.float16), is_normal.to(tl.float32)
+    steps = rounded(tl.div_rn(size, power) - one, tl.float16) * STEPS
+    chance = tl.load(rng + at, mask, 0).to(tl.float32) * (1 / 256)
+    steps = tl.floor(rounded(steps + chance, tl.float16))
+    size = rounded(power * rounded(one + steps * (1 / STEPS), tl.float16), tl.float16)
+    tl.store(out + at, encode_fp8(size * tl.where(values < 0, -1.0, 1.0), MANTISSA), mask)
+
+
+@jit
+def largest(x: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
+    at, mask = _block(count)
+    tl.atomic_max(out, tl.max(magnitude_bits(read(x + at, mask))), sem="relaxed")
+
+
+@jit
+def to_int8(
+    x: tl.tensor,
+    noise: tl.tensor,
+    most: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+) -> None:
+    T: tl.constexpr = x.dtype.element_ty
+    at, mask = _block(count)
+    if most is None:
+        step = tl.load(scale)
+    else:
+        step = int8_scale(float_of(tl.load(most)))
+        tl.store(scale, step, tl.program_id(0) == 0)
+    codes = codes_of(read(x + at, mask), int8_divisor(step, T), noise, at, mask, T, 8)
+    tl.store(out + at, codes, mask)
+
+
+def _programs(x: Tensor) -> int:
+    need_programs(programs := ceil_div(x.numel(), ELEMENTS))
+    return programs
+
+
+def _plan_fp8(
+    kernel: object, x: Tensor, other: Callable[[Tensor], Tensor], fp8: torch.dtype, to: torch.dtype
+) -> Callable[[], Tensor]:
+    programs = _programs(x)
+
+    def run() -> Tensor:
+        out = torch.empty_like(x, dtype=to)
+        source, target = (
+            each.view(torch.uint8) if each.dtype in FP8 else each
+            for each in (laid_out_as(out, x), out)
+        )
+        launch(
+            kernel, programs, source, other(out), target, x.numel(), mantissa_of(fp8), num_warps=8
+        )
+        return out
+
+    return run
+
+
+@operation
+def quantize_per_tensor_fp8(
+    x: Tensor, scale: Tensor, output_type: torch.dtype = torch.float8_e4m3fn
+) -> Callable[[], Tensor]:
+    """`x / scale`, saturating."""
+    need_tensor("x", x, FLOATS)
+    need_scale("scale", scale, x)
+    need_dtype("output_type", output_type, FP8)
+    return _plan_fp8(to_fp8, x, lambda out: scale, output_type, output_type)
+
+
+@operation
+def dequantize_per_tensor_fp8(
+    x: Tensor, scale: Tensor, output_type: torch.dtype = torch.bfloat16
+) -> Callable[[], Tensor]:
+    """`x * scale`."""
+    need_tensor("x", x, FP8)
+    need_scale("scale", scale, x)
+    need_dtype("output_type", output_type, FLOATS)
+    return _plan_fp8(from_fp8, x, lambda out: scale, x.dtype, output_type)
+
+
+@operation
+def stochastic_rounding_fp8(
+    x: Tensor, rng: Tensor, output_type: torch.dtype = torch.float8_e4m3fn
+) -> Callable[[], Tensor]:
+    """Adds `rng / 256` of a step to each magnitude, and rounds down. `rng` is left as it is."""
+    need_tensor("x", x, FLOATS)
+    need_tensor("rng", rng, [torch.uint8], x)
+    need(rng.shape == x.shape, "rng must have the shape of x")
+    need_dtype("output_type", output_type, FP8)
+    return _plan_fp8(
+        to_fp8_by_chance, x, lambda out: laid_out_as(out, rng), output_type, output_type
+    )
+
+
+@operation
+def quantize_int8_tensorwise(
+    x: Tensor, scale: Tensor | float | str | None = None, stochastic_rounding: int | None = 0
+) -> Callable[[], tuple[Tensor, Tensor]]:
+    """Returns the codes and the scale, which is worked out if it is None or "recalculate"."""
+    need_tensor("x", x, FLOATS)
+    if isinstance(scale, Tensor):
+        need_scale("scale", scale, x)
+    else:
+        is_known = scale in (None, "recalculate") or isinstance(scale, (int, float))
+        need(is_known, 'scale must be a number, None or "recalculate"')
+    programs = _programs(x)
+
+    def run() -> tuple[Tensor, Tensor]:
+        out, most = torch.empty_like(x, dtype=torch.int8), None
+        values, noise = laid_out_as(out, x), noise_for(x.shape, x, stochastic_rounding)
+        if scale is None or isinstance(scale, str):
+            step = torch.empty((), dtype=torch.float32, device=x.device)
+            most = torch.zeros_like(step, dtype=torch.int32)
+            launch(largest, programs, values, most, x.numel(), num_warps=8)
+        else:
+            step = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
+        noise = None if noise is None else laid_out_as(out, noise)
+        launch(to_int8, programs, values, noise, most, step, out, x.numel(), num_warps=8)
+        return out, step
+
+    return run

@@ -1,0 +1,202 @@
+"""One kernel for every product of activations `[M, K]` and a weight `[N, K]`, and its tiles."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from . import _targets
+from ._calls import ceil_div, launch
+from ._numbers import (
+    INTERPRETED,
+    decode_fp8,
+    jit,
+    narrow,
+    read,
+    rounded,
+    unpack_nibbles,
+    widen,
+    write,
+)
+from ._targets import Family
+
+# Programs go down this many tiles before they go across, so that a weight's tile stays cached.
+TILES_DOWN = tl.constexpr(8)
+
+
+@jit
+def _tile(pointers: tl.tensor, at: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers) if K % BLOCK == 0 else tl.load(pointers, (at < K)[None, :], 0.0)
+
+
+@jit
+def _awq_weight(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    columns: tl.tensor,
+    start: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """Each `RUN` of columns lies within one group."""
+    T: tl.constexpr = scales.dtype.element_ty
+    ROWS: tl.constexpr = codes.shape[0]
+    WIDTH: tl.constexpr = codes.shape[1]
+    first = (start + tl.arange(0, WIDTH // RUN) * RUN)[None, :]
+    at = (first // GROUP).to(tl.int64) * N + columns[:, None]
+    steps = tl.reshape(codes, (ROWS, WIDTH // RUN, RUN)).to(tl.float32) - 8
+    values = rounded(steps * read(scales + at, first < K)[:, :, None], T)
+    return narrow(tl.reshape(values + read(zeros + at, first < K)[:, :, None], (ROWS, WIDTH)), T)
+
+
+@jit
+def gemm(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    gates: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    a_stride: tl.tensor,
+    b_stride: tl.tensor,
+    gates_stride: tl.tensor,
+    K: tl.constexpr,
+    FORM: tl.constexpr,
+    A_MANTISSA: tl.constexpr,
+    B_MANTISSA: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    PER_COLUMN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    T: tl.constexpr = out.dtype.element_ty
+    IS_INTEGER: tl.constexpr = FORM == "int8" or FORM == "int4"
+    PER_BYTE: tl.constexpr = 2 if FORM == "int4" or FORM == "awq" else 1
+    band_size = TILES_DOWN * tl.cdiv(N, BLOCK_N)
+    top, place = tl.program_id(0) // band_size * TILES_DOWN, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, TILES_DOWN)
+    rows = (top + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    # Past an edge it reads the first again, so that the loop needs no mask.
+    safe_rows, safe_columns = tl.where(rows < M, rows, 0), tl.where(columns < N, columns, 0)
+    a_lanes, b_lanes = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_K // PER_BYTE)
+    a += safe_rows.to(tl.int64)[:, None] * a_stride + a_lanes[None, :]
+    b += safe_columns.to(tl.int64)[:, None] * b_stride + b_lanes[None, :]
+
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if IS_INTEGER else tl.float32)
+    for start in range(0, K, BLOCK_K):
+        left = _tile(a, start + a_lanes, K, BLOCK_K)
+        right = _tile(b, start // PER_BYTE + b_lanes, K // PER_BYTE, BLOCK_K // PER_BYTE)
+        a, b = a + BLOCK_K, b + BLOCK_K // PER_BYTE
+        if IS_INTEGER:
+            if FORM == "int4":
+                right = unpack_nibbles(right, True)
+            sums = tl.dot(left, tl.trans(right), sums, out_dtype=tl.int32)
+        elif FORM == "fp8":
+            # Left alone, Hopper would keep the whole sum in fewer bits than float32.
+            sums = tl.dot(left, tl.trans(right), sums, max_num_imprecise_acc=BLOCK_K)
+        elif FORM == "widened fp8":
+            left, right = decode_fp8(left, A_MANTISSA), decode_fp8(right, B_MANTISSA)
+            sums = tl.dot(left, tl.trans(right), sums)
+        else:
+            codes = unpack_nibbles(right, False)
+            right = _awq_weight(codes, b_scales, zeros, safe_columns, start, N, K, GROUP, RUN)
+            if INTERPRETED:
+                left, right = widen(left), widen(right)
+            sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+
+    values = sums.to(tl.float32)
+    if IS_INTEGER:
+        row_scales = tl.load(a_scales + safe_rows)[:, None]
+        values *= row_scales * widen(tl.load(b_scales + safe_columns * PER_COLUMN))[None, :]
+    elif FORM != "awq":
+        values *= tl.load(a_scales) * tl.load(b_scales)
+    if bias is not None:
+        if IS_INTEGER or FORM == "awq":
+            values = rounded(values, T)
+        values += rounded(widen(tl.load(bias + safe_columns)), T)[None, :]
+    at = rows.to(tl.int64)[:, None] * N + columns[None, :]
+    mask = (rows < M)[:, None] & (columns < N)[None, :]
+    if residual is not None:
+        if gates_stride is None:  # all rows have the same
+            gate = read(gates + columns, columns < N)[None, :]
+        else:
+            gate = read(gates + rows.to(tl.int64)[:, None] * gates_stride + columns[None, :], mask)
+        values = rounded(values, T) * rounded(gate, T)
+        values += rounded(read(residual + at, mask), T)
+    write(out + at, values, mask)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+FEW_ROWS = 32
+# The usual one, a smaller, and one for few rows. The tests check that each fits its family's
+# registers and shared memory. None has been timed.
+_TILES = {
+    Family.HOPPER: (Tile(128, 128, 128, 8, 3), Tile(128, 128, 64, 8, 3), Tile(16, 32, 128, 4, 3)),
+    Family.AMPERE: (Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 8, 3), Tile(16, 32, 128, 4, 3)),
+    Family.RDNA3: (Tile(128, 128, 64, 8, 2), Tile(128, 64, 32, 8, 2), Tile(16, 64, 64, 4, 2)),
+    Family.RDNA2: (Tile(64, 64, 32, 8, 2), Tile(64, 64, 16, 8, 2), Tile(16, 32, 32, 4, 2)),
+}
+
+
+def tile_for(family: Family, rows: int, dtype: torch.dtype, is_heavy: bool) -> Tile:
+    """`dtype` is that of the activations."""
+    large, smaller, flat = _TILES[family]
+    if dtype == torch.float32:  # which no matrix unit multiplies exactly
+        return Tile(16, 32, 32, 4, 2)
+    if rows <= FEW_ROWS:
+        return flat
+    return smaller if is_heavy else large
+
+
+def multiply(
+    form: str,
+    a: Tensor,
+    b: Tensor,
+    dtype: torch.dtype,
+    scales: tuple[Tensor | None, Tensor],
+    *,
+    zeros: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    gates: Tensor | None = None,
+    mantissas: tuple[int, int] = (0, 0),
+    group: int = 0,
+) -> Tensor:
+    """`a`, `b` and `gates` are matrices with each row in one piece. `residual` is contiguous."""
+    (m, k), n = a.shape, len(b)
+    gates_stride = 0 if gates is None else gates.stride(0)
+    # A residual takes as many registers as the sums do.
+    is_heavy = form in ("widened fp8", "awq") or residual is not None
+    tile = tile_for(_targets.target_of(a.device).family, m, a.dtype, is_heavy)
+    out = torch.empty(m, n, dtype=dtype, device=a.device)
+    vectors = (None if each is None else each.contiguous() for each in (*scales, zeros, bias))
+    launch(
+        *(gemm, ceil_div(m, tile.rows) * ceil_div(n, tile.columns)),
+        *(a, b, out, *vectors, residual, gates),
+        *(m, n, a.stride(0), b.stride(0), gates_stride or None),
+        *(k, form, *mantissas, group, math.gcd(group, tile.depth), int(scales[1].numel() > 1)),
+        *tile[:3],
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

@@ -1,0 +1,53 @@
+"""Has diffusers' and ComfyUI-GGUF's layers dequantise with our kernel."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from aimdo_core.libraries.guards import guard, when_loaded
+
+from ._calls import Declined, plans
+
+
+def _dequantised(data: Any, kind: Any, *dtypes: Any) -> torch.Tensor | None:
+    """None where the library's own code should run. The compiler fuses that."""
+    if kind is None or torch.compiler.is_compiling():
+        return None
+    try:
+        work = plans["dequantize_gguf"](data, kind.name, *dtypes)
+    except Declined:
+        return None
+    return work()  # type: ignore[no-any-return]
+
+
+def _diffusers_forward(stock: Callable[..., Any], layer: Any, inputs: torch.Tensor) -> Any:
+    data, dtype = layer.weight, layer.compute_dtype
+    weight = _dequantised(data, getattr(data, "quant_type", None), dtype)
+    if weight is None:
+        return stock(layer, inputs)
+    return nn.functional.linear(
+        inputs, weight, None if layer.bias is None else layer.bias.to(dtype)
+    )
+
+
+def _add_on_dequantise(
+    stock: Callable[..., Any], tensor: Any, dtype: Any = None, dequant_dtype: Any = None
+) -> Any:
+    inner = (dtype if dequant_dtype == "target" else dequant_dtype) or torch.float16
+    weight = _dequantised(tensor, getattr(tensor, "tensor_type", None), dtype or inner, inner)
+    return stock(tensor, dtype, dequant_dtype) if weight is None else weight.view(tensor.shape)
+
+
+def _guard_diffusers(module: Any) -> None:
+    guard(module.GGUFLinear, "forward_native", _diffusers_forward)
+
+
+def stand_guard() -> None:
+    when_loaded("diffusers.quantizers.gguf.utils", _guard_diffusers)
+    # ComfyUI names an add-on's modules after its folder.
+    for module in list(sys.modules.values()):
+        if "GGMLLayer" in getattr(module, "__dict__", ()):
+            guard(module, "dequantize_tensor", _add_on_dequantise)

@@ -1,0 +1,83 @@
+"""All that we know of comfy-kitchen: its registry, and the fp8 product that goes round it."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from aimdo_core.libraries.guards import guard
+
+from . import _targets
+from ._offer import Offer
+
+NAME = "aimdo"
+FP8_PRODUCT = "scaled_mm_v2"
+Work = Callable[[], Any]
+
+
+def module(name: str = "") -> Any:
+    return importlib.import_module(f"comfy_kitchen.{name}".rstrip("."))
+
+
+def plan(name: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Work | str:
+    """The work, or why we decline it."""
+    if torch.compiler.is_compiling():
+        return "torch.compile is tracing"
+    from ._calls import Declined, plans
+
+    try:
+        return plans[name](*args, **kwargs)
+    except (Declined, TypeError) as reason:  # a later version may pass more arguments
+        return str(reason)
+
+
+def _rule(name: str, kwargs: Mapping[str, Any]) -> Any:
+    work, result = plan(name, (), kwargs), module("constraints").ValidationResult
+    return result.fail("call", work) if isinstance(work, str) else result.ok()
+
+
+def hip_multiplies_on(device: torch.device) -> bool:
+    has_matrix_unit = _targets.target_of(device).family is _targets.Family.RDNA3
+    return has_matrix_unit and bool(module().registry.is_available("hip"))
+
+
+def _should_multiply(device: torch.device) -> bool:
+    """Where nothing else does so in fp8, or where we are asked for."""
+    registry = module().registry
+    if not registry.is_available(NAME) or device not in _targets.devices():
+        return False
+    target, preferred = _targets.target_of(device), registry.selection_state()[3]
+    return bool(
+        preferred == NAME or not (preferred or target.multiplies_fp8 or hip_multiplies_on(device))
+    )
+
+
+def _multiply_fp8(stock: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
+    work = plan(FP8_PRODUCT, (input, *args), kwargs) if _should_multiply(input.device) else ""
+    return stock(input, *args, **kwargs) if isinstance(work, str) else work()
+
+
+def register(offered: Offer) -> None:
+    registry = module().registry
+    if offered.reason:
+        registry.mark_unavailable(NAME, offered.reason)
+        return
+    from . import _probe
+
+    names = [name for name in offered.operations if name not in (FP8_PRODUCT, "dequantize_gguf")]
+    constrain = module("constraints").FunctionConstraints
+    registry.register(
+        NAME,
+        SimpleNamespace(**{name: _probe.function(name) for name in names}),
+        {name: constrain(call_rules=(functools.partial(_rule, name),)) for name in names},
+    )
+    # Below every back end but eager, since none has been measured against ours.
+    priority = list(registry.selection_state()[0])
+    if NAME not in priority:
+        priority.insert(priority.index("eager") if "eager" in priority else len(priority), NAME)
+        registry.set_priority(priority)
+    if FP8_PRODUCT in offered.operations:
+        guard(module("tensor.fp8"), FP8_PRODUCT, _multiply_fp8)

@@ -1,0 +1,124 @@
+"""Conversions for kernels, which compute in float32 and round where the reference does.
+
+fp8 is converted by its bits, since few GPUs have it. So is bfloat16 in Triton's interpreter, whose
+own conversions are wrong.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from . import _targets
+
+jit: Callable[[Callable[..., Any]], Any] = triton.jit
+INTERPRETED = tl.constexpr(_targets.INTERPRETED)
+DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+@jit
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@jit
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        wide = float_of(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = bits_of(x)
+        bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+        narrowed = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        narrowed = x.to(DTYPE)
+    return narrowed
+
+
+@jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return widen(narrow(x, DTYPE))
+
+
+@jit
+def read(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return widen(tl.load(pointer, mask, 0))
+
+
+@jit
+def write(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointer, narrow(x, pointer.dtype.element_ty), mask)
+
+
+@jit
+def over_number(x: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """As torch divides by a Python number, which on a GPU is by way of its reciprocal."""
+    number = tl.full((), NUMBER, tl.float32)
+    return tl.div_rn(x, number) if INTERPRETED else x * tl.div_rn(1.0, number)
+
+
+@jit
+def clamped(x: tl.tensor, LEAST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    """NaN stays."""
+    return tl.where(x < LEAST, LEAST, tl.where(x > MOST, MOST, x))
+
+
+@jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """They order as the magnitudes do, with NaN on top, where a float's maximum would drop it."""
+    return bits_of(x) & 0x7FFFFFFF
+
+
+@jit
+def encode_fp8(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    """Saturating, with ties to even. `MANTISSA` is 3 for e4m3fn and 2 for e5m2."""
+    BIAS: tl.constexpr = 7 if MANTISSA == 3 else 15
+    MOST: tl.constexpr = 0x43E00000 if MANTISSA == 3 else 0x47600000  # 448 and 57344
+    DROPPED: tl.constexpr = 23 - MANTISSA
+    # A float of this size has fp8's smallest step as its last bit.
+    ALIGNER: tl.constexpr = (128 - BIAS + DROPPED) << 23
+    size = tl.minimum(magnitude_bits(x), MOST)
+    normal = size + (((BIAS - 127) << 23) + (1 << DROPPED - 1) - 1) + (size >> DROPPED & 1)
+    subnormal = bits_of(float_of(size) + float_of(tl.full((), ALIGNER, tl.int32))) - ALIGNER
+    code = tl.where(size < (128 - BIAS) << 23, subnormal, normal >> DROPPED)
+    return (tl.where(x != x, 0x7F, code) | (bits_of(x) >> 24 & 0x80)).to(tl.uint8)
+
+
+@jit
+def decode_fp8(code: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    """To float16, which holds every value of both kinds."""
+    bits = code.to(tl.uint16)
+    if MANTISSA == 2:
+        value = (bits << 8).to(tl.float16, bitcast=True)
+    else:
+        size = bits & 0x7F
+        bits = tl.where(size == 0x7F, 0x7E00, size << 7).to(tl.uint16) | (bits & 0x80) << 8
+        value = bits.to(tl.float16, bitcast=True) * 256.0  # the difference between their biases
+    return value
+
+
+@jit
+def unpack_nibbles(packed: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+    """Along the last axis of int8 values, the low one first."""
+    if SIGNED:
+        low, high = packed << 4 >> 4, packed >> 4
+    else:
+        low, high = packed & 15, packed >> 4 & 15
+    return tl.interleave(low, high)
+
+
+def mantissa_of(dtype: torch.dtype) -> int:
+    return 3 if dtype == torch.float8_e4m3fn else 2

@@ -1,0 +1,260 @@
+"""Kernels that go row by row: an activation, ConvRot's rotation, and codes of 8 or 4 bits."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ._calls import ceil_div, launch, need, need_programs, noise_for, power_of_two
+from ._numbers import (
+    clamped,
+    float_of,
+    jit,
+    magnitude_bits,
+    over_number,
+    read,
+    rounded,
+    unpack_nibbles,
+    widen,
+    write,
+)
+
+# A longer row is read twice, in pieces of this size.
+MAX_BLOCK = 4096
+GROUP_SIZES = (4, 16, 64, 256, 1024, 4096)
+
+
+@jit
+def int8_scale(most: tl.tensor) -> tl.tensor:
+    scale = over_number(most, 127.0)
+    return tl.where(scale < 1e-30, 1e-30, scale)
+
+
+@jit
+def int8_divisor(scale: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    LEAST_NORMAL: tl.constexpr = 0x38800000 if tl.float16 == T else 0x00800000
+    divisor = rounded(scale, T)
+    return tl.where(divisor == 0, float_of(tl.full((), LEAST_NORMAL, tl.int32)), divisor)
+
+
+@jit
+def codes_of(
+    x: tl.tensor,
+    divisor: tl.tensor,
+    noise: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    T: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    steps = rounded(tl.div_rn(x, divisor), T)
+    if noise is not None:
+        steps = tl.floor(rounded(steps + read(noise + at, mask), T))
+    steps = clamped(steps, -128.0, 127.0) if BITS == 8 else clamped(steps, -7.0, 7.0)
+    # Adding 1.5 * 2**23 rounds ties to even, and leaves the integer in the low bits.
+    codes = (steps + 12582912.0).to(tl.int32, bitcast=True)
+    return tl.where(steps != steps, 0, codes).to(tl.int8)
+
+
+@jit
+def rotated(x: tl.tensor, BLOCK: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Each round mixes the last base-4 digit of the index, and then makes that digit the first."""
+    for digit in tl.static_range(6):
+        if 1 << 2 * digit < GROUP:
+            even, odd = tl.split(tl.reshape(x, (BLOCK // GROUP, GROUP // 4, 2, 2)))
+            a, c = tl.split(even)
+            b, d = tl.split(odd)
+            first, last, up, down = a + b, c + d, a - b, c - d
+            x = tl.join(tl.join(first + down, last + up), tl.join(first - down, last - up))
+            x = tl.reshape(tl.permute(x, (0, 2, 3, 1)), (BLOCK,)) * 0.5
+    return x
+
+
+@jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where the other form cancels, by its series."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15)))
+    return tl.where(square < 0.01, series, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@jit
+def _prepared(
+    x: tl.tensor,
+    at: tl.tensor,
+    gains: tl.tensor,
+    norm: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    T: tl.constexpr = x.dtype.element_ty
+    values = read(x + at, at < K)
+    if ACTIVATION == "gelu_tanh":
+        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif ACTIVATION == "rms_norm":
+        values = values * norm * rounded(read(gains + at, at < K), T)
+    elif ACTIVATION == "swiglu":
+        values = rounded(values * tl.sigmoid(values), T) * read(x + K + at, at < K)
+    elif ACTIVATION == "situ":
+        gate = read(x + K + at, at < K)
+        gate = rounded(4 * rounded(_tanh(gate * 0.25), T) * rounded(tl.sigmoid(gate), T), T)
+        values = rounded(25 * rounded(_tanh(rounded(over_number(values, 25.0), T)), T), T) * gate
+    if ACTIVATION is not None:
+        values = rounded(values, T)
+    if GROUP > 1:
+        values = rounded(rotated(values, BLOCK, GROUP), T)
+    return values
+
+
+@jit
+def quantise(
+    x: tl.tensor,
+    gains: tl.tensor,
+    noise: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    row_stride: tl.tensor,
+    epsilon: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BITS: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
+    T: tl.constexpr = x.dtype.element_ty
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x += row * row_stride
+    norm = 1.0
+    if ACTIVATION == "rms_norm":
+        squares = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, K, BLOCK):
+            piece = read(x + start + lanes, start + lanes < K)
+            squares += piece * piece
+        norm = tl.rsqrt(tl.sum(squares) / K + epsilon)
+
+    values = _prepared(x, lanes, gains, norm, K, BLOCK, GROUP, ACTIVATION)
+    sizes = magnitude_bits(values)
+    for start in range(BLOCK, K, BLOCK):
+        later = _prepared(x, start + lanes, gains, norm, K, BLOCK, GROUP, ACTIVATION)
+        sizes = tl.maximum(sizes, magnitude_bits(later))
+    most = float_of(tl.max(sizes))
+    if BITS == 8:
+        scale = int8_scale(most)
+        divisor = int8_divisor(scale, T)
+    else:
+        scale = rounded(over_number(rounded(tl.where(most < 1e-10, 1e-10, most), T), 7.0), T)
+        divisor = scale
+    tl.store(scales + row, scale)
+
+    for start in range(0, K, BLOCK):
+        at = start + lanes
+        if K > BLOCK:
+            values = _prepared(x, at, gains, norm, K, BLOCK, GROUP, ACTIVATION)
+        codes = codes_of(values, divisor, noise, row * K + at, at < K, T, BITS)
+        if PACKED:
+            low, high = tl.split(tl.reshape(codes, (BLOCK // 2, 2)))
+            pair = start // 2 + tl.arange(0, BLOCK // 2)
+            tl.store(out + row * (K // 2) + pair, low & 15 | high << 4, pair < K // 2)
+        else:
+            tl.store(out + row * K + at, codes, at < K)
+
+
+@jit
+def dequantise(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = (K + BLOCK - 1) // BLOCK
+    row, start = (tl.program_id(0) // PIECES).to(tl.int64), tl.program_id(0) % PIECES * BLOCK
+    at = start + tl.arange(0, BLOCK)
+    if PACKED:
+        pair = tl.program_id(0) % PIECES * (BLOCK // 2) + tl.arange(0, BLOCK // 2)
+        steps = unpack_nibbles(tl.load(codes + row * (K // 2) + pair, pair < K // 2, 0), True)
+    else:
+        steps = tl.load(codes + row * K + at, at < K, 0)
+    values = steps.to(tl.float32) * widen(tl.load(scales + row * PER_ROW))
+    if GROUP > 1:
+        values = rotated(values, BLOCK, GROUP)
+    write(out + row * K + at, values, at < K)
+
+
+class Activation(NamedTuple):
+    name: str | None = None
+    gains: Tensor | None = None
+    epsilon: float = 0.0
+
+    def width_of(self, x: Tensor) -> int:
+        """That of its result."""
+        return x.shape[-1] // 2 if self.name in ("swiglu", "situ") else x.shape[-1]
+
+
+NO_ACTIVATION = Activation()
+
+
+def _block_and_warps(width: int) -> tuple[int, int]:
+    block = min(power_of_two(width), MAX_BLOCK)
+    return block, max(1, block // 512)
+
+
+def need_rows(x: Tensor, width: int, group: int | None = None) -> None:
+    need(x.ndim >= 1, "it must have at least one axis")
+    need(width < 1 << 30, "its rows are too long")
+    if group is not None:
+        need(group in GROUP_SIZES, "the rotation's group size must be a power of 4, up to 4096")
+        need(width % group == 0, "the rotation's group size must divide the length of a row")
+    need_programs(x.numel() // x.shape[-1] * ceil_div(width, MAX_BLOCK))
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """With each row in one piece."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def quantise_rows(
+    x: Tensor,
+    *,
+    bits: int = 8,
+    packed: bool = False,
+    group: int | None = None,
+    seed: int | None = 0,
+    activation: Activation = NO_ACTIVATION,
+) -> tuple[Tensor, Tensor]:
+    """A matrix of codes, and a vector of scales."""
+    rows, width = as_matrix(x), activation.width_of(x)
+    count, (block, warps) = len(rows), _block_and_warps(width)
+    out = torch.empty(count, width // (1 + packed), dtype=torch.int8, device=x.device)
+    scales = torch.empty(count, dtype=torch.float32, device=x.device)
+    gains = None if activation.gains is None else activation.gains.contiguous()
+    launch(
+        *(quantise, count, rows, gains, noise_for(rows.shape, x, seed), out, scales),
+        *(rows.stride(0), float(activation.epsilon)),
+        *(width, block, group or 1, activation.name, bits, packed),
+        num_warps=warps,
+    )
+    return out, scales
+
+
+def dequantise_rows(
+    codes: Tensor, scales: Tensor, dtype: torch.dtype, group: int | None, *, packed: bool = False
+) -> Tensor:
+    width = codes.shape[-1] * (1 + packed)
+    out = torch.empty(*codes.shape[:-1], width, dtype=dtype, device=codes.device)
+    block, warps = _block_and_warps(width)
+    launch(
+        *(dequantise, out.numel() // width * ceil_div(width, block)),
+        *(codes.contiguous(), scales.contiguous(), out),
+        *(width, block, group or 1, int(scales.numel() > 1), packed),
+        num_warps=warps,
+    )
+    return out

@@ -1,0 +1,204 @@
+"""The kernel behind every form of RoPE, and what it asks of its arguments."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations, product
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from aimdo_core.tensor.offloaded import OffloadedTensor
+from aimdo_core.torch_compat.plain_tensors import elements_spanned
+
+from ._calls import FLOATS, ceil_div, launch, need, need_programs, need_tensor, power_of_two
+from ._numbers import jit, read, rounded, write
+
+MAX_WIDTH, ELEMENTS_PER_PROGRAM = 1024, 1024
+
+
+@jit
+def _normed(x: tl.tensor, norm: tl.tensor, gains: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return rounded(x * norm[:, None] * gains, T)
+
+
+@jit
+def turn(
+    x: tl.tensor,
+    freqs: tl.tensor,
+    gains: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    x_0: tl.tensor,
+    x_1: tl.tensor,
+    x_2: tl.tensor,
+    out_0: tl.tensor,
+    out_1: tl.tensor,
+    out_2: tl.tensor,
+    freqs_0: tl.tensor,
+    freqs_1: tl.tensor,
+    freqs_2: tl.tensor,
+    X_STEP: tl.constexpr,
+    OUT_STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """A program has several heads of one token. With no `freqs_2`, they share their angles."""
+    T: tl.constexpr = x.dtype.element_ty
+    F: tl.constexpr = freqs.dtype.element_ty
+    pieces = tl.cdiv(heads, HEADS)
+    row = tl.program_id(0) // pieces
+    i, j = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
+    head = (tl.program_id(0) % pieces * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None]
+    x, out = x + i * x_0 + j * x_1 + head * x_2, out + i * out_0 + j * out_1 + head * out_2
+    pair, column = tl.arange(0, BLOCK // 2)[None, :], tl.arange(0, BLOCK)[None, :]
+    is_pair, is_rest = pair < PAIRS, (column >= 2 * PAIRS) & (column < WIDTH)
+    pair, column, is_head = pair.to(tl.int64), column.to(tl.int64), head < heads
+
+    if SPLIT:
+        a = read(x + pair * X_STEP, is_head & is_pair)
+        b = read(x + (PAIRS + pair) * X_STEP, is_head & is_pair)
+    else:
+        both = read(x + column * X_STEP, is_head & (column < WIDTH))
+        a, b = tl.split(tl.reshape(both, (HEADS, BLOCK // 2, 2)))
+    if gains is not None:
+        squares = tl.sum(a * a + b * b, 1)
+        if 2 * PAIRS < WIDTH:
+            rest = read(x + column * X_STEP, is_head & is_rest)
+            squares += tl.sum(rest * rest, 1)
+        norm = tl.rsqrt(squares / WIDTH + epsilon)
+        first = gains + (pair if SPLIT else 2 * pair)
+        a = _normed(a, norm, read(first, is_pair), T)
+        b = _normed(b, norm, read(first + (PAIRS if SPLIT else 1), is_pair), T)
+        if 2 * PAIRS < WIDTH:
+            rest = _normed(rest, norm, read(gains + column, is_rest), T)
+            write(out + column * OUT_STEP, rest, is_head & is_rest)
+
+    entry = tl.arange(0, 2 * BLOCK)[None, :]
+    freqs, is_entry = freqs + i * freqs_0 + j * freqs_1 + entry, entry < 4 * PAIRS
+    if freqs_2 is not None:
+        freqs, is_entry = freqs + head * freqs_2, is_entry & is_head
+    of_a, of_b = tl.split(tl.reshape(read(freqs, is_entry), (freqs.shape[0], BLOCK // 2, 2, 2)))
+    a_of_a, b_of_a = tl.split(of_a)
+    a_of_b, b_of_b = tl.split(of_b)
+    a, b = rounded(a, F), rounded(b, F)
+    new_a = rounded(rounded(a_of_a * a, F) + a_of_b * b, F)
+    if SPLIT:
+        write(out + pair * OUT_STEP, new_a, is_head & is_pair)
+        new_b = rounded(rounded(b_of_b * b, F) + b_of_a * a, F)
+        write(out + (PAIRS + pair) * OUT_STEP, new_b, is_head & is_pair)
+    else:
+        new_b = rounded(rounded(b_of_a * a, F) + b_of_b * b, F)
+        write(out + column * OUT_STEP, tl.interleave(new_a, new_b), is_head & (column < WIDTH))
+
+
+class Form(NamedTuple):
+    split: bool = False
+    in_place: bool = False
+    epsilon: float | None = None  # if it has a norm
+    rot_dim: int = 0
+
+
+def _is_one_to_one(axes: Iterable[tuple[int, int]]) -> bool:
+    """Whether strides and sizes give each element an address of its own, by a sufficient test."""
+    reach = 0
+    for stride, size in sorted(axis for axis in axes if axis[1] > 1):
+        if stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
+def _are_apart(x: Tensor, y: Tensor) -> bool:
+    if isinstance(y, OffloadedTensor):
+        return True
+    x, y = sorted((x, y), key=Tensor.data_ptr)
+    gap, rest = divmod(y.data_ptr() - x.data_ptr(), x.element_size())
+    if gap >= elements_spanned(x.shape, x.stride()):
+        return True
+    # As q and k are in a fused projection: then they are like one tensor with another axis.
+    are_alike = (x.shape, x.stride(), x.dtype) == (y.shape, y.stride(), y.dtype) and not rest
+    return are_alike and _is_one_to_one([*zip(x.stride(), x.shape, strict=True), (gap, 2)])
+
+
+def _need_writable(written: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    need(not any(each.requires_grad for each in (*written, *others)), "in place takes no gradients")
+    for x in written:
+        need(not isinstance(x, OffloadedTensor), "an offloaded weight cannot be turned in place")
+        is_whole = _is_one_to_one(zip(x.stride(), x.shape, strict=True))
+        need(is_whole, "a tensor that is changed in place must not overlap itself")
+    pairs = (*combinations(written, 2), *product(written, others))
+    need(
+        all(_are_apart(*pair) for pair in pairs), "tensors that are changed must not overlap others"
+    )
+
+
+def _plan_one(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> Callable[[], Tensor]:
+    need_tensor("x", x, FLOATS)
+    need_tensor("freqs_cis", freqs, FLOATS, x)
+    need((x.ndim, freqs.ndim) == (4, 6), "x must have 4 axes, and freqs_cis 6")
+    width = x.shape[3]
+    pairs, odd = divmod(form.rot_dim or width, 2)
+    need(not odd and 0 < 2 * pairs <= width <= MAX_WIDTH, "a head must be even, and at most 1024")
+    need(freqs.shape[3:] == (pairs, 2, 2), "freqs_cis must have a 2 x 2 matrix for each pair")
+    if not form.split and x.shape[2] > 1:
+        freqs = freqs[:, :, : x.shape[2]]
+    sizes = zip(freqs.shape[:3], x.shape, strict=False)
+    need(all(size in (1, whole) for size, whole in sizes), "freqs_cis must broadcast over x")
+    if form.epsilon is not None:
+        need_tensor("scale", gains, FLOATS, x)
+        need(getattr(gains, "shape", None) == (width,), "a scale must have the size of a head")
+    # The heads are along the axis over which the angles stay the same.
+    order = (
+        (0, 2, 1) if freqs.shape[1] == 1 and x.shape[1] > 1 and freqs.shape[2] > 1 else (0, 1, 2)
+    )
+    batch, tokens, heads = (x.shape[axis] for axis in order)
+    block = power_of_two(width)
+    heads_at_once = min(power_of_two(heads), ELEMENTS_PER_PROGRAM // block)
+    need_programs(programs := batch * tokens * ceil_div(heads, heads_at_once))
+
+    def run() -> Tensor:
+        out = x if form.in_place else torch.empty_like(x)
+        angles = freqs if freqs.stride()[3:] == (4, 2, 1) else freqs.contiguous()
+        angles = angles.expand(*x.shape[:3], pairs, 2, 2)
+        strides = [each.stride(axis) for each in (x, out, angles) for axis in order]
+        launch(
+            *(turn, programs, x, angles, None if gains is None else gains.contiguous(), out),
+            *(float(form.epsilon or 0), tokens, heads, *strides[:-1], strides[-1] or None),
+            *(x.stride(3), out.stride(3), width, pairs, heads_at_once, block, form.split),
+            num_warps=max(1, heads_at_once * block // 256),
+        )
+        if form.in_place:
+            torch.autograd.graph.increment_version(x)
+        return out
+
+    return run
+
+
+def plan_one(
+    x: Tensor, freqs: Tensor, form: Form, gains: Tensor | None = None
+) -> Callable[[], Tensor]:
+    run = _plan_one(x, freqs, gains, form)
+    if form.in_place:
+        _need_writable([x], [freqs] if gains is None else [freqs, gains])
+    return run
+
+
+def plan_two(
+    q: Tensor,
+    k: Tensor,
+    freqs: Tensor,
+    form: Form,
+    q_gains: Tensor | None = None,
+    k_gains: Tensor | None = None,
+) -> Callable[[], tuple[Tensor, Tensor]]:
+    k_gains = q_gains if k_gains is None else k_gains
+    first, second = _plan_one(q, freqs, q_gains, form), _plan_one(k, freqs, k_gains, form)
+    if form.in_place:
+        _need_writable([q, k], [each for each in (freqs, q_gains, k_gains) if each is not None])
+    return lambda: (first(), second())

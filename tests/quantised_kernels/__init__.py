@@ -1,0 +1,1 @@
+"""aimdo-kernels."""

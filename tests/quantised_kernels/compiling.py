@@ -1,0 +1,77 @@
+"""Compiles what each call would launch, for GPUs that are not here, and prints what came of it.
+
+Usage: python -m quantised_kernels.compiling TARGET,... SIZE,... [OPERATION ...]
+A size is a model's, or a seed for an odd call.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest.mock import MagicMock
+
+import torch
+import triton
+
+from aimdo_kernels import _calls, _cases, _probe, _targets
+
+from .calls import draw_call
+
+MATRIX_CODE = re.compile(r"\b(v_wmma\w+|v_dot\w+|wgmma\.mma_async\S+|mma\.sync\S+)")
+
+
+def spilled_bytes(built):
+    if "amdgcn" in built.asm:
+        return int(re.search(r"; ScratchSize: (\d+)", built.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(built.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def describe(built):
+    code = built.asm["amdgcn" if "amdgcn" in built.asm else "ptx"]
+    return {
+        "kernel": built.name,
+        "matrix_code": sorted(set(MATRIX_CODE.findall(code))),
+        "spilled_bytes": spilled_bytes(built),
+        "shared_bytes": built.metadata.shared,
+        "fuses_or_approximates": bool(re.search(r"div\.(full|approx)|fma\.rn\.f", code)),
+    }
+
+
+def cases_of(name, size):
+    if size.isdigit():
+        return [_cases.Case(name, name, draw_call(name, size, torch.device("cpu")))]
+    return _cases.cases_of(name, _cases.SIZES[size], torch.device("cpu"))
+
+
+def main(targets, sizes, *names):
+    driver, launched = MagicMock(), []
+    triton.runtime.driver.set_active(driver)
+
+    def compile_only(kernel, grid):
+        return lambda *args, **kwargs: launched.append(kernel.warmup(*args, grid=grid, **kwargs))
+
+    triton.JITFunction.__getitem__ = compile_only
+    _calls.DEVICE_TYPE = "cpu"
+    # Only their shapes matter.
+    _cases._Values.floats = lambda self, *shape, dtype=_cases.BF16: torch.empty(shape, dtype=dtype)
+    _cases._Values.codes = lambda self, *shape, dtype=torch.int8: torch.empty(shape, dtype=dtype)
+    for size in sizes.split(","):
+        for name in names or _calls.plans:
+            for case in cases_of(name, size):
+                for index, target in enumerate(map(_targets.Target, targets.split(","))):
+                    driver.get_current_target.return_value = _probe.triton_target(target)
+                    driver.get_current_device.return_value = index
+                    _targets.target_of = lambda device, target=target: target
+                    _calls.plans[name](**case.arguments)()
+                    while launched:
+                        about = {"target": target.name, "size": size, "case": case.label}
+                        print(json.dumps(about | describe(launched.pop(0))), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
