@@ -224,6 +224,15 @@ def test_moving_patcher_loads_a_large_model_whole_and_gets_its_own_weights_back(
     assert aimdo.stats().weight_bytes == 0
 
 
+def test_model_may_go_from_one_kind_of_patcher_to_the_other(card, x):
+    model = build()
+    expected = DynamicPatcher(model, card.device).load().step(client.promptly, x)
+    patcher = MovingPatcher(model, card.device).load(room=1)
+    assert aimdo.stats().weight_bytes == MODEL_BYTES
+    assert torch.equal(resident_result(model, x), expected)
+    patcher.unload()
+
+
 def test_moving_patcher_keeps_a_model_that_fits(card):
     patcher = MovingPatcher(build(), card.device).load(room=2 * MODEL_BYTES)
     assert (patcher.room, aimdo.stats().weight_bytes) == (2 * MODEL_BYTES, 0)

@@ -13,6 +13,7 @@ from aimdo_comfyui._comfy import ALL_THE_ROOM, Layer, Patcher
 from aimdo_core.base.errors import logger, warn_once
 
 from . import dynamic, whole
+from .dynamic import DynamicTenant
 from .lodger import Lodger
 from .tenancy import Declined, tenants
 from .whole import WholeTenant
@@ -55,9 +56,10 @@ def _load_whole(
 ) -> Any:
     patcher = Patcher(theirs)
     load = functools.partial(stock, theirs, device_to, force_patch_weights=force_patch_weights)
-    is_ours = isinstance(tenants.get(patcher.model), WholeTenant)
+    if isinstance(tenant := tenants.get(patcher.model), DynamicTenant):
+        tenant.leave()  # an add-on has put another kind of patcher round its model
     if not patcher.would_start_afresh(force_patch_weights):
-        result = load(ALL_THE_ROOM if is_ours else extra_memory)
+        result = load(ALL_THE_ROOM if patcher.model in tenants else extra_memory)
     elif not whole.would_gain(patcher, extra_memory):
         result = load(extra_memory)
     else:
