@@ -1,7 +1,7 @@
 """Compiles what each call would launch, for GPUs that are not here, and prints what came of it.
 
-Usage: python -m quantised_kernels.compiling TARGET,... SIZE,... [OPERATION ...]
-A size is a model's, or a seed for an odd call.
+Usage: python -m quantised_kernels.compiling TARGET,... SIZE,... [PRODUCT ...]
+A size is a model's, or a seed for an odd call. Given products, it compiles only their main kernel.
 """
 
 import json
@@ -53,6 +53,8 @@ def main(targets, sizes, *names):
     triton.runtime.driver.set_active(driver)
 
     def compile_only(kernel, grid):
+        if names and kernel.__name__ != "gemm":
+            return MagicMock()
         return lambda *args, **kwargs: launched.append(kernel.warmup(*args, grid=grid, **kwargs))
 
     triton.JITFunction.__getitem__ = compile_only

@@ -16,11 +16,13 @@ PRODUCTS = ("int8_linear", "scaled_mm_v2", "convrot_w4a4_linear", "gemv_awq_w4a1
 EXACT_KERNELS = {"unblock", "dequantise", "to_fp8", "from_fp8", "to_int8"}
 
 
-@pytest.fixture
-def compile_for(tmp_path):
+@pytest.fixture(scope="module")
+def compile_for(tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("triton"))
+
     def compile_for(targets, sizes, *names):
         arguments = ("-m", "quantised_kernels.compiling", ",".join(targets), sizes, *names)
-        result = run_python(*arguments, TRITON_CACHE_DIR=str(tmp_path), TRITON_INTERPRET=None)
+        result = run_python(*arguments, TRITON_CACHE_DIR=cache, TRITON_INTERPRET=None)
         assert result.returncode == 0, result.stderr[-3000:]
         kernels = [json.loads(line) for line in result.stdout.splitlines()]
         assert {each["target"] for each in kernels} == set(targets)
