@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import types
+from unittest.mock import Mock
 
 import comfy_kitchen as kitchen
 import gguf
@@ -93,10 +94,14 @@ def test_quantised_linear_layer_runs_on_the_kernels(launches, device, layout):
 @pytest.mark.parametrize(("target", "is_ours"), [("gfx1030", 1), ("sm_86", 1), ("sm_89", 0)])
 def test_fp8_product_is_ours_where_torch_has_none(launches, device, monkeypatch, target, is_ours):
     x = QuantizedTensor.from_float(torch.randn(16, 32, device=device), "TensorCoreFP8Layout")
-    launches.clear()
+    # Not the launches: where torch fails, comfy-kitchen dequantises, and that is ours too.
+    monkeypatch.setitem(
+        _calls.plans, "scaled_mm_v2", plan := Mock(wraps=_calls.plans["scaled_mm_v2"])
+    )
     monkeypatch.setattr(_targets, "target_of", lambda device: _targets.Target(target))
-    torch.nn.functional.linear(x, x)
-    assert len(launches) == is_ours
+    result = torch.nn.functional.linear(x, x)
+    assert plan.call_count == is_ours
+    assert _checking.difference("", result, x.dequantize() @ x.dequantize().t()) < 1e-3
 
 
 def blocks(kind, device):
