@@ -18,6 +18,7 @@ FP8_PRODUCT = "scaled_mm_v2"
 Work = Callable[[], Any]
 
 
+@functools.cache  # every call that the registry routes comes here
 def module(name: str = "") -> Any:
     return importlib.import_module(f"comfy_kitchen.{name}".rstrip("."))
 

@@ -11,7 +11,7 @@ from aimdo_core.tensor.identity import own_class
 
 from . import lodger
 from .lodger import Lodger
-from .tenancy import Declined, Tenant, make_room_in_ram, tenants
+from .tenancy import Declined, Tenant, check_class, make_room_in_ram, tenants
 
 
 class DynamicTenant(Tenant):
@@ -70,8 +70,7 @@ class DynamicTenant(Tenant):
 
 
 def _check(patcher: Patcher, layers: dict[str, Layer]) -> None:
-    if patcher.foreign_class:
-        raise Declined(f"it has an add-on's patcher, {patcher.foreign_class}")
+    check_class(patcher)
     if (name := patcher.special_layer()) is not None:
         raise Declined(f"ComfyUI has a faster way of its own to run {name}")
     for name, layer in layers.items():

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from torch import nn
 
 from aimdo_comfyui import _session
+from aimdo_comfyui._comfy import Patcher
 from aimdo_core.base.sizes import GIB, format_size
 from aimdo_core.device.device import Device
 from aimdo_core.libraries import cuda_graphs, inductor
@@ -68,6 +69,11 @@ class Tenant(_session.Tenant):
 
     @abstractmethod
     def _give_back(self) -> None: ...
+
+
+def check_class(patcher: Patcher) -> None:
+    if patcher.foreign_class:
+        raise Declined(f"it has an add-on's patcher, {patcher.foreign_class}")
 
 
 def make_room_in_ram(size: int) -> None:

@@ -20,7 +20,7 @@ from aimdo_core.modules import patches, plain_calls
 from aimdo_core.modules.twins import Twin, bytes_in, can_have_twin
 from aimdo_core.torch_compat.internals import own_parameters
 
-from .tenancy import Declined, Tenant, make_room_in_ram, tenants
+from .tenancy import Declined, Tenant, check_class, make_room_in_ram, tenants
 
 plain_calls.trust(*_comfy.LINEAR_FORWARD, _comfy.is_gguf_layer)
 
@@ -64,8 +64,7 @@ def would_gain(patcher: Patcher, room: float) -> bool:
 
 
 def _check(patcher: Patcher) -> None:
-    if patcher.foreign_class:
-        raise Declined(f"it has an add-on's patcher, {patcher.foreign_class}")
+    check_class(patcher)
     if patcher.patches_in_place:
         raise Declined("its patches are written into its own weights")
     parameters = dict(patcher.model.named_parameters(remove_duplicate=False))

@@ -64,13 +64,14 @@ class Span:
         return ram_in(mapping, host) if mapping else Ram(host, private=not first.is_cpu)
 
     def offload_into(
-        self, model: Model, tables: set[int], *, as_alias: bool = False
+        self, model: Model, tables: set[int], *, as_alias: bool = False, ram: Ram | None = None
     ) -> Iterator[tuple[torch.Tensor, OffloadedTensor]]:
         """Takes the memory as a weight's source, and yields each tensor with its stand-in.
 
-        As an alias, the weight stays one with that memory for all who hold it.
+        As an alias, the weight stays one with that memory for all who hold it. `ram` is that
+        memory, if the caller has just allocated it, so that nobody need look for a file behind it.
         """
-        source = self.extent or self._memory(model.device.library)
+        source = ram or self.extent or self._memory(model.device.library)
         storage = bare(self.tensors[0]).untyped_storage()
         weight = Weight(model, self.name, source, self.role)
         if as_alias and isinstance(source, Ram) and not source.private:

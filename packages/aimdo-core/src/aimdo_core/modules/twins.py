@@ -23,6 +23,7 @@ from aimdo_core.memory.file import viewed_at
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
 from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.origins import Origins
+from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.identity import dressed_like, own_class
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, plain_at
 from aimdo_core.torch_compat import internals
@@ -124,22 +125,21 @@ class Twins:
         if not span or (own_class(tensor) and not is_small_enough(span, device)):
             values = values.to(device.torch_device, copy=True)
         else:
-            if copy:
-                span = Span(name, 0, values.nbytes, [self._in_ram(values)])
+            if ram := self._new_ram(values.nbytes) if copy else None:
+                copied = ram.host.view(values.dtype).view(values.shape).copy_(values)
+                span = Span(name, 0, values.nbytes, [copied])
             else:
                 span.extent = self._extent_of(span)
             span.role = Role.QUANTISED if own_class(tensor) else Role.PARAMETER
             tables = {id(span.tensors[0])} if is_table else set()
-            [(_, values)] = span.offload_into(self.model, tables)
+            [(_, values)] = span.offload_into(self.model, tables, ram=ram)
             self._has_grown = True
         return dressed_like(tensor, values) if own_class(tensor) else values
 
-    def _in_ram(self, values: torch.Tensor) -> torch.Tensor:
-        if values.nbytes < HUGE_PAGE_BYTES:
-            host = torch.empty(values.nbytes, dtype=torch.uint8, device="cpu")
-        else:
-            host = bytes_in_huge_pages(self.model.device.library, values.nbytes)
-        return host.view(values.dtype).view(values.shape).copy_(values)
+    def _new_ram(self, size: int) -> Ram:
+        if size < HUGE_PAGE_BYTES:
+            return Ram(torch.empty(size, dtype=torch.uint8, device="cpu"))
+        return Ram(bytes_in_huge_pages(self.model.device.library, size))
 
     def _extent_of(self, span: Span) -> Extent | None:
         storage = span.tensors[0].untyped_storage()

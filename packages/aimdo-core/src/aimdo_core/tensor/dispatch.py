@@ -38,8 +38,8 @@ from .views import view_of
 aten = torch.ops.aten
 _AS_IT_IS = nullcontext()
 _ALIASES = (aten.detach.default, aten.alias.default)
-# `_without_upload` serves some uses of these.
 _LIKENESSES = (aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default)
+# `_without_upload` serves some uses of these.
 _SERVED_BY_HOST = {aten.embedding.default, aten.record_stream.default, *_LIKENESSES}
 
 
