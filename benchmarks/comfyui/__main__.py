@@ -4,6 +4,8 @@ import argparse
 import json
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -33,17 +35,28 @@ CASES = {
 }
 
 
-def write_models(folder, shape, names=("a", "b"), gguf_add_on=None):
-    add_nodes(folder, gguf_add_on)
-    files = Files(folder, *shape)
-    for name in names:
-        if name == "fp8":
-            files.write_quantised(name, "float8_e4m3fn")
-        elif name.endswith(".gguf"):
-            files.write_gguf(name.removesuffix(".gguf"))
+def write_model(folder, shape, name):
+    files = Files(folder, *shape, seed=ord(name[0]))
+    if name == "fp8":
+        files.write_quantised(name, "float8_e4m3fn")
+    elif name == "lora":
+        files.write_lora(name)
+    elif name.endswith(".gguf"):
+        files.write_gguf(name.removesuffix(".gguf"))
+    else:
+        files.write_plain(name)
+
+
+def write_models(folder, shape, names):
+    """Leaves only those, since all of them together would fill the RAM."""
+    names = {*names, "lora"}
+    for path in list(folder.glob("models/*/*")):
+        if (name := path.name.removesuffix(".safetensors")) in names:
+            names.remove(name)
         else:
-            files.write_plain(name)
-    files.write_lora("lora")
+            path.unlink()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(write_model, folder, shape), names))
 
 
 def read_into_cache(folder, case):
@@ -71,6 +84,7 @@ def measure(options, folder, case, ours):
 def warm_up(tree):
     """Or whoever runs first would pay for reading the GPU's libraries from the disk."""
     with tempfile.TemporaryDirectory() as folder:
+        add_nodes(Path(folder))
         write_models(Path(folder), (WIDTH, 1, 1), "a")
         with Server(tree, Path(folder), "--bf16-unet", launcher=None) as server:
             server.sample("a", True, LATENT_SIDE, 1)
@@ -112,11 +126,11 @@ def main():
 
     ballast, results, all_met = harness.Ballast(), {}, True
     warm_up(options.tree)
-    names = sorted({name for case in options.cases for name, _ in CASES[case].turns})
     with tempfile.TemporaryDirectory() as folder:
-        write_models(Path(folder), (WIDTH, *options.depth), names, options.gguf)
+        add_nodes(Path(folder), options.gguf)
         for name in options.cases:
             case, results[name] = CASES[name], []
+            write_models(Path(folder), (WIDTH, *options.depth), dict(case.turns))
             for ours in (True, False):
                 ballast.leave(case.card * harness.GIB)
                 results[name].append(measure(options, Path(folder), case, ours))

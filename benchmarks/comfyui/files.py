@@ -1,8 +1,6 @@
 """Flux models with random weights, where a ComfyUI with that base folder looks for them."""
 
 import json
-import os
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from safetensors.torch import save_file
@@ -45,19 +43,22 @@ def flux_layers(width, doubles, singles, text_width=4096):
 
 
 class Files:
-    def __init__(self, folder, *shape):
+    def __init__(self, folder, *shape, seed=0):
         self.folder = folder
         self.layers, self.norms = flux_layers(*shape)
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         size = min(
             POOL_ELEMENTS, 64 * max(map(torch.Size.numel, map(torch.Size, self.layers.values())))
         )
         self._pool = (torch.randn(size, generator=generator) * 0.02).bfloat16()
-        self._start = 0
+        self._draws = 0
 
-    def draw(self, *shape):
-        self._start = (self._start + 1009) % (len(self._pool) // 4)
-        return self._pool[self._start :][: torch.Size(shape).numel()].view(shape).clone()
+    def draw(self, *shape, pool=None):
+        """A view, which passes for a tensor of its own: safetensors refuses any that share."""
+        pool, self._draws = self._pool if pool is None else pool, self._draws + 1
+        start = self._draws * 1009 % (len(pool) // 4)
+        piece = pool[start:].view(-1)[: torch.Size(shape).numel()]
+        return torch.frombuffer(piece.view(torch.uint8).numpy(), dtype=pool.dtype).view(shape)
 
     def path(self, name):
         path = self.folder / "models" / name
@@ -84,10 +85,11 @@ class Files:
             "int8_tensorwise": (torch.int8, 127),
         }[form]
         tensors, mark = self.tensors(), json.dumps({"format": form}).encode()
+        scale = self._pool.abs().max().float() / most
+        codes = (self._pool.float() / scale).to(dtype)
         for layer in (layer for layer in self.layers if "_blocks." in layer):
-            weight = tensors[f"{layer}.weight"].float()
-            scale = tensors[f"{layer}.weight_scale"] = weight.abs().max() / most
-            tensors[f"{layer}.weight"] = (weight / scale).to(dtype)
+            tensors[f"{layer}.weight_scale"] = scale * (1 + self.draw().float())
+            tensors[f"{layer}.weight"] = self.draw(*self.layers[layer], pool=codes)
             tensors[f"{layer}.comfy_quant"] = torch.tensor(list(mark), dtype=torch.uint8)
         self.save(tensors, f"diffusion_models/{name}")
 
@@ -95,15 +97,18 @@ class Files:
         """The blocks' matrices are Q8_0, and the others float16."""
         import gguf
 
-        def quantise(pair):
-            kind = "F32" if pair[1].ndim == 1 else "Q8_0" if "_blocks." in pair[0] else "F16"
-            kind = gguf.GGMLQuantizationType[kind]
-            return pair[0], gguf.quantize(pair[1].float().numpy(), kind), kind
-
+        q8_0 = gguf.GGMLQuantizationType.Q8_0
+        values, size = gguf.GGML_QUANT_SIZES[q8_0]
+        blocks = torch.from_numpy(gguf.quantize(self._pool.float().view(-1, values).numpy(), q8_0))
         writer = gguf.GGUFWriter(self.path(f"diffusion_models/{name}.gguf"), "flux")
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for key, data, kind in pool.map(quantise, self.tensors().items()):
-                writer.add_tensor(key, data, raw_dtype=kind)
+        for key, tensor in self.tensors().items():
+            if tensor.ndim == 1 or "_blocks." not in key:
+                writer.add_tensor(
+                    key, (tensor.float() if tensor.ndim == 1 else tensor.half()).numpy()
+                )
+            else:
+                data = self.draw(len(tensor), tensor.shape[1] // values * size, pool=blocks)
+                writer.add_tensor(key, data.numpy(), raw_dtype=q8_0)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

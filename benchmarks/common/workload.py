@@ -13,13 +13,13 @@ IMAGE_TOKENS, TEXT_TOKENS = 4096, 512
 POOL_ELEMENTS = 1 << 26
 
 
-def fill(model):
-    """Gives an empty model bf16 weights in pageable memory, the same in every process."""
+def fill(model, device="cpu"):
+    """Gives an empty model bf16 weights, the same in every process."""
     # Drawing twelve billion numbers would take minutes, so each weight is its own slice of a pool.
     generator = torch.Generator().manual_seed(0)
-    pool = (torch.randn(POOL_ELEMENTS, generator=generator) * 0.02).bfloat16()
+    pool = (torch.randn(POOL_ELEMENTS, generator=generator) * 0.02).to(device, torch.bfloat16)
     for index, (name, parameter) in enumerate(model.named_parameters()):
-        values = torch.empty(parameter.shape, dtype=torch.bfloat16)
+        values = torch.empty(parameter.shape, dtype=torch.bfloat16, device=device)
         for number, piece in enumerate(values.view(-1).split(POOL_ELEMENTS * 15 // 16)):
             piece.copy_(pool[(index + number) * 1009 :][: len(piece)])
         if parameter.dim() == 1 and name.endswith("weight"):

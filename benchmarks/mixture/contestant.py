@@ -72,7 +72,8 @@ def reading_a_prompt(model, driver, device):
 
 @torch.no_grad()
 def contest(job, device="cuda", **shape):
-    model = mixture.build(job["int8"], num_hidden_layers=job["layers"], **shape)
+    home = device if job["placer"] == "plain" else "cpu"
+    model = mixture.build(job["int8"], home, num_hidden_layers=job["layers"], **shape)
     config = model.config
     chosen = routing.enlarge(torch.load(job["routing"]), job["layers"], config.num_experts)
     driver = mixture.Driver(model, chosen, device)

@@ -37,19 +37,19 @@ class Int8Experts(nn.Module):
         return torch.cat([self.apply_to(*piece) for piece in pieces])
 
 
-def build(int8, **changes):
+def build(int8, device, **changes):
     with accelerate.init_empty_weights():
         model = Qwen3MoeForCausalLM(Qwen3MoeConfig(**CONFIG | changes))
     if not int8:
-        return workload.fill(model)
+        return workload.fill(model, device)
     blocks, generator = [layer.mlp for layer in model.model.layers], torch.manual_seed(0)
     shapes = (blocks[0].experts.gate_up_proj.shape, blocks[0].experts.down_proj.shape)
     codes = [torch.randint(-127, 128, s, dtype=torch.int8, generator=generator) for s in shapes]
     for block in blocks:
         del block.experts
-    workload.fill(model)
+    workload.fill(model, device)
     for layer, block in enumerate(blocks):
-        block.experts = Int8Experts(codes, layer)
+        block.experts = Int8Experts([each.to(device) for each in codes], layer)
     return model
 
 

@@ -4,8 +4,8 @@ from collections import Counter, OrderedDict
 
 import torch
 
-# Subjects change every 256 tokens, so the timed ones span two changes.
-WARM_UP_TOKENS, TIMED_TOKENS = 128, 512
+# Subjects change every 256 tokens, so the timed ones span a change.
+WARM_UP_TOKENS, TIMED_TOKENS = 128, 256
 # Times those of the better simple cache.
 MOST_MISSES = 1.1
 

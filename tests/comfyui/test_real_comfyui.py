@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from benchmarks.comfyui.__main__ import write_models
-from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server
+from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, add_nodes
 
 pytestmark = pytest.mark.comfyui
 
 
 @pytest.mark.tooling
 def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(tmp_path):
-    write_models(tmp_path, (128, 1, 1))
+    add_nodes(tmp_path)
+    write_models(tmp_path, (128, 1, 1), "ab")
     arguments = (os.environ["COMFYUI_TREE"], tmp_path, "--cpu", "--bf16-unet")
     with (
         Server(*arguments, "--enable-dynamic-vram", launcher=[]) as on,
@@ -32,7 +33,8 @@ def test_it_starts_through_the_launcher_and_reads_checkpoints_through_us(tmp_pat
 @pytest.mark.parametrize("allocator", ["cudaMallocAsync", "native"])
 @pytest.mark.parametrize("launcher", [[], ["--compress"], ["--no-engine"]])
 def test_latents_equal_those_on_comfy_aimdo(tmp_path, allocator, launcher, record_property):
-    write_models(tmp_path, (1536, 4, 8))  # 1.3 GB
+    add_nodes(tmp_path)
+    write_models(tmp_path, (1536, 4, 8), "ab")  # 1.3 GB
     reserve = torch.cuda.get_device_properties(0).total_memory / 2**30 - 0.8
     arguments = (
         os.environ["COMFYUI_TREE"],
