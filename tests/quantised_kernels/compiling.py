@@ -58,7 +58,7 @@ def main(targets, sizes, *names):
         return lambda *args, **kwargs: launched.append(kernel.warmup(*args, grid=grid, **kwargs))
 
     triton.JITFunction.__getitem__ = compile_only
-    _calls.DEVICE_TYPE = "cpu"
+    _calls.DEVICE_TYPE, torch.cuda.current_device = "cpu", int
     # Only their shapes matter.
     _cases._Values.floats = lambda self, *shape, dtype=_cases.BF16: torch.empty(shape, dtype=dtype)
     _cases._Values.codes = lambda self, *shape, dtype=torch.int8: torch.empty(shape, dtype=dtype)

@@ -1,13 +1,14 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from aimdo_core.torch_compat.plain_tensors import elements_spanned
+from aimdo_core.torch_compat.plain_tensors import elements_spanned, storage_at
 
 # They could not run, and take long to import.
 if not os.getenv("TRITON_INTERPRET") and os.environ["AIMDO_BACKEND"] == "sim":
-    collect_ignore = ["test_back_end.py", "test_operations.py"]
+    collect_ignore = ["test_back_end.py", "test_operations.py", "test_recipes.py"]
 
 
 @pytest.fixture
@@ -49,3 +50,31 @@ def in_bounds(device, monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", call)
     monkeypatch.setattr(builder, "create_masked_load", checking(builder.create_masked_load, 0))
     monkeypatch.setattr(builder, "create_masked_store", checking(builder.create_masked_store, 1))
+
+
+@pytest.fixture
+def repeatable(device, in_bounds, monkeypatch):
+    """With no recipes yet. An interpreted launch returns what a compiled one does."""
+    from triton.runtime import interpreter
+
+    from aimdo_kernels import _recipes
+
+    monkeypatch.setattr(_recipes, "known", {})
+    stock_call = interpreter.GridExecutor.__call__
+
+    def call(executor, *args, **kwargs):
+        forms = [each.to("meta") if torch.is_tensor(each) else None for each in args]
+        spans = [torch.is_tensor(t) and elements_spanned(t.shape, t.stride()) for t in args]
+
+        def tensor_at(address, form, span):
+            storage = storage_at(address, span * form.element_size(), device)
+            return torch.empty(0, dtype=form.dtype).set_(storage)
+
+        def run(programs, *given):
+            executor.grid, triples = (programs,), zip(given[8:], forms, spans, strict=True)
+            stock_call(executor, *(tensor_at(*t) if t[2] else t[0] for t in triples), **kwargs)
+
+        stock_call(executor, *args, **kwargs)
+        return SimpleNamespace(run=run, function=None, packed_metadata=None)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", call)

@@ -15,7 +15,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 import aimdo
 import aimdo_kernels as kernels
-from aimdo_kernels import _calls, _checking, _offer, _probe, _targets
+from aimdo_kernels import _calls, _checking, _offer, _probe, _recipes, _targets
 from aimdo_kernels._gguf import BLOCKS
 from support.models import run_python
 
@@ -35,6 +35,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(
         _calls.launching, "launch", lambda *a, **k: (seen.append(1), stock(*a, **k))
     )
+    monkeypatch.setattr(_recipes.Recipe, "suits", lambda *_: False)
     yield seen
     kitchen.set_backend_priority(priority)
     kitchen.disable_backend("aimdo")

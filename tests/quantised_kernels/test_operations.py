@@ -8,7 +8,7 @@ import torch
 
 import aimdo
 import aimdo_kernels as kernels
-from aimdo_kernels import _checking, _targets
+from aimdo_kernels import _checking, _gemm, _targets
 from aimdo_kernels._checking import difference, reference_for
 
 from .calls import FLOATS, FP8, Draws, draw_call
@@ -86,6 +86,23 @@ def test_every_value_is_rounded_by_chance_as_the_reference_does(chance, fp8, dev
     assert_same_codes(kernels.stochastic_rounding_fp8(*arguments), expected)
 
 
+def test_every_bfloat16_quotient_gives_the_references_code(device):
+    x = every(torch.bfloat16, device)
+    x = x[(x >= 1) & (x < 256)]
+    divisors = x[:128].float()
+    rows = torch.cat(
+        [x.expand(128, -1).minimum(divisors[:, None] * 127), divisors[:, None] * 127], 1
+    )
+    arguments = (rows.bfloat16(),)
+    expected = reference_for("quantize_int8_rowwise")(*arguments)
+    assert len(expected[1].bfloat16().unique()) > 120
+    assert difference("", kernels.quantize_int8_rowwise(*arguments), expected) == 0
+    for scale in (1e-40, 2e-39, 1e-31, 3e38, math.inf):
+        arguments = (every(torch.bfloat16, device), scale)
+        expected = reference_for("quantize_int8_tensorwise")(*arguments)
+        assert difference("", kernels.quantize_int8_tensorwise(*arguments), expected) == 0
+
+
 def test_row_with_nan_or_infinity_spoils_its_own_results_alone(device):
     new = Draws(0, device)
     x, weight = torch.randn(3, 64, device=device), new.codes(8, 64)
@@ -95,8 +112,8 @@ def test_row_with_nan_or_infinity_spoils_its_own_results_alone(device):
 
 
 @pytest.mark.parametrize("act", [None, "rms_norm", "swiglu"])
-def test_row_that_is_longer_than_a_block_is_rotated_and_multiplied(act, device):
-    new, k = Draws(0, device), 4096 + 512
+def test_row_that_is_too_long_to_keep_is_rotated_and_multiplied(act, device):
+    new, k = Draws(0, device), 16384 + 512
     arguments = {"x": new.floats(2, k * (2 if act == "swiglu" else 1)), "weight": new.codes(5, k)}
     arguments |= {"weight_scale": new.scales(), "convrot": True, "input_act": act}
     arguments |= {"input_act_weight": new.floats(k)}
@@ -128,9 +145,11 @@ def test_each_familys_tiles_give_the_product(target, device, monkeypatch):
         assert difference("", kernels.scaled_mm_v2(*arguments), expected) < 2e-4
 
 
-def test_4_bit_weight_with_8_bit_activations_is_the_int8_product(device):
+@pytest.mark.parametrize("rows", [3, 40])
+def test_4_bit_weight_with_8_bit_activations_is_the_int8_product(rows, device, monkeypatch):
+    monkeypatch.setattr(_gemm, "MANY_ROWS", 40)
     new = Draws(3, device)
-    x, packed, scales = new.whole(3, 256), new.codes(20, 128), new.scales(20)
+    x, packed, scales = new.whole(rows, 256), new.codes(20, 128), new.scales(20)
     weight = torch.stack([packed << 4 >> 4, packed >> 4], -1).flatten(1)
     expected = reference_for("int8_linear")(x, weight, scales, None, x.dtype, True)
     assert torch.equal(

@@ -7,6 +7,10 @@ from importlib.util import find_spec
 SIZE_NAMES = ("small", "flux", "llama", "llama-decode")
 
 
+def _in_us(gpu: float, host: float) -> str:
+    return f"{gpu * 1e6:.1f}/{host * 1e6:.0f}"
+
+
 def _run(names: list[str], sizes: list[str]) -> int:
     import torch
 
@@ -16,7 +20,8 @@ def _run(names: list[str], sizes: list[str]) -> int:
 
     device, failures = torch.empty(0, device=DEVICE_TYPE).device, 0
     copy_rate = _timing.copy_rate(device)
-    print(f"A copy reads and writes {copy_rate / 1e9:.0f} GB/s. Ratios are our time over a peer's.")
+    print(f"A copy reads and writes {copy_rate / 1e9:.0f} GB/s.")
+    print("Times are microseconds on the GPU/on the host. A percentage is of a copy's rate.")
     for size in sizes:
         print(f"\n{size}: {_cases.SIZES[size]}")
         for name in names:
@@ -26,13 +31,10 @@ def _run(names: list[str], sizes: list[str]) -> int:
                     failures += 1
                     print(f"{case.label:38} FAILED: {outcome.detail}", flush=True)
                     continue
-                seconds, size_bytes, peers = _timing.measure(case, device)
-                share = (
-                    "" if name in PRODUCTS else f"{size_bytes / seconds / copy_rate:.0%} of copy"
-                )
-                ratios = "".join(f"{peer} {seconds / each:.2f}, " for peer, each in peers.items())
-                figures = f"{seconds * 1e6:8.0f} us {share:>13}  {ratios}"
-                print(f"{case.label:38}{figures}{outcome.detail}", flush=True)
+                ours, size_bytes, peers = _timing.measure(case, device)
+                share = "" if name in PRODUCTS else f"{size_bytes / ours.gpu / copy_rate:.0%}"
+                times = "".join(f"{peer} {_in_us(*each)}, " for peer, each in peers.items())
+                print(f"{case.label:38}{_in_us(*ours):>9} {share:>4}  {times}{outcome.detail}")
     print(f"\n{failures} failed." if failures else "\nNone failed.")
     return 1 if failures else 0
 

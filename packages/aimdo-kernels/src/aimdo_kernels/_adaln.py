@@ -9,6 +9,7 @@ from torch import Tensor
 from ._calls import FLOATS, launch, need, need_programs, need_tensor, operation, power_of_two
 from ._numbers import jit, read, rounded, write
 from ._products import broadcasts_to
+from ._recipes import own
 
 # A row stays in registers.
 MAX_WIDTH = 16384
@@ -80,7 +81,7 @@ def _plan(
         if len(axes := _leading_axes(tensors)) > AXES:
             axes = _leading_axes(tensors := [each.contiguous() for each in tensors])
         sizes, *strides = zip(*[[1, 0, 0, 0]] * (AXES - len(axes)), *axes, strict=True)
-        out, block = torch.empty(x.shape, dtype=x.dtype, device=x.device), power_of_two(width)
+        out, block = own(torch.empty(x.shape, dtype=x.dtype, device=x.device)), power_of_two(width)
         launch(
             modulate,
             rows,

@@ -19,6 +19,7 @@ from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.plain_tensors import bare
 
+from . import _recipes
 from ._targets import INTERPRETED
 
 _Arguments = ParamSpec("_Arguments")
@@ -42,15 +43,16 @@ class Declined(UsageError):
 def operation(
     plan: Callable[_Arguments, Callable[[], _Result]],
 ) -> Callable[_Arguments, _Result]:
+    plans[plan.__name__] = planner = functools.wraps(plan)(_recipes.remembering(plan))
+
     @functools.wraps(plan)
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         try:
-            work = plan(*args, **kwargs)
+            work: Callable[[], _Result] = planner(*args, **kwargs)
         except Declined as reason:
             raise UsageError(f"{plan.__name__} cannot take this call: {reason}") from None
         return work()
 
-    plans[plan.__name__] = plan
     return run
 
 
@@ -116,11 +118,12 @@ def noise_for(shape: torch.Size, x: torch.Tensor, seed: int | None) -> torch.Ten
     return torch.rand(shape, dtype=x.dtype, device=x.device, generator=generator)
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     """The first argument is a tensor. Offloaded ones are leased, and must only be read."""
     device = arguments[0].device
     given = [bare(each) if isinstance(each, torch.Tensor) else each for each in arguments]
     is_current = device.type == "cpu" or device.index == torch.cuda.current_device()
     with _ON_THIS_DEVICE if is_current else torch.cuda.device(device):
         # A fused multiply and add would skip a rounding that the reference makes.
-        launching.launch(kernel[programs,], *given, **{"enable_fp_fusion": False} | constants)
+        built = launching.launch(kernel[programs,], *given, enable_fp_fusion=False, **options)
+    _recipes.note_launch(built if is_current else None, programs, given)

@@ -109,6 +109,6 @@ def cases_of(name: str, size: Size, device: torch.device) -> Iterator[Case]:
         new = _Values(device)
         residual = {
             "residual": new.floats(size.tokens, size.outputs),
-            "residual_scale": made["bias"],
+            "residual_scale": new.floats(size.outputs),
         }
         yield Case(f"{name} residual", name, made | residual)

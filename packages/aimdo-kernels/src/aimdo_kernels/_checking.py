@@ -88,7 +88,7 @@ def difference(name: str, ours: Any, theirs: Any) -> float:
     return worst
 
 
-def _copied(arguments: dict[str, Any]) -> dict[str, Any]:
+def copied(arguments: dict[str, Any]) -> dict[str, Any]:
     """Some operations work in place."""
     return {
         key: each.clone() if isinstance(each, Tensor) else each for key, each in arguments.items()
@@ -100,10 +100,10 @@ def check(case: Case) -> Outcome:
     if name == "dequantize_gguf":
         arguments = arguments | {"compute_dtype": torch.float32}
     try:
-        ours = plans[name](**_copied(arguments))()
+        ours = plans[name](**copied(arguments))()
         if not find_spec(package := _package_for(name)):
             return Outcome(case.label, None, f"it runs; to check it, install {package}")
-        error = difference(name, ours, reference_for(name)(**_copied(arguments)))
+        error = difference(name, ours, reference_for(name)(**copied(arguments)))
     except Exception as failure:  # Triton's compilers and loaders raise every kind
         return Outcome(case.label, False, f"{type(failure).__name__}: {str(failure)[-300:]}")
     most = tolerance_of(name, arguments)

@@ -1,11 +1,13 @@
 """Quantisers with one scale for a whole tensor."""
 
+import math
 from collections.abc import Callable
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from . import _targets
 from ._calls import (
     FLOATS,
     FP8,
@@ -21,7 +23,7 @@ from ._calls import (
     operation,
 )
 from ._numbers import (
-    clamped,
+    bits_of,
     decode_fp8,
     encode_fp8,
     float_of,
@@ -32,10 +34,11 @@ from ._numbers import (
     rounded,
     write,
 )
+from ._recipes import own, own_zero
 from ._rows import codes_of, int8_divisor, int8_scale
 
-ELEMENTS = 4096
-BLOCK = tl.constexpr(ELEMENTS)
+ELEMENTS, WARPS = 4096, 8
+BLOCK, LOG2_E = tl.constexpr(ELEMENTS), tl.constexpr(math.log2(math.e))
 
 
 @jit
@@ -46,17 +49,27 @@ def _block(count: tl.tensor) -> tl.tensor:
 
 @jit
 def to_fp8(
-    x: tl.tensor, scale: tl.tensor, out: tl.tensor, count: tl.tensor, MANTISSA: tl.constexpr
+    x: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    MANTISSA: tl.constexpr,
+    IN_PTX: tl.constexpr,
 ) -> None:
     T: tl.constexpr = x.dtype.element_ty
     at, mask = _block(count)
     factor = rounded(tl.div_rn(1.0, tl.load(scale)), T)
-    tl.store(out + at, encode_fp8(rounded(read(x + at, mask) * factor, T), MANTISSA), mask)
+    tl.store(out + at, encode_fp8(rounded(read(x + at, mask) * factor, T), MANTISSA, IN_PTX), mask)
 
 
 @jit
 def from_fp8(
-    x: tl.tensor, scale: tl.tensor, out: tl.tensor, count: tl.tensor, MANTISSA: tl.constexpr
+    x: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    MANTISSA: tl.constexpr,
+    IN_PTX: tl.constexpr,
 ) -> None:
     at, mask = _block(count)
     values = decode_fp8(tl.load(x + at, mask, 0), MANTISSA).to(tl.float32)
@@ -65,23 +78,31 @@ def from_fp8(
 
 @jit
 def to_fp8_by_chance(
-    x: tl.tensor, rng: tl.tensor, out: tl.tensor, count: tl.tensor, MANTISSA: tl.constexpr
+    x: tl.tensor,
+    rng: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    MANTISSA: tl.constexpr,
+    IN_PTX: tl.constexpr,
 ) -> None:
     BIAS: tl.constexpr = 7 if MANTISSA == 3 else 15
     STEPS: tl.constexpr = 1 << MANTISSA
     at, mask = _block(count)
     values = rounded(read(x + at, mask), tl.float16)
     size = tl.abs(values)
-    # In float16 a logarithm can round up to the next power of two, and the reference's does.
-    exponent = clamped(tl.floor(rounded(tl.log2(size), tl.float16)), -BIAS, BIAS + 1)
-    is_normal = exponent > -BIAS
-    exponent = tl.where(is_normal, exponent, 1 - BIAS).to(tl.int32)
-    power, one = rounded(float_of(exponent + 127 << 23), tl.float16), is_normal.to(tl.float32)
-    steps = rounded(tl.div_rn(size, power) - one, tl.float16) * STEPS
+    # The reference's logarithm is in float16, where it can round up to that of the next power of 2.
+    above = (bits_of(size) >> 23) - 126
+    shortfall = 1 - float_of(bits_of(size) & 0x7FFFFF | 0x3F000000)
+    rounds_up = rounded(above - shortfall * LOG2_E, tl.float16) == above
+    exponent = tl.minimum(above - 1 + rounds_up.to(tl.int32), BIAS + 1)
+    one, exponent = tl.where(exponent > -BIAS, 1.0, 0.0), tl.maximum(exponent, 1 - BIAS)
+    steps = (size * float_of(127 - exponent << 23) - one) * STEPS
     chance = tl.load(rng + at, mask, 0).to(tl.float32) * (1 / 256)
     steps = tl.floor(rounded(steps + chance, tl.float16))
-    size = rounded(power * rounded(one + steps * (1 / STEPS), tl.float16), tl.float16)
-    tl.store(out + at, encode_fp8(size * tl.where(values < 0, -1.0, 1.0), MANTISSA), mask)
+    size = float_of(127 + exponent << 23) * (one + steps * (1 / STEPS))
+    if MANTISSA == 2:  # that power is infinite in float16
+        size = tl.where(exponent > BIAS, float("nan"), size)
+    tl.store(out + at, encode_fp8(size * tl.where(values < 0, -1.0, 1.0), MANTISSA, IN_PTX), mask)
 
 
 @jit
@@ -118,16 +139,24 @@ def _programs(x: Tensor) -> int:
 def _plan_fp8(
     kernel: object, x: Tensor, other: Callable[[Tensor], Tensor], fp8: torch.dtype, to: torch.dtype
 ) -> Callable[[], Tensor]:
-    programs = _programs(x)
+    programs, in_ptx = _programs(x), _targets.target_of(x.device).capability >= 89
 
     def run() -> Tensor:
-        out = torch.empty_like(x, dtype=to)
+        out = own(torch.empty_like(x, dtype=to))
         source, target = (
             each.view(torch.uint8) if each.dtype in FP8 else each
             for each in (laid_out_as(out, x), out)
         )
         launch(
-            kernel, programs, source, other(out), target, x.numel(), mantissa_of(fp8), num_warps=8
+            kernel,
+            programs,
+            source,
+            other(out),
+            target,
+            x.numel(),
+            mantissa_of(fp8),
+            in_ptx,
+            num_warps=WARPS,
         )
         return out
 
@@ -184,16 +213,16 @@ def quantize_int8_tensorwise(
     programs = _programs(x)
 
     def run() -> tuple[Tensor, Tensor]:
-        out, most = torch.empty_like(x, dtype=torch.int8), None
+        out, most = own(torch.empty_like(x, dtype=torch.int8)), None
         values, noise = laid_out_as(out, x), noise_for(x.shape, x, stochastic_rounding)
         if scale is None or isinstance(scale, str):
-            step = torch.empty((), dtype=torch.float32, device=x.device)
-            most = torch.zeros_like(step, dtype=torch.int32)
-            launch(largest, programs, values, most, x.numel(), num_warps=8)
+            step = own(torch.empty((), dtype=torch.float32, device=x.device))
+            most = own_zero(torch.int32, x.device)
+            launch(largest, programs, values, most, x.numel(), num_warps=WARPS)
         else:
             step = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
         noise = None if noise is None else laid_out_as(out, noise)
-        launch(to_int8, programs, values, noise, most, step, out, x.numel(), num_warps=8)
+        launch(to_int8, programs, values, noise, most, step, out, x.numel(), num_warps=WARPS)
         return out, step
 
     return run

@@ -20,10 +20,13 @@ from ._numbers import (
     widen,
     write,
 )
+from ._recipes import own
 from ._targets import Family
 
 # Programs go down this many tiles before they go across, so that a weight's tile stays cached.
 TILES_DOWN = tl.constexpr(8)
+# With this many rows, a 4-bit weight is better unpacked once than for each tile of them.
+MANY_ROWS, UNPACKED_BYTES = 512, 4096
 
 
 @jit
@@ -117,26 +120,40 @@ def gemm(
                 left, right = widen(left), widen(right)
             sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
 
-    values = sums.to(tl.float32)
+    values, is_column = sums.to(tl.float32), columns < N
     if IS_INTEGER:
         row_scales = tl.load(a_scales + safe_rows)[:, None]
-        values *= row_scales * widen(tl.load(b_scales + safe_columns * PER_COLUMN))[None, :]
+        values *= row_scales * read(b_scales + columns * PER_COLUMN, is_column)[None, :]
     elif FORM != "awq":
         values *= tl.load(a_scales) * tl.load(b_scales)
     if bias is not None:
         if IS_INTEGER or FORM == "awq":
             values = rounded(values, T)
-        values += rounded(widen(tl.load(bias + safe_columns)), T)[None, :]
+        values += rounded(read(bias + columns, is_column), T)[None, :]
     at = rows.to(tl.int64)[:, None] * N + columns[None, :]
-    mask = (rows < M)[:, None] & (columns < N)[None, :]
+    mask = (rows < M)[:, None] & is_column[None, :]
     if residual is not None:
         if gates_stride is None:  # all rows have the same
-            gate = read(gates + columns, columns < N)[None, :]
+            gate = read(gates + columns, is_column)[None, :]
         else:
             gate = read(gates + rows.to(tl.int64)[:, None] * gates_stride + columns[None, :], mask)
         values = rounded(values, T) * rounded(gate, T)
         values += rounded(read(residual + at, mask), T)
     write(out + at, values, mask)
+
+
+@jit
+def unpack(packed: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    pair, at = first + tl.arange(0, BLOCK), 2 * first + tl.arange(0, 2 * BLOCK)
+    tl.store(out + at, unpack_nibbles(tl.load(packed + pair, pair < count), True), at < 2 * count)
+
+
+def _unpacked(packed: Tensor) -> Tensor:
+    out = own(packed.new_empty(len(packed), 2 * packed.shape[1]))
+    count = packed.numel()
+    launch(unpack, ceil_div(count, UNPACKED_BYTES), packed.contiguous(), out, count, UNPACKED_BYTES)
+    return out
 
 
 class Tile(NamedTuple):
@@ -145,13 +162,14 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int = 0  # a limit for NVIDIA, so that two programs fit on a multiprocessor
 
 
 FEW_ROWS = 32
 # The usual one, a smaller, and one for few rows. The tests check that each fits its family's
 # registers and shared memory. None has been timed.
 _TILES = {
-    Family.HOPPER: (Tile(128, 128, 128, 8, 3), Tile(128, 128, 64, 8, 3), Tile(16, 32, 128, 4, 3)),
+    Family.HOPPER: (Tile(128, 128, 128, 4, 3), Tile(128, 128, 64, 8, 3), Tile(16, 64, 256, 4, 4)),
     Family.AMPERE: (Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 8, 3), Tile(16, 32, 128, 4, 3)),
     Family.RDNA3: (Tile(128, 128, 64, 8, 2), Tile(128, 64, 32, 8, 2), Tile(16, 64, 64, 4, 2)),
     Family.RDNA2: (Tile(64, 64, 32, 8, 2), Tile(64, 64, 16, 8, 2), Tile(16, 32, 32, 4, 2)),
@@ -184,11 +202,13 @@ def multiply(
 ) -> Tensor:
     """`a`, `b` and `gates` are matrices with each row in one piece. `residual` is contiguous."""
     (m, k), n = a.shape, len(b)
+    if form == "int4" and m >= MANY_ROWS:
+        form, b = "int8", _unpacked(b)
     gates_stride = 0 if gates is None else gates.stride(0)
     # A residual takes as many registers as the sums do.
     is_heavy = form in ("widened fp8", "awq") or residual is not None
     tile = tile_for(_targets.target_of(a.device).family, m, a.dtype, is_heavy)
-    out = torch.empty(m, n, dtype=dtype, device=a.device)
+    out = own(torch.empty(m, n, dtype=dtype, device=a.device))
     vectors = (None if each is None else each.contiguous() for each in (*scales, zeros, bias))
     launch(
         *(gemm, ceil_div(m, tile.rows) * ceil_div(n, tile.columns)),
@@ -198,5 +218,6 @@ def multiply(
         *tile[:3],
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **{"maxnreg": tile.registers} if tile.registers else {},
     )
     return out

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from aimdo_core.libraries.guards import guard, when_loaded
+from aimdo_core.torch_compat.plain_tensors import bare
 
 from ._calls import Declined, plans
 
@@ -17,7 +18,7 @@ def _dequantised(data: Any, kind: Any, *dtypes: Any) -> torch.Tensor | None:
     if kind is None or torch.compiler.is_compiling():
         return None
     try:
-        work = plans["dequantize_gguf"](data, kind.name, *dtypes)
+        work = plans["dequantize_gguf"](bare(data), kind.name, *dtypes)
     except Declined:
         return None
     return work()  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._calls import FLOATS, dtype_of, need, need_dtype, need_tensor, operation
+from ._recipes import provided
 from ._rows import dequantise_rows, need_rows, quantise_rows
 
 Quantised = Callable[[], tuple[Tensor, Tensor]]
@@ -22,6 +23,10 @@ def hadamard(size: int) -> Tensor:
     while len(matrix) < size:
         matrix = torch.kron(matrix, four)
     return matrix
+
+
+def _is_known_hadamard(h: Tensor) -> bool:
+    return h in _is_hadamard and bool(_is_hadamard[h])
 
 
 def _plan_int8(name: str, x: Tensor, group: int | None, seed: int | None) -> Quantised:
@@ -60,6 +65,7 @@ def quantize_and_rotate_rowwise(
         need(not (h.is_cuda and torch.cuda.is_current_stream_capturing()), "h is new to a graph")
         _is_hadamard[h] = torch.equal(h.float().cpu(), hadamard(group_size))
     need(_is_hadamard[h], "h must be ConvRot's Hadamard matrix")
+    provided(_is_known_hadamard, h)
     return run
 
 

@@ -1,7 +1,7 @@
 """Conversions for kernels, which compute in float32 and round where the reference does.
 
-fp8 is converted by its bits, since few GPUs have it. So is bfloat16 in Triton's interpreter, whose
-own conversions are wrong.
+fp8 is mostly converted by its bits, since few GPUs have it. So is bfloat16 in Triton's interpreter,
+whose own conversions are wrong.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,9 @@ from . import _targets
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
 INTERPRETED = tl.constexpr(_targets.INTERPRETED)
+_TO_E4M3, _TO_E5M2 = (
+    tl.constexpr(f"cvt.rn.satfinite.{kind}x2.f32 $0, $2, $1;") for kind in ("e4m3", "e5m2")
+)
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -71,20 +74,24 @@ def over_number(x: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def clamped(x: tl.tensor, LEAST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
-    """NaN stays."""
-    return tl.where(x < LEAST, LEAST, tl.where(x > MOST, MOST, x))
-
-
-@jit
 def magnitude_bits(x: tl.tensor) -> tl.tensor:
     """They order as the magnitudes do, with NaN on top, where a float's maximum would drop it."""
     return bits_of(x) & 0x7FFFFFFF
 
 
 @jit
-def encode_fp8(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+def encode_fp8(x: tl.tensor, MANTISSA: tl.constexpr, IN_PTX: tl.constexpr) -> tl.tensor:
     """Saturating, with ties to even. `MANTISSA` is 3 for e4m3fn and 2 for e5m2."""
+    if IN_PTX:  # Triton's own conversion rounds twice on some GPUs
+        PTX: tl.constexpr = _TO_E4M3 if MANTISSA == 3 else _TO_E5M2
+        code = tl.inline_asm_elementwise(PTX, "=h,r,r", [x], tl.uint8, True, 2)
+    else:
+        code = _fp8_by_bits(x, MANTISSA)
+    return code
+
+
+@jit
+def _fp8_by_bits(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     BIAS: tl.constexpr = 7 if MANTISSA == 3 else 15
     MOST: tl.constexpr = 0x43E00000 if MANTISSA == 3 else 0x47600000  # 448 and 57344
     DROPPED: tl.constexpr = 23 - MANTISSA

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ._calls import ceil_div, launch, need, need_programs, noise_for, power_of_two
 from ._numbers import (
-    clamped,
     float_of,
     jit,
     magnitude_bits,
@@ -19,10 +18,11 @@ from ._numbers import (
     widen,
     write,
 )
+from ._recipes import own
+from ._rotation import GROUP_SIZES, LEAST_BLOCK, rotated
 
-# A longer row is read twice, in pieces of this size.
-MAX_BLOCK = 4096
-GROUP_SIZES = (4, 16, 64, 256, 1024, 4096)
+# A row stays in registers as a few blocks, so that few lanes idle. Any more of it is read twice.
+MAX_BLOCK, KEPT_BLOCKS, ELEMENTS_PER_WARP = 4096, 4, 256
 
 
 @jit
@@ -39,6 +39,17 @@ def int8_divisor(scale: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def _quotient(x: tl.tensor, divisor: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """That of two bfloat16 numbers is so far from a tie that a reciprocal rounds the same way."""
+    if tl.bfloat16 == T:
+        lift = tl.where(tl.abs(divisor) < 1e-30, 4294967296.0, 1.0)  # or that could overflow
+        quotient = x * lift * tl.div_rn(1.0, divisor * lift)
+    else:
+        quotient = tl.div_rn(x, divisor)
+    return rounded(quotient, T)
+
+
+@jit
 def codes_of(
     x: tl.tensor,
     divisor: tl.tensor,
@@ -48,27 +59,14 @@ def codes_of(
     T: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:
-    steps = rounded(tl.div_rn(x, divisor), T)
+    LEAST: tl.constexpr = -128.0 if BITS == 8 else -7.0
+    MOST: tl.constexpr = 127.0 if BITS == 8 else 7.0
+    steps = _quotient(x, divisor, T)
     if noise is not None:
         steps = tl.floor(rounded(steps + read(noise + at, mask), T))
-    steps = clamped(steps, -128.0, 127.0) if BITS == 8 else clamped(steps, -7.0, 7.0)
+    steps = tl.minimum(tl.maximum(tl.where(steps == steps, steps, 0.0), LEAST), MOST)
     # Adding 1.5 * 2**23 rounds ties to even, and leaves the integer in the low bits.
-    codes = (steps + 12582912.0).to(tl.int32, bitcast=True)
-    return tl.where(steps != steps, 0, codes).to(tl.int8)
-
-
-@jit
-def rotated(x: tl.tensor, BLOCK: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """Each round mixes the last base-4 digit of the index, and then makes that digit the first."""
-    for digit in tl.static_range(6):
-        if 1 << 2 * digit < GROUP:
-            even, odd = tl.split(tl.reshape(x, (BLOCK // GROUP, GROUP // 4, 2, 2)))
-            a, c = tl.split(even)
-            b, d = tl.split(odd)
-            first, last, up, down = a + b, c + d, a - b, c - d
-            x = tl.join(tl.join(first + down, last + up), tl.join(first - down, last - up))
-            x = tl.reshape(tl.permute(x, (0, 2, 3, 1)), (BLOCK,)) * 0.5
-    return x
+    return (steps + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @jit
@@ -86,7 +84,6 @@ def _prepared(
     gains: tl.tensor,
     norm: tl.tensor,
     K: tl.constexpr,
-    BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
@@ -105,8 +102,32 @@ def _prepared(
     if ACTIVATION is not None:
         values = rounded(values, T)
     if GROUP > 1:
-        values = rounded(rotated(values, BLOCK, GROUP), T)
+        values = rounded(rotated(values, GROUP, T), T)
     return values
+
+
+@jit
+def _put(
+    values: tl.tensor,
+    divisor: tl.tensor,
+    noise: tl.tensor,
+    out: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    T: tl.constexpr,
+    BITS: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
+    BLOCK: tl.constexpr = values.shape[0]
+    at = start + tl.arange(0, BLOCK)
+    codes = codes_of(values, divisor, noise, row * K + at, at < K, T, BITS)
+    if PACKED:
+        low, high = tl.split(tl.reshape(codes, (BLOCK // 2, 2)))
+        pair = start // 2 + tl.arange(0, BLOCK // 2)
+        tl.store(out + row * (K // 2) + pair, low & 15 | high << 4, pair < K // 2)
+    else:
+        tl.store(out + row * K + at, codes, at < K)
 
 
 @jit
@@ -120,6 +141,7 @@ def quantise(
     epsilon: tl.tensor,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEPT: tl.constexpr,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BITS: tl.constexpr,
@@ -136,10 +158,13 @@ def quantise(
             squares += piece * piece
         norm = tl.rsqrt(tl.sum(squares) / K + epsilon)
 
-    values = _prepared(x, lanes, gains, norm, K, BLOCK, GROUP, ACTIVATION)
-    sizes = magnitude_bits(values)
-    for start in range(BLOCK, K, BLOCK):
-        later = _prepared(x, start + lanes, gains, norm, K, BLOCK, GROUP, ACTIVATION)
+    kept, sizes = (), tl.zeros((BLOCK,), tl.int32)
+    for index in tl.static_range(KEPT):
+        values = _prepared(x, index * BLOCK + lanes, gains, norm, K, GROUP, ACTIVATION)
+        kept += (values,)  # type: ignore[assignment]
+        sizes = tl.maximum(sizes, magnitude_bits(values))
+    for start in range(KEPT * BLOCK, K, BLOCK):
+        later = _prepared(x, start + lanes, gains, norm, K, GROUP, ACTIVATION)
         sizes = tl.maximum(sizes, magnitude_bits(later))
     most = float_of(tl.max(sizes))
     if BITS == 8:
@@ -150,17 +175,11 @@ def quantise(
         divisor = scale
     tl.store(scales + row, scale)
 
-    for start in range(0, K, BLOCK):
-        at = start + lanes
-        if K > BLOCK:
-            values = _prepared(x, at, gains, norm, K, BLOCK, GROUP, ACTIVATION)
-        codes = codes_of(values, divisor, noise, row * K + at, at < K, T, BITS)
-        if PACKED:
-            low, high = tl.split(tl.reshape(codes, (BLOCK // 2, 2)))
-            pair = start // 2 + tl.arange(0, BLOCK // 2)
-            tl.store(out + row * (K // 2) + pair, low & 15 | high << 4, pair < K // 2)
-        else:
-            tl.store(out + row * K + at, codes, at < K)
+    for index in tl.static_range(KEPT):
+        _put(kept[index], divisor, noise, out, row, index * BLOCK, K, T, BITS, PACKED)
+    for start in range(KEPT * BLOCK, K, BLOCK):
+        later = _prepared(x, start + lanes, gains, norm, K, GROUP, ACTIVATION)
+        _put(later, divisor, noise, out, row, start, K, T, BITS, PACKED)
 
 
 @jit
@@ -182,10 +201,10 @@ def dequantise(
         steps = unpack_nibbles(tl.load(codes + row * (K // 2) + pair, pair < K // 2, 0), True)
     else:
         steps = tl.load(codes + row * K + at, at < K, 0)
-    values = steps.to(tl.float32) * widen(tl.load(scales + row * PER_ROW))
+    values = steps.to(tl.float32)
     if GROUP > 1:
-        values = rotated(values, BLOCK, GROUP)
-    write(out + row * K + at, values, at < K)
+        values = rotated(values, GROUP, tl.bfloat16)
+    write(out + row * K + at, values * widen(tl.load(scales + row * PER_ROW)), at < K)
 
 
 class Activation(NamedTuple):
@@ -201,9 +220,8 @@ class Activation(NamedTuple):
 NO_ACTIVATION = Activation()
 
 
-def _block_and_warps(width: int) -> tuple[int, int]:
-    block = min(power_of_two(width), MAX_BLOCK)
-    return block, max(1, block // 512)
+def _block_for(width: int, group: int | None) -> int:
+    return min(max(power_of_two(ceil_div(width, KEPT_BLOCKS)), LEAST_BLOCK, group or 1), MAX_BLOCK)
 
 
 def need_rows(x: Tensor, width: int, group: int | None = None) -> None:
@@ -212,7 +230,7 @@ def need_rows(x: Tensor, width: int, group: int | None = None) -> None:
     if group is not None:
         need(group in GROUP_SIZES, "the rotation's group size must be a power of 4, up to 4096")
         need(width % group == 0, "the rotation's group size must divide the length of a row")
-    need_programs(x.numel() // x.shape[-1] * ceil_div(width, MAX_BLOCK))
+    need_programs(x.numel() // x.shape[-1] * ceil_div(width, _block_for(width, group)))
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -232,15 +250,16 @@ def quantise_rows(
 ) -> tuple[Tensor, Tensor]:
     """A matrix of codes, and a vector of scales."""
     rows, width = as_matrix(x), activation.width_of(x)
-    count, (block, warps) = len(rows), _block_and_warps(width)
-    out = torch.empty(count, width // (1 + packed), dtype=torch.int8, device=x.device)
-    scales = torch.empty(count, dtype=torch.float32, device=x.device)
+    count, block = len(rows), _block_for(width, group)
+    out = own(torch.empty(count, width // (1 + packed), dtype=torch.int8, device=x.device))
+    scales = own(torch.empty(count, dtype=torch.float32, device=x.device))
     gains = None if activation.gains is None else activation.gains.contiguous()
     launch(
         *(quantise, count, rows, gains, noise_for(rows.shape, x, seed), out, scales),
         *(rows.stride(0), float(activation.epsilon)),
-        *(width, block, group or 1, activation.name, bits, packed),
-        num_warps=warps,
+        *(width, block, min(ceil_div(width, block), KEPT_BLOCKS)),
+        *(group or 1, activation.name, bits, packed),
+        num_warps=max(1, block // ELEMENTS_PER_WARP),
     )
     return out, scales
 
@@ -249,12 +268,12 @@ def dequantise_rows(
     codes: Tensor, scales: Tensor, dtype: torch.dtype, group: int | None, *, packed: bool = False
 ) -> Tensor:
     width = codes.shape[-1] * (1 + packed)
-    out = torch.empty(*codes.shape[:-1], width, dtype=dtype, device=codes.device)
-    block, warps = _block_and_warps(width)
+    out = own(torch.empty(*codes.shape[:-1], width, dtype=dtype, device=codes.device))
+    block = _block_for(width, group)
     launch(
         *(dequantise, out.numel() // width * ceil_div(width, block)),
         *(codes.contiguous(), scales.contiguous(), out),
         *(width, block, group or 1, int(scales.numel() > 1), packed),
-        num_warps=warps,
+        num_warps=max(1, block // (2 * ELEMENTS_PER_WARP)),
     )
     return out

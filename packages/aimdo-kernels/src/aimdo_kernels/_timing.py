@@ -1,44 +1,66 @@
 """Times an operation beside comfy-kitchen's back ends, and the card's own copy."""
 
 import functools
+import itertools
 import time
+import timeit
+from collections import deque
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _kitchen
-from ._calls import plans
+from . import _kitchen, _probe
 from ._cases import Case
+from ._checking import copied
 from ._targets import INTERPRETED, target_of
 
 PEERS = ("cuda", "hip", "triton", "eager")
 COPIED_BYTES = 1 << (20 if INTERPRETED else 28)
-RUNS, CALLS = (1, 1) if INTERPRETED else (5, 20)
+RUNS, CALLS, COPIES_AHEAD = 5, 16, 32
+# Calls take turns with this many sets of tensors, or the GPU's cache would hold them.
+SETS = 4
 
 
-def seconds_for(work: Callable[[], object], device: torch.device) -> float:
-    """Of calls in a row, as a model makes them: so the host's time counts where it is the limit."""
-    wait = torch.get_device_module(device).synchronize
-    times = []
+class Times(NamedTuple):
+    """The seconds that a call takes each of them. Calls in a row take the longer of the two."""
+
+    gpu: float
+    host: float
+
+
+@functools.cache
+def _large_copy(device: torch.device) -> Callable[[], object]:
+    source, target = torch.empty(2, COPIED_BYTES, dtype=torch.uint8, device=device)
+    return lambda: target.copy_(source)
+
+
+def times_of(work: Callable[[], object], device: torch.device) -> Times:
+    """The calls queue behind some copies, so that the GPU need not wait for the host."""
+    if INTERPRETED:
+        return Times(*[timeit.timeit(work, number=1)] * 2)
+    runs, results = [], deque[object](maxlen=SETS - 1)
     for _ in range(1 + RUNS):
-        wait(device)
+        start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+        for _ in range(COPIES_AHEAD):
+            _large_copy(device)()
+        start.record()
         began = time.perf_counter()
-        for _ in range(CALLS):
-            work()
-        wait(device)
-        times.append((time.perf_counter() - began) / CALLS)
-    return median(times[1:])
+        results.extend(work() for _ in range(CALLS))
+        host_seconds = time.perf_counter() - began
+        end.record()
+        end.synchronize()
+        runs.append((start.elapsed_time(end) / 1000 / CALLS, host_seconds / CALLS))
+    return Times(*map(median, zip(*runs[1:], strict=True)))
 
 
 def copy_rate(device: torch.device) -> float:
     """Bytes read and written in a second."""
-    source, target = torch.empty(2, COPIED_BYTES, dtype=torch.uint8, device=device)
-    return 2 * COPIED_BYTES / seconds_for(lambda: target.copy_(source), device)
+    return 2 * COPIED_BYTES / times_of(_large_copy(device), device).gpu
 
 
 def _diffusers_blocks(data: Tensor, kind: str, dtype: torch.dtype) -> Any:
@@ -66,17 +88,16 @@ def peers_of(case: Case, device: torch.device) -> dict[str, Callable[..., Any]]:
     }
 
 
-def measure(case: Case, device: torch.device) -> tuple[float, int, dict[str, float]]:
-    """Our seconds, the bytes that we must read and write, and each peer's seconds."""
+def measure(case: Case, device: torch.device) -> tuple[Times, int, dict[str, Times]]:
+    """Our times, the bytes that we must read and write, and each peer's times."""
+    fixed = {key: case.arguments[key] for key in case.arguments.keys() & {"h"}}
+    sets = itertools.cycle([copied(case.arguments) | fixed for _ in range(SETS)])
 
-    def ours() -> Any:
-        return plans[case.name](**case.arguments)()
+    def timed(function: Any) -> Times:
+        return times_of(lambda: function(**next(sets)), device)
 
-    result = ours()
+    ours: Any = _probe.function(case.name)
+    result = ours(**case.arguments)
     moved = (*case.arguments.values(), *(result if isinstance(result, tuple) else [result]))
-    peers = {
-        peer: seconds_for(functools.partial(function, **case.arguments), device)
-        for peer, function in peers_of(case, device).items()
-    }
     size = sum(each.nbytes for each in moved if isinstance(each, Tensor))
-    return seconds_for(ours, device), size, peers
+    return timed(ours), size, {peer: timed(each) for peer, each in peers_of(case, device).items()}

@@ -13,6 +13,7 @@ from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
 from ._calls import FLOATS, ceil_div, launch, need, need_programs, need_tensor, power_of_two
 from ._numbers import jit, read, rounded, write
+from ._recipes import changed, own, provided
 
 MAX_WIDTH, ELEMENTS_PER_PROGRAM = 1024, 1024
 
@@ -114,16 +115,20 @@ def _is_one_to_one(axes: Iterable[tuple[int, int]]) -> bool:
     return True
 
 
-def _are_apart(x: Tensor, y: Tensor) -> bool:
-    if isinstance(y, OffloadedTensor):
-        return True
-    x, y = sorted((x, y), key=Tensor.data_ptr)
-    gap, rest = divmod(y.data_ptr() - x.data_ptr(), x.element_size())
-    if gap >= elements_spanned(x.shape, x.stride()):
-        return True
+def _test_of_being_apart(x: Tensor, y: Tensor) -> Callable[[Tensor, Tensor], bool]:
+    """For tensors that are laid out as these are."""
+    x_bytes, y_bytes = (elements_spanned(t.shape, t.stride()) * t.element_size() for t in (x, y))
+    gap = y.data_ptr() - x.data_ptr()
+    steps, rest = divmod(abs(gap), x.element_size())
     # As q and k are in a fused projection: then they are like one tensor with another axis.
     are_alike = (x.shape, x.stride(), x.dtype) == (y.shape, y.stride(), y.dtype) and not rest
-    return are_alike and _is_one_to_one([*zip(x.stride(), x.shape, strict=True), (gap, 2)])
+    are_fused = are_alike and _is_one_to_one([*zip(x.stride(), x.shape, strict=True), (steps, 2)])
+
+    def are_apart(x: Tensor, y: Tensor) -> bool:
+        now = y.data_ptr() - x.data_ptr()
+        return not -y_bytes < now < x_bytes or (are_fused and now == gap)
+
+    return are_apart
 
 
 def _need_writable(written: Sequence[Tensor], others: Sequence[Tensor]) -> None:
@@ -133,9 +138,10 @@ def _need_writable(written: Sequence[Tensor], others: Sequence[Tensor]) -> None:
         is_whole = _is_one_to_one(zip(x.stride(), x.shape, strict=True))
         need(is_whole, "a tensor that is changed in place must not overlap itself")
     pairs = (*combinations(written, 2), *product(written, others))
-    need(
-        all(_are_apart(*pair) for pair in pairs), "tensors that are changed must not overlap others"
-    )
+    for x, y in pairs:
+        if not isinstance(y, OffloadedTensor):
+            provided(are_apart := _test_of_being_apart(x, y), x, y)
+            need(are_apart(x, y), "tensors that are changed must not overlap others")
 
 
 def _plan_one(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> Callable[[], Tensor]:
@@ -163,7 +169,7 @@ def _plan_one(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> Cal
     need_programs(programs := batch * tokens * ceil_div(heads, heads_at_once))
 
     def run() -> Tensor:
-        out = x if form.in_place else torch.empty_like(x)
+        out = x if form.in_place else own(torch.empty_like(x))
         angles = freqs if freqs.stride()[3:] == (4, 2, 1) else freqs.contiguous()
         angles = angles.expand(*x.shape[:3], pairs, 2, 2)
         strides = [each.stride(axis) for each in (x, out, angles) for axis in order]
@@ -174,7 +180,7 @@ def _plan_one(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> Cal
             num_warps=max(1, heads_at_once * block // 256),
         )
         if form.in_place:
-            torch.autograd.graph.increment_version(x)
+            changed(x)
         return out
 
     return run
