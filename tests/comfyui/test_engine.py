@@ -4,6 +4,8 @@ import copy
 import ctypes
 import gc
 import sys
+import threading
+import time
 import types
 import weakref
 
@@ -80,6 +82,20 @@ def test_any_use_after_any_other_streams_and_patches_once(card, x, first, second
         assert card.context.transfers().lease_count == 0
     assert scaling.calls == len(patches)
     assert 0 < model.vbar.loaded_size() == model_vbar.vbars_analyze() < MODEL_BYTES
+
+
+def test_first_step_uploads_while_the_host_is_busy_and_uploads_nothing_twice(card, x):
+    def stalling(model, x):
+        x = client.promptly(model[:1], x)
+        while model.vbar.loaded_size() < MODEL_BYTES // 4:
+            time.sleep(0.01)
+        return client.promptly(model[1:], x)
+
+    model = build()
+    expected, before = resident_result(model, x), aimdo.stats().uploaded_bytes
+    assert torch.equal(DynamicPatcher(model, card.device).load().step(stalling, x), expected)
+    assert aimdo.stats().uploaded_bytes - before < 1.2 * MODEL_BYTES
+    assert "aimdo-preloading" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_prompt_layers_get_plain_tensors_except_under_autograd(card, x):

@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 6
+#define AIMDO_ABI_VERSION 7
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -420,6 +420,9 @@ AIMDO_EXPORT uint64_t aimdo_weights_list_resident(aimdo_weights *set, uint8_t *r
 AIMDO_EXPORT void aimdo_weights_begin_pass(aimdo_weights *set, void *stream);
 AIMDO_EXPORT void aimdo_weights_end_pass(aimdo_weights *set, void *stream);
 AIMDO_EXPORT void aimdo_weights_describe_pass(aimdo_weights *set, aimdo_pass *pass);
+/* Starts to upload some of the weights with homes below `end` that have never been uploaded. A
+ * hint. Returns 1 if more are left. */
+AIMDO_EXPORT int aimdo_weights_preload(aimdo_weights *set, uint64_t end);
 /* Unlocks the host pages of weights that no longer stream. */
 AIMDO_EXPORT int aimdo_weights_settle(aimdo_weights *set);
 /* Lets go of host memory and of all pages that are not leased. Leases stay valid. Fences. */

@@ -59,6 +59,7 @@ static void change_settings(unsigned *seed) {
     for (int pass = 0; pass < 4; pass++) {
         os_sleep_ns(5000000);
         REQUIRE(aimdo_vbar_recover(vbar, 0) == AIMDO_OK);
+        aimdo_weights_preload(set, UINT64_MAX);
         REQUIRE(aimdo_weights_settle(set) == AIMDO_OK);
         REQUIRE(aimdo_device_audit(device) == AIMDO_OK);
     }

@@ -49,7 +49,10 @@ static int64_t use(aimdo_weights *set, uint64_t index, int64_t (*acquire)(aimdo_
 static void pass(aimdo_weights *set) {
     aimdo_weights_begin_pass(set, NULL);
     aimdo_transfer_begin_call(device);
-    for (uint64_t i = 0; i < WEIGHTS; i++) STEP(use(set, i, aimdo_weight_acquire));
+    for (uint64_t i = 0; i < WEIGHTS; i++) {
+        STEP(use(set, i, aimdo_weight_acquire));
+        aimdo_weights_preload(set, UINT64_MAX);
+    }
     aimdo_weights_end_pass(set, NULL);
     STEP(aimdo_weights_settle(set));
 }

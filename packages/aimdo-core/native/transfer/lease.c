@@ -81,6 +81,37 @@ void aimdo_transfer_begin_call(aimdo_device *device) {
     transfer_leave(engine, scope);
 }
 
+/* False if there is no room. */
+static bool preload_weight(aimdo_weight *weight) {
+    int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
+    if (signature <= 0) return false;
+    weight->gambled_on = true; /* so that it is not counted as one */
+    home_fill(weight, signature);
+    weight->gambled_on = false;
+    home_unpin(weight);
+    return true;
+}
+
+int aimdo_weights_preload(aimdo_weights *set, uint64_t end) {
+    driver_scope scope = transfer_enter(set->transfer);
+    bool backlogged = false;
+    for (uint64_t i = 0; i < set->count && !backlogged && !aimdo_capture_active(); i++) {
+        aimdo_weight *weight = set->weights[i];
+        bool is_due = !weight->uploaded && !weight->closed && !weight->doubted &&
+                      weight->offset + weight->host.size <= end && !home_awaits_fence(weight);
+        if (!is_due) continue;
+        /* Without workers, the upload itself would keep every lease waiting. */
+        if (!set->transfer->uploads.worker_count) {
+            backlogged = !set->transfer->uploads.staging_refused;
+            break;
+        }
+        backlogged = upload_is_backlogged(&set->transfer->uploads);
+        if (!backlogged && !preload_weight(weight)) break;
+    }
+    transfer_leave(set->transfer, scope);
+    return backlogged;
+}
+
 static void note_use(transfer *engine, aimdo_weight *weight) {
     if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
     weight->gambled_on = false;

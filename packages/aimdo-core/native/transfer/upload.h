@@ -10,7 +10,7 @@
 #include "host/file.h"
 
 /* They read the page cache at about 30 GB/s. More, or other sizes of staging, gain nothing. */
-#define MAX_WORKERS 8
+#define MAX_WORKERS 16
 #define SLOTS_PER_WORKER 2
 
 /* In memory, or else in a file. */

@@ -16,7 +16,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -247,6 +247,7 @@ _SIGNATURES: Signatures = {
     "weights_begin_pass": (None, _P, _P),
     "weights_end_pass": (None, _P, _P),
     "weights_describe_pass": (None, _P, _P),
+    "weights_preload": (c_int, _P, _U),
     "weights_settle": (c_int, _P),
     "weights_close": (c_int, _P),
     "weights_destroy": (c_int, _P),

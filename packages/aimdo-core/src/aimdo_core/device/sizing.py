@@ -22,7 +22,7 @@ RING_FOR_SMALL_WEIGHTS = 64 * MIB
 # An embedding table and an output head, or a pair of each.
 MAX_OUTSIZE_WEIGHTS = 4
 
-# Eight workers with two pieces of 4 MiB each, the size from which copies reach bus speed.
+# Two pieces for each worker. Copies near the bus's speed at 2 MiB, and reach it at 4.
 MAX_STAGING_BYTES = 64 * MIB
 WEIGHTS_PER_STAGING = 64
 

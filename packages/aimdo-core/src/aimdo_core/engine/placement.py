@@ -297,6 +297,10 @@ class Placement:
     def is_short(self) -> bool:
         return bool(self.residency().watermark_bytes < self.size)
 
+    def preload(self, end: int) -> bool:
+        """Needs no lock. Returns whether to call it again."""
+        return bool(self._library.aimdo_weights_preload(self._table, end))
+
     def settle(self) -> None:
         self._library.check(self._library.aimdo_weights_settle(self._table))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from aimdo_core.device.device import Device
 from aimdo_core.engine.lease import Lease
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import Policy
+from aimdo_core.engine.preloading import preloading
 from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.memory.file import viewed_at
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
@@ -161,15 +162,17 @@ class Twins:
 
     @contextmanager
     def calling(self, input_size: int, *, compress: bool) -> Iterator[None]:
-        """Marks a pass, which is otherwise counted from the uses of its weights."""
+        """Marks a pass over all its weights. Passes are otherwise counted from their uses."""
         model = self.model
         if compress and self._has_grown:
             Policy.allow(model)
-        self._has_grown = False
+        has_grown, self._has_grown = self._has_grown, False
         try:
             with model.lock:
                 model.enter_call(input_size)
-            yield
+            placement = model.placement
+            with preloading(placement) if placement and has_grown else nullcontext():
+                yield
         finally:
             model.leave_call()
 
