@@ -15,7 +15,7 @@ from benchmarks.comfyui.files import Files
 from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, add_nodes
 from benchmarks.common import harness
 
-WIDTH, LATENT_SIDE, STEPS = 3072, 128, 8
+WIDTH, LATENT_SIDE, STEPS = 3072, 128, 10
 
 
 class Case(NamedTuple):
@@ -31,7 +31,8 @@ CASES = {
     "interface": Case(16, TURNS, 1.05, ("--no-engine",)),
     "packed": Case(12, TURNS[:2], 0.65, ("--compress",)),
     "fp8": Case(8, [("fp8", False)] * 2, 0.85, arguments=()),
-    "gguf": Case(8, [("q8.gguf", False)] * 2, 0.8),
+    "gguf": Case(8, [("q8.gguf", False)], 0.8),
+    "kernels": Case(8, [("q8.gguf", False)], 0.8, ("--kernels",)),
 }
 
 
@@ -68,13 +69,17 @@ def read_into_cache(folder, case):
                 pass
 
 
-def measure(options, folder, case, ours):
+def measure(options, folder, ballast, case, ours):
     read_into_cache(folder, case)
+    ballast.leave(case.card * harness.GIB)
     arguments = (*case.arguments, *ALLOCATORS[options.allocator])
     launcher = case.launcher if ours else None
     with Server(options.tree, folder, *arguments, launcher=launcher) as server:
         turns = [server.sample(*turn, LATENT_SIDE, STEPS) for turn in case.turns]
         turns[0]["hit_microseconds"] = server.hit_microseconds()
+        if not ours:
+            ballast.release()
+            turns[0]["whole_card"] = server.sample(*case.turns[-1], LATENT_SIDE, STEPS)
     assert all((turn["ours"], turn["allocator"]) == (ours, options.allocator) for turn in turns)
     assert "is left to ComfyUI" not in server.log, server.log
     assert ("models on its engine" in server.log) == (ours and "--no-engine" not in launcher)
@@ -105,6 +110,11 @@ def report(case, ours, theirs):
         )
         print(f"  {model + ' + LoRA' * adapted:9}", " | ".join(sides))
         steady.setdefault(adapted, []).append(step_seconds(pair[0]) / step_seconds(pair[1]))
+    whole = theirs[0]["whole_card"]
+    share = whole["resident_bytes"] / whole["model_bytes"]
+    print(
+        f"  comfy-aimdo, with the whole card and {share:.0%} resident: {step_seconds(whole):.3f} s"
+    )
     yield "unlike latents", sum(a["digest"] != b["digest"] for a, b in pairs), 0
     for adapted, ratios in steady.items():
         yield f"steady step{' with a LoRA' * adapted}", median(ratios), case.most_steady
@@ -121,19 +131,20 @@ def main():
     parser.add_argument("--allocator", choices=ALLOCATORS, default="cudaMallocAsync")
     harness.add_depth_and_json(parser)
     options = parser.parse_args()
-    if "gguf" in options.cases and not options.gguf:
-        parser.error("the gguf case needs --gguf: give that, or leave the case out of --cases")
+    if {"gguf", "kernels"} & set(options.cases) and not options.gguf:
+        parser.error("gguf and kernels need --gguf: give that, or leave them out of --cases")
 
-    ballast, results, all_met = harness.Ballast(), {}, True
+    ballast, results, theirs, all_met = harness.Ballast(), {}, {}, True
     warm_up(options.tree)
     with tempfile.TemporaryDirectory() as folder:
         add_nodes(Path(folder), options.gguf)
         for name in options.cases:
-            case, results[name] = CASES[name], []
+            case = CASES[name]
             write_models(Path(folder), (WIDTH, *options.depth), dict(case.turns))
-            for ours in (True, False):
-                ballast.leave(case.card * harness.GIB)
-                results[name].append(measure(options, Path(folder), case, ours))
+            run = partial(measure, options, Path(folder), ballast, case)
+            ours, work = run(ours=True), (case.card, *case.turns)
+            theirs[work] = theirs.get(work) or run(ours=False)
+            results[name] = [ours, theirs[work]]
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1))
             print(f"\n{name}, on {case.card} GiB: aimdo | comfy-aimdo, and then their ratios")

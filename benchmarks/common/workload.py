@@ -6,6 +6,7 @@ import time
 
 import torch
 from diffusers import FluxTransformer2DModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.common.gauges import digest
 
@@ -38,6 +39,13 @@ def build_empty(double_blocks=19, single_blocks=38, **config):
 
 def build(*depth, **config):
     return fill(build_empty(*depth, **config))
+
+
+def repeatable_attention():
+    """Over long contexts cuDNN's attention differs from run to run, in the plain model too."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def warm_libraries(inputs):

@@ -30,7 +30,9 @@ CASES = {
     "packed": Run("packed", 16),
     "int8": Run("aimdo", 16, int8=True),
     "device_map": Run("accelerate", 16),
+    "llama.cpp": Run("llama_cpp", 16),
 }
+PEERS = ("accelerate", "llama_cpp")
 
 
 def show(name, ours, plain):
@@ -40,13 +42,18 @@ def show(name, ours, plain):
     if ours.get("failed") or plain.get("failed"):
         print("  A run failed.")
         return False
-    if run.placer == "accelerate":
+    if run.placer in PEERS:
         print(f"  generate(): {1 / ours['generate()']['seconds']:.2f} tokens/s")
+        if "prompt" in ours:
+            print(f"  prompt: {ours['prompt']['seconds']:.4f} s")
         return True
     ways, bounds = [way for way in BOUNDS if way in ours], {}
     for way in ways:
         seconds, missed_bytes = ours[way]["seconds"], ours[way]["missed_bytes"]
-        floor = plain[way]["seconds"] + missed_bytes / ours["bus"]
+        # A prompt's misses are known ahead, so they can cross while it computes.
+        floor = (max if way == "prompt" else sum)(
+            (plain[way]["seconds"], missed_bytes / ours["bus"])
+        )
         rate = f"{1 / seconds:.1f} tokens/s, {missed_bytes / ours['token_bytes']:.1%} missed"
         print(
             f"  {way}: {seconds:.4f} s and {missed_bytes / GB:.2f} GB; plain "
@@ -72,6 +79,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.mixture", description=__doc__)
     parser.add_argument("routing", help="a file from python -m benchmarks.mixture.record")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--llama-bench", default="llama-bench", help="llama.cpp's program")
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--allocator", choices=harness.ALLOCATORS, default="native")
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
@@ -79,9 +87,13 @@ def main():
 
     cases = {name: CASES[name] for name in options.cases}
     runs = list(dict.fromkeys(each for run in cases.values() for each in (run.plain, run)))
-    common = {name: getattr(options, name) for name in ("routing", "layers", "allocator")}
-    common["module"] = "benchmarks.mixture.contestant"
+    common = {
+        name: getattr(options, name) for name in ("routing", "layers", "allocator", "llama_bench")
+    }
     jobs = [common | run._asdict() | {"name": run.placer + " int8" * run.int8} for run in runs]
+    for job in jobs:
+        module = "llama_cpp" if job["placer"] == "llama_cpp" else "contestant"
+        job["module"] = f"benchmarks.mixture.{module}"
     results = dict(zip(runs, harness.run(jobs, options.json), strict=True))
     met = [show(name, results[run], results[run.plain]) for name, run in cases.items()]
     return 0 if all(met) else 1

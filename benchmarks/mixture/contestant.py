@@ -23,6 +23,7 @@ def _uploaded_bytes():
     return aimdo.stats().uploaded_bytes
 
 
+@workload.repeatable_attention()
 def in_a_graph(model, driver, device):
     """Each token reaches the host, as in generate()."""
     prompt, usual = llama.tokens(model, 16, device), model.config._experts_implementation

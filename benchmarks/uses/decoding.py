@@ -5,11 +5,10 @@ from statistics import median
 
 import accelerate
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 import aimdo
-from benchmarks.common import harness
+from benchmarks.common import harness, workload
 from benchmarks.common.gauges import digest, machine
 from benchmarks.common.llama import COMPARED_TOKENS, NEW_TOKENS, build, decode, tokens
 
@@ -18,8 +17,7 @@ ROUNDS = 40
 CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
 
 
-# Over long contexts cuDNN's attention differs from run to run, in the plain model too.
-@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+@workload.repeatable_attention()
 def grow_cache(model):
     cache = DynamicCache()
     for chunk in tokens(model, CHUNKS * CHUNK_TOKENS).split(CHUNK_TOKENS, 1):

@@ -13,7 +13,7 @@ from ._recipes import own
 
 # A row stays in registers.
 MAX_WIDTH = 16384
-AXES = 3
+AXES, ELEMENTS_PER_WARP = 3, 512
 
 
 @jit
@@ -88,7 +88,7 @@ def _plan(
             *(*tensors, out, float(eps), *sizes[1:]),
             *(stride for each in strides for stride in each),
             *(width, block, centred),
-            num_warps=min(16, max(1, block // 512)),
+            num_warps=min(16, max(1, block // ELEMENTS_PER_WARP)),
         )
         return out
 

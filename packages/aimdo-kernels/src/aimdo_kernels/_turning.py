@@ -15,7 +15,7 @@ from ._calls import FLOATS, ceil_div, launch, need, need_programs, need_tensor, 
 from ._numbers import jit, read, rounded, write
 from ._recipes import changed, own, provided
 
-MAX_WIDTH, ELEMENTS_PER_PROGRAM = 1024, 1024
+MAX_WIDTH, ELEMENTS_PER_PROGRAM, ELEMENTS_PER_WARP = 1024, 1024, 256
 
 
 @jit
@@ -177,7 +177,7 @@ def _plan_one(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> Cal
             *(turn, programs, x, angles, None if gains is None else gains.contiguous(), out),
             *(float(form.epsilon or 0), tokens, heads, *strides[:-1], strides[-1] or None),
             *(x.stride(3), out.stride(3), width, pairs, heads_at_once, block, form.split),
-            num_warps=max(1, heads_at_once * block // 256),
+            num_warps=max(1, heads_at_once * block // ELEMENTS_PER_WARP),
         )
         if form.in_place:
             changed(x)
