@@ -19,6 +19,7 @@ from aimdo_kernels import _calls, _cases, _probe, _targets
 from .calls import draw_call
 
 MATRIX_CODE = re.compile(r"\b(v_wmma\w+|v_dot\w+|wgmma\.mma_async\S+|mma\.sync\S+)")
+LEFT_OPERAND = re.compile(r"x(\d+)x\w+, #ttg\.dot_op<\{opIdx = 0, parent = #mma\d*, kWidth = (\d+)")
 
 
 def spilled_bytes(built):
@@ -31,12 +32,19 @@ def spilled_bytes(built):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def overruns_an_operand(built):
+    """On NVIDIA four threads share a row. Triton can give each too many, and the sums are wrong."""
+    rows = LEFT_OPERAND.findall(built.asm["ttgir"]) if "ptx" in built.asm else []
+    return any(4 * int(each_has) > int(length) for length, each_has in rows)
+
+
 def describe(built):
     code = built.asm["amdgcn" if "amdgcn" in built.asm else "ptx"]
     return {
         "kernel": built.name,
         "matrix_code": sorted(set(MATRIX_CODE.findall(code))),
         "spilled_bytes": spilled_bytes(built),
+        "overruns_an_operand": overruns_an_operand(built),
         "shared_bytes": built.metadata.shared,
         "fuses_or_approximates": bool(re.search(r"div\.(full|approx)|fma\.rn\.f", code)),
     }

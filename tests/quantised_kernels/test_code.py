@@ -12,6 +12,8 @@ RDNA2 = [f"gfx{number}" for number in range(1030, 1037)]
 RDNA3 = [f"gfx{number}" for number in (*range(1100, 1104), *range(1150, 1154))]
 RDNA4 = ["gfx1200", "gfx1201"]
 NVIDIA = ["sm_86", "sm_89", "sm_90", "sm_120"]
+# The most that the hardware gives one program.
+SHARED_KIB = dict.fromkeys(RDNA2 + RDNA3 + RDNA4, 64) | dict.fromkeys(NVIDIA, 99) | {"sm_90": 227}
 PRODUCTS = ("int8_linear", "scaled_mm_v2", "convrot_w4a4_linear", "gemv_awq_w4a16")
 EXACT_KERNELS = {"unblock", "dequantise", "to_fp8", "from_fp8", "to_int8"}
 
@@ -26,23 +28,25 @@ def compile_for(tmp_path_factory):
         assert result.returncode == 0, result.stderr[-3000:]
         kernels = [json.loads(line) for line in result.stdout.splitlines()]
         assert {each["target"] for each in kernels} == set(targets)
-        assert [each for each in kernels if each["spilled_bytes"]] == []
-        most = {each["target"]: 64 if "gfx" in each["target"] else 99 for each in kernels}
-        assert all(each["shared_bytes"] <= most[each["target"]] << 10 for each in kernels)
+        assert [
+            each for each in kernels if each["spilled_bytes"] or each["overruns_an_operand"]
+        ] == []
+        for each in kernels:
+            assert each["shared_bytes"] <= SHARED_KIB[each["target"]] << 10, each
         return kernels
 
     return compile_for
 
 
-def instruction_for(target, case):
+def instruction_for(target, case, size):
     """A part of the name of the one that must do its multiplying."""
     kind = {"scaled_mm_v2": "fp8", "gemv_awq_w4a16": "bf16"}.get(case, "int8")
     if target in RDNA2:  # which has no dot product for bfloat16
         return {"int8": "v_dot4c_i32_i8", "fp8": "v_dot2c_f32_f16", "bf16": None}[kind]
     if target in NVIDIA:
-        return {"int8": "s8.s8", "fp8": "f16" if target == "sm_86" else "e4m3", "bf16": "bf16"}[
-            kind
-        ]
+        # Hopper multiplies fp8 only 64 rows at a time.
+        widens = target == "sm_86" or (target, size) == ("sm_90", "llama-decode")
+        return {"int8": "s8.s8", "fp8": "f16" if widens else "e4m3", "bf16": "bf16"}[kind]
     fp8 = "f32_16x16x16_fp8_fp8" if target in RDNA4 else "f32_16x16x16_f16"
     return "v_wmma_" + {"int8": "i32_16x16x16_iu8", "fp8": fp8, "bf16": "f32_16x16x16_bf16"}[kind]
 
@@ -51,7 +55,7 @@ def check_products(kernels):
     products = [each for each in kernels if each["kernel"] == "gemm"]
     assert {each["case"].split()[0] for each in products} == set(PRODUCTS)
     for each in products:
-        wanted = instruction_for(each["target"], each["case"])
+        wanted = instruction_for(each["target"], each["case"], each["size"])
         assert [wanted in name for name in each["matrix_code"]] == [True] * bool(wanted), each
         assert each["target"] not in RDNA2 or "wmma" not in str(each["matrix_code"])
 
@@ -62,9 +66,8 @@ def test_every_product_uses_each_targets_matrix_instructions(compile_for, target
 
 
 def test_products_of_one_row_do_too(compile_for):
-    check_products(
-        compile_for(["gfx1030", "gfx1100", "gfx1201", "sm_86"], "llama-decode", *PRODUCTS)
-    )
+    targets = ["gfx1030", "gfx1100", "gfx1201", "sm_86", "sm_90"]
+    check_products(compile_for(targets, "llama-decode", *PRODUCTS))
 
 
 def test_every_operation_compiles_for_each_family(compile_for):

@@ -45,6 +45,7 @@ def _awq_weight(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
+    IN_16_BITS: tl.constexpr,
 ) -> tl.tensor:
     """Each `RUN` of columns lies within one group."""
     T: tl.constexpr = scales.dtype.element_ty
@@ -52,9 +53,16 @@ def _awq_weight(
     WIDTH: tl.constexpr = codes.shape[1]
     first = (start + tl.arange(0, WIDTH // RUN) * RUN)[None, :]
     at = (first // GROUP).to(tl.int64) * N + columns[:, None]
-    steps = tl.reshape(codes, (ROWS, WIDTH // RUN, RUN)).to(tl.float32) - 8
-    values = rounded(steps * read(scales + at, first < K)[:, :, None], T)
-    return narrow(tl.reshape(values + read(zeros + at, first < K)[:, :, None], (ROWS, WIDTH)), T)
+    scale, zero = tl.load(scales + at, first < K, 0), tl.load(zeros + at, first < K, 0)
+    scale, zero = scale[:, :, None], zero[:, :, None]
+    codes = tl.reshape(codes, (ROWS, WIDTH // RUN, RUN))
+    if not IN_16_BITS:
+        values = narrow(rounded((codes.to(tl.float32) - 8) * widen(scale), T) + widen(zero), T)
+    else:  # conversions are slow, so a code becomes the last bits of 128, or of 1024
+        BITS: tl.constexpr = 0x4300 if tl.bfloat16 == T else 0x6400
+        MIDDLE: tl.constexpr = 136.0 if tl.bfloat16 == T else 1032.0
+        values = ((codes.to(tl.int16) | BITS).to(T, bitcast=True) - MIDDLE) * scale + zero
+    return tl.reshape(values, (ROWS, WIDTH))
 
 
 @jit
@@ -79,6 +87,7 @@ def gemm(
     B_MANTISSA: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
+    IN_16_BITS: tl.constexpr,
     PER_COLUMN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -115,7 +124,9 @@ def gemm(
             sums = tl.dot(left, tl.trans(right), sums)
         else:
             codes = unpack_nibbles(right, False)
-            right = _awq_weight(codes, b_scales, zeros, safe_columns, start, N, K, GROUP, RUN)
+            right = _awq_weight(
+                codes, b_scales, zeros, safe_columns, start, N, K, GROUP, RUN, IN_16_BITS
+            )
             if INTERPRETED:
                 left, right = widen(left), widen(right)
             sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
@@ -162,14 +173,13 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    registers: int = 0  # a limit for NVIDIA, so that two programs fit on a multiprocessor
 
 
 FEW_ROWS = 32
-# The usual one, a smaller, and one for few rows. The tests check that each fits its family's
-# registers and shared memory. None has been timed.
+# The usual one, one that leaves registers for heavy work, and one for few rows. The tests check
+# that each fits its family's registers and shared memory. Only Hopper's have been timed.
 _TILES = {
-    Family.HOPPER: (Tile(128, 128, 128, 4, 3), Tile(128, 128, 64, 8, 3), Tile(16, 64, 256, 4, 4)),
+    Family.HOPPER: (Tile(128, 128, 128, 4, 3), Tile(256, 64, 64, 4, 3), Tile(16, 64, 256, 4, 4)),
     Family.AMPERE: (Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 8, 3), Tile(16, 32, 128, 4, 3)),
     Family.RDNA3: (Tile(128, 128, 64, 8, 2), Tile(128, 64, 32, 8, 2), Tile(16, 64, 64, 4, 2)),
     Family.RDNA2: (Tile(64, 64, 32, 8, 2), Tile(64, 64, 16, 8, 2), Tile(16, 32, 32, 4, 2)),
@@ -178,12 +188,12 @@ _TILES = {
 
 def tile_for(family: Family, rows: int, dtype: torch.dtype, is_heavy: bool) -> Tile:
     """`dtype` is that of the activations."""
-    large, smaller, flat = _TILES[family]
+    usual, heavy, flat = _TILES[family]
     if dtype == torch.float32:  # which no matrix unit multiplies exactly
         return Tile(16, 32, 32, 4, 2)
     if rows <= FEW_ROWS:
         return flat
-    return smaller if is_heavy else large
+    return heavy if is_heavy else usual
 
 
 def multiply(
@@ -205,19 +215,21 @@ def multiply(
     if form == "int4" and m >= MANY_ROWS:
         form, b = "int8", _unpacked(b)
     gates_stride = 0 if gates is None else gates.stride(0)
-    # A residual takes as many registers as the sums do.
-    is_heavy = form in ("widened fp8", "awq") or residual is not None
-    tile = tile_for(_targets.target_of(a.device).family, m, a.dtype, is_heavy)
+    family = _targets.target_of(a.device).family
+    # A residual takes as many registers as the sums do, and only Hopper has them to spare.
+    is_crowded = residual is not None and family is not Family.HOPPER
+    tile = tile_for(family, m, a.dtype, is_crowded or form in ("widened fp8", "awq"))
+    # For RDNA 2, Triton aborts on a product of bfloat16 numbers.
+    in_16_bits = a.itemsize == 2 and family in (Family.AMPERE, Family.HOPPER) and not INTERPRETED
     out = own(torch.empty(m, n, dtype=dtype, device=a.device))
     vectors = (None if each is None else each.contiguous() for each in (*scales, zeros, bias))
     launch(
         *(gemm, ceil_div(m, tile.rows) * ceil_div(n, tile.columns)),
         *(a, b, out, *vectors, residual, gates),
         *(m, n, a.stride(0), b.stride(0), gates_stride or None),
-        *(k, form, *mantissas, group, math.gcd(group, tile.depth), int(scales[1].numel() > 1)),
-        *tile[:3],
+        *(k, form, *mantissas, group, math.gcd(group, tile.depth), in_16_bits),
+        *(int(scales[1].numel() > 1), *tile[:3]),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **{"maxnreg": tile.registers} if tile.registers else {},
     )
     return out

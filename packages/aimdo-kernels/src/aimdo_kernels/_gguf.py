@@ -30,7 +30,7 @@ BLOCKS = {
     "Q6_K": (256, 210),
 }
 # Sixteen values in a row share their scales, in every kind of block.
-RUN_SIZE, RUNS_PER_PROGRAM, WARPS = 16, 256, 4
+RUN_SIZE, RUNS_PER_PROGRAM, WARPS = 16, 128, 4
 RUN = tl.constexpr(RUN_SIZE)
 
 

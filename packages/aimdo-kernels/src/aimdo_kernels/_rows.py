@@ -14,7 +14,6 @@ from ._numbers import (
     over_number,
     read,
     rounded,
-    unpack_nibbles,
     widen,
     write,
 )
@@ -198,7 +197,9 @@ def dequantise(
     at = start + tl.arange(0, BLOCK)
     if PACKED:
         pair = tl.program_id(0) % PIECES * (BLOCK // 2) + tl.arange(0, BLOCK // 2)
-        steps = unpack_nibbles(tl.load(codes + row * (K // 2) + pair, pair < K // 2, 0), True)
+        pairs = tl.load(codes + row * (K // 2) + pair, pair < K // 2, 0).to(tl.int32)
+        # After `tl.interleave`, Triton gets a product of only 16 terms wrong on NVIDIA.
+        steps = tl.reshape(pairs[:, None] << (28 - 4 * tl.arange(0, 2))[None, :] >> 28, (BLOCK,))
     else:
         steps = tl.load(codes + row * K + at, at < K, 0)
     values = steps.to(tl.float32)
