@@ -15,7 +15,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 import aimdo
 import aimdo_kernels as kernels
-from aimdo_kernels import _calls, _checking, _offer, _probe, _recipes, _targets
+from aimdo_kernels import _calls, _checking, _kitchen, _offer, _probe, _recipes, _targets
 from aimdo_kernels._gguf import BLOCKS
 from support.models import run_python
 
@@ -41,11 +41,28 @@ def launches(monkeypatch):
     kitchen.disable_backend("aimdo")
 
 
-def test_it_ranks_just_above_eager_however_often_it_is_installed(launches):
-    kitchen.set_backend_priority(["hip", "triton", "eager"])
-    assert kernels.install()
-    assert kernels.install()
-    assert kitchen.registry.selection_state()[0] == ("hip", "triton", "aimdo", "eager")
+@pytest.mark.parametrize(("targets", "rank"), [("sm_90", 0), ("sm_90 sm_89", 2), ("gfx1100", 2)])
+def test_it_ranks_first_only_where_it_measured_faster(launches, targets, rank):
+    kitchen.set_backend_priority(order := ["hip", "triton", "eager"])
+    for _ in range(2):
+        _kitchen.register(_offer.offer()._replace(targets=targets.split()))
+    assert kitchen.registry.selection_state()[0] == (*order[:rank], "aimdo", *order[rank:])
+
+
+def test_ranked_first_it_leaves_fp8_conversions_to_a_peer(launches, device):
+    names = ("quantize_per_tensor_fp8", "quantize_int8_rowwise")
+    takes_all = {name: kitchen.constraints.FunctionConstraints() for name in names}
+    kitchen.registry.register("peer", kitchen.backends.eager, takes_all)
+    kitchen.set_backend_priority(["aimdo", "peer", "eager"])
+
+    def chosen():
+        return [kitchen.registry.get_capable_backend(n, draw_call(n, 0, device)) for n in names]
+
+    assert chosen() == ["peer", "aimdo"]
+    with kitchen.use_backend("aimdo"):
+        assert chosen() == ["aimdo", "aimdo"]
+    kitchen.disable_backend("peer")
+    assert chosen() == ["aimdo", "aimdo"]
 
 
 def test_every_operation_is_served_under_eagers_parameter_names(launches, device):

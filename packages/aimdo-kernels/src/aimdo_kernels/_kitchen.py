@@ -15,6 +15,8 @@ from ._offer import Offer
 
 NAME = "aimdo"
 FP8_PRODUCT = "scaled_mm_v2"
+# On these, every operation measured faster than the other back ends', but for fp8's conversions.
+FASTEST_ON = {"sm_90"}
 Work = Callable[[], Any]
 
 
@@ -35,8 +37,22 @@ def plan(name: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Work | st
         return str(reason)
 
 
+def _is_no_faster(name: str, kwargs: Mapping[str, Any]) -> bool:
+    """Than a back end that ranks below ours, unless ours is asked for."""
+    if not name.endswith("_fp8"):
+        return False
+    registry = module().registry
+    priority, _, _, preferred = registry.selection_state()
+    below = priority[priority.index(NAME) + 1 :] if NAME in priority and preferred != NAME else ()
+    return any(
+        other != "eager" and registry.validate_backend_for_call(other, name, kwargs).success
+        for other in below
+    )
+
+
 def _rule(name: str, kwargs: Mapping[str, Any]) -> Any:
-    work, result = plan(name, (), kwargs), module("constraints").ValidationResult
+    result = module("constraints").ValidationResult
+    work = "another is as fast" if _is_no_faster(name, kwargs) else plan(name, (), kwargs)
     return result.fail("call", work) if isinstance(work, str) else result.ok()
 
 
@@ -75,10 +91,10 @@ def register(offered: Offer) -> None:
         SimpleNamespace(**{name: _probe.function(name) for name in names}),
         {name: constrain(call_rules=(functools.partial(_rule, name),)) for name in names},
     )
-    # Below every back end but eager, since none has been measured against ours.
     priority = list(registry.selection_state()[0])
     if NAME not in priority:
-        priority.insert(priority.index("eager") if "eager" in priority else len(priority), NAME)
+        above_eager = [*priority, "eager"].index("eager")
+        priority.insert(0 if FASTEST_ON.issuperset(offered.targets) else above_eager, NAME)
         registry.set_priority(priority)
     if FP8_PRODUCT in offered.operations:
         guard(module("tensor.fp8"), FP8_PRODUCT, _multiply_fp8)
