@@ -35,7 +35,7 @@ CASES = {
 PEERS = ("accelerate", "llama_cpp")
 
 
-def show(name, ours, plain):
+def show(name, ours, plain, bus):
     """Returns whether it met the bounds. Only bfloat16 has any for its speed."""
     run = CASES[name]
     print(f"\n{name}, on {harness.card_name(run.card)}")
@@ -51,9 +51,7 @@ def show(name, ours, plain):
     for way in ways:
         seconds, missed_bytes = ours[way]["seconds"], ours[way]["missed_bytes"]
         # A prompt's misses are known ahead, so they can cross while it computes.
-        floor = (max if way == "prompt" else sum)(
-            (plain[way]["seconds"], missed_bytes / ours["bus"])
-        )
+        floor = (max if way == "prompt" else sum)((plain[way]["seconds"], missed_bytes / bus))
         rate = f"{1 / seconds:.1f} tokens/s, {missed_bytes / ours['token_bytes']:.1%} missed"
         print(
             f"  {way}: {seconds:.4f} s and {missed_bytes / GB:.2f} GB; plain "
@@ -66,7 +64,7 @@ def show(name, ours, plain):
     bounds["misses / a simple cache's"] = (graph["missed_bytes"] / simple_bytes, MOST_MISSES)
     # All the time that is added is put down to the misses, so their true rate is no lower.
     added = graph["seconds"] - plain["graph"]["seconds"]
-    slowness = added * ours["bus"] / max(1, graph["missed_bytes"])
+    slowness = added * bus / max(1, graph["missed_bytes"])
     bounds["bus's rate / the misses'"] = (slowness, round(1 / LEAST_BUS_SHARE, 3))
     bounds = bounds if run.placer == "aimdo" and not run.int8 else {}
     unlike = sum(ours[way]["digest"] != plain[way]["digest"] for way in ways)
@@ -95,7 +93,9 @@ def main():
         module = "llama_cpp" if job["placer"] == "llama_cpp" else "contestant"
         job["module"] = f"benchmarks.mixture.{module}"
     results = dict(zip(runs, harness.run(jobs, options.json), strict=True))
-    met = [show(name, results[run], results[run.plain]) for name, run in cases.items()]
+    # One slow sample of the bus would flatter its case.
+    bus = max(each.get("bus", 0) for each in results.values())
+    met = [show(name, results[run], results[run.plain], bus) for name, run in cases.items()]
     return 0 if all(met) else 1
 
 
