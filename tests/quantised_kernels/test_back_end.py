@@ -44,8 +44,9 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(("targets", "rank"), [("sm_90", 0), ("sm_90 sm_89", 2), ("gfx1100", 2)])
 def test_it_ranks_first_only_where_it_measured_faster(launches, targets, rank):
     kitchen.set_backend_priority(order := ["hip", "triton", "eager"])
-    for _ in range(2):
-        _kitchen.register(_offer.offer()._replace(targets=targets.split()))
+    _kitchen.register(_offer.offer()._replace(targets=targets.split()))
+    assert kernels.install()
+    assert kernels.install()
     assert kitchen.registry.selection_state()[0] == (*order[:rank], "aimdo", *order[rank:])
 
 

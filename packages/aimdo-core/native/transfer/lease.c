@@ -21,6 +21,15 @@ static void stream_into(aimdo_weight *weight, ring_slot *slot) {
                   weight->host.size);
 }
 
+/* Ahead of any lease. False if there is no room. */
+static bool send_home(aimdo_weight *weight) {
+    int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
+    if (signature <= 0) return false;
+    home_fill(weight, signature);
+    home_unpin(weight);
+    return true;
+}
+
 /* False if it has to wait for room in the ring, or for the workers. */
 static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     aimdo_vbar *vbar = weight->set->vbar;
@@ -35,12 +44,7 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     if (presence == RANGE_MAY_STAY) {
         if (home_awaits_fence(weight)) return true; /* a guess is not worth one */
         if (upload_is_backlogged(&engine->uploads)) return false;
-        int64_t signature = aimdo_vbar_fault(vbar, weight->offset, size);
-        if (signature > 0) {
-            home_fill(weight, signature);
-            home_unpin(weight);
-            return true;
-        }
+        if (send_home(weight)) return true;
     }
     if (ring_bytes_for(weight) > engine->ring.planned_bytes) return true;
     if (ring_expect_again(&engine->ring, weight)) return true;
@@ -83,13 +87,11 @@ void aimdo_transfer_begin_call(aimdo_device *device) {
 
 /* False if there is no room. */
 static bool preload_weight(aimdo_weight *weight) {
-    int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
-    if (signature <= 0) return false;
+    bool was_gambled_on = weight->gambled_on;
     weight->gambled_on = true; /* so that it is not counted as one */
-    home_fill(weight, signature);
-    weight->gambled_on = false;
-    home_unpin(weight);
-    return true;
+    bool had_room = send_home(weight);
+    weight->gambled_on = was_gambled_on;
+    return had_room;
 }
 
 int aimdo_weights_preload(aimdo_weights *set, uint64_t end) {

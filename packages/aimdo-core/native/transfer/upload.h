@@ -9,7 +9,7 @@
 #include "device/device.h"
 #include "host/file.h"
 
-/* They read the page cache at about 30 GB/s. More, or other sizes of staging, gain nothing. */
+/* Eight read the page cache at about 30 GB/s, which is less than a fast bus carries. */
 #define MAX_WORKERS 16
 #define SLOTS_PER_WORKER 2
 

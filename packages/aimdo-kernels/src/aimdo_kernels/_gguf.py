@@ -31,7 +31,7 @@ BLOCKS = {
 }
 # Sixteen values in a row share their scales, in every kind of block.
 RUN_SIZE, RUNS_PER_PROGRAM, WARPS = 16, 128, 4
-RUN = tl.constexpr(RUN_SIZE)
+RUN, RUNS = tl.constexpr(RUN_SIZE), tl.constexpr(RUNS_PER_PROGRAM)
 
 
 @jit
@@ -79,7 +79,6 @@ def unblock(
     VALUES: tl.constexpr,
     BYTES: tl.constexpr,
     C: tl.constexpr,
-    RUNS: tl.constexpr,
 ) -> None:
     IN_BLOCK: tl.constexpr = VALUES // RUN
     program, index = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)[:, None]
@@ -129,7 +128,7 @@ def dequantize_gguf(
     def run() -> Tensor:
         shape = (*data.shape[:-1], data.shape[-1] // size * values)
         out = own(torch.empty(shape, dtype=dtype, device=data.device))
-        constants = (kind, values, size, DTYPES[compute_dtype], RUNS_PER_PROGRAM)
+        constants = (kind, values, size, DTYPES[compute_dtype])
         launch(unblock, programs, data.contiguous(), out, runs, *constants, num_warps=WARPS)
         return out
 
