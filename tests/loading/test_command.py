@@ -1,5 +1,7 @@
 """`aimdo run`, as a stand-in for `python`."""
 
+import py_compile
+import shutil
 import signal
 import subprocess
 import sys
@@ -96,3 +98,45 @@ def test_each_way_to_move_a_module_offloads_it(run, tmp_path):
     result = run(text, "--vram-limit", "8MiB", "--compress", "--report", "r.html", "program.py")
     assert result.returncode == 0, result.stderr
     assert "47.weight" in (tmp_path / "r.html").read_text("utf-8")
+
+
+SEEN = """if True:
+    import atexit, os, pickle, sys
+    class State: pass
+    log = open(sys.argv[1], "w")
+    log.write("left open")
+    print(sorted(globals()), __file__, type(__loader__), __spec__ and __spec__.name, __package__)
+    print(sys.argv[0], sys.path, type(__builtins__), sys.modules["__main__"].__dict__ is globals())
+    atexit.register(lambda: print(len(pickle.dumps(State()))))
+    def fail():
+        raise KeyError("theirs")
+    if sys.argv[2:]:
+        fail()
+"""
+
+
+@pytest.mark.parametrize("ending", [[], ["fail"]], ids=["returns", "fails"])
+@pytest.mark.parametrize(
+    "program", ["app/main.py", "./link.py", "-m app.main", "app", "app.zip", "main.pyc"]
+)
+def test_program_begins_and_ends_as_under_python(run, tmp_path, program, ending):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__init__.py").write_text("import sys; print(sys.argv[0])")
+    for name in ("main.py", "__main__.py"):
+        (tmp_path / "app" / name).write_text(SEEN)
+    (tmp_path / "link.py").symlink_to("app/main.py")
+    shutil.make_archive("app", "zip", "app")
+    py_compile.compile("app/main.py", "main.pyc")
+    ours = run("", *program.split(), "ours.txt", *ending)
+    theirs = run_python(*program.split(), "theirs.txt", *ending)
+    assert theirs.returncode == len(ending)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (
+        len(ending),
+        theirs.stdout,
+        theirs.stderr,
+    )
+    assert (tmp_path / "ours.txt").read_text() == (tmp_path / "theirs.txt").read_text()
+
+
+def test_syntax_error_is_shown_as_python_shows_it(run):
+    assert run("def (", "program.py").stderr == run_python("program.py").stderr

@@ -1,10 +1,11 @@
 """`python -m aimdo_comfyui main.py ARGS` is `python main.py ARGS`, on aimdo."""
 
 import argparse
-import runpy
 import sys
 from pathlib import Path
 from typing import NoReturn
+
+from aimdo_core.base import main_module
 
 from . import install
 
@@ -78,12 +79,8 @@ def main() -> None:
     if not script.is_file():
         parser.error(f"{script} is not a file: give the path of ComfyUI's main.py")
     install(**switches)
-    sys.argv[:] = options.command
-    # -m put the working folder first, where a script would have its own.
-    if sys.path and Path(sys.path[0]) == Path.cwd() and not sys.flags.isolated:
-        del sys.path[0]
-    sys.path.insert(0, str(script.resolve().parent))
-    runpy.run_path(str(script.absolute()), run_name="__main__")
+    main_module.prepare(options.command, is_module=False)
+    main_module.run(options.command[0], is_module=False)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """`aimdo run`: runs a program in this process, as `python` would, with its models offloaded."""
 
 import argparse
-import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from aimdo_core.base import main_module
 from aimdo_core.libraries.guards import when_loaded
 
 from . import AimdoError, configure, report
@@ -38,7 +38,7 @@ def _fault_in(options: argparse.Namespace) -> str | None:
     name = options.program[0]
     if options.is_module and not _has_module(name):
         return f"there is no module named {name!r}: check the name, or install it"
-    if not options.is_module and not (Path(name).is_file() or Path(name, "__main__.py").is_file()):
+    if not options.is_module and not main_module.is_script(name):
         return f"there is no script at {name!r}: check the path, and leave out 'python'"
     if options.report and not Path(options.report).expanduser().parent.is_dir():
         return f"cannot write the report to {options.report!r}: its folder does not exist"
@@ -63,8 +63,8 @@ def _write_report(path: Path) -> bool:
 def run(options: argparse.Namespace) -> int:
     if options.program[:1] == ["--"]:
         del options.program[0]
-    is_script = options.program and not options.is_module
-    sys.path[0] = str(Path(options.program[0]).resolve().parent if is_script else Path.cwd())
+    if options.program:
+        main_module.prepare(options.program, is_module=options.is_module)
     # Not before the program imports it, since it may first choose a GPU by a variable.
     when_loaded("torch", lambda torch: _redirect(options.compress))
     try:
@@ -77,14 +77,9 @@ def run(options: argparse.Namespace) -> int:
         print(f"aimdo: {fault}", file=sys.stderr)
         return MISUSE
 
-    sys.argv[:] = options.program
     destination = options.report and Path(options.report).expanduser().absolute()
     try:
-        if options.is_module:
-            variables = runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            variables = runpy.run_path(sys.argv[0], run_name="__main__")
+        main_module.run(options.program[0], is_module=options.is_module)
     finally:
         reported = not destination or _write_report(destination)
-    del variables  # which kept the program's models for the report
     return 0 if reported else 1
