@@ -3,8 +3,11 @@
  * The CUDA runtime and torch keep the driver's entry points in their own writable data. We find
  * those pointers by value and swap them; no code is rewritten. Each of torch's allocator modes has
  * its own route: cuMemAlloc, cuMemAllocAsync, and cuMemCreate for expandable segments. */
+#include "aimdo.h"
 #include "allocator/pressure.h"
 #include "base/driver.h"
+#include "base/os.h"
+#include "base/spans.h"
 #include "cuda_api.h"
 #include "device/captures.h"
 
@@ -21,6 +24,12 @@ enum {
     HOOK_COUNT
 };
 static os_function originals[HOOK_COUNT];
+
+/* What a graph allocates has no memory until its first launch, and the driver refuses to free it
+ * before then, at which torch ends the process. So would any error of ours that stops a capture. */
+static os_mutex graphs_lock;
+static spans graphs_allocations;
+#define INVALID_VALUE 1
 
 typedef struct arguments {
     uint64_t *result;
@@ -42,7 +51,14 @@ static int attempt_alloc(void *opaque) {
 
 static int attempt_alloc_async(void *opaque) {
     const arguments *call = opaque;
-    return ((cu_alloc_async)originals[ALLOC_ASYNC])(call->result, call->size, call->stream);
+    int code = ((cu_alloc_async)originals[ALLOC_ASYNC])(call->result, call->size, call->stream);
+    if (code == DRIVER_OK && aimdo_capture_active()) {
+        os_lock(&graphs_lock);
+        if (!spans_find(&graphs_allocations, *call->result, 1))
+            spans_add(&graphs_allocations, *call->result, 1);
+        os_unlock(&graphs_lock);
+    }
+    return code;
 }
 
 static int attempt_create(void *opaque) {
@@ -96,7 +112,11 @@ static int hook_free(uint64_t address) {
 
 static int hook_free_async(uint64_t address, void *stream) {
     if (pressure_takes_free(address, legacy_as_null(stream))) return DRIVER_OK;
-    return ((cu_free_async)originals[FREE_ASYNC])(address, stream);
+    os_lock(&graphs_lock);
+    bool is_a_graphs = spans_remove(&graphs_allocations, address) != 0;
+    os_unlock(&graphs_lock);
+    int code = ((cu_free_async)originals[FREE_ASYNC])(address, stream);
+    return is_a_graphs && code == INVALID_VALUE ? DRIVER_OK : code;
 }
 
 static int hook_free_per_thread(uint64_t address, void *stream) {
