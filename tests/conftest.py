@@ -28,6 +28,7 @@ AVAILABLE = {
     "toolchains": bool(os.getenv("TOOLS")),
     "comfyui": bool(os.getenv("COMFYUI_TREE")),
     "kernels": bool(os.getenv("TRITON_INTERPRET")) or (BACKEND != "sim" and not DRESSED),
+    "graph_trees": "cudaMallocAsync" not in os.getenv("PYTORCH_CUDA_ALLOC_CONF", ""),
     "tooling": BACKEND == "sim",
 }
 
@@ -107,3 +108,10 @@ def card(request):
 def no_cpu_repacking(monkeypatch):
     """On some CPUs bitsandbytes repacks its weights in the first pass, as it does on no GPU."""
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
+@pytest.fixture
+def untimed_kernels(monkeypatch):
+    """On a GPU the compiler picks some by timing, so that a plain model differs from itself."""
+    if AVAILABLE["gpu"]:
+        monkeypatch.setattr("torch._inductor.config.deterministic", True)

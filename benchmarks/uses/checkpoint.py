@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -11,7 +12,7 @@ import aimdo
 from benchmarks.common import harness, workload
 from benchmarks.common.gauges import machine, ram_bytes
 
-JOBS = {"ram": 16, "file": 16, "threads": 16}
+JOBS = {"ram": 16, "file": 16, "threads": 16, "no-lease": 16}
 WARM_UP_STEPS, TIMED_STEPS = 4, 9
 
 
@@ -26,7 +27,9 @@ def measure(job):
     stepper, private = workload.Stepper(model, inputs), ram_bytes("RssAnon")
     gc.collect()  # or the imports' garbage may be collected on our time
     started = time.perf_counter()
-    aimdo.offload(model, checkpoint=None if job["name"] == "ram" else path)
+    # A file that is open for writing is granted no lease, as on most network file systems.
+    with path.open("r+b") if job["name"] == "no-lease" else nullcontext():
+        aimdo.offload(model, checkpoint=None if job["name"] == "ram" else path)
     result["offload_seconds"] = time.perf_counter() - started
     stepper.step()
     result["start_seconds"] = time.perf_counter() - started

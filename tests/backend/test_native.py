@@ -146,7 +146,7 @@ def test_structures_have_the_headers_layout():
         ("aimdo_vbar_shed", c_int, c_void_p, c_void_p),
         ("aimdo_vbar_shed", c_int, c_uint64, c_uint64),
         ("aimdo_vbar_shed", c_int, c_void_p),
-        ("aimdo_file_view", c_char_p, c_void_p),
+        ("aimdo_file_view_address", c_char_p, c_void_p),
     ],
 )
 def test_wrong_signature_is_caught(signature):

@@ -4,6 +4,8 @@ import copy
 import io
 import json
 import os
+import subprocess
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -272,22 +274,29 @@ def test_inconsistent_index_is_refused(build, tmp_path):
     run.check_refused("index.json is not valid JSON", path)
 
 
-def shrink(path):
-    os.truncate(path, MIB)
+def in_another_process(code):
+    """Since this one would announce its write."""
+
+    def change(path):
+        if os.name == "nt":
+            return exec(code, {"path": path})
+        script = f"import pathlib, sys; path = pathlib.Path(sys.argv[1]); {code}"
+        return subprocess.run([sys.executable, "-c", script, path], check=True)
+
+    return change
 
 
-def rewrite(path):
-    path.write_bytes(bytes(path.stat().st_size))
-
-
-def overwrite(path):
-    with path.open("r+b") as file:
-        file.seek(MIB)
-        file.write(bytes(8 * MIB))
+CHANGES = {
+    "shrink": in_another_process("import os; os.truncate(path, 1 << 20)"),
+    "rewrite": in_another_process("path.write_bytes(bytes(path.stat().st_size))"),
+    "overwrite": in_another_process(
+        "f = path.open('r+b'); f.seek(1 << 20); f.write(bytes(8 << 20))"
+    ),
+}
 
 
 @pytest.mark.parametrize("passes", [0, 4])
-@pytest.mark.parametrize("change", [shrink, rewrite, overwrite])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_file_that_changes_gives_an_error_or_the_old_values(build, change, passes):
     run = build()
     os.utime(run.path, (1e9, 1e9))

@@ -190,6 +190,7 @@ def test_graph_memory_evicts_weights_and_is_not_evicted(machine):
     graph = record(machine.stream())
     addresses = work(machine, (PAGE, MIB))
     assert vbar.loaded_size() == 0
+    graph.pause()  # or it would serve torch's async allocator from those very bytes
     machine.leave_pages(-1)
     assert machine.tensor(addresses[0], PAGE).fill_(1).all()
     assert control.get_total_vram_usage() == graph.physical_bytes

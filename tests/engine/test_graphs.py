@@ -1,6 +1,7 @@
 """A replay reads the true weights, or says why it cannot."""
 
 import gc
+import inspect
 import threading
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 
 import aimdo
 from aimdo_core.base import background
-from support.graphs import Reader, capturing
+from aimdo_core.libraries import cuda_graphs
+from support.graphs import Reader, SimGraph, capturing
 from support.models import save, wait_until
 
 pytestmark = [
@@ -256,3 +258,19 @@ def test_another_model_may_come_and_run_on_another_thread(card):
     results += [is_right(model, graph) for _ in range(10)]
     thread.join()
     assert results == [True] * 30
+
+
+@pytest.mark.sim
+def test_capture_may_end_in_two_steps(card):
+    """As torch 2.14 lets it, for a look at the graph in between."""
+
+    class Inspected(SimGraph):
+        capture_end_pre = inspect.unwrap(SimGraph.capture_end)
+
+    cuda_graphs.stand_guard(Inspected)
+    model = offloaded(card, TIGHT)
+    graph = Inspected(card)
+    graph.capture_begin()
+    model()
+    graph.capture_end_pre()
+    assert model.shows_its_weights(graph.replay)

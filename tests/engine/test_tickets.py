@@ -85,12 +85,14 @@ def test_memory_that_is_handed_over_in_a_pass_is_what_later_layers_read(card):
     assert torch.equal(model(x), plain(x))
 
 
-def test_write_to_the_tensor_that_was_offloaded_is_noticed(card):
+def test_write_reaches_the_model_only_through_a_state_dict_from_after_offloading(card):
     original = stack(LAYERS)
     alias, x = original[7].weight.detach(), input_for(original, card)
     plain, model = twins(original, card, ROOMY)
     wait_until(lambda: takes_no_lease(card, model, x))
-    alias.mul_(2), plain[7].weight.mul_(2)
+    alias.mul_(2)
+    assert torch.equal(model(x), plain(x))
+    model.state_dict()["7.weight"].mul_(2), plain[7].weight.mul_(2)
     assert torch.equal(model(x), plain(x))
 
 

@@ -45,6 +45,8 @@ def pair(card, monkeypatch):
 class Captured:
     """Copies two experts out of every stack."""
 
+    has_run = False
+
     def __init__(self, card, plain, model):
         self.plain, self.ids = plain, torch.tensor([4, 9], device=card.device)
         with capturing(card) as self.graph:
@@ -55,8 +57,10 @@ class Captured:
 
     def replay(self):
         """Returns the bytes that it uploaded."""
-        for each in self.seen:
+        # Under cudaMallocAsync they have no memory until the first replay.
+        for each in self.seen if self.has_run else ():
             each.zero_()
+        self.has_run = True
         before = aimdo.stats().uploaded_bytes
         self.graph.replay()
         assert all(map(torch.equal, self.seen, self.read(self.plain)))

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def replays(monkeypatch):
+def replays(monkeypatch, untimed_kernels):
     """Counts them. The compiler's caches are emptied, since they never let go of a model."""
     aimdo.restore(aimdo.offload(stack(1)))  # so that ours goes round aimdo's
     count, replay = [], torch.cuda.CUDAGraph.replay
@@ -89,6 +89,7 @@ def test_quantised_layers_in_a_graph(card, tmp_path, name):
             graph.replay()
 
 
+@pytest.mark.graph_trees
 def test_generate_with_a_static_cache_captures_by_itself(weight_form, card, replays, caplog):
     plain, model = twins(llama(num_hidden_layers=8), card, "14MiB")
     options = {"max_new_tokens": 12, "cache_implementation": "static", "do_sample": False}
@@ -121,6 +122,7 @@ class Block(torch.nn.Module):
         return x
 
 
+@pytest.mark.graph_trees
 @pytest.mark.parametrize("way", ["whole", "blocks"])
 @torch.no_grad()
 def test_compiled_code_captures_again_after_a_change(weight_form, card, replays, way):
@@ -147,6 +149,7 @@ def test_compiled_code_captures_again_after_a_change(weight_form, card, replays,
     aimdo.restore(model)
 
 
+@pytest.mark.graph_trees
 def test_lora_training_in_compiled_graphs(card, replays):
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     pair = streaming_twins(peft.get_peft_model(language_model(num_hidden_layers=4), config), card)

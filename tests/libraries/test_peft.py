@@ -1,5 +1,7 @@
 """Adapters that come, go and are trained after offloading."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -75,3 +77,22 @@ def test_training_an_adapter_gives_the_same_gradients(card, checkpointing):
         assert torch.equal(got, expected)
     figures = aimdo.stats(pair[1])
     assert figures.uploaded_bytes > 3 * figures.weight_bytes
+
+
+@pytest.mark.parametrize("source", ["memory", "file"])
+@torch.no_grad()
+def test_adapter_with_a_tied_module_loads_with_low_memory_use(card, tmp_path, source):
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj"], init_lora_weights=False, modules_to_save=["lm_head"]
+    )
+    base = language_model(tie_word_embeddings=True)
+    base.save_pretrained(tmp_path / "base")
+    peft.get_peft_model(copy.deepcopy(base), config).save_pretrained(tmp_path / "adapter")
+    plain, model = streaming_twins(base, card)
+    if source == "file":
+        model = aimdo.load(type(base), tmp_path / "base")
+    expected, found = (
+        peft.PeftModel.from_pretrained(each, tmp_path / "adapter", low_cpu_mem_usage=True)
+        for each in (plain, model)
+    )
+    assert torch.equal(found(prompt(card)).logits, expected(prompt(card)).logits)

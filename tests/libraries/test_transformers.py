@@ -159,6 +159,7 @@ def test_saving_copying_and_moving(card, tmp_path, source, caplog):
     assert model.cpu().device.type == "cpu"
 
 
+@pytest.mark.usefixtures("untimed_kernels")
 @torch.no_grad()
 def test_compiled_forward_gives_the_same_logits(card):
     plain, model = streaming_twins(language_model(num_hidden_layers=3), card)

@@ -10,7 +10,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.loading import waiting
-from support.models import MIB, streaming
+from support.models import MIB, calls_in, streaming
 
 
 @pytest.fixture
@@ -167,9 +167,26 @@ def test_loader_that_fails_leaves_nothing(card, paths):
         (nn.ReLU(), {}, "loaded already"),
         (dict, {}, "returned a dict"),
         (pytest.fail, {"compress": "yes"}, "neither True nor False"),
-        (pytest.fail, {"device": 99}, "does not exist"),
+        (pytest.fail, {"device": 99}, "does not exist|no GPU 99"),
     ],
 )
 def test_bad_arguments_are_named(card, bad, options, cause):
     with pytest.raises(aimdo.UsageError, match=cause):
         aimdo.load(bad, **options)
+
+
+@pytest.mark.parametrize("mapped", [True, None], ids=["mapped by the loader", "read"])
+@pytest.mark.parametrize("way", ["as they are", "cloned", "copied in"])
+def test_ten_times_the_shards_take_ten_times_the_work(card, tmp_path, way, mapped):
+    def load(count):
+        model = nn.Sequential(*(nn.Linear(256, 256, False, "meta") for _ in range(count)))
+        for index, layer in enumerate(model.to_empty(device="cpu")):
+            state = torch.load(tmp_path / str(index), mmap=mapped)
+            state["weight"] = state["weight"].clone() if way == "cloned" else state["weight"]
+            layer.load_state_dict(state, assign=way != "copied in")
+        return model
+
+    for index in range(200):
+        torch.save({"weight": torch.randn(256, 256)}, tmp_path / str(index))
+    _, few, many = (calls_in(lambda n=count: aimdo.load(load, n)) for count in (1, 20, 200))
+    assert many < 12 * few

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, MODES, save, streaming, twins
+from support.models import MIB, MODES, calls_in, save, streaming, twins
 
 
 class Frozen(nn.Module):
@@ -195,3 +195,45 @@ def test_compiled_whole(card, x):
         for _ in range(3):
             assert torch.equal(compiled(x), plain(x))
     torch.compiler.reset()
+
+
+RESHAPINGS = {
+    "t_": lambda buffer: buffer.t_(),
+    "unsqueeze_": lambda buffer: buffer.unsqueeze_(0).transpose_(0, 1).squeeze_(),
+    "as_strided_": lambda buffer: buffer.as_strided_((8, 512), (1024, 1), 512),
+    "smaller": lambda buffer: buffer.resize_(64, 512),
+    "larger": lambda buffer: buffer.resize_(len(buffer) + 8, 512)[-8:].fill_(2),
+    "resize_as_": lambda buffer: buffer.resize_as_(buffer[:9].clone()),
+    "set_": lambda buffer: buffer.set_(buffer[:64] * 2),
+    "out": lambda buffer: torch.cat([buffer.clone()] * 2, out=buffer.resize_(0)),
+}
+
+
+@pytest.mark.parametrize("in_calls", [False, True])
+@pytest.mark.parametrize("name", RESHAPINGS)
+@torch.no_grad()
+def test_buffer_may_change_its_shape_in_place(card, x, name, in_calls):
+    class Reshaping(Frozen):
+        def forward(self, reshape):
+            if reshape:
+                RESHAPINGS[name](self.weight)
+            return self.weight * 2
+
+    plain, model = twins(Reshaping(), card)
+    for reshape in (False, True, False, name != "as_strided_", False):
+        for each in (plain, model) if reshape and not in_calls else ():
+            RESHAPINGS[name](each.weight)
+        assert torch.equal(model(reshape and in_calls), plain(reshape and in_calls))
+        assert model.weight.stride() == plain.weight.stride()
+    assert torch.equal(aimdo.restore(model).weight, plain.weight.cpu())
+
+
+def test_offloading_ten_times_as_many_takes_ten_times_the_work(card):
+    def calls_for(count):
+        model = nn.Sequential(*(nn.Module() for _ in range(count)))
+        for part in model:
+            part.register_buffer("table", torch.ones(128, 128))
+        return calls_in(lambda: aimdo.restore(aimdo.offload(model)))
+
+    calls_for(1)
+    assert calls_for(300) < 12 * calls_for(30)

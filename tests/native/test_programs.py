@@ -31,7 +31,9 @@ EDIT_ORDER = Without(
 )
 LOCK = Without("the lock", "residency/fault.c", "#include <inttypes.h>", NO_LOCKING)
 SIGNATURE = Without("new signatures", "residency/page.c", "++device->generation", "1")
-DETACHING = Without("detaching", "base/linux/detach.c", "map_over(views, copy);", "true;")
+DETACHING = Without(
+    "detaching", "base/linux/detach.c", "os_remap_view(view, (os_file){file}, 0)", "1"
+)
 UNDOING = Without("undoing", "residency/fault.c", "        drop_pins(pages);\n        note", "note")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import json
 import os
 import subprocess
@@ -105,7 +106,7 @@ def wait_until(condition, seconds=20):
         time.sleep(0.005)
 
 
-def run_python(*arguments, **environment):
+def run_python(*arguments, under=(), **environment):
     """In a new process, which can import the tests' helpers. `None` unsets a variable."""
     paths = [
         environment.pop("PYTHONPATH", None),
@@ -115,5 +116,20 @@ def run_python(*arguments, **environment):
     environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     variables = {k: v for k, v in (os.environ | environment).items() if v is not None}
     return subprocess.run(
-        [sys.executable, *arguments], env=variables, capture_output=True, text=True, timeout=280
+        [*under, sys.executable, *arguments],
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=280,
     )
+
+
+def calls_in(action):
+    """A measure of its work that no other program's load changes."""
+    calls = itertools.count()
+    sys.setprofile(lambda *_: next(calls))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return next(calls)

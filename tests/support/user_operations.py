@@ -7,13 +7,20 @@ dice that fall the same way. What it returns must be the same in both.
 import copy
 import functools
 import io
+import os
 import random
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import nn
 
 import aimdo
+
+from .files import gives_notice, in_shell
+from .interrupts import interrupt_at, torchs_modes
 
 WIDTH, HIDDEN, VOCABULARY, BLOCKS = 256, 512, 1024, 4
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -110,13 +117,22 @@ class Kept:
 class PlainWorld:
     device: torch.device
     compress: bool
+    file: Path  # that the latest model was read from
     subjects: list = field(default_factory=list)
     kept: list = field(default_factory=list)
     optimisers: list = field(default_factory=list)
     graph: torch.Tensor | None = None
 
-    def start(self, model, checkpoint):
+    def fill(self, model):
+        """From the file, which has its values."""
         return self.place(model)
+
+    def load(self, loader):
+        model, *rest = loader()
+        return self.place(model), *rest
+
+    def interrupt(self, action, count):
+        """A plain model has nothing of aimdo's to interrupt."""
 
     def place(self, model):
         return model.to(self.device)
@@ -159,14 +175,21 @@ class PlainWorld:
 
 
 class OffloadedWorld(PlainWorld):
-    def start(self, model, checkpoint):
-        if checkpoint is None:
-            return self.place(model)
+    def fill(self, model):
         tied = model.head.weight is model.table.weight
         model.to("meta")
         if tied:
             model.head.weight = model.table.weight
-        return aimdo.offload(model, self.device, checkpoint=checkpoint, compress=self.compress)
+        return aimdo.offload(model, self.device, checkpoint=self.file, compress=self.compress)
+
+    def load(self, loader):
+        return aimdo.load(loader, device=self.device, compress=self.compress)
+
+    def interrupt(self, action, count):
+        modes = torchs_modes()
+        with suppress(KeyboardInterrupt), interrupt_at(count):
+            action()
+        assert torchs_modes() == modes
 
     def place(self, model):
         return aimdo.offload(model, self.device, compress=self.compress)
@@ -285,6 +308,8 @@ def edit(tensor, dice):
     with dice.pick({name: MODES[name] for name in ("no_grad", "inference_mode")})():
         view = dice.pick(VIEWS)(tensor)
         values = dice.like(view)
+        lines, some = torch.atleast_1d(view, values)
+        rows = torch.tensor(sorted({0, dice.randrange(len(lines))}), device=view.device)
         edits = {
             "mul_": lambda: view.mul_(-0.5),
             "add_": lambda: view.add_(values),
@@ -292,6 +317,8 @@ def edit(tensor, dice):
             "fill_": lambda: view.fill_(1 / 64),
             "out=": lambda: torch.sub(values, view, out=view),
             "masked_fill_": lambda: view.masked_fill_(values > 0, 0),
+            "index_copy_": lambda: lines.index_copy_(0, rows, some[: len(rows)]),
+            "[rows] =": lambda: lines.__setitem__(rows, some[: len(rows)]),
             "[...] =": lambda: view.__setitem__(..., values),
         }
         dice.pick(edits)()
@@ -305,6 +332,13 @@ def edit_parameter(world, subject, dice):
 @operation(2)
 def edit_data(world, subject, dice):
     edit(a_parameter(subject, dice).data, dice)
+
+
+@operation()
+def edit_storage(world, subject, dice):
+    weight = a_layer(subject, dice).weight
+    begin = (weight.storage_offset() + dice.randrange(64)) * weight.element_size()
+    weight.untyped_storage()[begin : begin + 256].fill_(0)
 
 
 def something_kept(world, dice):
@@ -568,3 +602,101 @@ def restore(world, subject, dice):
     subject.placed = False
     if dice.pick({"and offload": True, "and stay": False}):
         offload_again(world, subject, dice)
+
+
+# ---- Files ----
+
+
+def make_way(world):
+    """Windows lets nobody write to a file that is in use."""
+    if sys.platform == "win32":
+        world.file = world.file.with_name(f"{world.file.name}+")
+
+
+@operation(2)
+def save_over_the_file(world, subject, dice):
+    make_way(world)
+    if dice.pick({"by name": True, "opened first": False}):
+        torch.save(subject.model.state_dict(), world.file)
+    else:
+        with world.file.open("wb") as file:
+            torch.save(subject.model.state_dict(), file)
+    return list(torch.load(world.file).values())
+
+
+@operation(2)
+def disturb_the_file(world, subject, dice):
+    scripts = {"deleted": 'rm -f "$0"', "replaced": 'echo new > "$0.new"; mv "$0.new" "$0"'}
+    announced = {"touched": 'touch "$0"', "emptied": ': > "$0"', "opened": ': >> "$0"'}
+    script = dice.pick(scripts | announced | {"dated": None})
+    has_notice = sys.platform == "win32" or gives_notice(world.file.parent)
+    if not script and has_notice and world.file.exists():
+        os.utime(world.file, (dice.randrange(1 << 30),) * 2)
+    elif script and sys.platform == "linux" and (has_notice or script in scripts.values()):
+        in_shell(script, world.file)
+
+
+def load_net(path, edit_one):
+    """A loader that changes some of what it reads, and returns more than the model."""
+    saved = torch.load(path)
+    state, dtype = saved["model"], saved["model"]["mix"].dtype
+    model = Net(False, dtype)
+    model.load_state_dict(state | edit_one(state, saved["average"]), assign=edit_one is not copied)
+    return model, saved["average"]
+
+
+def copied(state, average):
+    return {}
+
+
+LOADERS = {
+    "as it is": lambda state, average: {},
+    "copied in": copied,
+    "cloned": lambda state, average: cloned(state),
+    "edited in place": lambda state, average: {"mix": state["mix"].mul_(-0.5)},
+    "an edited clone": lambda state, average: {"mix": state["mix"].clone().add_(average["mix"])},
+    "joined": lambda state, average: {"mix": torch.cat([state["mix"][:99], average["mix"][99:]])},
+}
+
+
+def save_run(world, subject):
+    """Of the layers that a new model has too."""
+    fresh, state = Net(False, subject.dtype).state_dict(), subject.model.state_dict()
+    make_way(world)
+    model = {name: state.get(name, value).cpu().clone() for name, value in fresh.items()}
+    torch.save({"model": model, "average": fresh}, world.file)
+
+
+@operation(2)
+def resume(world, subject, dice):
+    save_run(world, subject)
+    model, average = world.load(functools.partial(load_net, world.file, dice.pick(LOADERS)))
+    world.add(Subject(model, subject.dtype))
+    world.keep("read by a loader", average)
+
+
+@operation()
+def map_a_file(world, subject, dice):
+    save_run(world, subject)
+    state, model = torch.load(world.file, mmap=True)["model"], Net(False, subject.dtype)
+    # Where `.to()` copies nothing, a plain model would stay in the file.
+    model.load_state_dict(cloned(state) if type(world) is PlainWorld else state, assign=True)
+    world.add(Subject(world.place(model), subject.dtype))
+
+
+# ---- Ctrl-C ----
+
+
+@operation(3)
+def interrupt(world, subject, dice):
+    """Something that changes no value, so that it is all the same how far it gets."""
+    weight, seed = a_parameter(subject, dice), dice.random()
+    actions = {
+        "a pass": lambda: forward(world, subject, Dice(seed)),
+        "a state dict": lambda: cloned(subject.model.state_dict()),
+        "a write": lambda: weight.data.mul_(1),
+        "a deep copy": lambda: copy.deepcopy(subject.model),
+    }
+    action, count = dice.pick(actions), dice.randrange(dice.pick([100, 1000, 5000]))
+    with dice.pick(MODES)():
+        world.interrupt(action, count)

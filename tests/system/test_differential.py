@@ -13,9 +13,11 @@ import gc
 import itertools
 import os
 import random
+import tempfile
 import time
 import traceback
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,14 +104,13 @@ def first_difference(got, want):
 
 
 def open_world(kind, script, device, folder):
-    model, checkpoint = Net(script.tied, script.dtype), None
-    if script.origin == "a checkpoint":
-        checkpoint = folder / f"{script.tied}-{script.dtype}.safetensors"
-        if not checkpoint.exists():
-            save(dict((*model.named_parameters(), *model.named_buffers())), checkpoint)
-    world = kind(device, compress=script.origin == "packed")
+    model, file = Net(script.tied, script.dtype), Path(tempfile.mkdtemp(dir=folder), "model")
+    world = kind(device, compress=script.origin == "packed", file=file)
     world.limit(script.limit)
-    world.add(Subject(world.start(model, checkpoint), script.dtype))
+    if script.origin == "a checkpoint":
+        save(dict((*model.named_parameters(), *model.named_buffers())), file)
+    start = world.fill if script.origin == "a checkpoint" else world.place
+    world.add(Subject(start(model), script.dtype))
     return world
 
 
@@ -148,9 +149,9 @@ def last_look(world):
 def play(script, kind, device, folder):
     """What went wrong, if anything, and the steps up to there. As text, which keeps no model."""
     gc.collect()
-    worlds = [open_world(each, script, device, folder) for each in (PlainWorld, kind)]
-    log = []
-    return compare(script, *worlds, log), log
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
+        worlds, log = [open_world(each, script, device, own) for each in (PlainWorld, kind)], []
+        return compare(script, *worlds, log), log
 
 
 def shortened(script, *arguments):

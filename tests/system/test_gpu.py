@@ -25,6 +25,23 @@ def test_pressure_in_the_other_allocator_modes(mode):
     assert result.returncode == 0, result.stdout
 
 
+def test_packed_model_is_captured_under_the_async_allocator():
+    test = Path(__file__).parents[1] / "libraries/test_cuda_graphs.py::test_decoding_in_a_graph"
+    result = run_python(
+        "-m", "pytest", "-q", test, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"
+    )
+    assert result.returncode == 0, result.stdout
+
+
+def test_capture_that_fails_does_not_end_the_process_under_the_async_allocator():
+    test = Path(__file__).parents[1] / "experts/test_captured.py"
+    chosen = ("-k", "not_page_locked")
+    result = run_python(
+        "-m", "pytest", "-q", test, *chosen, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"
+    )
+    assert result.returncode == 0, result.stdout
+
+
 def test_default_headroom_lets_libraries_load_on_a_full_card():
     script = """if True:
         import concurrent.futures, torch, aimdo
@@ -115,7 +132,8 @@ def test_capture_that_goes_round_torchs_python_class_is_refused(card):
     run = Runner(card)
     run.step()
     refused = pytest.raises(aimdo.CaptureError, match=r"unless a torch\.cuda\.CUDAGraph")
-    with torch.no_grad(), torch.cuda.graph(torch._C._CUDAGraph()), refused:
+    capture = torch.cuda.graph(torch._C._CUDAGraph(), pool=torch.cuda.graph_pool_handle())
+    with torch.no_grad(), capture, refused:
         run.model(run.x)
     run.step()
 

@@ -12,7 +12,11 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.engine.leasing import lasting_address
+from aimdo_core.base import background
+from aimdo_core.engine.backing import this_thread
+from aimdo_core.engine.pointers import lasting_address
+from aimdo_core.memory.huge_pages import bytes_in_huge_pages
+from support.interrupts import interrupt_at, torchs_modes
 from support.mixtures import Mixture, inputs, routed, uploaded_by
 from support.models import MIB, Runner, run_python, stack, twins
 
@@ -32,26 +36,6 @@ class EveryRoute(nn.Module):
         x = self.layers(self.table(indices)) @ self.wide
         assert self.layers[0].weight.data_ptr()
         return x
-
-
-@contextlib.contextmanager
-def interrupt_at(count):
-    """Python raises KeyboardInterrupt as a function begins or returns. This is that many later."""
-    events = itertools.count()
-
-    def profile(frame, event, argument):
-        ours = "aimdo_core" in frame.f_code.co_filename or frame.f_code.co_name == "native_call"
-        # Those of a generator or of a lock's exit are not places where a signal is checked for.
-        possible = event in ("call", "return") and not frame.f_code.co_flags & 0x20
-        possible &= frame.f_code.co_name != "_enqueue"  # Python swallows what a finaliser raises
-        if ours and possible and next(events) == count:
-            raise KeyboardInterrupt
-
-    sys.setprofile(profile)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
 
 
 @pytest.fixture
@@ -104,7 +88,7 @@ def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, mome
 def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
     """Each run goes further into it than the last by a stride, which a variable can shorten."""
     plain, model = pair = twins(Mixture(card, layers=2, experts=4), card, 4 * card.unit)
-    engine = model.layers[0].up._weight.model
+    engine, modes = model.layers[0].up._weight.model, torchs_modes()
     for count in itertools.count(0, int(os.getenv("INTERRUPT_STRIDE", "37"))):
         for segment in engine.segments() if moment in ("routing", "locking") else ():
             engine.unroute(segment)
@@ -114,6 +98,7 @@ def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
         with contextlib.suppress(KeyboardInterrupt), interrupt_at(count):
             model(*given)
             break
+        assert torchs_modes() == modes, count
         assert not (engine.cache and any(page & 2 for page in engine.cache.vbar.list_pages())), (
             count
         )
@@ -152,6 +137,97 @@ def test_exhaustion_inside_a_pass_is_torchs_error_and_leaves_no_pin(card):
     assert (card.context.transfers().lease_count, aimdo.stats().vram_bytes) == (0, 0)
     hook.remove()
     run.step(3)
+
+
+def each_interruption(action, stride=1):
+    """Yields after each, with the error's frames still alive, as a notebook has them."""
+    modes = torchs_modes()
+    for count in itertools.count(0, int(os.getenv("INTERRUPT_STRIDE", stride))):
+        try:
+            with interrupt_at(count):
+                action()
+            break
+        except KeyboardInterrupt:
+            assert torchs_modes() == modes, count
+            yield count
+        assert torchs_modes() == modes, count
+    assert count > 20
+
+
+def on_another_thread(action):
+    """Which a lock that this one still held would stop."""
+    results = []
+    (thread := threading.Thread(target=lambda: results.append(action()), daemon=True)).start()
+    thread.join(60)
+    return results[0]
+
+
+class WithBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = stack(2, MIB // 4)
+        self.register_buffer("mix", torch.randn(256, 256) / 16)
+
+    def forward(self, x):
+        return self.layers(x @ self.mix)
+
+
+ACTIONS = {
+    "a pass with gradients": lambda model, x: model(x),
+    "a write": lambda model, x: model.layers[0].weight.data.clamp_(-9, 9),
+    "a state dict": lambda model, x: model.state_dict()["mix"].clamp_(-9, 9),
+    "an assignment": lambda model, x: setattr((w := model.layers[0].weight), "data", w.clone()),
+    "a restore and an offload": lambda model, x: aimdo.offload(aimdo.restore(model)),
+}
+
+
+@pytest.mark.undressed
+@pytest.mark.parametrize("action", ACTIONS)
+def test_ctrl_c_at_any_point_leaves_torchs_modes_and_every_weight(weight_form, card, action):
+    plain, model = twins(WithBuffer(), card, "2MiB")
+    x = torch.randn(2, 256, device=card.device)
+
+    def is_right():
+        model.layers[0].weight.data.clamp_(-9, 9)
+        return torch.equal(aimdo.offload(model)(x), plain(x))
+
+    for count in each_interruption(
+        lambda: ACTIONS[action](model, x), stride=11 if "offload" not in action else 43
+    ):
+        assert not this_thread.layers, count
+        assert on_another_thread(is_right), count
+
+
+@pytest.mark.undressed
+def test_ctrl_c_at_any_point_of_a_load_leaves_nothing_patched(card, tmp_path):
+    def load():
+        model = stack(2, MIB // 4).to("meta")
+        model.load_state_dict(torch.load(tmp_path / "model.pt"), assign=True)
+        return model
+
+    def patched():
+        hooks = torch.nn.modules.module._global_buffer_registration_hooks
+        return torch.load, dict(vars(torch.UntypedStorage)), dict(os.environ), len(hooks)
+
+    torch.save(stack(2, MIB // 4).state_dict(), tmp_path / "model.pt")
+    before = patched()
+    for count in each_interruption(lambda: aimdo.load(load), stride=19):
+        assert patched() == before, count
+        assert on_another_thread(lambda: aimdo.stats(aimdo.load(load)).weight_bytes) == MIB // 2
+
+
+def test_finalisers_run_no_python_for_ctrl_c_to_cut_short(card):
+    class Owner:
+        pass
+
+    owners, done, seen = [Owner()], [], []
+    background.after_collection(owners[0], lambda: done.append("chore"))
+    owners.append(bytes_in_huge_pages(card.library, 2 * MIB))
+    sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame.f_code))
+    owners.clear()
+    sys.setprofile(None)
+    background.catch_up()
+    assert (seen, done) == ([], ["chore"])
 
 
 def test_thread_that_ends_takes_its_raw_pointers_with_it(card):

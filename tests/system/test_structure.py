@@ -18,7 +18,7 @@ INTERNALS = CORE / "torch_compat/internals.py"
 OTHERS_INTERNALS = [CORE / "libraries/accelerate.py", CORE / "libraries/diffusers.py"]
 PRIVATE = re.compile(r"_[A-Za-z]\w*[A-Za-z0-9]|_C")
 # Python's own, which are documented or have been there for ever.
-STANDARD = {"_asdict", "_replace", "_at_fork_reinit", "_is_owned"}
+STANDARD = {"_asdict", "_replace", "_at_fork_reinit", "_is_owned", "_run_module_as_main", "_thread"}
 
 
 def nodes_of(path):

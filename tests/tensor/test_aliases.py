@@ -172,3 +172,19 @@ def test_casting_every_weight_does_not_gather_them_on_the_device(card):
         layer.weight.data = layer.weight.data.half()
         assert sum(bool(each.weight._weight.loan) for each in model) == 1
     assert not any(layer.weight._weight.loan for layer in model.float())
+
+
+@pytest.mark.parametrize(
+    "take", [lambda plain, t: setattr(plain, "data", t), torch.Tensor.set_], ids=["data", "set_"]
+)
+def test_plain_tensor_that_takes_a_state_dicts_memory_is_the_models(card, pair, take):
+    held = []
+    for model in pair:
+        given = model.state_dict()["2.weight"]
+        held.append(torch.empty(0, device=given.device))
+        take(held[-1], given)
+    for _ in range(2):
+        assert agree(pair, card)
+        for tensor in held:
+            tensor.mul_(-2)
+    assert agree(pair, card)

@@ -194,6 +194,7 @@ def test_unusual_uses_with_changing_shapes_get_the_plain_kernels(card):
     aimdo.restore(pair[1])
 
 
+@pytest.mark.graph_trees
 @torch.no_grad()
 def test_mode_that_captures_graphs_is_right_on_every_call(pair, x, caplog):
     plain, model = (torch.compile(each, mode="reduce-overhead") for each in pair)

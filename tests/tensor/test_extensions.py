@@ -86,6 +86,24 @@ def test_extension_that_only_later_calls_use(card, native):
     assert run_twins(card, lambda: Layer(read)).kept_bytes == 0
 
 
+@pytest.mark.parametrize("as_buffer", [True, False])
+def test_extension_that_only_later_calls_let_write(card, native, as_buffer):
+    def read(layer):
+        if layer.calls == 3:
+            native.halve(layer.weight)
+        return layer.weight.data
+
+    assert run_twins(card, lambda: Layer(read, as_buffer)).kept_bytes == 12 * MIB
+
+
+def test_extension_may_read_a_state_dict_but_not_write_to_it(card, native):
+    plain, model = twins(nn.Linear(512, 512), card)
+    weight = model.state_dict()["weight"]
+    with pytest.raises(RuntimeError, match="pointer"):
+        native.halve(weight)
+    assert torch.equal(native.read_const(weight), plain.weight.cpu())
+
+
 @pytest.mark.parametrize("in_first_call", [True, False])
 def test_extension_may_keep_the_pointer(card, native, in_first_call):
     def read(layer):
@@ -103,7 +121,12 @@ def test_extension_may_keep_the_pointer(card, native, in_first_call):
 @pytest.mark.sim
 @pytest.mark.parametrize(
     ("dtype", "writes_from", "kept"),
-    [(torch.int32, 99, 0), (torch.int32, 1, 12 * MIB), (torch.float32, 3, 12 * MIB)],
+    [
+        (torch.int32, 99, 0),
+        (torch.int32, 1, 12 * MIB),
+        (torch.int32, 3, 12 * MIB),
+        (torch.float32, 3, 12 * MIB),
+    ],
 )
 def test_pointer_that_python_takes_as_triton_does(card, dtype, writes_from, kept):
     def read(layer):

@@ -425,10 +425,14 @@ def test_embedding_that_renormalises_keeps_its_writes(card):
     assert torch.equal(pair[0].weight, pair[1].weight)
 
 
-def test_reshaping_in_place_is_refused(card):
+@torch.no_grad()
+def test_weight_may_be_transposed_in_place(card):
     plain, model = twins(stack(2), card)
-    with torch.no_grad(), pytest.raises(aimdo.AimdoError, match=r"\.data"):
-        model[0].weight.t_()
+    x = input_for(plain, card)
+    for _ in range(3):
+        assert torch.equal(model(x), plain(x))
+        assert model[0].weight.t_() is model[0].weight
+        plain[0].weight.t_()
     assert torch.equal(model[0].weight, plain[0].weight)
 
 

@@ -14,14 +14,16 @@ from support.models import MIB, Runner, run_python, stack, twins
 _library = torch.library.Library("aimdo_writes", "DEF")
 _library.define("double(Tensor values) -> ()")
 _library.define("triple_(Tensor values) -> Tensor")
+_library.define("halve(Tensor values) -> Tensor")
 KEPT = []
 _library.define("keep(Tensor values) -> int")
 _library.impl("keep", lambda values: KEPT.append(values[1:]) or 0, "CompositeExplicitAutograd")
 _library.impl("double", lambda values: [values.data.mul_(2), None][1], "CompositeExplicitAutograd")
+_library.impl("halve", lambda values: values.data.div_(2).sum(), "CompositeExplicitAutograd")
 _library.impl("triple_", lambda values: values.data.mul_(3).sum(), "CompositeExplicitAutograd")
 
 
-@pytest.mark.parametrize("operator", ["double", "triple_"])
+@pytest.mark.parametrize("operator", ["double", "triple_", "halve"])
 @torch.no_grad()
 def test_extension_that_does_not_declare_its_write(card, operator):
     plain, model = twins(stack(1), card)
@@ -157,7 +159,6 @@ def test_collectives_write_to_weights(tmp_path):
 
 
 @pytest.mark.undressed
-@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="a stated limit")
 @torch.no_grad()
 def test_extension_may_keep_its_argument(card):
     plain, model = twins(stack(8), card, "3MiB")

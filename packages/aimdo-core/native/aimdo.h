@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 7
+#define AIMDO_ABI_VERSION 8
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -61,6 +61,7 @@ typedef enum aimdo_cause {
 
 typedef struct aimdo_device aimdo_device;
 typedef struct aimdo_file aimdo_file;
+typedef struct aimdo_file_view aimdo_file_view;
 typedef struct aimdo_graph aimdo_graph;
 typedef struct aimdo_host_buffer aimdo_host_buffer;
 typedef struct aimdo_planner aimdo_planner;
@@ -307,10 +308,9 @@ AIMDO_EXPORT int aimdo_copy_device_to_file(aimdo_device *device, const aimdo_fil
 /* ---- Files that we open, which are never written ---- */
 
 typedef enum aimdo_file_safety {
-    AIMDO_FILE_UNGUARDED,
+    AIMDO_FILE_UNGUARDED, /* a writer may come unannounced */
     AIMDO_FILE_GUARDED,
     AIMDO_FILE_COPIED,
-    AIMDO_FILE_LOST, /* there was no room or no time for the copy, and its views hold zeros */
 } aimdo_file_safety;
 
 /* The path is UTF-8 on Windows. Replacing the file by another of its name changes nothing here. */
@@ -320,29 +320,39 @@ AIMDO_EXPORT int aimdo_file_join(aimdo_file *const *files, const uint64_t *offse
                                  const uint64_t *sizes, uint64_t count, aimdo_file **joined);
 AIMDO_EXPORT uint64_t aimdo_file_size(const aimdo_file *file);
 /* Reads `size` bytes at each offset, end to end. Fails if the file has changed since it opened. */
-AIMDO_EXPORT int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t count,
+AIMDO_EXPORT int aimdo_file_read(aimdo_file *file, const uint64_t *offsets, uint64_t count,
                                  uint64_t size, void *destination);
 AIMDO_EXPORT int64_t aimdo_file_handle(const aimdo_file *file);
-/* A copy-on-write mapping of all of it, which lasts until the close; or NULL. Unless the file is
- * guarded, reading it may end the process. */
-AIMDO_EXPORT void *aimdo_file_view(aimdo_file *file);
-/* The same, but read-only, so that Windows does not count it against RAM and the page file. */
+/* A mapping of all of it, which lasts until the close; or NULL. Unless the file is guarded, reading
+ * it may end the process. */
 AIMDO_EXPORT void *aimdo_file_read_only_view(aimdo_file *file);
 /* Takes that view out of the process's resident set. Returns 1 if it could. */
 AIMDO_EXPORT int aimdo_file_page_out_view(aimdo_file *file);
 /* From now on, its bytes and views are copied aside before anyone writes to it, if the system gives
- * notice. With a `mapping` of it, which must outlast the close, only that is. The path is absolute.
- */
-AIMDO_EXPORT void aimdo_file_guard(aimdo_file *file, const char *path, void *mapping,
-                                   uint64_t size);
-AIMDO_EXPORT void aimdo_file_guard_after_fork(aimdo_file *file);
-/* Makes that copy now. */
+ * notice. The path is absolute. */
+AIMDO_EXPORT void aimdo_file_guard(aimdo_file *file, const char *path);
+/* A child is given no notice, or each would make a copy of its own. */
+AIMDO_EXPORT void aimdo_file_after_fork(aimdo_file *file);
+/* Makes that copy now, if it can. */
 AIMDO_EXPORT void aimdo_file_copy_aside(aimdo_file *file);
-/* Its `aimdo_file_safety`, to be read at any time until the close. */
-AIMDO_EXPORT const void *aimdo_file_safety_address(const aimdo_file *file);
+/* Its `aimdo_file_safety`. */
+AIMDO_EXPORT int aimdo_file_safety_of(const aimdo_file *file);
+/* Where the driver will not page-lock its pages, a weight that streams gets a locked copy. */
+AIMDO_EXPORT void aimdo_file_allow_locked_copies(aimdo_file *file);
 /* After the guard, for a caller who has no use for the handle: it is closed if many are open. */
 AIMDO_EXPORT void aimdo_file_spare_handle(aimdo_file *file);
 AIMDO_EXPORT void aimdo_file_close(aimdo_file *file);
+
+/* A copy-on-write mapping of those bytes, or NULL. The file must outlast it. */
+AIMDO_EXPORT aimdo_file_view *aimdo_file_view_create(aimdo_file *file, uint64_t offset,
+                                                     uint64_t size);
+AIMDO_EXPORT void *aimdo_file_view_address(const aimdo_file_view *view);
+/* 1 if it is known to hold just what the file does, and otherwise 0. */
+AIMDO_EXPORT int aimdo_file_view_is_unwritten(aimdo_file_view *view);
+/* Gives it memory of its own, at the same address, unless the system keeps writers out. Fails if
+ * there is no room, or if the file changed first. */
+AIMDO_EXPORT int aimdo_file_view_detach(aimdo_file_view *view);
+AIMDO_EXPORT void aimdo_file_view_destroy(aimdo_file_view *view);
 
 /* ---- Transfer ---- */
 

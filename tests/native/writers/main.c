@@ -37,7 +37,7 @@ static aimdo_file *open_new(void) {
 
 static aimdo_file *open_guarded(void) {
     aimdo_file *file = open_new();
-    aimdo_file_guard(file, path, NULL, 0);
+    aimdo_file_guard(file, path);
     REQUIRE(file->safety == AIMDO_FILE_GUARDED);
     return file;
 }
@@ -46,13 +46,13 @@ static aimdo_file *open_guarded(void) {
 static aimdo_file *open_without_notice(void) {
     aimdo_file *file = open_new();
     int writer = open(path, O_WRONLY | O_CLOEXEC);
-    aimdo_file_guard(file, path, NULL, 0);
+    aimdo_file_guard(file, path);
     if (writer >= 0) close(writer);
     REQUIRE(file->safety == AIMDO_FILE_UNGUARDED);
     return file;
 }
 
-static int read_at(const aimdo_file *file, uint64_t offset, uint64_t size) {
+static int read_at(aimdo_file *file, uint64_t offset, uint64_t size) {
     static unsigned char bytes[SIZE];
     memset(bytes, 0, SIZE);
     int status = aimdo_file_read(file, &offset, 1, size, bytes);
@@ -69,37 +69,136 @@ static void require_whole(aimdo_file *file) {
     REQUIRE(read_at(file, SIZE - 1, 2) == AIMDO_FILE_FAILED);
     REQUIRE(read_at(file, 2ULL * SIZE, 1) == AIMDO_FILE_FAILED);
     file_uncache(file, 0, SIZE);
-    REQUIRE(holds(aimdo_file_view(file), original));
     REQUIRE(holds(aimdo_file_read_only_view(file), original));
     void *again = file_map(file, 0, SIZE);
     REQUIRE(holds(again, original));
     os_unmap(again, SIZE);
 }
 
-static void require_lost(aimdo_file *file) {
-    REQUIRE(file->safety == AIMDO_FILE_LOST && read_at(file, 0, 1) == AIMDO_FILE_FAILED);
-    REQUIRE(holds(aimdo_file_view(file), ZEROS) && holds(aimdo_file_read_only_view(file), ZEROS));
+static void require_lost(aimdo_file *file) { REQUIRE(read_at(file, 0, 1) == AIMDO_FILE_FAILED); }
+
+static void set_date(time_t seconds) {
+    REQUIRE(!utimensat(AT_FDCWD, path, (struct timespec[]){{seconds, 0}, {seconds, 0}}, 0));
+}
+
+static void open_for_writing(void) {
+    int writer = open(path, O_WRONLY | O_CLOEXEC);
+    if (writer >= 0) close(writer);
 }
 
 static void writer_leaves_a_copy(void) {
     aimdo_file *file = open_guarded();
-    aimdo_file_copy_aside(file);
-    REQUIRE(file->safety == AIMDO_FILE_GUARDED);
     overwrite(path);
     REQUIRE(file_is_copied(file));
     require_whole(file);
     aimdo_file_close(file);
 }
 
-static void no_room_for_the_copy(void) {
-    aimdo_file *file = open_guarded();
+static void with_limit(int kind, rlim_t limit, void (*action)(void)) {
     struct rlimit usual;
-    REQUIRE(!getrlimit(RLIMIT_FSIZE, &usual));
-    REQUIRE(!setrlimit(RLIMIT_FSIZE, &(struct rlimit){SIZE / 2, usual.rlim_max}));
+    REQUIRE(!getrlimit(kind, &usual));
+    REQUIRE(!setrlimit(kind, &(struct rlimit){limit, usual.rlim_max}));
+    action();
+    REQUIRE(!setrlimit(kind, &usual));
+}
+
+static void no_room_on_any_disk(void) {
+    aimdo_file *file = open_guarded();
+    aimdo_file_view *view = aimdo_file_view_create(file, 0, SIZE);
+    with_limit(RLIMIT_FSIZE, SIZE / 2, open_for_writing);
     overwrite(path);
-    REQUIRE(!setrlimit(RLIMIT_FSIZE, &usual));
+    require_whole(file);
+    REQUIRE(holds(aimdo_file_view_address(view), original));
+    REQUIRE(!aimdo_file_view_create(file, 0, SIZE));
+    aimdo_file_view_destroy(view);
+    aimdo_file_close(file);
+}
+
+/* A size that fits nowhere stands for a lack of room. */
+static void no_room_at_all(void) {
+    aimdo_file *file = open_guarded();
+    os_file copy;
+    REQUIRE(!os_detach_view((os_view){file->mapping, 1ULL << 60U, false}, path, UINT64_MAX, &copy));
+    void *mapping = file->mapping;
+    os_lock(&file->lock);
+    file->mapping = NULL; /* so the copy fails */
+    os_unlock(&file->lock);
+    open_for_writing();
+    os_lock(&file->lock);
+    file->mapping = mapping;
+    os_unlock(&file->lock);
+    REQUIRE(aimdo_file_safety_of(file) == AIMDO_FILE_UNGUARDED);
+    require_whole(file);
+    write_to(path, ZEROS, SIZE);
     require_lost(file);
     aimdo_file_close(file);
+}
+
+static void new_date_is_harmless_only_under_a_local_lease(void) {
+    aimdo_file *file = open_guarded();
+    set_date(1);
+    require_whole(file);
+    file->remote = true;
+    require_whole(file);
+    set_date(2);
+    require_lost(file);
+    aimdo_file_close(file);
+}
+
+static void without_notice_only_names_and_modes_may_change(void) {
+    aimdo_file *file = open_new();
+    set_date(1);
+    aimdo_file_close(file);
+    if (aimdo_file_open(path, &file)) abort();
+    int writer = open(path, O_WRONLY | O_CLOEXEC);
+    aimdo_file_guard(file, path);
+    REQUIRE(!chmod(path, S_IRWXU));
+    require_whole(file);
+    REQUIRE(!rename(path, other_path));
+    require_whole(file);
+    REQUIRE(!link(other_path, path));
+    require_whole(file);
+    os_sleep_ns(20000000);
+    REQUIRE(writer >= 0 && write(writer, "new", 3) == 3);
+    if (writer >= 0) close(writer);
+    set_date(1);
+    require_lost(file);
+    REQUIRE(!unlink(other_path));
+    require_lost(file);
+    aimdo_file_close(file);
+}
+
+static void views_keep_their_own_bytes(void) {
+    aimdo_file *file = open_guarded();
+    REQUIRE(!aimdo_file_view_create(file, 1, SIZE));
+    aimdo_file_view *views[4];
+    for (int i = 0; i < 4; i++) views[i] = aimdo_file_view_create(file, 0, SIZE);
+    memset(aimdo_file_view_address(views[1]), 0, SIZE);
+    REQUIRE(aimdo_file_view_is_unwritten(views[0]) && !aimdo_file_view_is_unwritten(views[1]));
+    REQUIRE(aimdo_file_view_detach(views[2]) == AIMDO_OK);
+    overwrite(path);
+    aimdo_file_view_destroy(views[3]);
+    views[3] = aimdo_file_view_create(file, 0, SIZE);
+    REQUIRE(!aimdo_file_view_is_unwritten(views[1]));
+    for (int i = 0; i < 4; i++) {
+        REQUIRE(aimdo_file_view_detach(views[i]) == AIMDO_OK);
+        REQUIRE(holds(aimdo_file_view_address(views[i]), i == 1 ? ZEROS : original));
+        aimdo_file_view_destroy(views[i]);
+    }
+    unsigned char first = 0;
+    REQUIRE(pread((int)aimdo_file_handle(file), &first, 1, 9) == 1 && first == original[9]);
+    aimdo_file_close(file);
+}
+
+static void view_that_a_writer_has_reached_is_an_error(void) {
+    for (size_t size = 3; size <= SIZE; size += SIZE - 3) {
+        aimdo_file *file = open_without_notice();
+        aimdo_file_view *view = aimdo_file_view_create(file, 0, SIZE);
+        write_to(path, ZEROS, size);
+        REQUIRE(aimdo_file_view_detach(view) == AIMDO_FILE_FAILED);
+        aimdo_file_view_destroy(view);
+        aimdo_file_close(file);
+    }
 }
 
 static void copy_without_notice(void) {
@@ -120,9 +219,9 @@ static void empty_file_is_not_guarded(void) {
     write_to(path, "", 0);
     aimdo_file *file = NULL;
     if (aimdo_file_open(path, &file)) abort();
-    aimdo_file_guard(file, path, NULL, 0);
+    aimdo_file_guard(file, path);
     aimdo_file_copy_aside(file);
-    aimdo_file_guard_after_fork(file);
+    aimdo_file_after_fork(file);
     aimdo_file_spare_handle(file);
     REQUIRE(file->safety == AIMDO_FILE_UNGUARDED && !aimdo_file_page_out_view(file));
     REQUIRE(read_at(file, 0, 1) == AIMDO_FILE_FAILED);
@@ -134,7 +233,7 @@ static void name_of_another_file_is_not_watched(void) {
     overwrite(other_path);
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         aimdo_file *file = open_new();
-        aimdo_file_guard(file, names[i], NULL, 0);
+        aimdo_file_guard(file, names[i]);
         REQUIRE(file->safety == AIMDO_FILE_UNGUARDED);
         aimdo_file_close(file);
     }
@@ -191,16 +290,17 @@ static void copy_goes_elsewhere_if_it_must(void) {
     const char *const names[] = {"/no such folder/file", "/dev/shm/file"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         aimdo_file *file = open_new();
-        os_views views = {.shared = aimdo_file_read_only_view(file), .size = SIZE};
-        REQUIRE(!os_detach_views(&views, names[i], 0));
-        REQUIRE(os_detach_views(&views, names[i], UINT64_MAX));
+        os_view view = {aimdo_file_read_only_view(file), SIZE, false};
+        os_file copy;
+        REQUIRE(!os_detach_view(view, names[i], 0, &copy));
+        REQUIRE(os_detach_view(view, names[i], UINT64_MAX, &copy));
+        os_file_close(copy);
         overwrite(path);
-        REQUIRE(holds(views.shared, original));
+        REQUIRE(holds(view.address, original));
         aimdo_file_close(file);
     }
 }
 
-/* Runs `child` in a fork, which guards the file anew. */
 static void in_child(aimdo_file *file, void (*child)(aimdo_file *)) {
     pid_t number = fork();
     if (!number) {
@@ -214,58 +314,26 @@ static void in_child(aimdo_file *file, void (*child)(aimdo_file *)) {
 }
 
 static void survive_a_writer(aimdo_file *file) {
-    aimdo_file_guard_after_fork(file);
+    aimdo_file_after_fork(file);
+    aimdo_file_copy_aside(file);
     overwrite(path);
     require_whole(file);
 }
 
-static void survive_under_a_new_name(aimdo_file *file) {
-    REQUIRE(!rename(path, other_path));
-    aimdo_file_guard_after_fork(file);
-    overwrite(other_path);
+static void make_no_copy_for_another_writer(aimdo_file *file) {
+    aimdo_file_after_fork(file);
     require_whole(file);
-}
-
-static void survive_with_no_name(aimdo_file *file) {
-    REQUIRE(!unlink(path));
-    survive_a_writer(file);
-}
-
-static void miss_a_writer(aimdo_file *file) {
-    overwrite(path);
-    aimdo_file_guard_after_fork(file);
-    require_lost(file);
-}
-
-static void miss_a_writer_of_the_same_size(aimdo_file *file) {
     write_to(path, ZEROS, SIZE);
-    REQUIRE(!utimensat(AT_FDCWD, path, (struct timespec[]){{1, 0}, {1, 0}}, 0));
-    aimdo_file_guard_after_fork(file);
+    REQUIRE(!file_is_copied(file));
     require_lost(file);
-}
-
-static void keep_a_lent_mapping(aimdo_file *file) {
-    aimdo_file_guard_after_fork(file);
-    overwrite(path);
-    REQUIRE(holds(file->views.copy_on_write, original));
 }
 
 static void forks(void) {
     in_child(open_guarded(), survive_a_writer);
-    in_child(open_guarded(), survive_under_a_new_name);
-    in_child(open_guarded(), survive_with_no_name);
-    in_child(open_guarded(), miss_a_writer);
-    in_child(open_guarded(), miss_a_writer_of_the_same_size);
+    in_child(open_guarded(), make_no_copy_for_another_writer);
     aimdo_file *file = open_guarded();
     overwrite(path);
     in_child(file, survive_a_writer);
-
-    file = open_new();
-    void *mapping = os_map_copy_on_write(file->system, SIZE);
-    aimdo_file_guard(file, path, mapping, SIZE);
-    in_child(file, keep_a_lent_mapping);
-    REQUIRE(holds(mapping, original));
-    os_unmap(mapping, SIZE);
 }
 
 /* Takes a folder, and then anything to leave out the forks. */
@@ -277,7 +345,12 @@ int main(int count, char **arguments) {
     for (size_t i = 0; i < SIZE; i++) original[i] = (unsigned char)next_random(&seed, 256);
 
     writer_leaves_a_copy();
-    no_room_for_the_copy();
+    no_room_on_any_disk();
+    no_room_at_all();
+    new_date_is_harmless_only_under_a_local_lease();
+    without_notice_only_names_and_modes_may_change();
+    views_keep_their_own_bytes();
+    view_that_a_writer_has_reached_is_an_error();
     copy_without_notice();
     empty_file_is_not_guarded();
     name_of_another_file_is_not_watched();

@@ -67,6 +67,8 @@ typedef struct os_file {
 
 typedef struct os_file_state {
     uint64_t size, written_at;
+    uint64_t changed_at;     /* unlike `written_at`, no program can set it back */
+    uint64_t attributes;     /* a digest of its links, mode and owner */
     uint64_t volume, number; /* which file it is */
 } os_file_state;
 
@@ -89,12 +91,14 @@ void os_file_uncache(os_file file, uint64_t offset, uint64_t size);
 void os_file_close(os_file file);
 /* NULL on failure. On Linux, touching a page that the file has since lost ends the process. */
 void *os_map_shared(os_file file, uint64_t offset, size_t size);
-void *os_map_copy_on_write(os_file file, size_t size);
+void *os_map_copy_on_write(os_file file, uint64_t offset, size_t size);
 void os_unmap(void *address, size_t size);
 /* Takes a shared mapping's pages out of the process's resident set. They come back on use. */
 bool os_page_out_mapping(void *address, size_t size);
 /* As memcpy, but it stops at a page that the file has lost, and returns false. */
 bool os_copy_mapped(void *destination, const void *source, size_t size);
+/* False if no page of a copy-on-write mapping has been written to, and the system can tell. */
+bool os_may_be_written(const void *address, size_t size);
 
 /* ---- Keeping a file's bytes from its writers ---- */
 
@@ -106,21 +110,27 @@ bool os_keeps_writers_out(void);
 bool os_mapped_path(const void *address, size_t size, char path[OS_PATH_BYTES]);
 /* A second mapping of some pages of a shared one, or NULL. */
 void *os_map_again(void *address, size_t size);
-/* A copy-on-write mapping that is inaccessible, and costs nothing, until `os_commit`; or NULL. */
-void *os_map_closed(os_file file, size_t size);
+/* Whether every writer goes through this kernel, as none need on a network or under FUSE. */
+bool os_file_is_local(os_file file);
+/* Makes the system ask the file's server, so that the next description is not from its cache. */
+void os_file_refresh(os_file file);
+/* Waits until a write would give the file another `changed_at`. */
+void os_file_await_tick(const os_file_state *state);
+/* Makes `file` a handle of what `other` is one of. */
+bool os_file_redirect(os_file file, os_file other);
 
-/* Mappings of the same bytes of a file. Either may be NULL. */
-typedef struct os_views {
-    void *shared, *copy_on_write;
+typedef struct os_view {
+    void *address;
     size_t size;
-    bool closed; /* the second has not been committed */
-} os_views;
+    bool copy_on_write; /* or else it is shared, and read-only */
+} os_view;
 
-/* Puts a copy of what they hold at the same addresses, while others read them. The copy has no
- * name, and lies in the folder of `path`, in a temporary folder or in RAM. */
-bool os_detach_views(const os_views *views, const char *path, uint64_t deadline_ns);
-/* Puts zeros there. */
-void os_blank_views(const os_views *views);
+/* Puts a copy of what it holds at the same addresses, while others read it. The copy takes the room
+ * that a writer of `path` is least likely to need. If it is a file, `*copy` is a handle for the
+ * caller to close, and otherwise -1. */
+bool os_detach_view(os_view view, const char *path, uint64_t deadline_ns, os_file *copy);
+/* Puts those bytes of a file at its addresses. */
+bool os_remap_view(os_view view, os_file file, uint64_t offset);
 
 /* Whoever opens the file for writing, or truncates it, waits until this returns or until the
  * deadline. It runs once, on a thread of ours. */
@@ -131,7 +141,11 @@ typedef struct os_watch os_watch;
  * or signals. After a fork it is dead in the child, which may still end it. */
 os_watch *os_watch_start(const char *path, const os_file_state *which, os_before_write callback,
                          void *argument);
-/* Waits for the callback, if that is running. */
+/* Whether no writer has been let in yet. One is, at the deadline, even if the process is stopped.
+ */
+bool os_watch_holds(os_watch *watch);
+/* Lets writers in from now on. Both wait for the callback, if that is running. */
+void os_watch_release(os_watch *watch);
 void os_watch_end(os_watch *watch);
 
 /* Finds a library that the process has already loaded, and never loads one. */

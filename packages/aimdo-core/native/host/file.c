@@ -5,6 +5,9 @@
 
 /* Enough for most models. Other files are opened for each read, which is slow on a network. */
 #define MAX_HANDLES_KEPT 8
+/* Of the process's limit. Only a handle can show that an unguarded file with no name is unchanged.
+ */
+#define LIMIT_PER_UNGUARDED_HANDLES 4
 
 static atomic_int handles_kept;
 
@@ -20,6 +23,7 @@ int aimdo_file_open(const char *path, aimdo_file **opened) {
         free(file);
         return fail(AIMDO_FILE_FAILED, "it does not open (system error %d)", error);
     }
+    file->checked = file->opened;
     *opened = file;
     return AIMDO_OK;
 }
@@ -55,49 +59,16 @@ static bool open_if_same(const aimdo_file *file, const char *path, os_file *syst
     return same;
 }
 
-/* A handle of the original, until `put_down`. There is none if it has neither one nor a name. */
-static bool pick_up(const aimdo_file *file, os_file *system) {
+bool file_pick_up(const aimdo_file *file, os_file *system) {
     *system = file->system;
     if (!file->handle_closed || open_if_same(file, file->path, system)) return true;
     char renamed[OS_PATH_BYTES];
-    return os_mapped_path(file->views.shared, file->views.size, renamed) &&
+    return os_mapped_path(file->mapping, file->opened.size, renamed) &&
            open_if_same(file, renamed, system);
 }
 
-static void put_down(const aimdo_file *file, os_file system) {
+void file_put_down(const aimdo_file *file, os_file system) {
     if (file->handle_closed) os_file_close(system);
-}
-
-static int check_original(const aimdo_file *file) {
-    os_file system;
-    if (!pick_up(file, &system)) return AIMDO_OK; /* nor can a writer find it */
-    os_file_state now;
-    int error = os_file_describe(system, &now);
-    put_down(file, system);
-    if (error) return fail(AIMDO_FILE_FAILED, "it is out of reach (system error %d)", error);
-    if (now.size < file->opened.size)
-        return fail(AIMDO_FILE_FAILED, "it has shrunk from %" PRIu64 " to %" PRIu64 " bytes",
-                    file->opened.size, now.size);
-    if (now.size != file->opened.size || now.written_at != file->opened.written_at)
-        return fail(AIMDO_FILE_FAILED, "it has been written to since it was opened");
-    return AIMDO_OK;
-}
-
-static int check_one(const aimdo_file *file) {
-    int status = file_is_copied(file) ? AIMDO_OK : check_original(file);
-    if (file->safety == AIMDO_FILE_LOST)
-        return fail(AIMDO_FILE_FAILED,
-                    "it was opened for writing, and there was no room or no time to copy it first");
-    return file_is_copied(file) ? AIMDO_OK : status;
-}
-
-int file_check_unchanged(const aimdo_file *file) {
-    if (!file->runs) return check_one(file);
-    int status = AIMDO_OK;
-    for (uint64_t i = 0; i < file->run_count && status == AIMDO_OK; i++)
-        if (!i || file->runs[i].file != file->runs[i - 1].file)
-            status = check_one(file->runs[i].file);
-    return status;
 }
 
 static int read_handle(os_file system, uint64_t offset, uint64_t size, void *destination) {
@@ -113,20 +84,21 @@ static int read_handle(os_file system, uint64_t offset, uint64_t size, void *des
     return AIMDO_OK;
 }
 
-static int read_one(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
+static int read_one(aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
     os_file system;
-    if (!file_is_copied(file) && pick_up(file, &system)) {
+    if (!file_is_copied(file) && file_pick_up(file, &system)) {
         int status = read_handle(system, offset, size, destination);
-        put_down(file, system);
+        file_put_down(file, system);
+        file->reads++;
         if (!file_is_copied(file)) return status; /* or the writer may have overtaken us */
     }
     bool inside = offset <= file->opened.size && size <= file->opened.size - offset;
-    if (inside && os_copy_mapped(destination, (const char *)file->views.shared + offset, size))
+    if (inside && os_copy_mapped(destination, (const char *)file->mapping + offset, size))
         return AIMDO_OK;
     return fail(AIMDO_FILE_FAILED, "it ends before byte %" PRIu64, offset + size);
 }
 
-int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
+int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
     if (!file->runs) return read_one(file, offset, size, destination);
     int status = AIMDO_OK;
     uint64_t begin = 0;
@@ -144,45 +116,26 @@ int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *dest
 
 void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size) {
     os_file system;
-    if (file->runs || !pick_up(file, &system)) return;
+    if (file->runs || !file_pick_up(file, &system)) return;
     os_file_uncache(system, offset, size);
-    put_down(file, system);
+    file_put_down(file, system);
 }
 
-void *file_map(const aimdo_file *file, uint64_t offset, uint64_t size) {
+void *file_map(aimdo_file *file, uint64_t offset, uint64_t size) {
     os_file system;
-    if (file_is_copied(file) || !pick_up(file, &system))
-        return os_map_again((char *)file->views.shared + offset, size);
+    if (file_is_copied(file) || !file_pick_up(file, &system))
+        return os_map_again((char *)file->mapping + offset, size);
     void *mapped = os_map_shared(system, offset, size);
-    put_down(file, system);
+    file->reads++;
+    file_put_down(file, system);
     return mapped;
-}
-
-int aimdo_file_read(const aimdo_file *file, const uint64_t *offsets, uint64_t count, uint64_t size,
-                    void *destination) {
-    int status = AIMDO_OK;
-    for (uint64_t i = 0; i < count && status == AIMDO_OK; i++)
-        status = file_read(file, offsets[i], size, (char *)destination + (i * size));
-    int unchanged = file_check_unchanged(file);
-    return unchanged == AIMDO_OK ? status : unchanged;
-}
-
-void *aimdo_file_view(aimdo_file *file) {
-    os_views *views = &file->views;
-    os_lock(&file->lock);
-    if (!views->copy_on_write && !file->path)
-        views->copy_on_write = os_map_copy_on_write(file->system, file->opened.size);
-    if (views->closed) views->closed = !os_commit(views->copy_on_write, views->size);
-    void *view = views->closed ? NULL : views->copy_on_write;
-    os_unlock(&file->lock);
-    return view;
 }
 
 void *aimdo_file_read_only_view(aimdo_file *file) {
     os_lock(&file->lock);
-    if (!file->views.shared && !file->path)
-        file->views.shared = os_map_shared(file->system, 0, file->opened.size);
-    void *view = file->views.shared;
+    if (!file->mapping && !file->path)
+        file->mapping = os_map_shared(file->system, 0, file->opened.size);
+    void *view = file->mapping;
     os_unlock(&file->lock);
     return view;
 }
@@ -192,23 +145,28 @@ int aimdo_file_page_out_view(aimdo_file *file) {
     return view && os_page_out_mapping(view, file->opened.size);
 }
 
+void aimdo_file_allow_locked_copies(aimdo_file *file) { file->copies_may_be_locked = true; }
+
 void aimdo_file_spare_handle(aimdo_file *file) {
     if (!file->path) return; /* no mapping holds it */
-    file->handle_counted = !file->views_lent && handles_kept < MAX_HANDLES_KEPT;
+    uint64_t most = file->safety == AIMDO_FILE_UNGUARDED
+                        ? os_allow_more_files(0) / LIMIT_PER_UNGUARDED_HANDLES
+                        : MAX_HANDLES_KEPT;
+    os_lock(&file->lock);
+    file->handle_counted = (uint64_t)handles_kept < most;
     handles_kept += file->handle_counted;
     file->handle_closed = !file->handle_counted;
     if (file->handle_closed) os_file_close(file->system);
+    os_unlock(&file->lock);
 }
 
 void aimdo_file_close(aimdo_file *file) {
-    os_views *views = &file->views;
     if (file->watch) os_watch_end(file->watch);
-    if (views->shared) os_unmap(views->shared, file->opened.size);
-    if (views->copy_on_write && !file->views_lent)
-        os_unmap(views->copy_on_write, file->opened.size);
+    if (file->mapping) os_unmap(file->mapping, file->opened.size);
     if (!file->handle_closed && !file->runs) os_file_close(file->system);
     free(file->runs);
     handles_kept -= file->handle_counted;
     free(file->path);
+    free(file->checked_name);
     free(file);
 }

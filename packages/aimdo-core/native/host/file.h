@@ -11,7 +11,7 @@
 #include "base/status.h"
 
 typedef struct {
-    const aimdo_file *file; /* which is not a joined one */
+    aimdo_file *file; /* which is not a joined one */
     uint64_t offset, size;
 } file_run;
 
@@ -23,9 +23,19 @@ struct aimdo_file {
     os_file system;
     os_file_state opened;
     bool handle_closed, handle_counted;
-    os_mutex lock; /* guards `views`, and is held while they are copied */
-    os_views views;
-    bool views_lent; /* they are the caller's, and nothing is read through this object */
+    atomic_bool copies_may_be_locked;
+    os_mutex lock; /* guards these three, and is held while they are copied */
+    void *mapping; /* shared, and of all of it */
+    aimdo_file_view *views;
+    bool handle_is_of_copy;
+
+    /* How it looked when it was last known to hold its bytes. */
+    os_mutex checking;
+    os_file_state checked;
+    char *checked_name;
+    atomic_bool overwritten;
+    bool remote;
+    _Atomic(uint64_t) reads, reads_checked;
 
     /* The guard's. */
     char *path;
@@ -41,12 +51,13 @@ static inline bool file_is_copied(const aimdo_file *file) {
     return file->safety == AIMDO_FILE_COPIED;
 }
 
-/* Fails if its size or its time of writing has changed, and it was not copied first. */
-int file_check_unchanged(const aimdo_file *file);
-/* Reads all that is asked for, but does not make that check. */
-int file_read(const aimdo_file *file, uint64_t offset, uint64_t size, void *destination);
+/* Reads all that is asked for, but makes no `file_check_unchanged`. */
+int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destination);
+/* A handle of the original, until `file_put_down`. False if it has neither one nor a name. */
+bool file_pick_up(const aimdo_file *file, os_file *system);
+void file_put_down(const aimdo_file *file, os_file system);
 void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size);
 /* A shared mapping, for the caller to unmap; or NULL. It does not follow the bytes to a copy. */
-void *file_map(const aimdo_file *file, uint64_t offset, uint64_t size);
+void *file_map(aimdo_file *file, uint64_t offset, uint64_t size);
 
 #endif

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/thread_pool.h"
+#include "host/file_check.h"
 #include "transfer/transfer.h"
 
 #define BOUNCE_BYTES (16U << 20U)

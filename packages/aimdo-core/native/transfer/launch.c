@@ -1,4 +1,5 @@
 /* Makes true, for one launch, what a graph took for granted when it was captured. */
+#include "host/file_check.h"
 #include "host/file_guard.h"
 #include "residency/fault.h"
 #include "residency/vbar.h"
@@ -18,7 +19,7 @@ static int outdate(aimdo_graph *graph, const char *why) {
 static int no_room(void) { return fail(AIMDO_EXHAUSTED, "no room for what the graph reads"); }
 
 /* It also tells each file's guard to wait for the copy stream, which follows the launch. */
-static int check_files(aimdo_graph *graph) {
+static int check_files(aimdo_graph *graph, bool launched) {
     transfer *engine = graph->transfer;
     const aimdo_file *checked = NULL;
     EACH_READ(graph, PLACE_SOURCE) {
@@ -27,6 +28,10 @@ static int check_files(aimdo_graph *graph) {
         if (!file || of_copy || file == checked) continue;
         bool readable = file_begin_queuing(file, false, engine->device, engine->uploads.stream);
         if (readable) file_end_queuing(file);
+        /* No guard waits for us, so only what has been read can be vouched for. */
+        bool must_wait = launched && file->safety == AIMDO_FILE_UNGUARDED;
+        int status = must_wait ? upload_drain(&engine->uploads) : AIMDO_OK;
+        if (status != AIMDO_OK) return status;
         if (!readable || file_check_unchanged(file) != AIMDO_OK)
             return outdate(graph, "the file that it streams from has been written to");
         checked = file;
@@ -98,7 +103,7 @@ static int begin(transfer *engine, aimdo_graph *graph, void *stream) {
     if (engine->launching || (graph->ring_bytes && ring_is_leased(&engine->ring)))
         return fail(AIMDO_IN_USE, "another thread is reading from the ring");
     engine->launching = graph;
-    int status = check_files(graph);
+    int status = check_files(graph, false);
     if (status == AIMDO_OK) status = pin_all(graph);
     if (status == AIMDO_OK) status = fill_all(graph, stream);
     if (status == AIMDO_OK && graph->ring_bytes) status = take_ring(engine, stream);
@@ -129,7 +134,8 @@ static int end(transfer *engine, aimdo_graph *graph, void *stream) {
         engine->uploaded_bytes += read->uploaded_bytes;
     }
     graph_unpin(graph);
-    return status == AIMDO_OK ? check_files(graph) : status; /* a writer may have come meanwhile */
+    /* A writer may have come meanwhile. */
+    return status == AIMDO_OK ? check_files(graph, true) : status;
 }
 
 int aimdo_graph_end_launch(aimdo_graph *graph, void *stream) {

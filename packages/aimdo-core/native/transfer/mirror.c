@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "host/file_check.h"
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
 #include "transfer/pagelock.h"

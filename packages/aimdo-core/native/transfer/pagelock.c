@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "host/file_check.h"
 #include "transfer/graph_reads.h"
 
 #define RAM_PER_RESERVE 32
@@ -56,6 +57,21 @@ bool pagelock_has_room(transfer *engine, uint64_t bytes) {
     return total <= engine->pinned_limit_bytes && claim_ram(engine, bytes);
 }
 
+static int lock_copy(aimdo_weight *weight, uint64_t lead, uint64_t size) {
+    host_source host = weight->host;
+    char *copy = os_reserve(size);
+    if (!copy) return DRIVER_OUT_OF_MEMORY;
+    bool filled = os_commit(copy, size) &&
+                  file_read(host.file, host.file_offset, host.size, copy + lead) == AIMDO_OK &&
+                  file_check_unchanged(host.file) == AIMDO_OK;
+    int code = filled ? driver.lock_host(copy, size) : DRIVER_OUT_OF_MEMORY;
+    if (code == DRIVER_OK)
+        weight->locked = (locked_part){copy, size, .of_copy = true, .reserved = true};
+    else
+        os_unreserve(copy, size);
+    return code;
+}
+
 static void lock_file(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
     host_source host = weight->host;
@@ -69,12 +85,16 @@ static void lock_file(aimdo_weight *weight) {
     if (driver.lock_read_only)
         mapped = file_map(host.file, host.file_offset - lead, lead + host.size);
     int code = mapped ? driver.lock_read_only(mapped, size) : DRIVER_OUT_OF_MEMORY;
+    if (code == DRIVER_OK)
+        weight->locked = (locked_part){mapped, size, .of_copy = of_copy};
+    else if (mapped)
+        os_unmap(mapped, size);
+    if (code != DRIVER_OK && code != DRIVER_CAPTURING && host.file->copies_may_be_locked)
+        code = lock_copy(weight, lead, size);
     if (code == DRIVER_OK) {
-        weight->locked = (locked_part){mapped, size, NULL, of_copy};
         count_locked(weight, (int64_t)size);
         return;
     }
-    if (mapped) os_unmap(mapped, size);
     weight->lock_refused = code != DRIVER_CAPTURING;
     if (weight->lock_refused) device_notice(engine->device, AIMDO_NOTICE_FILE_NOT_LOCKED);
 }
@@ -97,7 +117,7 @@ static void lock_memory(aimdo_weight *weight) {
         device_notice(engine->device, AIMDO_NOTICE_LOCK_REFUSED);
         return;
     }
-    weight->locked = (locked_part){(const char *)begin, size, NULL, false};
+    weight->locked = (locked_part){.address = (const char *)begin, .size = size};
     count_locked(weight, (int64_t)size);
     if (driver.unlocked_uploads_block) lock_edges(weight);
 }
@@ -114,7 +134,7 @@ bool pagelock_whole(aimdo_weight *weight) {
     pagelock_weight(weight);
     const locked_part *locked = &weight->locked;
     if (weight->host.file)
-        return locked->size && locked->of_copy == file_is_copied(weight->host.file);
+        return locked->size && (locked->of_copy || !file_is_copied(weight->host.file));
     if (!locked->size || weight->locked_by_owner) return weight->locked_by_owner;
     if (!locked->edges &&
         pagelock_has_room(weight->set->transfer, edges_bytes(weight, locked->size)))
@@ -140,7 +160,8 @@ int pagelock_release(aimdo_weight *weight) {
     if (locked->edges) os_unreserve(locked->edges, size);
     locked->edges = NULL;
     status = unlock(weight, locked->address, locked->size);
-    if (status == AIMDO_OK && weight->host.file) os_unmap((void *)locked->address, locked->size);
+    if (status == AIMDO_OK && weight->host.file)
+        (locked->reserved ? os_unreserve : os_unmap)((void *)locked->address, locked->size);
     if (status == AIMDO_OK) locked->size = 0;
     return status;
 }

@@ -1,5 +1,6 @@
 #include "transfer/upload.h"
 
+#include "host/file_check.h"
 #include "host/file_guard.h"
 #include "residency/vbar.h"
 
@@ -239,6 +240,8 @@ void upload_start(uploader *uploads, device_copy *copy, host_source source, lock
     bool from_pages =
         source.file && locked.size &&
         file_begin_queuing(source.file, locked.of_copy, uploads->device, uploads->stream);
+    copy->may_be_overtaken =
+        from_pages && !locked.of_copy && source.file->safety == AIMDO_FILE_UNGUARDED;
     if (source.file && !from_pages) locked = (locked_part){0};
     if (code == DRIVER_OK && locked.size == 0 && have_workers(uploads)) {
         hand_to_workers(uploads, copy);
@@ -260,7 +263,12 @@ int upload_finish_queuing(uploader *uploads, device_copy *copy) {
 }
 
 int upload_check_source(device_copy *copy) {
-    int status = copy->source.file ? file_check_unchanged(copy->source.file) : AIMDO_OK;
+    if (!copy->source.file) return AIMDO_OK;
+    int code = DRIVER_OK;
+    if (copy->may_be_overtaken && copy->code == DRIVER_OK)
+        RETRY(code, driver.wait_for_event(copy->ready));
+    int status = check_driver(code, "wait for an upload");
+    if (status == AIMDO_OK) status = file_check_unchanged(copy->source.file);
     if (status != AIMDO_OK) copy->signature = 0;
     return status;
 }

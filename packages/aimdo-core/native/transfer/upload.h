@@ -28,7 +28,8 @@ typedef struct locked_part {
     const char *address;
     uint64_t size;
     char *edges;
-    bool of_copy; /* it maps the copy that was made of a file before a write */
+    bool of_copy;  /* its pages are a copy's, which no writer of the file can reach */
+    bool reserved; /* and are from `os_reserve` */
 } locked_part;
 
 /* One weight's bytes at one place on the device. All zeros is "no copy". */
@@ -36,6 +37,7 @@ typedef struct device_copy {
     int64_t signature; /* of the destination when the upload began; 0 if the copy is not valid */
     void *ready;       /* recorded behind the last piece */
     bool in_flight;    /* `ready` has not been seen to complete */
+    bool may_be_overtaken; /* until then it reads pages to which a writer may come unannounced */
 
     /* Guarded by the uploader's lock while `queuing`. */
     bool queuing;

@@ -11,7 +11,7 @@ from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import Patcher
 from aimdo_core.base.sizes import GIB, format_size
 from aimdo_core.device.device import Device
-from aimdo_core.libraries import cuda_graphs, inductor
+from aimdo_core.libraries import cuda_graphs, inductor, triton, writers
 from aimdo_core.modules.twins import Twins
 
 # ComfyUI starts to drop its own caches at about this much.
@@ -35,6 +35,8 @@ class Tenant(_session.Tenant):
         _session.tenants.add(self)
         cuda_graphs.stand_guard()
         inductor.stand_guard()
+        triton.stand_guard()
+        writers.stand_guard()
 
     @property
     def is_resting(self) -> bool:

@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -45,13 +46,19 @@ static os_watch *watches;
 static os_thread *holder, *caller;
 static pid_t holder_id;
 
+/* Empty if it cannot be read. */
+static void read_text(const char *path, char *text, size_t size) {
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t count = file < 0 ? 0 : read(file, text, size - 1);
+    if (file >= 0) close(file);
+    text[count > 0 ? count : 0] = 0;
+}
+
 /* How long the kernel holds a writer back, less a tenth for the last steps. */
 static uint64_t patience_ns(void) {
-    char text[32] = "";
-    int setting = open("/proc/sys/fs/lease-break-time", O_RDONLY | O_CLOEXEC);
-    bool known = setting >= 0 && read(setting, text, sizeof text - 1) > 0;
-    if (setting >= 0) close(setting);
-    long seconds = known ? strtol(text, NULL, 10) : USUAL_BREAK_SECONDS;
+    char text[32];
+    read_text("/proc/sys/fs/lease-break-time", text, sizeof text);
+    long seconds = text[0] ? strtol(text, NULL, 10) : USUAL_BREAK_SECONDS;
     return (uint64_t)(seconds > 0 ? seconds : INT32_MAX) * (NS_PER_SECOND / 10 * 9ULL);
 }
 
@@ -185,7 +192,19 @@ os_watch *os_watch_start(const char *path, const os_file_state *which, os_before
     return NULL;
 }
 
-void os_watch_end(os_watch *watch) {
+/* F_GETLEASE answers alike while a lease is being broken and once it is gone. This list does not.
+ */
+bool os_watch_holds(os_watch *watch) {
+    char path[64];
+    char text[512] = "";
+    os_lock(&lock);
+    (void)snprintf(path, sizeof path, "/proc/self/task/%d/fdinfo/%d", holder_id, watch->descriptor);
+    if (watch->step != OVER) read_text(path, text, sizeof text);
+    os_unlock(&lock);
+    return strstr(text, " LEASE ") != NULL;
+}
+
+void os_watch_release(os_watch *watch) {
     os_lock(&lock);
     if (watch->step == HELD || watch->step == BREAKING) {
         watch->step = TO_RELEASE;
@@ -193,5 +212,9 @@ void os_watch_end(os_watch *watch) {
     }
     while (watch->step != OVER) os_wait(&changed, &lock);
     os_unlock(&lock);
+}
+
+void os_watch_end(os_watch *watch) {
+    os_watch_release(watch);
     free(watch);
 }

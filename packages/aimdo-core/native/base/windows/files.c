@@ -29,6 +29,7 @@ int os_file_describe(os_file file, os_file_state *state) {
     state->size = joined(info.nFileSizeHigh, info.nFileSizeLow);
     state->written_at =
         joined(info.ftLastWriteTime.dwHighDateTime, info.ftLastWriteTime.dwLowDateTime);
+    state->changed_at = state->attributes = 0; /* they only serve to notice writers */
     state->volume = info.dwVolumeSerialNumber;
     state->number = joined(info.nFileIndexHigh, info.nFileIndexLow);
     return 0;
@@ -86,8 +87,8 @@ void *os_map_shared(os_file file, uint64_t offset, size_t size) {
     return map(file, offset, size, PAGE_READONLY, FILE_MAP_READ);
 }
 
-void *os_map_copy_on_write(os_file file, size_t size) {
-    return map(file, 0, size, PAGE_WRITECOPY, FILE_MAP_COPY);
+void *os_map_copy_on_write(os_file file, uint64_t offset, size_t size) {
+    return map(file, offset, size, PAGE_WRITECOPY, FILE_MAP_COPY);
 }
 
 void os_unmap(void *address, size_t size) {
@@ -102,5 +103,10 @@ bool os_page_out_mapping(void *address, size_t size) {
 
 bool os_copy_mapped(void *destination, const void *source, size_t size) {
     memcpy(destination, source, size);
+    return true;
+}
+
+bool os_may_be_written(const void *address, size_t size) {
+    (void)address, (void)size;
     return true;
 }

@@ -15,22 +15,42 @@ void *os_map_again(void *address, size_t size) {
     return NULL;
 }
 
-void *os_map_closed(os_file file, size_t size) {
-    (void)file, (void)size;
-    return NULL;
-}
-
-bool os_detach_views(const os_views *views, const char *path, uint64_t deadline_ns) {
-    (void)views, (void)path, (void)deadline_ns;
+bool os_file_is_local(os_file file) {
+    (void)file;
     return false;
 }
 
-void os_blank_views(const os_views *views) { (void)views; }
+void os_file_refresh(os_file file) { (void)file; }
+
+void os_file_await_tick(const os_file_state *state) { (void)state; }
+
+bool os_file_redirect(os_file file, os_file other) {
+    (void)file, (void)other;
+    return false;
+}
+
+bool os_detach_view(os_view view, const char *path, uint64_t deadline_ns, os_file *copy) {
+    (void)view, (void)path, (void)deadline_ns;
+    copy->handle = -1;
+    return false;
+}
+
+bool os_remap_view(os_view view, os_file file, uint64_t offset) {
+    (void)view, (void)file, (void)offset;
+    return false;
+}
 
 os_watch *os_watch_start(const char *path, const os_file_state *which, os_before_write callback,
                          void *argument) {
     (void)path, (void)which, (void)callback, (void)argument;
     return NULL;
 }
+
+bool os_watch_holds(os_watch *watch) {
+    (void)watch;
+    return false;
+}
+
+void os_watch_release(os_watch *watch) { (void)watch; }
 
 void os_watch_end(os_watch *watch) { (void)watch; }

@@ -15,6 +15,7 @@ from .runtime import Kernel, UseStream, parse_device
 
 class TorchGpu:
     shows_speed = True
+    _is_capturing: Callable[[], object] = bool
 
     def ordinals(self) -> list[int]:
         if not torch.cuda.is_available():
@@ -38,6 +39,7 @@ class TorchGpu:
         return str(torch.cuda.get_device_properties(ordinal).uuid)
 
     def prepare(self, ordinal: int, library: Library) -> None:
+        self._is_capturing = library.aimdo_capture_active
         torch.cuda.init()  # type: ignore[no-untyped-call]
         # The first kernel and the BLAS library each take much memory, where no hook sees it, and
         # fail on a full card. So they go first. If the card is full already, that is not our error.
@@ -69,7 +71,8 @@ class TorchGpu:
         return int(reserved["all"]["current"] - allocated["all"]["current"])
 
     def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
+        if not self._is_capturing():  # which cudaMallocAsync would spoil, and others ignore
+            torch.cuda.empty_cache()
 
     def skew_for(self, misalignment: int) -> int:
         return 0

@@ -16,7 +16,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -221,16 +221,21 @@ _SIGNATURES: Signatures = {
     "file_join": (c_int, _P, _P, _P, _U, _P),
     "file_size": (_U, _P),
     "file_read": (c_int, _P, _P, _U, _U, _P),
-    "file_view": (_P, _P),
     "file_handle": (c_int64, _P),
     "file_read_only_view": (_P, _P),
     "file_page_out_view": (c_int, _P),
-    "file_guard": (None, _P, c_char_p, _P, _U),
-    "file_guard_after_fork": (None, _P),
+    "file_guard": (None, _P, c_char_p),
+    "file_after_fork": (None, _P),
     "file_copy_aside": (None, _P),
-    "file_safety_address": (_P, _P),
+    "file_safety_of": (c_int, _P),
+    "file_allow_locked_copies": (None, _P),
     "file_spare_handle": (None, _P),
     "file_close": (None, _P),
+    "file_view_create": (_P, _P, _U, _U),
+    "file_view_address": (_P, _P),
+    "file_view_is_unwritten": (c_int, _P),
+    "file_view_detach": (c_int, _P),
+    "file_view_destroy": (None, _P),
     "transfer_set_plan": (c_int, _P, _P),
     "transfer_begin_call": (None, _P),
     "transfer_order": (c_int, _P, _P, _P),

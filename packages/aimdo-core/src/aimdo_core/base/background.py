@@ -1,7 +1,8 @@
 """A background thread for finalisers' work, and for the slow poll of free memory.
 
 A finaliser can run on any thread, inside any lock, or during a graph capture, so it only enqueues.
-And Ctrl-C never reaches this thread, so no chore is left half done.
+Ours run no Python, in which Ctrl-C would be swallowed and the work lost. And Ctrl-C never reaches
+this thread, so no chore is left half done.
 """
 
 import atexit
@@ -10,6 +11,7 @@ import os
 import threading
 import time
 import weakref
+from _thread import LockType
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -27,22 +29,45 @@ Chore = Callable[[], None]
 chores_lock = threading.RLock()
 _chores: deque[Chore] = deque()  # each stays until it is done
 # Unlike an Event, safe to ring from a finaliser. A lock in it is released after the next round.
-_bell: "SimpleQueue[threading.Lock | None]" = SimpleQueue()
+_bell: "SimpleQueue[object]" = SimpleQueue()
 _polls: list[Callable[[], bool]] = []
 _farewells: list[Chore] = []
 _unstarted = threading.Lock()
 _stopped = False
 
 
-def _enqueue(chore: Chore) -> None:
-    _chores.append(chore)
-    _bell.put(None)
+class _Finaliser(weakref.ref[object]):
+    """Its callback is a function of C's, which is given this object."""
+
+    chore: Chore
+    ringer: weakref.ref[object]
+    _as_parameter_: int  # what ctypes passes for it
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def __call__(self) -> None:
+        self.chore()
+        _finalisers.discard(self)
+
+
+_finalisers: set[_Finaliser] = set()
 
 
 def after_collection(owner: object, chore: Chore) -> None:
     """`chore` must not refer to `owner`. It runs again later if it raises an AimdoError."""
     _start()
-    weakref.finalize(owner, _enqueue, chore).atexit = False
+    ringer = weakref.ref(owner, _bell.put)  # the latest callback runs first
+    finaliser = _Finaliser(owner, _chores.append)
+    finaliser.chore, finaliser.ringer = chore, ringer
+    _finalisers.add(finaliser)
+
+
+def at_collection(
+    owner: object, free: Callable[..., object], handle: int, kept: object = None
+) -> None:
+    """Calls a native function that never waits for Python, there and then. `kept` outlasts that."""
+    finaliser = _Finaliser(owner, free)
+    finaliser._as_parameter_ = handle
+    after_collection(owner, [finaliser, kept].clear)
 
 
 def catch_up() -> None:
@@ -58,7 +83,8 @@ def catch_up() -> None:
 
 def wait_for(chore: Chore) -> None:
     """Runs it between polls, so that none of them holds what it looks at."""
-    _enqueue(chore)
+    _chores.append(chore)
+    _bell.put(None)
     catch_up()
 
 
@@ -93,7 +119,7 @@ def _run() -> None:
         with contextlib.suppress(Empty):
             waiter = _bell.get(timeout=max(0, due_at - time.monotonic()))
         _do_chores()
-        if waiter:
+        if isinstance(waiter, LockType):
             waiter.release()
         if time.monotonic() >= due_at:
             if _poll():

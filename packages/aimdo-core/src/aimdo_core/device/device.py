@@ -22,6 +22,9 @@ from .pageouts import Pageouts
 from .settings import Limits
 from .workspaces import Workspaces
 
+# Optional copies leave this part of the RAM free.
+RAM_PER_RESERVE = 16
+
 if TYPE_CHECKING:
     import torch
 
@@ -206,6 +209,11 @@ class Device:
         for bit, message in native.NOTICES.items() if notices else ():
             if notices & bit & ~self._muted_notices:
                 warn_once(message)
+
+    def has_ram_for(self, size: int) -> bool:
+        return bool(
+            self.library.aimdo_available_ram_bytes() >= size + self.ram_bytes // RAM_PER_RESERVE
+        )
 
     def note_out_of_memory(self) -> None:
         """Without hooks, that shows that the headroom is too small."""

@@ -3,24 +3,26 @@
 Quantised layers hand their buffers and their own kinds of parameter to extensions, below any
 dispatch. So such a weight is backed from when it is taken from its layer, until that call ends.
 
-An extension may also write through the pointer, or keep it. So until a layer has been seen to do
-without one, it gets an ordinary copy, which shows whether a pointer was taken, and can stay.
+An extension may also write through the pointer, or keep it. So it gets an ordinary copy, which
+shows whether a pointer was taken, and can stay.
 """
 
 from __future__ import annotations
 
 import threading
-from contextlib import nullcontext
+from collections.abc import Container
 from typing import Any, Protocol
 
 import torch
 
 from aimdo_core.base.errors import warn_once
+from aimdo_core.base.interrupts import then_always
 from aimdo_core.experts.mapping import HostMapping
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+from aimdo_core.torch_compat.plain_tensors import bytes_of, same_bytes, storage_at
 
 from .lease import Lease
+from .loan import Loan
 from .weight import Weight
 
 # Enough for a fused kernel over three quantised layers, with their scales.
@@ -36,6 +38,7 @@ class _Thread(threading.local):
         self.backings: dict[Weight, Backing] = {}  # the oldest first
         self.layers: list[Any] = []  # whose calls it is in
         self.plain: tuple[Any, Any] | None = None  # a tensor, and what its layer gets in its place
+        self.only_read: Container[Weight] = ()  # by the kernel that is being launched
 
 
 this_thread = _Thread()
@@ -58,11 +61,10 @@ class Backing:
         # Or else it is a routed weight's RAM, which only a kernel with its pointer should read.
         self.is_on_device = copy or not isinstance(lease, HostMapping)
         self._is_copy, self._pointer_given = copy, False
-        unseen = (
-            internals.without_dispatch_modes if internals.dispatch_mode_count() else nullcontext
-        )
-        with internals.inference_mode(False), unseen():
-            if lease:
+        with internals.inference_mode(False), internals.without_python_dispatch():
+            if isinstance(lease, Loan):
+                memory = bytes_of(lease.storage)
+            elif lease:
                 device = weight.model.device.torch_device
                 memory = bytes_of(storage_at(lease.address, weight.size, device))
                 memory = memory.clone() if copy else memory
@@ -78,15 +80,16 @@ class Backing:
 
     def back(self, tensor: Backable) -> bool:
         """False if another thread does."""
+        self._tensors.append(tensor)
         if _backed.setdefault(id(tensor), self) is not self:
+            self._tensors.pop()
             return False
         tensor._set_memory(self._memory)
-        self._tensors.append(tensor)
         return True
 
     def pointer(self) -> int:
         """For Python code, such as a Triton launch, which does not keep it but may write."""
-        self._pointer_given = True
+        self._pointer_given |= self.weight not in this_thread.only_read
         return self.address
 
     def release(self) -> None:
@@ -96,7 +99,6 @@ class Backing:
         """Makes the weight an ordinary tensor on the device, for good."""
         weight, tensors = self.weight, self._tensors
         memory = self._memory if self._is_copy else self._memory.clone()
-        memory.data_ptr()
         weight.keep_on_device(memory.untyped_storage())
         self.close()
         lasting = Backing(weight, weight.loan, hold=True, copy=False)
@@ -104,27 +106,44 @@ class Backing:
             lasting.back(tensor)
 
     def close(self) -> None:
+        then_always(self._keep_if_written, self._end)
+
+    def _keep_if_written(self) -> None:
         weight = self.weight
-        del this_thread.backings[weight]
+        if self._is_copy and weight.kept is None and self._may_be_written_or_kept():
+            weight.keep_on_device(self._memory.untyped_storage())
+            warn_once(
+                "some buffers or quantised weights stay on the device, because native code "
+                "has their addresses: aimdo.stats(model).kept_names has them"
+            )
+
+    def _end(self) -> None:
         for tensor in self._tensors:
-            if getattr(tensor, "_weight", None):  # or it has become an ordinary one
-                tensor._set_memory(None)
-            _backed.pop(id(tensor), None)
-        try:
-            if self._is_copy and not weight.kept and self._may_be_written_or_kept():
-                weight.keep_on_device(self._memory.untyped_storage())
-                warn_once(
-                    "some buffers or quantised weights stay on the device, because native code "
-                    "has their addresses: aimdo.stats(model).kept_names has them"
-                )
-        finally:
-            if self.lease:
-                self.lease.release()
+            if _backed.get(id(tensor)) is self:
+                if getattr(tensor, "_weight", None):  # or it has become an ordinary one
+                    tensor._set_memory(None)
+                del _backed[id(tensor)]
+        if this_thread.backings.get(self.weight) is self:
+            del this_thread.backings[self.weight]
+        lease, self.lease = self.lease, None
+        if lease:
+            lease.release()
 
     def _may_be_written_or_kept(self) -> bool:
-        if not internals.is_copy_on_write(self._memory):
+        weight, memory = self.weight, self._memory
+        device, is_writable = weight.model.device, not internals.is_copy_on_write(memory)
+        if not (is_writable or self._pointer_given):
+            return False
+        # One that is taken in the layer's first call, or outside its own, is probably being kept.
+        if is_writable and not (self.lease and weight.tried):
             return True
-        return self._pointer_given and not torch.equal(self._memory.cpu(), self.weight.read())
+        weight.refuse_capture("check a pointer to")
+        device.wait()  # the writer may be on any stream
+        with internals.without_python_dispatch():
+            if not self.lease:
+                return not same_bytes(memory.cpu(), weight.read())
+            leased = storage_at(self.lease.address, weight.size, device.torch_device)
+            return not same_bytes(memory, bytes_of(leased))
 
 
 def make_room_for(weight: Weight) -> None:
@@ -137,7 +156,7 @@ def make_room_for(weight: Weight) -> None:
         next(iter(backings.values())).close()
 
 
-def close_backings(sparing: frozenset[Backing] = frozenset()) -> None:
+def close_backings(sparing: Container[Backing] = ()) -> None:
     """This thread's."""
     for backing in [each for each in this_thread.backings.values() if each not in sparing]:
         backing.close()

@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from operator import methodcaller
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ from aimdo_core.device.registry import check_not_forked
 from aimdo_core.experts.captured import CapturedRoutes
 from aimdo_core.sources.source import Source
 
-from .backing import give_up_leases
+from .backing import Backing, close_backings, give_up_leases, this_thread
 from .leasing import PATIENCE_SECONDS, may_come_free, release_own_pointers
 from .loan import Loan
 from .model import Model, models_on
@@ -45,6 +45,7 @@ class Graph:
         self._weights: dict[weakref.ref[Weight], Loan | None] = {}
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
         self._lent: list[torch.UntypedStorage] = []  # by which those loans last
+        self._older_backings: Container[Backing] = ()
         self.experts = CapturedRoutes()
         self._outdated: str | None = None
         self._seen: tuple[int, list[weakref.ref[Source]], list[int]] = (0, [], [])
@@ -57,9 +58,11 @@ class Graph:
         if device.is_capturing():
             return
         give_up_leases()  # or the graph would have their addresses without our knowing
+        release_own_pointers(device)
         for model in models_on(device):
             model.prepare_for_capture()
         device.workspaces.drop()
+        self._older_backings = weakref.WeakSet(this_thread.backings.values())
         with lock:
             status = self._library.aimdo_graph_begin_recording(self._handle)
             if status != IN_USE:
@@ -74,13 +77,17 @@ class Graph:
             self._models.add(weight.model)
         return weight.loan
 
+    def before_end(self) -> None:
+        """Frees what was allocated for it while that is still a part of the graph."""
+        if self._device.recording is self:
+            close_backings(sparing=self._older_backings)
+
     def end_recording(self) -> bool:
         """After the capture has ended. Returns whether it read any weight."""
         device = self._device
         try:
             if device.recording is self:
                 device.recording = None
-                device.workspaces.drop()
                 give_up_leases()
                 release_own_pointers(device)
         finally:

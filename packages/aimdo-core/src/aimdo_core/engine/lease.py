@@ -23,7 +23,9 @@ class Lease(Protocol):
     """The true bytes are at `address`, for work that is queued on its stream until the release."""
 
     __slots__ = ()
-    address: int
+
+    @property
+    def address(self) -> int: ...
 
     def release(self) -> None:
         """Once, on the thread that took it."""
@@ -114,7 +116,8 @@ class WideningSlot(Slot):
         address = workspace.address + self._skew
         self._widen(stored.address, address, stream)
         stored.release()
-        return _Widened(address, workspaces, workspace, stream)
+        # cudaMallocAsync ends the process if what a graph has allocated is freed after the capture.
+        return _Widened(address, None if self._device.recording else workspaces, workspace, stream)
 
 
 class _Pinned:
@@ -135,13 +138,14 @@ class _Widened:
     __slots__ = ("_stream", "_workspace", "_workspaces", "address")
 
     def __init__(
-        self, address: int, workspaces: Workspaces, workspace: Workspace, stream: int
+        self, address: int, workspaces: Workspaces | None, workspace: Workspace, stream: int
     ) -> None:
         self.address, self._stream = address, stream
         self._workspaces, self._workspace = workspaces, workspace
 
     def release(self) -> None:
-        self._workspaces.give_back(self._stream, self._workspace)
+        if self._workspaces:
+            self._workspaces.give_back(self._stream, self._workspace)
 
 
 def release_all(leases: Iterable[Lease]) -> None:

@@ -1,4 +1,4 @@
-"""Leasing the weights of one operation together, and leases behind raw pointers."""
+"""Leasing the weights of one operation together."""
 
 import time
 from contextlib import suppress
@@ -11,15 +11,13 @@ from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 
 from .backing import close_backings, give_up_leases
-from .held_leases import Leases
+from .held_leases import end_own_watches
 from .lease import Acquire, Lease, release_all
 from .model import models_on
 from .weight import Weight
 
 # How long to wait for other threads' leases, each of which lasts for one operation.
 PATIENCE_SECONDS = 30.0
-# One kernel is taken to need no more raw pointers than this.
-KERNEL_WEIGHTS = 8
 
 
 def abandon_operation(device: Device) -> None:
@@ -36,6 +34,7 @@ def abandon_thread(device: Device) -> None:
     check_not_forked()
     with suppress(AimdoError):
         close_backings()
+    end_own_watches(device)
     with lock:
         for model in models_on(device):
             model.pointers.forget_own()
@@ -106,40 +105,3 @@ def _no_room(weights: list[Weight], remedy: str = "") -> ExhaustedError:
         f"no room on the device for {names} ({size}), even with every other weight evicted: "
         f"{remedy}free some tensors, or unpin VBAR ranges"
     )
-
-
-def _release_oldest(leases: Leases) -> None:
-    leases.pop(next(iter(leases))).release()
-
-
-def lasting_address(weight: Weight) -> int | None:
-    """For a kernel that takes raw pointers. None if the weight is no longer offloaded.
-
-    Nothing tells us when such a kernel has been launched. So a thread's leases last until its call
-    of the model ends, or until it needs the room for later ones.
-    """
-    model, segment = weight.model, weight.segment
-    device, held = model.device, model.pointers.open_own()
-    try:
-        # Pinned weights cannot give way to torch, so they may take only half of the room.
-        # Outside a call they get none, since no call's end is coming to release them.
-        room = 0
-        if model.calls and len(held) > KERNEL_WEIGHTS:
-            room = (device.info().held_bytes + device.spare_bytes()) // 2
-        while len(held) > KERNEL_WEIGHTS and sum(other.size for other in held) > room:
-            _release_oldest(held)
-        acquire = device.library.aimdo_weight_acquire_at_home
-        while not (lease := weight.try_lease(acquire)) and held:
-            _release_oldest(held)
-        lease = lease or lease_all([weight], acquire).get(weight)
-        if segment in held:
-            held.pop(segment).release()
-        if lease:
-            held[segment] = lease
-        return lease.address if lease else None
-    except (KeyboardInterrupt, SystemExit):
-        held.clear()
-        abandon_thread(device)
-        raise
-    finally:
-        model.pointers.keep_own(held)

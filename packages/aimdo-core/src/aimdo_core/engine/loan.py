@@ -11,7 +11,7 @@ import weakref
 import torch
 
 from aimdo_core.base.sizes import round_down
-from aimdo_core.torch_compat.internals import storage_identity
+from aimdo_core.torch_compat.internals import inference_mode, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bytes_of, other_holders
 
 from .layout import ALIGNMENT
@@ -29,13 +29,16 @@ class Loan:
         """The weight's bytes begin at `origin`: by default, one that keeps their alignment."""
         self.origin = round_down(begin, ALIGNMENT) if origin is None else origin
         self.storage: torch.UntypedStorage = whole[self.origin : end]
-        self.address = self.storage.data_ptr()
         self._whole, self._begin, self._end = whole, begin, end
         self._siblings = _loans.setdefault(storage_identity(whole), weakref.WeakSet())
         self._siblings.add(self)
 
+    @property
+    def address(self) -> int:
+        return self.storage.data_ptr()
+
     def bytes(self) -> torch.Tensor:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return bytes_of(self.storage)
 
     def is_shared(self) -> bool:
@@ -49,3 +52,14 @@ class Loan:
 
     def release(self) -> None:
         pass
+
+
+class Kept(Loan):
+    """For good. It has the storage itself, and so follows a tensor that is resized."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        storage.data_ptr()  # which ends copying on write
+        self.origin, self.storage = 0, storage
+
+    def is_shared(self) -> bool:
+        return True

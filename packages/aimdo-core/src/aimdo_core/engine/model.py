@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aimdo_core.base import background
+from aimdo_core.base.interrupts import if_free
 from aimdo_core.device import sizing
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
@@ -94,17 +95,7 @@ class Model(Routing):
 
     def when_free(self, action: Callable[[], None]) -> None:
         """Does it under the model's lock, unless another thread is busy with its sources."""
-        if self.holds_lock():
-            action()
-            return
-        try:
-            if self.lock.acquire(blocking=False):
-                action()
-        finally:
-            try:  # noqa: SIM105, since Ctrl-C could come in any call before the release
-                self.lock.release()
-            except RuntimeError:
-                pass
+        if_free(self.lock, action)
 
     # ---- Segments ----
 

@@ -14,7 +14,7 @@ from aimdo_core.device.device import lock
 from aimdo_core.packing.format import BLOCK_BYTES, MAX_RAW_BYTES
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.packing.packer import pack_all
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.packing.widening import widener_for
 
 from .model import FormPolicy, Model
@@ -167,6 +167,7 @@ class Policy(FormPolicy):
             and (segment.source.takes_ram or not integrated)
         ]
 
+    @in_plain_mode
     def _pack(self, segments: list[Segment]) -> None:
         model = self._model
         self._may_pack_more = False
@@ -183,15 +184,14 @@ class Policy(FormPolicy):
                     model.change_form(segment, packed)
 
         try:
-            with plain_mode():
-                widen = widener_for(model.device)
-                if not widen:
-                    return
-                self._any_packed = True
-                self._make_way_for(segments)
-                model.device.replan(model)  # for staging
-                sources = deque((each.source, each.slices or 1) for each in segments)
-                pack_all(sources, model.device, widen, install)
+            widen = widener_for(model.device)
+            if not widen:
+                return
+            self._any_packed = True
+            self._make_way_for(segments)
+            model.device.replan(model)  # for staging
+            sources = deque((each.source, each.slices or 1) for each in segments)
+            pack_all(sources, model.device, widen, install)
         except (torch.OutOfMemoryError, ExhaustedError):
             warn_once(
                 "there is too little RAM or VRAM to pack all the weights, so some stay as they are"

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import copy
+import os
+import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
 from aimdo_core.base.errors import CaptureError, warn_once
+from aimdo_core.base.interrupts import if_free, then_always
 from aimdo_core.experts.route import Route
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.sources.source import Source
+from aimdo_core.torch_compat.internals import compile_context, inference_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
 
 from .lease import Acquire, Lease, SlotClosedError
-from .loan import Loan
+from .loan import Kept, Loan
 from .model import Model
+from .raw_access import RawAccess
 from .segment import Segment
 from .tickets import NO_TICKET, Ticket
+from .watch import Watch
 
 # Those that took a loan most lately. Each new loan ends what it can of these, so that a loop over
 # a model's parameters does not gather them all on the device.
@@ -35,6 +40,30 @@ def end_recent_loans() -> None:
     for borrower in list(_borrowers):
         if weight := borrower():
             weight.try_to_end_loan()
+
+
+# The same for those that have lent a copy.
+_copied: deque[weakref.ref[Weight]] = deque(maxlen=8)
+
+
+def _notice_copies() -> None:
+    for lender in list(_copied):
+        if weight := lender():
+            weight.notice_raw_writes_if_free()
+
+
+# Those whose view of their file may have been written to.
+_viewed: weakref.WeakSet[Weight] = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """A child gets no notice of writers, so it must inherit no storage that views a file."""
+    while _viewed:
+        _viewed.pop().notice_raw_writes_if_free()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(before=_before_fork)
 
 
 def _detached_storage(host: torch.Tensor) -> torch.UntypedStorage:
@@ -51,8 +80,8 @@ class Role(Enum):
 
 class Weight:
     __slots__ = (
-        "__weakref__", "_acquire", "_current_stream", "_exposed", "_saved", "cast_of", "kept",
-        "loan", "model", "name", "role", "segment", "size", "tried", "write_lock",
+        "__weakref__", "_acquire", "_current_stream", "_exposed", "_saved", "_stand_in", "cast_of",
+        "kept", "loan", "model", "name", "raw", "role", "segment", "size", "tried", "write_lock",
     )  # fmt: skip
 
     def __init__(
@@ -68,12 +97,14 @@ class Weight:
         self.model, self.name, self.size = model, name, source.size
         self.role, self.cast_of = role, cast_of
         self.tried = False  # its layer has run with an ordinary copy, and did no harm to it
-        self.kept: torch.UntypedStorage | None = None  # by which its loan lasts for ever
+        self.kept: torch.UntypedStorage | None = None  # the memory of a loan that lasts for ever
         self.segment = Segment(name, source)
         self.loan: Loan | None = None
         # Held from the reading of bytes that are to be changed, until they are written back.
         self.write_lock = threading.RLock()
-        self._exposed = False  # it has a loan, or its host bytes may be written without a trace
+        self._exposed = False  # it has a loan, or its bytes may be written without a trace
+        self.raw = RawAccess()
+        self._stand_in: torch.UntypedStorage | None = None
         self._saved: weakref.ref[torch.UntypedStorage] | None = None
         self._acquire = model.device.library.aimdo_weight_acquire
         self._current_stream = model.device.current_stream
@@ -83,8 +114,9 @@ class Weight:
             self.segment.offloaded = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
+        self.notice_raw_writes()
         segment, source = self.segment, self.source
-        with torch.inference_mode(False):
+        with inference_mode(False):
             if self.loan or source.takes_ram:
                 values = self.read()
                 source = Ram(values if self.packed and not self.loan else values.clone())
@@ -207,7 +239,7 @@ class Weight:
     def temporary_copy(self, begin: int = 0, end: int | None = None) -> torch.UntypedStorage:
         """An ordinary copy on the device, for uses that a lease cannot serve."""
         self.refuse_capture("write to or copy")
-        with torch.inference_mode(False):
+        with inference_mode(False):
             values = self.read()[begin:end]
             if begin:  # the driver rejects a copy that starts in page-locked memory and runs out
                 values = values.clone()
@@ -219,12 +251,15 @@ class Weight:
         if self.cast_of is not None:
             return self.loan
         with self.write_lock:
+            self.notice_raw_writes()
             self.try_to_end_loan()
             if self.loan:
                 return self.loan
-            self._exposed = id(self.segment) in self.model.lent
-            self.model.invalidate(self.segment)
-        if self._exposed:
+            if self.raw.was_lent:
+                self.model.invalidate(self.segment)
+            self.raw.was_lent = id(self.segment) in self.model.lent
+            self._exposed = self.raw.was_lent or bool(self.raw.watches)
+        if self.raw.was_lent:
             warn_once(
                 "the program holds the raw memory of some weights, as an array or a storage, so "
                 "they are uploaded at every use. Copy what you need to keep, and drop the rest."
@@ -252,8 +287,8 @@ class Weight:
         """In that memory, which holds its bytes. It is offloaded no more."""
         self.refuse_capture("give memory of its own to")
         with self.write_lock:
-            self.kept = storage[:]
-            self.loan, self._exposed = Loan(storage, 0, self.size), True
+            self.kept = storage
+            self.loan, self._exposed = Kept(storage), True
         self.model.remove(self.segment)
 
     def move_to(self, model: Model, name: str) -> None:
@@ -277,27 +312,55 @@ class Weight:
         if not self.loan or self.model.device.is_capturing():
             return
         self.settle()
-        with ExitStack() as locks:
-            for lock in (self.write_lock, self.model.lock):
-                if not lock.acquire(blocking=False):
-                    return
-                locks.callback(lock.release)
-            if (loan := self.loan) and not loan.is_shared():
-                self.model.device.wait()  # its last holder may have written on any stream
-                self._write_at_home(lambda host: host.copy_(loan.bytes()), 0, self.size)
-                self.loan = None
+        self._if_free(self._end_loan)
+
+    def _if_free(self, action: Callable[[], None]) -> None:
+        if_free(self.write_lock, lambda: self.model.when_free(action))
+
+    def _end_loan(self) -> None:
+        if (loan := self.loan) and not loan.is_shared():
+            self.model.device.wait()  # its last holder may have written on any stream
+            self._write_at_home(lambda host: host.copy_(loan.bytes()), [(0, self.size)])
+            self.loan = None
+
+    # ---- Writes that leave no trace ----
+
+    def _expose(self) -> None:
+        self._exposed = True
+        self.model.device.library.aimdo_hazard_revoke()
+
+    def add_watch(self, watch: Watch) -> None:
+        with self.write_lock:
+            self.raw.watches.append(watch)
+            self._expose()
+
+    def notice_raw_writes(self) -> None:
+        if self.raw.watches or self.raw.view_is_unseen:
+            with self.write_lock:
+                self.raw.pass_on(
+                    self.model, self.segment, lambda change: self.write(change, 0, self.size)
+                )
+
+    def notice_raw_writes_if_free(self) -> None:
+        self._if_free(self.notice_raw_writes)
+
+    def _refill_home(self) -> None:
+        if lease := self.try_lease(self.model.device.library.aimdo_weight_acquire_at_home):
+            lease.release()
 
     # ---- On the host ----
 
     def read(self) -> torch.Tensor:
         """Its true bytes, flat: those in RAM themselves, or else a passing copy."""
+        self.notice_raw_writes()
         loan = self.loan
-        return loan.bytes().cpu() if loan else self.source.read()
+        return loan.bytes()[: self.size].cpu() if loan else self.source.read()
 
     def load(self) -> Ram:
         """Brings it into RAM, from its file or its packed bytes."""
+        self.notice_raw_writes()
         with self.model.lock:
-            return self.source if isinstance(self.source, Ram) else self._move_to_private_ram()
+            return self.source if isinstance(self.source, Ram) else self.move_to_private_ram()
 
     def host_view(self, template: torch.Tensor) -> torch.Tensor:
         """The host bytes, seen as `template` sees the device's."""
@@ -314,57 +377,96 @@ class Weight:
             self._saved = weakref.ref(storage)
         return storage
 
+    def storage(self) -> torch.UntypedStorage:
+        """What `untyped_storage` gives. Libraries tell tied weights by it, so that takes no RAM."""
+        if compile_context():  # which keeps what it is given, but wants only a size and an identity
+            if self._stand_in is None:
+                self._stand_in = torch.UntypedStorage(self.size, device="meta")  # type: ignore[no-untyped-call]
+            return self._stand_in
+        self.try_to_end_loan()
+        if self.loan:
+            return self.loan.storage[:]  # type: ignore[no-any-return]
+        with self.write_lock, self.model.lock:
+            if (view := self.raw.lend_view(self.source)) is None:
+                return self.lend_storage()
+            _viewed.add(self)
+            return self._lend(view)
+
     def lend_storage(self) -> torch.UntypedStorage:
         """The host bytes, for a user who may write to them without a trace."""
         self.try_to_end_loan()
         if self.loan:
-            return _detached_storage(self.read())
+            values = self.read()
+            is_the_loan = values.data_ptr() == self.loan.address
+            return _detached_storage(values) if is_the_loan else self.lend_copy(values)
         with self.write_lock, self.model.lock:  # or it might be packed before it is known as lent
-            host, lent = self.load().host, self.model.lent
+            host = self.load().host
             self.model.invalidate(self.segment)
-            storage = lent.get(id(self.segment))
-            if storage is None or storage.data_ptr() != host.data_ptr():
-                storage = lent[id(self.segment)] = _detached_storage(host)
-            self._exposed = True
-            self.model.device.library.aimdo_hazard_revoke()
-            return storage
+            self.raw.was_lent = True
+            return self._lend(host)
+
+    def lend_copy(self, values: torch.Tensor) -> torch.UntypedStorage:
+        """Of its bytes. What is written there reaches the weight."""
+        _notice_copies()
+        storage = _detached_storage(values)
+        self.add_watch(Watch(self.model.device, values, weakref.ref(storage)))
+        _copied.append(weakref.ref(self))
+        return storage
+
+    def _lend(self, host: torch.Tensor) -> torch.UntypedStorage:
+        storage = self.model.lent.get(id(self.segment))
+        if storage is None or storage.data_ptr() != host.data_ptr():
+            storage = self.model.lent[id(self.segment)] = _detached_storage(host)
+        self._expose()
+        return storage
 
     def write(self, change: Callable[[torch.Tensor], object], begin: int, end: int) -> None:
         """Calls `change` with all of the host bytes, to write to those from `begin` to `end`."""
+        self.write_spans(change, [(begin, end)])
+
+    def write_spans(
+        self, change: Callable[[torch.Tensor], object], spans: Sequence[tuple[int, int]]
+    ) -> None:
         self.refuse_capture("write to")
         self.settle()
         with self.write_lock:
+            self.notice_raw_writes()
             if loan := self.loan:
                 values = self.read()
                 change(values)
-                loan.bytes()[begin:end] = values[begin:end]
-            else:
-                self._write_at_home(change, begin, end)
+                for begin, end in spans:
+                    loan.bytes()[begin:end] = values[begin:end]
+                return
+            self._write_at_home(change, spans)
+            self.raw.after_write(self._refill_home)
 
     def _write_at_home(
-        self, change: Callable[[torch.Tensor], object], begin: int, end: int
+        self, change: Callable[[torch.Tensor], object], spans: Sequence[tuple[int, int]]
     ) -> None:
         model, segment = self.model, self.segment
+
+        def invalidate() -> None:
+            for span in spans:
+                model.invalidate(segment, *span)
+
         with model.lock:  # or it might be packed meanwhile
-            host = self._own_ram().host
+            ram = self.load()
+            host = (ram if ram.private else self.move_to_private_ram()).host
             model.notice_writes(segment)
             model.forms.note_edit()
-            model.invalidate(segment, begin, end)
-            try:
-                change(host)
-            finally:
-                model.invalidate(segment, begin, end)  # another thread may have prefetched it
+            invalidate()
+            then_always(lambda: change(host), invalidate)  # another thread may have prefetched it
 
-    def _own_ram(self) -> Ram:
-        """A model on a GPU shares no memory with its checkpoint, nor with earlier state dicts."""
-        ram = self.load()
-        # What we lent should follow the write, but a mapped file (not resizable) must not.
-        if id(self.segment) in self.model.lent and ram.host.untyped_storage().resizable():
-            ram.private = True
-        return ram if ram.private else self._move_to_private_ram()
+    def move_to_private_ram(self) -> Ram:
+        with self.model.lock:
+            self.model.notice_writes(self.segment)
+            ram = copy_into_ram(self.source)
+            self.model.change_source(self.segment, ram)
+            return ram
 
-    def _move_to_private_ram(self) -> Ram:
-        self.model.notice_writes(self.segment)
-        ram = copy_into_ram(self.source)
-        self.model.change_source(self.segment, ram)
-        return ram
+    def leave_ram(self) -> None:
+        """To a restored module. Without room for a copy, it only stops writing there."""
+        if isinstance(ram := self.source, Ram):
+            ram.private = False
+            if self.model.device.has_ram_for(self.size):
+                self.move_to_private_ram()

@@ -18,7 +18,7 @@ from aimdo_core.base.errors import warn_once
 from aimdo_core.base.sizes import round_down, round_up
 from aimdo_core.device.device import Device
 from aimdo_core.memory.native_vbar import NativeVbar
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 
 from .meter import Meter
 from .reference import Kernels
@@ -64,6 +64,7 @@ def _interleave(counts: Sequence[int], sizes: Sequence[int]) -> tuple[list[list[
 class Cache:
     """Its routes keep it alive. Its lock comes after the devices', and guards all that changes."""
 
+    @in_plain_mode
     def __init__(self, device: Device, kernels: Kernels, stacks: Sequence[Stack]) -> None:
         self.device, self.kernels, self.lock = device, kernels, threading.RLock()
         pools = _pools(stacks)
@@ -84,15 +85,12 @@ class Cache:
                 "routed experts cannot be cached without the driver's virtual memory, so each is "
                 "uploaded whenever it is used"
             )
-        with plain_mode():
-            self.meter = meter = Meter(kernels.table_device)
-            self.numbers = torch.arange(
-                MOST_SLICES + 1, dtype=torch.int32, device=device.torch_device
-            )
-            self._tables = [
-                Table(places, self._base, slot_bytes, meter.traffic)
-                for places, slot_bytes in zip(offsets, sizes, strict=True)
-            ]
+        self.meter = meter = Meter(kernels.table_device)
+        self.numbers = torch.arange(MOST_SLICES + 1, dtype=torch.int32, device=device.torch_device)
+        self._tables = [
+            Table(places, self._base, slot_bytes, meter.traffic)
+            for places, slot_bytes in zip(offsets, sizes, strict=True)
+        ]
         self._slice_bytes = [stacks[pool[0]].slice_bytes for pool in pools]
         entries = {
             index: Entries(table, at * stacks[index].slices, *stacks[index][::2])
@@ -144,14 +142,14 @@ class Cache:
         library = self.device.library
         library.check(library.aimdo_vbar_unpin_if_pinned(self.vbar.handle, 0, self.size))
 
+    @in_plain_mode
     def _update_tables(self) -> None:
         self._known_pages = None
-        with plain_mode():
-            for table in self._tables:
-                table.use_slots_below(len(self._signatures) * self.page_bytes)
-            for entries in list(self.stale):
-                entries.forget()
-                self.stale.discard(entries)
+        for table in self._tables:
+            table.use_slots_below(len(self._signatures) * self.page_bytes)
+        for entries in list(self.stale):
+            entries.forget()
+            self.stale.discard(entries)
         self._known_pages = len(self._signatures)
 
     # ---- Size ----

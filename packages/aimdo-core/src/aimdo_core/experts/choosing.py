@@ -7,7 +7,7 @@ import torch
 from aimdo_core.base.errors import warn_once
 from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.packing.widening import hard_example, why_not_triton
 
 from .reference import Kernels
@@ -58,10 +58,10 @@ def _in_triton(device: Device) -> Kernels:
 
 
 @functools.cache
+@in_plain_mode
 def kernels_for(device: Device) -> Kernels:
     try:
-        with plain_mode():
-            return device.runtime.pick_kernel(triton=_in_triton, reference=Kernels)(device)
+        return device.runtime.pick_kernel(triton=_in_triton, reference=Kernels)(device)
     except torch.OutOfMemoryError:  # no fault of the kernels', and not to be remembered
         raise
     except Exception as error:  # Triton's compilers fail in many ways

@@ -7,7 +7,6 @@ Addresses come as numbers, as in packing/kernel.py.
 import inspect
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
@@ -15,6 +14,7 @@ from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
 from aimdo_core.packing.format import Shape
 from aimdo_core.packing.kernel import BLOCKS_PER_PROGRAM, WARPS, widen_blocks
+from aimdo_core.torch_compat.current_device import on_gpu
 
 from . import reference, table
 from .table import Entries, Request, Table
@@ -153,8 +153,7 @@ class Launcher:
     def __call__(self, width: int, height: int, stream: int, *args: int) -> None:
         device = self._device
         if not device.runtime.is_current(device.ordinal):
-            with torch.cuda.device(device.ordinal):
-                self(width, height, stream, *args)
+            on_gpu(device.ordinal, lambda: self(width, height, stream, *args))
         elif built := self._built:
             how = (stream, built.function, built.packed_metadata, None, None, None)
             built.run(width, height, 1, *how, *args, *self.constants)

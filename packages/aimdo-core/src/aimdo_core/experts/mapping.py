@@ -16,8 +16,7 @@ from aimdo_core.base.sizes import MIB, round_up
 from aimdo_core.device.device import Device
 from aimdo_core.memory.huge_pages import bytes_in_huge_pages
 from aimdo_core.packing.packed_source import PackedSource
-from aimdo_core.packing.packer import RAM_PER_RESERVE
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.sources.source import Source
 
 PIECE_BYTES = 16 * MIB
@@ -67,12 +66,11 @@ def map_source(device: Device, source: Source, workers: Executor) -> HostMapping
         return None
     if isinstance(source, PackedSource):
         host = source.packed.data
-    elif library.aimdo_available_ram_bytes() < size + device.ram_bytes // RAM_PER_RESERVE:
+    elif not device.has_ram_for(size):
         return None
     else:
         try:
-            with plain_mode():
-                host = bytes_in_huge_pages(library, size)
+            host = in_plain_mode(bytes_in_huge_pages)(library, size)
         except ExhaustedError:
             return None
         list(workers.map(partial(_fill, device, source, host), range(0, size, PIECE_BYTES)))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 
 RECENT_PASSES = 16
 
@@ -24,17 +24,17 @@ class Meter:
         self.recent = Traffic()
         self.wasted_bytes = 0  # sent ahead, and not read
 
+    @in_plain_mode
     def end_pass(self) -> None:
         self._passes += 1
-        with plain_mode():
-            self._history[self._passes % len(self._history)] = self.traffic
+        self._history[self._passes % len(self._history)] = self.traffic
 
+    @in_plain_mode
     def take_uploaded_bytes(self) -> int:
         """Since it was last asked. Waits for the device, and brings `recent` up to date."""
         count = min(self._passes, RECENT_PASSES)
-        with plain_mode():
-            uploaded_bytes = self.traffic.tolist()[1] + self.wasted_bytes
-            history = self._history.tolist()
+        uploaded_bytes = self.traffic.tolist()[1] + self.wasted_bytes
+        history = self._history.tolist()
         then, now = (history[at % len(history)] for at in (self._passes - count, self._passes))
         self.recent = Traffic(*((b - a) // max(count, 1) for a, b in zip(then, now, strict=True)))
         before, self._taken_bytes = self._taken_bytes, uploaded_bytes

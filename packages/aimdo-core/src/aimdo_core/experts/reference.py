@@ -6,7 +6,7 @@ import torch
 
 from aimdo_core.device.device import Device
 from aimdo_core.packing.format import BLOCK_BYTES, Shape
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.packing.widening import widener_for
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
@@ -27,34 +27,34 @@ class Kernels:
     def read_host_memory(self) -> bool:
         return self.table_device == self.device.torch_device
 
+    @in_plain_mode
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
         """Updates the table, and writes a step for each row of the target. If there is no `host`
         address, the caller uploads each slice that misses to its row, before `gather`."""
-        with plain_mode():
-            _plan(entries, request.values.cpu().long(), request.grouped, host, target)
+        _plan(entries, request.values.cpu().long(), request.grouped, host, target)
 
+    @in_plain_mode
     def gather(self, entries: Entries, rows: int, target: int, stream: int) -> None:
         size = entries.row_bytes
 
         def at(address: int) -> torch.Tensor:
             return bytes_of(storage_at(address, size, self.device.torch_device))
 
-        with plain_mode():
-            steps = entries.table.steps[:rows].tolist()
-            for first, step in enumerate(steps):
-                places, row = [step[SLOT]], first
-                while step[SOURCE] and row < rows:
-                    places.append(target + row * size)
-                    row = steps[row][NEXT_ROW]
-                for place in set(places) - {0, step[SOURCE]}:
-                    at(place).copy_(at(step[SOURCE]))
+        steps = entries.table.steps[:rows].tolist()
+        for first, step in enumerate(steps):
+            places, row = [step[SLOT]], first
+            while step[SOURCE] and row < rows:
+                places.append(target + row * size)
+                row = steps[row][NEXT_ROW]
+            for place in set(places) - {0, step[SOURCE]}:
+                at(place).copy_(at(step[SOURCE]))
 
+    @in_plain_mode
     def widen(
         self, table: Table, request: Request, shape: Shape, source: int, target: int, stream: int
     ) -> None:
         """The packed rows that `gather` has filled."""
-        with plain_mode():
-            sources = table.steps[: len(request.values), SOURCE].tolist()
+        sources = table.steps[: len(request.values), SOURCE].tolist()
         widener = widener_for(self.device)
         assert widener
         widen, size = widener(shape), shape.blocks * BLOCK_BYTES

@@ -11,7 +11,7 @@ import torch
 from aimdo_core.backend.runtime import UseStream
 from aimdo_core.base import background
 from aimdo_core.device.device import Device
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
@@ -32,14 +32,14 @@ class Sender:
     def __init__(self, device: Device, source: Source, mapping: HostMapping | None) -> None:
         self._device, self._source, self._mapping = device, source, mapping
 
+    @in_plain_mode
     def send(self, moves: Iterable[tuple[int, int]], row_bytes: int, target: int) -> None:
         """Queues each slice for its row, on the current stream."""
         device = self._device
-        with plain_mode():
-            for first, row, count in _runs(moves):
-                span = (first * row_bytes, count * row_bytes)
-                place = bytes_of(storage_at(target + row * row_bytes, span[1], device.torch_device))
-                device.runtime.fill(place, partial(self._upload, *span), partial(self._read, *span))
+        for first, row, count in _runs(moves):
+            span = (first * row_bytes, count * row_bytes)
+            place = bytes_of(storage_at(target + row * row_bytes, span[1], device.torch_device))
+            device.runtime.fill(place, partial(self._upload, *span), partial(self._read, *span))
 
     def _upload(self, begin: int, size: int, address: int) -> None:
         device, library = self._device, self._device.library

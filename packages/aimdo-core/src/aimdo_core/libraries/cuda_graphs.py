@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.registry import open_devices
 from aimdo_core.engine.graph import Graph
 from aimdo_core.engine.model import models_on
@@ -36,11 +37,21 @@ def _begin(begin: Method, captured: object, /, *args: Any, **kwargs: Any) -> Any
 
 @never_compiled
 def _end(end: Method, captured: object, /) -> Any:
-    try:
-        return end(captured)
-    finally:
-        if captured in _graphs and not _graphs[captured].end_recording():
-            del _graphs[captured]
+    graph = _graphs.get(captured)
+
+    def run() -> Any:
+        try:
+            if graph:
+                graph.before_end()
+        finally:
+            result = end(captured)
+        return result
+
+    def end_recording() -> None:
+        if graph and not graph.end_recording():
+            _graphs.pop(captured, None)
+
+    return then_always(run, end_recording)
 
 
 @never_compiled
@@ -60,5 +71,6 @@ def _reset(reset: Method, captured: object, /) -> Any:
 def stand_guard(kind: type = torch.cuda.CUDAGraph) -> None:
     guard(kind, "capture_begin", _begin)
     guard(kind, "capture_end", _end)
+    guard(kind, "capture_end_pre", _end)  # with which torch 2.14 can end a capture instead
     guard(kind, "replay", _replay)
     guard(kind, "reset", _reset)

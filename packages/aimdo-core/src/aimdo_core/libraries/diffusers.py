@@ -4,7 +4,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -13,8 +12,9 @@ from aimdo_core.base.errors import UsageError, warn_once
 from aimdo_core.modules import plain_calls
 
 from .accelerate import DEVICE_MAP
-from .guards import guard, when_loaded, without_effect
+from .guards import guard, when_loaded
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
+from .temporary import Change, without_effect
 
 GROUPS, PIPELINES = "diffusers.hooks.group_offloading", "diffusers.pipelines.pipeline_utils"
 MODELS, SINGLE_MODELS = "diffusers.models.modeling_utils", "diffusers.loaders.single_file_model"
@@ -141,7 +141,7 @@ def stand_guard(target: object, offload: Callable[[object], None]) -> None:
 # ---- Loading ----
 
 
-def loader_patches() -> list[AbstractContextManager[object]]:
+def loader_patches() -> list[Change]:
     """For the length of a load. It would first allocate room on the device for the whole model."""
     loaders = (sys.modules.get(name) for name in (MODELS, SINGLE_MODELS))
     return [

@@ -20,7 +20,6 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-@torch.no_grad()
 def _broadcast(
     stock: Callable[..., None],
     process_group: Any,
@@ -31,6 +30,7 @@ def _broadcast(
     if not any(isinstance(tensor, OffloadedTensor) for tensor in tensors):
         stock(process_group, tensors, buffer_size, src)
         return
+    tensors = [each.detach() for each in tensors]
     # The same buckets, since another rank's model may not be offloaded.
     for bucket in buckets_of(tensors, buffer_size):
         ours = {at: bare(tensors[at]) for at in bucket if isinstance(tensors[at], OffloadedTensor)}

@@ -2,58 +2,60 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest import mock
-
-import torch
 
 from aimdo_core.base.errors import CheckpointError
 from aimdo_core.base.sizes import KIB
 from aimdo_core.checkpoint.formats import foreign
-from aimdo_core.memory.file import Run
+from aimdo_core.memory.file import File, Run
 from aimdo_core.sources.origins import Origins
+from aimdo_core.torch_compat.plain_tensors import host_bytes_at
+
+from .temporary import Attribute, Change
 
 LEAST_BYTES = 64 * KIB
+_Files = weakref.WeakKeyDictionary[object, File | None]  # by their mappings
 
 
-def _free_copy(origins: Origins, array: Any) -> Any:
+def _free_copy(origins: Origins, files: _Files, array: Any) -> Any:
     whole = array
     while isinstance(whole.base, type(array)):
         whole = whole.base
     is_as_on_file = array.mode == "r" and array.filename and array.flags.c_contiguous
     if not is_as_on_file or array.nbytes < LEAST_BYTES:
         return None
-    file = origins.file_at(Path(array.filename))
-    offset = whole.offset + array.ctypes.data - whole.ctypes.data
-    values: torch.Tensor | None = (
-        origins.free_copy(Run(file, offset, array.nbytes)) if file else None
-    )
+    if whole.base not in files:  # its name may be another file's by now
+        files[whole.base] = origins.file_behind(host_bytes_at(array.ctypes.data, 1, array))
+    file, offset = files[whole.base], whole.offset + array.ctypes.data - whole.ctypes.data
+    values = origins.free_copy(Run(file, offset, array.nbytes)) if file else None
     return None if values is None else values.numpy().view(array.dtype).reshape(array.shape)
 
 
-def loader_patches(
-    origins: Origins, is_loading: Callable[[], bool]
-) -> list[AbstractContextManager[object]]:
+def loader_patches(origins: Origins, is_loading: Callable[[], bool]) -> list[Change]:
     """Under these, a copy of a mapped array takes no RAM until it is written to."""
     if not (numpy := sys.modules.get("numpy")):
         return []
     stock_copy, stock_function = numpy.memmap.copy, numpy.memmap.__array_function__
+    files = _Files()
 
     def copy(array: Any, *args: Any, **kwargs: Any) -> Any:
-        free = _free_copy(origins, array) if is_loading() and not (args or kwargs) else None
+        free = _free_copy(origins, files, array) if is_loading() and not (args or kwargs) else None
         return stock_copy(array, *args, **kwargs) if free is None else free
 
     def function(array: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         is_copy = func is numpy.copy and len(args) == 1 and not kwargs and is_loading()
-        free = _free_copy(origins, array) if is_copy else None
+        free = _free_copy(origins, files, array) if is_copy else None
         return stock_function(array, func, types, args, kwargs) if free is None else free
 
-    return [mock.patch.multiple(numpy.memmap, copy=copy, __array_function__=function)]
+    return [
+        Attribute(numpy.memmap, "copy", copy),
+        Attribute(numpy.memmap, "__array_function__", function),
+    ]
 
 
 def _files_among(arguments: Iterable[object]) -> list[Path]:

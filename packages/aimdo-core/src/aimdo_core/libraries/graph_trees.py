@@ -15,6 +15,7 @@ from aimdo_core.device.workspaces import allocating
 from aimdo_core.engine.graph import Graph
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
 from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.internals import inference_mode
 
 Call = Callable[[list[Any]], Any]
 
@@ -45,7 +46,7 @@ class _Captures:
         self._add_token()
 
     def _add_token(self) -> None:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             self.tokens.append(torch.empty(1, device=self._device))
 
     def give_up(self) -> None:

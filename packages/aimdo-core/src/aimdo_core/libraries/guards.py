@@ -7,11 +7,9 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 _waiting: dict[str, dict[Callable[[Any], None], None]] = {}  # in order
 
@@ -64,12 +62,3 @@ def guard(owner: object, name: str, instead: Callable[..., Any]) -> None:
 
     vars(guarded)["guarded_by_aimdo"] = True
     setattr(owner, name, classmethod(guarded) if is_of_class else guarded)
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
-def without_effect(owner: object, name: str) -> list[AbstractContextManager[object]]:
-    """A patch under which that function does nothing, if this version of the library has it."""
-    return [mock.patch.object(owner, name, _nothing)] if hasattr(owner, name) else []

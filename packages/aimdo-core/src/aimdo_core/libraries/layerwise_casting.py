@@ -46,7 +46,8 @@ def _call(layer: nn.Module, wrapper: Forward, input: torch.Tensor) -> torch.Tens
     ):
         return None
     # Products choose their kernels by whether the weight requires gradients.
-    with internals.inference_mode(False), torch.no_grad():
+    with internals.inference_mode(False):
+        internals.set_grad_enabled(False)
         widened = weight.to(hook.compute_dtype).requires_grad_(weight.requires_grad)
     return functional.linear(input, widened, None if bias is None else bias.to(hook.compute_dtype))
 

@@ -5,9 +5,11 @@ import torch
 from aimdo_core.backend.discovery import backend
 from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base.errors import BackendError, CheckpointError, UsageError, warn_once
+from aimdo_core.memory.file import any_file_is_open
 from aimdo_core.modules import offloading, restoring, short_cuts
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.modules.targets import members_of, modules_of
+from aimdo_core.torch_compat.internals import inference_mode
 
 from . import (
     accelerate,
@@ -20,6 +22,8 @@ from . import (
     inductor,
     layerwise_casting,
     transformers,
+    triton,
+    writers,
 )
 from .takeover import Takeover, home_of
 
@@ -41,7 +45,7 @@ def offload(
     device = runtime_of(plugin).resolve(home if requested_device is None else requested_device)[1]
     takeover = Takeover(library_of(plugin), device, has_checkpoint=checkpoint is not None)
     try:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             for member in members:
                 diffusers.take_over_pipeline(member, takeover)
             for module in modules:
@@ -63,6 +67,9 @@ def offload(
     distributed.stand_guard()
     fsdp.stand_guard()
     inductor.stand_guard()
+    triton.stand_guard()
+    if any_file_is_open():
+        writers.stand_guard()
     for member in members:
         diffusers.stand_guard(member, _offload_again)
         transformers.send_inputs_to(member, device)

@@ -1,19 +1,17 @@
 """transformers' pipelines, its loader, and its operators for experts."""
 
 import importlib
-import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 
 from aimdo_core.modules.targets import is_task_pipeline
 from aimdo_core.tensor.operators import SLICINGS, Slicing
 
-from .guards import guard, when_loaded, without_effect
+from .guards import guard, when_loaded
+from .temporary import Change, Variable, without_effect
 
 MODELS = "transformers.modeling_utils"
 
@@ -27,12 +25,11 @@ def send_inputs_to(target: object, device: torch.device) -> None:
         vars(target)["device"] = device
 
 
-def loader_patches() -> list[AbstractContextManager[object]]:
+def loader_patches() -> list[Change]:
     """For the length of a load. Its threads would put tensors on the device faster than we take
     them off, and it would first allocate room there for the whole model."""
-    patches: list[AbstractContextManager[object]] = [
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    ]
+    # Spelled as nobody would, so that it shows if the loader sets the variable too.
+    patches: list[Change] = [Variable("HF_DEACTIVATE_ASYNC_LOAD", "tRUE")]
     if "transformers" in sys.modules:
         patches += without_effect(importlib.import_module(MODELS), "caching_allocator_warmup")
     return patches

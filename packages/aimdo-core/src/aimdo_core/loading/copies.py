@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from aimdo_core.base.interrupts import then_always
 from aimdo_core.memory.file import Run
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
 from aimdo_core.sources.origins import Origins, cut
@@ -43,6 +44,28 @@ class CopyWatcher(TorchFunctionMode):
         super().__init__()
         self._origins, self._before_copy = origins, before_copy
         self._last_bytes = 0
+
+    def watch(self, action: Callable[[], Any]) -> Any:
+        def run() -> Any:
+            internals.push_function_mode(self)
+            return action()
+
+        with_gradients = torch.is_grad_enabled()
+        try:
+            return then_always(run, self._leave)
+        except KeyboardInterrupt:  # the end of the loader's `no_grad` passes through us too
+            internals.set_grad_enabled(with_gradients)
+            raise
+
+    def _leave(self) -> None:
+        """The loader may have left modes of its own, as `torch.set_default_device` does."""
+        modes = internals.function_modes()
+        if self in modes:
+            above = modes[modes.index(self) + 1 :]
+            for _ in range(len(above) + 1):
+                internals.pop_function_mode()
+            for mode in above:
+                internals.push_function_mode(mode)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -17,7 +17,8 @@ from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.offloading import check_compress
 from aimdo_core.modules.targets import components_of, members_of, modules_of
 
-from .waiting import give_back_free_ram
+from .leftovers import untie
+from .waiting import Sweeper, give_back_free_ram
 from .watching import new_arrivals, watching
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -56,12 +57,30 @@ def gpu_asked_for(device_map: object) -> torch.device | None:
     return torch.device(str(device_map)) if is_gpu else None
 
 
-def run_loader(arrivals: Arrivals, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_loader(
+    arrivals: Arrivals,
+    function: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    take: Callable[[Any], object],
+) -> Any:
+    """`take` offloads what it will of the result, and returns the models that are to wait."""
+    sweeper, waiting = Sweeper(arrivals), None
+    try:
+        result = _call(arrivals, sweeper, function, args, kwargs)
+        waiting = take(result)
+    finally:
+        untie(arrivals, sweeper, modules_of(waiting).values() if waiting else ())
+    return result
+
+
+def _call(
+    arrivals: Arrivals, sweeper: Sweeper, function: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
     if gpu_asked_for(kwargs.get("device_map")):
         kwargs = {name: value for name, value in kwargs.items() if name != "device_map"}
     try:
-        with watching(arrivals):
-            return function(*args, **kwargs)
+        return watching(arrivals, sweeper, lambda: function(*args, **kwargs))
     except Exception as failure:
         gguf.explain_failure((*args, *kwargs.values()), failure)
         raise
@@ -102,12 +121,14 @@ def load(
         place = gpu.index
     device = open_device(plugin, place)
     arrivals = new_arrivals(device)
-    result = run_loader(arrivals, function, args, kwargs)
-    if not (models := models_in(result)):
-        raise ArgumentTypeError(
-            f"the loader returned a {type(result).__name__}: it must return a torch.nn.Module "
-            "or a pipeline"
-        )
-    offload_arrivals(plugin, models, device.ordinal, compress, arrivals)
-    _say_what_is_in_ram(models)
-    return result
+
+    def take(result: object) -> None:
+        if not (models := models_in(result)):
+            raise ArgumentTypeError(
+                f"the loader returned a {type(result).__name__}: it must return a torch.nn.Module "
+                "or a pipeline"
+            )
+        offload_arrivals(plugin, models, device.ordinal, compress, arrivals)
+        _say_what_is_in_ram(models)
+
+    return run_loader(arrivals, function, args, kwargs, take)

@@ -67,14 +67,17 @@ class _Redirection:
         if is_loading():
             return function(*args, **kwargs)
         place = gpu_asked_for(kwargs.get("device_map"))
-        result = run_loader(_arrivals_on(_open(place)), function, args, kwargs)
-        models = models_in(result)
-        if models and not place:  # a quantiser puts them on the GPU unasked
-            parts = modules_of(models).values()
-            models = [part for part in parts if any(map(is_on_gpu, part.parameters()))]
-        if models:
-            self.offload(models, place)
-        return result
+
+        def take(result: object) -> object:
+            chosen = models = models_in(result)
+            if models and not place:  # a quantiser puts them on the GPU unasked
+                parts = modules_of(models).values()
+                chosen = [part for part in parts if any(map(is_on_gpu, part.parameters()))]
+            if chosen:
+                self.offload(chosen, place)
+            return models
+
+        return run_loader(_arrivals_on(_open(place)), function, args, kwargs, take)
 
 
 def redirect(compress: bool) -> None:

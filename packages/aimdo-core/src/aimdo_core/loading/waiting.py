@@ -23,8 +23,8 @@ from aimdo_core.tensor.offloaded import is_dense, is_movable
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import other_holders
 
-# Looking at every layer takes about as long as copying this much.
-BYTES_PER_SWEEP = 16 * MIB
+# Looking at every layer takes about as long as copying this much, for each so many of them.
+BYTES_PER_SWEEP, LAYERS_PER_SWEEP = 16 * MIB, 512
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
@@ -52,13 +52,16 @@ class Sweeper:
     def watch(self, layer: nn.Module) -> None:
         self._layers[id(layer)] = layer
 
+    def layers(self) -> list[nn.Module]:
+        return list(self._layers.values())
+
     def after_copy_of(self, size: int) -> None:
         self._unswept_bytes += size
-        if self._unswept_bytes < BYTES_PER_SWEEP:
+        if self._unswept_bytes < BYTES_PER_SWEEP * max(1, len(self._layers) // LAYERS_PER_SWEEP):
             return
         self._unswept_bytes = 0
-        with internals.without_function_modes(), torch.inference_mode(False):
-            for layer in list(self._layers.values()):
+        with internals.without_function_modes(), internals.inference_mode(False):
+            for layer in self.layers():
                 self._sweep(layer)
         give_back_free_ram()
 

@@ -1,23 +1,19 @@
 """Everything that is in force while a loader runs, and no longer."""
 
-import os
 import threading
-import zipfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
-import torch
 from torch import nn
-from torch.nn.modules import module as modules
 
+from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
-from aimdo_core.libraries import diffusers, gguf, transformers
+from aimdo_core.libraries import diffusers, gguf, torch_load, transformers, writers
+from aimdo_core.libraries.temporary import Attribute, Change
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.sources.origins import Origins
+from aimdo_core.torch_compat import internals
 
 from .copies import CopyWatcher
 from .waiting import Sweeper
@@ -34,35 +30,44 @@ def is_loading() -> bool:
 
 def new_arrivals(device: Device) -> Arrivals:
     origins = Origins(device.library)
-    return Arrivals(origins, Model(device), partial(CopyWatcher, origins))
+    return Arrivals(origins, Model(device), lambda action: CopyWatcher(origins).watch(action))
 
 
-def _load_mapped(load: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch maps only its present format, and only by name."""
-    if is_loading() and isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
-        kwargs = {"mmap": True} | kwargs
-    return load(f, *args, **kwargs)
+class _Hook:
+    """In one of torch's tables of hooks for every module."""
+
+    def __init__(self, table: dict[Any, Any], hook: Callable[..., None]) -> None:
+        self._table, self._hook = table, hook
+
+    def make(self) -> None:
+        self._table[id(self)] = self._hook
+
+    def undo(self) -> None:
+        self._table.pop(id(self), None)
 
 
-@contextmanager
-def watching(arrivals: Arrivals) -> Iterator[None]:
-    sweeper = Sweeper(arrivals)
-
+def watching(arrivals: Arrivals, sweeper: Sweeper, loader: Callable[[], Any]) -> Any:
     def watch(layer: nn.Module, *_: object) -> None:
         if is_loading():
             sweeper.watch(layer)
 
-    with _one_at_a_time, ExitStack() as stack:
-        patches: tuple[AbstractContextManager[object], ...] = (
-            mock.patch.object(_thread, "loading", True, create=True),
-            mock.patch.object(torch, "load", partial(_load_mapped, torch.load)),
+    def run() -> Any:
+        for change in changes:
+            change.make()
+        return CopyWatcher(arrivals.origins, sweeper.after_copy_of).watch(loader)
+
+    def undo() -> None:
+        for change in reversed(changes):
+            change.undo()
+
+    writers.stand_guard()
+    with _one_at_a_time:
+        changes: list[Change] = [
+            Attribute(_thread, "loading", True),
+            *torch_load.loader_patches(arrivals.origins, is_loading),
             *gguf.loader_patches(arrivals.origins, is_loading),
             *transformers.loader_patches(),
             *diffusers.loader_patches(),
-        )
-        for patch in patches:
-            stack.enter_context(patch)
-        stack.enter_context(modules.register_module_parameter_registration_hook(watch))
-        stack.enter_context(modules.register_module_buffer_registration_hook(watch))
-        with CopyWatcher(arrivals.origins, sweeper.after_copy_of):
-            yield
+            *(_Hook(table, watch) for table in internals.REGISTRATION_HOOKS),
+        ]
+        return then_always(run, undo)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aimdo_core.backend.native import Library
-from aimdo_core.base.errors import CheckpointError, warn_once
+from aimdo_core.base import background
+from aimdo_core.base.errors import CheckpointError
 
 NO_NOTICE = (
     "the system gives no notice before such a file is written to (it must be yours, on a local "
@@ -24,26 +25,14 @@ class Safety(IntEnum):
     UNGUARDED = 0
     GUARDED = 1
     COPIED = 2
-    LOST = 3
-
-
-_SAFETIES = tuple(Safety)
-
-
-def _close(library: Library, handle: int, _kept: object) -> None:
-    """It holds until now what the native file reads: a guarded mapping, or the joined files."""
-    library.aimdo_file_close(handle)
 
 
 class File:
     view_address: int | None = None  # of its read-only view
 
-    def __init__(
-        self, library: Library, path: Path, mapping: tuple[int, int, object] | None = None
-    ) -> None:
-        """Its bytes are copied aside before anyone writes to it, if the system gives notice. Given
-        the address, size and owner of a `mapping` of it, it guards that and is not to be read."""
-        self.path, self.library = path, library
+    def __init__(self, library: Library, path: Path) -> None:
+        """Its bytes are copied aside before anyone writes to it, if there is notice."""
+        self.path, self.library, self.opened_by = path, library, os.getpid()
         if not path.is_file():
             raise CheckpointError(f"{path} is missing, or is not a file: check the path")
         try:
@@ -52,32 +41,26 @@ class File:
             raise CheckpointError(
                 f"{path}: {error}. Check its permissions, and that nothing is writing to it."
             ) from None
-        weakref.finalize(self, _close, library, self.handle, mapping).atexit = False
+        background.at_collection(self, library.aimdo_file_close, self.handle)
         self.size: int = library.aimdo_file_size(self.handle)
-        address, size, _ = mapping or (None, 0, None)
-        library.aimdo_file_guard(self.handle, os.fsencode(path.resolve()), address, size)
-        self.safety_now = ctypes.c_int.from_address(library.aimdo_file_safety_address(self.handle))
-        if not mapping:
-            _files.add(self)
+        library.aimdo_file_guard(self.handle, os.fsencode(path.resolve()))
+        _files[self] = _identity(path.stat())
 
     @property
     def safety(self) -> Safety:
-        return _SAFETIES[self.safety_now.value]
+        return Safety(self.library.aimdo_file_safety_of(self.handle))
 
-    def guard_after_fork(self) -> None:
-        self.library.aimdo_file_guard_after_fork(self.handle)
-
-    def copy_aside(self) -> None:
-        """For an unguarded file whose mapping others must be able to read."""
-        warn_once(
-            f"files in {self.path.parent} are copied to a temporary file, because {NO_NOTICE}"
-        )
+    def copy_aside(self) -> bool:
+        """Returns whether no writer can reach its bytes any more."""
         self.library.aimdo_file_copy_aside(self.handle)
-        if self.safety != Safety.COPIED:
-            raise CheckpointError(
-                f"{self.path} could not be copied to a temporary file: check that it has not "
-                "changed, and make room beside it or in /var/tmp"
-            )
+        return self.safety == Safety.COPIED
+
+    def is_unchanged(self) -> bool:
+        return not self.library.aimdo_file_read(self.handle, None, 0, 0, None)
+
+    def fits_in_ram(self) -> bool:
+        """Leaving half of what is free."""
+        return bool(2 * self.size <= self.library.aimdo_available_ram_bytes())
 
     def spare_handle(self) -> None:
         """Says that nobody will ask for `system_handle`, so that it may be closed."""
@@ -114,10 +97,40 @@ class JoinedFile(File):
         numbers = ctypes.c_uint64 * len(runs)
         arguments = (handles, numbers(*offsets), numbers(*sizes), len(runs))
         self.handle = self.library.create(self.library.aimdo_file_join, *arguments)
-        weakref.finalize(self, _close, self.library, self.handle, files).atexit = False
+        background.at_collection(self, self.library.aimdo_file_close, self.handle, files)
 
 
-_files: weakref.WeakSet[File] = weakref.WeakSet()
+_Identity = tuple[int, int]
+_files: weakref.WeakKeyDictionary[File, _Identity] = weakref.WeakKeyDictionary()
+_shared: weakref.WeakValueDictionary[object, File] = weakref.WeakValueDictionary()
+
+
+def _identity(status: os.stat_result) -> _Identity:
+    return status.st_dev, status.st_ino
+
+
+def open_shared(library: Library, path: Path) -> File:
+    """One object for all who only read the file through us, so that it is copied aside once."""
+    status = path.stat() if path.is_file() else None
+    key = status and (library, _identity(status), status.st_ctime_ns)
+    file = _shared.get(key)
+    if not (file and file.safety != Safety.COPIED and file.is_unchanged()):
+        file = _shared[key] = File(library, path)
+        file.spare_handle()
+    return file
+
+
+def any_file_is_open() -> bool:
+    return bool(_files)
+
+
+def files_at(path: int | str | bytes | os.PathLike[str]) -> list[File]:
+    """Those that are open here, by any name or descriptor of theirs."""
+    try:
+        identity = _identity(os.stat(path)) if _files else None  # noqa: PTH116
+    except (OSError, ValueError):
+        return []
+    return [file for each in _files.keyrefs() if (file := each()) and _files[file] == identity]
 
 
 def viewed_at(address: int, size: int) -> Run | None:
@@ -128,10 +141,10 @@ def viewed_at(address: int, size: int) -> Run | None:
     return None
 
 
-def _guard_again_in_child() -> None:
+def _after_fork() -> None:
     for file in list(_files):
-        file.guard_after_fork()
+        file.library.aimdo_file_after_fork(file.handle)
 
 
 if sys.platform == "linux":
-    os.register_at_fork(after_in_child=_guard_again_in_child)
+    os.register_at_fork(after_in_child=_after_fork)

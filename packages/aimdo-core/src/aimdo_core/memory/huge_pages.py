@@ -1,10 +1,9 @@
 """Host tensors in huge pages, which are several times faster to fill and to page-lock."""
 
-import weakref
-
 import torch
 
 from aimdo_core.backend.native import Library
+from aimdo_core.base import background
 from aimdo_core.base.sizes import MIB
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
@@ -17,6 +16,6 @@ class _Owner:
 
 def bytes_in_huge_pages(library: Library, size: int) -> torch.Tensor:
     owner, handle = _Owner(), library.create(library.aimdo_host_buffer_create, size)
-    weakref.finalize(owner, library.aimdo_host_buffer_destroy, handle).atexit = False
+    background.at_collection(owner, library.aimdo_host_buffer_destroy, handle)
     library.check(library.aimdo_host_buffer_grow(handle, size, 0))
     return host_bytes_at(library.aimdo_host_buffer_address(handle), size, owner)

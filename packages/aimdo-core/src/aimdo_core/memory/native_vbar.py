@@ -102,7 +102,9 @@ class UsersVbar(NativeVbar, Client):
             return 0 <= first <= last < len(flags) and all(flags[first : last + 1])
 
         self.views = Views(has_memory)
-        # The latest finaliser runs first, so this is done before the memory is queued for freeing.
+        # The latest finaliser runs first, so this is done before the memory is freed. The first is
+        # prompt, and the second cannot be interrupted.
+        background.after_collection(self, self.views.cut_off)
         weakref.finalize(self, self.views.cut_off).atexit = False
         device.admit(self)
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.offloaded import OffloadedTensor, successor, wrap
-from aimdo_core.torch_compat.internals import own_modules, own_parameters, parse_to
+from aimdo_core.torch_compat.internals import inference_mode, own_modules, own_parameters, parse_to
 
 
 class _Thread(threading.local):
@@ -60,7 +60,7 @@ def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         weight = tensor._weight
         if weight.offloaded and not weight.loan:  # or others hold it, and could write to it
             former = wrap(weight, tensor)
-            with torch.inference_mode(False):
+            with inference_mode(False):
                 tensor.data = successor(weight, former.to(dtype), cast_of=former)
             _thread.passing.append(weakref.ref(tensor._weight))
 

@@ -1,54 +1,38 @@
 """Makes tensors of a module the weights of a model."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import nn
 
-from aimdo_core.base.errors import warn_once
+from aimdo_core.base.errors import ExhaustedError, warn_once
+from aimdo_core.base.sizes import MIB, format_size
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.weight import Role
-from aimdo_core.sources.mapped import MappedFiles
+from aimdo_core.engine.weight import Role, Weight
+from aimdo_core.memory.file import NO_NOTICE, Safety
 from aimdo_core.sources.origins import Origins
+from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.host_view import HostView
-from aimdo_core.tensor.identity import become, dressed_like, own_class
-from aimdo_core.tensor.offloaded import is_dense, is_movable, wrap
+from aimdo_core.tensor.identity import dressed_like, own_class
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, is_movable, wrap
 from aimdo_core.torch_compat.internals import (
     apply_of,
-    own_buffers,
     own_parameters,
     stock_apply,
 )
-from aimdo_core.torch_compat.plain_tensors import bare, bytes_of
+from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, other_holders
 
 from . import inventory, patches
 from .inventory import Inner, attached_in, inner_tensors, is_wrapper, own_tensors, weights_behind
+from .replacer import Replacer
 from .spans import MIN_TABLE_BYTES, Span, find_spans, find_tables
 
+_Changes = list[tuple[torch.Tensor, OffloadedTensor]]
 _SAMPLE_BYTES = 4096
-
-
-def replace(module: nn.Module, changes: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """As `Module.to` does: a parameter changes in place, and a buffer gives way to a new one."""
-    for tensor, values in changes:
-        replacement = dressed_like(tensor, values)
-        if isinstance(tensor, nn.Parameter):
-            if become(tensor, replacement):
-                continue
-            warn_once(
-                "autocast has copies of some parameters, so they are replaced by new ones, which "
-                "an earlier optimiser does not train: offload and restore outside the autocast "
-                "block."
-            )
-        for part in module.modules():
-            for holder in (own_parameters(part), own_buffers(part)):
-                for name, held in holder.items():
-                    if held is tensor:
-                        holder[name] = replacement
+COPIES_WORTH_A_WARNING_BYTES = 256 * MIB
 
 
 def _is_blank(span: Span) -> bool:
@@ -86,11 +70,11 @@ def inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
     )
 
 
-def _move(device: torch.device, files: MappedFiles, tensor: torch.Tensor) -> torch.Tensor:
+def _move(device: torch.device, origins: Origins, tensor: torch.Tensor) -> torch.Tensor:
     """Where the device's memory is the host's, moving alone would leave a tensor in its file."""
     if tensor.is_meta:
         return tensor
-    if is_movable(tensor) and files.holds(bare(tensor).untyped_storage()):
+    if is_movable(tensor) and origins.is_mapped(bare(tensor).untyped_storage()):
         tensor = dressed_like(tensor, bare(tensor).detach().clone())
     return tensor.to(device)
 
@@ -102,18 +86,63 @@ class Arrivals:
     origins: Origins
     # It has the weights that were taken while the loader ran, before their model was known.
     waiting_room: Model
-    # While this is entered, `origins` learns of copies.
-    watching: Callable[[], AbstractContextManager[object]]
+    # Runs an action, so that `origins` learns of its copies.
+    watch: Callable[[Callable[[], None]], None]
 
 
 class Intake:
     def __init__(self, module: nn.Module, model: Model, arrivals: Arrivals | None = None) -> None:
         self.module, self.model, self._arrivals = module, model, arrivals
-        self._tables = find_tables(module)
+        self._tables, self.replace = find_tables(module), Replacer(module).replace
+        self._origins = arrivals.origins if arrivals else Origins(model.device.library)
+        self._copied_bytes = 0
+        if not arrivals:
+            self._origins.survey()
 
     def take(self, span: Span, *, as_alias: bool = False) -> None:
+        """Empties the span."""
         self._look_for_file(span)
-        replace(self.module, span.offload_into(self.model, self._tables, as_alias=as_alias))
+        as_alias = as_alias and not (span.extent or self._origins.is_mapped(span.storage()))
+        self._offload(span, self._tables, self.replace, as_alias=as_alias)
+
+    def _offload(
+        self,
+        span: Span,
+        tables: set[int],
+        put: Callable[[_Changes], None],
+        *,
+        as_alias: bool = False,
+    ) -> None:
+        storage = bare(span.tensors[0]).untyped_storage()
+        changes = list(span.offload_into(self.model, tables, as_alias=as_alias))
+        weight = changes[0][1]._weight
+        put(changes)
+        changes.clear()
+        span.tensors.clear()
+        self._stop_sharing(weight, storage)
+
+    def _stop_sharing(self, weight: Weight, storage: torch.UntypedStorage) -> None:
+        """After `.cuda()`, no tensor from before is the model's. Usually there is none left."""
+        ram, device = weight.source, self.model.device
+        if not isinstance(ram, Ram) or ram.private:
+            return
+        is_held = other_holders(storage) > 1
+        # What torch cannot resize may be an array's memory, or another process's.
+        if storage.resizable() and not (is_held or storage.is_shared()):
+            ram.private = True
+            return
+        if not device.has_ram_for(weight.size):
+            raise ExhaustedError(
+                f"no RAM for a copy of {weight.name!r}, whose memory the program may still use: "
+                "before you offload the model, delete the state dict that it came from or gave"
+            )
+        weight.move_to_private_ram()
+        self._copied_bytes += weight.size * is_held
+        if self._copied_bytes >= COPIES_WORTH_A_WARNING_BYTES:
+            warn_once(
+                f"over {format_size(COPIES_WORTH_A_WARNING_BYTES)} of weights are copied, because "
+                "the program still holds their memory, as in a state dict: delete that first"
+            )
 
     def take_waiting(self) -> None:
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
@@ -124,16 +153,28 @@ class Intake:
                     weight.move_to(self.model, name)
 
     def _look_for_file(self, span: Span) -> None:
-        if self._arrivals and not span.extent:
-            storage = bare(span.tensors[0]).untyped_storage()
-            span.extent = self._arrivals.origins.extent_of(span.name, storage, span.begin, span.end)
+        if span.extent:
+            return
+        storage = bare(span.tensors[0]).untyped_storage()
+        span.extent = self._origins.extent_of(span.name, storage, span.begin, span.end)
+        if self._arrivals or not span.extent:
+            return
+        # The program did not ask to run from the file, and `.cuda()` would have left it behind.
+        file = span.extent.file
+        file.library.aimdo_file_allow_locked_copies(file.handle)
+        if file.safety == Safety.UNGUARDED and file.fits_in_ram():
+            warn_once(
+                f"weights that are mapped from {file.path.parent} are copied into RAM, because "
+                f"{NO_NOTICE}. With checkpoint=, they stay in their file"
+            )
+            span.extent = None
 
     def take_shared(self, tensors: Iterable[torch.Tensor]) -> None:
         """Those that were assigned from an offloaded model's state dict."""
         for view in [each for each in tensors if isinstance(each, HostView)]:
             weight = view._weight
             shared = weight.offloaded and weight.model.device is self.model.device
-            replace(self.module, [(view, wrap(weight, view) if shared else weight.host_view(view))])
+            self.replace([(view, wrap(weight, view) if shared else weight.host_view(view))])
 
     def take_quantised(self, part: nn.Module, prefix: str) -> None:
         """By way of the device, if the format may quantise or repack itself as it goes there."""
@@ -143,7 +184,9 @@ class Intake:
         if wrapped or any(type(tensor).to is not torch.Tensor.to for tensor in own_bytes):
             if weights_behind(tensors):
                 patches.patch(part)
-            with self._arrivals.watching() if self._arrivals else nullcontext():
+            if self._arrivals:
+                self._arrivals.watch(partial(self._send_to_device, part))
+            else:
                 self._send_to_device(part)
         self.take_as_they_are(part, prefix)
 
@@ -157,7 +200,7 @@ class Intake:
             patches.patch(part)
 
     def move_the_rest(self, part: nn.Module, recurse: bool = True) -> None:
-        apply_of(part)(partial(_move, self.model.device.torch_device, MappedFiles()), recurse)
+        apply_of(part)(partial(_move, self.model.device.torch_device, self._origins), recurse)
 
     def _send_to_device(self, part: nn.Module) -> None:
         parameters = own_parameters(part)
@@ -190,14 +233,15 @@ class Intake:
         self, spans: list[Span], inners: list[Inner], part: nn.Module | None = None
     ) -> None:
         held = set(map(id, own_tensors(part))) if part else set()
-        for span in spans:
-            if span.tensors[0].is_meta:  # a loader has yet to fill it
-                continue
-            self._look_for_file(span)
-            for old, new in list(span.offload_into(self.model, set())):
-                if id(old) in held:
-                    replace(self.module, [(old, new)])
-                    continue
-                for inner in inners:
+
+        def put(changes: _Changes) -> None:
+            self.replace(pair for pair in changes if id(pair[0]) in held)
+            for old, new in changes:
+                for inner in inners if id(old) not in held else ():
                     if inner.tensor is old:
                         inner.replace(dressed_like(old, new))
+
+        for span in spans:
+            if not span.tensors[0].is_meta:  # or a loader has yet to fill it
+                self._look_for_file(span)
+                self._offload(span, set(), put)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from aimdo_core.backend.plugin import Plugin
@@ -15,9 +14,10 @@ from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import Policy
+from aimdo_core.torch_compat.internals import inference_mode
 
 from . import inventory, orphans, patches
-from .intake import Arrivals, Intake, dense_spans, inner_spans, replace
+from .intake import Arrivals, Intake, dense_spans, inner_spans
 from .inventory import weights_of
 from .load_plan import LoadPlan, plan_load
 from .records import Census, Root, root_of
@@ -58,7 +58,7 @@ def offload(
 
     orphans.free_orphans()
     watch_for_heirs()
-    with torch.inference_mode(False):
+    with inference_mode(False):
         plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
         try:
             for module in list(plans):
@@ -102,7 +102,8 @@ def _offload_into(root: Root, intake: Intake, plan: LoadPlan) -> None:
     was_part = not root_of(module) and bool(weights_of([module]))
     intake.take_shared([*module.parameters(), *module.buffers()])
     intake.take_waiting()
-    replace(module, plan.in_memory)
+    intake.replace(plan.in_memory)
+    plan.in_memory.clear()
     for span in plan.on_file:
         intake.take(span)
     spans = dense_spans(module, device)

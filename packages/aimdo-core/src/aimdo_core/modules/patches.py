@@ -26,7 +26,7 @@ from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_par
 
 from . import casts, forwards, orphans, plain_calls, rnn, short_cuts, tables
 from .inventory import weights_behind
-from .records import RECORD, Census, Former, Record, Root, root_of, without_patches
+from .records import RECORD, Attributes, Census, Former, Record, Root, root_of, without_patches
 
 # Takes the module, and the method that it stands in for, before that method's arguments.
 Wrapper = Callable[..., Any]
@@ -37,6 +37,8 @@ def unpatch(module: nn.Module) -> None:
     if root:
         root.model.module = None
     without_patches(vars(module))
+    if type(vars(module)) is Attributes:
+        module.__dict__ = vars(module).copy()
 
 
 def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
@@ -96,14 +98,6 @@ def _apply_without_swapping(
         for tensor in hidden:
             tensor.__class__ = OffloadedTensor
         end_recent_loans()
-
-
-def _plain_state(module: nn.Module, get_state: Any) -> Any:
-    state = get_state()
-    if isinstance(state, dict):
-        state = dict(state)
-        without_patches(state)
-    return state
 
 
 def _offloaded_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -191,7 +185,6 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
     wrappers: dict[str, Wrapper] = {
         SAVE_TO_STATE_DICT: _save_host_tensors,
         APPLY: _apply_without_swapping,
-        "__getstate__": _plain_state,
     }
     if tables.are_needed(module):
         tables.install(module)
@@ -214,6 +207,8 @@ def patch(module: nn.Module, root: Root | None = None) -> None:
     if forward := _bind_forward(module, root):
         ours["forward"] = forward
 
+    if type(vars(module)) is dict:
+        module.__dict__ = Attributes(vars(module))
     attributes = vars(module)
     replaced = {name: (value, attributes.get(name)) for name, value in ours.items()}
     offloaded = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
@@ -91,11 +91,41 @@ def root_of(module: nn.Module) -> Root | None:
 
 
 def without_patches(attributes: dict[str, Any]) -> None:
-    record = attributes.pop(RECORD, None)
     tables.remove(attributes)
+    _take_off(attributes)
+
+
+def _take_off(attributes: dict[str, Any]) -> None:
+    record = attributes.pop(RECORD, None)
     for name, (ours, previous) in record.replaced.items() if record else ():
         # If somebody has wrapped ours since, it stays: it does no harm with plain weights.
         if attributes.get(name) is ours:
             del attributes[name]
             if previous is not None:
                 attributes[name] = previous
+
+
+class Attributes(dict[str, Any]):
+    """The `__dict__` of a patched module. Our patches are bound to that module, so a copy of it,
+    such as DataParallel makes for a replica, must come without them."""
+
+    def copy(self) -> dict[str, Any]:
+        attributes = dict(dict.items(self))
+        _take_off(attributes)
+        return attributes
+
+    # With its own `__iter__`, `dict(this)` and `update` ask for each item in the usual way.
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())

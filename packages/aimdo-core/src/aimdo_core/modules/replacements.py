@@ -8,7 +8,7 @@ from torch import nn
 from aimdo_core.engine.weight import Role
 from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import is_dense, is_movable
-from aimdo_core.torch_compat.internals import own_parameters
+from aimdo_core.torch_compat.internals import inference_mode, own_parameters
 
 from . import orphans
 from .intake import Intake, is_worth_streaming
@@ -22,7 +22,7 @@ def take_in_replacements(module: nn.Module, loaded: bool = False) -> None:
     root = root_of(module)
     if not (root and (census := root.census)):
         return
-    with root.model.lock, torch.inference_mode(False):
+    with root.model.lock, inference_mode(False):
         buffers = dict(module.named_buffers(remove_duplicate=False))
         tensors = dict(module.named_parameters(remove_duplicate=False)) | buffers
         new = {name: t for name, t in tensors.items() if census.ids.get(name, id(t)) != id(t)}
@@ -74,7 +74,7 @@ def _take_in_heir(part: nn.Module, name: str, parameter: nn.Parameter | None) ->
     if not former or not (model := former.model()) or parameter.device != model.device.torch_device:
         return
     prefix = former.name.rpartition(".")[0]
-    with model.lock, torch.inference_mode(False):
+    with model.lock, inference_mode(False):
         if is_quantised:
             table[name] = parameter
             Intake(part, model).take_as_they_are(part, prefix)

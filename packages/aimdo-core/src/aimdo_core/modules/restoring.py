@@ -1,22 +1,25 @@
 """`restore`."""
 
 import threading
-from contextlib import ExitStack
+import weakref
+from functools import partial
 
 import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError
+from aimdo_core.base.interrupts import holding
 from aimdo_core.base.progress import Progress
 from aimdo_core.engine.backing import close_backings
+from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.offloaded import OffloadedTensor
-from aimdo_core.torch_compat.internals import own_parameters, stock_apply
+from aimdo_core.torch_compat.internals import inference_mode, own_parameters, stock_apply
 from aimdo_core.torch_compat.plain_tensors import bare
 
 from . import patches
-from .intake import replace
 from .inventory import attached_in, inner_tensors, is_wrapper, weights_of
 from .records import root_of
+from .replacer import Replacer
 from .targets import modules_of
 
 
@@ -38,35 +41,43 @@ def _restore_inner_tensors(part: nn.Module) -> None:
     stock_apply(part, lambda tensor: tensor.cpu(), recurse=False)
 
 
+def _put_back(module: nn.Module, weights: list[Weight]) -> None:
+    if any(weight.model.calls - {threading.get_ident()} for weight in weights):
+        raise UsageError(
+            "another thread is running this model: let its call end before you restore it"
+        )
+    with Progress("reading weights", sum(weight.size for weight in weights)) as progress:
+        for weight in weights:
+            weight.load()  # first, since it may fail
+            progress.advance(weight.size)
+    for weight in weights:
+        weight.model.remove(weight.segment)
+    for inner in [inner for part in module.modules() for inner in attached_in(part)]:
+        if isinstance(inner.tensor, OffloadedTensor):
+            inner.replace(_on_host(inner.tensor))
+    tensors = (*module.parameters(), *module.buffers())
+    ours = [tensor for tensor in tensors if isinstance(tensor, OffloadedTensor)]
+    Replacer(module).replace((tensor, _on_host(tensor)) for tensor in ours)
+    for part in module.modules():
+        patches.unpatch(part)
+        if any(map(is_wrapper, own_parameters(part).values())):
+            _restore_inner_tensors(part)
+    module.cpu()
+    for device in {weight.model.device for weight in weights}:
+        device.client_left()
+
+
 def restore_module(module: nn.Module) -> nn.Module:
     close_backings()
     weights = weights_of([module])
     if not weights and not root_of(module):
         return module
-    with ExitStack() as locks, torch.inference_mode(False):
-        for model in sorted({weight.model for weight in weights}, key=id):
-            locks.enter_context(model.lock)
-            if model.calls - {threading.get_ident()}:
-                raise UsageError(
-                    "another thread is running this model: let its call end before you restore it"
-                )
-        with Progress("reading weights", sum(weight.size for weight in weights)) as progress:
-            for weight in weights:
-                weight.load()  # first, since it may fail
-                progress.advance(weight.size)
-        for weight in weights:
-            weight.model.remove(weight.segment)
-        for inner in [inner for part in module.modules() for inner in attached_in(part)]:
-            if isinstance(inner.tensor, OffloadedTensor):
-                inner.replace(_on_host(inner.tensor))
-        tensors = (*module.parameters(), *module.buffers())
-        ours = [tensor for tensor in tensors if isinstance(tensor, OffloadedTensor)]
-        replace(module, ((tensor, _on_host(tensor)) for tensor in ours))
-        for part in module.modules():
-            patches.unpatch(part)
-            if any(map(is_wrapper, own_parameters(part).values())):
-                _restore_inner_tensors(part)
-        module.cpu()
-        for device in {weight.model.device for weight in weights}:
-            device.client_left()
+    locks = [model.lock for model in sorted({weight.model for weight in weights}, key=id)]
+    with inference_mode(False):
+        holding(locks, partial(_put_back, module, weights))
+    references = list(map(weakref.ref, weights))
+    del weights
+    # After `.cpu()`, a state dict or a view from before is the model's no longer.
+    for weight in filter(None, map(weakref.ref.__call__, references)):
+        weight.leave_ram()
     return module

@@ -13,6 +13,7 @@ from torch import nn
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import (
     flatten_rnn_weights,
+    inference_mode,
     rnn_weight_names,
 )
 
@@ -50,7 +51,7 @@ def through_copies() -> Callable[..., Any]:
         attributes = vars(stand_in)
         attributes.update(vars(module))
         attributes.pop("flatten_parameters", None)
-        with torch.inference_mode(False):  # so that they require gradients as the weights do
+        with inference_mode(False):  # so that they require gradients as the weights do
             attributes.update({name: weight.clone() for name, weight in weights.items()})
             flatten_rnn_weights(stand_in)
         return type(module).forward(stand_in, *args, **kwargs)

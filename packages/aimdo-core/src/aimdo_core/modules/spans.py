@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import KIB, MIB, round_down
 from aimdo_core.engine.loan import Loan
@@ -16,8 +15,7 @@ from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.experts.table import slices_in
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.extent import Extent
-from aimdo_core.sources.mapped import MappedFiles, ram_in
-from aimdo_core.sources.ram import Ram
+from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, wrap
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, bytes_versioned_with, span_of
@@ -37,7 +35,6 @@ class Span:
     end: int
     tensors: list[torch.Tensor]
     extent: Extent | None = None  # where their values are, if not in that storage
-    files: MappedFiles = field(default_factory=MappedFiles)
     role: Role = Role.PARAMETER
 
     @property
@@ -55,28 +52,30 @@ class Span:
         whole = bare(self.tensors[0]).untyped_storage()
         return whole[self.begin : self.end] if self.size < whole.nbytes() else whole
 
-    def _memory(self, library: Library) -> Ram:
-        first = bare(self.tensors[0])
-        storage, mapping = self.files.make_safe(library, self.storage())
-        # Writes through older state dicts must be noticed, if they can be.
+    def copy_in_ram(self) -> Ram:
+        return copy_into_ram(self._memory())
+
+    def _memory(self) -> Ram:
+        first, storage = bare(self.tensors[0]), self.storage()
+        # For as long as it is shared, writes to it must be noticed, if they can be.
         watched = first.is_cpu and not first.is_inference()
         host = bytes_versioned_with(first, storage) if watched else bytes_of(storage).cpu()
-        return ram_in(mapping, host) if mapping else Ram(host, private=not first.is_cpu)
+        return Ram(host, private=not first.is_cpu)
 
     def offload_into(
         self, model: Model, tables: set[int], *, as_alias: bool = False, ram: Ram | None = None
     ) -> Iterator[tuple[torch.Tensor, OffloadedTensor]]:
         """Takes the memory as a weight's source, and yields each tensor with its stand-in.
 
-        As an alias, the weight stays one with that memory for all who hold it. `ram` is that
-        memory, if the caller has just allocated it, so that nobody need look for a file behind it.
+        As an alias, the weight stays one with that memory for all who hold it. `ram` has the same
+        bytes, and takes that memory's place.
         """
-        source = ram or self.extent or self._memory(model.device.library)
-        storage = bare(self.tensors[0]).untyped_storage()
+        source = ram or self.extent or self._memory()
         weight = Weight(model, self.name, source, self.role)
         if as_alias and isinstance(source, Ram) and not source.private:
-            source.private = storage.resizable()  # a mapped file is never written
+            source.private = True
         elif as_alias:
+            storage = bare(self.tensors[0]).untyped_storage()
             weight.borrow(Loan(storage, self.begin, self.end, origin=self.begin))
         weight.segment.looked_up = self.is_table(tables)
         weight.segment.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
@@ -118,9 +117,6 @@ def find_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
         for name, tensor in tensors
         if is_movable(tensor) and bare(tensor).untyped_storage().nbytes() >= MIN_WEIGHT_BYTES
     )
-    files = MappedFiles()
-    for span in spans:
-        span.files = files
     return [span for span in spans if span.size >= MIN_WEIGHT_BYTES]
 
 

@@ -20,6 +20,7 @@ from aimdo_core.engine.backing import (
 )
 from aimdo_core.engine.leasing import abandon_operation
 from aimdo_core.engine.weight import Role, Weight
+from aimdo_core.experts.mapping import HostMapping
 from aimdo_core.tensor.identity import OUR_ATTRIBUTES, become, dressed_like, own_class
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
 from aimdo_core.tensor.subclasses import StandIn
@@ -93,7 +94,9 @@ def _open(weight: Weight, layer: Layer) -> Backing:
             lease = weight.try_lease(device.library.aimdo_weight_acquire_if_room)
         hold = may_hold_ring or lease is not None
         lease = lease or weight.try_lease()
-        copy = not (weight.loan or (lease and hold and weight.tried))
+        # A graph cannot look at a copy, and one of a routed weight would have every expert.
+        as_it_is = isinstance(lease, HostMapping) or device.captures_this_stream()
+        copy = not (weight.loan or (lease and hold and weight.tried and as_it_is))
         return Backing(weight, lease, hold=hold or not copy, copy=copy)
     except BaseException:
         abandon_operation(device)
@@ -153,7 +156,8 @@ def _leave(module: nn.Module, depth: int, outer: frozenset[Backing] | None, done
     close_backings(sparing=outer)
     for weight in used if done else ():
         weight.tried = True
-    layers[0].has_run = True
+    for layer in layers[:1]:
+        layer.has_run = True
     for table in (vars(module)[name] for name in _TABLES):
         for name, tensor in list(table.items()):
             if isinstance(tensor, OffloadedTensor) and tensor._weight.kept is not None:
@@ -167,12 +171,16 @@ def marking_calls(forward: Callable[..., Any]) -> Callable[..., Any]:
             return forward(module, *args, **kwargs)
         depth, outer, done = len(this_thread.layers), None, False
         try:
-            outer = _enter(module)
-            result = forward(module, *args, **kwargs)
-            done = True
-            return result
-        finally:
-            _leave(module, depth, outer, done)
+            try:
+                outer = _enter(module)
+                result = forward(module, *args, **kwargs)
+                done = True
+                return result
+            finally:
+                _leave(module, depth, outer, done)
+        except BaseException:  # an interrupt may have cut that short
+            _leave(module, depth, outer, False)
+            raise
 
     return marked
 

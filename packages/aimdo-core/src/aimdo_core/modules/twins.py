@@ -113,7 +113,7 @@ class Twins:
     def _twin_of(self, name: str, tensor: torch.Tensor, is_table: bool, *, copy: bool) -> Twin:
         parts, rebuild = taken_apart(tensor)
         names = [name, *(f"{name}.scales{at}" for at in range(1, len(parts)))]
-        with self.model.lock, torch.inference_mode(False):
+        with self.model.lock, internals.inference_mode(False):
             pairs = zip(names, parts, strict=True)
             is_table = is_table and not (is_wrapper(tensor) or own_class(tensor))
             parts = [self._part(*pair, is_table, copy) for pair in pairs]
@@ -131,6 +131,8 @@ class Twins:
                 span = Span(name, 0, values.nbytes, [copied])
             else:
                 span.extent = self._extent_of(span)
+                if not span.extent and self._origins.is_mapped(values.untyped_storage()):
+                    ram = span.copy_in_ram()  # it has been changed, and its file may yet be
             span.role = Role.QUANTISED if own_class(tensor) else Role.PARAMETER
             tables = {id(span.tensors[0])} if is_table else set()
             [(_, values)] = span.offload_into(self.model, tables, ram=ram)

@@ -9,10 +9,9 @@ from aimdo_core.device.device import Device
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.sources.ram import copy_into_ram, upload_pageable
 from aimdo_core.sources.source import Location, Source
-from aimdo_core.torch_compat.internals import compile_context
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
-from .plain_mode import plain_mode
+from .plain_mode import in_plain_mode
 from .widening import Packed
 
 
@@ -23,7 +22,6 @@ class PackedSource(Source):
         self.packed, self._device = packed, device
         self.rows: int = packed.rows
         self._origin = None if original.takes_ram else original
-        self._stand_in = torch.UntypedStorage(self.size, device="meta")  # type: ignore[no-untyped-call]
 
     @property
     def stored_bytes(self) -> int:
@@ -32,23 +30,19 @@ class PackedSource(Source):
     def locate(self) -> Location:
         return Location(self.packed.data.data_ptr())
 
+    @in_plain_mode
     def read(self) -> torch.Tensor:
         """By way of the device, which is many times faster, if it will serve."""
         skew = self._device.runtime.skew_for(self.misalignment)
-        with plain_mode():
-            storage = torch.UntypedStorage(skew + self.size, device="cpu")  # type: ignore[no-untyped-call]
-            host = bytes_of(storage[skew:] if skew else storage)
-            with contextlib.suppress(RuntimeError, UsageError):
-                check_not_forked()
-                return host.copy_(self.packed.widened_on(self._device)[: self.size])
-            return host.copy_(self.packed.widened_on_host()[: self.size])
+        storage = torch.UntypedStorage(skew + self.size, device="cpu")  # type: ignore[no-untyped-call]
+        host = bytes_of(storage[skew:] if skew else storage)
+        with contextlib.suppress(RuntimeError, UsageError):
+            check_not_forked()
+            return host.copy_(self.packed.widened_on(self._device)[: self.size])
+        return host.copy_(self.packed.widened_on_host()[: self.size])
 
     def upload(self, device: Device, address: int) -> None:
         upload_pageable(device, self.packed.data, address)
-
-    def storage_without_loading(self) -> torch.UntypedStorage | None:
-        """The compiler wants only a storage's size and identity."""
-        return self._stand_in if compile_context() else None
 
     def unpacked(self) -> Source:
         """One that came from a file goes back to it."""

@@ -15,7 +15,7 @@ from aimdo_core.backend.runtime import UseStream
 from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import KIB, MIB, round_up
-from aimdo_core.device.device import Device
+from aimdo_core.device.device import RAM_PER_RESERVE, Device
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
 from aimdo_core.sources.source import Source
 
@@ -33,7 +33,6 @@ MAX_THREADS = 6
 MAX_STAGING_BYTES, MODEL_PER_STAGING = 16 * MIB, 64 * MAX_THREADS
 # Of the model, and of the device, for the weights that are being packed at once.
 MODEL_PER_BACKLOG, DEVICE_PER_BACKLOG = 32, 16
-RAM_PER_RESERVE = 16
 
 
 def _upload(source: Source, device: Device) -> torch.Tensor:

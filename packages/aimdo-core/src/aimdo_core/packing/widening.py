@@ -9,11 +9,12 @@ import torch
 
 from aimdo_core.base.errors import warn_once
 from aimdo_core.device.device import Device
+from aimdo_core.torch_compat.current_device import on_gpu
 from aimdo_core.torch_compat.internals import current_device_getter
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from . import format as layout
-from .plain_mode import plain_mode
+from .plain_mode import in_plain_mode
 
 Widener = Callable[[layout.Shape], layout.Launch]
 
@@ -49,11 +50,11 @@ def _in_torch(shape: layout.Shape) -> layout.Launch:
     """For a device whose addresses are the host's."""
     cpu, size = torch.device("cpu"), shape.blocks * layout.BLOCK_BYTES
 
+    @in_plain_mode
     def widen(source: int, target: int, stream: int) -> None:
-        with plain_mode():
-            widened = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may be skewed
-            layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, widened)
-            bytes_of(storage_at(target, size, cpu)).copy_(widened)
+        widened = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may be skewed
+        layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, widened)
+        bytes_of(storage_at(target, size, cpu)).copy_(widened)
 
     return widen
 
@@ -64,18 +65,15 @@ def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Wi
     ordinal, current = device.ordinal, current_device_getter()
     source = example.to(device.torch_device)
     widened = source.new_empty(shape.blocks * layout.BLOCK_BYTES)
-    with torch.cuda.device(ordinal):
-        bind = launcher(shape, source.data_ptr(), widened.data_ptr())
+    bind = on_gpu(ordinal, lambda: launcher(shape, source.data_ptr(), widened.data_ptr()))
 
     def widener(shape: layout.Shape) -> layout.Launch:
-        with torch.cuda.device(ordinal):
-            launch = bind(shape)
+        launch = on_gpu(ordinal, lambda: bind(shape))
 
         def widen(source: int, target: int, stream: int) -> object:
             if current() == ordinal:
                 return launch(source, target, stream)
-            with torch.cuda.device(ordinal):
-                return launch(source, target, stream)
+            return on_gpu(ordinal, lambda: launch(source, target, stream))
 
         return widen
 

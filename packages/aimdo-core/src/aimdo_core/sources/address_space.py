@@ -4,6 +4,7 @@ import bisect
 import os
 import re
 import sys
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,40 +27,48 @@ def _table(name: str) -> bytes:
     return Path("/proc/self", name).read_bytes() if sys.platform == "linux" else b""
 
 
-def mapped_ranges() -> list[MappedRange]:
-    """In order, with the pieces of each mapping joined."""
-    ranges: list[MappedRange] = []
-    for line in _table("maps").splitlines():
-        addresses, access, offset, _, _, *name = line.split(maxsplit=5)
-        # Nobody can open what has no name.
-        if not name or not name[0].startswith(b"/") or name[0].endswith(b" (deleted)"):
-            continue
-        begin, end = (int(address, 16) for address in addresses.split(b"-"))
-        new = MappedRange(begin, end, int(offset, 16), name[0], access[1::2] == b"ws")
-        old = ranges[-1] if ranges else None
-        if old and (old.end, old.offset + old.end - old.begin, old.name) == (begin, *new[2:4]):
-            ranges[-1] = old._replace(end=end)
-        else:
-            ranges.append(new)
-    return ranges
+def _parse(line: bytes) -> MappedRange:
+    addresses, access, offset, _, _, *name = line.split(maxsplit=5)
+    begin, end = (int(address, 16) for address in addresses.split(b"-"))
+    return MappedRange(begin, end, int(offset, 16), b"".join(name), access[1::2] == b"ws")
 
 
-def range_of(storage: torch.UntypedStorage, ranges: list[MappedRange]) -> MappedRange | None:
-    if storage.device.type != "cpu" or storage.resizable():
-        return None
-    address = storage.data_ptr()
-    index = bisect.bisect_right(ranges, address, key=lambda each: each.begin)
-    found = ranges[index - 1] if index else None
-    if not found or address + storage.nbytes() > found.end:
-        return None
-    return found if found.path.is_file() else None  # not a driver's memory
+def _start_of(entry: bytes) -> int:
+    return int(entry[: entry.index(b"-")], 16)
 
 
-def unwritten_ranges() -> list[range]:
-    """The mappings that have no page of their own, and so hold what their files do."""
-    entries = re.split(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) ", _table("smaps"))[1:]
-    return [
-        range(int(begin, 16), int(end, 16))
-        for begin, end, figures in zip(*[iter(entries)] * 3, strict=True)
-        if set(re.findall(rb"(?m)^(?:Anonymous|Swap): +(\d+)", figures)) == {b"0"}
-    ]
+def _covering(entries: list[bytes], storage: torch.UntypedStorage) -> list[bytes]:
+    first, last = storage.data_ptr(), storage.data_ptr() + storage.nbytes() - 1
+    begin, end = (bisect.bisect_right(entries, at, key=_start_of) for at in (first, last))
+    return entries[max(begin - 1, 0) : end]
+
+
+class AddressSpace:
+    """As it was when it was first asked. There may be many thousands of mappings, so only those
+    that are asked about are parsed."""
+
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        return _table("maps").splitlines()
+
+    @cached_property
+    def _figures(self) -> list[bytes]:
+        return re.split(rb"\n(?=[0-9a-f]+-)", _table("smaps")) if self._lines else []
+
+    def range_of(self, storage: torch.UntypedStorage) -> MappedRange | None:
+        if storage.device.type != "cpu" or storage.resizable():
+            return None
+        pieces = [*map(_parse, _covering(self._lines, storage))]  # advice or a lock splits one
+        if len({(each.begin - each.offset, *each[3:]) for each in pieces}) != 1:
+            return None
+        found = pieces[0]._replace(end=pieces[-1].end)
+        if not found.begin <= storage.data_ptr() <= found.end - storage.nbytes():
+            return None
+        # Nobody can open what has no name, and a driver's memory is no file.
+        has_name = found.name.startswith(b"/") and not found.name.endswith(b" (deleted)")
+        return found if has_name and found.path.is_file() else None
+
+    def is_unwritten(self, storage: torch.UntypedStorage) -> bool:
+        """Whether its mapping has no page of its own, and so holds what its file does."""
+        figures = b"\n".join(_covering(self._figures, storage))
+        return set(re.findall(rb"(?m)^(?:Anonymous|Swap): +(\d+)", figures)) == {b"0"}

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from aimdo_core.base.errors import AimdoError, CheckpointError
+from aimdo_core.base.errors import AimdoError, CheckpointError, warn_once
+from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
-from aimdo_core.memory.file import File, JoinedFile, Safety
-from aimdo_core.torch_compat.internals import compile_context
-from aimdo_core.torch_compat.plain_tensors import host_bytes_at
+from aimdo_core.memory.file import NO_NOTICE, File, JoinedFile, Run, Safety
+from aimdo_core.memory.file_view import FileView
+from aimdo_core.torch_compat.internals import inference_mode
+from aimdo_core.torch_compat.plain_tensors import same_bytes
 
 from .source import Location, Source
+
+# Small enough to stay in the processor's cache.
+COMPARED_BYTES = MIB
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Extent(Source):
         return ctypes.string_at(values.data_ptr(), self.size)
 
     def read_rows(self, offsets: Sequence[int], row_bytes: int) -> torch.Tensor:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             rows = torch.empty(len(offsets), row_bytes, dtype=torch.uint8, device="cpu")
         starts = (ctypes.c_uint64 * len(offsets))(*(self.offset + offset for offset in offsets))
         read = self.file.library.aimdo_file_read
@@ -53,18 +59,30 @@ class Extent(Source):
     def check_unchanged(self) -> None:
         self.read_rows([], 0)
 
-    def storage_without_loading(self) -> torch.UntypedStorage | None:
-        """A mapping, whose writes go nowhere."""
-        if isinstance(self.file, JoinedFile):  # the compiler wants only a size and an identity
-            blank = torch.empty(self.size, dtype=torch.uint8, device="cpu")
-            return blank.untyped_storage() if compile_context() else None
-        if self.file.safety in (Safety.UNGUARDED, Safety.LOST):
-            self.check_unchanged()
-            self.file.copy_aside()
-        address = self.file.library.aimdo_file_view(self.file.handle)
-        if not address:
-            return None
-        return host_bytes_at(address + self.offset, self.size, self.file).untyped_storage()
+    def may_be_viewed(self) -> bool:
+        """Reading a view is not checked, so a file that gives no notice is copied aside first."""
+        file = self.file
+        if isinstance(file, JoinedFile) or file.opened_by != os.getpid():
+            return False
+        if file.safety != Safety.UNGUARDED:
+            return True
+        self.check_unchanged()
+        warn_once(f"files in {file.path.parent} are copied aside, because {NO_NOTICE}")
+        return file.copy_aside()
+
+    def view(self) -> FileView | None:
+        return FileView.of(Run(self.file, self.offset, self.size))
+
+    def holds(self, values: torch.Tensor) -> bool:
+        """Whether it can be read, and begins with those bytes."""
+        try:
+            for at in range(0, len(values), COMPARED_BYTES):
+                ours = values[at : at + COMPARED_BYTES].to("cpu", copy=True)
+                if not same_bytes(ours, self.read_rows([at], len(ours))[0]):
+                    return False
+        except CheckpointError:
+            return False
+        return True
 
     def failure(self, error: AimdoError) -> AimdoError:
         if not isinstance(error, CheckpointError):

@@ -6,6 +6,7 @@ hint: the loader may have changed them since. So bytes are compared before a fil
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,17 +15,15 @@ import torch
 
 from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import CheckpointError
-from aimdo_core.base.sizes import MIB
-from aimdo_core.memory.file import File, JoinedFile, Run
-from aimdo_core.torch_compat.plain_tensors import bytes_of, host_bytes_at, span_of
+from aimdo_core.memory.file import File, JoinedFile, Run, Safety, open_shared
+from aimdo_core.memory.file_view import FileView, view_behind
+from aimdo_core.torch_compat.plain_tensors import bytes_of, span_of
 
-from .address_space import MappedRange, mapped_ranges, range_of, unwritten_ranges
+from .address_space import AddressSpace, MappedRange
 from .extent import Extent
 from .ram import ALIGNMENT
 from .windows_views import guess_range
 
-# Small enough to stay in the processor's cache.
-COMPARED_BYTES = MIB
 SAMPLE_BYTES = 64
 
 
@@ -57,70 +56,55 @@ def _extent(name: str, runs: Sequence[Run], misalignment: int = 0) -> Extent:
     return Extent(joined, name, 0, joined.size)
 
 
-def _holds(extent: Extent, values: torch.Tensor) -> bool:
-    """Whether it begins with those bytes."""
-    try:
-        for at in range(0, len(values), COMPARED_BYTES):
-            ours = values[at : at + COMPARED_BYTES].to("cpu", copy=True)
-            theirs = extent.read_rows([at], len(ours))[0]
-            wide = torch.int64 if len(ours) % 8 == 0 else torch.uint8
-            if not torch.equal(ours.view(wide), theirs.view(wide)):
-                return False
-    except CheckpointError:
-        return False
-    return True
-
-
-class _View:
-    """A copy-on-write mapping of ours, each byte of which is handed out once."""
-
-    def __init__(self, library: Library, path: Path, original: File) -> None:
-        self.original, self.file = original, File(library, path)
-        self.address: int = library.aimdo_file_view(self.file.handle) or 0
-        self.file.spare_handle()
-        self.taken: list[range] = []
-
-    def is_free(self, run: Run) -> bool:
-        clash = (
-            run.offset < each.stop and each.start < run.offset + run.size for each in self.taken
-        )
-        return self.original is run.file and not any(clash)
-
-
 class Origins:
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._files: weakref.WeakValueDictionary[object, File] = weakref.WeakValueDictionary()
         self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, list[Run]] = (
             weakref.WeakKeyDictionary()
         )
-        self._views: weakref.WeakSet[_View] = weakref.WeakSet()
-        self._ranges: list[MappedRange] = []
-        self._unwritten: list[range] = []
+        self.views: weakref.WeakSet[FileView] = weakref.WeakSet()  # that the loader was given
+        self._space = AddressSpace()
+        self._is_at_rest = False
+        self._latest: MappedRange | None = None
 
     def file_at(self, path: Path) -> File | None:
         try:
-            status = path.stat()
-            identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-            if not (file := self._files.get(identity)):
-                file = self._files[identity] = File(self._library, path)
-                file.spare_handle()
+            return open_shared(self._library, path)
         except OSError:
             return None
-        return file
 
     # ---- While a loader runs ----
 
     def runs_of(self, tensor: torch.Tensor) -> list[Run] | None:
         """A guess, for a contiguous tensor."""
         storage = tensor.untyped_storage()
-        runs = self._copies.get(storage) or self._in_our_views(storage)
+        runs = self._known(storage)
         if not runs and storage.device.type == "cpu" and not storage.resizable():
-            runs = self._mapped(storage)
-            if not (runs and _holds(_extent("", runs), bytes_of(storage)[:SAMPLE_BYTES])):
-                self._ranges = mapped_ranges()  # which is too slow to do for each
-                runs = self._mapped(storage)
+            runs = self._checked(storage, self._latest) or self._checked(
+                storage, self._find(storage)
+            )
+            if not runs:
+                self._space = AddressSpace()  # which is too slow to read for each
+                runs = self._runs_in(storage, self._find(storage))
         return cut(runs, *span_of(tensor)) if runs else None
+
+    def note_mapping(self, storage: torch.UntypedStorage, path: str | os.PathLike[str]) -> None:
+        """Of a whole file. A loader that maps one at a time then needs no list of them all."""
+        begin = storage.data_ptr()
+        self._latest = MappedRange(begin, begin + storage.nbytes(), 0, os.fsencode(path), False)
+
+    def _checked(
+        self, storage: torch.UntypedStorage, found: MappedRange | None
+    ) -> list[Run] | None:
+        is_inside = found and found.begin <= storage.data_ptr() < found.end
+        runs = self._runs_in(storage, found) if is_inside else None
+        return runs if runs and _extent("", runs).holds(bytes_of(storage)[:SAMPLE_BYTES]) else None
+
+    def file_behind(self, tensor: torch.Tensor) -> File | None:
+        """No guess, and slow."""
+        storage = tensor.untyped_storage()
+        found = AddressSpace().range_of(storage) or guess_range(storage)
+        return self.file_at(found.path) if found else None
 
     def note_copy(self, storage: torch.UntypedStorage, runs: Iterable[Run]) -> None:
         self._copies[storage] = _merged(runs)
@@ -130,46 +114,53 @@ class Origins:
         return storage in self._copies
 
     def free_copy(self, run: Run) -> torch.Tensor | None:
-        """Those bytes, as a copy that takes no RAM until it is written to."""
-        view = next((each for each in self._views if each.is_free(run)), None)
-        if not view:
-            if self.file_at(run.file.path) is not run.file:
-                return None
-            view = _View(self._library, run.file.path, run.file)
-        if not view.address or run.offset + run.size > view.file.size:
+        """Those bytes, as a copy that takes no RAM until it is written to.
+
+        A loader may have another program replace the file. With no notice of that, it gets one
+        only if it could not have read the file into RAM."""
+        if run.file.safety == Safety.UNGUARDED and run.file.fits_in_ram():
             return None
-        self._views.add(view)
-        view.taken.append(range(run.offset, run.offset + run.size))
-        return host_bytes_at(view.address + run.offset, run.size, view)
+        if not (view := FileView.of(run)):
+            return None
+        self.views.add(view)
+        return view.bytes()
+
+    def copy_of(self, run: Run) -> torch.Tensor:
+        """The same if it can be, and otherwise in RAM."""
+        if (values := self.free_copy(run)) is None:
+            values = _extent("a tensor", [run]).read()
+            self.note_copy(values.untyped_storage(), [run])
+        return values
 
     def free_instead(self, storage: torch.UntypedStorage) -> torch.Tensor | None:
         """A free copy with the same bytes, for a copy in RAM of one run."""
         runs = self._copies[storage]
-        if storage.device.type != "cpu" or len(runs) > 1:
-            return None
-        return self.free_copy(runs[0]) if _holds(_extent("", runs), bytes_of(storage)) else None
+        free = self.free_copy(runs[0]) if storage.device.type == "cpu" and not runs[1:] else None
+        return free if free is not None and _extent("", runs).holds(bytes_of(storage)) else None
 
     # ---- Afterwards ----
 
     def survey(self) -> None:
         """Until `forget_survey`, no mapping may be written to. Views then need no comparing."""
-        self._ranges, self._unwritten = mapped_ranges(), unwritten_ranges()
+        self._space, self._is_at_rest = AddressSpace(), True
 
     def forget_survey(self) -> None:
-        self._unwritten = []
+        self._is_at_rest = False
+
+    def is_mapped(self, storage: torch.UntypedStorage) -> bool:
+        return bool(view_behind(storage) or self._space.range_of(storage))
 
     def extent_of(
         self, name: str, storage: torch.UntypedStorage, begin: int, end: int
     ) -> Extent | None:
         """One that holds the very bytes that the storage does there."""
-        values, misalignment = bytes_of(storage)[begin:end], 0
-        runs = self._copies.get(storage) or self._in_our_views(storage)
-        if not runs and (runs := self._mapped(storage)):
-            misalignment = values.data_ptr() % ALIGNMENT
+        runs, misalignment = self._known(storage), 0
+        if not runs and (runs := self._runs_in(storage, self._find(storage))):
+            misalignment = (storage.data_ptr() + begin) % ALIGNMENT
         if not runs:
             return None
         extent = _extent(name, cut(runs, begin, end), misalignment)
-        if self._is_unwritten(storage) or _holds(extent, values):
+        if self._is_unwritten(storage) or extent.holds(bytes_of(storage)[begin:end]):
             return extent
         self._copies.pop(storage, None)
         return None
@@ -177,19 +168,29 @@ class Origins:
     def _is_unwritten(self, storage: torch.UntypedStorage) -> bool:
         if storage in self._copies:
             return False
-        first, last = storage.data_ptr(), storage.data_ptr() + storage.nbytes() - 1
-        return any(first in each and last in each for each in self._unwritten)
+        if view := view_behind(storage):
+            return view.is_unwritten()
+        return self._is_at_rest and self._space.is_unwritten(storage)
 
-    def _in_our_views(self, storage: torch.UntypedStorage) -> list[Run] | None:
-        for view in self._views if storage.device.type == "cpu" else ():
-            if 0 <= (offset := storage.data_ptr() - view.address) < view.file.size:
-                return [Run(view.original, offset, storage.nbytes())]
-        return None
+    def _known(self, storage: torch.UntypedStorage) -> list[Run] | None:
+        if runs := self._copies.get(storage):
+            return runs
+        view = view_behind(storage)
+        return [view.run._replace(size=storage.nbytes())] if view else None
 
-    def _mapped(self, storage: torch.UntypedStorage) -> list[Run] | None:
-        found = range_of(storage, self._ranges) or guess_range(storage)
+    def _find(self, storage: torch.UntypedStorage) -> MappedRange | None:
+        return self._space.range_of(storage) or guess_range(storage)
+
+    def _runs_in(
+        self, storage: torch.UntypedStorage, found: MappedRange | None
+    ) -> list[Run] | None:
         if not found or found.shared_and_writable or not (file := self.file_at(found.path)):
             return None
         offset = found.offset + storage.data_ptr() - found.begin
-        fits = offset + storage.nbytes() <= file.size
-        return [Run(file, offset, storage.nbytes())] if fits else None
+        if offset + storage.nbytes() > file.size:
+            if self._is_at_rest and self._space.range_of(storage):  # or reading it would crash
+                raise CheckpointError(
+                    f"{file.path} has shrunk since the model was loaded from it: load it again"
+                )
+            return None
+        return [Run(file, offset, storage.nbytes())]

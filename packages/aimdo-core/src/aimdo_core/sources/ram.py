@@ -3,7 +3,7 @@
 import torch
 
 from aimdo_core.device.device import Device
-from aimdo_core.torch_compat.internals import compile_context, version_of
+from aimdo_core.torch_compat.internals import inference_mode, version_of
 
 from .source import Location, Source
 
@@ -15,8 +15,8 @@ class Ram(Source):
     def __init__(
         self, host: torch.Tensor, *, private: bool = True, misalignment: int | None = None
     ) -> None:
-        """`host` is flat uint8, and covers its whole storage. It is `private` if nothing that the
-        user had before offloading shares it."""
+        """`host` is flat uint8, and covers its whole storage. Unless it is `private`, it is also
+        a tensor of the program's, which must not see our writes."""
         self.host, self.size, self.private = host, host.numel(), private
         self.misalignment = host.data_ptr() % ALIGNMENT if misalignment is None else misalignment
         self._page_locked = not private and host.is_pinned()
@@ -30,10 +30,6 @@ class Ram(Source):
     def upload(self, device: Device, address: int) -> None:
         upload_pageable(device, self.host, address)
 
-    def storage_without_loading(self) -> torch.UntypedStorage | None:
-        """The compiler keeps what it is given, but wants only a storage's size and identity."""
-        return self.host.untyped_storage() if compile_context() else None
-
     def version(self) -> int:
         return version_of(self.host)
 
@@ -45,7 +41,7 @@ def upload_pageable(device: Device, host: torch.Tensor, address: int) -> None:
 
 def copy_into_ram(source: Source) -> Ram:
     """A private copy, that kernels will see aligned as they saw the original."""
-    with torch.inference_mode(False):
+    with inference_mode(False):
         values = source.read()
         host = values.clone() if isinstance(source, Ram) else values
     return Ram(host, misalignment=source.misalignment)

@@ -60,10 +60,6 @@ class Source(ABC):
     def upload(self, device: Device, address: int) -> None:
         """Queues a copy of the stored bytes on the current stream, past the ring."""
 
-    def storage_without_loading(self) -> torch.UntypedStorage | None:
-        """One that can stand for it, at no cost in RAM, for code that asks for its storage."""
-        return None
-
     def check_unchanged(self) -> None:
         """Raises if what was read earlier may have been wrong."""
         return

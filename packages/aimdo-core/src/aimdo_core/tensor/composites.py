@@ -5,6 +5,7 @@ above autograd, at which these few operators get ordinary copies and all others 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,5 +53,16 @@ def _on_copies(operator: Any, *args: Any, **kwargs: Any) -> Any:
 _fallbacks: Any = torch.library.Library("_", "IMPL")  # type: ignore[no-untyped-call]
 _fallbacks.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
 _kernels: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+
+
+def serve_at_own_key(operator: Any, kernel: Callable[..., Any]) -> None:
+    _kernels.impl(operator, kernel, _KEY_NAME)
+
+
+def past_own_key(operator: Any, *args: Any) -> Any:
+    with internals.excluding_dispatch_key(_KEY, True), internals.without_python_dispatch():
+        return operator(*args)
+
+
 for _operator in OPERATORS:
-    _kernels.impl(_operator, functools.partial(_on_copies, _operator), _KEY_NAME)
+    serve_at_own_key(_operator, functools.partial(_on_copies, _operator))

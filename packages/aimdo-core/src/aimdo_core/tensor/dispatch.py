@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from aimdo_core.base.sizes import round_down
 from aimdo_core.engine.backing import Backing, is_in_a_call, this_thread
-from aimdo_core.engine.layout import ALIGNMENT
 from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.engine.leasing import abandon_operation, lease_all
 from aimdo_core.engine.weight import Role, Weight
@@ -19,7 +16,6 @@ from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import (
-    bytes_of,
     geometry_of,
     other_holders,
     span_of,
@@ -28,7 +24,7 @@ from aimdo_core.torch_compat.plain_tensors import (
     view_like,
 )
 
-from . import embedding, offloaded, slices
+from . import embedding, offloaded, reshaping, slices, writes
 from .fetch import fetched
 from .host_view import HostView
 from .operators import Traits, Window, map_tensors, one_place_at_a_time, tensors_in, traits_of
@@ -61,8 +57,8 @@ def _is_static(value: Any) -> bool:
     return not isinstance(value, torch.SymInt)
 
 
-def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
-    if writes:  # this breaks the graph, and the operator then runs as it would without compiling
+def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], changes: bool) -> Any:
+    if changes:  # this breaks the graph, and the operator then runs as it would without compiling
         raise internals.UnsupportedOperator(func)
     # A view stays lazy, so that a graph does not save a fetched copy for its backward pass.
     if not (traits.view and isinstance(args[0], offloaded.OffloadedTensor) and _is_static(args)):
@@ -73,7 +69,7 @@ def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], writes:
         return func(*map_tensors(fetch, args), **map_tensors(fetch, kwargs))
 
     tensor, *rest = args
-    with internals.without_dispatch_modes():
+    with internals.without_tracing_modes():
         views = func(geometry_of(tensor, 1 << 48), *rest, **kwargs)
 
     def rewrap(view: torch.Tensor) -> Any:
@@ -103,6 +99,8 @@ def _run_undressed(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> 
         return tensor._bare
 
     result = _run(func, types, map_tensors(undress, args), map_tensors(undress, kwargs))
+    if traits_of(func).reshapes_in_place and isinstance(args[0], StandIn):
+        args[0]._point_at(args[0]._bare)
     return map_tensors(lambda tensor: dressed.get(id(tensor), tensor), result)
 
 
@@ -156,7 +154,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     )
     call = partial(_call_on_leases, func, traits, args, kwargs, weights_viewed_by(ours), kept)
     if changed:
-        return _writing(call, ours, changed)
+        return writes.write(call, ours, changed, sparingly=writes.may_change_little(func, args))
     return call({} if kept else slices.windows_on(func, traits, args, kwargs, ours))
 
 
@@ -220,43 +218,9 @@ def before_write(weight: Weight) -> None:
 
 def _backing_for_operators(weight: Weight) -> Backing | None:
     backing = this_thread.backings.get(weight)
-    if not (backing and backing.in_call and backing.is_on_device):
+    if not (backing and backing.in_call and backing.is_on_device) or weight.loan:
         return None
     return backing if backing.stream == weight.model.device.current_stream() else None
-
-
-def _span_of(weight: Weight, tensors: list[offloaded.OffloadedTensor]) -> tuple[int, int]:
-    spans = [span_of(tensor) for tensor in tensors if tensor._weight is weight and tensor.numel()]
-    return min((span[0] for span in spans), default=0), max((span[1] for span in spans), default=0)
-
-
-def _writing(
-    call: Callable[[dict[Weight, Window]], Any],
-    ours: list[offloaded.OffloadedTensor],
-    changed: list[offloaded.OffloadedTensor],
-) -> Any:
-    """On the device, for the same bits. Only the bytes concerned go there, and come home."""
-    with ExitStack() as locks:
-        windows, copied = {}, []
-        for weight in sorted(weights_viewed_by(changed), key=id):
-            locks.enter_context(weight.write_lock)
-            if weight.loan:
-                windows[weight] = Window(weight.loan.storage)
-                continue
-            begin, end = _span_of(weight, ours)
-            origin = round_down(begin, ALIGNMENT)
-            windows[weight] = Window(weight.temporary_copy(origin, end), origin)
-            copied.append(weight)
-        result = call(windows)
-        for weight in copied:
-            _write_back(weight, windows[weight], *_span_of(weight, changed))
-        return result
-
-
-def _write_back(weight: Weight, window: Window, begin: int, end: int) -> None:
-    values = bytes_of(window.storage)[begin - window.origin : end - window.origin]
-    if begin < end:
-        weight.write(lambda host: host[begin:end].copy_(values), begin, end)
 
 
 def _call_on_leases(
@@ -274,7 +238,9 @@ def _call_on_leases(
     try:
         leases = _lease(to_lease)
         windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
-        result = _call(func, traits, args, kwargs, windows)
+        doubted = writes.copies_of(windows, leases) if traits.doubtful else {}
+        result = _call(func, traits, args, kwargs, windows | doubted)
+        changed = [weight for weight in doubted if writes.differ(doubted[weight], windows[weight])]
         for weight in leases if func.namespace != "aten" else ():
             _copy_if_kept(windows[weight].storage)
         release_all(leases.values())
@@ -282,6 +248,9 @@ def _call_on_leases(
         for weight in to_lease:
             abandon_operation(weight.model.device)
         raise
+    for weight in changed:
+        before_write(weight)
+        writes.write_back(weight, doubted[weight], [(0, weight.size)])
     for weight in leases:
         if weight.model.learning:
             weight.note_work(_rows(weight, args, result))
@@ -319,7 +288,7 @@ def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]
     if func is aten.record_stream.default:
         return None
     if traits.reshapes_in_place:
-        raise offloaded.reshaping_refused(func, tensor)
+        return reshaping.reshape(func, tensor, rest, kwargs)
     if func is aten.embedding.default and embedding.serves(tensor, rest[0]):
         return embedding.look_up(tensor, rest[0])
     if func in _LIKENESSES:
@@ -332,7 +301,7 @@ def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]
     if func is aten.copy_.default and offloaded.is_dense(rest[0]) and rest[0].dtype == tensor.dtype:
         weight.write(lambda host: view_like(tensor, host).copy_(rest[0]), *span_of(tensor))
         return tensor
-    return NotImplemented
+    return writes.write_rows(func, args, kwargs) if traits.written else NotImplemented
 
 
 def _call(
@@ -356,8 +325,11 @@ def _call(
     with _as_with_plain_tensors(func, traits, next(iter(windows.values())).storage.device):
         result = func(*map_tensors(unwrap, args), **map_tensors(unwrap, kwargs))
     for plain in plains.values() if traits.written else ():
-        if plain.shape != originals[id(plain)].shape:  # as `out=` may do
-            raise offloaded.reshaping_refused(func, originals[id(plain)])
+        tensor = originals[id(plain)]
+        if plain.shape != tensor.shape:  # as `out=` may do
+            if tensor._weight.role is not Role.BUFFER:
+                raise offloaded.reshaping_refused(func, tensor)
+            reshaping.take_memory(tensor, plain.detach())
     return map_tensors(partial(_rewrap, traits, originals, windows), result)
 
 

@@ -10,7 +10,11 @@ import torch
 
 from aimdo_core.base.errors import UsageError
 from aimdo_core.engine.weight import Weight
-from aimdo_core.torch_compat.internals import is_functional_tensor, without_dispatch_modes
+from aimdo_core.torch_compat.internals import (
+    inference_mode,
+    is_functional_tensor,
+    without_tracing_modes,
+)
 
 _handles: weakref.WeakKeyDictionary[Weight, torch.Tensor] = weakref.WeakKeyDictionary()
 _weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
@@ -21,7 +25,7 @@ def handle_of(weight: Weight) -> torch.Tensor:
     if weight not in _handles:
         serial = next(_serials)
         _weights[serial] = weight
-        with torch.inference_mode(False), without_dispatch_modes():
+        with inference_mode(False), without_tracing_modes():
             _handles[weight] = torch.tensor([serial], device="cpu")
     return _handles[weight]
 

@@ -18,11 +18,19 @@ from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
-from aimdo_core.torch_compat.plain_tensors import geometry_of, span_of, view_like
+from aimdo_core.torch_compat.plain_tensors import (
+    bytes_of,
+    copy_sign_bits,
+    geometry_of,
+    span_of,
+    view_like,
+)
 
+from .composites import OWN_KEY, past_own_key, serve_at_own_key
 from .identity import dressed_like
 from .offloaded import WeightView, reshaping_refused
 from .operators import map_tensors, tensors_in, traits_of
+from .reshaping import geometry_after
 
 
 class HostView(WeightView):
@@ -61,24 +69,45 @@ class HostView(WeightView):
         return copy.deepcopy(dressed_like(self, self._weight.host_view(self)), memo)
 
 
-def host_view_of(weight: Weight, plain: torch.Tensor) -> HostView:
-    """`plain` is a view of the weight's host bytes."""
-    with torch.inference_mode(False), internals.without_dispatch_modes():
-        view: HostView = internals.make_subclass(HostView, plain)
+def _blank(weight: Weight, template: torch.Tensor) -> HostView:
+    geometry = (template.shape, template.stride(), template.storage_offset())
+    with internals.inference_mode(False):
+        view: HostView = internals.make_wrapper_subclass(
+            HostView, *geometry, dtype=template.dtype, device="cpu", _extra_dispatch_keys=OWN_KEY
+        )
     view._weight = weight
     return view
+
+
+def _lay_over(view: HostView, storage: torch.UntypedStorage) -> None:
+    with internals.without_python_dispatch(), internals.inference_mode(False):
+        internals.set_storage(view, bytes_of(storage))
+
+
+def host_view_of(weight: Weight, plain: torch.Tensor) -> HostView:
+    """`plain` is a view of the weight's host bytes. C++ code may read them, but not write."""
+    view = _blank(weight, plain)
+    _lay_over(view, plain.untyped_storage()[:])
+    internals.forbid_writable_pointers(view)
+    return copy_sign_bits(plain, view)  # type: ignore[return-value]
 
 
 def unread_view_of(weight: Weight, template: torch.Tensor) -> HostView:
     """For a weight that stays in its file until an operator reads this."""
-    geometry = (template.shape, template.stride(), template.storage_offset())
-    with torch.inference_mode(False):
-        view: HostView = internals.make_wrapper_subclass(
-            HostView, *geometry, dtype=template.dtype, device="cpu"
-        )
+    view = _blank(weight, template)
     internals.forbid_writable_pointers(view)
-    view._weight = weight
     return view
+
+
+@never_compiled
+def _may_take_memory(tensor: torch.Tensor, other: torch.Tensor) -> Any:
+    """torch asks this, and nothing else, before `tensor.data = other`."""
+    if isinstance(other, HostView) and not isinstance(tensor, WeightView):
+        _lay_over(other, other._weight.lend_storage())
+    return past_own_key(internals.MAY_TAKE_MEMORY, tensor, other)
+
+
+serve_at_own_key(internals.MAY_TAKE_MEMORY, _may_take_memory)
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -86,7 +115,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if traits.needs_decomposing:
         return func.decompose(*args, **kwargs)
     if traits.reshapes_in_place and isinstance(args[0], HostView):
-        raise reshaping_refused(func, args[0])
+        return _reshape(func, args[0], args[1:], kwargs)
     if traits.view and isinstance(args[0], HostView) and isinstance(args[0]._weight.source, Extent):
         weight = args[0]._weight
         views = func(geometry_of(args[0], weight.size), *args[1:], **kwargs)
@@ -94,11 +123,22 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     hosts: dict[Weight, torch.Tensor] = {}
 
     def call() -> Any:
-        return _call(func, args, kwargs, hosts, traits.communicates)
+        return _call(func, args, kwargs, hosts, traits.communicates or traits.reshapes_in_place)
 
     for view in tensors_in(traits.written_arguments(args, kwargs), HostView):
         call = partial(_writing, view, hosts, call)
     return call()
+
+
+def _reshape(func: Any, view: HostView, args: Any, kwargs: dict[str, Any]) -> HostView:
+    weight = view._weight
+    if (geometry := geometry_after(func, view, args, kwargs)) is None:
+        raise reshaping_refused(func, view)
+    if weight.is_in_ram:
+        view._point_at(host_view_of(weight, weight.host_view(geometry)))
+    else:
+        view._point_at(unread_view_of(weight, geometry))
+    return view
 
 
 def _writing(view: HostView, hosts: dict[Weight, torch.Tensor], call: Callable[[], Any]) -> Any:

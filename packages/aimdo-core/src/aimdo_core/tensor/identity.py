@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from aimdo_core.base.interrupts import then_always
 from aimdo_core.torch_compat import internals
 
 OUR_ATTRIBUTES = (
@@ -41,7 +42,7 @@ def holds_own_bytes(kind: type[torch.Tensor]) -> bool:
 def dressed_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """`values`, dressed as `original` is: with its class, its flags and its attributes."""
     kind = own_class(original)
-    with torch.inference_mode(False), internals.without_subclass_functions():
+    with internals.inference_mode(False), internals.without_subclass_functions():
         is_parameter, requires_grad = isinstance(original, nn.Parameter), original.requires_grad
         if hasattr(values, "_weight"):
             dressed = values.as_stand_in_for(kind) if kind else values  # type: ignore[attr-defined]
@@ -68,9 +69,12 @@ def become(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
     """Turns `tensor` into `replacement`, as `Module.to` would, so that an optimiser still has it.
 
     Unlike torch's swap, it lets views and graphs live on: they keep the former tensor, whose
-    gradients are passed on. False if torch still refuses, as while autocast has a cast of it.
+    gradients are passed on. False if torch still refuses, as for another thread's autocast.
     """
     with internals.without_subclass_functions():
+        if _swap(tensor, replacement):
+            return True
+        torch.clear_autocast_cache()
         return _swap(tensor, replacement)
 
 
@@ -80,17 +84,21 @@ def _swap(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
         replacement.grad = grad.to(replacement.device, replacement.dtype)
     hooks = {name: table for name in internals.HOOK_TABLES if (table := getattr(tensor, name))}
     was_held = internals.holders_of(tensor) > 1
-    try:
-        internals.swap_implementations(tensor, replacement)
-    except RuntimeError:
+    former, implementation = replacement, internals.tensor_identity(tensor)
+    classes, attributes = (former.__class__, tensor.__class__), (former.__dict__, tensor.__dict__)
+
+    def follow() -> None:
+        is_swapped = internals.tensor_identity(tensor) != implementation
+        if is_swapped:
+            tensor.__class__, former.__class__ = classes
+            tensor.__dict__, former.__dict__ = attributes
         for name, table in hooks.items():
-            setattr(replacement, name, table)
+            setattr(tensor if is_swapped else replacement, name, table)
+
+    try:
+        then_always(lambda: internals.swap_implementations(tensor, replacement), follow)
+    except RuntimeError:
         return False
-    former = replacement
-    tensor.__class__, former.__class__ = former.__class__, tensor.__class__
-    tensor.__dict__, former.__dict__ = former.__dict__, tensor.__dict__
-    for name, table in hooks.items():
-        setattr(tensor, name, table)
     if was_held and former.is_leaf and former.requires_grad:
         former.grad = None
         for name in hooks:  # they run once, when the gradient reaches the heir

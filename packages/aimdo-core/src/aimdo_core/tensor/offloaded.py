@@ -15,8 +15,8 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError
 from aimdo_core.engine.backing import is_in_a_call, this_thread
-from aimdo_core.engine.leasing import lasting_address
 from aimdo_core.engine.loan import Loan
+from aimdo_core.engine.pointers import lasting_address
 from aimdo_core.engine.tickets import NO_TICKET, Ticket
 from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.experts.table import slices_in
@@ -56,9 +56,16 @@ class WeightView(torch.Tensor):
 
     __torch_function__ = internals.no_torch_function
 
-    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
-        """Libraries make a parameter's successor with `type(old)(values)`."""
-        return nn.Parameter(data, requires_grad)
+    def __new__(
+        cls, data: torch.Tensor, requires_grad: bool | None = None, **attributes: Any
+    ) -> Any:
+        """Libraries make a tensor's successor with `type(old)(values, **vars(old))`."""
+        is_parameter = attributes.get(internals.IS_PARAMETER, cls is OffloadedTensor)
+        if requires_grad is None and not is_parameter:
+            return data.detach()
+        return nn.Parameter(
+            data, data.is_floating_point() if requires_grad is None else requires_grad
+        )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -80,8 +87,12 @@ class WeightView(torch.Tensor):
         if not become(self, dressed_like(self, bare(value).detach())):
             raise UsageError(
                 f"cannot move {self._weight.name!r} to {value.device} while autocast has a copy of "
-                "it: do this outside the autocast block"
+                "it on another thread: let that block end first"
             )
+
+    def _point_at(self, view: Any) -> None:
+        internals.data_property.__set__(self, view)
+        self._weight = view._weight
 
     def share_memory_(self) -> Any:
         return self  # as for any tensor on a GPU
@@ -161,8 +172,8 @@ class OffloadedTensor(WeightView):
             super()._take_data(value)
 
     def _point_at(self, view: OffloadedTensor) -> None:
-        internals.data_property.__set__(self, view)
-        self._weight, self._plain = view._weight, OffloadedTensor._plain
+        super()._point_at(view)
+        self._plain = OffloadedTensor._plain
         self._view, self._geometry = OffloadedTensor._view, None
         self._ticket = NO_TICKET
         if view._weight.role is not Role.PARAMETER:
@@ -193,7 +204,12 @@ class OffloadedTensor(WeightView):
         backing = this_thread.backings.get(weight)
         if self.is_cpu and not (weight.model.calls or this_thread.layers):
             return self._lent().data_ptr()  # for host code, and with no lease
-        if backing and backing.in_call and weight.role is Role.BUFFER and self.is_floating_point():
+        may_write = weight not in this_thread.only_read
+        if backing and may_write and not backing.is_on_device:  # its cache would miss a write
+            backing.close()
+            backing = None
+        is_buffer = weight.role is Role.BUFFER and self.is_floating_point()
+        if backing and backing.in_call and is_buffer and may_write and not weight.loan:
             backing.keep()  # it may be a cache, which a kernel writes to only now and then
             backing = this_thread.backings[weight]
         if not backing:
@@ -204,15 +220,16 @@ class OffloadedTensor(WeightView):
         return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The host copy, by which libraries can tell tied weights."""
         if self._traced_handle is not None:
             return super().untyped_storage()
-        weight = self._weight
-        storage = None if weight.loan else weight.source.storage_without_loading()
-        return weight.lend_storage() if storage is None else storage
+        return self._weight.storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.clone().__dlpack__(*args, **kwargs)
+        weight = self._weight
+        whole = wrap(weight, torch.empty(weight.size, dtype=torch.uint8, device="meta")).clone()
+        is_captured = weight.model.device.captures_this_stream()
+        storage = whole.untyped_storage() if is_captured else weight.lend_copy(whole)
+        return tensor_like(self, storage).__dlpack__(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self._traced_handle is not None:
@@ -283,7 +300,7 @@ def successor(
 ) -> OffloadedTensor:
     """A new weight that is `values`, for as long as anybody else can see those."""
     loan = Loan(values.untyped_storage(), *span_of(values))
-    with torch.inference_mode(False):
+    with internals.inference_mode(False):
         unfilled = torch.empty(loan.storage.nbytes(), dtype=torch.uint8, device="cpu")
     weight = Weight(former.model, former.name, Ram(unfilled), former.role, cast_of)
     weight.borrow(loan)

@@ -39,6 +39,13 @@ SLICINGS = {
 }
 
 
+# Their operators write to no more than their schemas say, and keep nothing.
+TRUSTED_NAMESPACES = {
+    *("aten", "inductor", "mkl", "mkldnn", "onednn", "prim", "prims", "quantized"),
+    *("aimdo", "bitsandbytes", "comfy_kitchen", "quanto", "torchao", "transformers"),
+}
+
+
 @dataclass(frozen=True)
 class Traits:
     composite: bool
@@ -53,6 +60,8 @@ class Traits:
     written: tuple[Place, ...]
     # It is torch's own, and only reads its tensors, none of which comes in a list.
     just_reads: bool
+    # Nothing vouches for its schema, so it may write to any tensor, or keep it.
+    doubtful: bool
     # If there is one, the flag without which it writes nothing that it does not declare.
     training_flag: Place | None
     slicing: Slicing | None
@@ -102,6 +111,8 @@ def traits_of(func: Any) -> Traits:
         and len(schema.returns) <= 1,
         written=written,
         just_reads=not (written or takes_lists or is_special),
+        doubtful=func.namespace not in TRUSTED_NAMESPACES
+        and torch.Tag.pt2_compliant_tag not in func.tags,
         training_flag=flags[0] if flags and func.namespace == "aten" and not declared else None,
         slicing=SLICINGS.get(func.name()),
     )

@@ -11,7 +11,7 @@ from aimdo_core.engine.backing import this_thread
 from aimdo_core.engine.weight import Weight
 from aimdo_core.experts.route import Route
 from aimdo_core.experts.table import MOST_LISTED, slices_in
-from aimdo_core.packing.plain_mode import plain_mode
+from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
 
 from . import offloaded
@@ -30,10 +30,10 @@ def note_stack(slicing: Slicing, args: Any) -> None:
         segment.slices = segment.slices or slices_in(tensor, segment.size)
 
 
+@in_plain_mode
 def route_for_compiled_code(tensor: offloaded.OffloadedTensor) -> bool:
     """Which is going to index it. Returns whether it is routed."""
-    with plain_mode():
-        return _is_stack(tensor) and bool(tensor._weight.route(broad=False))
+    return _is_stack(tensor) and bool(tensor._weight.route(broad=False))
 
 
 def may_be_routed(weight: Weight) -> bool:

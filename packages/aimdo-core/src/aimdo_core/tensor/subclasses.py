@@ -9,8 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ import torch
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
-from .identity import dressed_like, holds_own_bytes, users_attributes
+from .identity import OUR_ATTRIBUTES, dressed_like, holds_own_bytes, users_attributes
 from .offloaded import OffloadedTensor, Untraceable, wrap
 
 
@@ -30,11 +29,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextmanager
-def _making(kind: type[torch.Tensor]) -> Iterator[None]:
-    outer, _thread.making = _thread.making, kind
+def _making(kind: type[torch.Tensor], make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    outer = _thread.making
     try:
-        yield
+        _thread.making = kind
+        return make()
     finally:
         _thread.making = outer
 
@@ -51,7 +50,8 @@ class StandIn(Untraceable):
     _attributes = vars(torch.Tensor)["__dict__"]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Libraries make a parameter's successor with `type(old)(values)`."""
+        """Libraries make a parameter's successor with `type(old)(values, **vars(old))`."""
+        kwargs = {name: value for name, value in kwargs.items() if name not in OUR_ATTRIBUTES}
         made = cls._stands_for.__new__(cls._stands_for, *args, **kwargs)
         if not isinstance(made, cls):  # or Python does this next
             type(made).__init__(made, *args, **kwargs)
@@ -95,8 +95,7 @@ def _accept_stand_ins(kind: type[torch.Tensor]) -> None:
     def __new__(cls: type[torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(each, OffloadedTensor) for each in (*args, *kwargs.values())):
             return new(cls, *args, **kwargs)
-        with _making(cls):
-            return new(cls, *args, **kwargs)
+        return _making(cls, lambda: new(cls, *args, **kwargs))
 
     kind.__new__ = staticmethod(__new__)  # type: ignore[method-assign,assignment]
 
@@ -145,9 +144,8 @@ def _as_stand_in_for(view: OffloadedTensor, kind: type[torch.Tensor]) -> Offload
 def _as_subclass(tensor: OffloadedTensor, kind: type[torch.Tensor]) -> torch.Tensor:
     if not holds_own_bytes(kind):
         return torch.Tensor.as_subclass(tensor, kind)
-    with _making(kind), internals.without_subclass_functions():
-        alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
-        return alias
+    with internals.without_subclass_functions():
+        return _making(kind, lambda: torch.ops.aten.alias.default(tensor))
 
 
 OffloadedTensor.as_stand_in_for = _as_stand_in_for  # type: ignore[method-assign,assignment]

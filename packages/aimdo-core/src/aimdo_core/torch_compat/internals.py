@@ -62,6 +62,7 @@ IS_PARAMETER = "_is_param"
 storage_identity: Callable[[torch.UntypedStorage], int] = attrgetter(
     _attribute(torch.UntypedStorage, "_cdata")
 )
+tensor_identity: Callable[[Tensor], int] = attrgetter(_attribute(Tensor, "_cdata"))
 is_alias_of = _bind("_C._is_alias_of")
 holders_of = _bind("Tensor._use_count")
 storage_holders = _bind("_C._storage_Use_Count")
@@ -75,6 +76,8 @@ forbid_writable_pointers = _bind("_C._set_throw_on_mutable_data_ptr")
 swap_storage_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 # CPU-only builds lack it.
 forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
+# What torch.save opens its file with.
+OPEN_ARCHIVE = _attribute(torch.serialization, "_open_zipfile_writer")
 
 
 def own_storage(storage: torch.UntypedStorage) -> None:
@@ -92,11 +95,12 @@ dispatch_keys_of = _bind("_C._dispatch_keys")
 parse_dispatch_key = _bind("_C._dispatch_key_parse")
 excluding_dispatch_key = _bind("_C._SetExcludeDispatchKeyGuard")
 no_torch_function = _bind("_C._disabled_torch_function_impl")
-without_dispatch_modes = _bind("utils._python_dispatch._disable_current_modes")
+without_tracing_modes = _bind("utils._python_dispatch._disable_current_modes")
 without_function_modes = _bind("_C.DisableTorchFunction")
 without_subclass_functions = _bind("_C.DisableTorchFunctionSubclass")
 without_python_dispatch = _bind("_C._DisableTorchDispatch")
-# Each takes a quarter of the time of its public form, which counts in every operator.
+# Each takes a quarter of the time of its public form, and Ctrl-C cannot skip its end. Outside
+# inference mode gradients are on, and that end restores their mode too.
 inference_mode, as_called = _bind("_C._InferenceMode"), _bind("_C._RestorePythonTLSSnapshot")
 without_transforms = _bind("_C._DisableFuncTorch")
 jit_trace_state, set_jit_trace_state = (
@@ -106,8 +110,13 @@ jit_trace_state, set_jit_trace_state = (
 correct_aliasing = _bind("utils._python_dispatch.return_and_correct_aliasing")
 schema_of = attrgetter(_attribute(torch.ops.aten.add.Tensor, "_schema"))
 TO_COPY = _bind("ops.aten._to_copy.default")
+MAY_TAKE_MEMORY = _bind("ops.aten._has_compatible_shallow_copy_type.default")
 can_decompose = _bind("_ops.OpOverload._can_decompose")
 function_mode_is_on = _bind("_C._is_torch_function_mode_enabled")
+function_modes = _bind("overrides._get_current_function_mode_stack")
+push_function_mode = _bind("_C._push_on_torch_function_stack")
+pop_function_mode = _bind("_C._pop_torch_function_stack")
+set_grad_enabled = _bind("_C._set_grad_enabled")
 dispatch_mode_count = _bind("_C._len_torch_dispatch_stack")
 is_jit_tracing = _bind("_C._is_tracing")
 transform_is_on = _bind("_C._are_functorch_transforms_active")
@@ -158,6 +167,10 @@ unsaved_buffer_names = attrgetter(_attribute(_module, "_non_persistent_buffers_s
 compiled_call_of = attrgetter(_attribute(_module, "_compiled_call_impl"))
 # A module's own method, which its class or its instance may have replaced; and torch's.
 apply_of, stock_apply = attrgetter(APPLY), _bind("nn.Module._apply")
+REGISTRATION_HOOKS = [
+    _bind(f"nn.modules.module._global_{kind}_registration_hooks")
+    for kind in ("parameter", "buffer")
+]
 parse_to = _bind("_C._nn._parse_to")
 stock_linear = _bind("_C._nn.linear")
 convolution_of = attrgetter(_attribute(nn.Conv1d, "_conv_forward"))

@@ -58,7 +58,7 @@ def span_of(tensor: torch.Tensor) -> tuple[int, int]:
 
 def bytes_versioned_with(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """`bytes_of(storage)`, sharing the counter by which writes to `tensor` show."""
-    with torch.inference_mode(False):
+    with internals.inference_mode(False):
         alias = tensor.detach()
         alias.data = bytes_of(storage)
         return alias
@@ -79,7 +79,7 @@ def _shaped_like(template: torch.Tensor, flat: torch.Tensor, offset: int) -> tor
 
 
 def view_like(template: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
-    with torch.inference_mode(False):
+    with internals.inference_mode(False):
         whole = flat_bytes[: len(flat_bytes) - len(flat_bytes) % template.element_size()]
         return _shaped_like(template, whole.view(template.dtype), int(template.storage_offset()))
 
@@ -106,5 +106,14 @@ def tensor_like(
         base.set_(storage).requires_grad_()
         # A view, or autocast would keep a cast copy of every weight.
         # Within dispatch torch tracks no views, and this one would lose the flag.
-        with torch.no_grad(), internals.excluding_dispatch_key(_VIEW_TRACKING, False):
+        internals.set_grad_enabled(False)
+        with internals.excluding_dispatch_key(_VIEW_TRACKING, False):
             return _shaped_like(template, base, offset)
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Both are flat uint8, of one size and on one device."""
+    is_even = not (first.data_ptr() % 8 or second.data_ptr() % 8 or len(first) % 8)
+    is_even = is_even and not (first.storage_offset() % 8 or second.storage_offset() % 8)
+    dtype = torch.int64 if is_even else torch.uint8
+    return torch.equal(first.view(dtype), second.view(dtype))

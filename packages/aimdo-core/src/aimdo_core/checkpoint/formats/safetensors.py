@@ -14,7 +14,7 @@ import torch
 from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import CheckpointError
 from aimdo_core.base.sizes import MAX_BYTES
-from aimdo_core.memory.file import File
+from aimdo_core.memory.file import File, open_shared
 from aimdo_core.sources.extent import Extent
 
 from ..entry import Entry
@@ -137,8 +137,7 @@ def _parse(file: File, length: int) -> dict[str, Entry]:
 
 
 def read_entries(library: Library, path: Path) -> dict[str, Entry]:
-    file = File(library, path)
-    file.spare_handle()
+    file = open_shared(library, path)
     length = _header_length(file)
     entries, start = _parse(file, length), LENGTH_BYTES + length
     end, previous = start, "header"

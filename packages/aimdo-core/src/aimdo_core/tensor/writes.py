@@ -1,0 +1,201 @@
+"""An operator writes to a copy on the device, for the same bits. Then the change goes home.
+
+Only the bytes concerned make that trip: the view's, the rows that an index names, or the parts of
+a resident weight that come to differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from aimdo_core.base.interrupts import holding
+from aimdo_core.base.sizes import KIB, round_down, round_up
+from aimdo_core.engine.layout import ALIGNMENT
+from aimdo_core.engine.leasing import abandon_operation
+from aimdo_core.engine.weight import Weight
+from aimdo_core.torch_compat.plain_tensors import (
+    bytes_of,
+    elements_spanned,
+    same_bytes,
+    span_of,
+    storage_at,
+)
+
+from .offloaded import OffloadedTensor
+from .operators import Window, tensors_in
+
+Span = tuple[int, int]
+# As the core notes what is stale.
+MOST_PARTS, LEAST_PART_BYTES = 1024, 4 * KIB
+# With more than this share of the rows, gathering them on the host saves nothing.
+MOST_ROWS = 1 / 4
+
+_aten = torch.ops.aten
+_BY_LISTS = (_aten.index_put_, _aten._index_put_impl_)
+_BY_DIMENSION = (_aten.index_copy_, _aten.index_add_, _aten.index_fill_, _aten.index_reduce_)
+_SCATTERING = ("index_", "_index_", "scatter", "masked_", "put_", "fill_diagonal_")
+
+
+def _joined(spans: Iterable[Span], gap: int) -> list[Span]:
+    joined: list[Span] = []
+    for begin, end in spans:
+        if joined and begin - joined[-1][1] <= gap:
+            joined[-1] = joined[-1][0], end
+        else:
+            joined.append((begin, end))
+    return joined
+
+
+def _row_indices(func: Any, args: Any) -> torch.Tensor | None:
+    if func.overloadpacket in _BY_LISTS:
+        index = args[1][0] if args[1] else None
+    elif func.overloadpacket in _BY_DIMENSION and args[1] in (0, -args[0].dim()):
+        index = args[2]
+    else:
+        return None
+    if type(index) is not torch.Tensor or index.dtype not in (torch.int32, torch.int64):
+        return None
+    return index if index.numel() and not index.is_nested else None
+
+
+def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs it on just the rows that its index names, if those are few."""
+    tensor = args[0]
+    if not tensor.dim() or (index := _row_indices(func, args)) is None:
+        return NotImplemented
+    weight, size = tensor._weight, tensor.element_size()
+    row_elements = elements_spanned(tensor.shape[1:], tensor.stride()[1:])
+    others = tensors_in((args[1:], kwargs), OffloadedTensor)
+    is_plain = 0 < row_elements <= tensor.stride(0) and not (tensor.is_neg() or tensor.is_conj())
+    if not is_plain or any(other._weight is weight for other in others):
+        return NotImplemented
+    weight.refuse_capture("write to")
+    numbers = index.cpu().long()
+    if func.overloadpacket in (*_BY_LISTS, _aten.index_fill_):
+        numbers = numbers + len(tensor) * (numbers < 0)
+    rows, places = numbers.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+    if not 0 <= rows[0] <= rows[-1] < len(tensor) or len(rows) > MOST_ROWS * len(tensor):
+        return NotImplemented
+    offsets, row_bytes = (
+        (rows * tensor.stride(0) + tensor.storage_offset()) * size,
+        row_elements * size,
+    )
+    given = list(args)
+    if func.overloadpacket in _BY_LISTS:
+        given[1] = [places.to(index), *args[1][1:]]
+    else:
+        given[2] = places.to(index)
+    with weight.write_lock:
+        if weight.loan:
+            return NotImplemented
+        values = weight.load().read_rows(offsets.tolist(), row_bytes).to(tensor.device)
+        weight.model.count_bypass(values.nbytes)
+        geometry = (len(rows), *tensor.shape[1:]), (row_elements, *tensor.stride()[1:])
+        func(values.view(tensor.dtype).as_strided(*geometry), *given[1:], **kwargs)
+        written, starts = values.cpu(), offsets.tolist()
+
+        def change(host: torch.Tensor) -> None:
+            first, step = int(tensor.storage_offset()) * size, tensor.stride(0) * size
+            host.as_strided((len(tensor), row_bytes), (step, 1), first)[rows] = written
+
+        spans = ((start, start + row_bytes) for start in starts)
+        weight.write_spans(change, _joined(spans, weight.size // MOST_PARTS))
+    return tensor
+
+
+def may_change_little(func: Any, args: Any) -> bool:
+    is_sparse = (each.layout != torch.strided for each in tensors_in(args, torch.Tensor))
+    return func.__name__.startswith(_SCATTERING) or any(is_sparse)
+
+
+def _span_of(weight: Weight, tensors: list[OffloadedTensor]) -> Span:
+    spans = [span_of(tensor) for tensor in tensors if tensor._weight is weight and tensor.numel()]
+    return min((span[0] for span in spans), default=0), max((span[1] for span in spans), default=0)
+
+
+def _if_resident(weight: Weight, use: Callable[[torch.Tensor], Any]) -> Any:
+    """None if it has no room."""
+    device = weight.model.device
+    try:
+        if not (lease := weight.try_lease(device.library.aimdo_weight_acquire_if_room)):
+            return None
+        result = use(bytes_of(storage_at(lease.address, weight.size, device.torch_device)))
+        lease.release()
+    except BaseException:
+        abandon_operation(device)
+        raise
+    return result
+
+
+def _differing(now: torch.Tensor, before: torch.Tensor) -> list[Span]:
+    part = max(LEAST_PART_BYTES, round_up(len(now) // MOST_PARTS + 1, 8))
+    whole = round_down(len(now), part)
+    is_even = not (now.data_ptr() % 8 or before.data_ptr() % 8)
+    dtype = torch.int64 if is_even else torch.uint8
+    new, old = (each[:whole].view(dtype).view(-1, part // dtype.itemsize) for each in (now, before))
+    parts = (new != old).any(1).nonzero().flatten().tolist()
+    spans = [(at * part, (at + 1) * part) for at in parts]
+    return _joined(spans + [(whole, len(now))] * (whole < len(now)), 0)
+
+
+def write_back(weight: Weight, window: Window, spans: list[Span]) -> None:
+    values = bytes_of(window.storage)
+
+    def change(host: torch.Tensor) -> None:
+        for begin, end in spans:
+            host[begin:end].copy_(values[begin - window.origin : end - window.origin])
+
+    if any(begin < end for begin, end in spans):
+        weight.write_spans(change, spans)
+
+
+def copies_of(windows: dict[Weight, Window], weights: Iterable[Weight]) -> dict[Weight, Window]:
+    """For an operator that may write without saying so. A graph could not look at them."""
+    weights = [each for each in weights if not (each.loan or each.model.device.is_capturing())]
+    return {
+        each: Window(bytes_of(windows[each].storage).clone().untyped_storage()) for each in weights
+    }
+
+
+def differ(first: Window, second: Window) -> bool:
+    return not same_bytes(bytes_of(first.storage), bytes_of(second.storage))
+
+
+def write(
+    call: Callable[[dict[Weight, Window]], Any],
+    ours: list[OffloadedTensor],
+    changed: list[OffloadedTensor],
+    *,
+    sparingly: bool,
+) -> Any:
+    weights = sorted({tensor._weight for tensor in changed}, key=id)
+
+    def run() -> Any:
+        windows, copied, resident = {}, [], set()
+        for weight in weights:
+            if weight.loan:
+                windows[weight] = Window(weight.loan.storage)
+                continue
+            weight.refuse_capture("write to")
+            begin, end = _span_of(weight, ours)
+            origin, is_most = round_down(begin, ALIGNMENT), 2 * (end - begin) > weight.size
+            copy = _if_resident(weight, torch.clone) if sparingly and is_most else None
+            if copy is None:
+                windows[weight] = Window(weight.temporary_copy(origin, end), origin)
+            else:
+                windows[weight] = Window(copy.untyped_storage())
+                resident.add(weight)
+            copied.append(weight)
+        result = call(windows)
+        for weight in copied:
+            window, spans = windows[weight], None
+            if weight in resident:
+                spans = _if_resident(weight, partial(_differing, bytes_of(window.storage)))
+            write_back(weight, window, [_span_of(weight, changed)] if spans is None else spans)
+        return result
+
+    return holding([weight.write_lock for weight in weights], run)
