@@ -102,6 +102,19 @@ def test_packed_weights_give_way_and_return(card):
     assert (run.step(4), run.share) == (0, SHARE)
 
 
+@torch.no_grad()
+def test_assigned_weight_stays_one_with_its_tensor(card):
+    run = Packing(card, "8MiB")
+    held = run.model[5].weight.clone()
+    run.model.load_state_dict({"5.weight": held}, strict=False, assign=True)
+    run.step(3)
+    run.model[5].weight.fill_(2)
+    assert (held == 2).all()
+    held.data[:3] = 1
+    run.plain[5].weight.copy_(held)
+    run.step()
+
+
 def test_what_would_not_shrink_stays_as_it_is(card):
     model = stack(32).bfloat16()
     noise = torch.randint(-(2**15), 2**15, (512, 512), dtype=torch.int16).view(torch.bfloat16)

@@ -71,10 +71,10 @@ class Span:
         bytes, and takes that memory's place.
         """
         source = ram or self.extent or self._memory()
-        weight = Weight(model, self.name, source, self.role)
         if as_alias and isinstance(source, Ram) and not source.private:
-            source.private = True
-        elif as_alias:
+            source = copy_into_ram(source)  # the simulator's device memory, which is RAM
+        weight = Weight(model, self.name, source, self.role)
+        if as_alias:
             storage = bare(self.tensors[0]).untyped_storage()
             weight.borrow(Loan(storage, self.begin, self.end, origin=self.begin))
         weight.segment.looked_up = self.is_table(tables)
