@@ -80,10 +80,8 @@ def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     rows, places = numbers.unique(return_inverse=True)  # type: ignore[no-untyped-call]
     if not 0 <= rows[0] <= rows[-1] < len(tensor) or len(rows) > MOST_ROWS * len(tensor):
         return NotImplemented
-    offsets, row_bytes = (
-        (rows * tensor.stride(0) + tensor.storage_offset()) * size,
-        row_elements * size,
-    )
+    first, step = int(tensor.storage_offset()) * size, tensor.stride(0) * size
+    starts, row_bytes = (first + rows * step).tolist(), row_elements * size
     given = list(args)
     if func.overloadpacket in _BY_LISTS:
         given[1] = [places.to(index), *args[1][1:]]
@@ -92,14 +90,13 @@ def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with weight.write_lock:
         if weight.loan:
             return NotImplemented
-        values = weight.load().read_rows(offsets.tolist(), row_bytes).to(tensor.device)
+        values = weight.load().read_rows(starts, row_bytes).to(tensor.device)
         weight.model.count_bypass(values.nbytes)
         geometry = (len(rows), *tensor.shape[1:]), (row_elements, *tensor.stride()[1:])
         func(values.view(tensor.dtype).as_strided(*geometry), *given[1:], **kwargs)
-        written, starts = values.cpu(), offsets.tolist()
+        written = values.cpu()
 
         def change(host: torch.Tensor) -> None:
-            first, step = int(tensor.storage_offset()) * size, tensor.stride(0) * size
             host.as_strided((len(tensor), row_bytes), (step, 1), first)[rows] = written
 
         spans = ((start, start + row_bytes) for start in starts)
