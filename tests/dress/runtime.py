@@ -50,6 +50,7 @@ TORCH_CALLS = {
     "torch_begin_capture": (c_void_p,),
     "torch_begin_branch": (c_void_p,),
     "torch_end_capture": (c_void_p,),
+    "torch_launch_graph": (c_void_p,),
 }
 
 

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import threading
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -121,6 +122,50 @@ def test_allocation_during_the_capture_evicts_only_what_is_yet_to_be_read(card):
             model(range(1, 15))
     assert is_right(model, graph)
     assert uploaded_by(graph.replay) > 0
+
+
+def on_a_full_card(card, spare_units=6):
+    model = offloaded(card, ROOMY, count=32)
+    aimdo.configure(headroom=2 * card.unit)
+    card.leave_free(spare_units * card.unit)
+    return model
+
+
+def test_allocations_of_a_capture_add_up(card):
+    model = on_a_full_card(card)
+    with capturing(card) as graph, ExitStack() as tensors:
+        for _ in range(5):
+            tensors.enter_context(card.tensor(4 * card.unit))
+        model()
+    assert is_right(model, graph)
+
+
+@pytest.mark.parametrize("reads_weights", [True, False])
+def test_graph_that_is_yet_to_be_replayed_keeps_its_room(card, reads_weights):
+    model = on_a_full_card(card)
+    with capturing(card) as first, card.tensor(16 * card.unit):
+        if reads_weights:
+            model()
+    for _ in range(4):
+        model()
+    second = captured(card, model)
+    first.replay()
+    assert is_right(model, second)
+
+
+@pytest.mark.gpu
+def test_weights_give_way_to_the_first_replay_of_an_older_graph(card):
+    count = torch.zeros(1, device=card.device)
+    with capturing(card) as graph:
+        count += 1
+        with card.tensor(16 * card.unit):
+            count += 1
+    model = on_a_full_card(card)
+    graph.replay()
+    assert count.item() == 2
+    is_deferred = torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    assert (aimdo.stats(model).evicted_bytes > 0) is is_deferred
+    assert model.shows_its_weights(model)
 
 
 @pytest.mark.sim

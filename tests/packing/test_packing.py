@@ -95,8 +95,8 @@ def test_packed_weights_give_way_and_return(card):
     run = Packing(card, None)
     aimdo.configure(vram_limit="12MiB")
     assert run.step(2) == 0
-    aimdo.configure(headroom=card.free_bytes() - 32 * card.unit)
-    with card.tensor(32 * card.unit + 6 * MIB):
+    aimdo.configure(headroom=card.free_bytes() - 32 * card.unit + 6 * MIB)
+    with card.tensor(32 * card.unit):  # a round size, which no allocator has to spare
         assert run.step(2) > 0
     aimdo.configure(headroom=None)
     assert (run.step(4), run.share) == (0, SHARE)

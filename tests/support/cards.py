@@ -113,6 +113,9 @@ class GpuCard(Card):
         driver = ctypes.CDLL(os.fsdecode(context.traits().runtime_path))
         names = ("hipMalloc", "hipFree") if torch.version.hip else ("cuMemAlloc_v2", "cuMemFree_v2")
         self.driver_allocate, self.driver_free = (getattr(driver, name) for name in names)
+        self.trim_graphs = getattr(
+            driver, ("hip" if torch.version.hip else "cu") + "DeviceGraphMemTrim"
+        )
         self.taken = []
 
     def free_bytes(self):
@@ -138,6 +141,8 @@ class GpuCard(Card):
     def reset(self):
         self.give_back()
         self.free_bytes()
+        # The driver keeps what graphs took, and the next test's would need no room.
+        assert self.trim_graphs(self.device.index) == 0
 
 
 def open_card():

@@ -110,6 +110,7 @@ typedef int (*cu_free_async)(uint64_t, void *);
 typedef int (*cu_create)(uint64_t *, size_t, const cu_allocation *, uint64_t);
 typedef int (*cu_begin_capture)(void *, int);
 typedef int (*cu_end_capture)(void *, void **);
+typedef int (*cu_launch_graph)(void *, void *);
 typedef int (*cu_get_luid)(char *, unsigned *, int);
 
 typedef struct nvml_memory {

@@ -21,6 +21,7 @@ enum {
     CREATE,
     BEGIN_CAPTURE,
     END_CAPTURE,
+    LAUNCH_GRAPH,
     HOOK_COUNT
 };
 static os_function originals[HOOK_COUNT];
@@ -37,6 +38,7 @@ typedef struct arguments {
     void *stream;
     const cu_allocation *properties;
     uint64_t flags;
+    void *graph;
 } arguments;
 
 static int current_ordinal(void) {
@@ -134,6 +136,18 @@ static int hook_end_capture(void *stream, void **graph) {
     return code;
 }
 
+static int attempt_launch_graph(void *opaque) {
+    const arguments *call = opaque;
+    return ((cu_launch_graph)originals[LAUNCH_GRAPH])(call->graph, call->stream);
+}
+
+static int hook_launch_graph(void *graph, void *stream) {
+    arguments call = {.graph = graph, .stream = stream};
+    int code = attempt_launch_graph(&call);
+    if (code != DRIVER_OUT_OF_MEMORY) return code;
+    return pressure_launch_again(current_ordinal(), attempt_launch_graph, &call);
+}
+
 int cuda_install_hooks(void) {
     /* From CUDA 13, torch on Windows links a stub that loads the runtime as "nvcudart". */
     static const char *const MODULES[] = {"libcudart", "libc10_cuda", "cudart64",
@@ -152,6 +166,7 @@ int cuda_install_hooks(void) {
         [CREATE] = {"cuMemCreate", (os_function)hook_create, false},
         [BEGIN_CAPTURE] = {"cuStreamBeginCapture", (os_function)hook_begin_capture, false},
         [END_CAPTURE] = {"cuStreamEndCapture", (os_function)hook_end_capture, false},
+        [LAUNCH_GRAPH] = {"cuGraphLaunch", (os_function)hook_launch_graph, false},
     };
     if (!cuda.cuGetProcAddress_v2) return 0;
     /* All or none. */

@@ -9,6 +9,7 @@ static __typeof__(cuMemFreeAsync) *volatile release_pooled;
 static __typeof__(cuMemFreeAsync) *volatile release_per_thread;
 static __typeof__(cuStreamBeginCapture) *volatile begin_capture;
 static __typeof__(cuStreamEndCapture) *volatile end_capture;
+static __typeof__(cuGraphLaunch) *volatile launch_graph;
 
 EXPORT void torch_init(void) {
     LOOK_UP(allocate, "cuMemAlloc");
@@ -19,6 +20,7 @@ EXPORT void torch_init(void) {
     LOOK_UP_PER_THREAD(release_per_thread, "cuMemFreeAsync");
     LOOK_UP(begin_capture, "cuStreamBeginCapture");
     LOOK_UP(end_capture, "cuStreamEndCapture");
+    LOOK_UP(launch_graph, "cuGraphLaunch");
 }
 
 EXPORT int torch_malloc(uint64_t size) {
@@ -56,3 +58,5 @@ EXPORT int torch_end_capture(CUstream stream) {
     CUgraph graph = NULL;
     IN_CONTEXT(end_capture(stream, &graph));
 }
+
+EXPORT int torch_launch_graph(CUgraphExec graph) { IN_CONTEXT(launch_graph(graph, NULL)); }

@@ -196,8 +196,16 @@ static CUresult allocate(CUdeviceptr *address, size_t size) {
     return RESULT(dress_allocate(size));
 }
 
+/* What a capture allocates is a stack of addresses, which has no memory until the launch. */
+static const CUdeviceptr GRAPH_BASE = 1ULL << 62U;
+static CUdeviceptr graph_top = GRAPH_BASE;
+
 static CUresult allocate_pooled(CUdeviceptr *address, size_t size, CUstream stream) {
-    (void)stream;
+    if (stream && stream == capturing) {
+        *address = graph_top;
+        graph_top += size;
+        return CUDA_SUCCESS;
+    }
     *address = sim_token_for(size);
     return RESULT(dress_allocate_pooled(size));
 }
@@ -205,8 +213,11 @@ static CUresult allocate_pooled(CUdeviceptr *address, size_t size, CUstream stre
 static CUresult release(CUdeviceptr address) { return RESULT(dress_free_address(address, false)); }
 
 static CUresult release_pooled(CUdeviceptr address, CUstream stream) {
-    (void)stream;
-    return RESULT(dress_free_address(address, true));
+    if (address < GRAPH_BASE || address >= graph_top)
+        return RESULT(dress_free_address(address, true));
+    if (!stream || stream != capturing) return CUDA_ERROR_INVALID_VALUE;
+    graph_top = address;
+    return CUDA_SUCCESS;
 }
 
 static CUresult allocate_per_thread(CUdeviceptr *address, size_t size, CUstream stream) {
@@ -324,6 +335,12 @@ static CUresult end_capture(CUstream stream, CUgraph *graph) {
     return RESULT(atomic_exchange(ending, NULL) == stream ? 0 : dress_violation());
 }
 
+/* A graph's handle is the number of bytes that its launch takes. */
+static CUresult launch_graph(CUgraphExec graph, CUstream stream) {
+    (void)stream;
+    return RESULT(dress_allocate((uintptr_t)graph));
+}
+
 /* As in the real driver, these are not the addresses of the exports. */
 API cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
                      CUdriverProcAddressQueryResult *status) {
@@ -338,6 +355,7 @@ API cuGetProcAddress(const char *name, void **function, int version, cuuint64_t 
         {"cuMemCreate", (os_function)create, NULL},
         {"cuStreamBeginCapture", (os_function)begin_capture, NULL},
         {"cuStreamEndCapture", (os_function)end_capture, NULL},
+        {"cuGraphLaunch", (os_function)launch_graph, NULL},
     };
     (void)status;
     bool legacy = flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM;

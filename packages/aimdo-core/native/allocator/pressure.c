@@ -2,11 +2,15 @@
 
 #include "allocator/ledger.h"
 #include "allocator/planner.h"
+#include "device/graph_memory.h"
 #include "residency/evict.h"
 #include "residency/measure.h"
 #include "residency/pageout.h"
 #include "residency/poll.h"
 #include "transfer/transfer.h"
+
+/* The driver does not say how much a launch lacked. */
+#define LAUNCH_GUESS_BYTES (256ULL << 20U)
 
 int aimdo_hooks_install(void) {
     static os_mutex installing;
@@ -48,6 +52,20 @@ static int refuse(const allocation *request) {
     return DRIVER_UNKNOWN_ERROR;
 }
 
+/* Follows an attempt that gave `code`. */
+static int retry(aimdo_device *device, const allocation *request, int code) {
+    /* One attempt follows the last relief too: finished uploads may have let pages go. */
+    for (bool hope = true; code == DRIVER_OUT_OF_MEMORY && hope;) {
+        pageout_tally before = pageout_take_tally(device);
+        hope = relieve(device, request->size);
+        pageout_outcome saved = pageout_await(device, before);
+        if (saved == PAGEOUT_FAILED) return refuse(request);
+        hope = hope || saved == PAGEOUT_FREED;
+        code = request->attempt(request->arguments);
+    }
+    return code;
+}
+
 int pressure_allocate(const allocation *request) {
     aimdo_device *device = device_find(request->ordinal);
     if (!device || request->size > device->hardware.total_bytes)
@@ -59,16 +77,7 @@ int pressure_allocate(const allocation *request) {
         make_room(device, request);
         if (pageout_await(device, before) == PAGEOUT_FAILED) return refuse(request);
     }
-    int code = request->attempt(request->arguments);
-    /* One attempt follows the last relief too: finished uploads may have let pages go. */
-    for (bool hope = true; code == DRIVER_OUT_OF_MEMORY && hope;) {
-        pageout_tally before = pageout_take_tally(device);
-        hope = relieve(device, request->size);
-        pageout_outcome saved = pageout_await(device, before);
-        if (saved == PAGEOUT_FAILED) return refuse(request);
-        hope = hope || saved == PAGEOUT_FREED;
-        code = request->attempt(request->arguments);
-    }
+    int code = retry(device, request, request->attempt(request->arguments));
     if (code != DRIVER_OK) return code;
     if (request->address) ledger_add(device, *request->address, request->size);
     /* It may have taken more than it said, as a fragmented pool does. */
@@ -76,10 +85,22 @@ int pressure_allocate(const allocation *request) {
     return code;
 }
 
+/* It takes addresses alone, and only they show how much the graph will need. */
+static int allocate_for_graph(aimdo_device *device, allocation request) {
+    request.growth_bytes = 0;
+    request.measure = false;
+    int code = pressure_allocate(&request);
+    if (code == DRIVER_OK && graph_memory_add(device, *request.address, request.size))
+        poll_device(device, AIMDO_CAUSE_ALLOCATION);
+    return code;
+}
+
 int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool) {
     aimdo_device *device = device_find(request.ordinal);
     int planned = planner_allocate(device, request.size, stream, request.address);
     if (planned) return planned == AIMDO_PAGEOUT_FAILED ? refuse(&request) : DRIVER_OK;
+    if (device && graph_memory_is_recorded(device, stream))
+        return allocate_for_graph(device, request);
 
     uint64_t reserved = 0;
     uint64_t used = 0;
@@ -97,6 +118,12 @@ int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_
         after > reserved)
         device_settle(device);
     return code;
+}
+
+int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *arguments) {
+    aimdo_device *device = device_find(ordinal);
+    allocation request = {ordinal, LAUNCH_GUESS_BYTES, .attempt = attempt, .arguments = arguments};
+    return device ? retry(device, &request, DRIVER_OUT_OF_MEMORY) : DRIVER_OUT_OF_MEMORY;
 }
 
 bool pressure_takes_free(uint64_t address, void *stream) {

@@ -24,6 +24,8 @@ typedef bool (*pool_reader)(int ordinal, uint64_t *reserved_bytes, uint64_t *use
 int pressure_allocate(const allocation *request);
 /* The same for a stream-ordered pool, which serves nearly every request from what it has. */
 int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool);
+/* Call when a graph's launch found no memory for its allocations, and so ran nothing. */
+int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *arguments);
 /* Call before a free. True if the memory was a planner's, so that the driver must not hear of it.
  */
 bool pressure_takes_free(uint64_t address, void *stream);

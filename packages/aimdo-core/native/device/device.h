@@ -13,6 +13,7 @@
 
 #include "base/driver.h"
 #include "base/os.h"
+#include "base/spans.h"
 #include "base/status.h"
 #include "device/budget.h"
 
@@ -28,6 +29,14 @@ typedef struct pageouts {
     bool seen_due;                            /* by the last prompt */
     bool stalled;                             /* somebody has given up waiting for this round */
 } pageouts;
+
+/* See device/graph_memory.h. Guarded by `state`. */
+typedef struct graph_memory {
+    atomic_bool recording;
+    spans addresses; /* that the recorded graph has been given */
+    uint64_t recorded_bytes;
+    uint64_t unlaunched_bytes; /* of the largest graph that has yet to be launched */
+} graph_memory;
 
 struct aimdo_device {
     driver_device hardware;
@@ -45,6 +54,7 @@ struct aimdo_device {
     bool faulted;      /* since the neighbours were last told */
     struct transfer *transfer;
     pageouts pageouts;
+    graph_memory graph_memory;
     atomic_uint notices;
     atomic_bool hooks_trusted;
     atomic_bool calm; /* see device_calm_down() */

@@ -1,5 +1,6 @@
 #include "residency/measure.h"
 
+#include "device/graph_memory.h"
 #include "residency/neighbours.h"
 #include "residency/recovery.h"
 
@@ -67,7 +68,7 @@ int measure_budget(aimdo_device *device) {
         free_bytes = lesser(free_bytes, room_in_ram(device, (uint64_t)free_bytes));
     free_bytes = lesser(free_bytes, room_in_system_budget(device));
     os_lock(&device->state);
-    device->budget.free_bytes = free_bytes;
+    device->budget.free_bytes = free_bytes - (int64_t)graph_memory_owed_bytes(device);
     device->budget.measured_at_ns = os_now_ns();
     device->budget.claimed_bytes = neighbours_consult(device);
     recovery_observe(device, 0);

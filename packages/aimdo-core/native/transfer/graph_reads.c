@@ -38,6 +38,16 @@ void graph_return_ring(aimdo_graph *graph) {
     graph->ring_bytes = 0;
 }
 
+void graph_drop_owed(aimdo_graph *graph) {
+    aimdo_device *device = graph->transfer->device;
+    uint64_t largest = graph->owed_bytes = 0;
+    for (const aimdo_graph *other = graph->transfer->graphs; other; other = other->next)
+        largest = greatest(largest, other->owed_bytes);
+    os_lock(&device->state);
+    device->graph_memory.unlaunched_bytes = largest;
+    os_unlock(&device->state);
+}
+
 void recorder_let_go_of_ring(transfer *engine) {
     lease_abandon_ring(engine, &engine->recorder.ring);
     ring_clear(&engine->recorder.ring);
@@ -51,6 +61,7 @@ void graph_outdate(aimdo_graph *graph, const char *why) {
     graph_unpin(graph);
     while (graph->count) graph->reads[--graph->count].weight->graph_reads--;
     graph_return_ring(graph);
+    graph_drop_owed(graph);
 }
 
 static bool reads(const aimdo_graph *graph, const aimdo_weight *weight, unsigned places) {

@@ -13,6 +13,8 @@ graph_read *graph_add_read(aimdo_graph *graph, aimdo_weight *weight, graph_place
 void graph_unpin(aimdo_graph *graph);
 /* It is not pinned. */
 void graph_return_ring(aimdo_graph *graph);
+/* It has been launched, or never will be, so the budget keeps no room for its allocations. */
+void graph_drop_owed(aimdo_graph *graph);
 /* Ends the leases in its slots, which must not outlast the ring's addresses. */
 void recorder_let_go_of_ring(transfer *engine);
 /* The first reason stands. Launches that are queued may still be reading. */

@@ -32,6 +32,7 @@ struct aimdo_graph {
     uint64_t count, capacity;
     uint64_t ring_address, ring_bytes; /* 0 if it streams nothing */
     bool pins_ring;
+    uint64_t owed_bytes;  /* until its first launch: see device/graph_memory.h */
     const char *outdated; /* why */
 };
 

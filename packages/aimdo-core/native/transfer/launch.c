@@ -127,6 +127,7 @@ static int end(transfer *engine, aimdo_graph *graph, void *stream) {
     engine->ring.lent = false;
     engine->launching = NULL;
     engine->replayed_last = true;
+    if (graph->owed_bytes) graph_drop_owed(graph);
     for (uint64_t i = 0; i < graph->count; i++) {
         const graph_read *read = &graph->reads[i];
         read->weight->uploaded = read->weight->uploaded || read->uploaded_bytes;

@@ -1,5 +1,6 @@
 #include "transfer/recording.h"
 
+#include "device/graph_memory.h"
 #include "residency/fault.h"
 #include "residency/vbar.h"
 #include "transfer/graph_reads.h"
@@ -47,6 +48,7 @@ static int begin(transfer *engine, aimdo_graph *graph) {
     if (driver.locks_break_captures) lock_beforehand(engine);
     upload_finish_queuing_all(&engine->uploads);
     device_calm_down(engine->device);
+    graph_memory_begin(engine->device);
     self->graph = graph;
     self->number++;
     self->has_begun = self->has_forked = false;
@@ -67,6 +69,8 @@ void aimdo_graph_end_recording(aimdo_graph *graph) {
         atomic_store(&engine->device->calm, false);
         recorder_let_go_of_ring(engine);
         engine->recorder.graph = NULL;
+        graph->owed_bytes = graph_memory_end(engine->device);
+        if (graph->outdated) graph_drop_owed(graph);
         graph_unpin(graph);
         if (!engine->recorder.has_forked) graph_return_ring(graph);
         mirrors_release(engine, UINT64_MAX);

@@ -18,6 +18,8 @@ from .guards import guard
 Method = Callable[..., Any]
 
 _graphs: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
+# These read no weight. They only keep the room for their own tensors until their first replay.
+_unlaunched: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
 
 
 @never_compiled
@@ -49,21 +51,24 @@ def _end(end: Method, captured: object, /) -> Any:
 
     def end_recording() -> None:
         if graph and not graph.end_recording():
-            _graphs.pop(captured, None)
+            _unlaunched[captured] = _graphs.pop(captured, graph)
 
     return then_always(run, end_recording)
 
 
 @never_compiled
 def _replay(replay: Method, captured: object, /) -> Any:
-    graph = _graphs.get(captured)
-    return graph.launch(functools.partial(replay, captured)) if graph else replay(captured)
+    if graph := _graphs.get(captured):
+        return graph.launch(functools.partial(replay, captured))
+    if graph := _unlaunched.pop(captured, None):
+        graph.close()
+    return replay(captured)
 
 
 @never_compiled
 def _reset(reset: Method, captured: object, /) -> Any:
     reset(captured)
-    if graph := _graphs.pop(captured, None):
+    if graph := _graphs.pop(captured, None) or _unlaunched.pop(captured, None):
         graph.end_recording()
         graph.close()
 
