@@ -43,6 +43,21 @@ def test_request_that_the_pool_can_serve_evicts_nothing(rig):
 
 
 @scenario(
+    Without("trimming the pool", "cuda_hooks.c", "cuda.cuMemPoolTrimTo(pool, 0)", "(void)pool"),
+    vendor="cuda",
+    options={"allocator": "async"},
+    AIMDO_SIM_VRAM="64MiB",
+    AIMDO_HEADROOM="4MiB",
+)
+def test_pool_that_refuses_gives_back_what_it_gathered(rig):
+    vbar = aimdo.VBAR(64 * MIB)
+    rig.runtime.allocate(20 * MIB)
+    assert rig.runtime.torch.torch_malloc_async(50 * MIB) != 0
+    rig.poll()
+    assert rig.fill(vbar) == 40 * MIB
+
+
+@scenario(
     Without(
         "rebinding read-only entries",
         "base/linux/modules.c",

@@ -75,8 +75,12 @@ class SimCard(Card):
         stream = self.context.transfers().copy_stream
         self.controls.aimdo_sim_delay_stream(stream, int(seconds * 1e9))
 
+    def delay_refusals(self, seconds):
+        self.controls.aimdo_sim_delay_refusals(int(seconds * 1e9))
+
     def reset(self):
         self.fail(times=0)
+        self.delay_refusals(0)
         self.delay_uploads(0)
         self.give_back()
         self.runtime.empty_cache()

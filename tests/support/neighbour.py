@@ -62,7 +62,7 @@ def serve(card_name, size):
             with vbar.pinned(offset, 1):
                 time.sleep(0.0002)
 
-    worker = threading.Thread(target=work)
+    worker = threading.Thread(target=work, daemon=True)  # or an error would look like a hang
     worker.start()
     busy.set()
     print(True, flush=True)

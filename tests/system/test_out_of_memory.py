@@ -1,6 +1,8 @@
 """A full device raises torch's error, whoever finds it full. A lack of RAM does not."""
 
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch
 import aimdo
 from aimdo_core.memory.device_buffer import DeviceBuffer
 from aimdo_core.memory.host_buffer import HostBuffer
-from support.models import MIB, input_for, stack, twins
+from support.models import MIB, input_for, stack, twins, wait_until
 
 
 def assert_torchs_and_ours(error):
@@ -46,6 +48,31 @@ def test_buffer_without_room(card):
         buffer.grow(64 * MIB)
     assert_torchs_and_ours(caught.value)
     del caught
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_tensor_without_room_while_another_thread_takes_back_what_is_evicted(card):
+    card.leave_free(64 * card.unit)
+    if hasattr(card, "delay_refusals"):
+        card.delay_refusals(0.05)
+    aimdo.configure(headroom=0)
+    vbar, ended = aimdo.VBAR(4 * card.unit), threading.Event()
+
+    def take_back():
+        while not ended.wait(0.001):
+            vbar.prioritize()
+            with vbar.pinned(0, vbar.size):
+                pass
+
+    with ThreadPoolExecutor() as pool:
+        taking = pool.submit(take_back)
+        try:
+            wait_until(lambda: vbar.resident_bytes)
+            with pytest.raises(torch.OutOfMemoryError), card.tensor(80 * card.unit):
+                pass
+        finally:
+            ended.set()
+    taking.result()
 
 
 def test_lack_of_ram_is_not_torchs_error(card):

@@ -74,6 +74,8 @@ typedef struct cu_access {
     X(cuMemUnmap, uint64_t, size_t)                                                                \
     X(cuMemSetAccess, uint64_t, size_t, const cu_access *, size_t)                                 \
     X(cuMemPoolGetAttribute, void *, int, void *)                                                  \
+    X(cuMemPoolTrimTo, void *, size_t)                                                             \
+    X(cuDeviceGraphMemTrim, int)                                                                   \
     X(cuMemHostRegister_v2, void *, size_t, unsigned)                                              \
     X(cuMemHostGetDevicePointer_v2, uint64_t *, void *, unsigned)                                  \
     X(cuMemHostUnregister, void *)                                                                 \

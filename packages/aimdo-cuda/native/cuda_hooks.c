@@ -51,9 +51,18 @@ static int attempt_alloc(void *opaque) {
     return ((cu_alloc)originals[ALLOC])(call->result, call->size);
 }
 
+/* A pool that refuses keeps all that was free, and then needs more than the request's size. A
+ * capture does not allow a trim. */
+static void trim_pool(void) {
+    void *pool = NULL;
+    if (!aimdo_capture_active() && !cuda.cuDeviceGetMemPool(&pool, current_ordinal()))
+        cuda.cuMemPoolTrimTo(pool, 0);
+}
+
 static int attempt_alloc_async(void *opaque) {
     const arguments *call = opaque;
     int code = ((cu_alloc_async)originals[ALLOC_ASYNC])(call->result, call->size, call->stream);
+    if (code == DRIVER_OUT_OF_MEMORY) trim_pool();
     if (code == DRIVER_OK && aimdo_capture_active()) {
         os_lock(&graphs_lock);
         if (!spans_find(&graphs_allocations, *call->result, 1))
@@ -138,7 +147,11 @@ static int hook_end_capture(void *stream, void **graph) {
 
 static int attempt_launch_graph(void *opaque) {
     const arguments *call = opaque;
-    return ((cu_launch_graph)originals[LAUNCH_GRAPH])(call->graph, call->stream);
+    int code = ((cu_launch_graph)originals[LAUNCH_GRAPH])(call->graph, call->stream);
+    /* As in trim_pool(). */
+    if (code == DRIVER_OUT_OF_MEMORY && !aimdo_capture_active())
+        cuda.cuDeviceGraphMemTrim(current_ordinal());
+    return code;
 }
 
 static int hook_launch_graph(void *graph, void *stream) {

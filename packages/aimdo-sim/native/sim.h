@@ -45,6 +45,8 @@ AIMDO_EXPORT int aimdo_sim_free_address(uint64_t address, int ordered, void *str
 /* As another process allocates: unseen. */
 AIMDO_EXPORT int aimdo_sim_allocate_unseen(uint64_t bytes);
 AIMDO_EXPORT void aimdo_sim_free(uint64_t bytes);
+/* An allocation that does not fit takes this long to say so, while other threads go on. */
+AIMDO_EXPORT void aimdo_sim_delay_refusals(uint64_t delay_ns);
 /* After `skipped` good calls of the table's entry `call` (or of any, for ""), `count` fail. */
 AIMDO_EXPORT void aimdo_sim_fail(const char *call, uint64_t skipped, uint64_t count, int code);
 AIMDO_EXPORT void aimdo_sim_set_capturing(int capturing);

@@ -115,9 +115,15 @@ void aimdo_sim_describe(aimdo_sim_info *info) {
     os_unlock(&sim_lock);
 }
 
+static _Atomic uint64_t refusal_ns;
+
+void aimdo_sim_delay_refusals(uint64_t delay_ns) { refusal_ns = delay_ns; }
+
 int aimdo_sim_allocate_unseen(uint64_t bytes) {
     os_lock(&sim_lock);
-    return sim_end(sim_take(0, bytes) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY);
+    int code = sim_end(sim_take(0, bytes) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY);
+    if (code != DRIVER_OK && refusal_ns) os_sleep_ns(refusal_ns);
+    return code;
 }
 
 void aimdo_sim_free(uint64_t bytes) {

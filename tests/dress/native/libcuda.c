@@ -196,6 +196,12 @@ static CUresult allocate(CUdeviceptr *address, size_t size) {
     return RESULT(dress_allocate(size));
 }
 
+/* As a pool does before it refuses. */
+static uint64_t take_the_rest(void) {
+    uint64_t rest = dress_free_bytes();
+    return dress_allocate(rest) ? 0 : rest;
+}
+
 /* What a capture allocates is a stack of addresses, which has no memory until the launch. */
 static const CUdeviceptr GRAPH_BASE = 1ULL << 62U;
 static CUdeviceptr graph_top = GRAPH_BASE;
@@ -207,7 +213,15 @@ static CUresult allocate_pooled(CUdeviceptr *address, size_t size, CUstream stre
         return CUDA_SUCCESS;
     }
     *address = sim_token_for(size);
-    return RESULT(dress_allocate_pooled(size));
+    int code = dress_allocate_pooled(size);
+    if (code == CUDA_ERROR_OUT_OF_MEMORY) dress.pool_reserved_bytes += take_the_rest();
+    return RESULT(code);
+}
+
+API cuMemPoolTrimTo(CUmemoryPool pool, size_t kept) {
+    dress_free(dress.pool_reserved_bytes - dress.pool_used_bytes);
+    dress.pool_reserved_bytes = dress.pool_used_bytes;
+    return RESULT(pool && !kept && !capturing ? 0 : dress_violation());
 }
 
 static CUresult release(CUdeviceptr address) { return RESULT(dress_free_address(address, false)); }
@@ -335,10 +349,20 @@ static CUresult end_capture(CUstream stream, CUgraph *graph) {
     return RESULT(atomic_exchange(ending, NULL) == stream ? 0 : dress_violation());
 }
 
+static uint64_t idle_graph_bytes;
+
+API cuDeviceGraphMemTrim(CUdevice device) {
+    dress_free(idle_graph_bytes);
+    idle_graph_bytes = 0;
+    return RESULT(device == SIM_ORDINAL && !capturing ? 0 : dress_violation());
+}
+
 /* A graph's handle is the number of bytes that its launch takes. */
 static CUresult launch_graph(CUgraphExec graph, CUstream stream) {
     (void)stream;
-    return RESULT(dress_allocate((uintptr_t)graph));
+    int code = dress_allocate((uintptr_t)graph);
+    if (code == CUDA_ERROR_OUT_OF_MEMORY) idle_graph_bytes += take_the_rest();
+    return RESULT(code);
 }
 
 /* As in the real driver, these are not the addresses of the exports. */

@@ -11,6 +11,8 @@
 
 /* The driver does not say how much a launch lacked. */
 #define LAUNCH_GUESS_BYTES (256ULL << 20U)
+/* With evictions that gain nothing, since another thread takes the room back. */
+#define PATIENCE_NS 5000000000ULL
 
 int aimdo_hooks_install(void) {
     static os_mutex installing;
@@ -52,15 +54,27 @@ static int refuse(const allocation *request) {
     return DRIVER_UNKNOWN_ERROR;
 }
 
-/* Follows an attempt that gave `code`. */
-static int retry(aimdo_device *device, const allocation *request, int code) {
+static uint64_t held_bytes(aimdo_device *device) {
+    os_lock(&device->state);
+    uint64_t bytes = device->budget.held_bytes;
+    os_unlock(&device->state);
+    return bytes;
+}
+
+static int retry(aimdo_device *device, const allocation *request) {
+    uint64_t least_held = UINT64_MAX;
+    uint64_t gained_at = 0;
+    int code = DRIVER_OUT_OF_MEMORY;
     /* One attempt follows the last relief too: finished uploads may have let pages go. */
     for (bool hope = true; code == DRIVER_OUT_OF_MEMORY && hope;) {
         pageout_tally before = pageout_take_tally(device);
         hope = relieve(device, request->size);
         pageout_outcome saved = pageout_await(device, before);
         if (saved == PAGEOUT_FAILED) return refuse(request);
-        hope = hope || saved == PAGEOUT_FREED;
+        uint64_t held = held_bytes(device);
+        if (held < least_held) gained_at = os_now_ns();
+        least_held = least(held, least_held);
+        hope = (hope || saved == PAGEOUT_FREED) && os_now_ns() - gained_at < PATIENCE_NS;
         code = request->attempt(request->arguments);
     }
     return code;
@@ -77,7 +91,8 @@ int pressure_allocate(const allocation *request) {
         make_room(device, request);
         if (pageout_await(device, before) == PAGEOUT_FAILED) return refuse(request);
     }
-    int code = retry(device, request, request->attempt(request->arguments));
+    int code = request->attempt(request->arguments);
+    if (code == DRIVER_OUT_OF_MEMORY) code = retry(device, request);
     if (code != DRIVER_OK) return code;
     if (request->address) ledger_add(device, *request->address, request->size);
     /* It may have taken more than it said, as a fragmented pool does. */
@@ -122,8 +137,11 @@ int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_
 
 int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *arguments) {
     aimdo_device *device = device_find(ordinal);
+    if (!device) return DRIVER_OUT_OF_MEMORY;
     allocation request = {ordinal, LAUNCH_GUESS_BYTES, .attempt = attempt, .arguments = arguments};
-    return device ? retry(device, &request, DRIVER_OUT_OF_MEMORY) : DRIVER_OUT_OF_MEMORY;
+    int code = retry(device, &request);
+    poll_device(device, AIMDO_CAUSE_ALLOCATION);
+    return code;
 }
 
 bool pressure_takes_free(uint64_t address, void *stream) {

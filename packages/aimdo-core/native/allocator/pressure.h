@@ -19,8 +19,8 @@ typedef struct allocation {
 /* Reads a stream-ordered pool's figures, or returns false. */
 typedef bool (*pool_reader)(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes);
 
-/* Makes room, then attempts the allocation, again and again while it is out of memory and there
- * is something to evict. Returns the last attempt's code. */
+/* Makes room, then attempts the allocation, again and again while it is out of memory and
+ * evicting gains something. Returns the last attempt's code. */
 int pressure_allocate(const allocation *request);
 /* The same for a stream-ordered pool, which serves nearly every request from what it has. */
 int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool);

@@ -16,6 +16,7 @@ _CONTROLS: Signatures = {
     "sim_describe": (None, c_void_p),
     "sim_allocate_unseen": (c_int, c_uint64),
     "sim_free": (None, c_uint64),
+    "sim_delay_refusals": (None, c_uint64),
     "sim_fail": (None, c_char_p, c_uint64, c_uint64, c_int),
     "sim_create_stream": (c_void_p,),
     "sim_delay_stream": (None, c_void_p, c_uint64),
