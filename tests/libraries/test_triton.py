@@ -3,11 +3,12 @@
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import aimdo
 from aimdo_core.engine.watch import Watch
-from aimdo_core.libraries.triton import only_read_in
+from aimdo_core.libraries.triton import _run, only_read_in
 from support import triton_layer as kernels
 from support.models import MIB, input_for, stack, twins
 
@@ -54,6 +55,28 @@ def test_optimisers_writes_are_kept(weight_form, card, limit):
         for layer in (*plain, *model):
             kernels.negate[(256,)](layer.weight, 1024)
     assert torch.equal(aimdo.restore(model)[-1].weight, plain[-1].weight.cpu())
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_version_that_writes_is_told_from_one_that_does_not(card):
+    plain, model = twins(stack(), card, "6MiB")
+    x = input_for(plain, card)
+    for flag in (1, 1, 2, 1, 3, 2):
+        for layer in (*plain, *model):
+            kernels.negate_if[(256,)](layer.weight, flag, block=1024)
+        assert torch.equal(model(x), plain(x))
+
+
+def test_triton_is_asked_once_for_each_version_of_a_kernel(card):
+    weight, asked = aimdo.offload(stack(1))[0].weight, []
+
+    def run(_kernel, _weight, flag, *, grid, warmup):
+        asked.extend([flag] * warmup)
+
+    for flag in (1, 1, 2, True, 2, tl.float32, tl.float32):
+        _run(run, kernels.negate_if, weight, flag, grid=lambda _: (1,), warmup=False)
+    assert list(map(str, asked)) == ["1", "2", "True", "fp32", "fp32"]
 
 
 @pytest.mark.gpu

@@ -61,3 +61,10 @@ def by_number(first, second, third, steps):
     while steps > 0:
         tl.store(third, 0.0)
         third, steps = third + 1, steps - 1
+
+
+@triton.jit
+def negate_if(weight, flag, block: tl.constexpr):
+    at = weight + tl.program_id(0) * block + tl.arange(0, block)
+    if flag != 1:  # Triton compiles a version for 1, which has no store
+        tl.store(at, -tl.load(at))

@@ -5,8 +5,10 @@ Any other raw pointer to a weight is watched for writes, at the cost of a copy a
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
+
+import torch
 
 from aimdo_core.engine.backing import this_thread
 from aimdo_core.tensor.offloaded import OffloadedTensor
@@ -21,6 +23,11 @@ _DERIVES = {
 }
 _VALUE = r"%[\w$.#-]+"
 _OPERATION = re.compile(rf'( *)(?:({_VALUE})(:\d+)? = )?"?([\w.]*)(.*)')
+_PLAIN = {bool, int, float, str, type(None)}
+_MAX_KNOWN = 4096
+
+# Asking Triton which code a call will run takes the host as long as the launch.
+_known: dict[Hashable, set[str]] = {}
 
 
 @functools.lru_cache(1024)
@@ -75,6 +82,19 @@ def _names_only_read(compiled: Any) -> set[str]:
     return {name for name, is_safe in pairs if is_safe}
 
 
+def _specialisation(kernel: Any, given: dict[str, Any]) -> Hashable | None:
+    """All that a call's code can depend on. None if it has an argument that we cannot compare."""
+    parts: list[object] = [kernel]
+    for name, value in given.items():
+        if isinstance(value, torch.Tensor):
+            parts.append((name, value.dtype))
+        elif type(value) in _PLAIN:
+            parts.append((name, type(value), value))
+        elif name != "grid":
+            return None
+    return tuple(parts)
+
+
 @never_compiled
 def _run(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not any(isinstance(each, OffloadedTensor) for each in (*args, *kwargs.values())):
@@ -84,7 +104,12 @@ def _run(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -
     outer = this_thread.only_read
     try:
         this_thread.only_read = all_of_them = set(weights.values())
-        safe = _names_only_read(stock(kernel, *args, **kwargs | {"warmup": True}))
+        key = _specialisation(kernel, given)
+        if key is None or (safe := _known.get(key)) is None:
+            if len(_known) >= _MAX_KNOWN:
+                _known.clear()
+            warmed_up = stock(kernel, *args, **kwargs | {"warmup": True})
+            safe = _known[key] = _names_only_read(warmed_up)
         all_of_them -= {weight for name, weight in weights.items() if name not in safe}
         return stock(kernel, *args, **kwargs)
     finally:
