@@ -146,14 +146,15 @@ def test_report_gives_each_eviction_its_cause_and_follows_memory(card, tmp_path)
     aimdo.configure(headroom=0)
     card.leave_free(72 * unit)
     run.step()
-    card.context.history = history.History(card.context)
+    record = history.History(card.context)
 
     def note():
         time.sleep(history.FIRST_INTERVAL_SECONDS)
         card.library.aimdo_device_poll(card.context.handle)
-        card.context.history.note()
+        record.note()
 
-    note()
+    note()  # as a device does, before the background thread can take a sample without torch's share
+    card.context.history = record
     with card.tensor(24 * unit):
         note()
         aimdo.configure(headroom=8 * unit)
