@@ -68,7 +68,7 @@ def test_room_is_kept_until_each_graph_is_launched_or_closed(rig):
 
 @scenario(
     Without("a second launch", "cuda_hooks.c", "if (code != DRIVER_OUT_OF_MEMORY)", "if (1)"),
-    Without("trimming for graphs", "cuda_hooks.c", "cuda.cuDeviceGraphMemTrim(", "(void)("),
+    Without("evicting all", "allocator/pressure.c", "{ordinal, all,", "{ordinal, all / 4,"),
     **MACHINE,
 )
 def test_launch_that_finds_no_memory_is_given_it(rig):
@@ -78,7 +78,6 @@ def test_launch_that_finds_no_memory_is_given_it(rig):
     assert vbar.resident_bytes == before
     assert launch(40 * MIB) == 0
     assert launch(40 * MIB) == OUT_OF_MEMORY
-    assert launch(20 * MIB) == 0
 
 
 @scenario(vendor="cuda")

@@ -75,7 +75,6 @@ typedef struct cu_access {
     X(cuMemSetAccess, uint64_t, size_t, const cu_access *, size_t)                                 \
     X(cuMemPoolGetAttribute, void *, int, void *)                                                  \
     X(cuMemPoolTrimTo, void *, size_t)                                                             \
-    X(cuDeviceGraphMemTrim, int)                                                                   \
     X(cuMemHostRegister_v2, void *, size_t, unsigned)                                              \
     X(cuMemHostGetDevicePointer_v2, uint64_t *, void *, unsigned)                                  \
     X(cuMemHostUnregister, void *)                                                                 \

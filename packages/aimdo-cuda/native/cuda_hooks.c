@@ -147,11 +147,7 @@ static int hook_end_capture(void *stream, void **graph) {
 
 static int attempt_launch_graph(void *opaque) {
     const arguments *call = opaque;
-    int code = ((cu_launch_graph)originals[LAUNCH_GRAPH])(call->graph, call->stream);
-    /* As in trim_pool(). */
-    if (code == DRIVER_OUT_OF_MEMORY && !aimdo_capture_active())
-        cuda.cuDeviceGraphMemTrim(current_ordinal());
-    return code;
+    return ((cu_launch_graph)originals[LAUNCH_GRAPH])(call->graph, call->stream);
 }
 
 static int hook_launch_graph(void *graph, void *stream) {

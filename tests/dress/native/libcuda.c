@@ -349,19 +349,12 @@ static CUresult end_capture(CUstream stream, CUgraph *graph) {
     return RESULT(atomic_exchange(ending, NULL) == stream ? 0 : dress_violation());
 }
 
-static uint64_t idle_graph_bytes;
-
-API cuDeviceGraphMemTrim(CUdevice device) {
-    dress_free(idle_graph_bytes);
-    idle_graph_bytes = 0;
-    return RESULT(device == SIM_ORDINAL && !capturing ? 0 : dress_violation());
-}
-
-/* A graph's handle is the number of bytes that its launch takes. */
+/* A graph's handle is the number of bytes that its launch takes. One that fails keeps all that was
+ * free. */
 static CUresult launch_graph(CUgraphExec graph, CUstream stream) {
     (void)stream;
     int code = dress_allocate((uintptr_t)graph);
-    if (code == CUDA_ERROR_OUT_OF_MEMORY) idle_graph_bytes += take_the_rest();
+    if (code == CUDA_ERROR_OUT_OF_MEMORY) (void)take_the_rest();
     return RESULT(code);
 }
 

@@ -9,8 +9,6 @@
 #include "residency/poll.h"
 #include "transfer/transfer.h"
 
-/* The driver does not say how much a launch lacked. */
-#define LAUNCH_GUESS_BYTES (256ULL << 20U)
 /* With evictions that gain nothing, since another thread takes the room back. */
 #define PATIENCE_NS 5000000000ULL
 
@@ -138,7 +136,9 @@ int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_
 int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *arguments) {
     aimdo_device *device = device_find(ordinal);
     if (!device) return DRIVER_OUT_OF_MEMORY;
-    allocation request = {ordinal, LAUNCH_GUESS_BYTES, .attempt = attempt, .arguments = arguments};
+    /* The driver does not say how much was lacking, and keeps what each failed launch has taken. */
+    uint64_t all = device->hardware.total_bytes;
+    allocation request = {ordinal, all, .attempt = attempt, .arguments = arguments};
     int code = retry(device, &request);
     poll_device(device, AIMDO_CAUSE_ALLOCATION);
     return code;
