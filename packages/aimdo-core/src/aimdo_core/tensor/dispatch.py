@@ -27,6 +27,7 @@ from aimdo_core.torch_compat.plain_tensors import (
 from . import embedding, offloaded, reshaping, slices, writes
 from .fetch import fetched
 from .host_view import HostView
+from .offloaded import weights_viewed_by
 from .operators import Traits, Window, map_tensors, one_place_at_a_time, tensors_in, traits_of
 from .subclasses import StandIn, dress_alias
 from .views import view_of
@@ -37,10 +38,6 @@ _ALIASES = (aten.detach.default, aten.alias.default)
 _LIKENESSES = (aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default)
 # `_without_upload` serves some uses of these.
 _SERVED_BY_HOST = {aten.embedding.default, aten.record_stream.default, *_LIKENESSES}
-
-
-def weights_viewed_by(tensors: list[offloaded.OffloadedTensor]) -> list[Weight]:
-    return list(dict.fromkeys(tensor._weight for tensor in tensors))
 
 
 def note_whole_uses(weights: list[Weight]) -> None:

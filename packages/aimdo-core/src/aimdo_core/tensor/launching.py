@@ -13,8 +13,8 @@ from aimdo_core.engine.leasing import abandon_operation, lease_all
 from aimdo_core.engine.weight import Role
 from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
 
-from .dispatch import before_write, note_whole_uses, weights_viewed_by
-from .offloaded import OffloadedTensor, plain_at, wrap
+from .dispatch import before_write, note_whole_uses
+from .offloaded import OffloadedTensor, plain_at, weights_viewed_by, wrap
 from .slices import may_be_routed
 
 # Generated kernels take it for granted that a parameter's memory begins at a multiple of this.

@@ -295,6 +295,10 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
     return tensor
 
 
+def weights_viewed_by(tensors: list[OffloadedTensor]) -> list[Weight]:
+    return list(dict.fromkeys(tensor._weight for tensor in tensors))
+
+
 def successor(
     former: Weight, values: torch.Tensor, cast_of: OffloadedTensor | None = None
 ) -> OffloadedTensor:

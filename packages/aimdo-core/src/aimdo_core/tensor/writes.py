@@ -18,6 +18,7 @@ from aimdo_core.engine.layout import ALIGNMENT
 from aimdo_core.engine.leasing import abandon_operation
 from aimdo_core.engine.weight import Weight
 from aimdo_core.torch_compat.plain_tensors import (
+    as_words,
     bytes_of,
     elements_spanned,
     same_bytes,
@@ -25,7 +26,7 @@ from aimdo_core.torch_compat.plain_tensors import (
     storage_at,
 )
 
-from .offloaded import OffloadedTensor
+from .offloaded import OffloadedTensor, weights_viewed_by
 from .operators import Window, tensors_in
 
 Span = tuple[int, int]
@@ -131,10 +132,8 @@ def _if_resident(weight: Weight, use: Callable[[torch.Tensor], Any]) -> Any:
 def _differing(now: torch.Tensor, before: torch.Tensor) -> list[Span]:
     part = max(LEAST_PART_BYTES, round_up(len(now) // MOST_PARTS + 1, 8))
     whole = round_down(len(now), part)
-    is_even = not (now.data_ptr() % 8 or before.data_ptr() % 8)
-    dtype = torch.int64 if is_even else torch.uint8
-    new, old = (each[:whole].view(dtype).view(-1, part // dtype.itemsize) for each in (now, before))
-    parts = (new != old).any(1).nonzero().flatten().tolist()
+    new, old = as_words(now[:whole], before[:whole])
+    parts = (new != old).view(-1, part // new.element_size()).any(1).nonzero().flatten().tolist()
     spans = [(at * part, (at + 1) * part) for at in parts]
     return _joined(spans + [(whole, len(now))] * (whole < len(now)), 0)
 
@@ -169,7 +168,7 @@ def write(
     *,
     sparingly: bool,
 ) -> Any:
-    weights = sorted({tensor._weight for tensor in changed}, key=id)
+    weights = sorted(weights_viewed_by(changed), key=id)
 
     def run() -> Any:
         windows, copied, resident = {}, [], set()

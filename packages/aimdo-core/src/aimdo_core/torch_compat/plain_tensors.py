@@ -111,9 +111,14 @@ def tensor_like(
             return _shaped_like(template, base, offset)
 
 
-def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Both are flat uint8, of one size and on one device."""
+def as_words(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """In the dtype that compares fastest. Both are flat uint8, and of one size."""
     is_even = not (first.data_ptr() % 8 or second.data_ptr() % 8 or len(first) % 8)
     is_even = is_even and not (first.storage_offset() % 8 or second.storage_offset() % 8)
     dtype = torch.int64 if is_even else torch.uint8
-    return torch.equal(first.view(dtype), second.view(dtype))
+    return first.view(dtype), second.view(dtype)
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Both are flat uint8, of one size and on one device."""
+    return torch.equal(*as_words(first, second))
