@@ -124,10 +124,10 @@ def test_allocation_during_the_capture_evicts_only_what_is_yet_to_be_read(card):
     assert uploaded_by(graph.replay) > 0
 
 
-def on_a_full_card(card, spare_units=6):
+def on_a_full_card(card):
     model = offloaded(card, ROOMY, count=32)
     aimdo.configure(headroom=2 * card.unit)
-    card.leave_free(spare_units * card.unit)
+    card.leave_free(6 * card.unit)
     return model
 
 

@@ -13,33 +13,27 @@ from support.models import MIB, Runner, run_python, streaming, twins
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("mode", ["backend:cudaMallocAsync", "expandable_segments:True"])
-def test_pressure_in_the_other_allocator_modes(mode):
-    tests = Path(__file__).parents[1]
-    files = [
-        tests / name
-        for name in ("memory/test_vbar.py", "engine/test_residency.py", "system/test_gpu.py")
-    ]
-    chosen = "tensor or shrink or runs_out or headroom or allocates or capture or hooks or doctor"
+def passes_under(mode, chosen, *names):
+    files = [Path(__file__).parents[1] / name for name in names]
     result = run_python("-m", "pytest", "-q", "-k", chosen, *files, PYTORCH_CUDA_ALLOC_CONF=mode)
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.parametrize("mode", ["backend:cudaMallocAsync", "expandable_segments:True"])
+def test_pressure_in_the_other_allocator_modes(mode):
+    files = ("memory/test_vbar.py", "engine/test_residency.py", "system/test_gpu.py")
+    chosen = "tensor or shrink or runs_out or headroom or allocates or capture or hooks or doctor"
+    # The next two choose their own allocator, so they would only be repeated.
+    passes_under(mode, f"({chosen}) and not under_the_async_allocator", *files)
+
+
 def test_packed_model_is_captured_under_the_async_allocator():
-    test = Path(__file__).parents[1] / "libraries/test_cuda_graphs.py::test_decoding_in_a_graph"
-    result = run_python(
-        "-m", "pytest", "-q", test, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"
-    )
-    assert result.returncode == 0, result.stdout
+    test = "libraries/test_cuda_graphs.py::test_decoding_in_a_graph"
+    passes_under("backend:cudaMallocAsync", "", test)
 
 
 def test_capture_that_fails_does_not_end_the_process_under_the_async_allocator():
-    test = Path(__file__).parents[1] / "experts/test_captured.py"
-    chosen = ("-k", "not_page_locked")
-    result = run_python(
-        "-m", "pytest", "-q", test, *chosen, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"
-    )
-    assert result.returncode == 0, result.stdout
+    passes_under("backend:cudaMallocAsync", "not_page_locked", "experts/test_captured.py")
 
 
 def test_default_headroom_lets_libraries_load_on_a_full_card():
