@@ -1,4 +1,4 @@
-"""The same tests run on the simulator, on a dress (see dress/), and on a GPU."""
+"""The same tests run on the simulator, on a fake driver (see fake_driver/), and on a GPU."""
 
 import functools
 import gc
@@ -17,17 +17,17 @@ pytest.register_assert_rewrite("support")
 import aimdo  # noqa: E402
 from aimdo_core.base import errors  # noqa: E402
 
-BACKEND, DRESSED = os.environ["AIMDO_BACKEND"], bool(os.getenv("DRESS"))
+BACKEND, HAS_FAKE_DRIVER = os.environ["AIMDO_BACKEND"], bool(os.getenv("FAKE_DRIVER"))
 MANY_MODULES = 50
 MACHINE = (BACKEND, "windows" if os.name == "nt" else "linux")
 AVAILABLE = {
-    "sim": BACKEND == "sim" or DRESSED,
-    "gpu": BACKEND != "sim" and not DRESSED,
-    "dress": DRESSED,
-    "undressed": not DRESSED,
+    "sim": BACKEND == "sim" or HAS_FAKE_DRIVER,
+    "gpu": BACKEND != "sim" and not HAS_FAKE_DRIVER,
+    "fake_driver": HAS_FAKE_DRIVER,
+    "no_fake_driver": not HAS_FAKE_DRIVER,
     "toolchains": bool(os.getenv("TOOLS")),
     "comfyui": bool(os.getenv("COMFYUI_TREE")),
-    "kernels": bool(os.getenv("TRITON_INTERPRET")) or (BACKEND != "sim" and not DRESSED),
+    "kernels": bool(os.getenv("TRITON_INTERPRET")) or (BACKEND != "sim" and not HAS_FAKE_DRIVER),
     "graph_trees": "cudaMallocAsync" not in os.getenv("PYTORCH_CUDA_ALLOC_CONF", ""),
     "tooling": BACKEND == "sim",
 }
@@ -72,9 +72,9 @@ def weight_form(request, card, monkeypatch):
 
 
 def pytest_generate_tests(metafunc):
-    if "weight_form" in metafunc.fixturenames and not DRESSED:
+    if "weight_form" in metafunc.fixturenames and not HAS_FAKE_DRIVER:
         metafunc.parametrize("weight_form", ["raw", "packed"], indirect=True)
-    if DRESSED and metafunc.definition.get_closest_marker("allocates"):
+    if HAS_FAKE_DRIVER and metafunc.definition.get_closest_marker("allocates"):
         metafunc.parametrize("card", ["native", "async", "expandable"], indirect=True)
 
 
@@ -92,7 +92,7 @@ def card(request):
     torch.backends.cudnn.deterministic = True  # or a plain model differs from itself
     errors._said.clear()
     card, module_count = open_card(), len(sys.modules)
-    if DRESSED:
+    if HAS_FAKE_DRIVER:
         card.use_allocator(getattr(request, "param", "native"))
     yield card
     card.reset()

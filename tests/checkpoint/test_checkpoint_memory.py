@@ -7,7 +7,7 @@ import pytest
 
 from support.models import MIB, run_python, save, stack, write_safetensors
 
-pytestmark = pytest.mark.undressed
+pytestmark = pytest.mark.no_fake_driver
 
 RANK = """
 import json, os, sys, torch, aimdo

@@ -183,7 +183,7 @@ def test_handled_signals_do_not_fail_a_save(card, folder):
     assert run.is_whole(torch.load(run.path))
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_copy_leaves_the_writer_the_room_on_its_disk(folder):
     """16 MiB give way to 36, on a disk of 40."""
     script = """if True:
@@ -217,7 +217,7 @@ def test_models_from_one_file_share_one_copy(card, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_writer_that_outwaits_a_stopped_process_gives_an_error(folder):
     """It takes as long as Linux holds a writer back, usually 45 seconds."""
     script = f"""if True:

@@ -1,4 +1,4 @@
-"""What ComfyUI's torch does to a device, on the simulator, on a dress and on a GPU."""
+"""What ComfyUI's torch does to a device, on the simulator, on a fake driver and on a GPU."""
 
 import ctypes
 import re

@@ -203,7 +203,7 @@ def test_memory_runs_out_only_when_nothing_is_left_to_evict(machine):
             machine.allocate(2 * PAGE)
 
 
-@pytest.mark.dress
+@pytest.mark.fake_driver
 def test_pressure_is_seen_under_expandable_segments(machine):
     machine.card.reset(), machine.card.use_allocator("expandable")
     machine.card.leave_free(256 * MIB + 2 * PAGE + 2 * MIB)

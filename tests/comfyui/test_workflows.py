@@ -17,7 +17,7 @@ from support.models import run_python
 from . import rig
 from .rig import LIMIT, STEPS, Workflow, free_memory
 
-pytestmark = [pytest.mark.comfyui, pytest.mark.undressed]
+pytestmark = [pytest.mark.comfyui, pytest.mark.no_fake_driver]
 
 
 def hashes(folder):

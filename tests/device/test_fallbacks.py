@@ -50,10 +50,10 @@ def test_without_virtual_memory_by_choice_it_runs_the_same_and_says_nothing(tmp_
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.dress
+@pytest.mark.fake_driver
 def test_gpu_without_virtual_memory_runs_the_same_with_one_message(tmp_path):
     options = json.dumps({"no_virtual_memory": 1})
-    result = run_python("-c", WITHOUT_VIRTUAL_MEMORY, tmp_path, DRESS_OPTIONS=options)
+    result = run_python("-c", WITHOUT_VIRTUAL_MEMORY, tmp_path, FAKE_DRIVER_OPTIONS=options)
     assert result.returncode == 0, result.stderr
     assert ["no working virtual memory API" in line for line in result.stderr.splitlines()] == [
         True

@@ -13,7 +13,12 @@ ROCM = [("rocm", "linux"), ("rocm", "windows")]
 
 def doctor(options=None, **environment):
     result = run_python(
-        "-m", "aimdo", "doctor", "--json", DRESS_OPTIONS=json.dumps(options or {}), **environment
+        "-m",
+        "aimdo",
+        "doctor",
+        "--json",
+        FAKE_DRIVER_OPTIONS=json.dumps(options or {}),
+        **environment,
     )
     report = json.loads(result.stdout)
     assert result.returncode == (0 if report["ok"] else 1), result.stderr
@@ -36,7 +41,7 @@ def test_sound_machine_passes_in_words():
     assert result.stdout.endswith("aimdo works here.\n")
 
 
-@pytest.mark.dress
+@pytest.mark.fake_driver
 def test_describes_the_runtime_and_the_device():
     report = doctor({"integrated": 0})
     (device,) = report["devices"]
@@ -59,21 +64,21 @@ def test_describes_the_runtime_and_the_device():
         }[vendor, os.name]
     )
     assert (device["total_bytes"], device["integrated"]) == (1 << 30, False)
-    assert Path(report["runtime_path"]).parent.samefile(os.environ["DRESS"])
+    assert Path(report["runtime_path"]).parent.samefile(os.environ["FAKE_DRIVER"])
     assert [plugin["name"] for plugin in report["plugins"] if plugin["status"] == "chosen"] == [
         vendor
     ]
     assert (report["ok"], report["warnings"]) == (True, [])
 
 
-@pytest.mark.dress(machines=[("rocm", "linux")])
+@pytest.mark.fake_driver(machines=[("rocm", "linux")])
 def test_catches_a_leak_that_the_workaround_does_not_cure():
     report = doctor({"stubborn_leak": 1})
     assert "freed 0 bytes" in failed_checks(report)["eviction"]["detail"]
     assert "Update torch" in report["problems"][0]
 
 
-@pytest.mark.dress(machines=ROCM)
+@pytest.mark.fake_driver(machines=ROCM)
 def test_catches_lost_writes_and_names_a_delay_that_cures_them():
     machine = {"gfx": 0x1100, "lossy_ns": 90_000_000}
     failed = failed_checks(doctor(machine, AIMDO_SIM_VRAM="96MiB"))
@@ -82,14 +87,14 @@ def test_catches_lost_writes_and_names_a_delay_that_cures_them():
     assert doctor(machine, AIMDO_SIM_VRAM="96MiB", AIMDO_SETTLE_MS="100")["ok"]
 
 
-@pytest.mark.dress(machines=ROCM)
+@pytest.mark.fake_driver(machines=ROCM)
 def test_catches_hooks_that_do_not_fire():
     report = doctor({"rocm_libraries": ["driver_7"]})
     assert list(failed_checks(report)) == ["hooks"]
     assert "cannot see torch's allocations" in report["warnings"][0]
 
 
-@pytest.mark.dress(machines=[("cuda", "linux"), ("rocm", "linux")])
+@pytest.mark.fake_driver(machines=[("cuda", "linux"), ("rocm", "linux")])
 def test_gpu_without_virtual_memory_passes_with_a_warning():
     report = doctor({"no_virtual_memory": 1})
     assert [check["name"] for check in report["devices"][0]["checks"]] == ["hooks", "streaming"]
@@ -97,7 +102,7 @@ def test_gpu_without_virtual_memory_passes_with_a_warning():
     assert ["no working virtual memory" in warning for warning in report["warnings"]] == [True]
 
 
-@pytest.mark.dress(machines=[("rocm", "linux")])
+@pytest.mark.fake_driver(machines=[("rocm", "linux")])
 def test_device_that_does_not_open_is_a_problem():
     (problem,) = doctor({"rocm_libraries": ["driver_5"]})["problems"]
     assert "older than ROCm 6.2" in problem

@@ -59,7 +59,7 @@ def test_slow_bus_is_named_and_the_memory_that_it_asks_for_removes_the_stall(car
     assert run.stats.verdict == "fits"
 
 
-@pytest.mark.dress(machines=[("rocm", "linux")])
+@pytest.mark.fake_driver(machines=[("rocm", "linux")])
 def test_uploads_that_hold_up_the_host_are_named_as_the_bus(card):
     aimdo.configure(vram_limit="8MiB", pinned_limit=0)
     run = Runner(card)

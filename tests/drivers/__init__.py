@@ -1,1 +1,1 @@
-"""Tests of what each vendor and system does differently. They need a dress, and no torch."""
+"""Tests of what each vendor and system does differently. They need a fake driver, and no torch."""

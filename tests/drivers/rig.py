@@ -1,4 +1,4 @@
-"""A scenario's machine: the dress, the plugin over it, and what was logged."""
+"""A scenario's machine: the fake driver, the plugin over it, and what was logged."""
 
 import atexit
 import ctypes
@@ -47,7 +47,7 @@ class Rig:
         atexit._run_exitfuncs()
 
     def write_lands(self, address):
-        return self.controls.dress_write_lands(ctypes.c_void_p(address))
+        return self.controls.fake_write_lands(ctypes.c_void_p(address))
 
     @property
     def info(self):
@@ -60,10 +60,10 @@ class Rig:
 
     def check_manners(self):
         assert (self.info.violations, self.info.loose_locks) == (0, 0)
-        assert self.controls.dress_thread_is_untouched()
+        assert self.controls.fake_thread_is_untouched()
 
     def write_kernel_file(self, path, text):
-        file = Path(os.environ["DRESS_ROOT"] + path)
+        file = Path(os.environ["FAKE_DRIVER_ROOT"] + path)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
 
@@ -72,7 +72,7 @@ class Rig:
         self.write_kernel_file(
             "/sys/bus/pci/devices/0000:c3:00.0/mem_info_vram_total", f"{vram_bytes}\n"
         )
-        ctypes.CDLL(None).dress_attach_sysfs(ctypes.c_void_p(self.controls._handle))
+        ctypes.CDLL(None).fake_attach_sysfs(ctypes.c_void_p(self.controls._handle))
 
     def limit_open_files(self, soft, hard):
         import resource  # Windows has none

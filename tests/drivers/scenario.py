@@ -35,11 +35,11 @@ class Without:
 
 
 def _launch(function, options, environment, folder, mutant):
-    variables = os.environ | environment | {"DRESS_OPTIONS": json.dumps(options)}
-    variables["DRESS_ROOT"] = str(folder)
+    variables = os.environ | environment | {"FAKE_DRIVER_OPTIONS": json.dumps(options)}
+    variables["FAKE_DRIVER_ROOT"] = str(folder)
     variables["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
     if SYSTEM == "linux":
-        variables["LD_PRELOAD"] = str(Path(os.environ["DRESS"], "kernel_files.so"))
+        variables["LD_PRELOAD"] = str(Path(os.environ["FAKE_DRIVER"], "kernel_files.so"))
     arguments = [function.__module__, function.__name__, mutant.library_name if mutant else ""]
     command = [sys.executable, "-m", __name__, *arguments]
     # Not a pipe: Wine's own DXGI starts a desktop process, which would hold it open.
@@ -50,7 +50,7 @@ def _launch(function, options, environment, folder, mutant):
 
 
 def scenario(*mutants, vendor=None, system=None, options=({},), **environment):
-    """`options` is DRESS_OPTIONS, or a list of them to try. The function is given a Rig."""
+    """`options` is FAKE_DRIVER_OPTIONS, or a list of them to try. The function is given a Rig."""
     options = [options] if isinstance(options, dict) else options
     machines = list(
         product(
@@ -71,7 +71,7 @@ def scenario(*mutants, vendor=None, system=None, options=({},), **environment):
             for each in mutants
         ]
 
-        @pytest.mark.dress(machines=machines)
+        @pytest.mark.fake_driver(machines=machines)
         @pytest.mark.parametrize(("chosen", "mutant"), cases)
         def test(chosen, mutant, tmp_path):
             code, log = _launch(function, chosen, environment, tmp_path, mutant)
@@ -85,7 +85,7 @@ def scenario(*mutants, vendor=None, system=None, options=({},), **environment):
 def main(module, name, mutant):
     if mutant:
         plugin = importlib.import_module(f"aimdo_{os.environ['AIMDO_BACKEND']}").plugin
-        vars(plugin)["_library_path"] = Path(os.environ["DRESS"], mutant)
+        vars(plugin)["_library_path"] = Path(os.environ["FAKE_DRIVER"], mutant)
     from .rig import Rig
 
     rig = Rig()

@@ -62,7 +62,7 @@ def test_room_is_kept_until_each_graph_is_launched_or_closed(rig):
     assert rig.runtime.torch.torch_launch_graph(8 * MIB) == 0
     library.check(library.aimdo_graph_end_launch(small, None))
     assert room_for_weights(rig) == room - 8
-    rig.controls.dress_free(8 * MIB)
+    rig.controls.fake_free(8 * MIB)
     assert room_for_weights(rig) == room
 
 

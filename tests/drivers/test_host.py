@@ -74,7 +74,7 @@ def cached_share(path):
 )
 def test_only_an_integrated_gpu_keeps_no_second_copy_of_a_checkpoint(rig):
     # Not the temporary folder, which may be RAM itself.
-    with tempfile.TemporaryDirectory(dir=os.environ["DRESS"]) as folder:
+    with tempfile.TemporaryDirectory(dir=os.environ["FAKE_DRIVER"]) as folder:
         path, content = Path(folder, "weights"), os.urandom(8 * MIB)
         with path.open("wb") as file:
             file.write(content)

@@ -242,7 +242,7 @@ def test_writes_between_passes_outdo_what_was_prefetched(card, limit):
 
 def queue_slow_read(card, address, size):
     """Returns what waits for it, and gives the bytes."""
-    if card.device.type == "cpu" or os.getenv("DRESS"):
+    if card.device.type == "cpu" or os.getenv("FAKE_DRIVER"):
         got, stream = torch.empty(size, dtype=torch.uint8), card.controls.aimdo_sim_create_stream()
         card.controls.aimdo_sim_delay_stream(stream, 100_000_000)
         card.controls.aimdo_sim_download(got.data_ptr(), address, size, stream)
@@ -422,7 +422,7 @@ def test_slow_upload_past_the_ring_stops_no_lease(card):
     assert overtaken
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_all_this_holds_without_virtual_memory():
     chosen = "replaced or resized or go_free or endless or queued or leased or threads or run_of"
     command = [

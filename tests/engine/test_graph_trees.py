@@ -8,7 +8,7 @@ from aimdo_core.libraries.graph_trees import graphify
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from support.graphs import Reader, capturing
 
-pytestmark = pytest.mark.undressed
+pytestmark = pytest.mark.no_fake_driver
 
 
 class Manager:

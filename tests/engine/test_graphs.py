@@ -15,7 +15,7 @@ from support.graphs import Reader, SimGraph, capturing
 from support.models import save, wait_until
 
 pytestmark = [
-    pytest.mark.undressed,
+    pytest.mark.no_fake_driver,
     pytest.mark.filterwarnings("ignore:The CUDA Graph is empty"),
 ]
 ROOMY, TIGHT = 64, 10

@@ -31,7 +31,7 @@ def skewed(favourites, count):
     return [chance.choices(range(16), odds, k=2) for _ in range(count)]
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_favourites_stay_through_other_experts_and_follow_a_change_of_subject(card):
     pair = short_of_room(Mixture(card), card, 12)  # room for five in each layer
     for favourites in ([2, 7, 11], [0, 5, 14]):
@@ -40,7 +40,7 @@ def test_favourites_stay_through_other_experts_and_follow_a_change_of_subject(ca
         assert uploaded_by(pair, card, [favourites]) == 0
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_cycle_through_more_than_it_holds_still_hits(card):
     pair = short_of_room(Mixture(card), card, 20)
     cycle = [[expert] for expert in range(16)]
@@ -49,7 +49,7 @@ def test_cycle_through_more_than_it_holds_still_hits(card):
 
 
 @torch.no_grad()
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_layers_share_its_memory_by_need(card):
     model = short_of_room(Mixture(card), card, 12)[1]
     x, (one, *_) = inputs(model, card, [0] * 11)
@@ -60,7 +60,7 @@ def test_layers_share_its_memory_by_need(card):
     assert aimdo.stats(model).uploaded_bytes == before
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_stats_and_report_show_recent_hits_and_bytes_for_a_pass(card, tmp_path):
     pair = short_of_room(Mixture(card), card, 8)  # room for two or three in each layer
     uploaded_by(pair, card, [[0, 1]] * 20)
@@ -101,7 +101,7 @@ def test_limit_that_falls_and_rises_at_random_changes_no_result(card, weight_for
         assert aimdo.stats().vram_bytes <= card.context.limits.vram_limit
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_model_that_comes_to_fit_is_held_whole_again(card):
     pair = short_of_room(Mixture(card), card)
     uploaded_by(pair, card, [[1]] * 2)
@@ -112,7 +112,7 @@ def test_model_that_comes_to_fit_is_held_whole_again(card):
     assert figures.resident_bytes == figures.weight_bytes
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_weights_that_every_pass_reads_in_full_stream_until_decoding_begins(card, caplog):
     pair = short_of_room(Mixture(card), card, 24)
     uploaded_by(pair, card, [[1]])
@@ -126,7 +126,7 @@ def test_weights_that_every_pass_reads_in_full_stream_until_decoding_begins(card
 
 @torch.no_grad()
 @pytest.mark.parametrize("in_turn", [False, True])
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_another_model_gets_its_memory_and_an_idle_one_gives_it_back(card, in_turn):
     pair = short_of_room(Mixture(card), card, 24)
     uploaded_by(pair, card, skewed([1], 3))
@@ -153,7 +153,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("from_file", [False, True])
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_edit_reaches_experts_that_are_cached(card, tmp_path, weight_form, edit, from_file):
     model = Mixture(card)
     options = (

@@ -12,7 +12,7 @@ from support.graphs import SimGraph, capturing
 from support.mixtures import Mixture, routed, short_of_room, uploaded_by
 
 pytestmark = [
-    pytest.mark.undressed,
+    pytest.mark.no_fake_driver,
     pytest.mark.filterwarnings("ignore:The CUDA Graph is empty"),
 ]
 

@@ -40,7 +40,7 @@ def test_only_the_experts_that_are_absent_are_uploaded(card, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_packed_experts_move_in_fewer_bytes(card, way):
     model = Mixture(card, way)
     plain = copy.deepcopy(model).to(card.device)
@@ -53,7 +53,7 @@ def test_packed_experts_move_in_fewer_bytes(card, way):
 
 
 @pytest.mark.parametrize("way", [by_index, by_loop, *[by_groups] * HAS_GROUPS])
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_prompt_uploads_no_expert_twice_and_leaves_its_favourites(card, way, weight_form):
     pair = short_of_room(Mixture(card, way), card)
     uploaded_by(pair, card, [[0]] * 2)
@@ -76,7 +76,7 @@ def test_prompt_sends_each_weight_before_it_is_asked_for(card, monkeypatch):
     assert early == [15] * 10  # all but the first two, which show that it is a sweep
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_prompt_that_leaves_experts_out_is_not_sent_ahead(card):
     pair = short_of_room(Mixture(card, layers=6), card, 40)
     uploaded_by(pair, card, [[0]] * 2)
@@ -134,7 +134,7 @@ def test_index_out_of_range_is_torchs_error(card):
     uploaded_by(pair, card, [[1, 3]])
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_experts_in_one_flat_matrix(card, weight_form):
     def by_flat(x, weight, ids):
         return by_index(x, weight.view(16, -1, weight.shape[-1]), ids)
@@ -226,7 +226,7 @@ def test_without_kernels_only_routed_experts_move_and_it_says_so_once(card, capl
     assert "Install triton" in caplog.text
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_model_that_fits_or_reads_its_stacks_whole_routes_nothing(card):
     for way, room in ((by_index, 64), (by_whole, 24)):
         pair = short_of_room(Mixture(card, way), card, room)
@@ -235,7 +235,7 @@ def test_model_that_fits_or_reads_its_stacks_whole_routes_nothing(card):
 
 
 @torch.no_grad()
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_dense_model_with_a_small_stack_routes_nothing(card):
     model = stack(16, card.unit)
     model.positions = nn.Parameter(torch.randn(4, 96, 256))
@@ -246,7 +246,7 @@ def test_dense_model_with_a_small_stack_routes_nothing(card):
 
 
 @pytest.mark.parametrize("way", [by_index, by_loop, *[by_groups] * HAS_GROUPS])
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_gradients_are_the_plain_models(card, way):
     pair = short_of_room(Mixture(card, way).requires_grad_(), card)
     optimisers = [torch.optim.SGD(each.parameters(), 0.1) for each in pair]
@@ -260,7 +260,7 @@ def test_gradients_are_the_plain_models(card, way):
     assert routed(pair[1])
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 @pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(
@@ -280,7 +280,7 @@ def test_compiled_model_gives_the_plain_ones_bits_and_uploads_no_stack_whole(car
     assert routed(pair[1]) == 2
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_without_virtual_memory_only_routed_experts_move_and_it_says_so():
     script = """if True:
         from support.cards import open_card

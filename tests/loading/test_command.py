@@ -10,7 +10,7 @@ import pytest
 
 from support.models import run_python
 
-pytestmark = pytest.mark.undressed
+pytestmark = pytest.mark.no_fake_driver
 
 
 @pytest.fixture

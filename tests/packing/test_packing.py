@@ -316,7 +316,7 @@ def test_widener_equals_the_reference_for_every_size_and_density_of_escapes(card
         assert torch.equal(packed.widened_on(card.context), raw)
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_ram_stays_near_the_raw_size_while_packing():
     script = """if True:
         import pathlib, torch, aimdo

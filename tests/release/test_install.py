@@ -68,11 +68,11 @@ class Environment:
     def runs_the_main_job(self, backend):
         variables = {"AIMDO_BACKEND": backend}
         if backend != "sim":
-            variables["DRESS"] = str(TOOLS / f"dress/{backend}-linux")
-            # The dress takes the simulator's controls from the checkout; the rest is installed.
+            variables["FAKE_DRIVER"] = str(TOOLS / f"fake_driver/{backend}-linux")
+            # The simulator's controls come from the checkout; the rest is installed.
             controls = self.folder / "controls"
             shutil.copytree(ROOT / "packages/aimdo-sim/src", controls, dirs_exist_ok=True)
-            variables["PYTHONPATH"] = f"{ROOT}/tests/dress/site:{controls}"
+            variables["PYTHONPATH"] = f"{ROOT}/tests/fake_driver/site:{controls}"
         output = self.run("aimdo demo", **variables)
         device = {"cuda": "GeForce", "rocm": "Radeon", "sim": "the simulator"}[backend]
         return device in output and "bit-identical" in output

@@ -79,7 +79,7 @@ def test_stray_export_is_caught(checker, tmp_path):
 )
 def test_linked_vendor_library_is_caught(checker, tmp_path, platform, target, name, runtime):
     source = "int hipInit(unsigned); int aimdo_abi_version(void) { return hipInit(0); }"
-    library = compiled(tmp_path, source, TOOLS / f"dress/rocm-{runtime}", target=target)
+    library = compiled(tmp_path, source, TOOLS / f"fake_driver/rocm-{runtime}", target=target)
     assert f"it links {runtime.split('/')[1]}" in faults(
         checker, tmp_path, {name: library}, platform
     )

@@ -1,4 +1,4 @@
-"""One way to put pressure on the simulator, on a dress and on a GPU."""
+"""One way to put pressure on the simulator, on a fake driver and on a GPU."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ import torch
 import aimdo
 from aimdo_core.device.registry import open_device
 from aimdo_sim._controls import describe
-from dress.allocators import ALLOCATORS
+from fake_driver.allocators import ALLOCATORS
 
 MIB = 1 << 20
 
@@ -93,7 +93,7 @@ class SimCard(Card):
         assert info.reservations == 0 or self.pools_addresses
 
 
-class DressedCard(SimCard):
+class FakeDriverCard(SimCard):
     def __init__(self, context):
         super().__init__(context)
         self.pools_addresses = (self.runtime.vendor, os.name) == ("rocm", "nt")
@@ -105,7 +105,7 @@ class DressedCard(SimCard):
 
     def check_clean(self):
         super().check_clean()
-        assert self.controls.dress_thread_is_untouched()
+        assert self.controls.fake_thread_is_untouched()
 
 
 class GpuCard(Card):
@@ -150,6 +150,6 @@ class GpuCard(Card):
 
 
 def open_card():
-    vendors_card = DressedCard if os.getenv("DRESS") else GpuCard
+    vendors_card = FakeDriverCard if os.getenv("FAKE_DRIVER") else GpuCard
     kind = SimCard if aimdo.backend().name == "sim" else vendors_card
     return kind(open_device(aimdo.backend(), None))

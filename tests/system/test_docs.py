@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = ["benchmarks", "docs", "examples", "packages", "tests"]
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_example_in_the_api_runs():
     """libraries/test_examples.py runs the README's."""
     text = (ROOT / "docs/api.md").read_text(encoding="utf-8")

@@ -80,7 +80,7 @@ def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, mome
     assert aimdo.stats(model).vram_bytes == 0
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 @pytest.mark.usefixtures("visible_native_calls")
 @pytest.mark.parametrize("moment", ["routing", "locking", "decoding", "prompt"])
 @torch.no_grad()
@@ -181,7 +181,7 @@ ACTIONS = {
 }
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 @pytest.mark.parametrize("action", ACTIONS)
 def test_ctrl_c_at_any_point_leaves_torchs_modes_and_every_weight(weight_form, card, action):
     plain, model = twins(WithBuffer(), card, "2MiB")
@@ -198,7 +198,7 @@ def test_ctrl_c_at_any_point_leaves_torchs_modes_and_every_weight(weight_form, c
         assert on_another_thread(is_right), count
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_ctrl_c_at_any_point_of_a_load_leaves_nothing_patched(card, tmp_path):
     def load():
         model = stack(2, MIB // 4).to("meta")

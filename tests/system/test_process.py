@@ -19,7 +19,7 @@ RUNNING_MODEL = """if True:
 
 
 def test_demo(tmp_path):
-    backend = os.environ["AIMDO_BACKEND"] if os.getenv("DRESS") else None
+    backend = os.environ["AIMDO_BACKEND"] if os.getenv("FAKE_DRIVER") else None
     result = run_python("-m", "aimdo", "demo", "--report", tmp_path / "r", AIMDO_BACKEND=backend)
     assert "0.up.weight" in (tmp_path / "r").read_text(encoding="utf-8")
     assert result.returncode == 0, result.stderr
@@ -27,7 +27,7 @@ def test_demo(tmp_path):
     assert re.search(r"Streamed: [1-9][\d.]+ MiB", result.stdout)
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_demo_reports_a_bad_setting_without_a_traceback():
     result = run_python("-m", "aimdo", "demo", AIMDO_HEADROOM="plenty")
     assert result.returncode == 1
@@ -52,7 +52,7 @@ def test_forked_child_exits_and_leaves_the_parent_working():
 
 
 @pytest.mark.sim
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_simulator_takes_its_size_from_the_environment():
     script = """if True:
         import aimdo

@@ -36,7 +36,7 @@ def test_any_driver_call_may_fail(card, tmp_path, times):
 
 
 @pytest.mark.sim
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 @pytest.mark.parametrize("times", [1, 10**6], ids=["once", "lasting"])
 @torch.no_grad()
 @pytest.mark.slow

@@ -116,7 +116,7 @@ def test_state_dict_serves_other_models_while_its_own_streams(card):
     assert torch.equal(state["5.weight"][-2:].to(card.device), plain[5].weight[-2:])
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_sending_a_state_dict_to_another_process_frees_nothing_of_ours(card):
     plain, model = twins(stack(6), card, "3MiB")
     assert agree((plain, model), card)

@@ -14,7 +14,7 @@ import aimdo
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from support.models import MIB, streaming, twins
 
-pytestmark = [pytest.mark.undressed, pytest.mark.usefixtures("weight_form")]
+pytestmark = [pytest.mark.no_fake_driver, pytest.mark.usefixtures("weight_form")]
 
 
 class Block(nn.Module):

@@ -10,7 +10,7 @@ from torch import nn
 import aimdo
 from support.models import MIB, twins
 
-pytestmark = pytest.mark.undressed
+pytestmark = pytest.mark.no_fake_driver
 
 
 class Tagged(nn.Parameter):

@@ -50,7 +50,7 @@ def test_running_statistics_that_are_parameters(card, kind, mode):
     assert torch.equal(aimdo.restore(model).running_var, plain.running_var.cpu())
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_every_write_that_torch_knows_of_is_known_here():
     """torch's own analysis has exceptions for the operators whose schemas are silent."""
     silent = 0
@@ -148,7 +148,7 @@ RANK = """if True:
 """
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 def test_collectives_write_to_weights(tmp_path):
     def run(rank, store):
         return run_python("-c", RANK, rank, store, GLOO_SOCKET_IFNAME="lo")
@@ -158,7 +158,7 @@ def test_collectives_write_to_weights(tmp_path):
             assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.undressed
+@pytest.mark.no_fake_driver
 @torch.no_grad()
 def test_extension_may_keep_its_argument(card):
     plain, model = twins(stack(8), card, "3MiB")

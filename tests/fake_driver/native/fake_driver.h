@@ -1,10 +1,11 @@
-/* What the vendors' dresses share. A dress puts a vendor's real interface, compiled against that
- * vendor's header, in front of the simulated device. Misuse counts as the simulator's violations.
+/* What the vendors' fake drivers share. A fake driver puts a vendor's real interface, compiled
+ * against that vendor's header, in front of the simulated device. Misuse counts as the simulator's
+ * violations.
  *
  * There are two GPUs. The simulator is the second, so that code which forgets to make it current,
  * or finds it by ordinal in another library, shows. */
-#ifndef AIMDO_DRESS_H
-#define AIMDO_DRESS_H
+#ifndef AIMDO_FAKE_DRIVER_H
+#define AIMDO_FAKE_DRIVER_H
 
 #include <stdatomic.h>
 
@@ -24,8 +25,8 @@ static const bool ON_WINDOWS = true;
 static const bool ON_WINDOWS = false;
 #endif
 
-/* Tests read and write this directly; tests/dress/runtime.py mirrors it. */
-typedef struct dress_state {
+/* Tests read and write this directly; tests/fake_driver/runtime.py mirrors it. */
+typedef struct fake_state {
     /* What the machine is like. */
     _Atomic uint64_t version, gfx, integrated, no_virtual_memory, tcc, wrong_luid;
     _Atomic uint64_t lossy_ns;      /* fresh mappings lose writes for this long */
@@ -44,27 +45,27 @@ typedef struct dress_state {
     _Atomic uint64_t own_bytes; /* taken by this process */
     _Atomic uint64_t peak_spilled_bytes, pool_reserved_bytes, pool_used_bytes;
     _Atomic uint64_t spent_address_bytes, blocking_uploads, lagging_bytes;
-} dress_state;
+} fake_state;
 
-EXPORT extern dress_state dress;
+EXPORT extern fake_state fake_driver;
 
-int dress_violation(void);
-aimdo_sim_info dress_describe(void);
-void dress_count_own(int64_t bytes);
+int fake_violation(void);
+aimdo_sim_info fake_describe(void);
+void fake_count_own(int64_t bytes);
 /* What torch's native allocator takes, and a stream-ordered pool. Both are given back by count. */
-int dress_allocate(uint64_t size);
-EXPORT void dress_free(uint64_t size);
-int dress_allocate_pooled(uint64_t size);
+int fake_allocate(uint64_t size);
+EXPORT void fake_free(uint64_t size);
+int fake_allocate_pooled(uint64_t size);
 /* Or by address. */
-int dress_free_address(uint64_t address, bool pooled);
+int fake_free_address(uint64_t address, bool pooled);
 /* Memory that can be used, for the plugin's own plain allocations. */
-int dress_allocate_real(uint64_t size, uint64_t *address);
-int dress_free_real(uint64_t address);
-int dress_create_page(uint64_t size, uint64_t *handle);
-int dress_release_page(uint64_t handle);
+int fake_allocate_real(uint64_t size, uint64_t *address);
+int fake_free_real(uint64_t address);
+int fake_create_page(uint64_t size, uint64_t *handle);
+int fake_release_page(uint64_t handle);
 /* For the stand-ins for DXGI, NVML and sysfs. */
-EXPORT uint64_t dress_used_bytes(void);
-EXPORT uint64_t dress_budget_bytes(void);
-EXPORT uint64_t dress_free_bytes(void);
+EXPORT uint64_t fake_used_bytes(void);
+EXPORT uint64_t fake_budget_bytes(void);
+EXPORT uint64_t fake_free_bytes(void);
 
 #endif

@@ -1,19 +1,20 @@
-/* Preloaded, to serve files of /proc and /sys from the folder in DRESS_ROOT where it has them. */
+/* Preloaded, to serve files of /proc and /sys from the folder in FAKE_DRIVER_ROOT where it has
+ * them. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "../dress.h"
+#include "../fake_driver.h"
 
 #define VRAM_USED "/sys/bus/pci/devices/0000:c3:00.0/mem_info_vram_used"
 
 static uint64_t (*used_bytes)(void);
 
-/* From now on, amdgpu's figure for the memory in use follows that dress. */
-EXPORT void dress_attach_sysfs(void *library) {
-    used_bytes = (uint64_t (*)(void))dlsym(library, "dress_used_bytes");
+/* From now on, amdgpu's figure for the memory in use follows that fake driver. */
+EXPORT void fake_attach_sysfs(void *library) {
+    used_bytes = (uint64_t (*)(void))dlsym(library, "fake_used_bytes");
 }
 
 static FILE *open_vram_used(void) {
@@ -26,7 +27,7 @@ EXPORT FILE *fopen(const char *path, const char *mode) {
     if (used_bytes && strcmp(path, VRAM_USED) == 0) return open_vram_used();
     FILE *(*real)(const char *, const char *) =
         (FILE * (*)(const char *, const char *)) dlsym(RTLD_NEXT, "fopen");
-    const char *root = secure_getenv("DRESS_ROOT");
+    const char *root = secure_getenv("FAKE_DRIVER_ROOT");
     char moved[4096];
     (void)snprintf(moved, sizeof moved, "%s%s", root ? root : "", path);
     FILE *file = path[0] == '/' ? real(moved, mode) : NULL;

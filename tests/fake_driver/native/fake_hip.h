@@ -1,16 +1,16 @@
-/* The simulator dressed as HIP, with the worst habits of every version that aimdo supports. */
-#ifndef AIMDO_HIP_DRESS_H
-#define AIMDO_HIP_DRESS_H
+/* The simulator as a fake HIP, with the worst habits of every version that aimdo supports. */
+#ifndef AIMDO_FAKE_HIP_H
+#define AIMDO_FAKE_HIP_H
 
 #include <hip/hip_runtime_api.h>
 
-#include "dress.h"
+#include "fake_driver.h"
 
 #define API EXPORT hipError_t
 
 /* Whether HIP's version is from `first` to `last`, where 7.14 is 714. */
 static inline bool release_is(uint64_t first, uint64_t last) {
-    return first <= dress.version / 100000 && dress.version / 100000 <= last;
+    return first <= fake_driver.version / 100000 && fake_driver.version / 100000 <= last;
 }
 
 /* Every result passes through this. An error sticks to the thread until it is read, and finding

@@ -6,14 +6,14 @@
 #include <dxgi1_4.h>
 #include <string.h>
 
-#include "../dress.h"
+#include "../fake_driver.h"
 
-static dress_state *state;
+static fake_state *state;
 static uint64_t (*budget_bytes)(void);
 
 EXPORT void attach(void *library) {
-    state = (dress_state *)GetProcAddress(library, "dress");
-    budget_bytes = (uint64_t (*)(void))(os_function)GetProcAddress(library, "dress_budget_bytes");
+    state = (fake_state *)GetProcAddress(library, "fake_driver");
+    budget_bytes = (uint64_t (*)(void))(os_function)GetProcAddress(library, "fake_budget_bytes");
 }
 
 static HRESULT WINAPI describe(IDXGIAdapter3 *self, DXGI_ADAPTER_DESC1 *description) {

@@ -1,6 +1,6 @@
 """What a GPU build of torch is to a plugin: it loads the driver, allocates and captures.
 
-DRESS_OPTIONS is a JSON object of fields of `State`, and of the keys in DEFAULTS.
+FAKE_DRIVER_OPTIONS is a JSON object of fields of `State`, and of the keys in DEFAULTS.
 """
 
 import contextlib
@@ -73,11 +73,11 @@ def load(path):
     return ctypes.CDLL(str(path), handle=handle)
 
 
-class DressedRuntime(HostCompute):
+class FakeDriverRuntime(HostCompute):
     def __init__(self):
         self.vendor = vendor = os.environ["AIMDO_BACKEND"]
-        options = DEFAULTS | MACHINES[vendor] | json.loads(os.getenv("DRESS_OPTIONS", "{}"))
-        folder, names = Path(os.environ["DRESS"]), library_names(vendor, WINDOWS)
+        options = DEFAULTS | MACHINES[vendor] | json.loads(os.getenv("FAKE_DRIVER_OPTIONS", "{}"))
+        folder, names = Path(os.environ["FAKE_DRIVER"]), library_names(vendor, WINDOWS)
         libraries = [load(folder / names[role]) for role in options[f"{vendor}_libraries"]]
         self.torch = types.SimpleNamespace()
         for library in libraries:
@@ -85,10 +85,10 @@ class DressedRuntime(HostCompute):
                 getattr(library, name).argtypes = TORCH_CALLS[name]
                 setattr(self.torch, name, getattr(library, name))
 
-        self.controls = next(each for each in libraries if hasattr(each, "dress_free"))
-        self.controls.dress_free.argtypes = [c_uint64]
+        self.controls = next(each for each in libraries if hasattr(each, "fake_free"))
+        self.controls.fake_free.argtypes = [c_uint64]
         power_on(self.controls)
-        self.state = State.in_dll(self.controls, "dress")
+        self.state = State.in_dll(self.controls, "fake_driver")
         for name in options.keys() - DEFAULTS.keys():
             getattr(self.state, name)
             setattr(self.state, name, options[name])

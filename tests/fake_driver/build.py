@@ -1,6 +1,6 @@
-"""Compiles each vendor's dress for each system, and its plugin with each workaround taken out.
+"""Compiles each vendor's fake driver for each system, and its plugin less each workaround.
 
-Usage: python -m dress.build HEADERS FOLDER
+Usage: python -m fake_driver.build HEADERS FOLDER
 """
 
 import importlib
@@ -19,7 +19,7 @@ from .names import library_names
 
 TESTS = Path(__file__).parents[1]
 PACKAGES = TESTS.parent / "packages"
-NATIVE = TESTS / "dress/native"
+NATIVE = TESTS / "fake_driver/native"
 CORE, SIM = PACKAGES / "aimdo-core/native", PACKAGES / "aimdo-sim/native"
 PLATFORMS = {"linux": "manylinux_2_17_x86_64", "windows": "win_amd64"}
 HOOK = runpy.run_path(str(CORE.parent / "native_build.py"))
@@ -41,7 +41,7 @@ def link(platform, headers, output, *inputs):
     subprocess.run(command, cwd=output.parent, check=True)
 
 
-def build_dress(vendor, platform, headers, folder):
+def build_fake_driver(vendor, platform, headers, folder):
     system = HOOK["system_of"](platform)
     paths = {
         role: folder / name for role, name in library_names(vendor, system == "windows").items()
@@ -51,7 +51,7 @@ def build_dress(vendor, platform, headers, folder):
     simulator += [
         CORE / "base" / system / "system.c",
         CORE / "base" / system / "files.c",
-        NATIVE / "dress.c",
+        NATIVE / "fake_driver.c",
         CORE / "base/spans.c",
     ]
     if vendor == "cuda":
@@ -113,7 +113,7 @@ def main(headers, root):
             folder = Path(root, f"{vendor}-{system}").absolute()
             folder.mkdir(parents=True)
             jobs.append(
-                pool.submit(build_dress, vendor, platform, Path(headers).absolute(), folder)
+                pool.submit(build_fake_driver, vendor, platform, Path(headers).absolute(), folder)
             )
             for mutant in mutants[vendor, system]:
                 jobs.append(pool.submit(build_mutant, vendor, platform, folder, mutant))

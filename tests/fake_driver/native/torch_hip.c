@@ -1,5 +1,5 @@
 /* Stands for torch's graph captures on ROCm. Its import entries are read-only. */
-#include "hip_dress.h"
+#include "fake_hip.h"
 
 EXPORT int torch_begin_capture(hipStream_t stream) {
     return (int)hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal);

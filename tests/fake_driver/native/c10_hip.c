@@ -1,5 +1,5 @@
 /* Stands for torch's allocators on ROCm, which call HIP through import entries. */
-#include "hip_dress.h"
+#include "fake_hip.h"
 
 /* As torch does: on the right device, and clearing the failure that it has seen. Any other error
  * would be raised by its next kernel. */

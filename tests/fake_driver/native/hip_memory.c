@@ -6,7 +6,7 @@
 #include <unistd.h>
 #endif
 
-#include "hip_dress.h"
+#include "fake_hip.h"
 
 /* Reservations are aligned to this, and to nothing larger. */
 #define SKEW_BYTES 65536U
@@ -69,24 +69,24 @@ static void discard(page *holder) {
 }
 
 static bool lacks_addresses(uint64_t size) {
-    uint64_t wanted = dress.own_bytes + size;
+    uint64_t wanted = fake_driver.own_bytes + size;
     os_lock(&lock);
     for (const reservation *next = reservations; next; next = next->next) wanted += next->size;
     os_unlock(&lock);
-    return dress.address_bytes && wanted > dress.address_bytes;
+    return fake_driver.address_bytes && wanted > fake_driver.address_bytes;
 }
 
 /* A page is free only once it is released and the CPU's mapping of it has gone. */
 static void reclaim(void) {
     for (page **link = &pages; *link;) {
         page *next = *link;
-        if (next->state == LEFT_BEHIND && !dress.stubborn_leak && !is_readable(next->address))
+        if (next->state == LEFT_BEHIND && !fake_driver.stubborn_leak && !is_readable(next->address))
             next->state = UNMAPPED;
         if (next->state != UNMAPPED || !next->released) {
             link = &next->next;
             continue;
         }
-        dress_free(next->size);
+        fake_free(next->size);
         *link = next->next;
         discard(next);
     }
@@ -104,64 +104,65 @@ bool loses_writes(const void *address) {
     const page *found = mapped_at(address);
     uint64_t since_ns = found ? found->enabled_at_ns : pool_grew_at_ns;
     os_unlock(&lock);
-    return os_now_ns() - since_ns < dress.lossy_ns;
+    return os_now_ns() - since_ns < fake_driver.lossy_ns;
 }
 
 uintptr_t memory_behind(const void *address) {
     os_lock(&lock);
-    const page *found = dress.shared_pages ? mapped_at(address) : NULL;
+    const page *found = fake_driver.shared_pages ? mapped_at(address) : NULL;
     uintptr_t behind = (uintptr_t)address - (found ? found->address - found->reservation : 0);
     os_unlock(&lock);
     return behind;
 }
 
 /* Stands for a kernel's write to that address, or with NULL to the pool's newest memory. */
-EXPORT int dress_write_lands(const void *address) { return !loses_writes(address); }
+EXPORT int fake_write_lands(const void *address) { return !loses_writes(address); }
 
 API hipMemGetInfo(size_t *free_bytes, size_t *total) {
     int code = sim_begin("free_bytes");
     if (code) return answer(code);
     *total = sim.capacity_bytes;
-    *free_bytes = (ON_WINDOWS ? *total - dress.own_bytes : sim_free_bytes(0)) + dress.phantom_bytes;
+    *free_bytes = (ON_WINDOWS ? *total - fake_driver.own_bytes : sim_free_bytes(0)) +
+                  fake_driver.phantom_bytes;
     return answer(sim_end(0));
 }
 
 API hipMalloc(void **address, size_t size) {
     if (lacks_addresses(size)) return answer(hipErrorOutOfMemory);
-    if (plugin_is_calling()) return answer(dress_allocate_real(size, (uint64_t *)address));
+    if (plugin_is_calling()) return answer(fake_allocate_real(size, (uint64_t *)address));
     *address = (void *)sim_token_for(size);
-    return answer(dress_allocate(size));
+    return answer(fake_allocate(size));
 }
 
 API hipMallocAsync(void **address, size_t size, hipStream_t stream) {
     (void)stream;
     *address = (void *)sim_token_for(size);
-    uint64_t before = dress.pool_reserved_bytes;
-    int code = dress_allocate_pooled(size);
-    if (dress.pool_reserved_bytes > before) pool_grew_at_ns = os_now_ns();
+    uint64_t before = fake_driver.pool_reserved_bytes;
+    int code = fake_allocate_pooled(size);
+    if (fake_driver.pool_reserved_bytes > before) pool_grew_at_ns = os_now_ns();
     return answer(code);
 }
 
 API hipFree(void *address) {
-    if (plugin_is_calling()) return answer(dress_free_real((uintptr_t)address));
-    return answer(dress_free_address((uintptr_t)address, false));
+    if (plugin_is_calling()) return answer(fake_free_real((uintptr_t)address));
+    return answer(fake_free_address((uintptr_t)address, false));
 }
 
 API hipFreeAsync(void *address, hipStream_t stream) {
     (void)stream;
-    return answer(dress_free_address((uintptr_t)address, true));
+    return answer(fake_free_address((uintptr_t)address, true));
 }
 
 API hipDeviceGetMemPool(hipMemPool_t *pool, int device) {
-    *pool = (hipMemPool_t)&dress;
-    return answer(device == SIM_ORDINAL ? 0 : dress_violation());
+    *pool = (hipMemPool_t)&fake_driver;
+    return answer(device == SIM_ORDINAL ? 0 : fake_violation());
 }
 
 API hipMemPoolGetAttribute(hipMemPool_t pool, hipMemPoolAttr attribute, void *value) {
     bool reserved = attribute == hipMemPoolAttrReservedMemCurrent;
-    *(uint64_t *)value = reserved ? dress.pool_reserved_bytes : dress.pool_used_bytes;
+    *(uint64_t *)value = reserved ? fake_driver.pool_reserved_bytes : fake_driver.pool_used_bytes;
     return answer(
-        pool && (reserved || attribute == hipMemPoolAttrUsedMemCurrent) ? 0 : dress_violation());
+        pool && (reserved || attribute == hipMemPoolAttrUsedMemCurrent) ? 0 : fake_violation());
 }
 
 API hipMemGetAllocationGranularity(size_t *size, const hipMemAllocationProp *properties,
@@ -176,10 +177,10 @@ API hipMemAddressReserve(void **address, size_t size, size_t alignment, void *hi
                          unsigned long long flags) {
     (void)alignment;
     /* The real one crashes. Nothing that is freed comes back, and physical memory counts too. */
-    bool exhausted =
-        ON_WINDOWS && dress.version < 71700000 &&
-        dress.spent_address_bytes + size + dress_describe().capacity_bytes > WINDOWS_ADDRESS_BYTES;
-    if (hint || flags || exhausted) return answer(dress_violation());
+    bool exhausted = ON_WINDOWS && fake_driver.version < 71700000 &&
+                     fake_driver.spent_address_bytes + size + fake_describe().capacity_bytes >
+                         WINDOWS_ADDRESS_BYTES;
+    if (hint || flags || exhausted) return answer(fake_violation());
     if (lacks_addresses(size)) return answer(hipErrorOutOfMemory);
     reservation *added = malloc(sizeof *added);
     int code = added ? sim_reserve(size + SKEW_BYTES, &added->address) : hipErrorOutOfMemory;
@@ -187,7 +188,7 @@ API hipMemAddressReserve(void **address, size_t size, size_t alignment, void *hi
         free(added);
         return answer(code);
     }
-    dress.spent_address_bytes += size;
+    fake_driver.spent_address_bytes += size;
     os_lock(&lock);
     *added = (reservation){added->address + SKEW_BYTES, size, reservations};
     reservations = added;
@@ -200,7 +201,7 @@ API hipMemAddressFree(void *address, size_t size) {
     reservation **link = &reservations;
     while (*link && (*link)->address != (uintptr_t)address) link = &(*link)->next;
     reservation *found = *link;
-    if (!found) return unlock_and_answer(dress_violation());
+    if (!found) return unlock_and_answer(fake_violation());
     any_device_will_do(true);
     int code = sim_unreserve(found->address - SKEW_BYTES, size + SKEW_BYTES);
     any_device_will_do(false);
@@ -216,10 +217,10 @@ API hipMemCreate(hipMemGenericAllocationHandle_t *handle, size_t size,
                  const hipMemAllocationProp *properties, unsigned long long flags) {
     if (flags || properties->type != hipMemAllocationTypePinned ||
         properties->location.type != hipMemLocationTypeDevice)
-        return answer(dress_violation());
+        return answer(fake_violation());
     page *added = calloc(1, sizeof *added);
     bool possible = added && !lacks_addresses(size) && take_descriptor(added);
-    int code = possible ? dress_create_page(size, &added->size) : hipErrorOutOfMemory;
+    int code = possible ? fake_create_page(size, &added->size) : hipErrorOutOfMemory;
     if (code) {
         discard(added);
         return answer(code);
@@ -242,7 +243,7 @@ API hipMemRelease(hipMemGenericAllocationHandle_t handle) {
 
 API hipMemRetainAllocationHandle(hipMemGenericAllocationHandle_t *handle, void *address) {
     /* Only HIP 6 is known to take no reference. */
-    if (dress.version >= 70000000) return answer(dress_violation());
+    if (fake_driver.version >= 70000000) return answer(fake_violation());
     os_lock(&lock);
     *handle = mapped_at(address);
     return unlock_and_answer(*handle ? 0 : hipErrorInvalidValue);
@@ -266,7 +267,7 @@ API hipMemMap(void *address, size_t size, size_t offset, hipMemGenericAllocation
 API hipMemSetAccess(void *address, size_t size, const hipMemAccessDesc *access, size_t count) {
     if (count != 1 || access->location.id != SIM_ORDINAL ||
         access->flags != hipMemAccessFlagsProtReadWrite)
-        return answer(dress_violation());
+        return answer(fake_violation());
     os_lock(&lock);
     page *found = mapped_at(address);
     int code = found ? 0 : hipErrorInvalidValue;
@@ -283,20 +284,20 @@ API hipMemSetAccess(void *address, size_t size, const hipMemAccessDesc *access, 
 static void harm_first_page(const page *unmapped) {
     if (unmapped->address == unmapped->reservation) return;
     /* The real one hangs, at the next use of the first page. */
-    if (ON_WINDOWS && release_is(0, 701)) dress_violation();
+    if (ON_WINDOWS && release_is(0, 701)) fake_violation();
     const page *first = mapped_at((void *)unmapped->reservation);
-    if (first && dress.misplaced_unmap) memset((void *)first->address, 0, first->size);
+    if (first && fake_driver.misplaced_unmap) memset((void *)first->address, 0, first->size);
 }
 
 API hipMemUnmap(void *address, size_t size) {
     /* The real one crashes, as it asks the other GPU about access. */
-    if (ON_WINDOWS && release_is(714, 715) && !dress.other_gpu_hidden) dress_violation();
+    if (ON_WINDOWS && release_is(714, 715) && !fake_driver.other_gpu_hidden) fake_violation();
     os_lock(&lock);
     page *found = mapped_at(address);
     /* HIP 6 crashes. */
     if (!found)
-        return unlock_and_answer(dress.version < 70000000 ? dress_violation()
-                                                          : hipErrorInvalidValue);
+        return unlock_and_answer(fake_driver.version < 70000000 ? fake_violation()
+                                                                : hipErrorInvalidValue);
     int code = sim_unmap_page((uintptr_t)address, size);
     /* From 7.14, a failure reads as if nothing had been mapped. */
     if (code) return unlock_and_answer(release_is(0, 713) ? code : hipErrorInvalidValue);

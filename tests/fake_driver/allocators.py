@@ -21,7 +21,7 @@ class Native:
 
     def empty_cache(self):
         size, self.idle_bytes = self.idle_bytes, 0
-        self.runtime.controls.dress_free(size)
+        self.runtime.controls.fake_free(size)
 
 
 class Async:
@@ -43,7 +43,7 @@ class Async:
     def empty_cache(self):
         size = self.idle_bytes
         self.state.pool_reserved_bytes -= size
-        self.runtime.controls.dress_free(size)
+        self.runtime.controls.fake_free(size)
 
 
 class Expandable(Native):

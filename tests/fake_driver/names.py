@@ -1,4 +1,4 @@
-"""The file of each library in a dress, by its role."""
+"""The file of each library in a fake driver, by its role."""
 
 LINUX = {
     "cuda": {"driver": "libcuda.so.1", "torch": "libcudart.so.13", "c10": "libc10_cuda.so"},

@@ -1,4 +1,4 @@
 /* Has a HIP runtime's name, and is not the one that torch uses. */
-#include "dress.h"
+#include "fake_driver.h"
 
 EXPORT int hipMalloc(void) { return 1; }

@@ -1,4 +1,4 @@
-"""Puts the dress in the place of a GPU build of torch, in every process that the tests start."""
+"""Puts the fake driver in place of a GPU build of torch, in each process that the tests start."""
 
 import importlib
 import os
@@ -9,10 +9,10 @@ from pathlib import Path
 
 def _make_runtime():
     sys.path.append(str(Path(__file__).parents[2]))
-    return importlib.import_module("dress.runtime").DressedRuntime()
+    return importlib.import_module("fake_driver.runtime").FakeDriverRuntime()
 
 
-if os.environ.get("DRESS"):
+if os.environ.get("FAKE_DRIVER"):
     _module = sys.modules["aimdo_core.backend.gpu_runtime"] = types.ModuleType(
         "aimdo_core.backend.gpu_runtime"
     )

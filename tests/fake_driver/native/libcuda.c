@@ -1,9 +1,9 @@
-/* The simulator dressed as NVIDIA's driver. */
+/* The simulator as a fake NVIDIA driver. */
 #include <cuda.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "dress.h"
+#include "fake_driver.h"
 
 /* The header renames it to a version that CUDA 12 lacks. Drivers export both. */
 #undef cuEventElapsedTime
@@ -20,20 +20,20 @@ static _Atomic(CUstream) branch; /* captures the body of a conditional node */
 bool sim_is_entered(void) { return depth && stack[depth - 1] == (CUcontext)&contexts[SIM_ORDINAL]; }
 
 /* Other programs show only in NVML, so that a plugin has to ask both. */
-uint64_t dress_budget_bytes(void) {
-    return dress.budget_bytes ? dress.budget_bytes : dress_describe().capacity_bytes;
+uint64_t fake_budget_bytes(void) {
+    return fake_driver.budget_bytes ? fake_driver.budget_bytes : fake_describe().capacity_bytes;
 }
 
-EXPORT int dress_thread_is_untouched(void) {
+EXPORT int fake_thread_is_untouched(void) {
     return depth == 0 && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
 }
 
 /* ---- Devices and contexts ---- */
 
-API cuInit(unsigned flags) { return RESULT(flags ? dress_violation() : 0); }
+API cuInit(unsigned flags) { return RESULT(flags ? fake_violation() : 0); }
 
 API cuDriverGetVersion(int *version) {
-    *version = (int)dress.version;
+    *version = (int)fake_driver.version;
     return CUDA_SUCCESS;
 }
 
@@ -61,8 +61,8 @@ API cuDeviceGetPCIBusId(char *id, int size, CUdevice device) {
 }
 
 API cuDeviceGetLuid(char *luid, unsigned *node_mask, CUdevice device) {
-    if (!ON_WINDOWS || dress.tcc) return CUDA_ERROR_NOT_SUPPORTED;
-    memcpy(luid, device == SIM_ORDINAL && !dress.wrong_luid ? SIM_LUID : "stranger", 8);
+    if (!ON_WINDOWS || fake_driver.tcc) return CUDA_ERROR_NOT_SUPPORTED;
+    memcpy(luid, device == SIM_ORDINAL && !fake_driver.wrong_luid ? SIM_LUID : "stranger", 8);
     *node_mask = 1;
     return CUDA_SUCCESS;
 }
@@ -71,10 +71,10 @@ API cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice devi
     (void)device;
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_INTEGRATED:
-        *value = (int)dress.integrated;
+        *value = (int)fake_driver.integrated;
         break;
     case CU_DEVICE_ATTRIBUTE_TCC_DRIVER:
-        *value = (int)dress.tcc;
+        *value = (int)fake_driver.tcc;
         break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
         *value = 8;
@@ -83,22 +83,22 @@ API cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice devi
         *value = 9;
         break;
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
-        *value = !dress.no_virtual_memory;
+        *value = !fake_driver.no_virtual_memory;
         break;
     default:
-        return RESULT(dress_violation());
+        return RESULT(fake_violation());
     }
     return CUDA_SUCCESS;
 }
 
 API cuDeviceTotalMem(size_t *total, CUdevice device) {
-    *total = device == SIM_ORDINAL ? dress_describe().capacity_bytes : 0;
+    *total = device == SIM_ORDINAL ? fake_describe().capacity_bytes : 0;
     return CUDA_SUCCESS;
 }
 
 API cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     *context = (CUcontext)&contexts[device];
-    return RESULT(device == SIM_ORDINAL ? 0 : dress_violation());
+    return RESULT(device == SIM_ORDINAL ? 0 : fake_violation());
 }
 
 API cuCtxGetCurrent(CUcontext *context) {
@@ -112,7 +112,7 @@ API cuCtxPushCurrent(CUcontext context) {
 }
 
 API cuCtxPopCurrent(CUcontext *context) {
-    if (!depth) return RESULT(dress_violation());
+    if (!depth) return RESULT(fake_violation());
     *context = stack[--depth];
     return CUDA_SUCCESS;
 }
@@ -123,7 +123,7 @@ API cuCtxGetDevice(CUdevice *device) {
     return CUDA_SUCCESS;
 }
 
-API cuCtxSynchronize(void) { return RESULT(capturing ? dress_violation() : sim_synchronize()); }
+API cuCtxSynchronize(void) { return RESULT(capturing ? fake_violation() : sim_synchronize()); }
 
 /* ---- Memory ---- */
 
@@ -132,7 +132,8 @@ API cuMemGetInfo(size_t *free_bytes, size_t *total) {
     if (code) return RESULT(code);
     *total = sim.capacity_bytes;
     /* Under WDDM it drifts, and misses other programs. */
-    *free_bytes = ON_WINDOWS && !dress.tcc ? *total - dress.own_bytes : sim_free_bytes(0);
+    *free_bytes =
+        ON_WINDOWS && !fake_driver.tcc ? *total - fake_driver.own_bytes : sim_free_bytes(0);
     return RESULT(sim_end(0));
 }
 
@@ -145,12 +146,12 @@ API cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *page,
                                   CUmemAllocationGranularity_flags option) {
     (void)option;
     *size = SIM_PAGE_BYTES;
-    return RESULT(describes_ours(page) ? 0 : dress_violation());
+    return RESULT(describes_ours(page) ? 0 : fake_violation());
 }
 
 API cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint,
                         unsigned long long flags) {
-    return RESULT(alignment || hint || flags ? dress_violation()
+    return RESULT(alignment || hint || flags ? fake_violation()
                                              : sim_reserve(size, (uint64_t *)address));
 }
 
@@ -160,8 +161,8 @@ API cuMemAddressFree(CUdeviceptr address, size_t size) {
 
 static CUresult create(CUmemGenericAllocationHandle *handle, size_t size,
                        const CUmemAllocationProp *page, unsigned long long flags) {
-    if (flags || !describes_ours(page)) return RESULT(dress_violation());
-    return RESULT(dress_create_page(size, (uint64_t *)handle));
+    if (flags || !describes_ours(page)) return RESULT(fake_violation());
+    return RESULT(fake_create_page(size, (uint64_t *)handle));
 }
 
 API cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *page,
@@ -169,11 +170,11 @@ API cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAl
     return create(handle, size, page, flags);
 }
 
-API cuMemRelease(CUmemGenericAllocationHandle handle) { return RESULT(dress_release_page(handle)); }
+API cuMemRelease(CUmemGenericAllocationHandle handle) { return RESULT(fake_release_page(handle)); }
 
 API cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
              unsigned long long flags) {
-    return RESULT(offset || flags ? dress_violation() : sim_map_page(address, size, handle));
+    return RESULT(offset || flags ? fake_violation() : sim_map_page(address, size, handle));
 }
 
 API cuMemUnmap(CUdeviceptr address, size_t size) { return RESULT(sim_unmap_page(address, size)); }
@@ -182,24 +183,24 @@ API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *acce
     bool ours = count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                 access->location.id == SIM_ORDINAL &&
                 access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    return RESULT(ours ? sim_enable_page(NULL, address, size) : dress_violation());
+    return RESULT(ours ? sim_enable_page(NULL, address, size) : fake_violation());
 }
 
 API cuMemAlloc(CUdeviceptr *address, size_t size) {
-    return RESULT(dress_allocate_real(size, (uint64_t *)address));
+    return RESULT(fake_allocate_real(size, (uint64_t *)address));
 }
 
-API cuMemFree(CUdeviceptr address) { return RESULT(dress_free_real(address)); }
+API cuMemFree(CUdeviceptr address) { return RESULT(fake_free_real(address)); }
 
 static CUresult allocate(CUdeviceptr *address, size_t size) {
     *address = sim_token_for(size);
-    return RESULT(dress_allocate(size));
+    return RESULT(fake_allocate(size));
 }
 
 /* As a pool does before it refuses. */
 static uint64_t take_the_rest(void) {
-    uint64_t rest = dress_free_bytes();
-    return dress_allocate(rest) ? 0 : rest;
+    uint64_t rest = fake_free_bytes();
+    return fake_allocate(rest) ? 0 : rest;
 }
 
 /* What a capture allocates is a stack of addresses, which has no memory until the launch. */
@@ -213,22 +214,22 @@ static CUresult allocate_pooled(CUdeviceptr *address, size_t size, CUstream stre
         return CUDA_SUCCESS;
     }
     *address = sim_token_for(size);
-    int code = dress_allocate_pooled(size);
-    if (code == CUDA_ERROR_OUT_OF_MEMORY) dress.pool_reserved_bytes += take_the_rest();
+    int code = fake_allocate_pooled(size);
+    if (code == CUDA_ERROR_OUT_OF_MEMORY) fake_driver.pool_reserved_bytes += take_the_rest();
     return RESULT(code);
 }
 
 API cuMemPoolTrimTo(CUmemoryPool pool, size_t kept) {
-    dress_free(dress.pool_reserved_bytes - dress.pool_used_bytes);
-    dress.pool_reserved_bytes = dress.pool_used_bytes;
-    return RESULT(pool && !kept && !capturing ? 0 : dress_violation());
+    fake_free(fake_driver.pool_reserved_bytes - fake_driver.pool_used_bytes);
+    fake_driver.pool_reserved_bytes = fake_driver.pool_used_bytes;
+    return RESULT(pool && !kept && !capturing ? 0 : fake_violation());
 }
 
-static CUresult release(CUdeviceptr address) { return RESULT(dress_free_address(address, false)); }
+static CUresult release(CUdeviceptr address) { return RESULT(fake_free_address(address, false)); }
 
 static CUresult release_pooled(CUdeviceptr address, CUstream stream) {
     if (address < GRAPH_BASE || address >= graph_top)
-        return RESULT(dress_free_address(address, true));
+        return RESULT(fake_free_address(address, true));
     if (!stream || stream != capturing) return CUDA_ERROR_INVALID_VALUE;
     graph_top = address;
     return CUDA_SUCCESS;
@@ -243,33 +244,32 @@ static CUresult release_per_thread(CUdeviceptr address, CUstream stream) {
 }
 
 API cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) {
-    *pool = (CUmemoryPool)&dress;
-    return RESULT(device == SIM_ORDINAL ? 0 : dress_violation());
+    *pool = (CUmemoryPool)&fake_driver;
+    return RESULT(device == SIM_ORDINAL ? 0 : fake_violation());
 }
 
 API cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
     bool used = attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
-    *(uint64_t *)value = used ? dress.pool_used_bytes : dress.pool_reserved_bytes;
-    return RESULT(pool && (used || attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
-                      ? 0
-                      : dress_violation());
+    *(uint64_t *)value = used ? fake_driver.pool_used_bytes : fake_driver.pool_reserved_bytes;
+    return RESULT(
+        pool && (used || attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) ? 0 : fake_violation());
 }
 
 API cuMemHostRegister(void *address, size_t size, unsigned flags) {
     if (flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_READ_ONLY))
         return RESULT(sim_lock_read_only(address, size));
     return RESULT(flags == CU_MEMHOSTREGISTER_PORTABLE ? sim_lock_host(address, size)
-                                                       : dress_violation());
+                                                       : fake_violation());
 }
 
 API cuMemHostUnregister(void *address) { return RESULT(sim_unlock_host(address)); }
 
 API cuMemHostGetDevicePointer(CUdeviceptr *on_device, void *address, unsigned flags) {
-    return RESULT(flags ? dress_violation() : sim_locate_locked(address, (uint64_t *)on_device));
+    return RESULT(flags ? fake_violation() : sim_locate_locked(address, (uint64_t *)on_device));
 }
 
 API cuMemHostAlloc(void **address, size_t size, unsigned flags) {
-    return RESULT(flags ? dress_violation() : sim_allocate_locked(size, address));
+    return RESULT(flags ? fake_violation() : sim_allocate_locked(size, address));
 }
 
 API cuMemFreeHost(void *address) { return RESULT(sim_free_locked(address)); }
@@ -286,13 +286,13 @@ API cuMemcpyDtoHAsync(void *destination, CUdeviceptr source, size_t size, CUstre
 
 API cuStreamCreate(CUstream *stream, unsigned flags) {
     return RESULT(flags == CU_STREAM_NON_BLOCKING ? sim_create_stream((void **)stream)
-                                                  : dress_violation());
+                                                  : fake_violation());
 }
 
 API cuStreamSynchronize(CUstream stream) { return RESULT(sim_wait_for_stream(stream)); }
 
 API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
-    return RESULT(flags ? dress_violation() : sim_order_after_event(stream, event));
+    return RESULT(flags ? fake_violation() : sim_order_after_event(stream, event));
 }
 
 API cuEventCreate(CUevent *event, unsigned flags) {
@@ -340,20 +340,20 @@ API cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgraphNod
     (void)graph;
     (void)mode;
     branch = stream;
-    return RESULT(dependencies || edges || count ? dress_violation() : 0);
+    return RESULT(dependencies || edges || count ? fake_violation() : 0);
 }
 
 static CUresult end_capture(CUstream stream, CUgraph *graph) {
     *graph = NULL;
     _Atomic(CUstream) *ending = stream == branch ? &branch : &capturing;
-    return RESULT(atomic_exchange(ending, NULL) == stream ? 0 : dress_violation());
+    return RESULT(atomic_exchange(ending, NULL) == stream ? 0 : fake_violation());
 }
 
 /* A graph's handle is the number of bytes that its launch takes. One that fails keeps all that was
  * free. */
 static CUresult launch_graph(CUgraphExec graph, CUstream stream) {
     (void)stream;
-    int code = dress_allocate((uintptr_t)graph);
+    int code = fake_allocate((uintptr_t)graph);
     if (code == CUDA_ERROR_OUT_OF_MEMORY) (void)take_the_rest();
     return RESULT(code);
 }
@@ -377,11 +377,11 @@ API cuGetProcAddress(const char *name, void **function, int version, cuuint64_t 
     (void)status;
     bool legacy = flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM;
     if (version < 11020 || !(legacy || flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM))
-        return RESULT(dress_violation());
+        return RESULT(fake_violation());
     for (size_t i = 0; i < sizeof ENTRIES / sizeof *ENTRIES; i++) {
         if (strcmp(ENTRIES[i].name, name) != 0) continue;
         *function = (void *)(legacy ? ENTRIES[i].legacy : ENTRIES[i].per_thread);
-        return RESULT(*function ? 0 : dress_violation());
+        return RESULT(*function ? 0 : fake_violation());
     }
     return CUDA_ERROR_NOT_FOUND;
 }

@@ -3,7 +3,7 @@
 #include <nvml.h>
 #include <string.h>
 
-#include "../dress.h"
+#include "../fake_driver.h"
 
 static bool initialised;
 
@@ -20,6 +20,6 @@ nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *id, nvmlDevice_t *devi
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     (void)device;
-    *memory = (nvmlMemory_t){.free = dress_free_bytes()};
+    *memory = (nvmlMemory_t){.free = fake_free_bytes()};
     return NVML_SUCCESS;
 }

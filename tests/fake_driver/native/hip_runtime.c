@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "hip_dress.h"
+#include "fake_hip.h"
 
 static _Thread_local hipError_t last_error;
 static _Thread_local int current_device;
@@ -21,19 +21,20 @@ bool plugin_is_calling(void) { return capture_mode == hipStreamCaptureModeRelaxe
 void any_device_will_do(bool now) { device_is_irrelevant = now; }
 
 /* Other programs show only here, so that a plugin has to ask DXGI. */
-uint64_t dress_budget_bytes(void) {
+uint64_t fake_budget_bytes(void) {
     os_lock(&sim_lock);
-    uint64_t room = sim_free_bytes(0) + dress.own_bytes;
+    uint64_t room = sim_free_bytes(0) + fake_driver.own_bytes;
     os_unlock(&sim_lock);
-    return dress.budget_bytes && dress.budget_bytes < room ? dress.budget_bytes : room;
+    return fake_driver.budget_bytes && fake_driver.budget_bytes < room ? fake_driver.budget_bytes
+                                                                       : room;
 }
 
-EXPORT int dress_thread_is_untouched(void) {
+EXPORT int fake_thread_is_untouched(void) {
     return !last_error && current_device == 0 && capture_mode == hipStreamCaptureModeGlobal;
 }
 
 hipError_t answer(int code) {
-    if (last_error) dress_violation();
+    if (last_error) fake_violation();
     if (code != hipSuccess && code != hipErrorNotReady) last_error = (hipError_t)code;
     return (hipError_t)code;
 }
@@ -51,15 +52,15 @@ API hipDrvGetErrorString(hipError_t code, const char **text) {
 
 /* ---- Devices ---- */
 
-API hipInit(unsigned flags) { return answer(flags ? dress_violation() : 0); }
+API hipInit(unsigned flags) { return answer(flags ? fake_violation() : 0); }
 
 API hipRuntimeGetVersion(int *version) {
-    *version = (int)dress.version;
+    *version = (int)fake_driver.version;
     return answer(0);
 }
 
 API hipGetDeviceCount(int *count) {
-    *count = dress.other_gpu_hidden ? 1 : 2;
+    *count = fake_driver.other_gpu_hidden ? 1 : 2;
     return answer(0);
 }
 
@@ -80,12 +81,12 @@ API hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *properties, int device) {
     memset(properties, 0, sizeof *properties);
     (void)snprintf(properties->name, sizeof properties->name, "Simulated Radeon");
     (void)snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "gfx%x:xnack-",
-                   (unsigned)dress.gfx);
-    if (ON_WINDOWS) memcpy(properties->luid, dress.wrong_luid ? "stranger" : SIM_LUID, 8);
+                   (unsigned)fake_driver.gfx);
+    if (ON_WINDOWS) memcpy(properties->luid, fake_driver.wrong_luid ? "stranger" : SIM_LUID, 8);
     /* The GPU's place among all of AMD's, and not a node of its adapter. */
     properties->luidDeviceNodeMask = ON_WINDOWS ? 1U << (unsigned)SIM_ORDINAL : 0;
-    properties->totalGlobalMem = dress_describe().capacity_bytes;
-    properties->integrated = (int)dress.integrated;
+    properties->totalGlobalMem = fake_describe().capacity_bytes;
+    properties->integrated = (int)fake_driver.integrated;
     return answer(0);
 }
 #endif
@@ -95,7 +96,7 @@ API hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *properties, int device) {
 API hipGetDeviceProperties(char *properties, int device) {
     (void)device;
     memset(properties, 0, 792);
-    uint64_t total = dress_describe().capacity_bytes;
+    uint64_t total = fake_describe().capacity_bytes;
     memcpy(properties + 256, &total, sizeof total);
     return answer(0);
 }
@@ -103,9 +104,9 @@ API hipGetDeviceProperties(char *properties, int device) {
 API hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
     if (device != SIM_ORDINAL) return answer(hipErrorInvalidDevice);
     if (attribute == hipDeviceAttributeVirtualMemoryManagementSupported)
-        *value = !dress.no_virtual_memory;
+        *value = !fake_driver.no_virtual_memory;
     else /* so that asking by CUDA's number gets the wrong answer */
-        *value = (attribute == hipDeviceAttributeIntegrated) == (dress.integrated != 0);
+        *value = (attribute == hipDeviceAttributeIntegrated) == (fake_driver.integrated != 0);
     return answer(0);
 }
 
@@ -139,9 +140,9 @@ API hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
 API hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
     *graph = NULL;
     if (stream != stuck) {
-        if (atomic_exchange(&capturing, NULL) != stream) return answer(dress_violation());
+        if (atomic_exchange(&capturing, NULL) != stream) return answer(fake_violation());
         bool invalidated = atomic_exchange(&capture_invalidated, false);
-        if (!invalidated && !dress.unjoined) return answer(0);
+        if (!invalidated && !fake_driver.unjoined) return answer(0);
         stuck_status =
             invalidated ? hipStreamCaptureStatusInvalidated : hipStreamCaptureStatusActive;
         stuck = stream;
@@ -171,10 +172,10 @@ static sim_host_kind classify(const void *address, size_t size) {
 
 API hipHostRegister(void *address, size_t size, unsigned flags) {
     if (capturing) return answer(break_capture());
-    if (flags != hipHostRegisterPortable) return answer(dress_violation());
+    if (flags != hipHostRegisterPortable) return answer(fake_violation());
     int code = sim_lock_host(address, size);
     if (code != SIM_ALREADY_LOCKED) return answer(code ? hipErrorInvalidValue : 0);
-    dress_violation();
+    fake_violation();
     return answer(0);
 }
 
@@ -189,7 +190,7 @@ API hipHostGetDevicePointer(void **on_device, void *address, unsigned flags) {
 
 API hipHostMalloc(void **address, size_t size, unsigned flags) {
     if (capturing) return answer(break_capture());
-    return answer(flags ? dress_violation() : sim_allocate_locked(size, address));
+    return answer(flags ? fake_violation() : sim_allocate_locked(size, address));
 }
 
 API hipHostFree(void *address) {
@@ -204,7 +205,7 @@ API hipMemcpyHtoDAsync(hipDeviceptr_t destination, const void *source, size_t si
     bool blocks = classify(source, size) == HOST_PAGEABLE;
     int code = sim_upload(memory_behind(destination), source, size, stream);
     if (blocks) {
-        dress.blocking_uploads++;
+        fake_driver.blocking_uploads++;
         aimdo_sim_wait_for_stream(stream);
     }
     return answer(code);
@@ -216,13 +217,13 @@ API hipMemcpyDtoHAsync(void *destination, hipDeviceptr_t source, size_t size, hi
 
 API hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
     return answer(flags == hipStreamNonBlocking ? sim_create_stream((void **)stream)
-                                                : dress_violation());
+                                                : fake_violation());
 }
 
 API hipStreamSynchronize(hipStream_t stream) { return answer(sim_wait_for_stream(stream)); }
 
 API hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
-    return answer(flags ? dress_violation() : sim_order_after_event(stream, event));
+    return answer(flags ? fake_violation() : sim_order_after_event(stream, event));
 }
 
 API hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {

@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "dress.h"
+#include "fake_driver.h"
 
 #define LOOK_UP_PER_THREAD(slot, name)                                                             \
     if (!(slot))                                                                                   \
