@@ -15,11 +15,11 @@ import torch
 
 import aimdo
 from aimdo_core.device.device import lock
-from aimdo_core.engine.leasing import abandon_operation, lease_all
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.weight import Weight
 from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.weight import Weight
 from support.models import MIB, wait_until
 
 KIB = 1024

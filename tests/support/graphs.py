@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from aimdo_core.libraries import cuda_graphs
+from aimdo_core.compiler import cuda_graphs
 from aimdo_core.tensor.launching import launch, launch_generated
 
 from .cards import SimCard

@@ -16,7 +16,7 @@ FOLDERS = ["benchmarks", "docs", "examples", "packages", "tests"]
 
 @pytest.mark.no_fake_driver
 def test_example_in_the_api_runs():
-    """libraries/test_examples.py runs the README's."""
+    """integrations/test_examples.py runs the README's."""
     text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples

@@ -28,7 +28,7 @@ def test_pressure_in_the_other_allocator_modes(mode):
 
 
 def test_packed_model_is_captured_under_the_async_allocator():
-    test = "libraries/test_cuda_graphs.py::test_decoding_in_a_graph"
+    test = "integrations/test_cuda_graphs.py::test_decoding_in_a_graph"
     passes_under("backend:cudaMallocAsync", "", test)
 
 

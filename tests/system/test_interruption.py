@@ -13,9 +13,9 @@ from torch import nn
 
 import aimdo
 from aimdo_core.base import background
-from aimdo_core.engine.backing import this_thread
-from aimdo_core.engine.pointers import lasting_address
 from aimdo_core.memory.huge_pages import bytes_in_huge_pages
+from aimdo_core.weights.backing import this_thread
+from aimdo_core.weights.pointers import lasting_address
 from support.interrupts import interrupt_at, torchs_modes
 from support.mixtures import Mixture, inputs, routed, uploaded_by
 from support.models import MIB, Runner, run_python, stack, twins

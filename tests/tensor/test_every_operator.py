@@ -7,10 +7,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.weight import Weight
 from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.offloaded import is_dense, wrap
 from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
+from aimdo_core.weights.weight import Weight
 from support.models import run_python
 
 SAMPLES = 4

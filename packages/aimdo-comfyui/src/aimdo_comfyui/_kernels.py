@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from aimdo_core.base.errors import logger, warn_once
-from aimdo_core.libraries.guards import when_loaded
+from aimdo_core.base.patching import when_loaded
 
 from . import _comfy
 

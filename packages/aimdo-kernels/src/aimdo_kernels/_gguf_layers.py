@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from aimdo_core.libraries.guards import guard, when_loaded
 from torch import nn
 
-from aimdo_core.libraries.guards import guard, when_loaded
 from aimdo_core.torch_compat.plain_tensors import bare
 
 from ._calls import Declined, plans

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-
 from aimdo_core.libraries.guards import guard
 
 from . import _targets

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from aimdo_core.base import main_module
-from aimdo_core.libraries.guards import when_loaded
+from aimdo_core.base.patching import when_loaded
 
 from . import AimdoError, configure, report
 

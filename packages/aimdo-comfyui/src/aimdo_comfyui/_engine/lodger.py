@@ -11,12 +11,12 @@ from torch import nn
 from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import PARAMETERS, Layer
 from aimdo_core.engine.lease import Lease, release_all
-from aimdo_core.engine.leasing import abandon_operation, lease_all
-from aimdo_core.engine.weight import Weight
 from aimdo_core.modules.inventory import is_wrapper
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
 from aimdo_core.modules.twins import Twin, Twins, bytes_in, taken_apart
 from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.weight import Weight
 
 SIGNATURE = (-1, 0)
 

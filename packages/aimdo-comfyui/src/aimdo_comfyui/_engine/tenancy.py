@@ -10,8 +10,9 @@ from torch import nn
 from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import Patcher
 from aimdo_core.base.sizes import GIB, format_size
+from aimdo_core.compiler import cuda_graphs, inductor
 from aimdo_core.device.device import Device
-from aimdo_core.libraries import cuda_graphs, inductor, triton, writers
+from aimdo_core.integrations import triton, writers
 from aimdo_core.modules.twins import Twins
 
 # ComfyUI starts to drop its own caches at about this much.

@@ -1,1 +1,1 @@
-"""Decides which weights stay on the device and which stream, and leases them for use."""
+"""Decides which of a model's segments stay on the device, and which stream."""

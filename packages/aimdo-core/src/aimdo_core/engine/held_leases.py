@@ -14,7 +14,7 @@ from .lease import Lease, release_all
 from .segment import Segment
 
 if TYPE_CHECKING:  # it needs torch
-    from .watch import Watch
+    from aimdo_core.memory.watch import Watch
 
 Leases = dict[Segment, Lease]  # the oldest first
 

@@ -14,8 +14,8 @@ from aimdo_core.device.device import lock
 from aimdo_core.packing.format import BLOCK_BYTES, MAX_RAW_BYTES
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.packing.packer import pack_all
-from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.packing.widening import widener_for
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .model import FormPolicy, Model
 from .segment import Segment

@@ -18,7 +18,7 @@ from aimdo_core.base.errors import warn_once
 from aimdo_core.base.sizes import round_down, round_up
 from aimdo_core.device.device import Device
 from aimdo_core.memory.native_vbar import NativeVbar
-from aimdo_core.packing.plain_mode import in_plain_mode
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .meter import Meter
 from .reference import Kernels

@@ -7,8 +7,8 @@ import torch
 from aimdo_core.base.errors import warn_once
 from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
-from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.packing.widening import hard_example, why_not_triton
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .reference import Kernels
 from .table import Entries, Request, Table

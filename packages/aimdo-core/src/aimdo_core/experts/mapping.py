@@ -16,8 +16,8 @@ from aimdo_core.base.sizes import MIB, round_up
 from aimdo_core.device.device import Device
 from aimdo_core.memory.huge_pages import bytes_in_huge_pages
 from aimdo_core.packing.packed_source import PackedSource
-from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.sources.source import Source
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 PIECE_BYTES = 16 * MIB
 

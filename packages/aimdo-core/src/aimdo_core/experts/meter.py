@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from aimdo_core.packing.plain_mode import in_plain_mode
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 RECENT_PASSES = 16
 

@@ -6,8 +6,8 @@ import torch
 
 from aimdo_core.device.device import Device
 from aimdo_core.packing.format import BLOCK_BYTES, Shape
-from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.packing.widening import widener_for
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from .table import ABSENT, FADING, MARGIN, NEXT_ROW, SLOT, SOURCE, Entries, Request, Table

@@ -11,8 +11,8 @@ import torch
 from aimdo_core.backend.runtime import UseStream
 from aimdo_core.base import background
 from aimdo_core.device.device import Device
-from aimdo_core.packing.plain_mode import in_plain_mode
 from aimdo_core.sources.source import Source
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from .mapping import HostMapping, read_stored

@@ -11,12 +11,13 @@ from aimdo_core.backend.plugin import Plugin
 from aimdo_core.base.errors import ArgumentTypeError, warn_once
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
-from aimdo_core.libraries import gguf, offloading
+from aimdo_core.integrations import gguf
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.offloading import check_compress
 from aimdo_core.modules.targets import components_of, members_of, modules_of
 
+from . import offload
 from .leftovers import untie
 from .waiting import Sweeper, give_back_free_ram
 from .watching import new_arrivals, watching
@@ -96,7 +97,7 @@ def offload_arrivals(
 ) -> None:
     arrivals.origins.survey()
     try:
-        offloading.offload(plugin, target, device, None, compress, arrivals)
+        offload.offload(plugin, target, device, None, compress, arrivals)
     finally:
         arrivals.origins.forget_survey()
     give_back_free_ram()

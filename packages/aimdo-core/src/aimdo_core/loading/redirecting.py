@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from aimdo_core.backend.discovery import backend
+from aimdo_core.base.patching import guard
 from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
-from aimdo_core.libraries import diffusers, transformers
-from aimdo_core.libraries.guards import guard
-from aimdo_core.libraries.takeover import home_of
+from aimdo_core.integrations import diffusers, transformers
+from aimdo_core.integrations.takeover import home_of
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.modules.inventory import kept_on_device
 from aimdo_core.modules.targets import modules_of

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from aimdo_core.base.sizes import MIB
-from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.experts.table import slices_in
 from aimdo_core.modules.intake import Arrivals, Intake, is_worth_streaming
 from aimdo_core.modules.inventory import inner_tensors, own_tensors
@@ -22,6 +21,7 @@ from aimdo_core.tensor.identity import become, dressed_like
 from aimdo_core.tensor.offloaded import is_dense, is_movable
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import other_holders
+from aimdo_core.weights.weight import Role, Weight
 
 # Looking at every layer takes about as long as copying this much, for each so many of them.
 BYTES_PER_SWEEP, LAYERS_PER_SWEEP = 16 * MIB, 512

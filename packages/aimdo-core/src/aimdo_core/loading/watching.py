@@ -9,8 +9,8 @@ from torch import nn
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
-from aimdo_core.libraries import diffusers, gguf, torch_load, transformers, writers
-from aimdo_core.libraries.temporary import Attribute, Change
+from aimdo_core.integrations import diffusers, gguf, torch_load, transformers, writers
+from aimdo_core.integrations.temporary import Attribute, Change
 from aimdo_core.modules.intake import Arrivals
 from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat import internals

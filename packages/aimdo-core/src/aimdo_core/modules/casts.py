@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.offloaded import OffloadedTensor, successor, wrap
 from aimdo_core.torch_compat.internals import inference_mode, own_modules, own_parameters, parse_to
+from aimdo_core.weights.weight import Weight
 
 
 class _Thread(threading.local):

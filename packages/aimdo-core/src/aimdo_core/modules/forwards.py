@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from aimdo_core.base.errors import AimdoError, UsageError
-from aimdo_core.engine.backing import close_backings, this_thread
-from aimdo_core.engine.leasing import abandon_thread
 from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
+from aimdo_core.weights.backing import close_backings, this_thread
+from aimdo_core.weights.leasing import abandon_thread
 
 from .casts import settle_casts
 from .records import Root, root_of

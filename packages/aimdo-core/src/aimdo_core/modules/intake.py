@@ -11,7 +11,6 @@ from aimdo_core.base.errors import ExhaustedError, warn_once
 from aimdo_core.base.sizes import MIB, format_size
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.memory.file import NO_NOTICE, Safety
 from aimdo_core.sources.origins import Origins
 from aimdo_core.sources.ram import Ram
@@ -24,6 +23,7 @@ from aimdo_core.torch_compat.internals import (
     stock_apply,
 )
 from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, other_holders
+from aimdo_core.weights.weight import Role, Weight
 
 from . import inventory, patches
 from .inventory import Inner, attached_in, inner_tensors, is_wrapper, own_tensors, weights_behind

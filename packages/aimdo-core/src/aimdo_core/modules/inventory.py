@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.identity import own_class, users_attributes
 from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView, is_movable
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bare
+from aimdo_core.weights.weight import Weight
 
 from . import rnn
 from .spans import MIN_WEIGHT_BYTES

@@ -16,7 +16,6 @@ from aimdo_core.checkpoint.formats.foreign import USE_THE_LIBRARY
 from aimdo_core.checkpoint.leftovers import Leftovers, report_unused
 from aimdo_core.checkpoint.opening import Checkpoint
 from aimdo_core.device.device import Device
-from aimdo_core.engine.weight import Role
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense
 from aimdo_core.torch_compat.internals import (
     own_buffers,
@@ -24,6 +23,7 @@ from aimdo_core.torch_compat.internals import (
     storage_identity,
     unsaved_buffer_names,
 )
+from aimdo_core.weights.weight import Role
 
 from .intake import is_small_enough
 from .inventory import staying_parameters

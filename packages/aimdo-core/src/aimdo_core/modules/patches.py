@@ -16,13 +16,13 @@ import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.engine.backing import close_backings
-from aimdo_core.engine.weight import Role, end_recent_loans
 from aimdo_core.tensor.host_view import host_view_of
 from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable, is_dense, successor
 from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
+from aimdo_core.weights.backing import close_backings
+from aimdo_core.weights.weight import Role, end_recent_loans
 
 from . import casts, forwards, orphans, plain_calls, rnn, short_cuts, tables
 from .inventory import weights_behind

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo_core.engine.backing import this_thread
 from aimdo_core.engine.lease import Lease, release_all
-from aimdo_core.engine.leasing import abandon_operation, lease_all
-from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.identity import users_attributes
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph
+from aimdo_core.weights.backing import this_thread
+from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.weight import Weight
 
 from .forwards import Forward
 from .short_cuts import would_be_saved

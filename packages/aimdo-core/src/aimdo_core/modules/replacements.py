@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import nn
 
-from aimdo_core.engine.weight import Role
 from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import is_dense, is_movable
 from aimdo_core.torch_compat.internals import inference_mode, own_parameters
+from aimdo_core.weights.weight import Role
 
 from . import orphans
 from .intake import Intake, is_worth_streaming

@@ -10,11 +10,11 @@ from torch import nn
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.interrupts import holding
 from aimdo_core.base.progress import Progress
-from aimdo_core.engine.backing import close_backings
-from aimdo_core.engine.weight import Weight
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.internals import inference_mode, own_parameters, stock_apply
 from aimdo_core.torch_compat.plain_tensors import bare
+from aimdo_core.weights.backing import close_backings
+from aimdo_core.weights.weight import Weight
 
 from . import patches
 from .inventory import attached_in, inner_tensors, is_wrapper, weights_of

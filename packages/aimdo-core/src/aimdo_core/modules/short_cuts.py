@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from aimdo_core.backend.native import HAZARD_BEGIN, HAZARD_END, HAZARD_EPOCH
 from aimdo_core.base.errors import UsageError
-from aimdo_core.engine.leasing import abandon_operation
 from aimdo_core.engine.tickets import reader
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.weights.leasing import abandon_operation
 
 from .forwards import NO_TORCHSCRIPT, Forward, class_forward
 

@@ -9,9 +9,7 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import KIB, MIB, round_down
-from aimdo_core.engine.loan import Loan
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.experts.table import slices_in
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.extent import Extent
@@ -19,6 +17,8 @@ from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, wrap
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, bytes_versioned_with, span_of
+from aimdo_core.weights.loan import Loan
+from aimdo_core.weights.weight import Role, Weight
 
 # Below this, a lease costs more than the memory is worth.
 MIN_WEIGHT_BYTES = 64 * KIB

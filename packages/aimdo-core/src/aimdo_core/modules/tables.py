@@ -1,6 +1,6 @@
 """A layer's tables of parameters and buffers, which back what is taken from them.
 
-engine/backing.py says why. Only layers with buffers or quantised parameters to stream have them.
+weights/backing.py says why. Only layers with buffers or quantised parameters to stream have them.
 """
 
 from __future__ import annotations
@@ -11,15 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo_core.engine.backing import (
-    Backing,
-    close_backings,
-    is_in_a_call,
-    make_room_for,
-    this_thread,
-)
-from aimdo_core.engine.leasing import abandon_operation
-from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.experts.mapping import HostMapping
 from aimdo_core.tensor.identity import OUR_ATTRIBUTES, become, dressed_like, own_class
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
@@ -27,6 +18,15 @@ from aimdo_core.tensor.subclasses import StandIn
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
+from aimdo_core.weights.backing import (
+    Backing,
+    close_backings,
+    is_in_a_call,
+    make_room_for,
+    this_thread,
+)
+from aimdo_core.weights.leasing import abandon_operation
+from aimdo_core.weights.weight import Role, Weight
 
 from .inventory import attached_to, own_tensors, weights_behind, weights_of
 

@@ -19,7 +19,6 @@ from aimdo_core.engine.lease import Lease
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import Policy
 from aimdo_core.engine.preloading import preloading
-from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.memory.file import viewed_at
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
 from aimdo_core.sources.extent import Extent
@@ -29,6 +28,7 @@ from aimdo_core.tensor.identity import dressed_like, own_class
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import bare, tensor_like
+from aimdo_core.weights.weight import Role, Weight
 
 from .intake import is_small_enough
 from .inventory import is_wrapper

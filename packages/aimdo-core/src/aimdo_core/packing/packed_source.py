@@ -9,9 +9,9 @@ from aimdo_core.device.device import Device
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.sources.ram import copy_into_ram, upload_pageable
 from aimdo_core.sources.source import Location, Source
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
-from .plain_mode import in_plain_mode
 from .widening import Packed
 
 

@@ -11,10 +11,10 @@ from aimdo_core.base.errors import warn_once
 from aimdo_core.device.device import Device
 from aimdo_core.torch_compat.current_device import on_gpu
 from aimdo_core.torch_compat.internals import current_device_getter
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from . import format as layout
-from .plain_mode import in_plain_mode
 
 Widener = Callable[[layout.Shape], layout.Launch]
 

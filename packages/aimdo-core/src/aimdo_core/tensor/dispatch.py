@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 
-from aimdo_core.engine.backing import Backing, is_in_a_call, this_thread
 from aimdo_core.engine.lease import Lease, release_all
-from aimdo_core.engine.leasing import abandon_operation, lease_all
-from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
@@ -23,6 +20,9 @@ from aimdo_core.torch_compat.plain_tensors import (
     tensor_like,
     view_like,
 )
+from aimdo_core.weights.backing import Backing, is_in_a_call, this_thread
+from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.weight import Role, Weight
 
 from . import embedding, offloaded, reshaping, slices, writes
 from .fetch import fetched

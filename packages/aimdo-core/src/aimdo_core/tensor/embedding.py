@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from aimdo_core.engine.backing import this_thread
-from aimdo_core.engine.leasing import abandon_operation, no_room_in_a_graph
+from aimdo_core.weights.backing import this_thread
+from aimdo_core.weights.leasing import abandon_operation, no_room_in_a_graph
 
 from . import offloaded
 

@@ -9,12 +9,12 @@ import weakref
 import torch
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.engine.weight import Weight
 from aimdo_core.torch_compat.internals import (
     inference_mode,
     is_functional_tensor,
     without_tracing_modes,
 )
+from aimdo_core.weights.weight import Weight
 
 _handles: weakref.WeakKeyDictionary[Weight, torch.Tensor] = weakref.WeakKeyDictionary()
 _weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from aimdo_core.engine.weight import Weight
 from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
@@ -25,6 +24,7 @@ from aimdo_core.torch_compat.plain_tensors import (
     span_of,
     view_like,
 )
+from aimdo_core.weights.weight import Weight
 
 from .composites import OWN_KEY, past_own_key, serve_at_own_key
 from .identity import dressed_like

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from aimdo_core.engine.lease import Lease, release_all
-from aimdo_core.engine.leasing import abandon_operation, lease_all
-from aimdo_core.engine.weight import Role
 from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
+from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.weight import Role
 
 from .dispatch import before_write, note_whole_uses
 from .offloaded import OffloadedTensor, plain_at, weights_viewed_by, wrap

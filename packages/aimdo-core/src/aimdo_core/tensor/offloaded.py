@@ -14,11 +14,7 @@ import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.engine.backing import is_in_a_call, this_thread
-from aimdo_core.engine.loan import Loan
-from aimdo_core.engine.pointers import lasting_address
 from aimdo_core.engine.tickets import NO_TICKET, Ticket
-from aimdo_core.engine.weight import Role, Weight
 from aimdo_core.experts.table import slices_in
 from aimdo_core.packing import format as packing
 from aimdo_core.sources.ram import Ram
@@ -33,6 +29,10 @@ from aimdo_core.torch_compat.plain_tensors import (
     tensor_like,
     view_like,
 )
+from aimdo_core.weights.backing import is_in_a_call, this_thread
+from aimdo_core.weights.loan import Loan
+from aimdo_core.weights.pointers import lasting_address
+from aimdo_core.weights.weight import Role, Weight
 
 from . import handles
 from .composites import OWN_KEY

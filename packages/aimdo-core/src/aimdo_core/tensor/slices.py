@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from aimdo_core.engine.backing import this_thread
-from aimdo_core.engine.weight import Weight
 from aimdo_core.experts.route import Route
 from aimdo_core.experts.table import MOST_LISTED, slices_in
-from aimdo_core.packing.plain_mode import in_plain_mode
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
+from aimdo_core.weights.backing import this_thread
+from aimdo_core.weights.weight import Weight
 
 from . import offloaded
 from .operators import Slicing, Traits, Window, argument_at

@@ -15,8 +15,6 @@ import torch
 from aimdo_core.base.interrupts import holding
 from aimdo_core.base.sizes import KIB, round_down, round_up
 from aimdo_core.engine.layout import ALIGNMENT
-from aimdo_core.engine.leasing import abandon_operation
-from aimdo_core.engine.weight import Weight
 from aimdo_core.torch_compat.plain_tensors import (
     as_words,
     bytes_of,
@@ -25,6 +23,8 @@ from aimdo_core.torch_compat.plain_tensors import (
     span_of,
     storage_at,
 )
+from aimdo_core.weights.leasing import abandon_operation
+from aimdo_core.weights.weight import Weight
 
 from .offloaded import OffloadedTensor, weights_viewed_by
 from .operators import Window, tensors_in

@@ -1,0 +1,1 @@
+"""torch.compile and CUDA graphs, over offloaded weights."""

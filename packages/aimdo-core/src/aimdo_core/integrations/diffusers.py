@@ -1,0 +1,178 @@
+"""diffusers' group offloading, its pipelines' switches for offloading, and its loaders."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from aimdo_core.base.errors import UsageError, warn_once
+from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.modules import plain_calls
+
+from .accelerate import DEVICE_MAP
+from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
+from .temporary import Change, without_effect
+
+GROUPS, PIPELINES = "diffusers.hooks.group_offloading", "diffusers.pipelines.pipeline_utils"
+MODELS, SINGLE_MODELS = "diffusers.models.modeling_utils", "diffusers.loaders.single_file_model"
+_LOADERS = {
+    MODELS: ("ModelMixin", "from_pretrained"),
+    PIPELINES: ("DiffusionPipeline", "from_pretrained"),
+    SINGLE_MODELS: ("FromOriginalModelMixin", "from_single_file"),
+    "diffusers.loaders.single_file": ("FromSingleFileMixin", "from_single_file"),
+}
+REGISTRY = "_diffusers_hook"
+_GROUP_HOOK = "group_offloading"
+_HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
+_SWITCHES = ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload")
+
+plain_calls.trust("diffusers.quantizers.gguf.utils", "GGUFLinear.forward")
+
+
+# ---- When diffusers came first ----
+
+
+def _read_back(group: Any) -> None:
+    """Its tensors hold garbage meanwhile, so this needs no undoing."""
+    path = group.safetensors_file_path
+    try:
+        saved = sys.modules["safetensors.torch"].load_file(path)
+    except Exception as error:  # safetensors has a class of its own
+        raise UsageError(
+            f"cannot read what group offloading put in {path} ({error}): load the model again"
+        ) from error
+    for key, tensor in group.key_to_tensor.items():
+        tensor.data = saved[key].clone()  # out of the file's mapping
+
+
+def _unhook(part: nn.Module, registry: Any, name: str, takeover: Takeover) -> None:
+    order, links = registry._hook_order, registry._fn_refs
+    index = order.index(name)
+    takeover.will_change(vars(part), registry.hooks, order, links, vars(links[index]))
+    if index == len(order) - 1 and is_outermost(part, type(registry).__module__):
+        registry.remove_hook(name, recurse=False)
+        drop_needless_forward(part)
+        return
+    # Its own way would also cut out a later wrapper, or a later hook's `new_forward`.
+    idle, link = sys.modules[GROUPS].ModelHook(), links.pop(index)
+    link.pre_forward, link.post_forward = idle.pre_forward, idle.post_forward
+    del registry.hooks[name], order[index]
+
+
+def take_over(module: nn.Module, takeover: Takeover) -> bool:
+    """Returns whether group offloading had it."""
+    parts = set(module.modules())
+    registries = {part: vars(part)[REGISTRY] for part in parts if REGISTRY in vars(part)}
+    hooks = filter(None, (registry.get_hook(_GROUP_HOOK) for registry in registries.values()))
+    groups = {hook.group for hook in hooks}
+    if any(not parts.issuperset(group.modules) for group in groups):
+        raise UsageError(
+            f"diffusers' group offloading moves this {type(module).__name__} together with other "
+            "modules: pass the whole model to aimdo.offload()"
+        )
+    on_disk = [group for group in groups if getattr(group, "_is_offloaded_to_disk", False)]
+    takeover.check_ram((t for group in on_disk for t in group.tensor_to_key), "group offloading")
+    for stream in {group.stream for group in groups} - {None}:
+        stream.synchronize()  # it may be prefetching
+    for group in on_disk:
+        _read_back(group)
+    for part, registry in registries.items():
+        for name in [name for name in reversed(registry.hooks) if name in _HOOK_NAMES]:
+            _unhook(part, registry, name, takeover)
+    return bool(groups)
+
+
+def _is_pipeline(target: object) -> bool:
+    return PIPELINES in sys.modules and isinstance(target, sys.modules[PIPELINES].DiffusionPipeline)
+
+
+def take_over_pipeline(target: object, takeover: Takeover) -> None:
+    """By these it would refuse `.to()`, and turn its offloading on again after each call."""
+    if _is_pipeline(target):
+        takeover.will_change(vars(target))
+        for name in ("_all_hooks", DEVICE_MAP):
+            vars(target).pop(name, None)
+
+
+# ---- When aimdo came first ----
+
+
+def _check_for_others(check: Callable[..., Any], module: nn.Module) -> Any:
+    if home_of(module):
+        raise refusal("diffusers' group offloading", module)
+    return check(module)
+
+
+def _guard_groups(groups: Any) -> None:
+    name = "_raise_error_if_accelerate_model_or_sequential_hook_present"
+    guard(groups, name, _check_for_others)
+
+
+def _switch_on(
+    offload: Callable[[object], None], switch: Any, pipeline: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Not an error, because a pipeline makes this call itself, as after loading an adapter."""
+    if not any(map(home_of, pipeline.components.values())):
+        return switch(pipeline, *args, **kwargs)
+    offload(pipeline)
+    warn_once(
+        f"{switch.__name__}() is not needed: aimdo stays in charge, and offloads the whole "
+        "pipeline. To use diffusers' offloading instead, call aimdo.restore() first"
+    )
+    return None
+
+
+@functools.cache
+def _guard_switches(offload: Callable[[object], None]) -> Callable[[Any], None]:
+    return _guarding("DiffusionPipeline", _SWITCHES, functools.partial(_switch_on, offload))
+
+
+def stand_guard(target: object, offload: Callable[[object], None]) -> None:
+    when_loaded(GROUPS, _guard_groups)
+    when_loaded(PIPELINES, _guard_switches(offload))
+    for kind in type(target).__mro__ if _is_pipeline(target) else ():
+        for name in vars(kind).keys() & _SWITCHES:  # some have switches of their own
+            guard(kind, name, functools.partial(_switch_on, offload))
+
+
+# ---- Loading ----
+
+
+def loader_patches() -> list[Change]:
+    """For the length of a load. It would first allocate room on the device for the whole model."""
+    loaders = (sys.modules.get(name) for name in (MODELS, SINGLE_MODELS))
+    return [
+        each for owner in loaders for each in without_effect(owner, "_caching_allocator_warmup")
+    ]
+
+
+def guard_loaders(load: Callable[..., Any]) -> None:
+    for name, (kind, method) in _LOADERS.items():
+        when_loaded(name, _guarding(kind, [method], load))
+
+
+def replace_offloading(offload: Callable[[object, object], None]) -> None:
+    """From now on, each way to turn it on calls `offload` with the target and the device."""
+
+    def switch_on(switch: Any, target: Any, /, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(switch).bind(target, *args, **kwargs).arguments
+        places = (given.get(name) for name in ("gpu_id", "device", "onload_device"))
+        offload(target, next((place for place in places if place is not None), None))
+
+    def guard_function(groups: Any) -> None:
+        guard(groups, "apply_group_offloading", switch_on)
+
+    when_loaded(PIPELINES, _guarding("DiffusionPipeline", _SWITCHES, switch_on))
+    when_loaded(MODELS, _guarding("ModelMixin", ["enable_group_offload"], switch_on))
+    when_loaded(GROUPS, guard_function)
+
+
+def _guarding(kind: str, names: Sequence[str], instead: Any) -> Callable[[Any], None]:
+    def action(python_module: Any) -> None:
+        for name in names:
+            guard(getattr(python_module, kind, None), name, instead)
+
+    return action

@@ -1,0 +1,58 @@
+"""This process's own writers: Python's `open`, and `torch.save`.
+
+They may be about to save the very weights that the file holds. So it is copied aside first, with no
+deadline and whether or not the system gives notice. If it cannot be, they are refused.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from aimdo_core.base.errors import CheckpointError
+from aimdo_core.base.patching import guard
+from aimdo_core.memory.file import files_at
+from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.internals import OPEN_ARCHIVE
+
+
+def _before_writing(path: Any, *, empties: bool) -> bool:
+    """Returns whether weights are read from that file."""
+    files = files_at(path)
+    for file in files:
+        if not file.copy_aside() and empties and file.is_unchanged():
+            raise CheckpointError(
+                f"a model runs from {file.path}, and neither a disk nor RAM has room to keep its "
+                "weights while that is overwritten: save under another name, or make room"
+            )
+    return bool(files)
+
+
+@never_compiled
+def _audit(event: str, arguments: tuple[Any, ...], exiting: Any = sys.is_finalizing) -> None:
+    """At the very end, this module's names may be gone."""
+    if event == "open" and not exiting():
+        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            _before_writing(arguments[0], empties=bool(arguments[2] & os.O_TRUNC))
+    elif event == "os.truncate" and not exiting():
+        _before_writing(arguments[0], empties=False)
+
+
+def _open_archive(stock: Callable[..., Any], name_or_buffer: Any) -> Any:
+    """torch opens it in C++, and gives up at a signal while another process holds it back."""
+    is_name = isinstance(name_or_buffer, (str, os.PathLike))
+    if is_name and _before_writing(name_or_buffer, empties=True):
+        with suppress(OSError):  # torch says what is wrong
+            os.close(os.open(name_or_buffer, os.O_WRONLY))
+    return stock(name_or_buffer)
+
+
+@functools.cache
+def stand_guard() -> None:
+    if sys.platform == "linux":  # Windows refuses the writer itself
+        guard(torch.serialization, OPEN_ARCHIVE, _open_archive)
+        sys.addaudithook(_audit)

@@ -1,1 +1,0 @@
-"""What we know of other libraries that offload. None is needed, and we import none."""

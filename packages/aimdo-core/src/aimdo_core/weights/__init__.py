@@ -1,0 +1,1 @@
+"""A weight's state, and each way to read it."""

@@ -1,0 +1,192 @@
+"""What one captured graph reads of a device's weights, and its launches.
+
+The C core knows the addresses. This knows what may have happened to the weights on the host.
+"""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Container
+from operator import methodcaller
+from typing import TypeVar
+
+import torch
+
+from aimdo_core.backend.exhaustion import device_exhausted
+from aimdo_core.backend.native import EXHAUSTED, HAZARD_EPOCH, IN_USE, OUTDATED
+from aimdo_core.base import background
+from aimdo_core.base.errors import AimdoError, CaptureError
+from aimdo_core.device.device import Device, lock
+from aimdo_core.device.registry import check_not_forked
+from aimdo_core.engine.model import Model, models_on
+from aimdo_core.experts.captured import CapturedRoutes
+from aimdo_core.sources.source import Source
+
+from .backing import Backing, close_backings, give_up_leases, this_thread
+from .leasing import PATIENCE_SECONDS, may_come_free, release_own_pointers
+from .loan import Loan
+from .weight import Weight
+
+Result = TypeVar("Result")
+
+_version = methodcaller("version")
+
+
+class Graph:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._library = library = device.library
+        self._handle = handle = library.create(library.aimdo_graph_create, device.handle)
+        background.after_collection(
+            self, lambda: library.check(library.aimdo_graph_destroy(handle))
+        )
+        # Weakly, so that a graph that is never dropped keeps no model alive.
+        self._weights: dict[weakref.ref[Weight], Loan | None] = {}
+        self._models: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._lent: list[torch.UntypedStorage] = []  # by which those loans last
+        self._older_backings: Container[Backing] = ()
+        self.experts = CapturedRoutes()
+        self._outdated: str | None = None
+        self._seen: tuple[int, list[weakref.ref[Source]], list[int]] = (0, [], [])
+
+    # ---- Capturing ----
+
+    def begin_recording(self) -> None:
+        """Before the capture begins. If another is under way, its leases will be refused."""
+        device = self._device
+        if device.is_capturing():
+            return
+        give_up_leases()  # or the graph would have their addresses without our knowing
+        release_own_pointers(device)
+        for model in models_on(device):
+            model.prepare_for_capture()
+        device.workspaces.drop()
+        self._older_backings = weakref.WeakSet(this_thread.backings.values())
+        with lock:
+            status = self._library.aimdo_graph_begin_recording(self._handle)
+            if status != IN_USE:
+                self._library.check(status)
+                device.recording = self
+
+    def note(self, weight: Weight) -> Loan | None:
+        """It is about to be leased, unless it has a loan. A passing cast is the graph's own."""
+        if weight.cast_of is None and weakref.ref(weight) not in self._weights:
+            self._weights[weakref.ref(weight)] = weight.catch_up()
+            self._lent += [weight.loan.storage[:]] if weight.loan else []
+            self._models.add(weight.model)
+        return weight.loan
+
+    def before_end(self) -> None:
+        """Frees what was allocated for it while that is still a part of the graph."""
+        if self._device.recording is self:
+            close_backings(sparing=self._older_backings)
+
+    def end_recording(self) -> bool:
+        """After the capture has ended. Returns whether it read any weight."""
+        device = self._device
+        try:
+            if device.recording is self:
+                device.recording = None
+                give_up_leases()
+                release_own_pointers(device)
+        finally:
+            self._library.aimdo_graph_end_recording(self._handle)
+        with lock:
+            for model in self._models:
+                model.graphs.add(self)
+        return bool(self._weights)
+
+    def close(self, why: str = "it has been reset") -> None:
+        with lock:
+            self._outdated = self._outdated or why
+            for model in self._models:
+                model.graphs.discard(self)
+            self._weights.clear()
+            self._lent.clear()
+            self._library.aimdo_graph_close(self._handle)  # what it cannot free goes with it
+
+    # ---- Launching ----
+
+    def launch(self, replay: Callable[[], Result]) -> Result:
+        check_not_forked()
+        if self._outdated or not self._seems_unchanged():
+            self._catch_up()
+        try:
+            return self._launch(replay)
+        finally:  # afterwards, so that the GPU does not wait for it
+            for model in list(self._models):
+                if threading.get_ident() not in model.calls:
+                    model.next_pass()
+
+    def _launch(self, replay: Callable[[], Result]) -> Result:
+        library, stream = self._library, self._device.current_stream()
+        deadline, before = time.monotonic() + PATIENCE_SECONDS, None
+        while True:
+            with lock:
+                try:
+                    status = library.aimdo_graph_begin_launch(self._handle, stream)
+                    if not status:
+                        return self._replay(replay, stream)
+                    failure = self._error(status)
+                finally:
+                    if ending := library.aimdo_graph_end_launch(self._handle, stream):
+                        raise self._error(ending)
+            in_the_way = before is None or may_come_free(before, self._device)
+            may_pass = status == IN_USE or (status == EXHAUSTED and in_the_way)
+            if not may_pass or time.monotonic() > deadline:
+                raise failure
+            if before is None:
+                self._tidy()
+            else:
+                time.sleep(0.001)
+            before = self._device.transfers()
+
+    def _replay(self, replay: Callable[[], Result], stream: int) -> Result:
+        """After its other weights have their room, which the experts may have had to give."""
+        if ready := self.experts.ready(replay, stream):
+            return ready()
+        self._outdated = "its experts have been moved, or are no longer page-locked"
+        raise self._error(OUTDATED)
+
+    def _seems_unchanged(self) -> bool:
+        """Any change that the core is told of ends its epoch. Others show in a source's version."""
+        epoch, sources, versions = self._seen
+        with contextlib.suppress(AttributeError):  # a source is gone
+            now = list(map(_version, map(weakref.ref.__call__, sources)))
+            return now == versions and epoch == self._library.hazard[HAZARD_EPOCH]
+        return False
+
+    def _catch_up(self) -> None:
+        epoch, sources, versions = self._library.hazard[HAZARD_EPOCH], [], []
+        for reference, loan in self._weights.items():
+            weight = reference()
+            if not (weight and (weight.segment.offloaded or weight.kept)):
+                self.close("a weight that it reads has been moved, replaced or restored")
+                break
+            if weight.catch_up() is not loan:
+                self.close(f"other code has the memory of {weight.name!r}")
+                break
+            sources.append(weakref.ref(weight.source))
+            versions.append(weight.segment.seen_version)
+        if self._outdated:
+            raise self._error(OUTDATED)
+        self._seen = epoch, sources, versions
+
+    def _tidy(self) -> None:
+        give_up_leases()
+        release_own_pointers(self._device)
+        self._device.runtime.empty_cache()
+        with contextlib.suppress(AimdoError):
+            self._device.poll()
+
+    def _error(self, status: int) -> AimdoError:
+        if status == EXHAUSTED:
+            return device_exhausted(
+                "no room for the weights that were resident when this graph was captured: free "
+                "some tensors, raise vram_limit, or capture the graph again, so that they stream"
+            )
+        if status != OUTDATED:
+            return self._library.error(status)
+        self.close(self._library.aimdo_last_error().decode(errors="replace"))
+        return CaptureError(f"this graph is out of date, since {self._outdated}: capture it again")

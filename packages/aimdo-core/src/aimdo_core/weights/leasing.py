@@ -1,0 +1,107 @@
+"""Leasing the weights of one operation together."""
+
+import time
+from contextlib import suppress
+
+from aimdo_core.backend.exhaustion import device_exhausted
+from aimdo_core.backend.native import TransferInfo
+from aimdo_core.base.errors import AimdoError, ExhaustedError
+from aimdo_core.base.sizes import format_size
+from aimdo_core.device.device import Device, lock
+from aimdo_core.device.registry import check_not_forked
+from aimdo_core.engine.held_leases import end_own_watches
+from aimdo_core.engine.lease import Acquire, Lease, release_all
+from aimdo_core.engine.model import models_on
+
+from .backing import close_backings, give_up_leases
+from .weight import Weight
+
+# How long to wait for other threads' leases, each of which lasts for one operation.
+PATIENCE_SECONDS = 30.0
+
+
+def abandon_operation(device: Device) -> None:
+    """Follows any failure between a lease and its release. Ctrl-C can come just as the native
+    call returns, so only the core knows for sure what this thread holds."""
+    check_not_forked()
+    with suppress(AimdoError):
+        give_up_leases()
+    device.library.aimdo_transfer_abandon_operation(device.handle)
+
+
+def abandon_thread(device: Device) -> None:
+    """The same for the leases behind its raw pointers too."""
+    check_not_forked()
+    with suppress(AimdoError):
+        close_backings()
+    end_own_watches(device)
+    with lock:
+        for model in models_on(device):
+            model.pointers.forget_own()
+    device.library.aimdo_transfer_abandon_thread(
+        device.handle, device.library.aimdo_thread_number()
+    )
+
+
+def release_own_pointers(device: Device) -> None:
+    with lock:
+        for model in models_on(device):
+            model.pointers.release_own()
+
+
+def lease_all(
+    weights: list[Weight], acquire: Acquire | None = None, for_tables: Acquire | None = None
+) -> dict[Weight, Lease]:
+    """Leases all of the weights that are still offloaded, together. If it raises, the caller
+    must abandon the operation."""
+    before, deadline = None, 0.0
+    while True:
+        leases: dict[Weight, Lease] = {}
+        for weight in weights:
+            is_table = for_tables and (weight.segment.looked_up or weight.segment.route)
+            lease = weight.try_lease(for_tables if is_table else acquire)
+            if lease:
+                leases[weight] = lease
+            elif weight.offloaded:
+                break
+        else:
+            return leases
+        # Holding none while we wait keeps two threads from starving each other.
+        release_all(leases.values())
+        give_up_leases()
+        device = weight.model.device
+        release_own_pointers(device)
+        if device.captures_this_stream():
+            raise no_room_in_a_graph(weights)
+        if before is None:
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            device.runtime.empty_cache()
+        elif not may_come_free(before, device, len(leases)) or time.monotonic() > deadline:
+            raise _no_room(weights)
+        else:
+            time.sleep(0.001)
+        before = device.transfers()
+
+
+def may_come_free(before: TransferInfo, device: Device, own_leases: int = 0) -> bool:
+    """Whether another thread's lease, or its pin on a cache, may have been in the way at any time
+    since those figures."""
+    leases = before.lease_count + device.transfers().leases_granted - before.leases_granted
+    caches = (model.cache for model in models_on(device))
+    return leases != own_leases or any(cache and cache.held_bytes() for cache in caches)
+
+
+def no_room_in_a_graph(weights: list[Weight]) -> ExhaustedError:
+    return _no_room(weights, "a graph streams only from page-locked RAM, so raise pinned_limit, ")
+
+
+def _no_room(weights: list[Weight], remedy: str = "") -> ExhaustedError:
+    device = weights[0].model.device
+    names = ", ".join(repr(weight.name) for weight in weights)
+    size = format_size(sum(weight.size for weight in weights))
+    limited = device.limits.vram_limit < device.total_bytes
+    remedy += f"raise vram_limit ({format_size(device.limits.vram_limit)}), " if limited else ""
+    return device_exhausted(
+        f"no room on the device for {names} ({size}), even with every other weight evicted: "
+        f"{remedy}free some tensors, or unpin VBAR ranges"
+    )

@@ -1,0 +1,109 @@
+"""The leases behind raw pointers, through which a kernel may also write."""
+
+import weakref
+
+import torch
+
+from aimdo_core.engine.held_leases import Leases, end_with_thread
+from aimdo_core.engine.lease import Lease
+from aimdo_core.memory.watch import Watch
+from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+
+from .backing import this_thread
+from .leasing import abandon_thread, lease_all
+from .loan import Loan
+from .weight import Weight
+
+# One kernel is taken to need no more raw pointers than this.
+KERNEL_WEIGHTS = 8
+
+
+class _Pointer:
+    def __init__(self, weight: Weight, lease: Lease) -> None:
+        self._weight, self._lease, self.address = weakref.ref(weight), lease, lease.address
+        self._keeps_loan = lease.storage[:] if isinstance(lease, Loan) else None
+        self.watch: Watch | None = None
+
+    def watch_for_writes(self, weight: Weight) -> None:
+        device = weight.model.device
+        if self._keeps_loan is not None or (self.watch and self.watch.is_on):
+            return
+        if device.is_capturing():
+            if weight.raw.has_written:
+                weight.refuse_capture("write to")
+            return
+        memory = bytes_of(storage_at(self.address, weight.size, device.torch_device))
+        lease = self._lease  # which keeps the memory
+        self.watch = Watch(device, memory, lambda: lease)
+        end_with_thread(device, self.watch)
+        weight.add_watch(self.watch)
+
+    def release(self) -> None:
+        try:
+            if self.watch:
+                self.watch.end()
+        finally:
+            if not (self.watch and self.watch.is_on):  # or `abandon_thread` ends both
+                self._lease.release()
+        if self.watch and (weight := self._weight()):
+            weight.notice_raw_writes_if_free()
+
+
+def _release_oldest(leases: Leases) -> None:
+    leases.pop(next(iter(leases))).release()
+
+
+def _held_bytes(held: Leases) -> int:
+    """A watch takes as much again."""
+    return sum(each.size * (1 + bool(getattr(held[each], "watch", None))) for each in held)
+
+
+def _point_to(weight: Weight, held: Leases) -> _Pointer | None:
+    acquire = weight.model.device.library.aimdo_weight_acquire_at_home
+    while not (lease := weight.try_lease(acquire)) and held:
+        _release_oldest(held)
+    lease = lease or lease_all([weight], acquire).get(weight)
+    pointer = held.pop(weight.segment, None)
+    if lease and isinstance(pointer, _Pointer) and pointer.address == lease.address:
+        lease.release()
+    else:
+        if pointer:
+            pointer.release()
+        pointer = _Pointer(weight, lease) if lease else None
+    if pointer:
+        held[weight.segment] = pointer
+    return pointer
+
+
+def lasting_address(weight: Weight) -> int | None:
+    """For a kernel that takes raw pointers. None if the weight is no longer offloaded.
+
+    Nothing tells us when such a kernel has been launched. So a thread's leases last until its call
+    of the model ends, or until it needs the room for later ones.
+    """
+    model = weight.model
+    device, held = model.device, model.pointers.open_own()
+    try:
+        # Pinned weights cannot give way to torch, so they may take only half of the room.
+        # Outside a call they get none, since no call's end is coming to release them.
+        room = 0
+        if model.calls and len(held) > KERNEL_WEIGHTS:
+            room = (device.info().held_bytes + device.spare_bytes()) // 2
+        while len(held) > KERNEL_WEIGHTS and _held_bytes(held) > room:
+            _release_oldest(held)
+        pointer = _point_to(weight, held)
+        while pointer and weight not in this_thread.only_read:
+            try:
+                pointer.watch_for_writes(weight)
+                break
+            except torch.OutOfMemoryError:
+                if len(held) == 1:
+                    raise
+                _release_oldest(held)
+        return pointer.address if pointer else None
+    except (KeyboardInterrupt, SystemExit):
+        held.clear()
+        abandon_thread(device)
+        raise
+    finally:
+        model.pointers.keep_own(held)
