@@ -184,8 +184,8 @@ def test_edits_copies_and_restore_leave_the_file_alone(build, card):
     run = build().offload()
     contents = run.path.read_bytes()
     run.check(3)
-    twin = copy.deepcopy(run.model)
-    assert torch.equal(twin(run.x), run.plain(run.x))
+    duplicate = copy.deepcopy(run.model)
+    assert torch.equal(duplicate(run.x), run.plain(run.x))
     for each in (run.model, run.plain):
         each[0].weight.mul_(2)
         each[1].state_dict()["weight"][3].zero_()

@@ -17,7 +17,7 @@ from torch import nn
 
 import aimdo
 from aimdo_comfyui import _comfy
-from aimdo_comfyui._engine import hooks, tenancy
+from aimdo_comfyui._engine import hooks, managed_model
 from aimdo_core.base.errors import warnings_given
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
@@ -31,7 +31,7 @@ USES = [client.promptly, client.never_unpinning, client.in_blocks, client.all_at
 
 @pytest.fixture(autouse=True)
 def small_card(machine, monkeypatch):
-    monkeypatch.setattr(tenancy, "SPARE_RAM_BYTES", 0)
+    monkeypatch.setattr(managed_model, "SPARE_RAM_BYTES", 0)
     aimdo.configure(vram_limit=2 * MODEL_BYTES // 3)
     with torch.no_grad():
         yield
@@ -123,7 +123,7 @@ def test_weights_stay_in_the_file_and_patches_come_and_go(card, x, tmp_path):
         patcher = DynamicPatcher(model, card.device, patches).load()
         for _ in range(3):
             assert torch.equal(patcher.step(client.promptly, x), resident_result(model, x, patches))
-        segments = tenancy.tenants[model].twins.model.segments
+        segments = managed_model.managed_models[model].proxies.model.segments
         assert sum(each.source.takes_ram for each in segments()) == len(patches)
     assert path.read_bytes() == contents
 
@@ -182,7 +182,7 @@ def test_memory_is_freed_in_part_or_whole_and_with_the_model(card, x):
     try:
         del patcher, vbar
         assert model() is None
-        assert not tenancy.tenants
+        assert not managed_model.managed_models
     finally:
         gc.enable()
 
@@ -210,7 +210,7 @@ def test_what_is_declined_runs_on_the_interface_and_says_why_once(card, x, monke
     patcher = DynamicPatcher(model, card.device, Scaling(2).on([0]))
     expected = resident_result(model, x, patcher.patches)
     if cause == "no room for 1":
-        monkeypatch.setattr(tenancy, "SPARE_RAM_BYTES", 1 << 60)
+        monkeypatch.setattr(managed_model, "SPARE_RAM_BYTES", 1 << 60)
     elif cause == "OddPatcher":
         patcher.__class__ = type(cause, (DynamicPatcher,), {})
     elif cause == "a faster way":

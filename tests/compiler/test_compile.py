@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import aimdo
 from aimdo_core.tensor.offloaded import OffloadedTensor
-from support.models import MIB, streaming, twins
+from support.models import MIB, plain_and_offloaded, streaming
 
 pytestmark = [pytest.mark.no_fake_driver, pytest.mark.usefixtures("weight_form")]
 
@@ -31,7 +31,7 @@ class Block(nn.Module):
 def pair(card):
     torch.compiler.reset()
     counters.clear()
-    pair = twins(nn.Sequential(*(Block() for _ in range(4))).bfloat16(), card, "2MiB")
+    pair = plain_and_offloaded(nn.Sequential(*(Block() for _ in range(4))).bfloat16(), card, "2MiB")
     yield pair
     aimdo.restore(pair[1])  # the compiler's caches never let go of a model
 
@@ -182,7 +182,7 @@ class Unusual(nn.Module):
 
 @torch.no_grad()
 def test_unusual_uses_with_changing_shapes_get_the_plain_kernels(card):
-    pair = twins(Unusual(), card, "2MiB")
+    pair = plain_and_offloaded(Unusual(), card, "2MiB")
     inputs = [torch.rand(9, 128, device=card.device), -torch.rand(5, 128, device=card.device)]
     (expected, kernels), (results, ours) = (
         with_code(lambda each=each: list(map(torch.compile(each, dynamic=True), inputs)))

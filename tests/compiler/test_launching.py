@@ -8,7 +8,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.compiler import inductor
-from support.models import twins
+from support.models import plain_and_offloaded
 
 GENERATED = """
 add = async_compile.triton()
@@ -58,7 +58,7 @@ def compiled(written=()):
 
 @pytest.fixture
 def pair(card):
-    pair = twins(nn.Linear(256, 256).requires_grad_(False), card)
+    pair = plain_and_offloaded(nn.Linear(256, 256).requires_grad_(False), card)
     yield pair
     aimdo.restore(pair[1])
 

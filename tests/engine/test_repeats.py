@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aimdo
 from aimdo_core.engine.model import models_on
-from support.models import MIB, stack, twins
+from support.models import MIB, plain_and_offloaded, stack
 
 BLOCKS, LAYERS = 12, 6
 
@@ -20,10 +20,10 @@ class Blocks(nn.Sequential):
         return x
 
 
-def blocks_and_twin(card, depth=LAYERS):
+def both_in_blocks(card, depth=LAYERS):
     layers = stack(BLOCKS * LAYERS).requires_grad_(False)
     blocks = (layers[at : at + depth].append(nn.Tanh()) for at in range(0, len(layers), depth))
-    return twins(Blocks(*blocks), card, "36MiB")
+    return plain_and_offloaded(Blocks(*blocks), card, "36MiB")
 
 
 def uploads_in_a_step(card, plain, model):
@@ -37,7 +37,7 @@ def uploads_in_a_step(card, plain, model):
 
 
 def test_one_upload_serves_recomputation_and_backward(card):
-    pair = blocks_and_twin(card)
+    pair = both_in_blocks(card)
     uploads = [uploads_in_a_step(card, *pair) for _ in range(8)]
     assert max(uploads[-3:]) < 2.1
     training = aimdo.stats(pair[1]).resident_bytes
@@ -48,7 +48,7 @@ def test_one_upload_serves_recomputation_and_backward(card):
 
 
 def test_turning_round_is_no_reason_for_a_larger_ring(card):
-    pair = blocks_and_twin(card, depth=2)
+    pair = both_in_blocks(card, depth=2)
     for _ in range(8):
         uploads_in_a_step(card, *pair)
     (model,) = models_on(card.context)
@@ -60,7 +60,7 @@ def test_turning_round_is_no_reason_for_a_larger_ring(card):
 
 
 def test_ring_stays_small_without_checkpointing(card):
-    pair = blocks_and_twin(card)
+    pair = both_in_blocks(card)
     for each in pair:
         each.checkpointing = False
     uploads_in_a_step(card, *pair)
@@ -71,7 +71,7 @@ def test_ring_stays_small_without_checkpointing(card):
 
 @torch.no_grad()
 def test_weight_in_the_ring_serves_again_until_it_is_written(card):
-    plain, model = twins(stack(24), card)
+    plain, model = plain_and_offloaded(stack(24), card)
     x = torch.randn(2, 512, device=card.device)
     for _ in range(3):
         model(x)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, Runner, twins
+from support.models import MIB, Runner, plain_and_offloaded
 
 
 def test_model_that_fits_is_uploaded_once(card):
@@ -165,7 +165,7 @@ def test_models_that_alternate_keep_their_split(card):
 @torch.no_grad()
 def test_huge_embedding_does_not_size_the_ring(card):
     model = nn.Sequential(nn.Embedding(8192, 512), *(nn.Linear(512, 512) for _ in range(32)))
-    plain, model = twins(model, card, "32MiB")
+    plain, model = plain_and_offloaded(model, card, "32MiB")
     tokens = torch.arange(8, device=card.device)
     for _ in range(3):
         assert torch.equal(model(tokens), plain(tokens))
@@ -176,7 +176,7 @@ def test_huge_embedding_does_not_size_the_ring(card):
 def test_weights_too_large_for_the_ring_still_stream(card):
     layers = [nn.Linear(512, 512) for _ in range(8)]
     model = nn.Sequential(nn.Embedding(6144, 512), *layers, nn.Linear(512, 6144))
-    plain, model = twins(model, card, "12MiB")
+    plain, model = plain_and_offloaded(model, card, "12MiB")
     tokens = torch.arange(8, device=card.device)
     for _ in range(4):
         assert torch.equal(model(tokens), plain(tokens))
@@ -197,7 +197,7 @@ class TwoHalves(nn.Module):
 
 @torch.no_grad()
 def test_streaming_moves_to_where_the_work_is(card):
-    plain, model = twins(TwoHalves(), card, "32MiB")
+    plain, model = plain_and_offloaded(TwoHalves(), card, "32MiB")
     x = torch.randn(2048, 512, device=card.device)
     expected = plain(x)
     for _ in range(3):

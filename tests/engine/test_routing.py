@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, input_for, save, stack, twins
+from support.models import MIB, input_for, plain_and_offloaded, save, stack
 
 LAYERS, EXPERTS = 3, 8
 EXPERT_BYTES = MIB // 2
@@ -43,14 +43,14 @@ def skewed(favourite, count):
 
 
 def test_experts_that_are_never_routed_to_are_not_uploaded(card):
-    pair = twins(Mixture(), card, None)
+    pair = plain_and_offloaded(Mixture(), card, None)
     used = LAYERS * (MIB + 2 * EXPERT_BYTES)
     uploaded = run(pair, card, [[3 + step % 2] * LAYERS for step in range(12)])
     assert used <= uploaded <= used + card.context.plan.ring_bytes
 
 
 def test_often_used_experts_stay_and_only_the_routed_others_are_uploaded(card):
-    pair = twins(Mixture(), card, "8MiB")
+    pair = plain_and_offloaded(Mixture(), card, "8MiB")
     run(pair, card, [[expert] * LAYERS for expert in range(EXPERTS)])
     for favourite in (6, 2):
         run(pair, card, skewed(favourite, 48))
@@ -61,7 +61,7 @@ def test_often_used_experts_stay_and_only_the_routed_others_are_uploaded(card):
 
 
 def test_even_routing_does_not_keep_moving_weights(card):
-    pair = twins(Mixture(), card, "8MiB")
+    pair = plain_and_offloaded(Mixture(), card, "8MiB")
     chance = random.Random(0)
     routes = [chance.choices(range(EXPERTS), k=LAYERS) for _ in range(80)]
     run(pair, card, routes[:30])
@@ -75,7 +75,7 @@ def with_table(rows=8192, layers=8):
 @pytest.mark.parametrize("source", ["memory", "file"])
 @torch.no_grad()
 def test_table_larger_than_the_limit_sends_only_its_rows(card, source, tmp_path):
-    plain, model = twins(with_table(layers=2), card, "4MiB")
+    plain, model = plain_and_offloaded(with_table(layers=2), card, "4MiB")
     if source == "file":
         path = save(aimdo.restore(model).state_dict(), tmp_path / "model.safetensors")
         model = aimdo.offload(model.to("meta"), checkpoint=path)
@@ -90,7 +90,7 @@ def test_table_larger_than_the_limit_sends_only_its_rows(card, source, tmp_path)
 
 @torch.no_grad()
 def test_table_stays_only_while_everything_else_does(card):
-    plain, model = twins(with_table(), card, None)
+    plain, model = plain_and_offloaded(with_table(), card, None)
     tokens = torch.arange(8, device=card.device)
     for limit, resident in ((None, 24 * MIB), ("16MiB", 8 * MIB), (None, 24 * MIB)):
         aimdo.configure(vram_limit=limit)
@@ -100,7 +100,7 @@ def test_table_stays_only_while_everything_else_does(card):
 
 
 def test_table_that_is_also_read_whole_and_trained(card):
-    pair = twins(with_table(1024), card, "6MiB")
+    pair = plain_and_offloaded(with_table(1024), card, "6MiB")
     tokens = torch.arange(8, device=card.device)
     for each in pair:
         for _ in range(3):

@@ -9,7 +9,7 @@ import torch
 
 import aimdo
 from aimdo_core.backend.native import HAZARD_BEGIN, HAZARD_END, HAZARD_EPOCH
-from support.models import MIB, input_for, stack, twins, wait_until
+from support.models import MIB, input_for, plain_and_offloaded, stack, wait_until
 
 LAYERS, ROOMY = 12, "256MiB"
 
@@ -27,7 +27,7 @@ def takes_no_lease(card, model, x):
 
 
 def at_rest(card, layer_bytes=MIB, rows=4):
-    plain, model = twins(stack(LAYERS, layer_bytes), card, ROOMY)
+    plain, model = plain_and_offloaded(stack(LAYERS, layer_bytes), card, ROOMY)
     x = input_for(plain, card, rows)
     wait_until(lambda: takes_no_lease(card, model, x))
     return plain, model, x
@@ -88,7 +88,7 @@ def test_memory_that_is_handed_over_in_a_pass_is_what_later_layers_read(card):
 def test_write_reaches_the_model_only_through_a_state_dict_from_after_offloading(card):
     original = stack(LAYERS)
     alias, x = original[7].weight.detach(), input_for(original, card)
-    plain, model = twins(original, card, ROOMY)
+    plain, model = plain_and_offloaded(original, card, ROOMY)
     wait_until(lambda: takes_no_lease(card, model, x))
     alias.mul_(2)
     assert torch.equal(model(x), plain(x))

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import aimdo
-from support.models import MIB, Runner, input_for, stack, twins
+from support.models import MIB, Runner, input_for, plain_and_offloaded, stack
 
 
 @torch.no_grad()
 def test_wrong_guesses_cost_only_time(card):
-    plain, model = twins(stack(24), card)
+    plain, model = plain_and_offloaded(stack(24), card)
     x, chance = input_for(model, card), random.Random(0)
     for index in chance.choices(range(24), k=300):
         assert torch.equal(model[index](x), plain[index](x))
@@ -22,7 +22,7 @@ def test_wrong_guesses_cost_only_time(card):
 
 @torch.no_grad()
 def test_order_with_repeats_is_learned(card):
-    _, model = twins(stack(24), card, "4MiB")
+    _, model = plain_and_offloaded(stack(24), card, "4MiB")
     x = input_for(model, card)
     order = [*range(24), *reversed(range(24))]
     for _ in range(4):

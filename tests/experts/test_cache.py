@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import aimdo
-from aimdo_core.engine.routing import PATIENCE_PASSES
+from aimdo_core.engine.expert_store import PATIENCE_PASSES
 from aimdo_core.experts import choosing
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 from support.mixtures import (
@@ -22,7 +22,7 @@ from support.mixtures import (
     short_of_room,
     uploaded_by,
 )
-from support.models import input_for, save, stack, twins
+from support.models import input_for, plain_and_offloaded, save, stack
 
 
 def skewed(favourites, count):
@@ -130,7 +130,7 @@ def test_weights_that_every_pass_reads_in_full_stream_until_decoding_begins(card
 def test_another_model_gets_its_memory_and_an_idle_one_gives_it_back(card, in_turn):
     pair = short_of_room(Mixture(card), card, 24)
     uploaded_by(pair, card, skewed([1], 3))
-    plain, dense = twins(stack(12, card.unit), card, 24 * card.unit)
+    plain, dense = plain_and_offloaded(stack(12, card.unit), card, 24 * card.unit)
     x = input_for(plain, card)
     for _ in range(6):
         assert torch.equal(dense(x), plain(x))
@@ -173,12 +173,12 @@ def test_edit_reaches_experts_that_are_cached(card, tmp_path, weight_form, edit,
 def test_copy_and_restored_model_have_the_weights_and_nothing_stays_locked(card):
     plain, model = pair = short_of_room(Mixture(card), card)
     uploaded_by(pair, card, [[1, 3]] * 2)
-    twin = copy.deepcopy(model)
+    duplicate = copy.deepcopy(model)
     aimdo.restore(model)
     assert aimdo.stats(model).vram_bytes == aimdo.stats(model).pinned_host_bytes == 0
     uploaded_by((plain, model.to(card.device)), card, [[2, 3]])
-    uploaded_by((plain, twin), card, [[2, 3]] * 2)
-    assert routed(twin) == 6
+    uploaded_by((plain, duplicate), card, [[2, 3]] * 2)
+    assert routed(duplicate) == 6
 
 
 def test_weight_whose_pointer_a_pass_takes_is_not_routed_again(card):

@@ -24,7 +24,7 @@ from support.mixtures import (
     short_of_room,
     uploaded_by,
 )
-from support.models import input_for, run_python, save, stack, twins
+from support.models import input_for, plain_and_offloaded, run_python, save, stack
 
 PROMPT = list(range(16)) * 16
 
@@ -68,9 +68,9 @@ def test_prompt_sends_each_weight_before_it_is_asked_for(card, monkeypatch):
 
     pair = short_of_room(Mixture(card, layers=6), card, 40)
     uploaded_by(pair, card, [[0]] * 2)
-    early, arrive = [], sending.Ahead.arrive
+    early, arrive = [], sending.Prefetch.arrive
     monkeypatch.setattr(
-        sending.Ahead, "arrive", lambda ahead: (early.append(len(ahead.sent)), arrive(ahead))
+        sending.Prefetch, "arrive", lambda ahead: (early.append(len(ahead.sent)), arrive(ahead))
     )
     assert uploaded_by(pair, card, [PROMPT]) == 6 * 15 * pair[1].expert_bytes
     assert early == [15] * 10  # all but the first two, which show that it is a sweep
@@ -174,7 +174,9 @@ def test_quantised_experts_and_their_scales(card, keep):
         def forward(self, ids):
             return sum(layer(ids) for layer in self)
 
-    plain, model = twins(Layers(Quantised(card, keep) for _ in range(3)), card, 24 * card.unit)
+    plain, model = plain_and_offloaded(
+        Layers(Quantised(card, keep) for _ in range(3)), card, 24 * card.unit
+    )
     for chosen in ([1, 3], [1, 3], [1, 3], [3, 8]):
         ids, before = torch.tensor(chosen, device=card.device), aimdo.stats(model).uploaded_bytes
         assert torch.equal(model(ids), plain(ids))
@@ -239,7 +241,7 @@ def test_model_that_fits_or_reads_its_stacks_whole_routes_nothing(card):
 def test_dense_model_with_a_small_stack_routes_nothing(card):
     model = stack(16, card.unit)
     model.positions = nn.Parameter(torch.randn(4, 96, 256))
-    plain, model = twins(model, card, 8 * card.unit)
+    plain, model = plain_and_offloaded(model, card, 8 * card.unit)
     model(input_for(model, card))
     assert torch.equal(model.positions[2] + 1, plain.positions[2] + 1)
     assert routed(model) == 0

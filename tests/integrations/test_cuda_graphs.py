@@ -8,7 +8,7 @@ from transformers import StaticCache
 
 import aimdo
 from formats import QUANTISED
-from support.models import MIB, stack, streaming, streaming_twins, twins
+from support.models import MIB, plain_and_offloaded, plain_and_streaming, stack, streaming
 from zoo import language_model, prompt
 
 pytestmark = pytest.mark.gpu
@@ -64,7 +64,9 @@ def llama(**options):
 @pytest.mark.parametrize("tied", [False, True])
 @torch.no_grad()
 def test_decoding_in_a_graph(weight_form, card, limit, tied):
-    plain, model = twins(llama(tie_word_embeddings=tied, num_hidden_layers=10), card, limit)
+    plain, model = plain_and_offloaded(
+        llama(tie_word_embeddings=tied, num_hidden_layers=10), card, limit
+    )
     assert torch.equal(decode_in_a_graph(model, card), decode_in_a_graph(plain, card))
     assert (aimdo.stats(model).resident_bytes < aimdo.stats(model).weight_bytes) is bool(limit)
 
@@ -91,7 +93,7 @@ def test_quantised_layers_in_a_graph(card, tmp_path, name):
 
 @pytest.mark.graph_trees
 def test_generate_with_a_static_cache_captures_by_itself(weight_form, card, replays, caplog):
-    plain, model = twins(llama(num_hidden_layers=8), card, "14MiB")
+    plain, model = plain_and_offloaded(llama(num_hidden_layers=8), card, "14MiB")
     options = {"max_new_tokens": 12, "cache_implementation": "static", "do_sample": False}
     options |= {"output_logits": True, "return_dict_in_generate": True}
 
@@ -127,7 +129,9 @@ class Block(torch.nn.Module):
 @torch.no_grad()
 def test_compiled_code_captures_again_after_a_change(weight_form, card, replays, way):
     layers = stack(12)
-    plain, model = twins(Block(*(Block(*layers[at : at + 3]) for at in (0, 3, 6, 9))), card, None)
+    plain, model = plain_and_offloaded(
+        Block(*(Block(*layers[at : at + 3]) for at in (0, 3, 6, 9))), card, None
+    )
     for module in (plain, model) if way == "whole" else (*plain.parts, *model.parts):
         module.compile(mode="reduce-overhead")
     x = torch.randn(4, 512, device=card.device)
@@ -152,7 +156,9 @@ def test_compiled_code_captures_again_after_a_change(weight_form, card, replays,
 @pytest.mark.graph_trees
 def test_lora_training_in_compiled_graphs(card, replays):
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    pair = streaming_twins(peft.get_peft_model(language_model(num_hidden_layers=4), config), card)
+    pair = plain_and_streaming(
+        peft.get_peft_model(language_model(num_hidden_layers=4), config), card
+    )
     gradients = []
     for model in pair:
         compiled = torch.compile(model, mode="reduce-overhead")
@@ -168,7 +174,7 @@ def test_lora_training_in_compiled_graphs(card, replays):
 
 
 def test_graphed_callable_goes_forward_and_backward(card):
-    plain, model = twins(stack().requires_grad_(False), card)
+    plain, model = plain_and_offloaded(stack().requires_grad_(False), card)
     x = torch.randn(4, 512, device=card.device, requires_grad=True)
     graphed = torch.cuda.make_graphed_callables(model, (x.detach().clone().requires_grad_(),))
     with streaming(model):

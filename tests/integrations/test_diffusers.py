@@ -21,7 +21,7 @@ def draw(pipeline, prompt="a cat", **options):
     return pipeline(prompt, num_inference_steps=6, generator=generator, **options).images
 
 
-def twins(card, limit):
+def plain_and_offloaded(card, limit):
     pipeline = flux_pipeline()
     plain = copy.deepcopy(pipeline).to(card.device)
     aimdo.configure(vram_limit=limit)
@@ -29,7 +29,7 @@ def twins(card, limit):
 
 
 def test_pipeline_gives_the_same_images(card):
-    plain, pipeline = twins(card, "12MiB")
+    plain, pipeline = plain_and_offloaded(card, "12MiB")
     assert pipeline.to(card.device).device == card.device
     with streaming(pipeline.transformer):
         for prompt in ("a cat", "a dog"):
@@ -38,7 +38,7 @@ def test_pipeline_gives_the_same_images(card):
 
 
 def test_running_component_takes_priority_and_the_others_keep_what_fits(card):
-    _, pipeline = twins(card, "30MiB")
+    _, pipeline = plain_and_offloaded(card, "30MiB")
     assert aimdo.stats(pipeline).weight_bytes > 30 * MIB
     steps = []
 

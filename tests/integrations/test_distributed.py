@@ -51,7 +51,7 @@ def lora(folder):
     return {
         "equal": torch.equal(ours, expected),
         "sum": ours.sum().item(),
-        "in_file": sum(each.size for each in weights if not (each.is_in_ram or each.loan)),
+        "in_file": sum(each.size for each in weights if not (each.is_in_ram or each.shared)),
         "weights": aimdo.stats(model).weight_bytes,
     }
 

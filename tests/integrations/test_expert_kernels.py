@@ -14,7 +14,7 @@ PRELUDE = """if True:
         from aimdo_core.experts.table import Entries, Request, Table
         device = open_device(aimdo.backend(), None)
         ours = kernels.Kernels(device)
-        launchers = [ours.plan_listed, ours.plan_grouped, ours.gather_rows, ours.widen_rows]
+        launchers = [ours.plan_listed, ours.plan_grouped, ours.gather_rows, ours.unpack_rows]
 """
 
 

@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import aimdo
-from aimdo_core.loading import waiting
+from aimdo_core.loading import pending
 from aimdo_core.modules.inventory import kept_on_device, weights_of
 from formats import (
     QUANTISED,
@@ -90,7 +90,7 @@ def check_results(published, model, card):
 @pytest.fixture(autouse=True)
 def small_card(card, monkeypatch):
     aimdo.configure(vram_limit="4MiB")
-    monkeypatch.setattr(waiting, "BYTES_PER_SWEEP", MIB)
+    monkeypatch.setattr(pending, "BYTES_PER_SCAN", MIB)
 
 
 @pytest.mark.parametrize("name", IN_THEIR_FILES)
@@ -124,7 +124,7 @@ def test_loader_that_reads_in_an_unknown_way_still_works(card, tmp_path, caplog)
 def test_weights_do_not_gather_on_the_gpu_as_they_load(card, tmp_path, monkeypatch, name):
     """On the simulator, the CPU has to pass for it."""
     published, models, held = QUANTISED[name](tmp_path), [], []
-    monkeypatch.setattr(waiting, "is_on_gpu", lambda tensor: tensor.device == card.device)
+    monkeypatch.setattr(pending, "is_on_gpu", lambda tensor: tensor.device == card.device)
     if card.device.type == "cpu":  # where moving to the device would copy nothing
         move = lambda tensor, device, dtype: tensor[...].to(device, dtype, copy=True)  # noqa: E731
         monkeypatch.setattr("transformers.core_model_loading._materialize_copy", move)
@@ -150,7 +150,7 @@ def test_weights_do_not_gather_on_the_gpu_as_they_load(card, tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["diffusers_nf4", "diffusers_nf4_saved", "diffusers_int8"])
 def test_nor_do_they_under_diffusers(card, tmp_path, monkeypatch, name):
     published, held = QUANTISED[name](tmp_path), []
-    monkeypatch.setattr(waiting, "is_on_gpu", lambda tensor: tensor.device == card.device)
+    monkeypatch.setattr(pending, "is_on_gpu", lambda tensor: tensor.device == card.device)
     quantisers = diffusers.quantizers.bitsandbytes
     kind = getattr(quantisers, f"BnB{8 if 'int8' in name else 4}BitDiffusersQuantizer")
     place = kind.create_quantized_param

@@ -60,7 +60,7 @@ OFFLOADERS = {
 each_offloader = pytest.mark.parametrize("other", OFFLOADERS.values(), ids=OFFLOADERS)
 
 
-def twins(card, **options):
+def plain_and_offloaded(card, **options):
     model = language_model(num_hidden_layers=3, **options)
     return copy.deepcopy(model).to(card.device), model
 
@@ -93,7 +93,7 @@ def said(caplog):
 
 @each_offloader
 def test_aimdo_takes_over(card, tmp_path, other, caplog):
-    plain, model = twins(card)
+    plain, model = plain_and_offloaded(card)
     other(model, card, tmp_path / "offloaded")
     aimdo.offload(model)
     shutil.rmtree(tmp_path / "offloaded", ignore_errors=True)
@@ -107,7 +107,7 @@ def test_aimdo_takes_over(card, tmp_path, other, caplog):
 
 @pytest.mark.parametrize("name", ["cpu_offload", "a device map", "leaf groups"])
 def test_refused_takeover_changes_nothing(card, tmp_path, name):
-    plain, model = twins(card, vocab_size=8192)  # its head is larger than the limit
+    plain, model = plain_and_offloaded(card, vocab_size=8192)  # its head is larger than the limit
     OFFLOADERS[name](model, card, tmp_path)
     before = condition_of(model)
     with pytest.raises(aimdo.UsageError, match="too small"):
@@ -118,7 +118,7 @@ def test_refused_takeover_changes_nothing(card, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["disk_offload", "groups on disk"])
 def test_weights_on_disk_that_cannot_be_had_are_refused(card, tmp_path, name, monkeypatch):
-    _, model = twins(card)
+    _, model = plain_and_offloaded(card)
     OFFLOADERS[name](model, card, tmp_path / "offloaded")
     before = condition_of(model)
     with monkeypatch.context() as patch:
@@ -133,7 +133,7 @@ def test_weights_on_disk_that_cannot_be_had_are_refused(card, tmp_path, name, mo
 
 @pytest.mark.parametrize("layers", ["cpu", "disk"])
 def test_model_loaded_with_a_device_map_keeps_its_ties_and_takes_an_adapter(card, tmp_path, layers):
-    plain, saved = twins(card, tie_word_embeddings=True)
+    plain, saved = plain_and_offloaded(card, tie_word_embeddings=True)
     saved.save_pretrained(tmp_path / "model")
     places = device_map(card, layers) | dict.fromkeys(["model.embed_tokens", "lm_head"], layers)
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -151,7 +151,7 @@ def test_model_loaded_with_a_device_map_keeps_its_ties_and_takes_an_adapter(card
 
 
 def test_weights_on_disk_stay_out_of_ram_with_a_checkpoint(card, tmp_path):
-    plain, model = twins(card)
+    plain, model = plain_and_offloaded(card)
     model.save_pretrained(tmp_path / "model")
     accelerate.disk_offload(model, tmp_path / "offloaded", card.device)
     shutil.rmtree(tmp_path / "offloaded")
@@ -170,7 +170,7 @@ def test_parameter_of_another_class_is_refused(card):
 
 
 def test_part_of_a_group_is_refused(card):
-    _, model = twins(card)
+    _, model = plain_and_offloaded(card)
     in_groups(model.model, card, "block_level")
     with pytest.raises(aimdo.UsageError, match="whole model"):
         aimdo.offload(model.model.layers[0])
@@ -192,7 +192,7 @@ def wrap_by_hand(layer):
 
 @pytest.mark.parametrize("name", ["cpu_offload", "leaf groups"])
 def test_wrappers_added_on_top_of_the_other_offloader_survive(card, tmp_path, name):
-    plain, model = twins(card)
+    plain, model = plain_and_offloaded(card)
     OFFLOADERS[name](model, card, tmp_path)
     for each in (plain, model):
         first, second, third = (layer.mlp.up_proj for layer in each.model.layers)
@@ -204,7 +204,7 @@ def test_wrappers_added_on_top_of_the_other_offloader_survive(card, tmp_path, na
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_hooks_that_do_not_offload_keep_working(card, when, caplog):
-    plain, model = twins(card)
+    plain, model = plain_and_offloaded(card)
     if when == "after":
         aimdo.offload(model)
     for each in (plain, model):
@@ -223,7 +223,7 @@ def test_hooks_that_do_not_offload_keep_working(card, when, caplog):
 
 @each_offloader
 def test_other_offloader_is_refused_until_restore(card, tmp_path, other):
-    plain, model = twins(card)
+    plain, model = plain_and_offloaded(card)
     before = condition_of(aimdo.offload(model))
     with pytest.raises(aimdo.UsageError, match=r"(accelerate|diffusers).*aimdo\.restore"):
         other(model, card, tmp_path)
@@ -243,7 +243,7 @@ def test_offloading_hook_added_by_hand_is_refused(card):
 
 
 def test_hook_that_would_send_the_model_to_the_cpu_leaves_it_offloaded(card, caplog):
-    plain, model = twins(card)
+    plain, model = plain_and_offloaded(card)
     _, hook = accelerate.cpu_offload_with_hook(aimdo.offload(model), card.device)
     hook.offload()
     assert_ours(model, plain, card)

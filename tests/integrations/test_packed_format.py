@@ -36,9 +36,9 @@ def test_any_values_come_back_bit_for_bit(count, exponent, runs, piece_blocks):
         words[start % count :][:length] = bits - (bits >> 15 << 16)
     raw = whole_blocks(words)
     packed, shape = format.pack(raw, 2 * len(raw), piece_blocks)
-    widened = torch.empty_like(raw)
-    format.widen(packed, shape, widened, 5 - piece_blocks)
-    assert torch.equal(widened, raw)
+    unpacked = torch.empty_like(raw)
+    format.unpack(packed, shape, unpacked, 5 - piece_blocks)
+    assert torch.equal(unpacked, raw)
     assert torch.equal(format.pack(raw, len(packed), 9)[0], packed)
     assert format.pack(raw, len(packed) - 1, piece_blocks) is None
 
@@ -55,8 +55,8 @@ def test_real_checkpoint_takes_at_most_11_4_bits_a_weight():
 def test_kernel_equals_the_reference_in_tritons_interpreter():
     script = """if True:
         import torch
-        from aimdo_core.packing import format, kernel, widening
-        raw = widening.hard_example()
+        from aimdo_core.packing import format, kernel, unpacking
+        raw = unpacking.hard_example()
         (packed, shape), room = format.pack(raw, 2 * len(raw), 99), torch.zeros_like(raw)
         kernel.launcher(shape, packed.data_ptr(), room.data_ptr())
         assert torch.equal(room, raw)
@@ -72,7 +72,7 @@ def test_kernel_compiles_for_amd_and_nvidia_and_needs_no_shared_memory(tmp_path)
         from aimdo_core.packing import kernel
         types = dict(source="i64", target="i64", blocks="i32", base="i32", ROWS="constexpr")
         constants = {"ROWS": kernel.BLOCKS_PER_PROGRAM}
-        source = triton.compiler.ASTSource(kernel.widen_blocks, types, constants)
+        source = triton.compiler.ASTSource(kernel.unpack_blocks, types, constants)
         amd = [("hip", name, "hsaco") for name in ("gfx1030", "gfx1100", "gfx1151", "gfx1201")]
         for vendor, name, binary in [*amd, ("cuda", 86, "cubin")]:
             built = triton.compile(source, GPUTarget(vendor, name, 32), kernel.OPTIONS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import aimdo
-from support.models import streaming, streaming_twins
+from support.models import plain_and_streaming, streaming
 from zoo import language_model, prompt
 
 pytestmark = pytest.mark.usefixtures("weight_form")
@@ -23,7 +23,7 @@ def lora(**options):
 def test_adapters_are_loaded_switched_merged_and_unloaded(card, tmp_path, source):
     for name, options in {"a": {}, "b": {"use_dora": True}}.items():
         peft.get_peft_model(language_model(), lora(**options)).save_pretrained(tmp_path / name)
-    plain, model = streaming_twins(language_model(), card)
+    plain, model = plain_and_streaming(language_model(), card)
     if source == "file":
         plain.save_pretrained(tmp_path)
         aimdo.restore(model).model.layers.to("meta")
@@ -57,7 +57,7 @@ def test_adapters_are_loaded_switched_merged_and_unloaded(card, tmp_path, source
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "plain"])
 def test_training_an_adapter_gives_the_same_gradients(card, checkpointing):
-    pair = streaming_twins(language_model(attn_implementation="eager"), card)
+    pair = plain_and_streaming(language_model(attn_implementation="eager"), card)
     trained = []
     for each in pair:
         torch.manual_seed(0)
@@ -88,7 +88,7 @@ def test_adapter_with_a_tied_module_loads_with_low_memory_use(card, tmp_path, so
     base = language_model(tie_word_embeddings=True)
     base.save_pretrained(tmp_path / "base")
     peft.get_peft_model(copy.deepcopy(base), config).save_pretrained(tmp_path / "adapter")
-    plain, model = streaming_twins(base, card)
+    plain, model = plain_and_streaming(base, card)
     if source == "file":
         model = aimdo.load(type(base), tmp_path / "base")
     expected, found = (

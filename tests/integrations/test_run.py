@@ -16,7 +16,7 @@ from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.targets import modules_of
 
 folder, results = sys.argv[1], []
-waiting.BYTES_PER_SWEEP = 1
+waiting.BYTES_PER_SCAN = 1
 
 def check(target):
     weights = weights_of(modules_of(target).values())

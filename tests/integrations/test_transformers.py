@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import aimdo
-from support.models import streaming, streaming_twins
+from support.models import plain_and_streaming, streaming
 from zoo import SIZES, TOKENS, language_model, prompt
 
 pytestmark = pytest.mark.usefixtures("weight_form")
@@ -102,7 +102,7 @@ ARCHITECTURES = {
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_architecture_gives_the_same_output(card, kind):
     build, inputs = ARCHITECTURES[kind]
-    check(*streaming_twins(build(), card), inputs(), card)
+    check(*plain_and_streaming(build(), card), inputs(), card)
 
 
 PRETRAINED = {
@@ -137,7 +137,7 @@ def test_pretrained_model_generates_the_same_tokens_from_its_checkpoint(card, na
 @pytest.mark.parametrize("source", ["memory", "file"])
 def test_saving_copying_and_moving(card, tmp_path, source, caplog):
     auto = transformers.AutoModelForCausalLM
-    plain, model = streaming_twins(language_model(tie_word_embeddings=True), card)
+    plain, model = plain_and_streaming(language_model(tie_word_embeddings=True), card)
     if source == "file":
         plain.save_pretrained(tmp_path / "first", max_shard_size="5MB")
         model = from_checkpoint(auto, tmp_path / "first")
@@ -162,7 +162,7 @@ def test_saving_copying_and_moving(card, tmp_path, source, caplog):
 @pytest.mark.usefixtures("untimed_kernels")
 @torch.no_grad()
 def test_compiled_forward_gives_the_same_logits(card):
-    plain, model = streaming_twins(language_model(num_hidden_layers=3), card)
+    plain, model = plain_and_streaming(language_model(num_hidden_layers=3), card)
     for each in (plain, model):
         backend = "inductor" if card.device.type == "cuda" else "aot_eager"  # C++ takes minutes
         each.forward = torch.compile(each.forward, backend=backend, fullgraph=True)

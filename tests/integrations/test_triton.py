@@ -10,7 +10,7 @@ import aimdo
 from aimdo_core.integrations.triton import _run, only_read_in
 from aimdo_core.memory.watch import Watch
 from support import triton_layer as kernels
-from support.models import MIB, input_for, stack, twins
+from support.models import MIB, input_for, plain_and_offloaded, stack
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,9 @@ def test_code_shows_which_pointers_are_only_read(kernel, only_read):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_kernel_that_only_reads_is_not_watched(card, monkeypatch):
-    plain, model = twins(torch.nn.Sequential(*(kernels.Scaled(MIB // 4) for _ in range(12))), card)
+    plain, model = plain_and_offloaded(
+        torch.nn.Sequential(*(kernels.Scaled(MIB // 4) for _ in range(12))), card
+    )
     monkeypatch.setattr(Watch, "__init__", lambda *_: pytest.fail("it is watched"))
     x = torch.randn(MIB // 4, device=card.device)
     assert torch.equal(model(x), plain(x))
@@ -48,7 +50,7 @@ def test_kernel_that_only_reads_is_not_watched(card, monkeypatch):
 @pytest.mark.parametrize("limit", [None, "6MiB"])
 @torch.no_grad()
 def test_optimisers_writes_are_kept(weight_form, card, limit):
-    plain, model = twins(stack(), card, limit)
+    plain, model = plain_and_offloaded(stack(), card, limit)
     x = input_for(plain, card)
     for _ in range(3):
         assert torch.equal(model(x), plain(x))
@@ -60,7 +62,7 @@ def test_optimisers_writes_are_kept(weight_form, card, limit):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_version_that_writes_is_told_from_one_that_does_not(card):
-    plain, model = twins(stack(), card, "6MiB")
+    plain, model = plain_and_offloaded(stack(), card, "6MiB")
     x = input_for(plain, card)
     for flag in (1, 1, 2, 1, 3, 2):
         for layer in (*plain, *model):

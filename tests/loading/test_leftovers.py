@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.loading import waiting
+from aimdo_core.loading import pending
 from support.files import in_shell, without_notice
 from support.models import MIB, input_for, stack
 
@@ -98,7 +98,7 @@ def test_resumed_run_saves_over_its_checkpoint(card, state, path):
 
 
 def test_model_that_the_loader_does_not_return_is_ordinary(card, state, path, monkeypatch):
-    monkeypatch.setattr(waiting, "BYTES_PER_SWEEP", 1)
+    monkeypatch.setattr(pending, "BYTES_PER_SCAN", 1)
     others = []
 
     def load():

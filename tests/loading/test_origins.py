@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.loading import waiting
+from aimdo_core.loading import pending
 from support.models import MIB, calls_in, streaming
 
 
 @pytest.fixture
 def paths(card, tmp_path, monkeypatch):
-    monkeypatch.setattr(waiting, "BYTES_PER_SWEEP", 1)
+    monkeypatch.setattr(pending, "BYTES_PER_SCAN", 1)
     aimdo.configure(vram_limit="4MiB")
     for name in "ab":
         torch.save([torch.randn(256, 512) / 16 for _ in range(8)], tmp_path / name)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, MODES, calls_in, save, streaming, twins
+from support.models import MIB, MODES, calls_in, plain_and_offloaded, save, streaming
 
 
 class Frozen(nn.Module):
@@ -68,7 +68,7 @@ def x(card):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", [Frozen, Block, Reader, Hoard])
 def test_buffers_stream_and_then_fit(card, x, kind, mode):
-    plain, model = twins(layers(kind), card)
+    plain, model = plain_and_offloaded(layers(kind), card)
     size = aimdo.stats(model).weight_bytes
     for limit, most in (("8MiB", size), (None, 0)):
         aimdo.configure(vram_limit=limit)
@@ -81,7 +81,7 @@ def test_buffers_stream_and_then_fit(card, x, kind, mode):
 
 
 def test_gradients_pass_through_them(card, x):
-    plain, model = twins(layers(), card)
+    plain, model = plain_and_offloaded(layers(), card)
     for _ in range(3):
         ours, theirs = (torch.autograd.grad(m(x.requires_grad_()).sum(), x) for m in (model, plain))
         assert torch.equal(*ours, *theirs)
@@ -111,7 +111,7 @@ WRITES = {
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("write", WRITES)
 def test_buffer_that_passes_write_to_stays_on_the_device(card, x, write, mode):
-    plain, model = twins(layers(lambda: Remembering(WRITES[write])), card)
+    plain, model = plain_and_offloaded(layers(lambda: Remembering(WRITES[write])), card)
     for _ in range(6):
         with mode():
             assert torch.equal(model(x), plain(x))
@@ -144,7 +144,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 @torch.no_grad()
 def test_edited_buffers_go_on_streaming(card, x, edit):
-    plain, model = twins(layers(), card)
+    plain, model = plain_and_offloaded(layers(), card)
     for each in (plain, model):
         each(x)
         assert each[2].weight is each[2].weight
@@ -161,7 +161,7 @@ def test_edited_buffers_go_on_streaming(card, x, edit):
 def test_copies_and_checkpoints(card, x, tmp_path):
     source = layers()
     path, buffer = save(source.state_dict(), tmp_path / "m.safetensors"), source[0].weight
-    plain, model = twins(source, card)
+    plain, model = plain_and_offloaded(source, card)
     assert type(buffer) is torch.Tensor  # as `.to()` leaves it
     assert b"aimdo" not in pickle.dumps(model)
     with torch.device("meta"):
@@ -173,13 +173,13 @@ def test_copies_and_checkpoints(card, x, tmp_path):
 
 
 def test_threads_share_them(card, x):
-    plain, model = twins(layers(), card)
+    plain, model = plain_and_offloaded(layers(), card)
     with ThreadPoolExecutor(4) as pool:
         assert all(torch.equal(each, plain(x)) for each in pool.map(model, [x] * 24))
 
 
 def test_layer_that_fails_holds_nothing(card, x):
-    plain, model = twins(layers(), card)
+    plain, model = plain_and_offloaded(layers(), card)
     for _ in range(3):
         with pytest.raises(RuntimeError, match="shapes"):
             model(x[:, :5])
@@ -189,7 +189,7 @@ def test_layer_that_fails_holds_nothing(card, x):
 
 @torch.no_grad()
 def test_compiled_whole(card, x):
-    plain, model = twins(layers(), card)
+    plain, model = plain_and_offloaded(layers(), card)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     with streaming(model):
         for _ in range(3):
@@ -219,7 +219,7 @@ def test_buffer_may_change_its_shape_in_place(card, x, name, in_calls):
                 RESHAPINGS[name](self.weight)
             return self.weight * 2
 
-    plain, model = twins(Reshaping(), card)
+    plain, model = plain_and_offloaded(Reshaping(), card)
     for reshape in (False, True, False, name != "as_strided_", False):
         for each in (plain, model) if reshape and not in_calls else ():
             RESHAPINGS[name](each.weight)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import aimdo
-from support.models import input_for, stack, twins
+from support.models import input_for, plain_and_offloaded, stack
 
 
 def cast_for_each_call(model, storage):
@@ -18,7 +18,7 @@ def cast_for_each_call(model, storage):
 def test_cast_that_is_undone_leaves_the_host_copy_alone(card, storage, mode):
     source = stack(4)
     x = input_for(source, card)
-    plain, model = twins(source.to(storage), card, None)
+    plain, model = plain_and_offloaded(source.to(storage), card, None)
     weights = [layer.weight._weight for layer in model]
     for each in (plain, model):
         cast_for_each_call(each, storage)
@@ -40,7 +40,7 @@ def test_cast_that_is_undone_leaves_the_host_copy_alone(card, storage, mode):
 )
 @torch.no_grad()
 def test_write_between_two_casts_is_kept(card, between):
-    plain, model = twins(stack(2).bfloat16(), card)
+    plain, model = plain_and_offloaded(stack(2).bfloat16(), card)
     for each in (plain, model):
         between(each[0].to(torch.float32))
         each[0].to(torch.bfloat16)
@@ -49,7 +49,7 @@ def test_write_between_two_casts_is_kept(card, between):
 
 @torch.no_grad()
 def test_cast_that_loses_bits_is_not_undone(card):
-    plain, model = twins(stack(2).half(), card)
+    plain, model = plain_and_offloaded(stack(2).half(), card)
     for each in (plain, model):
         each[0].to(torch.bfloat16).to(torch.float16)
     assert torch.equal(model[0].weight, plain[0].weight)
@@ -57,10 +57,10 @@ def test_cast_that_loses_bits_is_not_undone(card):
 
 @torch.no_grad()
 def test_casts_that_last_are_offloaded(card):
-    plain, model = twins(stack().bfloat16(), card)
+    plain, model = plain_and_offloaded(stack().bfloat16(), card)
     for layer in (*plain, *model):
         layer.to(torch.float32)
-    assert sum(bool(layer.weight._weight.loan) for layer in model) <= 1
+    assert sum(bool(layer.weight._weight.shared) for layer in model) <= 1
     x = input_for(model, card)
     assert torch.equal(model(x), plain(x))
     assert aimdo.stats(model).weight_bytes == sum(layer.weight.nbytes for layer in plain)

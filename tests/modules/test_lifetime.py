@@ -17,7 +17,7 @@ from torch.nn import functional
 import aimdo
 from aimdo_core.base import background
 from aimdo_core.modules import orphans, records
-from support.models import MIB, Runner, input_for, stack, twins, wait_until
+from support.models import MIB, Runner, input_for, plain_and_offloaded, stack, wait_until
 
 # ---- Copies ----
 
@@ -33,9 +33,9 @@ def wrap_forward(module):
 
 
 def copy_attributes(module):
-    twin = object.__new__(type(module))
-    twin.__dict__ = copy.deepcopy(vars(module))
-    return twin
+    duplicate = object.__new__(type(module))
+    duplicate.__dict__ = copy.deepcopy(vars(module))
+    return duplicate
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, copy_attributes])
@@ -50,9 +50,9 @@ def test_copy_runs_its_own_weights(card, wrapped, duplicate):
                 wrap_forward(model), wrap_forward(model[0])
             if moment == "before" or moment == wrapped == "between":
                 move(model)
-        twin, x = duplicate(model), input_for(model, card)
-        twin[0].weight.mul_(2)
-        return twin(x), model(x)
+        other, x = duplicate(model), input_for(model, card)
+        other[0].weight.mul_(2)
+        return other(x), model(x)
 
     got, expected = use(aimdo.offload), use(lambda model: model.to(card.device))
     assert all(map(torch.equal, got, expected))
@@ -77,7 +77,7 @@ def test_torchscript_is_refused_with_the_way_round(card, way, part):
 @torch.no_grad()
 def test_patched_function_may_keep_its_weight(card, monkeypatch, name):
     layers = stack(8) if name == "linear" else (nn.Conv1d(512, 512, 1) for _ in range(8))
-    plain, model = twins(nn.Sequential(*layers), card, "3MiB")
+    plain, model = plain_and_offloaded(nn.Sequential(*layers), card, "3MiB")
     kept, stock = [], getattr(functional, name)
     monkeypatch.setattr(functional, name, lambda x, w, *rest: kept.append(w) or stock(x, w, *rest))
     model(torch.randn(512, 512, device=card.device))
@@ -197,7 +197,7 @@ def test_weights_that_take_the_place_of_offloaded_ones_are_taken_in(card, replac
 
 @torch.no_grad()
 def test_assigned_state_dict_on_the_device_stays_the_models_memory(card):
-    pair = twins(stack(2), card)
+    pair = plain_and_offloaded(stack(2), card)
     state, x = stack(2).to(card.device).state_dict(), input_for(pair[0], card)
     states = [state, copy.deepcopy(state)]
     for model, state in zip(pair, states, strict=True):

@@ -9,7 +9,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.device.device import Device
-from support.models import input_for, stack, twins
+from support.models import input_for, plain_and_offloaded, stack
 
 
 def from_array(layer):
@@ -32,7 +32,7 @@ HOLDERS = {
 def test_tensor_from_before_offloading_is_not_the_models(card, holder):
     model = stack(6)
     held = HOLDERS[holder](model[1])
-    plain, model = twins(model, card, "3MiB")
+    plain, model = plain_and_offloaded(model, card, "3MiB")
     x, expected = input_for(plain, card), held * 2
     held.mul_(2)
     assert torch.equal(model(x), plain(x))
@@ -75,15 +75,15 @@ def test_tensor_from_before_a_restore_is_not_the_models(card, holder):
 
 
 def by_update(module):
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin
+    duplicate = object.__new__(type(module))
+    vars(duplicate).update(vars(module))
+    return duplicate
 
 
 def by_items(module):
-    twin = object.__new__(type(module))
-    twin.__dict__ = {name: value for name, value in vars(module).items()}  # noqa: C416
-    return twin
+    duplicate = object.__new__(type(module))
+    duplicate.__dict__ = {name: value for name, value in vars(module).items()}  # noqa: C416
+    return duplicate
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["a layer", "the model"])
@@ -99,14 +99,14 @@ def test_shallow_copy_runs_and_saves_its_own_weights(card, duplicate, whole):
         replica._modules = {"0": layer} if whole else {}
         return replica(x), *(each.cpu() for each in replica.state_dict().values()), model(x)
 
-    plain, model = twins(stack(2), card)
+    plain, model = plain_and_offloaded(stack(2), card)
     x = input_for(plain, card)
     torch.testing.assert_close(use(model), use(plain), rtol=0, atol=0)
 
 
 @pytest.mark.gpu
 def test_replicas_for_data_parallel_give_the_plain_gradients(card):
-    plain, model = twins(stack(4), card)
+    plain, model = plain_and_offloaded(stack(4), card)
     x = input_for(plain, card)
     for each in (plain, model):
         nn.parallel.replicate(each, [0])[0](x).sum().backward()
@@ -124,7 +124,7 @@ def test_tensor_may_be_rebuilt_through_its_class(card, kind):
 
 @torch.no_grad()
 def test_transposing_a_state_dicts_tensor_in_place_leaves_the_model(card):
-    plain, model = twins(stack(1), card)
+    plain, model = plain_and_offloaded(stack(1), card)
     for each in (plain, model):
         each.state_dict()["0.weight"].t_()[0].zero_()
     assert torch.equal(model[0].weight, plain[0].weight)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, Runner, input_for, stack, twins
+from support.models import MIB, Runner, input_for, plain_and_offloaded, stack
 
 
 def assert_plain_on_cpu(model):
@@ -40,7 +40,7 @@ def test_model_looks_as_if_it_were_on_the_device(card):
 def test_restore_gives_back_the_same_memory(card, undo):
     model = stack()
     addresses = [layer.weight.data_ptr() for layer in model]
-    plain, model = twins(model, card)
+    plain, model = plain_and_offloaded(model, card)
     x = input_for(model, card)
     model(x)
     assert undo(model) is model
@@ -55,7 +55,7 @@ def test_restore_gives_back_the_same_memory(card, undo):
 def test_views_and_graphs_outlive_offload_and_restore(card):
     model = stack(4)
     earlier_view = model[0].weight[:2]
-    plain, model = twins(model, card, "2MiB")
+    plain, model = plain_and_offloaded(model, card, "2MiB")
     x = input_for(model, card)
     view, graph = model[1].weight[:2], model(x)
     assert torch.equal(graph, plain(x))
@@ -76,7 +76,7 @@ def test_offloading_twice_changes_nothing(card):
 
 
 def test_offloading_again_takes_in_new_layers(card):
-    plain, model = twins(stack(4), card)
+    plain, model = plain_and_offloaded(stack(4), card)
     extra = stack(1)[0]
     plain.append(copy.deepcopy(extra).to(card.device))
     aimdo.offload(model.append(extra))
@@ -86,7 +86,7 @@ def test_offloading_again_takes_in_new_layers(card):
 
 
 def test_part_can_be_restored_alone(card):
-    plain, model = twins(stack(4), card)
+    plain, model = plain_and_offloaded(stack(4), card)
     x = input_for(model, card)
     model(x)
     aimdo.restore(model[1]).to(card.device)
@@ -102,7 +102,7 @@ def test_pipeline_has_its_modules_offloaded(card):
 
 
 def test_model_with_only_small_parameters_just_moves(card):
-    plain, model = twins(nn.Linear(8, 8), card)
+    plain, model = plain_and_offloaded(nn.Linear(8, 8), card)
     x = torch.randn(8, device=card.device)
     assert torch.equal(model(x), plain(x))
     assert aimdo.restore(model).weight.is_cpu
@@ -110,7 +110,7 @@ def test_model_with_only_small_parameters_just_moves(card):
 
 def test_model_built_under_inference_mode(card):
     with torch.inference_mode():
-        plain, model = twins(stack(6), card, "4MiB")
+        plain, model = plain_and_offloaded(stack(6), card, "4MiB")
         x = input_for(model, card)
         assert torch.equal(model(x), plain(x))
 
@@ -133,7 +133,7 @@ def test_cuda_changes_nothing_and_to_cpu_restores(card):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_changing_dtype_converts_the_host_copy(card, dtype):
-    plain, model = twins(stack(), card)
+    plain, model = plain_and_offloaded(stack(), card)
     x = input_for(model, card)
     model(x)
     assert torch.equal(model.to(dtype)(x.to(dtype)), plain.to(dtype)(x.to(dtype)))
@@ -142,7 +142,7 @@ def test_changing_dtype_converts_the_host_copy(card, dtype):
 
 
 def test_state_dict_holds_host_tensors(card):
-    plain, model = twins(stack(), card)
+    plain, model = plain_and_offloaded(stack(), card)
     state = model.state_dict()
     assert type(copy.deepcopy(state)["0.weight"]) is torch.Tensor
     assert state["0.weight"].is_cpu
@@ -151,7 +151,7 @@ def test_state_dict_holds_host_tensors(card):
 
 @torch.no_grad()
 def test_write_to_a_held_state_dict_is_seen(card):
-    plain, model = twins(stack(), card)
+    plain, model = plain_and_offloaded(stack(), card)
     x = input_for(model, card)
     for each in (plain, model):
         state = each.state_dict()
@@ -169,29 +169,29 @@ def test_writes_never_reach_the_checkpoint_or_an_earlier_backup(card, tmp_path):
     mapped = torch.from_file(str(path), shared=True, size=512 * 512)
     model[0].weight = nn.Parameter(mapped.view(512, 512))
     backup, before = model[1].weight.detach(), model[1].weight.clone()
-    lent = aimdo.offload(model)[0].state_dict()
+    state = aimdo.offload(model)[0].state_dict()
     for layer in model:
         layer.weight.fill_(1)
         assert layer.weight.sum() == 512 * 512
-    assert lent
+    assert state
     assert path.read_bytes() == bytes(MIB)
     assert torch.equal(backup, before)
 
 
 def test_deep_copy_is_offloaded_and_independent(card):
-    plain, model = twins(stack(), card)
+    plain, model = plain_and_offloaded(stack(), card)
     x = input_for(model, card)
-    twin = copy.deepcopy(model)
+    duplicate = copy.deepcopy(model)
     with torch.no_grad():
         model[0].weight.zero_()
-        assert torch.equal(twin(x), plain(x))
+        assert torch.equal(duplicate(x), plain(x))
         assert torch.equal(copy.deepcopy(model[1])(x), plain[1](x))
-    assert aimdo.stats(twin).weight_bytes == aimdo.stats(model).weight_bytes == 16 * MIB
-    assert_plain_on_cpu(aimdo.restore(twin))
+    assert aimdo.stats(duplicate).weight_bytes == aimdo.stats(model).weight_bytes == 16 * MIB
+    assert_plain_on_cpu(aimdo.restore(duplicate))
 
 
 def test_saved_model_does_not_need_aimdo(card):
-    plain, model = twins(stack(4), card)
+    plain, model = plain_and_offloaded(stack(4), card)
     file = io.BytesIO()
     torch.save(model, file)
     assert b"aimdo" not in file.getvalue()
@@ -248,7 +248,7 @@ def test_what_stays_is_named_in_the_figures_and_warned_of_once(card, caplog):
 
 
 def test_moving_to_its_own_device_leaves_graphs_and_attributes_alone(card):
-    plain, model = twins(stack(2), card)
+    plain, model = plain_and_offloaded(stack(2), card)
     model[0].weight.note = "mine"
     x = input_for(model, card)
     outputs = [each(x).sum() for each in (plain, model)]
@@ -260,7 +260,7 @@ def test_moving_to_its_own_device_leaves_graphs_and_attributes_alone(card):
 
 
 def test_removed_layer_gives_its_memory_back(card):
-    plain, model = twins(stack(8), card, None)
+    plain, model = plain_and_offloaded(stack(8), card, None)
     x = input_for(model, card)
     with torch.no_grad():
         model(x)

@@ -12,7 +12,7 @@ from torch import nn
 import aimdo
 from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.engine import packing_policy
-from aimdo_core.packing import format, packer, widening
+from aimdo_core.packing import format, packer, unpacking
 from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 from support.models import MIB, run_python, save, stack
@@ -149,11 +149,11 @@ def test_edited_weight_is_packed_again_once_the_edits_stop(card):
 
 def test_state_dict_unpacks_nothing_and_restore_all(card, tmp_path):
     run = Packing(card, "8MiB")
-    state, twin = run.model.state_dict(), copy.deepcopy(run.model)
+    state, duplicate = run.model.state_dict(), copy.deepcopy(run.model)
     assert run.share == SHARE
     torch.save(state, tmp_path / "state")
-    assert torch.equal(twin(run.x), run.plain(run.x))
-    assert aimdo.stats(twin).saved_bytes == aimdo.stats(run.model).saved_bytes
+    assert torch.equal(duplicate(run.x), run.plain(run.x))
+    assert aimdo.stats(duplicate).saved_bytes == aimdo.stats(run.model).saved_bytes
     for got in (torch.load(tmp_path / "state"), aimdo.restore(run.model).state_dict()):
         for name, expected in run.plain.state_dict().items():
             assert type(got[name]) is torch.Tensor
@@ -184,7 +184,7 @@ def test_short_ram_leaves_weights_in_their_file(card, tmp_path, caplog, monkeypa
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
     [
-        (widening.Packed, "widened_on", torch.OutOfMemoryError),
+        (unpacking.Packed, "unpacked_on", torch.OutOfMemoryError),
         (packer, "bytes_in_huge_pages", ExhaustedError),
         (packer, "_upload", torch.OutOfMemoryError),
     ],
@@ -197,7 +197,7 @@ def test_passing_lack_of_memory_leaves_only_that_model_unpacked(
         raise error("no room")
 
     monkeypatch.setattr(
-        packing_policy, "widener_for", functools.cache(widening.widener_for.__wrapped__)
+        packing_policy, "unpacker_for", functools.cache(unpacking.unpacker_for.__wrapped__)
     )
     with monkeypatch.context() as short:
         short.setattr(owner, name, refuse)
@@ -219,10 +219,10 @@ def test_kernel_that_cannot_run_is_said_once_and_weights_stream_unpacked(
             raise ImportError("No module named 'triton'")
         return lambda source, target, stream: None
 
-    monkeypatch.setattr(widening, "_in_torch", broken)
-    monkeypatch.setattr(widening, "_in_triton", lambda *arguments: broken)
-    monkeypatch.setattr(widening, "hard_example", lambda: torch.randn(512).view(torch.uint8))
-    monkeypatch.setattr(packing_policy, "widener_for", widening.widener_for.__wrapped__)
+    monkeypatch.setattr(unpacking, "_in_torch", broken)
+    monkeypatch.setattr(unpacking, "_in_triton", lambda *arguments: broken)
+    monkeypatch.setattr(unpacking, "hard_example", lambda: torch.randn(512).view(torch.uint8))
+    monkeypatch.setattr(packing_policy, "unpacker_for", unpacking.unpacker_for.__wrapped__)
     runs = [Packing(card, "8MiB") for _ in range(2)]
     assert [(run.step(6) > 0, run.share) for run in runs] == [(True, 1)] * 2
     assert ["stream unpacked" in message for message in caplog.messages] == [True]
@@ -266,7 +266,7 @@ def test_downloads_go_through_staging_that_is_small_beside_the_model(
 
 
 def test_threads_keep_running_while_the_form_changes(card, monkeypatch):
-    monkeypatch.setattr(packing_policy.Policy, "_has_lasted", lambda *arguments: True)
+    monkeypatch.setattr(packing_policy.PackWhileShort, "_has_lasted", lambda *arguments: True)
     run, shares, errors = Packing(card, "8MiB", stack(12).bfloat16()), set(), []
 
     def work():
@@ -306,14 +306,14 @@ def test_compress_must_be_true_or_false(card):
         aimdo.offload(stack(1), compress="no")
 
 
-def test_widener_equals_the_reference_for_every_size_and_density_of_escapes(card):
-    widen = widening.widener_for(card.context)
+def test_unpacker_equals_the_reference_for_every_size_and_density_of_escapes(card):
+    unpack = unpacking.unpacker_for(card.context)
     for blocks, wild in itertools.product([1, 2, 3, 4, 5, 63, 1031], [0, 0.03, 0.5, 1]):
         values = torch.randn(blocks * 512).bfloat16().view(torch.int16)
         noise = torch.randint_like(values, -(2**15), 2**15)
         raw = noise.where(torch.rand(len(values)) < wild, values).view(torch.uint8).to(card.device)
-        packed = widening.Packed(*format.pack(raw, 2 * len(raw), 7), widen)
-        assert torch.equal(packed.widened_on(card.context), raw)
+        packed = unpacking.Packed(*format.pack(raw, 2 * len(raw), 7), unpack)
+        assert torch.equal(packed.unpacked_on(card.context), raw)
 
 
 @pytest.mark.no_fake_driver

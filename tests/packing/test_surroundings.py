@@ -61,7 +61,7 @@ class Compressed:
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(packing_policy.Policy, "_has_lasted", lambda *arguments: True)
+    monkeypatch.setattr(packing_policy.PackWhileShort, "_has_lasted", lambda *arguments: True)
 
 
 @pytest.mark.usefixtures("impatient")
@@ -90,7 +90,7 @@ def test_form_changes_under_any_mode_and_outlives_it(card, name):
 @torch.no_grad()
 def test_packing_stays_out_of_a_trace(card):
     def pack_and_double(x):
-        run.model[0].weight._weight.model.forms.before_pass()
+        run.model[0].weight._weight.model.packing.before_pass()
         return 2 * x
 
     run = Compressed(card)
@@ -120,7 +120,7 @@ def test_model_may_be_packed_inside_a_transform(card):
     assert run.step().saved_bytes > 0
 
 
-@pytest.mark.parametrize(("owner", "name"), [(packer, "_download"), (PackedSource, "unpacked")])
+@pytest.mark.parametrize(("owner", "name"), [(packer, "_download"), (PackedSource, "raw")])
 def test_change_of_form_stops_no_other_pass_and_no_setting(card, monkeypatch, owner, name):
     busy, may_finish, original = threading.Event(), threading.Event(), getattr(owner, name)
 
@@ -131,7 +131,7 @@ def test_change_of_form_stops_no_other_pass_and_no_setting(card, monkeypatch, ow
 
     def change_form():
         run.step()
-        run.model[0].weight._weight.model.forms.make_addressable()
+        run.model[0].weight._weight.model.packing.make_addressable()
 
     def go_on():
         other.step()

@@ -7,7 +7,7 @@ from torch.nn import functional
 import aimdo
 from aimdo_core.modules.inventory import weights_of
 
-from .models import twins
+from .models import plain_and_offloaded
 
 WIDTH = 128
 
@@ -84,11 +84,11 @@ class Mixture(nn.Module):
 
 def short_of_room(model, card, units=16):
     """A mixture of three layers takes 37."""
-    return twins(model, card, units * card.unit)
+    return plain_and_offloaded(model, card, units * card.unit)
 
 
 def routed(model):
-    return sum(bool(weight.segment.route) for weight in weights_of([model]))
+    return sum(bool(weight.segment.cached) for weight in weights_of([model]))
 
 
 def inputs(model, card, chosen):

@@ -36,16 +36,18 @@ def input_for(model, card, rows=4):
     return torch.randn(rows, model[0].in_features, device=card.device)
 
 
-def twins(model, card, vram_limit="8MiB"):
+def plain_and_offloaded(model, card, vram_limit="8MiB"):
     """The plain model on the device, and the same one offloaded."""
     plain = copy.deepcopy(model).to(card.device)
     aimdo.configure(vram_limit=vram_limit)
     return plain, aimdo.offload(model)
 
 
-def streaming_twins(model, card, share=0.4):
+def plain_and_streaming(model, card, share=0.4):
     """The same, with room for that share of the weights."""
-    return twins(model, card, max(4 * MIB, int(share * sum(p.nbytes for p in model.parameters()))))
+    return plain_and_offloaded(
+        model, card, max(4 * MIB, int(share * sum(p.nbytes for p in model.parameters())))
+    )
 
 
 @contextmanager

@@ -577,9 +577,9 @@ def train(world, subject, dice):
 
 @operation()
 def deep_copy(world, subject, dice):
-    twin = copy.copy(subject)
-    twin.model = copy.deepcopy(subject.model)
-    world.add(twin)
+    duplicate = copy.copy(subject)
+    duplicate.model = copy.deepcopy(subject.model)
+    world.add(duplicate)
 
 
 @operation()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aimdo
-from support.models import MIB, Runner, run_python, streaming, twins
+from support.models import MIB, Runner, plain_and_offloaded, run_python, streaming
 
 pytestmark = pytest.mark.gpu
 
@@ -161,7 +161,9 @@ def test_owner_can_still_copy_a_page_locked_weight(card):
 def test_triton_kernel_is_handed_a_weight(card):
     from support.triton_layer import Scaled
 
-    plain, model = twins(torch.nn.Sequential(*(Scaled(MIB // 4) for _ in range(32))), card)
+    plain, model = plain_and_offloaded(
+        torch.nn.Sequential(*(Scaled(MIB // 4) for _ in range(32))), card
+    )
     x = torch.randn(MIB // 4, device=card.device)
     with streaming(model):
         for _ in range(3):

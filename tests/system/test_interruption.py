@@ -14,11 +14,11 @@ from torch import nn
 import aimdo
 from aimdo_core.base import background
 from aimdo_core.memory.huge_pages import bytes_in_huge_pages
-from aimdo_core.weights.backing import this_thread
+from aimdo_core.weights.materialising import this_thread
 from aimdo_core.weights.pointers import lasting_address
 from support.interrupts import interrupt_at, torchs_modes
 from support.mixtures import Mixture, inputs, routed, uploaded_by
-from support.models import MIB, Runner, run_python, stack, twins
+from support.models import MIB, Runner, plain_and_offloaded, run_python, stack
 
 LINUX = [(name, "linux") for name in ("sim", "cuda", "rocm")]
 
@@ -57,7 +57,7 @@ def visible_native_calls(card, monkeypatch):
 @pytest.mark.parametrize("moment", ["first pass", "steady pass", "after a new limit"])
 @torch.no_grad()
 def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, moment):
-    plain, model = twins(EveryRoute(), card, "6MiB")
+    plain, model = plain_and_offloaded(EveryRoute(), card, "6MiB")
     indices = torch.arange(4, device=card.device)
     expected, engine = plain(indices), model.wide._weight.model
     for count in itertools.count():
@@ -87,7 +87,9 @@ def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, mome
 @pytest.mark.slow
 def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
     """Each run goes further into it than the last by a stride, which a variable can shorten."""
-    plain, model = pair = twins(Mixture(card, layers=2, experts=4), card, 4 * card.unit)
+    plain, model = pair = plain_and_offloaded(
+        Mixture(card, layers=2, experts=4), card, 4 * card.unit
+    )
     engine, modes = model.layers[0].up._weight.model, torchs_modes()
     for count in itertools.count(0, int(os.getenv("INTERRUPT_STRIDE", "37"))):
         for segment in engine.segments() if moment in ("routing", "locking") else ():
@@ -110,7 +112,7 @@ def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
 @pytest.mark.usefixtures("visible_native_calls")
 @torch.no_grad()
 def test_ctrl_c_outside_a_call_leaves_no_pin(card):
-    plain, model = twins(stack(2), card, "2MiB")
+    plain, model = plain_and_offloaded(stack(2), card, "2MiB")
     x = torch.randn(512, device=card.device)
     expected = plain[1].weight @ plain[0](x)
     for count in itertools.count():
@@ -184,7 +186,7 @@ ACTIONS = {
 @pytest.mark.no_fake_driver
 @pytest.mark.parametrize("action", ACTIONS)
 def test_ctrl_c_at_any_point_leaves_torchs_modes_and_every_weight(weight_form, card, action):
-    plain, model = twins(WithBuffer(), card, "2MiB")
+    plain, model = plain_and_offloaded(WithBuffer(), card, "2MiB")
     x = torch.randn(2, 256, device=card.device)
 
     def is_right():
@@ -221,13 +223,13 @@ def test_finalisers_run_no_python_for_ctrl_c_to_cut_short(card):
         pass
 
     owners, done, seen = [Owner()], [], []
-    background.after_collection(owners[0], lambda: done.append("chore"))
+    background.after_collection(owners[0], lambda: done.append("task"))
     owners.append(bytes_in_huge_pages(card.library, 2 * MIB))
     sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame.f_code))
     owners.clear()
     sys.setprofile(None)
     background.catch_up()
-    assert (seen, done) == ([], ["chore"])
+    assert (seen, done) == ([], ["task"])
 
 
 def test_thread_that_ends_takes_its_raw_pointers_with_it(card):

@@ -10,7 +10,7 @@ import torch
 import aimdo
 from aimdo_core.memory.device_buffer import DeviceBuffer
 from aimdo_core.memory.host_buffer import HostBuffer
-from support.models import MIB, input_for, stack, twins, wait_until
+from support.models import MIB, input_for, plain_and_offloaded, stack, wait_until
 
 
 def assert_torchs_and_ours(error):
@@ -22,7 +22,7 @@ def assert_torchs_and_ours(error):
 
 
 def test_weight_without_room(card):
-    plain, model = twins(stack(2, 4 * MIB), card, "16MiB")
+    plain, model = plain_and_offloaded(stack(2, 4 * MIB), card, "16MiB")
     x = input_for(model, card)
     with aimdo.VBAR("16MiB") as vbar, vbar.pinned(0, 16 * MIB) as signature:
         assert signature is not None

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, Runner, input_for, stack, twins
+from support.models import MIB, Runner, input_for, plain_and_offloaded, stack
 
 
 @pytest.fixture(params=["3MiB", None], ids=["streaming", "resident"])
 def pair(request, card):
-    both = list(twins(stack(6), card, request.param))
+    both = list(plain_and_offloaded(stack(6), card, request.param))
     yield both
     both.clear()
 
@@ -102,7 +102,7 @@ def test_snapshot_follows_training_only_if_the_plain_models_does(card, pair, sna
 
 
 def test_state_dict_serves_other_models_while_its_own_streams(card):
-    plain, model = twins(stack(6), card, "3MiB")
+    plain, model = plain_and_offloaded(stack(6), card, "3MiB")
     for _ in range(2):
         assert agree((plain, model), card)  # which page-locks those that stream
     state = model.state_dict()
@@ -118,7 +118,7 @@ def test_state_dict_serves_other_models_while_its_own_streams(card):
 
 @pytest.mark.no_fake_driver
 def test_sending_a_state_dict_to_another_process_frees_nothing_of_ours(card):
-    plain, model = twins(stack(6), card, "3MiB")
+    plain, model = plain_and_offloaded(stack(6), card, "3MiB")
     assert agree((plain, model), card)
     sent = pickle.loads(ForkingPickler.dumps(model.state_dict()["5.weight"]))
     assert torch.equal(sent, plain[5].weight.cpu())
@@ -148,7 +148,7 @@ def test_tensor_given_as_data_is_the_weight_for_as_long_as_it_is_held(card, pair
         values.neg_()
     del held, values
     assert agree(pair, card)
-    assert pair[1][1].weight._weight.loan is None
+    assert pair[1][1].weight._weight.shared is None
 
 
 @torch.no_grad()
@@ -163,15 +163,20 @@ def test_parts_of_one_vector_go_home_once_it_is_dropped_unless_they_overlap(card
     for each in pair:
         each[2].weight.mul_(2)
     assert agree(pair, card)
-    assert [bool(layer.weight._weight.loan) for layer in pair[1][:4]] == [False, False, True, True]
+    assert [bool(layer.weight._weight.shared) for layer in pair[1][:4]] == [
+        False,
+        False,
+        True,
+        True,
+    ]
 
 
 def test_casting_every_weight_does_not_gather_them_on_the_device(card):
     model = aimdo.offload(stack(12))
     for layer in model:
         layer.weight.data = layer.weight.data.half()
-        assert sum(bool(each.weight._weight.loan) for each in model) == 1
-    assert not any(layer.weight._weight.loan for layer in model.float())
+        assert sum(bool(each.weight._weight.shared) for each in model) == 1
+    assert not any(layer.weight._weight.shared for layer in model.float())
 
 
 @pytest.mark.parametrize(

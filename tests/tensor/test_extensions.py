@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, twins
+from support.models import MIB, plain_and_offloaded
 
 pytestmark = pytest.mark.no_fake_driver
 
@@ -48,8 +48,8 @@ class Fused(nn.Module):
         return Layer.forward(self.part, x)
 
 
-def run_twins(card, build, prepare=lambda model: None):
-    plain, model = twins(nn.Sequential(*(build() for _ in range(12))), card)
+def run_both(card, build, prepare=lambda model: None):
+    plain, model = plain_and_offloaded(nn.Sequential(*(build() for _ in range(12))), card)
     x = torch.randn(2, 512, device=card.device)
     for each in (plain, model):
         prepare(each)
@@ -64,7 +64,7 @@ def test_extension_that_only_reads_streams(card, native, kind, as_buffer):
     def read(layer):
         return native.read_const(layer.weight[:256]).repeat(2, 1)
 
-    figures = run_twins(card, lambda: kind(read, as_buffer))
+    figures = run_both(card, lambda: kind(read, as_buffer))
     assert (figures.weight_bytes, figures.kept_bytes) == (12 * MIB, 0)
 
 
@@ -75,7 +75,7 @@ def test_extension_that_writes_has_its_tensor_stay(card, native, kind, as_buffer
         native.halve(layer.weight)
         return layer.weight.data
 
-    assert run_twins(card, lambda: kind(read, as_buffer)).kept_bytes == 12 * MIB
+    assert run_both(card, lambda: kind(read, as_buffer)).kept_bytes == 12 * MIB
     assert caplog.text.count("native code has their addresses") == 1
 
 
@@ -83,7 +83,7 @@ def test_extension_that_only_later_calls_use(card, native):
     def read(layer):
         return native.read(layer.weight) if layer.calls > 2 else layer.weight
 
-    assert run_twins(card, lambda: Layer(read)).kept_bytes == 0
+    assert run_both(card, lambda: Layer(read)).kept_bytes == 0
 
 
 @pytest.mark.parametrize("as_buffer", [True, False])
@@ -93,11 +93,11 @@ def test_extension_that_only_later_calls_let_write(card, native, as_buffer):
             native.halve(layer.weight)
         return layer.weight.data
 
-    assert run_twins(card, lambda: Layer(read, as_buffer)).kept_bytes == 12 * MIB
+    assert run_both(card, lambda: Layer(read, as_buffer)).kept_bytes == 12 * MIB
 
 
 def test_extension_may_read_a_state_dict_but_not_write_to_it(card, native):
-    plain, model = twins(nn.Linear(512, 512), card)
+    plain, model = plain_and_offloaded(nn.Linear(512, 512), card)
     weight = model.state_dict()["weight"]
     with pytest.raises(RuntimeError, match="pointer"):
         native.halve(weight)
@@ -115,7 +115,7 @@ def test_extension_may_keep_the_pointer(card, native, in_first_call):
         for layer in () if in_first_call else model:
             read(layer)
 
-    assert run_twins(card, lambda: Layer(read), prepare).kept_bytes == 12 * MIB
+    assert run_both(card, lambda: Layer(read), prepare).kept_bytes == 12 * MIB
 
 
 @pytest.mark.sim
@@ -136,4 +136,4 @@ def test_pointer_that_python_takes_as_triton_does(card, dtype, writes_from, kept
         ctypes.memmove(values.data_ptr(), address, MIB)
         return values
 
-    assert run_twins(card, lambda: Layer(read, dtype=dtype)).kept_bytes == kept
+    assert run_both(card, lambda: Layer(read, dtype=dtype)).kept_bytes == kept

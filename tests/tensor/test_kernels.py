@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import linalg, nn
 
-from support.models import MODES, stack, twins
+from support.models import MODES, plain_and_offloaded, stack
 
 USES = {
     "svdvals": linalg.svdvals,
@@ -20,7 +20,7 @@ USES = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("use", USES)
 def test_operator_that_asks_whether_a_tensor_is_a_subclass(card, use, mode):
-    pair = twins(stack(1, 64 << 10), card)
+    pair = plain_and_offloaded(stack(1, 64 << 10), card)
     with mode():
         results = [USES[use](each[0].weight) for each in pair]
     assert torch.equal(*results)
@@ -32,7 +32,7 @@ def test_operator_that_asks_whether_a_tensor_is_a_subclass(card, use, mode):
 @pytest.mark.parametrize("cudnn", [True, False])
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU])
 def test_rnn_gradients_under_autocast(card, kind, cudnn):
-    pair = twins(kind(256, 256, 2), card)
+    pair = plain_and_offloaded(kind(256, 256, 2), card)
     x = torch.randn(5, 2, 256, device=card.device)
     with torch.backends.cudnn.flags(enabled=cudnn, deterministic=True):
         for each in pair:
@@ -46,7 +46,7 @@ def test_rnn_gradients_under_autocast(card, kind, cudnn):
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
 def test_optimiser_takes_the_same_path_one_weight_at_a_time(card, kind, options):
-    pair = twins(stack(6).bfloat16(), card, "2MiB")
+    pair = plain_and_offloaded(stack(6).bfloat16(), card, "2MiB")
     x = torch.randn(4, 512, device=card.device).bfloat16()
     for each in pair:
         optimiser = kind(each.parameters(), lr=0.01, weight_decay=0.1, **options)

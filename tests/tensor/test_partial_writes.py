@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, stack, twins
+from support.models import MIB, plain_and_offloaded, stack
 
 
 def values(weight, *shape):
@@ -42,7 +42,7 @@ SCATTERED = {
 
 @torch.no_grad()
 def bytes_for(write, card, limit):
-    plain, model = twins(stack(4, 4 * MIB), card, limit)
+    plain, model = plain_and_offloaded(stack(4, 4 * MIB), card, limit)
     x = torch.randn(2, 1024, device=card.device)
     model(x)
     before = aimdo.stats(model).uploaded_bytes
@@ -69,7 +69,7 @@ def test_weight_that_streams(card, name):
 @pytest.mark.sim
 @torch.no_grad()
 def test_bad_index_fails_as_ever_and_changes_nothing(card):
-    plain, model = twins(nn.Linear(512, 512), card)
+    plain, model = plain_and_offloaded(nn.Linear(512, 512), card)
     for index in (512, -1):
         with pytest.raises(IndexError):
             model.weight.index_copy_(0, torch.tensor([3, index]), torch.ones(2, 512))

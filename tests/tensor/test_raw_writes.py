@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import aimdo
-from support.models import MIB, input_for, save, stack, twins
+from support.models import MIB, input_for, plain_and_offloaded, save, stack
 
 
 @pytest.fixture(params=["RAM", "a checkpoint"])
@@ -55,13 +55,13 @@ THROUGH_STORAGE = {
 @pytest.mark.parametrize("first_read", [agree, lambda pair, card: same_on_host(pair)])
 @pytest.mark.parametrize("write", THROUGH_STORAGE)
 def test_write_through_a_storage(card, pair, write, first_read):
-    twin = copy.deepcopy(pair[1])
-    before = twin[1].weight.clone()
+    duplicate = copy.deepcopy(pair[1])
+    before = duplicate[1].weight.clone()
     for model in pair:
         THROUGH_STORAGE[write](model[1].weight.untyped_storage())
     assert first_read(pair, card)
     assert agree(pair, card)
-    assert torch.equal(twin[1].weight, before)
+    assert torch.equal(duplicate[1].weight, before)
 
 
 @torch.no_grad()
@@ -164,7 +164,7 @@ def test_write_to_a_buffer_that_begins_in_a_later_call(card, dtype):
                 blank(address, card)
             return self.slots.sum()
 
-    plain, model = twins(Slots(), card)
+    plain, model = plain_and_offloaded(Slots(), card)
     for clear in (False, False, True, False):
         assert model(clear) == plain(clear)
     assert torch.equal(aimdo.restore(model).slots, plain.slots.cpu())

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import aimdo
-from support.models import MIB, MODES, input_for, stack, streaming, twins
+from support.models import MIB, MODES, input_for, plain_and_offloaded, stack, streaming
 
 pytestmark = pytest.mark.usefixtures("weight_form")
 
@@ -69,7 +69,7 @@ READS = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("read", READS)
 def test_any_read(card, read, mode):
-    plain, model = twins(Reader(READS[read]), card, "2MiB")
+    plain, model = plain_and_offloaded(Reader(READS[read]), card, "2MiB")
     x = torch.randn(4, 512, device=card.device)
     with mode():
         for _ in range(2):
@@ -150,7 +150,7 @@ LAYERS = {
 @pytest.mark.parametrize("layers", LAYERS)
 def test_torch_layers(card, layers, mode, autocast):
     build, shape = LAYERS[layers]
-    plain, model = twins(build().eval(), card)
+    plain, model = plain_and_offloaded(build().eval(), card)
     x = torch.randn(shape, device=card.device)
     autocast = autocast and layers != "lstm"  # not every CPU has it in bfloat16
     autocast = autocast and (layers != "padded_encoder" or x.is_cuda)  # torch's own fails
@@ -163,7 +163,7 @@ def test_torch_layers(card, layers, mode, autocast):
 @pytest.mark.filterwarnings("error:RNN module weights")
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
 def test_rnn_streams_and_gives_the_same_gradients(card, kind):
-    plain, model = twins(kind(256, 256, 3, bidirectional=True), card, "2MiB")
+    plain, model = plain_and_offloaded(kind(256, 256, 3, bidirectional=True), card, "2MiB")
     assert aimdo.stats(model).kept_names == ()
     x = torch.randn(5, 2, 256, device=card.device)
     packed = nn.utils.rnn.pack_padded_sequence(x, [5, 3])
@@ -181,7 +181,7 @@ def test_rnn_with_a_forward_of_its_own_stays_and_is_named(card):
         def forward(self, x):
             return 2 * super().forward(x)[0]
 
-    plain, model = twins(Doubled(256, 256), card)
+    plain, model = plain_and_offloaded(Doubled(256, 256), card)
     x = torch.randn(5, 2, 256, device=card.device)
     assert torch.equal(model(x), plain(x))
     assert aimdo.stats(model).kept_names == ("weight_ih_l0", "weight_hh_l0")
@@ -189,7 +189,7 @@ def test_rnn_with_a_forward_of_its_own_stays_and_is_named(card):
 
 @torch.no_grad()
 def test_buffers_that_are_updated_in_place_keep_every_update(card):
-    plain, model = twins(convolutions().train(), card, "4MiB")
+    plain, model = plain_and_offloaded(convolutions().train(), card, "4MiB")
     with streaming(model):
         for _ in range(3):
             x = torch.randn(2, 128, 8, 8, device=card.device)
@@ -208,7 +208,7 @@ def test_autocast_keeps_no_cast_copy_of_a_weight(card):
                 casts.append(weakref.ref(result))
             return result
 
-    _, model = twins(Reader(lambda w, x: x @ w), card)
+    _, model = plain_and_offloaded(Reader(lambda w, x: x @ w), card)
     with torch.autocast(card.device.type, torch.bfloat16), Spy():
         model(torch.randn(4, 512, device=card.device))
         assert [cast() for cast in casts] == [None] * 7
@@ -266,7 +266,7 @@ def test_training_gives_the_same_gradients_and_weights(card, frozen, checkpointe
     model = stack(8)
     for layer in model:
         layer.weight.requires_grad_(not frozen)
-    pair = twins(model, card, "4MiB")
+    pair = plain_and_offloaded(model, card, "4MiB")
     x = input_for(model, card)
     for each in pair:
         optimiser = torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.5, foreach=False)
@@ -314,7 +314,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @torch.no_grad()
 def test_any_write_is_applied_once_and_kept(card, write, limit):
-    plain, model = twins(stack(10), card, limit)
+    plain, model = plain_and_offloaded(stack(10), card, limit)
     x = input_for(model, card)
     for _ in range(2):
         for each in (plain, model):
@@ -330,7 +330,7 @@ def test_any_write_is_applied_once_and_kept(card, write, limit):
 
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_write_inside_forward(card, mode):
-    plain, model = twins(Reader(lambda w, x: x @ w.mul_(0.5)), card, "2MiB")
+    plain, model = plain_and_offloaded(Reader(lambda w, x: x @ w.mul_(0.5)), card, "2MiB")
     x = torch.randn(4, 512, device=card.device)
     with mode():
         for _ in range(3):
@@ -360,10 +360,10 @@ def test_tied_and_overlapping_weights_stay_one(card):
 
 
 def test_operation_that_needs_more_than_the_limit_says_so(card, weight_form):
-    plain, model = twins(stack(4), card, "2MiB")
+    plain, model = plain_and_offloaded(stack(4), card, "2MiB")
     if (
         weight_form == "packed"
-    ):  # widened weights are ordinary tensors, which the limit does not count
+    ):  # unpacked weights are ordinary tensors, which the limit does not count
         assert torch.equal(*(torch.stack([each.weight for each in m]) for m in (plain, model)))
         assert all(layer.weight._weight.packed for layer in model)
         return
@@ -379,7 +379,7 @@ def test_sparse_tensor_does_not_keep_leased_memory(card):
         indices = torch.arange(512, device=x.device)[None]
         return torch.sparse_coo_tensor(indices, w[3], check_invariants=False)
 
-    plain, model = twins(Reader(read), card, "2MiB")
+    plain, model = plain_and_offloaded(Reader(read), card, "2MiB")
     x = torch.randn(4, 512, device=card.device)
     assert torch.equal(model(x).to_dense(), plain(x).to_dense())
 
@@ -394,7 +394,7 @@ def test_plain_tensor_given_a_weight_as_its_data_raises_on_use(card):
 
 @torch.no_grad()
 def test_moving_a_state_dict_to_shared_memory_frees_nothing_of_ours(card):
-    plain, model = twins(stack(), card)
+    plain, model = plain_and_offloaded(stack(), card)
     x = input_for(model, card)
     state = model.share_memory().state_dict()
     model(x)
@@ -410,7 +410,7 @@ def test_program_that_patches_torchs_layers_is_obeyed(card, monkeypatch, when):
     doubled = functools.wraps(stock)(lambda self, x: 2 * stock(self, x))
     if when == "before":
         monkeypatch.setattr(nn.Linear, "forward", doubled)
-    plain, model = twins(stack(2), card)
+    plain, model = plain_and_offloaded(stack(2), card)
     monkeypatch.setattr(nn.Linear, "forward", doubled)
     x = input_for(model, card)
     assert torch.equal(model(x), plain(x))
@@ -418,7 +418,7 @@ def test_program_that_patches_torchs_layers_is_obeyed(card, monkeypatch, when):
 
 @torch.no_grad()
 def test_embedding_that_renormalises_keeps_its_writes(card):
-    pair = twins(nn.Embedding(512, 512), card)
+    pair = plain_and_offloaded(nn.Embedding(512, 512), card)
     for each in pair:
         each.max_norm = 1.0
         each(torch.arange(8, device=card.device))
@@ -427,7 +427,7 @@ def test_embedding_that_renormalises_keeps_its_writes(card):
 
 @torch.no_grad()
 def test_weight_may_be_transposed_in_place(card):
-    plain, model = twins(stack(2), card)
+    plain, model = plain_and_offloaded(stack(2), card)
     x = input_for(plain, card)
     for _ in range(3):
         assert torch.equal(model(x), plain(x))
@@ -448,7 +448,7 @@ def read_through_pointer(weight, x):
 
 @torch.no_grad()
 def test_raw_pointers_are_valid_and_tell_weights_apart(card):
-    plain, model = twins(
+    plain, model = plain_and_offloaded(
         nn.ModuleList(Reader(read_through_pointer) for _ in range(3)), card, "4MiB"
     )
     x = torch.randn(4, 512, device=card.device)
@@ -470,7 +470,7 @@ def test_foreign_subclass_may_keep_what_it_is_given(card):
                 kept.append(args[1])
             return super().__torch_function__(func, types, args, kwargs or {})
 
-    plain, model = twins(stack(8), card, "2MiB")
+    plain, model = plain_and_offloaded(stack(8), card, "2MiB")
     model(input_for(model, card).as_subclass(Keeper))
     assert all(torch.equal(got, layer.weight) for got, layer in zip(kept, plain, strict=True))
 
@@ -480,7 +480,7 @@ def test_foreign_subclass_may_keep_what_it_is_given(card):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_matmul_picks_the_same_kernel_for_a_sliced_input(card, dtype, frozen, mode):
     head = nn.Linear(576, 16384, bias=False).to(dtype).requires_grad_(not frozen)
-    plain, model = twins(head, card, None)
+    plain, model = plain_and_offloaded(head, card, None)
     x = torch.randn(4, 3, 576, device=card.device, dtype=dtype)
     with mode():
         for part in (x[:1, -1:], x[:, 1:], x.transpose(0, 1)):

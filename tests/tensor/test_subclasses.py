@@ -105,7 +105,7 @@ def test_it_streams_and_keeps_its_class(pair, x, mode):
 @torch.no_grad()
 def test_it_is_written_copied_and_replaced(pair, x):
     plain, model = pair
-    twin, before = copy.deepcopy(model), plain(x)
+    duplicate, before = copy.deepcopy(model), plain(x)
     for each in pair:
         each[0].weight.add_(3)
         each[1].weight.data = each[1].weight.data // 2
@@ -113,7 +113,7 @@ def test_it_is_written_copied_and_replaced(pair, x):
         each[2].weight = Layer(type(plain[0].weight)).weight
         each[3].weight = as_parameter(type(each[3].weight)(each[3].weight.data, scale=0.002))
     assert torch.equal(model(x), plain.to(x.device)(x))
-    assert torch.equal(twin(x), before)
+    assert torch.equal(duplicate(x), before)
     assert aimdo.stats(model).kept_names == ()
     if isinstance(plain[0].weight, Disguised):  # the other cannot be pickled at all
         assert b"aimdo" not in pickle.dumps(model)

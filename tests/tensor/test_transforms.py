@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import aimdo
-from support.models import MODES, input_for, stack, twins
+from support.models import MODES, input_for, plain_and_offloaded, stack
 
 pytestmark = pytest.mark.usefixtures("weight_form")
 
@@ -22,7 +22,7 @@ def test_tied_output_layer_shows_matmul_the_same_flag(card, monkeypatch, frozen,
     """matmul picks its kernel by it. Whether that changes a bit depends on the processor."""
     tied = nn.Sequential(nn.Embedding(512, 512), nn.Linear(512, 512, bias=False))
     tied[1].weight = tied[0].weight
-    plain, model = twins(tied.requires_grad_(not frozen), card, None)
+    plain, model = plain_and_offloaded(tied.requires_grad_(not frozen), card, None)
     stock, flags = functional.linear, []
 
     def linear(input, weight, bias):
@@ -62,14 +62,14 @@ TRANSFORMS = {
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @torch.no_grad()
 def test_transform_gives_the_same_output(card, transform):
-    plain, model = twins(stack(8), card, "4MiB")
+    plain, model = plain_and_offloaded(stack(8), card, "4MiB")
     run, x = TRANSFORMS[transform], input_for(model, card)
     assert torch.equal(run(model, x), run(plain, x))
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_gradient_through_a_transform_does_not_read_reused_memory(card, transform):
-    pair = twins(stack(8).requires_grad_(False), card, "4MiB")
+    pair = plain_and_offloaded(stack(8).requires_grad_(False), card, "4MiB")
     x = input_for(pair[0], card).requires_grad_()
     expected, got = (torch.autograd.grad(TRANSFORMS[transform](m, x).sum(), x)[0] for m in pair)
     assert torch.equal(got, expected)

@@ -9,7 +9,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.tensor.operators import traits_of
-from support.models import MIB, Runner, run_python, stack, twins
+from support.models import MIB, Runner, plain_and_offloaded, run_python, stack
 
 _library = torch.library.Library("aimdo_writes", "DEF")
 _library.define("double(Tensor values) -> ()")
@@ -26,7 +26,7 @@ _library.impl("triple_", lambda values: values.data.mul_(3).sum(), "CompositeExp
 @pytest.mark.parametrize("operator", ["double", "triple_", "halve"])
 @torch.no_grad()
 def test_extension_that_does_not_declare_its_write(card, operator):
-    plain, model = twins(stack(1), card)
+    plain, model = plain_and_offloaded(stack(1), card)
     for each in (plain, model):
         getattr(torch.ops.aimdo_writes, operator)(each[0].weight)
     assert torch.equal(aimdo.restore(model)[0].weight, plain[0].weight.cpu())
@@ -38,7 +38,7 @@ def test_running_statistics_that_are_parameters(card, kind, mode):
     norm = kind(16384, track_running_stats=True)
     for name in ("running_mean", "running_var"):
         setattr(norm, name, nn.Parameter(getattr(norm, name), requires_grad=False))
-    plain, model = twins(norm, card)
+    plain, model = plain_and_offloaded(norm, card)
     x = torch.randn(2, 16384, 3, device=card.device)
     with mode():
         for training in (True, True, False):
@@ -97,7 +97,7 @@ def test_writing_a_row_moves_about_a_row(card):
 @torch.no_grad()
 def test_part_of_a_page_locked_weight_can_be_written(card, monkeypatch, rows):
     """Only a GPU refuses a copy that runs out of locked pages, so this watches its start."""
-    plain, model = twins(stack(6), card, "2MiB")
+    plain, model = plain_and_offloaded(stack(6), card, "2MiB")
     for _ in range(3):
         model(torch.ones(512, device=card.device))
     assert aimdo.stats(model).pinned_host_bytes > 5 * MIB
@@ -114,7 +114,7 @@ def test_part_of_a_page_locked_weight_can_be_written(card, monkeypatch, rows):
 
 @torch.no_grad()
 def test_output_that_would_be_resized_is_refused_and_changes_nothing(card):
-    plain, model = twins(stack(1), card)
+    plain, model = plain_and_offloaded(stack(1), card)
     with pytest.warns(UserWarning, match="resized"), pytest.raises(aimdo.UsageError, match="shape"):
         torch.neg(torch.ones(3, device=card.device), out=model[0].weight.data)
     assert torch.equal(model[0].weight, plain[0].weight)
@@ -128,7 +128,7 @@ RANK = """if True:
     rank, card = int(sys.argv[1]), cards.open_card()
     dist.init_process_group("gloo", "file://" + sys.argv[2], rank=rank, world_size=2)
     torch.manual_seed(rank)
-    pair = models.twins(models.stack(6), card, "3MiB")
+    pair = models.plain_and_offloaded(models.stack(6), card, "3MiB")
     x = models.input_for(pair[0], card)
     for model in pair:
         model(x)
@@ -161,7 +161,7 @@ def test_collectives_write_to_weights(tmp_path):
 @pytest.mark.no_fake_driver
 @torch.no_grad()
 def test_extension_may_keep_its_argument(card):
-    plain, model = twins(stack(8), card, "3MiB")
+    plain, model = plain_and_offloaded(stack(8), card, "3MiB")
     for layer in model:
         torch.ops.aimdo_writes.keep(layer.weight)
     aimdo.restore(model)

@@ -68,10 +68,10 @@ class DeviceMemory(Protocol):
     @property
     def _torch_device(self) -> Any: ...
     def _contains(self, address: int) -> bool: ...
-    def _lend(self, storage: Any) -> None: ...
+    def _export(self, storage: Any) -> None: ...
 
 
-class Lodger(ABC):
+class LayerProxy(ABC):
     """Takes a VBAR's place in the allocation of one layer that is on the engine."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class Lodger(ABC):
         """The bytes that its caller is to fill, after a fault with a new signature."""
 
 
-class Tenant(ABC):
+class ManagedModel(ABC):
     """A model that is on the engine."""
 
     device: Device
@@ -124,7 +124,7 @@ attached: dict[int, tuple[Device, int]] = {}
 # And the extra headroom of those that are not opened until they are used.
 waiting: dict[int, int] = {}
 vbars: weakref.WeakSet[SessionVbar] = weakref.WeakSet()
-tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+managed_models: weakref.WeakSet[ManagedModel] = weakref.WeakSet()
 # What is to follow the attaching of devices.
 after_attaching: list[Callable[[], None]] = []
 _memories: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()

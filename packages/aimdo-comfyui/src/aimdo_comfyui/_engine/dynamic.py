@@ -6,47 +6,47 @@ import weakref
 
 from aimdo_comfyui._comfy import PARAMETERS, Layer, Patcher
 from aimdo_core.device.device import Device
-from aimdo_core.modules.twins import can_have_twin
+from aimdo_core.modules.device_proxies import can_have_proxy
 from aimdo_core.tensor.identity import own_class
 
-from . import lodger
-from .lodger import Lodger
-from .tenancy import Declined, Tenant, check_class, make_room_in_ram, tenants
+from . import layer_proxy
+from .layer_proxy import LayerProxy
+from .managed_model import Declined, ManagedModel, check_class, make_room_in_ram, managed_models
 
 
-class DynamicTenant(Tenant):
+class DynamicModel(ManagedModel):
     def __init__(self, patcher: Patcher, device: Device) -> None:
         super().__init__(patcher.model, device)
-        self._lodgers: set[Lodger] = set()
+        self._layers: set[LayerProxy] = set()
         self._vbar = weakref.ref(patcher.vbar)
 
     def take_in(self, layers: dict[str, Layer]) -> None:
         self.end_uses()
-        self.twins.model.wake()
+        self.proxies.model.wake()
         staying, arriving = [], []
         for name, layer in layers.items():
             assert layer.allocation
             holder = layer.allocation[0]
-            if holder in self._lodgers:
+            if holder in self._layers:
                 holder.drop_outdated()
                 staying.append(holder)
                 continue
-            if isinstance(holder, Lodger):  # it is a part of another model too
+            if isinstance(holder, LayerProxy):  # it is a part of another model too
                 holder.give_back()
-            arriving.append(Lodger(name, layer, self.twins))
+            arriving.append(LayerProxy(name, layer, self.proxies))
         self.promised_bytes, size = 0, sum(each.bytes_to_keep() for each in staying + arriving)
         make_room_in_ram(size)
         self.promised_bytes = size
 
-        if (vbar := self._vbar()) and not vbar._tenant:
+        if (vbar := self._vbar()) and not vbar._managed:
             vbar.free_memory(vbar.loaded_size())
-            vbar._tenant = self
-        for each in self._lodgers.difference(staying):
+            vbar._managed = self
+        for each in self._layers.difference(staying):
             each.give_back()
-        self._lodgers = {*staying, *arriving}
+        self._layers = {*staying, *arriving}
         for each in staying + arriving:
-            each.move_in()
-        self.twins.get_ready()
+            each.attach()
+        self.proxies.get_ready()
 
     def free(self, size: int) -> int:
         """ComfyUI unloads a model by asking for more than any card has."""
@@ -57,16 +57,16 @@ class DynamicTenant(Tenant):
         return held_bytes
 
     def end_uses(self) -> None:
-        lodger.end_uses()
+        layer_proxy.end_uses()
 
     def free_ram(self) -> int:
-        return sum(each.free_ram() for each in self._lodgers)
+        return sum(each.free_ram() for each in self._layers)
 
     def _give_back(self) -> None:
-        while self._lodgers:
-            self._lodgers.pop().give_back()
+        while self._layers:
+            self._layers.pop().give_back()
         if vbar := self._vbar():
-            vbar._tenant = None
+            vbar._managed = None
 
 
 def _check(patcher: Patcher, layers: dict[str, Layer]) -> None:
@@ -75,20 +75,20 @@ def _check(patcher: Patcher, layers: dict[str, Layer]) -> None:
         raise Declined(f"ComfyUI has a faster way of its own to run {name}")
     for name, layer in layers.items():
         for tensor in (layer.host_tensor(each) for each in PARAMETERS):
-            if tensor is not None and (own_class(tensor) or not can_have_twin(tensor)):
+            if tensor is not None and (own_class(tensor) or not can_have_proxy(tensor)):
                 raise Declined(f"{name} has a {type(tensor).__name__}, which aimdo does not know")
 
 
 def admit(patcher: Patcher, device: Device) -> None:
     """After each of ComfyUI's loads, which come before each use of a model."""
-    layers, tenant = patcher.layers(), tenants.get(patcher.model)
-    staying = tenant if isinstance(tenant, DynamicTenant) and tenant.device is device else None
-    if tenant and not staying:
-        tenant.leave()
+    layers, managed = patcher.layers(), managed_models.get(patcher.model)
+    staying = managed if isinstance(managed, DynamicModel) and managed.device is device else None
+    if managed and not staying:
+        managed.leave()
     try:
         _check(patcher, layers)
-        (staying or DynamicTenant(patcher, device)).take_in(layers)
+        (staying or DynamicModel(patcher, device)).take_in(layers)
     except BaseException:
-        if tenant := tenants.get(patcher.model):
-            tenant.leave()
+        if managed := managed_models.get(patcher.model):
+            managed.leave()
         raise

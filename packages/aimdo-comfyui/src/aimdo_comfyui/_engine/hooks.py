@@ -13,10 +13,10 @@ from aimdo_comfyui._comfy import ALL_THE_ROOM, Layer, Patcher
 from aimdo_core.base.errors import logger, warn_once
 
 from . import dynamic, whole
-from .dynamic import DynamicTenant
-from .lodger import Lodger
-from .tenancy import Declined, tenants
-from .whole import WholeTenant
+from .dynamic import DynamicModel
+from .layer_proxy import LayerProxy
+from .managed_model import Declined, managed_models
+from .whole import WholeModel
 
 Stock = Callable[..., Any]
 
@@ -35,15 +35,15 @@ def _load_dynamic(stock: Stock, theirs: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _free_ram(stock: Stock, theirs: Any, ram_to_unload: float, *args: Any, **kwargs: Any) -> Any:
-    freed, tenant = stock(theirs, ram_to_unload, *args, **kwargs), tenants.get(theirs.model)
+    freed, managed = stock(theirs, ram_to_unload, *args, **kwargs), managed_models.get(theirs.model)
     is_wanted = freed < ram_to_unload and _comfy.frees_weights(*args, **kwargs)
-    return freed + (tenant.free_ram() if is_wanted and tenant and tenant.is_resting else 0)
+    return freed + (managed.free_ram() if is_wanted and managed and managed.is_resting else 0)
 
 
 def _pin(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> Any:
     """ComfyUI would keep a page-locked copy of a weight that it fills only once."""
     allocation = Layer(module).allocation
-    is_ours = allocation and isinstance(allocation[0], Lodger)
+    is_ours = allocation and isinstance(allocation[0], LayerProxy)
     return None if is_ours else stock(module, *args, **kwargs)
 
 
@@ -56,10 +56,10 @@ def _load_whole(
 ) -> Any:
     patcher = Patcher(theirs)
     load = functools.partial(stock, theirs, device_to, force_patch_weights=force_patch_weights)
-    if isinstance(tenant := tenants.get(patcher.model), DynamicTenant):
-        tenant.leave()  # an add-on has put another kind of patcher round its model
+    if isinstance(managed := managed_models.get(patcher.model), DynamicModel):
+        managed.leave()  # an add-on has put another kind of patcher round its model
     if not patcher.would_start_afresh(force_patch_weights):
-        result = load(ALL_THE_ROOM if patcher.model in tenants else extra_memory)
+        result = load(ALL_THE_ROOM if patcher.model in managed_models else extra_memory)
     elif not whole.would_gain(patcher, extra_memory):
         result = load(extra_memory)
     else:
@@ -69,35 +69,35 @@ def _load_whole(
         except Declined as reason:
             _say_why(patcher, reason)
             result = load(extra_memory)
-    if tenant := tenants.get(patcher.model):
-        tenant.twins.get_ready()
+    if managed := managed_models.get(patcher.model):
+        managed.proxies.get_ready()
     return result
 
 
 def _unload_part(
     stock: Stock, theirs: Any, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any
 ) -> Any:
-    if isinstance(tenant := tenants.get(theirs.model), WholeTenant):
-        return tenant.free(int(min(memory_to_free, tenant.device.total_bytes)))
+    if isinstance(managed := managed_models.get(theirs.model), WholeModel):
+        return managed.free(int(min(memory_to_free, managed.device.total_bytes)))
     return stock(theirs, device_to, memory_to_free, *args, **kwargs)
 
 
 def _unpatch(stock: Stock, theirs: Any, device_to: Any = None, unpatch_weights: bool = True) -> Any:
-    if unpatch_weights and isinstance(tenant := tenants.get(theirs.model), WholeTenant):
+    if unpatch_weights and isinstance(managed := managed_models.get(theirs.model), WholeModel):
         Patcher(theirs).undo_hooks()  # first, since that writes to the parameters
-        tenant.leave()
+        managed.leave()
     return stock(theirs, device_to, unpatch_weights)
 
 
 def _run_step(compress: bool, stock: Stock, model: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    tenant = tenants.get(model)
-    if not tenant or threading.get_ident() in tenant.twins.model.calls:
+    managed = managed_models.get(model)
+    if not managed or threading.get_ident() in managed.proxies.model.calls:
         return stock(model, x, *args, **kwargs)
-    with tenant.twins.calling(x.numel(), compress=compress):
+    with managed.proxies.calling(x.numel(), compress=compress):
         try:
             return stock(model, x, *args, **kwargs)
         finally:
-            tenant.end_uses()
+            managed.end_uses()
 
 
 def install(*, compress: bool) -> None:

@@ -1,7 +1,7 @@
 """Models of ComfyUI's other patcher, which moves parameters to the device, or some of them.
 
 The compile node, hooks and the GGUF add-on use it. It is told to load the whole model, and each
-parameter that it would move gives way to a twin. So the model runs as one that is resident does.
+parameter that it would move gives way to a device proxy. So the model runs as a resident one does.
 """
 
 from __future__ import annotations
@@ -16,43 +16,43 @@ from torch import nn
 from aimdo_comfyui import _comfy
 from aimdo_comfyui._comfy import Patcher
 from aimdo_core.device.device import Device
-from aimdo_core.modules import patches, plain_calls
-from aimdo_core.modules.twins import Twin, bytes_in, can_have_twin
+from aimdo_core.modules import overrides, quantised_layers
+from aimdo_core.modules.device_proxies import DeviceProxy, bytes_in, can_have_proxy
 from aimdo_core.torch_compat.internals import own_parameters
 
-from .tenancy import Declined, Tenant, check_class, make_room_in_ram, tenants
+from .managed_model import Declined, ManagedModel, check_class, make_room_in_ram, managed_models
 
-plain_calls.trust(*_comfy.LINEAR_FORWARD, _comfy.is_gguf_layer)
+quantised_layers.trust(*_comfy.LINEAR_FORWARD, _comfy.is_gguf_layer)
 
 
-class WholeTenant(Tenant):
+class WholeModel(ManagedModel):
     def __init__(self, module: nn.Module, device: Device) -> None:
         super().__init__(module, device)
-        self._replaced: list[tuple[weakref.ref[nn.Module], str, torch.Tensor, Twin]] = []
+        self._replaced: list[tuple[weakref.ref[nn.Module], str, torch.Tensor, DeviceProxy]] = []
 
     def replace(self, part: nn.Module, key: str, patch: Callable[[], object] | None) -> None:
         """`patch` puts a patched parameter on the device, in the original's place."""
         name, table = key.rpartition(".")[2], own_parameters(part)
-        original, is_table = table[name], isinstance(part, nn.Embedding)
+        original, is_embedding = table[name], isinstance(part, nn.Embedding)
         assert original is not None
         if patch:
             patch()
         current = table[name]
         assert current is not None
         is_shared = current is original and original.is_cpu
-        twin = (self.twins.sharing if is_shared else self.twins.keeping)(
-            key, current, is_table=is_table
+        proxy = (self.proxies.sharing if is_shared else self.proxies.keeping)(
+            key, current, is_embedding=is_embedding
         )
-        self._replaced.append((weakref.ref(part), name, original, twin))
-        table[name] = twin.as_parameter(current)
-        if twin.weights:
-            patches.patch(part)
+        self._replaced.append((weakref.ref(part), name, original, proxy))
+        table[name] = proxy.as_parameter(current)
+        if proxy.weights:
+            overrides.install(part)
 
     def _give_back(self) -> None:
         while self._replaced:
             reference, name, original, _ = self._replaced.pop()
             if (part := reference()) is not None:
-                patches.unpatch(part)
+                overrides.remove(part)
                 own_parameters(part)[name] = original
 
 
@@ -60,7 +60,7 @@ def would_gain(patcher: Patcher, room: float) -> bool:
     """One that fits is fastest as it is. But the GGUF add-on would copy it to RAM to unload it."""
     if not patcher.moves_weights or room >= _comfy.ALL_THE_ROOM:
         return False
-    return patcher.is_gguf or patcher.model in tenants or not patcher.fits_in(room)
+    return patcher.is_gguf or patcher.model in managed_models or not patcher.fits_in(room)
 
 
 def _check(patcher: Patcher) -> None:
@@ -68,9 +68,9 @@ def _check(patcher: Patcher) -> None:
     if patcher.patches_in_place:
         raise Declined("its patches are written into its own weights")
     parameters = dict(patcher.model.named_parameters(remove_duplicate=False))
-    is_ours = patcher.model in tenants
+    is_ours = patcher.model in managed_models
     for key, tensor in parameters.items():
-        if not (is_ours or can_have_twin(tensor)):
+        if not (is_ours or can_have_proxy(tensor)):
             raise Declined(f"{key} is a {type(tensor).__name__}, which aimdo does not know")
     patched = (parameters[key] for key in patcher.patched_keys & parameters.keys())
     make_room_in_ram(sum(bytes_in(each) for each in patched if not _comfy.is_gguf_quantised(each)))
@@ -84,13 +84,13 @@ def load(patcher: Patcher, device: Device, stock_load: Callable[[], Any]) -> Any
         if kwargs.get("return_weight"):
             return stock(key, *args, **kwargs)
         # Not before now, since the load begins by undoing the last one.
-        tenant = tenants.get(patcher.model) or WholeTenant(patcher.model, device)
-        assert isinstance(tenant, WholeTenant)
+        managed = managed_models.get(patcher.model) or WholeModel(patcher.model, device)
+        assert isinstance(managed, WholeModel)
         prefix, _, name = key.rpartition(".")
         part = patcher.model.get_submodule(prefix)
         if key in patcher.patched_keys and not _comfy.is_gguf_quantised(getattr(part, name)):
-            return tenant.replace(part, key, lambda: stock(key, *args, **kwargs))
-        tenant.replace(part, key, None)
+            return managed.replace(part, key, lambda: stock(key, *args, **kwargs))
+        managed.replace(part, key, None)
         return stock(key, *args, **kwargs)
 
     with patcher.moving_weights_by(move):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aimdo_comfyui import _session
-from aimdo_comfyui._session import Failure, Lodger, Tenant, failing_plainly
+from aimdo_comfyui._session import Failure, LayerProxy, ManagedModel, failing_plainly
 from aimdo_core.backend.native import MISUSE, Range
 from aimdo_core.base import background
 from aimdo_core.base.sizes import round_up
@@ -24,7 +24,7 @@ _NO_RANGE = (None, None)
 
 # The core's number, and a length, by which those of unlike ranges are refused.
 Signature = tuple[int, int]
-Allocation = tuple["ModelVBAR | Lodger", int, int]
+Allocation = tuple["ModelVBAR | LayerProxy", int, int]
 PageoutCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_uint64, ctypes.c_uint64)
 
 __getattr__ = _session.module_attribute
@@ -36,7 +36,7 @@ def _saturated(size: float) -> int:
 
 class ModelVBAR:
     # Its model, while that is on the engine. ComfyUI still counts and frees its memory here.
-    _tenant: Tenant | None = None
+    _managed: ManagedModel | None = None
 
     def __init__(
         self, size: int, device: int, pageout_callback: Callable[[int, int], object] | None = None
@@ -68,7 +68,7 @@ class ModelVBAR:
     def _contains(self, address: int) -> bool:
         return 0 <= address - self.base_addr < self._native.size and not self._native.closed
 
-    def _lend(self, storage: Any) -> None:
+    def _export(self, storage: Any) -> None:
         if self._native.closed:
             raise Failure("the VBAR is closed; create a new one")
         self._native.views.add(storage)
@@ -130,7 +130,7 @@ class ModelVBAR:
     def free_memory(self, size_bytes: float) -> int:
         if self._native.closed:
             return 0
-        freed = self._tenant.free(_saturated(size_bytes)) if self._tenant else 0
+        freed = self._managed.free(_saturated(size_bytes)) if self._managed else 0
         return freed + self._lower(self._native.shed, size_bytes - freed, upwards=False)
 
     @failing_plainly
@@ -141,7 +141,7 @@ class ModelVBAR:
         return self._page_count
 
     def loaded_size(self) -> int:
-        on_engine = self._tenant.held_bytes() if self._tenant else 0
+        on_engine = self._managed.held_bytes() if self._managed else 0
         return int(self._native.describe().resident_bytes) + on_engine
 
     def get_watermark(self) -> int:
@@ -203,8 +203,8 @@ def vbar_signature_compare(a: Signature | None, b: Signature | None) -> bool:
 
 def vbars_reset_watermark_limits() -> None:
     """ComfyUI calls it after every node."""
-    for tenant in list(_session.tenants):
-        tenant.rest()
+    for managed in list(_session.managed_models):
+        managed.rest()
     for vbar in _session.open_vbars():
         vbar.set_watermark_limit(0)
     for device in _session.devices():
@@ -217,5 +217,7 @@ def vbars_analyze(device: int | None = None) -> int:
         return 0
     opened = _session.device(device)
     vbars = (vbar._native for vbar in _session.open_vbars() if vbar._devctx == opened.handle)
-    on_engine = sum(each.held_bytes() for each in list(_session.tenants) if each.device is opened)
+    on_engine = sum(
+        each.held_bytes() for each in list(_session.managed_models) if each.device is opened
+    )
     return on_engine + sum(int(vbar.describe().resident_bytes) for vbar in vbars)

@@ -27,7 +27,7 @@ def _torch_device(device: Place) -> torch.device:
 def _tensor_in(owner: _session.DeviceMemory, address: int, size: int) -> torch.Tensor:
     """On the owner's device, whichever way the caller has named that."""
     storage = storage_at(address, size, owner._torch_device)
-    owner._lend(storage)
+    owner._export(storage)
     return bytes_of(storage)
 
 
@@ -38,9 +38,9 @@ def get_tensor_from_raw_ptr(ptr: int, size: int, device: Place) -> torch.Tensor:
 
 
 def aimdo_to_tensor(alloc: tuple[Any, int, int], device: Place) -> torch.Tensor:
-    if isinstance(alloc[0], _session.Lodger):
+    if isinstance(alloc[0], _session.LayerProxy):
         return alloc[0].memory()  # type: ignore[no-any-return]
-    if hasattr(alloc[0], "_lend"):
+    if hasattr(alloc[0], "_export"):
         return _tensor_in(alloc[0], alloc[1], alloc[2])
     return get_tensor_from_raw_ptr(alloc[1], alloc[2], device)
 
@@ -48,8 +48,8 @@ def aimdo_to_tensor(alloc: tuple[Any, int, int], device: Place) -> torch.Tensor:
 def hostbuf_to_tensor(hostbuf: Any) -> torch.Tensor:
     if not hostbuf.size:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    loan = hostbuf._buffer.lend()
-    return host_bytes_at(loan.address, loan.size, loan)
+    export = hostbuf._buffer.export()
+    return host_bytes_at(export.address, export.size, export)
 
 
 class CUDAPluggableAllocator(torch.cuda.memory.CUDAPluggableAllocator):

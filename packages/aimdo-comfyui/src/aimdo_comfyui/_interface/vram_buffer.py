@@ -23,7 +23,7 @@ class VRAMBuffer:
     def _contains(self, address: int) -> bool:
         return 0 <= address - self.base_addr < self._buffer.backed_bytes
 
-    def _lend(self, storage: Any) -> None:
+    def _export(self, storage: Any) -> None:
         storage._aimdo_owner = self._buffer  # or collection would unmap it
 
     @failing_plainly

@@ -128,7 +128,7 @@ class WeightSpec(ctypes.Structure):
         ("page_locked", c_uint32),
         ("used_before", c_uint32),
         ("file", c_void_p),
-        ("looked_up", c_uint32),
+        ("is_embedding", c_uint32),
         ("doubted", c_uint32),
     )
 

@@ -2,7 +2,7 @@
 
 A finaliser can run on any thread, inside any lock, or during a graph capture, so it only enqueues.
 Ours run no Python, in which Ctrl-C would be swallowed and the work lost. And Ctrl-C never reaches
-this thread, so no chore is left half done.
+this thread, so no task is left half done.
 """
 
 import atexit
@@ -23,15 +23,15 @@ POLL_SECONDS = 0.25
 ALERT_POLL_SECONDS = 0.005
 ALERT_SECONDS = 2.0
 
-Chore = Callable[[], None]
+Task = Callable[[], None]
 
-# The only lock that a chore may wait for.
-chores_lock = threading.RLock()
-_chores: deque[Chore] = deque()  # each stays until it is done
+# The only lock that a task may wait for.
+tasks_lock = threading.RLock()
+_tasks: deque[Task] = deque()  # each stays until it is done
 # Unlike an Event, safe to ring from a finaliser. A lock in it is released after the next round.
 _bell: "SimpleQueue[object]" = SimpleQueue()
 _polls: list[Callable[[], bool]] = []
-_farewells: list[Chore] = []
+_at_exit: list[Task] = []
 _unstarted = threading.Lock()
 _stopped = False
 
@@ -39,25 +39,25 @@ _stopped = False
 class _Finaliser(weakref.ref[object]):
     """Its callback is a function of C's, which is given this object."""
 
-    chore: Chore
+    task: Task
     ringer: weakref.ref[object]
     _as_parameter_: int  # what ctypes passes for it
     __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __call__(self) -> None:
-        self.chore()
+        self.task()
         _finalisers.discard(self)
 
 
 _finalisers: set[_Finaliser] = set()
 
 
-def after_collection(owner: object, chore: Chore) -> None:
-    """`chore` must not refer to `owner`. It runs again later if it raises an AimdoError."""
+def after_collection(owner: object, task: Task) -> None:
+    """`task` must not refer to `owner`. It runs again later if it raises an AimdoError."""
     _start()
     ringer = weakref.ref(owner, _bell.put)  # the latest callback runs first
-    finaliser = _Finaliser(owner, _chores.append)
-    finaliser.chore, finaliser.ringer = chore, ringer
+    finaliser = _Finaliser(owner, _tasks.append)
+    finaliser.task, finaliser.ringer = task, ringer
     _finalisers.add(finaliser)
 
 
@@ -71,8 +71,8 @@ def at_collection(
 
 
 def catch_up() -> None:
-    """Waits for the pending chores, unless they might wait for us: as in a signal handler."""
-    if not _chores or threading.current_thread() is _thread or chores_lock._is_owned():  # type: ignore[attr-defined]
+    """Waits for the pending tasks, unless they might wait for us: as in a signal handler."""
+    if not _tasks or threading.current_thread() is _thread or tasks_lock._is_owned():  # type: ignore[attr-defined]
         return
     done = threading.Lock()
     done.acquire()
@@ -81,24 +81,24 @@ def catch_up() -> None:
         pass
 
 
-def wait_for(chore: Chore) -> None:
+def wait_for(task: Task) -> None:
     """Runs it between polls, so that none of them holds what it looks at."""
-    _chores.append(chore)
+    _tasks.append(task)
     _bell.put(None)
     catch_up()
 
 
-def _do_chores() -> None:
+def _do_tasks() -> None:
     failed = 0
-    while len(_chores) > failed:
+    while len(_tasks) > failed:
         try:
-            _chores[failed]()
+            _tasks[failed]()
         except AimdoError:
             failed += 1
             continue
         except Exception:
             logger.exception("aimdo: could not free something; please report this")
-        del _chores[failed]
+        del _tasks[failed]
 
 
 def _poll() -> bool:
@@ -118,7 +118,7 @@ def _run() -> None:
         waiter = None
         with contextlib.suppress(Empty):
             waiter = _bell.get(timeout=max(0, due_at - time.monotonic()))
-        _do_chores()
+        _do_tasks()
         if isinstance(waiter, LockType):
             waiter.release()
         if time.monotonic() >= due_at:
@@ -138,8 +138,8 @@ def _stop() -> None:
     _stopped = True
     _bell.put(None)
     _thread.join()
-    for farewell in _farewells:
-        farewell()
+    for at_exit in _at_exit:
+        at_exit()
 
 
 def _abandon() -> None:
@@ -156,9 +156,9 @@ def _start() -> None:
             os.register_at_fork(after_in_child=_abandon)
 
 
-def watch(poll: Callable[[], bool], farewell: Chore) -> None:
+def watch(poll: Callable[[], bool], at_exit: Task) -> None:
     """Calls `poll` a few times a second, and more often if it says that it gave way. Calls
-    `farewell`, which may not raise, at exit."""
+    `at_exit`, which may not raise, at exit."""
     _polls.append(poll)
-    _farewells.append(farewell)
+    _at_exit.append(at_exit)
     _start()

@@ -139,8 +139,10 @@ def _leasing_globals(stock: dict[str, Any], source: str) -> dict[str, Any]:
 
 
 def _rebound(function: Any, others: dict[str, Any]) -> Call:
-    twin = FunctionType(function.__code__, others, None, function.__defaults__)
-    return MethodType(twin, function.__self__) if isinstance(function, MethodType) else twin
+    duplicate = FunctionType(function.__code__, others, None, function.__defaults__)
+    return (
+        MethodType(duplicate, function.__self__) if isinstance(function, MethodType) else duplicate
+    )
 
 
 def _accepting(

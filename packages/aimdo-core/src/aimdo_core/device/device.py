@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     import torch
 
 # Guards the devices, their clients and placements. Using a placed weight never takes it.
-lock = background.chores_lock
+lock = background.tasks_lock
 
 
-class Terms(NamedTuple):
+class Settings(NamedTuple):
     """What the process sets for all of its devices."""
 
     chosen: dict[str, settings.Value]  # by `configure`
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
 
 class Device:
     def __init__(
-        self, plugin: Plugin, ordinal: int, torch_device: torch.device, terms: Terms
+        self, plugin: Plugin, ordinal: int, torch_device: torch.device, chosen_settings: Settings
     ) -> None:
         self.library = library = library_of(plugin)
         self.runtime = runtime_of(plugin)
@@ -74,7 +74,7 @@ class Device:
         self.total_bytes: int = info.total_bytes
         self.ram_bytes: int = info.ram_bytes
         self.granularity: int = info.granularity_bytes
-        self.follow(terms)
+        self.follow(chosen_settings)
         self._install_hooks()
         self.report_fallbacks()
         self.history.note()
@@ -122,19 +122,19 @@ class Device:
 
     # ---- Limits ----
 
-    def limits_under(self, terms: Terms) -> Limits:
-        ram_share, spills = self.ram_bytes // terms.device_count, self.traits().spills
+    def limits_under(self, chosen_settings: Settings) -> Limits:
+        ram_share, spills = self.ram_bytes // chosen_settings.device_count, self.traits().spills
         return settings.resolve(
-            terms.chosen, self.total_bytes, ram_share, spills, self._blind_headroom
+            chosen_settings.chosen, self.total_bytes, ram_share, spills, self._blind_headroom
         )
 
-    def check_room_under(self, terms: Terms) -> None:
-        limits = self.limits_under(terms)
+    def check_room_under(self, chosen_settings: Settings) -> None:
+        limits = self.limits_under(chosen_settings)
         for client in self.clients:
             sizing.check_room(client.sizes_to_hold(), limits, self.granularity)
 
-    def follow(self, terms: Terms) -> None:
-        self.limits, self._terms = self.limits_under(terms), terms
+    def follow(self, chosen_settings: Settings) -> None:
+        self.limits, self._settings = self.limits_under(chosen_settings), chosen_settings
         self._apply_limits()
 
     def hold_back(self, extra_headroom: int, process_limit: int) -> None:
@@ -220,7 +220,7 @@ class Device:
         if self._blind_headroom:
             with lock:
                 self._blind_headroom = min(2 * self._blind_headroom, self.total_bytes)
-                self.follow(self._terms)
+                self.follow(self._settings)
 
     def _poll_in_background(self) -> bool:
         if not self.is_capturing():
@@ -256,7 +256,7 @@ class Device:
             return
         # Not the driver's figure, which on Windows leaves out other programs.
         self._blind_headroom = max(1, self.info().free_bytes // settings.FREE_PER_BLIND_HEADROOM)
-        self.follow(self._terms)
+        self.follow(self._settings)
         warn_once(
             "cannot see torch's allocations, so weights give way only when free memory is polled, "
             f"and {format_size(self.limits.headroom)} is left free. If torch runs out of memory, "

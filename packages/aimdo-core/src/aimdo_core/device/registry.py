@@ -6,7 +6,7 @@ from aimdo_core.backend.plugin import Plugin, runtime_of
 from aimdo_core.base import background
 from aimdo_core.base.errors import UsageError
 
-from .device import Device, Terms, lock
+from .device import Device, Settings, lock
 from .settings import Value
 
 _devices: dict[int, Device] = {}
@@ -42,10 +42,10 @@ def open_device(plugin: Plugin, requested: object) -> Device:
     background.catch_up()
     with lock:
         if ordinal not in _devices:
-            others, terms = open_devices(), Terms(_chosen, len(_devices) + 1)
-            _devices[ordinal] = Device(plugin, ordinal, torch_device, terms)
+            others, chosen_settings = open_devices(), Settings(_chosen, len(_devices) + 1)
+            _devices[ordinal] = Device(plugin, ordinal, torch_device, chosen_settings)
             for other in others:
-                other.follow(terms)
+                other.follow(chosen_settings)
         return _devices[ordinal]
 
 
@@ -61,9 +61,9 @@ def configure(changes: dict[str, Value | None]) -> None:
     background.catch_up()
     with lock:
         chosen = {name: size for name, size in (_chosen | changes).items() if size is not None}
-        terms = Terms(chosen, len(_devices))
+        chosen_settings = Settings(chosen, len(_devices))
         for device in open_devices():
-            device.check_room_under(terms)
+            device.check_room_under(chosen_settings)
         _chosen = chosen
         for device in open_devices():
-            device.follow(terms)
+            device.follow(chosen_settings)

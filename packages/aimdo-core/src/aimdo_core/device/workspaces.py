@@ -1,4 +1,4 @@
-"""The ordinary tensors that weights are widened into.
+"""The ordinary tensors that weights are unpacked into.
 
 One is kept for each stream while it is in use: allocating afresh would cost the host more than all
 the rest of a lease, since a new address needs a new tensor in the weight's likeness.

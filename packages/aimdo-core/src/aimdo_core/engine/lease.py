@@ -93,18 +93,18 @@ class Slot:
         return self.source.failure(self._device.library.error(status))
 
 
-class WideningSlot(Slot):
-    """For stored bytes that are not the true ones. They are pinned only while being widened."""
+class UnpackingSlot(Slot):
+    """For stored bytes that are not the true ones. They are pinned only while being unpacked."""
 
-    __slots__ = ("_skew", "_widen")
+    __slots__ = ("_skew", "_unpack")
 
     def __init__(
         self, device: Device, handle: int, home: int, source: Source, placement: object
     ) -> None:
         super().__init__(device, handle, home, source, placement)
-        assert source.widen
+        assert source.unpack
         self.pin = None
-        self._widen, self._skew = source.widen, device.runtime.skew_for(source.misalignment)
+        self._unpack, self._skew = source.unpack, device.runtime.skew_for(source.misalignment)
 
     def lease(self, acquire: Acquire, stream: int) -> Lease | None:
         workspaces = self._device.workspaces
@@ -114,10 +114,10 @@ class WideningSlot(Slot):
         if not stored:
             return None
         address = workspace.address + self._skew
-        self._widen(stored.address, address, stream)
+        self._unpack(stored.address, address, stream)
         stored.release()
         # cudaMallocAsync ends the process if what a graph has allocated is freed after the capture.
-        return _Widened(address, None if self._device.recording else workspaces, workspace, stream)
+        return _Unpacked(address, None if self._device.recording else workspaces, workspace, stream)
 
 
 class _Pinned:
@@ -134,7 +134,7 @@ class _Pinned:
             raise slot.error(status)
 
 
-class _Widened:
+class _Unpacked:
     __slots__ = ("_stream", "_workspace", "_workspaces", "address")
 
     def __init__(

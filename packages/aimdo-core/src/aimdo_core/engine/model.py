@@ -16,11 +16,11 @@ from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.sources.source import Source
 
 from . import tickets
+from .expert_store import Routing
 from .held_leases import HeldLeases
 from .pass_timer import PassTimer
 from .placement import Placement
 from .repeats import Repeats
-from .routing import Routing
 from .segment import Segment
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 PASSES_PER_CALL = 8
 
 
-class FormPolicy:
+class PackingPolicy:
     """Decides which form a model's sources take. This one leaves them as they are."""
 
     def __init__(self, model: Model) -> None:
@@ -59,9 +59,9 @@ class Model(Routing):
         # For reading, writing or replacing its sources, which may be slow. Take it before the
         # devices' lock, which every model's passes need.
         self.lock = threading.RLock()
-        self.forms = FormPolicy(self)
+        self.packing = PackingPolicy(self)
         # Host memory that the user holds, by the id of its segment.
-        self.lent: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
+        self.exported: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
             weakref.WeakValueDictionary()
         )
         self.calls = self.activity.calls
@@ -75,16 +75,16 @@ class Model(Routing):
         background.after_collection(self, device.client_left)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        twin = Model(self.device)
-        twin.forms = type(self.forms)(twin)
-        return twin
+        duplicate = Model(self.device)
+        duplicate.packing = type(self.packing)(duplicate)
+        return duplicate
 
     def let_go_after_fork(self) -> None:
         self.lock = threading.RLock()
         tickets.end_turn(self)
         self.activity.placement, self.pointers = None, HeldLeases(self.device)
         for segment in self._segments:
-            segment.slot = segment.route = None
+            segment.slot = segment.cached = None
 
     def demand(self) -> sizing.Demand:
         return super().demand()._replace(least_ring_bytes=self._repeats.ring_bytes)
@@ -101,18 +101,18 @@ class Model(Routing):
 
     def add(self, segment: Segment) -> None:
         super().add(segment)
-        self.forms.note_edit()
+        self.packing.note_edit()
         self.uses_left = len(self._segments)
 
     def change_source(self, segment: Segment, source: Source) -> None:
         """For one with the same true bytes. Needs this model's lock."""
-        self.forms.note_edit()
+        self.packing.note_edit()
         self.change_form(segment, source)
 
     def note_whole_use(self, table: Segment) -> None:
         """A table turns out to be read as any other weight is, and needs a place like theirs."""
         with lock:
-            table.looked_up, self._replan_due = False, True
+            table.is_embedding, self._replan_due = False, True
             if self.learning and len(self.activity.starts) <= 1:
                 self.unplace()
             elif placement := self.placement:
@@ -182,7 +182,7 @@ class Model(Routing):
             with lock:
                 self._review_routes(cache)
         if not self.graphs:
-            self.forms.before_pass()
+            self.packing.before_pass()
         self._lock_experts()
         count, self._segment_count = self._segment_count, self.segment_count()
         if self._replan_due or count != self._segment_count:
@@ -191,7 +191,7 @@ class Model(Routing):
     def _lock_experts(self) -> None:
         """Not in the pass that routes them: one pass does not repay copying them."""
         if self.cache and not self.device.is_capturing():
-            self.when_free(lambda: self._map_routes(self.lent))
+            self.when_free(lambda: self._map_routes(self.exported))
 
     def _begin_pass(self, input_size: int | None) -> None:
         self.uses_left = len(self._segments) * (PASSES_PER_CALL if self.calls else 1)
@@ -253,9 +253,9 @@ class Model(Routing):
         if self.placement:
             self.placement.settle()
         if cache := self.cache:
-            cache.sweep.end()
+            cache.prefill.end()
             cache.meter.end_pass()
-        if self.lent:
+        if self.exported:
             # The user may write to those tensors next, while queued uploads still read them.
             device.wait_for_uploads()
             if cache:

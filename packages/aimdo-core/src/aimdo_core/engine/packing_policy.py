@@ -14,13 +14,13 @@ from aimdo_core.device.device import lock
 from aimdo_core.packing.format import BLOCK_BYTES, MAX_RAW_BYTES
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.packing.packer import pack_all
-from aimdo_core.packing.widening import widener_for
+from aimdo_core.packing.unpacking import unpacker_for
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
-from .model import FormPolicy, Model
+from .model import Model, PackingPolicy
 from .segment import Segment
 
-# Widening a weight costs the host what moving a megabyte costs the bus.
+# Unpacking a weight costs the host what moving a megabyte costs the bus.
 MIN_PACKED_BYTES, MODEL_PER_MIN_PACKED = 4 * MIB, 4096
 # A change of form takes seconds, so the reason for it must have lasted some times as long.
 PATIENCE_PASSES = 3
@@ -30,7 +30,7 @@ MAX_DOUBLINGS = 4
 MOST_KEPT_IN_PLACE = 1 / 4
 
 
-class Policy(FormPolicy):
+class PackWhileShort(PackingPolicy):
     def __init__(self, model: Model) -> None:
         self._owner = weakref.ref(model)  # a cycle would delay freeing its memory
         self._changes = 0
@@ -41,7 +41,7 @@ class Policy(FormPolicy):
     @classmethod
     def allow(cls, model: Model) -> None:
         """Packs it at once, if it does not fit."""
-        policy = model.forms = model.forms if isinstance(model.forms, cls) else cls(model)
+        policy = model.packing = model.packing if isinstance(model.packing, cls) else cls(model)
         with model.lock:
             policy.note_edit()
             policy.before_first_pass()
@@ -60,12 +60,12 @@ class Policy(FormPolicy):
         self._stacks.add(segment)
 
     def make_addressable(self) -> None:
-        """A widened weight has no address of its own. All are unpacked at once, because doing so
+        """A unpacked weight has no address of its own. All are unpacked at once, because doing so
         ends the leases behind earlier pointers."""
         self._passes = 0
         if self._any_packed:
             with self._model.lock:
-                self.unpack()
+                self.store_raw()
 
     def before_first_pass(self) -> None:
         model = self._model
@@ -85,7 +85,7 @@ class Policy(FormPolicy):
         while self._stacks:
             segment = self._stacks.pop()
             if isinstance(segment.source, PackedSource):
-                model.change_form(segment, segment.source.unpacked())
+                model.change_form(segment, segment.source.raw())
                 self.note_edit()
         placement, cache = model.placement, model.cache
         parts = [part for part in (placement, cache) if part]
@@ -106,9 +106,9 @@ class Policy(FormPolicy):
             if streams:
                 self._pack(self._candidates())
             else:
-                self.unpack()
+                self.store_raw()
 
-    def unpack(self) -> None:
+    def store_raw(self) -> None:
         model = self._model
         segments = [each for each in model.segments() if isinstance(each.source, PackedSource)]
         self._make_way_for(segments)
@@ -116,7 +116,7 @@ class Policy(FormPolicy):
         with Progress("unpacking weights", sum(each.size for each in segments)) as progress:
             for segment in segments:
                 assert isinstance(segment.source, PackedSource)
-                model.change_form(segment, segment.source.unpacked())
+                model.change_form(segment, segment.source.raw())
                 progress.advance(segment.size)
         self._any_packed = False
         self._make_way_for(segments)
@@ -152,7 +152,7 @@ class Policy(FormPolicy):
         model = self._model
         segments = model.whole_segments()
         sizes = [segment.size for segment in segments]
-        # Widened, an outsize weight would take more room than packing it saves.
+        # Unpacked, an outsize weight would take more room than packing it saves.
         most = min(sizing.largest_ordinary(sizes), MAX_RAW_BYTES - 1)
         least = min(MIN_PACKED_BYTES, sum(sizes) // MODEL_PER_MIN_PACKED)
         # There, packing what is in a file would make a second copy in the same RAM.
@@ -163,7 +163,7 @@ class Policy(FormPolicy):
             if segment.packable
             and least <= segment.size <= most
             and not (segment.slices and segment.size % (segment.slices * BLOCK_BYTES))
-            and not (isinstance(segment.source, PackedSource) or id(segment) in model.lent)
+            and not (isinstance(segment.source, PackedSource) or id(segment) in model.exported)
             and (segment.source.takes_ram or not integrated)
         ]
 
@@ -184,14 +184,14 @@ class Policy(FormPolicy):
                     model.change_form(segment, packed)
 
         try:
-            widen = widener_for(model.device)
-            if not widen:
+            unpack = unpacker_for(model.device)
+            if not unpack:
                 return
             self._any_packed = True
             self._make_way_for(segments)
             model.device.replan(model)  # for staging
             sources = deque((each.source, each.slices or 1) for each in segments)
-            pack_all(sources, model.device, widen, install)
+            pack_all(sources, model.device, unpack, install)
         except (torch.OutOfMemoryError, ExhaustedError):
             warn_once(
                 "there is too little RAM or VRAM to pack all the weights, so some stay as they are"

@@ -24,7 +24,7 @@ from aimdo_core.sources.source import Source
 
 from .holes import Holes, home_at
 from .layout import Layout
-from .lease import Slot, WideningSlot
+from .lease import Slot, UnpackingSlot
 from .segment import Segment
 
 # Addresses cost nothing. With as many to spare as are used, a model outgrows them only when a new
@@ -37,8 +37,8 @@ _untrimmed: weakref.WeakSet[Placement] = weakref.WeakSet()
 
 
 def skew_at_home(source: Source, device: Device) -> int:
-    """Kernels read a home directly, unless it is widened first."""
-    return 0 if source.widen else device.runtime.skew_for(source.misalignment)
+    """Kernels read a home directly, unless it is unpacked first."""
+    return 0 if source.unpack else device.runtime.skew_for(source.misalignment)
 
 
 def home_bytes(source: Source, device: Device) -> int:
@@ -121,8 +121,8 @@ class Placement:
             offset=offset + skew_at_home(source, self._device),
             page_locked=location.page_locked,
             used_before=segment.work > 0,
-            looked_up=segment.looked_up,
-            doubted=segment.looked_up or bool(segment.slices and not segment.work),
+            is_embedding=segment.is_embedding,
+            doubted=segment.is_embedding or bool(segment.slices and not segment.work),
         )
 
     def _find_holes(self) -> Holes:
@@ -133,7 +133,7 @@ class Placement:
         return int(self._library.aimdo_weights_at(self._table, index))
 
     def _give_slot(self, segment: Segment, entry: _Entry) -> None:
-        kind = WideningSlot if segment.source.widen else Slot
+        kind = UnpackingSlot if segment.source.unpack else Slot
         home = self._address + entry.home.start + skew_at_home(segment.source, self._device)
         slot = kind(self._device, self._handle_at(entry.index), home, segment.source, self)
         background.after_collection(slot, functools.partial(_recycle, weakref.ref(self), entry))
@@ -148,7 +148,7 @@ class Placement:
         for segment in sorted(segments, key=lambda each: each.name not in self._last_homes):
             index, wanted = self._last_homes.pop(segment.name, (-1, None))
             size = home_bytes(segment.source, self._device)
-            offset = self._holes.find(size, wanted, last=short and segment.looked_up)
+            offset = self._holes.find(size, wanted, last=short and segment.is_embedding)
             if index not in self._vacant:
                 index = next(reversed(self._vacant), len(self._entries))
             if offset is None or not self._put_at(segment, index, offset):
@@ -180,7 +180,7 @@ class Placement:
     def can_change_source(self, segment: Segment, source: Source) -> bool:
         """Whether its home would hold the same bytes."""
         old, device = segment.source, self._device
-        plain = not (old.widen or source.widen)
+        plain = not (old.unpack or source.unpack)
         return plain and skew_at_home(old, device) == skew_at_home(source, device)
 
     def change_source(self, segment: Segment, source: Source) -> None:

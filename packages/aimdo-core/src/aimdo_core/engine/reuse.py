@@ -44,7 +44,7 @@ class Reuse:
         staying = {id(each) for each in segments if each.offset + each.stored_bytes <= watermark}
         now = then = 0
         for segment in segments:
-            moved = 0 if segment.looked_up else segment.uses * segment.stored_bytes
+            moved = 0 if segment.is_embedding else segment.uses * segment.stored_bytes
             now += 0 if id(segment) in staying else moved
             then += 0 if id(segment) in self._favourites else moved
             segment.heat = HEAT_KEPT_PER_WINDOW * segment.heat + moved / segment.stored_bytes

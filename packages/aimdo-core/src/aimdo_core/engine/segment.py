@@ -9,7 +9,7 @@ from aimdo_core.sources.source import Source
 from .lease import Slot
 
 if TYPE_CHECKING:
-    from aimdo_core.experts.route import Route
+    from aimdo_core.experts.cached_stack import CachedStack
 
 # Below this many rows a product takes as long as reading its weight: GPUs do a few hundred
 # operations in the time that they read a byte.
@@ -20,9 +20,24 @@ class Segment:
     """Its weight keeps it alive, and its model holds it weakly."""
 
     __slots__ = (
-        "__weakref__", "broad_passes", "heat", "index", "looked_up", "name", "offloaded", "offset",
-        "packable", "route", "seen_version", "size", "slices", "slot", "source", "stays_whole",
-        "uses", "work",
+        "__weakref__",
+        "cached",
+        "dense_passes",
+        "heat",
+        "index",
+        "is_embedding",
+        "name",
+        "offloaded",
+        "offset",
+        "packable",
+        "seen_version",
+        "size",
+        "slices",
+        "slot",
+        "source",
+        "stays_whole",
+        "uses",
+        "work",
     )  # fmt: skip
 
     def __init__(self, name: str, source: Source) -> None:
@@ -30,15 +45,15 @@ class Segment:
         self.source, self.seen_version = source, source.version()
         self.offloaded = True
         self.packable = False  # it is bfloat16, and has not been found unfit
-        self.looked_up = False  # it is an embedding table, of which only rows have been read
+        self.is_embedding = False  # it is an embedding table, of which only rows have been read
         self.work = 0.0  # relative compute time in the model's first pass
         self.uses = 0  # since the model last counted them
         self.heat = 0.0  # the uses before that, fading
         self.index = self.offset = 0  # in its placement
         self.slot: Slot | None = None
         self.slices = 0  # if it is a stack of large matrices
-        self.route: Route | None = None  # in place of a slot, while it is held by the slice
-        self.broad_passes = 0  # in a row, that have read nearly all of its slices
+        self.cached: CachedStack | None = None  # in place of a slot, while it is held by the slice
+        self.dense_passes = 0  # in a row, that have read nearly all of its slices
         self.stays_whole = False  # a pass has taken its raw pointer, or routing would not pay
 
     @property

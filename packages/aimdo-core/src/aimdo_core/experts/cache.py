@@ -22,7 +22,7 @@ from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .meter import Meter
 from .reference import Kernels
-from .sending import Sweep
+from .sending import Prefill
 from .table import MOST_ENTRIES, MOST_SLICES, Entries, Table
 
 Result = TypeVar("Result")
@@ -62,7 +62,7 @@ def _interleave(counts: Sequence[int], sizes: Sequence[int]) -> tuple[list[list[
 
 
 class Cache:
-    """Its routes keep it alive. Its lock comes after the devices', and guards all that changes."""
+    """Its stacks keep it alive. Its lock comes after the devices', and guards all that changes."""
 
     @in_plain_mode
     def __init__(self, device: Device, kernels: Kernels, stacks: Sequence[Stack]) -> None:
@@ -98,7 +98,7 @@ class Cache:
             for at, index in enumerate(pool)
         }
         self.entries = [entries[index] for index in range(len(stacks))]
-        self.in_service, self.sweep = True, Sweep()
+        self.in_service, self.prefill = True, Prefill()
         self.stale: set[Entries] = set()  # their slots may hold anything
         self._signatures: list[int] = []  # of the first page, of the first two, and so on
         self._known_pages: int | None = 0  # that the tables reckon with
@@ -172,7 +172,7 @@ class Cache:
     def close(self) -> None:
         """A thread that is about to use it still may."""
         self.in_service = False
-        self.sweep.end()
+        self.prefill.end()
         self.vbar.set_watermark(0)
 
     def regrow(self, bonus_bytes: int) -> None:

@@ -8,17 +8,17 @@ from functools import partial
 from aimdo_core.base.errors import CaptureError
 
 from .cache import Cache, Result
-from .mapping import HostMapping
+from .locked_copy import LockedCopy
 
 
-class CapturedRoutes:
+class CapturedCaches:
     def __init__(self) -> None:
         # Weakly, so that a graph that is never dropped keeps no memory.
         self._streams: dict[weakref.ref[Cache], int] = {}
-        self._mappings: set[weakref.ref[HostMapping]] = set()
+        self._copies: set[weakref.ref[LockedCopy]] = set()
 
-    def note(self, cache: Cache | None, mapping: HostMapping, stream: int) -> None:
-        self._mappings.add(weakref.ref(mapping))
+    def note(self, cache: Cache | None, locked: LockedCopy, stream: int) -> None:
+        self._copies.add(weakref.ref(locked))
         if cache and self._streams.setdefault(weakref.ref(cache), stream) != stream:
             raise CaptureError(
                 "a graph cannot read one model's routed experts on two streams: use one"
@@ -26,10 +26,10 @@ class CapturedRoutes:
 
     def ready(self, replay: Callable[[], Result], stream: int) -> Callable[[], Result] | None:
         """The replay with its caches pinned, or None if something that it reads is gone."""
-        caches, mappings = [each() for each in self._streams], [each() for each in self._mappings]
-        if not all(each and each.in_service for each in (*caches, *mappings)):
+        caches, copies = [each() for each in self._streams], [each() for each in self._copies]
+        if not all(each and each.in_service for each in (*caches, *copies)):
             return None
-        replay = partial(_holding, mappings, replay) if mappings else replay
+        replay = partial(_holding, copies, replay) if copies else replay
         for cache in filter(None, caches):
             replay = partial(cache.while_pinned, stream, replay)
         return replay

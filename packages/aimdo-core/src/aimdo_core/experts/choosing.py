@@ -7,7 +7,7 @@ import torch
 from aimdo_core.base.errors import warn_once
 from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
-from aimdo_core.packing.widening import hard_example, why_not_triton
+from aimdo_core.packing.unpacking import hard_example, why_not_triton
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .reference import Kernels
@@ -37,7 +37,7 @@ def check(kernels: Kernels) -> None:
         target = host.new_zeros(len(values), raw.shape[1])
         kernels.plan(entries, request, host.data_ptr(), stored.data_ptr(), stream)
         kernels.gather(entries, len(values), stored.data_ptr(), stream)
-        kernels.widen(table, request, shape, stored.data_ptr(), target.data_ptr(), stream)
+        kernels.unpack(table, request, shape, stored.data_ptr(), target.data_ptr(), stream)
         if request.grouped:
             used = request.values.cpu().diff(prepend=raw.new_zeros(1)) > 0
             expected, wanted = raw * used[:, None], wanted + int(used.sum())

@@ -13,7 +13,7 @@ import triton.language as tl
 from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
 from aimdo_core.packing.format import Shape
-from aimdo_core.packing.kernel import BLOCKS_PER_PROGRAM, WARPS, widen_blocks
+from aimdo_core.packing.kernel import BLOCKS_PER_PROGRAM, WARPS, unpack_blocks
 from aimdo_core.torch_compat.current_device import on_gpu
 
 from . import reference, table
@@ -131,7 +131,7 @@ def gather(
 
 
 @_kernel
-def widen(
+def unpack(
     steps: tl.int64, grouped: tl.int32, source: tl.int64, row_bytes: tl.int64, target: tl.int64,
     blocks: tl.int32, base: tl.int32, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -139,7 +139,7 @@ def widen(
     was_read = tl.load(steps.to(tl.pointer_type(tl.int64)) + row * STEP_WORDS + SOURCE) != 0
     if was_read | (grouped == 0):
         raw = target + row * blocks * BLOCK_BYTES
-        widen_blocks(source + row * row_bytes, raw, blocks, base, ROWS)
+        unpack_blocks(source + row * row_bytes, raw, blocks, base, ROWS)
 
 
 class Launcher:
@@ -169,7 +169,7 @@ class Kernels(reference.Kernels):
         self.plan_listed = Launcher(device, plan, MANY_WARPS, False, table.MOST_LISTED)
         self.plan_grouped = Launcher(device, plan, MANY_WARPS, True, table.MOST_SLICES)
         self.gather_rows = Launcher(device, gather, MANY_WARPS, TILE_WORDS)
-        self.widen_rows = Launcher(device, widen, WARPS, BLOCKS_PER_PROGRAM)
+        self.unpack_rows = Launcher(device, unpack, WARPS, BLOCKS_PER_PROGRAM)
 
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
         launch = self.plan_grouped if request.grouped else self.plan_listed
@@ -182,9 +182,9 @@ class Kernels(reference.Kernels):
         tiles = triton.cdiv(size, 4 * TILE_WORDS)
         self.gather_rows(tiles, rows, stream, steps, rows, size // table.SLICE_ALIGNMENT, target)
 
-    def widen(
+    def unpack(
         self, table: Table, request: Request, shape: Shape, source: int, target: int, stream: int
     ) -> None:
         grid = (triton.cdiv(shape.blocks, BLOCKS_PER_PROGRAM), len(request.values))
         rows = (table.steps.data_ptr(), int(request.grouped), source, shape.size, target)
-        self.widen_rows(*grid, stream, *rows, shape.blocks, shape.base)
+        self.unpack_rows(*grid, stream, *rows, shape.blocks, shape.base)

@@ -6,7 +6,7 @@ import torch
 
 from aimdo_core.device.device import Device
 from aimdo_core.packing.format import BLOCK_BYTES, Shape
-from aimdo_core.packing.widening import widener_for
+from aimdo_core.packing.unpacking import unpacker_for
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
@@ -50,17 +50,17 @@ class Kernels:
                 at(place).copy_(at(step[SOURCE]))
 
     @in_plain_mode
-    def widen(
+    def unpack(
         self, table: Table, request: Request, shape: Shape, source: int, target: int, stream: int
     ) -> None:
         """The packed rows that `gather` has filled."""
         sources = table.steps[: len(request.values), SOURCE].tolist()
-        widener = widener_for(self.device)
-        assert widener
-        widen, size = widener(shape), shape.blocks * BLOCK_BYTES
+        unpacker = unpacker_for(self.device)
+        assert unpacker
+        unpack, size = unpacker(shape), shape.blocks * BLOCK_BYTES
         for row, was_read in enumerate(sources):
             if was_read or not request.grouped:
-                widen(source + row * shape.size, target + row * size, stream)
+                unpack(source + row * shape.size, target + row * size, stream)
 
 
 def _plan(entries: Entries, values: torch.Tensor, grouped: bool, host: int, target: int) -> None:

@@ -15,7 +15,7 @@ from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
-from .mapping import HostMapping, read_stored
+from .locked_copy import LockedCopy, read_stored
 from .table import Entries
 
 
@@ -29,8 +29,8 @@ def _runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
 class Sender:
     """For one weight."""
 
-    def __init__(self, device: Device, source: Source, mapping: HostMapping | None) -> None:
-        self._device, self._source, self._mapping = device, source, mapping
+    def __init__(self, device: Device, source: Source, locked: LockedCopy | None) -> None:
+        self._device, self._source, self._locked = device, source, locked
 
     @in_plain_mode
     def send(self, moves: Iterable[tuple[int, int]], row_bytes: int, target: int) -> None:
@@ -45,8 +45,8 @@ class Sender:
         device, library = self._device, self._device.library
         start, file, _ = self._source.locate()
         rest = (size, address, device.current_stream())
-        if self._mapping:
-            start = self._mapping.host.data_ptr()
+        if self._locked:
+            start = self._locked.host.data_ptr()
             status = library.aimdo_copy_host_to_device(device.handle, start + begin, *rest)
         elif file:
             status = library.aimdo_copy_extent_to_device(device.handle, file, start + begin, *rest)
@@ -56,8 +56,8 @@ class Sender:
             raise self._source.failure(library.error(status))
 
     def _read(self, begin: int, size: int) -> torch.Tensor:
-        if self._mapping:
-            return self._mapping.host[begin : begin + size]
+        if self._locked:
+            return self._locked.host[begin : begin + size]
         values = torch.empty(size, dtype=torch.uint8, device="cpu")
         read_stored(self._device, self._source, begin, size, values.data_ptr())
         return values
@@ -68,7 +68,7 @@ def _side_stream(device: Device) -> UseStream:
     return device.runtime.side_stream(device.ordinal)
 
 
-class Ahead:
+class Prefetch:
     """A weight's absent slices, on their way to their rows while the one before it is in use."""
 
     def __init__(self, device: Device, entries: Entries, rows: torch.UntypedStorage) -> None:
@@ -104,12 +104,12 @@ class Ahead:
         self._rows.clear()
 
 
-class Sweep:
+class Prefill:
     """A pass that reads nearly all of each weight in turn, as a prompt's does."""
 
     def __init__(self) -> None:
         self.expected: Entries | None = None
-        self.ahead: Ahead | None = None
+        self.prefetch: Prefetch | None = None
 
     def end(self) -> None:
-        self.expected = self.ahead = None
+        self.expected = self.prefetch = None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from aimdo_core.base.patching import guard, when_loaded
-from aimdo_core.modules import plain_calls
+from aimdo_core.modules import quantised_layers
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import starts_no_graph
 
@@ -43,7 +43,7 @@ def _keeps_its_packing(layer: Any) -> bool:
     return not (getattr(layer, "support_avx512bf16_for_cpu", False) and layer.weight.is_cpu)
 
 
-plain_calls.trust("bitsandbytes.nn.modules", "Linear4bit.forward", _keeps_its_packing)
+quantised_layers.trust("bitsandbytes.nn.modules", "Linear4bit.forward", _keeps_its_packing)
 
 
 def stand_guard() -> None:

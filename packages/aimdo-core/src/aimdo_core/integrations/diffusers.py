@@ -10,7 +10,7 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError, warn_once
 from aimdo_core.base.patching import guard, when_loaded
-from aimdo_core.modules import plain_calls
+from aimdo_core.modules import quantised_layers
 
 from .accelerate import DEVICE_MAP
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
@@ -29,7 +29,7 @@ _GROUP_HOOK = "group_offloading"
 _HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
 _SWITCHES = ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload")
 
-plain_calls.trust("diffusers.quantizers.gguf.utils", "GGUFLinear.forward")
+quantised_layers.trust("diffusers.quantizers.gguf.utils", "GGUFLinear.forward")
 
 
 # ---- When diffusers came first ----

@@ -42,7 +42,9 @@ def _shard(init: Callable[..., None], shard: Any, param: Any, *args: Any, **more
         warn_once(NOT_OFFLOADED)
         module = weight.model.module() if weight.model.module else None
         if module is not None and (root := root_of(module)):
-            root.census = None  # or we would take in the gathered weights, whose memory FSDP frees
+            root.fingerprint = (
+                None  # or we would take in the gathered weights, whose memory FSDP frees
+            )
     init(shard, param, *args, **more)
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from aimdo_core.modules.casts import loses_nothing
 from aimdo_core.modules.forwards import Forward
-from aimdo_core.modules.short_cuts import is_torchs
+from aimdo_core.modules.torch_layers import is_torchs
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph

@@ -49,7 +49,7 @@ def is_outermost(module: nn.Module, python_module: str) -> bool:
 
 
 def drop_needless_forward(module: nn.Module) -> None:
-    """Unwrapping leaves the class's own on the instance, where it would rule out short cuts."""
+    """Unwrapping leaves the class's own on the instance, where it would rule out fast paths."""
     if vars(module).get("forward") == MethodType(type(module).forward, module):
         del vars(module)["forward"]
 

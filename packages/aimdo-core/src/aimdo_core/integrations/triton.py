@@ -13,7 +13,7 @@ import torch
 from aimdo_core.base.patching import guard, when_loaded
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.weights.backing import this_thread
+from aimdo_core.weights.materialising import this_thread
 
 _READS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
 _DERIVES = {

@@ -12,15 +12,15 @@ from aimdo_core.base.errors import ArgumentTypeError, warn_once
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
 from aimdo_core.integrations import gguf
-from aimdo_core.modules.intake import Arrivals
+from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.offloading import check_compress
 from aimdo_core.modules.targets import components_of, members_of, modules_of
 
 from . import offload
 from .leftovers import untie
-from .waiting import Sweeper, give_back_free_ram
-from .watching import new_arrivals, watching
+from .pending import LayerScanner, give_back_free_ram
+from .watching import new_context, watching
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _EXAMPLE = "as in aimdo.load(AutoModelForCausalLM, path)"
@@ -59,29 +59,29 @@ def gpu_asked_for(device_map: object) -> torch.device | None:
 
 
 def run_loader(
-    arrivals: Arrivals,
+    context: LoadContext,
     function: Any,
     args: Any,
     kwargs: dict[str, Any],
     take: Callable[[Any], object],
 ) -> Any:
     """`take` offloads what it will of the result, and returns the models that are to wait."""
-    sweeper, waiting = Sweeper(arrivals), None
+    scanner, waiting = LayerScanner(context), None
     try:
-        result = _call(arrivals, sweeper, function, args, kwargs)
+        result = _call(context, scanner, function, args, kwargs)
         waiting = take(result)
     finally:
-        untie(arrivals, sweeper, modules_of(waiting).values() if waiting else ())
+        untie(context, scanner, modules_of(waiting).values() if waiting else ())
     return result
 
 
 def _call(
-    arrivals: Arrivals, sweeper: Sweeper, function: Any, args: Any, kwargs: dict[str, Any]
+    context: LoadContext, scanner: LayerScanner, function: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     if gpu_asked_for(kwargs.get("device_map")):
         kwargs = {name: value for name, value in kwargs.items() if name != "device_map"}
     try:
-        return watching(arrivals, sweeper, lambda: function(*args, **kwargs))
+        return watching(context, scanner, lambda: function(*args, **kwargs))
     except Exception as failure:
         gguf.explain_failure((*args, *kwargs.values()), failure)
         raise
@@ -92,14 +92,14 @@ def models_in(result: object) -> list[object]:
     return [member for _, member in members_of(result) if components_of(member)]
 
 
-def offload_arrivals(
-    plugin: Plugin, target: object, device: object, compress: bool, arrivals: Arrivals
+def offload_loaded(
+    plugin: Plugin, target: object, device: object, compress: bool, context: LoadContext
 ) -> None:
-    arrivals.origins.survey()
+    context.origins.survey()
     try:
-        offload.offload(plugin, target, device, None, compress, arrivals)
+        offload.offload(plugin, target, device, None, compress, context)
     finally:
-        arrivals.origins.forget_survey()
+        context.origins.forget_survey()
     give_back_free_ram()
 
 
@@ -121,7 +121,7 @@ def load(
     if place is None and (gpu := gpu_asked_for(kwargs.get("device_map"))):
         place = gpu.index
     device = open_device(plugin, place)
-    arrivals = new_arrivals(device)
+    context = new_context(device)
 
     def take(result: object) -> None:
         if not (models := models_in(result)):
@@ -129,7 +129,7 @@ def load(
                 f"the loader returned a {type(result).__name__}: it must return a torch.nn.Module "
                 "or a pipeline"
             )
-        offload_arrivals(plugin, models, device.ordinal, compress, arrivals)
+        offload_loaded(plugin, models, device.ordinal, compress, context)
         _say_what_is_in_ram(models)
 
-    return run_loader(arrivals, function, args, kwargs, take)
+    return run_loader(context, function, args, kwargs, take)

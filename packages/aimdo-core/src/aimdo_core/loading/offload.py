@@ -20,12 +20,12 @@ from aimdo_core.integrations import (
 )
 from aimdo_core.integrations.takeover import Takeover, home_of
 from aimdo_core.memory.file import any_file_is_open
-from aimdo_core.modules import offloading, restoring, short_cuts
-from aimdo_core.modules.intake import Arrivals
+from aimdo_core.modules import offloading, restoring, torch_layers
+from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.targets import members_of, modules_of
 from aimdo_core.torch_compat.internals import inference_mode
 
-short_cuts.short_cuts_round.append(layerwise_casting.short_cut_round)
+torch_layers.short_cuts_round.append(layerwise_casting.short_cut_round)
 
 
 def offload(
@@ -34,7 +34,7 @@ def offload(
     requested_device: object,
     checkpoint: object,
     compress: object,
-    arrivals: Arrivals | None = None,
+    context: LoadContext | None = None,
 ) -> None:
     modules, members = modules_of(target).values(), dict(members_of(target)).values()
     for module in modules:
@@ -50,7 +50,7 @@ def offload(
                 compressed_tensors.take_over(module, takeover)
             from_groups = [diffusers.take_over(module, takeover) for module in modules]
             from_hooks = [accelerate.take_over(module, takeover) for module in modules]
-        offloading.offload(plugin, target, requested_device, checkpoint, compress, arrivals)
+        offloading.offload(plugin, target, requested_device, checkpoint, compress, context)
     except (UsageError, CheckpointError, BackendError):  # which come before any weight has moved
         takeover.undo()
         raise

@@ -13,22 +13,22 @@ from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
 from aimdo_core.integrations import diffusers, transformers
 from aimdo_core.integrations.takeover import home_of
-from aimdo_core.modules.intake import Arrivals
+from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import kept_on_device
 from aimdo_core.modules.targets import modules_of
 from aimdo_core.torch_compat.internals import own_modules, parse_to
 
-from .load import gpu_asked_for, models_in, offload_arrivals, run_loader
-from .waiting import is_on_gpu
-from .watching import is_loading, new_arrivals
+from .load import gpu_asked_for, models_in, offload_loaded, run_loader
+from .pending import is_on_gpu
+from .watching import is_loading, new_context
 
 # A layer on its own, or what has been added to an offloaded model, is just moved if it is smaller.
 SMALL_BYTES = 16 * MIB
 
 
 @functools.cache
-def _arrivals_on(device: Device) -> Arrivals:
-    return new_arrivals(device)
+def _context_on(device: Device) -> LoadContext:
+    return new_context(device)
 
 
 def _open(place: object) -> Device:
@@ -42,7 +42,7 @@ class _Redirection:
 
     def offload(self, target: object, place: object) -> None:
         device = _open(place)
-        offload_arrivals(backend(), target, device.ordinal, self._compress, _arrivals_on(device))
+        offload_loaded(backend(), target, device.ordinal, self._compress, _context_on(device))
 
     def move(self, to: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         place, dtype, _, memory_format = parse_to(*args, **kwargs)
@@ -77,7 +77,7 @@ class _Redirection:
                 self.offload(chosen, place)
             return models
 
-        return run_loader(_arrivals_on(_open(place)), function, args, kwargs, take)
+        return run_loader(_context_on(_open(place)), function, args, kwargs, take)
 
 
 def redirect(compress: bool) -> None:

@@ -11,12 +11,12 @@ from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
 from aimdo_core.integrations import diffusers, gguf, torch_load, transformers, writers
 from aimdo_core.integrations.temporary import Attribute, Change
-from aimdo_core.modules.intake import Arrivals
+from aimdo_core.modules.converter import LoadContext
 from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat import internals
 
 from .copies import CopyWatcher
-from .waiting import Sweeper
+from .pending import LayerScanner
 
 # The patches are the whole process's, and must come off in the order that they went on.
 _one_at_a_time = threading.RLock()
@@ -28,9 +28,9 @@ def is_loading() -> bool:
     return bool(getattr(_thread, "loading", False))
 
 
-def new_arrivals(device: Device) -> Arrivals:
+def new_context(device: Device) -> LoadContext:
     origins = Origins(device.library)
-    return Arrivals(origins, Model(device), lambda action: CopyWatcher(origins).watch(action))
+    return LoadContext(origins, Model(device), lambda action: CopyWatcher(origins).watch(action))
 
 
 class _Hook:
@@ -46,15 +46,15 @@ class _Hook:
         self._table.pop(id(self), None)
 
 
-def watching(arrivals: Arrivals, sweeper: Sweeper, loader: Callable[[], Any]) -> Any:
+def watching(context: LoadContext, scanner: LayerScanner, loader: Callable[[], Any]) -> Any:
     def watch(layer: nn.Module, *_: object) -> None:
         if is_loading():
-            sweeper.watch(layer)
+            scanner.watch(layer)
 
     def run() -> Any:
         for change in changes:
             change.make()
-        return CopyWatcher(arrivals.origins, sweeper.after_copy_of).watch(loader)
+        return CopyWatcher(context.origins, scanner.after_copy_of).watch(loader)
 
     def undo() -> None:
         for change in reversed(changes):
@@ -64,8 +64,8 @@ def watching(arrivals: Arrivals, sweeper: Sweeper, loader: Callable[[], Any]) ->
     with _one_at_a_time:
         changes: list[Change] = [
             Attribute(_thread, "loading", True),
-            *torch_load.loader_patches(arrivals.origins, is_loading),
-            *gguf.loader_patches(arrivals.origins, is_loading),
+            *torch_load.loader_patches(context.origins, is_loading),
+            *gguf.loader_patches(context.origins, is_loading),
             *transformers.loader_patches(),
             *diffusers.loader_patches(),
             *(_Hook(table, watch) for table in internals.REGISTRATION_HOOKS),

@@ -29,7 +29,7 @@ def _unlock(library: Library, addresses: Sequence[int]) -> int:
 
 
 @dataclass(eq=False)
-class Loan:
+class Export:
     """Keeps the first bytes of a buffer in RAM, even if it is truncated or dropped meanwhile."""
 
     buffer: "HostBuffer"
@@ -45,7 +45,7 @@ class HostBuffer:
         self._handle = self._base = 0  # until it first grows, since most never do
         self._starts: list[int] = []  # of the extensions
         self._locked: dict[int, int] = {}  # where each span that we locked starts and ends
-        self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
+        self._exports: weakref.WeakSet[Export] = weakref.WeakSet()
         self._lock = threading.RLock()
 
     @property
@@ -87,10 +87,10 @@ class HostBuffer:
             if self._handle:
                 self._give_back_ram()
 
-    def lend(self) -> Loan:
+    def export(self) -> Export:
         with self._lock:
-            self._loans.add(loan := Loan(self, self.address, self.size))
-            return loan
+            self._exports.add(export := Export(self, self.address, self.size))
+            return export
 
     def lock(self, offset: int, size: int) -> None:
         with self._lock:
@@ -123,7 +123,7 @@ class HostBuffer:
 
     def _give_back_ram(self) -> None:
         size = self.size
-        longest = max(self._loans, key=lambda loan: loan.size, default=None)
+        longest = max(self._exports, key=lambda export: export.size, default=None)
         if longest and longest.size > size:
             size = longest.size
             if not longest.awaited:
@@ -132,8 +132,8 @@ class HostBuffer:
         self.library.check(self.library.aimdo_host_buffer_shrink(self._handle, size))
 
     def _give_back_ram_later(self) -> None:
-        if not self._lock.acquire(blocking=False):  # a chore may not wait for it
-            raise UsageError("the buffer is in use")  # so that the chore runs again
+        if not self._lock.acquire(blocking=False):  # a task may not wait for it
+            raise UsageError("the buffer is in use")  # so that the task runs again
         try:
             self._give_back_ram()
         finally:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo_core.tensor.offloaded import OffloadedTensor, successor, wrap
+from aimdo_core.tensor.offloaded import OffloadedTensor, replacement_for, wrap
 from aimdo_core.torch_compat.internals import inference_mode, own_modules, own_parameters, parse_to
 from aimdo_core.weights.weight import Weight
 
@@ -40,7 +40,7 @@ def settle_casts() -> None:
     while _thread.passing:
         weight = _thread.passing.pop()()
         if weight and weight.cast_of is not None:
-            weight.try_to_end_loan()
+            weight.try_to_unshare()
 
 
 def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -58,10 +58,10 @@ def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         settle_casts()
     for tensor in widened:
         weight = tensor._weight
-        if weight.offloaded and not weight.loan:  # or others hold it, and could write to it
+        if weight.offloaded and not weight.shared:  # or others hold it, and could write to it
             former = wrap(weight, tensor)
             with inference_mode(False):
-                tensor.data = successor(weight, former.to(dtype), cast_of=former)
+                tensor.data = replacement_for(weight, former.to(dtype), cast_of=former)
             _thread.passing.append(weakref.ref(tensor._weight))
 
 

@@ -16,8 +16,8 @@ from aimdo_core.base.errors import AimdoError, UsageError
 from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
-from aimdo_core.weights.backing import close_backings, this_thread
 from aimdo_core.weights.leasing import abandon_thread
+from aimdo_core.weights.materialising import close_materialisations, this_thread
 
 from .casts import settle_casts
 from .records import Root, root_of
@@ -37,8 +37,8 @@ _root_of = never_compiled(root_of)
 def _leave_call(model: Model, outermost: bool, caching: bool) -> None:
     torch.set_autocast_cache_enabled(caching)
     if outermost:
-        if this_thread.backings and not this_thread.layers:
-            close_backings()
+        if this_thread.materialisations and not this_thread.layers:
+            close_materialisations()
         model.leave_call()
 
 
@@ -58,11 +58,11 @@ def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseExce
 def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
     if _is_tracing():
         raise UsageError(NO_TORCHSCRIPT)
-    if this_thread.backings and not this_thread.layers:
-        close_backings()
+    if this_thread.materialisations and not this_thread.layers:
+        close_materialisations()
     settle_casts()
     with root.model.lock:  # `restore` may be under way
-        if root.census and root.census.seems_outdated(root.model):
+        if root.fingerprint and root.fingerprint.seems_outdated(root.model):
             root.take_in_replacements(module, False)
         root.model.enter_call(sum(input.numel() for input in inputs if isinstance(input, Tensor)))
 

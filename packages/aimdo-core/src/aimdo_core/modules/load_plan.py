@@ -25,7 +25,7 @@ from aimdo_core.torch_compat.internals import (
 )
 from aimdo_core.weights.weight import Role
 
-from .intake import is_small_enough
+from .converter import is_small_enough
 from .inventory import staying_parameters
 from .spans import MIN_WEIGHT_BYTES, Span, group_into_spans
 

@@ -13,17 +13,17 @@ from aimdo_core.device import sizing
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.packing_policy import Policy
+from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.torch_compat.internals import inference_mode
 
-from . import inventory, orphans, patches
-from .intake import Arrivals, Intake, dense_spans, inner_spans
+from . import inventory, orphans, overrides
+from .converter import Converter, LoadContext, dense_spans, inner_spans
 from .inventory import weights_of
 from .load_plan import LoadPlan, plan_load
-from .records import Census, Root, root_of
-from .replacements import take_in_replacements, watch_for_heirs
+from .records import Fingerprint, Root, root_of
+from .replacements import take_in_replacements, watch_for_replacements
 from .restoring import restore, restore_module
-from .spans import check_usable, find_tables
+from .spans import check_usable, find_embeddings
 from .targets import modules_of
 
 WORTH_A_WARNING_BYTES = 16 * MIB
@@ -42,7 +42,7 @@ def offload(
     requested_device: object,
     checkpoint: object,
     compress: object,
-    arrivals: Arrivals | None = None,
+    context: LoadContext | None = None,
 ) -> None:
     check_compress(compress)
     modules = modules_of(target)
@@ -57,20 +57,20 @@ def offload(
         raise UsageError("it is offloaded to another device: call aimdo.restore() on it first")
 
     orphans.free_orphans()
-    watch_for_heirs()
+    watch_for_replacements()
     with inference_mode(False):
         plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
         try:
             for module in list(plans):
                 # Which frees what the plan read.
-                _offload_module(module, plans.pop(module), device, arrivals)
+                _offload_module(module, plans.pop(module), device, context)
         except BaseException:
-            if path is None and not arrivals:  # or it would read files that RAM may not hold
+            if path is None and not context:  # or it would read files that RAM may not hold
                 restore(target)
             raise
         if compress:
             for model in dict.fromkeys(weight.model for weight in weights_of(modules.values())):
-                Policy.allow(model)
+                PackWhileShort.allow(model)
 
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> LoadPlan:
@@ -82,44 +82,44 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
     elif empty:
         raise UsageError(f"{empty!r} is on the meta device: load its values, or pass checkpoint=")
 
-    tables = find_tables(module)
+    embeddings = find_embeddings(module)
     spans = dense_spans(module, device) + inner_spans(module.named_parameters())
-    sizes = {span.name: span.size for span in spans if not span.is_table(tables)}
+    sizes = {span.name: span.size for span in spans if not span.is_embedding(embeddings)}
     sizing.check_room(sizes, device.limits, device.granularity)
     return plan
 
 
 def _offload_module(
-    module: nn.Module, plan: LoadPlan, device: Device, arrivals: Arrivals | None
+    module: nn.Module, plan: LoadPlan, device: Device, context: LoadContext | None
 ) -> None:
     root = root_of(module) or Root(Model(device), restore_module, take_in_replacements)
     with root.model.lock:
-        _offload_into(root, Intake(module, root.model, arrivals), plan)
+        _offload_into(root, Converter(module, root.model, context), plan)
 
 
-def _offload_into(root: Root, intake: Intake, plan: LoadPlan) -> None:
-    device, module = root.model.device, intake.module
+def _offload_into(root: Root, converter: Converter, plan: LoadPlan) -> None:
+    device, module = root.model.device, converter.module
     was_part = not root_of(module) and bool(weights_of([module]))
-    intake.take_shared([*module.parameters(), *module.buffers()])
-    intake.take_waiting()
-    intake.replace(plan.in_memory)
+    converter.take_shared([*module.parameters(), *module.buffers()])
+    converter.take_pending()
+    converter.replace(plan.in_memory)
     plan.in_memory.clear()
     for span in plan.on_file:
-        intake.take(span)
+        converter.take(span)
     spans = dense_spans(module, device)
     spans.reverse()
     with Progress("moving weights to RAM", sum(span.size for span in spans)) as progress:
         while spans:  # one at a time, so that a model on the GPU frees memory as it goes
             size = spans[-1].size
-            intake.take(spans.pop())
+            converter.take(spans.pop())
             progress.advance(size)
 
     for prefix, part in module.named_modules():
-        intake.take_quantised(part, prefix)
+        converter.take_quantised(part, prefix)
     if root.model.segments() or not was_part:
-        patches.patch(module, root)
-    intake.move_the_rest(module)
-    root.census = Census(module)
+        overrides.install(module, root)
+    converter.move_the_rest(module)
+    root.fingerprint = Fingerprint(module)
     device.replan(root.model)
     held = format_size(sum(segment.size for segment in root.model.segments()))
     logger.info("aimdo: offloaded %s of %s to %s", held, type(module).__name__, device.torch_device)

@@ -16,7 +16,7 @@ from torch import nn
 from aimdo_core.base import background
 from aimdo_core.device.registry import open_devices
 
-from .records import RECORD, without_patches
+from .records import RECORD, without_overrides
 
 # By id, since a module may define its own equality.
 _roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -51,7 +51,7 @@ def _free(table: _Table) -> bool:
     """Returns whether any was freed. A patch that somebody holds goes on working."""
     orphans = _orphans(table)
     for orphan in orphans:
-        without_patches(getattr(orphan(), "__dict__", {}))
+        without_overrides(getattr(orphan(), "__dict__", {}))
     return bool(orphans)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat.internals import own_modules, own_parameters
 
-from . import tables
+from . import materialising_dicts
 from .inventory import weights_behind
 
 RECORD = "_aimdo_patches"
@@ -25,13 +25,13 @@ SECONDS_PER_PART = 1e-6
 FEW_PARTS = 64
 
 
-class Census:
+class Fingerprint:
     """Which tensors a module had at one moment. It holds none of them."""
 
     def __init__(self, module: nn.Module, also_offloaded: frozenset[str] = frozenset()) -> None:
         self._parts = [weakref.ref(part) for part in module.modules()]
         self._due_at, self._segment_count = 0.0, 0
-        self._fingerprint = self._take_fingerprint()
+        self._held_ids = self._list_held_ids()
         parameters = dict(module.named_parameters(remove_duplicate=False))
         tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
         self.ids = {name: id(tensor) for name, tensor in tensors.items()}
@@ -45,14 +45,14 @@ class Census:
         if len(self._parts) > FEW_PARTS and started < self._due_at and count == self._segment_count:
             return False
         try:
-            outdated = self._take_fingerprint() != self._fingerprint
+            outdated = self._list_held_ids() != self._held_ids
         except AttributeError:  # a part is gone
             outdated = True
         self._due_at = started + TIME_PER_LOOK * SECONDS_PER_PART * len(self._parts)
         self._segment_count = count
         return outdated
 
-    def _take_fingerprint(self) -> list[int]:
+    def _list_held_ids(self) -> list[int]:
         """It runs no Python for each part."""
         parts = list(map(weakref.ref.__call__, self._parts))
         held = chain(map(own_parameters, parts), map(own_modules, parts))  # type: ignore[arg-type]
@@ -66,7 +66,7 @@ class Root:
     model: Model
     restore: Callable[[nn.Module], nn.Module]
     take_in_replacements: Callable[[nn.Module, bool], None]
-    census: Census | None = None
+    fingerprint: Fingerprint | None = None
 
 
 class Former(NamedTuple):
@@ -90,8 +90,8 @@ def root_of(module: nn.Module) -> Root | None:
     return record.root if record else None
 
 
-def without_patches(attributes: dict[str, Any]) -> None:
-    tables.remove(attributes)
+def without_overrides(attributes: dict[str, Any]) -> None:
+    materialising_dicts.remove(attributes)
     _take_off(attributes)
 
 

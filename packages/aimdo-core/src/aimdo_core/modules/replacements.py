@@ -11,8 +11,8 @@ from aimdo_core.torch_compat.internals import inference_mode, own_parameters
 from aimdo_core.weights.weight import Role
 
 from . import orphans
-from .intake import Intake, is_worth_streaming
-from .records import RECORD, Census, Record, root_of
+from .converter import Converter, is_worth_streaming
+from .records import RECORD, Fingerprint, Record, root_of
 from .spans import find_spans
 
 
@@ -20,44 +20,48 @@ def take_in_replacements(module: nn.Module, loaded: bool = False) -> None:
     """New names stay where their user put them. So do plain tensors, which `functional_call` puts
     there for a moment, and buffers, which a model may replace in every pass, unless `loaded`."""
     root = root_of(module)
-    if not (root and (census := root.census)):
+    if not (root and (fingerprint := root.fingerprint)):
         return
     with root.model.lock, inference_mode(False):
         buffers = dict(module.named_buffers(remove_duplicate=False))
         tensors = dict(module.named_parameters(remove_duplicate=False)) | buffers
-        new = {name: t for name, t in tensors.items() if census.ids.get(name, id(t)) != id(t)}
+        new = {name: t for name, t in tensors.items() if fingerprint.ids.get(name, id(t)) != id(t)}
         # A layer may also swap a small parameter for a large one of another name.
-        bereft = {name.rpartition(".")[0] for name in census.ids.keys() - tensors.keys()}
-        heirs = {n for n in tensors.keys() - census.ids.keys() if n.rpartition(".")[0] in bereft}
-        new |= {name: tensors[name] for name in tensors if name in heirs}
-        successors = {n: new[n] for n in new if n in census.offloaded_names or n in heirs}
-        lasting = {n for n, t in successors.items() if isinstance(t, nn.Parameter)}
+        bereft = {name.rpartition(".")[0] for name in fingerprint.ids.keys() - tensors.keys()}
+        renamed = {
+            n for n in tensors.keys() - fingerprint.ids.keys() if n.rpartition(".")[0] in bereft
+        }
+        new |= {name: tensors[name] for name in tensors if name in renamed}
+        replacements = {n: new[n] for n in new if n in fingerprint.offloaded_names or n in renamed}
+        lasting = {n for n, t in replacements.items() if isinstance(t, nn.Parameter)}
         lasting.update(buffers if loaded else ())
-        passing = [n for n, t in successors.items() if t.is_meta or n not in lasting]
-        if len(passing) < len(successors):
-            named = {tensor: name for name, tensor in successors.items() if name not in passing}
-            _offload_successors(Intake(module, root.model), named, new.keys() - set(passing))
-        root.census = Census(module, frozenset(passing))
+        passing = [n for n, t in replacements.items() if t.is_meta or n not in lasting]
+        if len(passing) < len(replacements):
+            named = {tensor: name for name, tensor in replacements.items() if name not in passing}
+            _offload_replacements(Converter(module, root.model), named, new.keys() - set(passing))
+        root.fingerprint = Fingerprint(module, frozenset(passing))
         root.model.device.replan(root.model)
     orphans.free_orphans()
 
 
-def _offload_successors(intake: Intake, named: dict[torch.Tensor, str], new: set[str]) -> None:
-    module, device = intake.module, intake.model.device
-    intake.take_shared(named)
+def _offload_replacements(
+    converter: Converter, named: dict[torch.Tensor, str], new: set[str]
+) -> None:
+    module, device = converter.module, converter.model.device
+    converter.take_shared(named)
     for span in find_spans((name, tensor) for tensor, name in named.items() if is_dense(tensor)):
         if not any(isinstance(tensor, nn.Parameter) for tensor in span.tensors):
             span.role = Role.BUFFER
         if span.role is Role.PARAMETER or is_worth_streaming(span, device):
-            intake.take(span, as_alias=span.tensors[0].device == device.torch_device)
+            converter.take(span, as_alias=span.tensors[0].device == device.torch_device)
     for prefix in {name.rpartition(".")[0] for name in new}:
         part = module.get_submodule(prefix)
-        intake.take_quantised(part, prefix)
+        converter.take_quantised(part, prefix)
         # The small tensors of a state dict that was assigned from the CPU.
-        intake.move_the_rest(part, recurse=False)
+        converter.move_the_rest(part, recurse=False)
 
 
-def _take_in_heir(part: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+def _take_in_at_once(part: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
     """At once, for libraries that make a new weight on the device for every layer in turn.
 
     compressed-tensors deletes the old one, and uses another name. peft, to merge an adapter,
@@ -77,12 +81,12 @@ def _take_in_heir(part: nn.Module, name: str, parameter: nn.Parameter | None) ->
     with model.lock, inference_mode(False):
         if is_quantised:
             table[name] = parameter
-            Intake(part, model).take_as_they_are(part, prefix)
+            Converter(part, model).take_as_they_are(part, prefix)
             return
         for span in find_spans([(f"{prefix}.{name}".lstrip("."), parameter)]):
-            Intake(part, model).take(span, as_alias=True)
+            Converter(part, model).take(span, as_alias=True)
 
 
 @functools.cache
-def watch_for_heirs() -> None:
-    nn.modules.module.register_module_parameter_registration_hook(_take_in_heir)
+def watch_for_replacements() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_take_in_at_once)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.tensor.identity import become, dressed_like
+from aimdo_core.tensor.identity import swap_tensor, wrap_like
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters
 
 
@@ -37,10 +37,10 @@ class Replacer:
     def replace(self, changes: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """As `Module.to`: a parameter changes in place, and a buffer gives way to a new one."""
         for tensor, values in changes:
-            replacement = dressed_like(tensor, values)
+            replacement = wrap_like(tensor, values)
             if not isinstance(tensor, nn.Parameter):
                 self._put(replacement, tensor)
-            elif not become(tensor, replacement):
+            elif not swap_tensor(tensor, replacement):
                 raise UsageError(
                     "a parameter cannot be moved while autocast has a copy of it on another "
                     "thread: let that block end first"

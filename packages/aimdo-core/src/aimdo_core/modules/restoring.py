@@ -13,10 +13,10 @@ from aimdo_core.base.progress import Progress
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.internals import inference_mode, own_parameters, stock_apply
 from aimdo_core.torch_compat.plain_tensors import bare
-from aimdo_core.weights.backing import close_backings
+from aimdo_core.weights.materialising import close_materialisations
 from aimdo_core.weights.weight import Weight
 
-from . import patches
+from . import overrides
 from .inventory import attached_in, inner_tensors, is_wrapper, weights_of
 from .records import root_of
 from .replacer import Replacer
@@ -59,7 +59,7 @@ def _put_back(module: nn.Module, weights: list[Weight]) -> None:
     ours = [tensor for tensor in tensors if isinstance(tensor, OffloadedTensor)]
     Replacer(module).replace((tensor, _on_host(tensor)) for tensor in ours)
     for part in module.modules():
-        patches.unpatch(part)
+        overrides.remove(part)
         if any(map(is_wrapper, own_parameters(part).values())):
             _restore_inner_tensors(part)
     module.cpu()
@@ -68,7 +68,7 @@ def _put_back(module: nn.Module, weights: list[Weight]) -> None:
 
 
 def restore_module(module: nn.Module) -> nn.Module:
-    close_backings()
+    close_materialisations()
     weights = weights_of([module])
     if not weights and not root_of(module):
         return module

@@ -1,7 +1,7 @@
 """Runs torch's RNNs over offloaded weights.
 
 cuDNN wants all of an RNN's weights in one buffer, and torch re-points the parameters at it, below
-any dispatch. So each call is made by a stand-in for the module, which holds copies.
+any dispatch. So each call is made on a shallow copy of the module, which holds copies.
 """
 
 from collections.abc import Callable
@@ -47,13 +47,13 @@ def through_copies() -> Callable[..., Any]:
         weights = {name: getattr(module, name) for name in rnn_weight_names(module)}
         if _would_be_cast_at_every_step(next(iter(weights.values()))):
             return type(module).forward(module, *args, **kwargs)
-        stand_in = object.__new__(type(module))
-        attributes = vars(stand_in)
+        duplicate = object.__new__(type(module))
+        attributes = vars(duplicate)
         attributes.update(vars(module))
         attributes.pop("flatten_parameters", None)
         with inference_mode(False):  # so that they require gradients as the weights do
             attributes.update({name: weight.clone() for name, weight in weights.items()})
-            flatten_rnn_weights(stand_in)
-        return type(module).forward(stand_in, *args, **kwargs)
+            flatten_rnn_weights(duplicate)
+        return type(module).forward(duplicate, *args, **kwargs)
 
     return forward

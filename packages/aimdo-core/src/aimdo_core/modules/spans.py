@@ -17,13 +17,13 @@ from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, wrap
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, bytes_versioned_with, span_of
-from aimdo_core.weights.loan import Loan
+from aimdo_core.weights.shared_storage import SharedStorage
 from aimdo_core.weights.weight import Role, Weight
 
 # Below this, a lease costs more than the memory is worth.
 MIN_WEIGHT_BYTES = 64 * KIB
 # Below this, streaming a table costs less than waiting for its indices.
-MIN_TABLE_BYTES = MIB
+MIN_EMBEDDING_BYTES = MIB
 
 
 @dataclass
@@ -44,9 +44,11 @@ class Span:
     def offset_of(self, tensor: torch.Tensor) -> int:
         return int(tensor.storage_offset()) - self.begin // tensor.element_size()
 
-    def is_table(self, tables: set[int]) -> bool:
-        looked_up = self.role is Role.PARAMETER and all(id(each) in tables for each in self.tensors)
-        return looked_up and self.size >= MIN_TABLE_BYTES
+    def is_embedding(self, embeddings: set[int]) -> bool:
+        is_embedding = self.role is Role.PARAMETER and all(
+            id(each) in embeddings for each in self.tensors
+        )
+        return is_embedding and self.size >= MIN_EMBEDDING_BYTES
 
     def storage(self) -> torch.UntypedStorage:
         whole = bare(self.tensors[0]).untyped_storage()
@@ -63,9 +65,9 @@ class Span:
         return Ram(host, private=not first.is_cpu)
 
     def offload_into(
-        self, model: Model, tables: set[int], *, as_alias: bool = False, ram: Ram | None = None
+        self, model: Model, embeddings: set[int], *, as_alias: bool = False, ram: Ram | None = None
     ) -> Iterator[tuple[torch.Tensor, OffloadedTensor]]:
-        """Takes the memory as a weight's source, and yields each tensor with its stand-in.
+        """Takes the memory as a weight's source, and yields each tensor with its replacement.
 
         As an alias, the weight stays one with that memory for all who hold it. `ram` has the same
         bytes, and takes that memory's place.
@@ -76,8 +78,8 @@ class Span:
         weight = Weight(model, self.name, source, self.role)
         if as_alias:
             storage = bare(self.tensors[0]).untyped_storage()
-            weight.borrow(Loan(storage, self.begin, self.end, origin=self.begin))
-        weight.segment.looked_up = self.is_table(tables)
+            weight.share(SharedStorage(storage, self.begin, self.end, origin=self.begin))
+        weight.segment.is_embedding = self.is_embedding(embeddings)
         weight.segment.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
         weight.segment.slices = slices_in(bare(self.tensors[0]), self.size)
         for tensor in self.tensors:
@@ -120,7 +122,7 @@ def find_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
     return [span for span in spans if span.size >= MIN_WEIGHT_BYTES]
 
 
-def find_tables(module: nn.Module) -> set[int]:
+def find_embeddings(module: nn.Module) -> set[int]:
     """The ids of the parameters that only embedding layers hold."""
     held: dict[bool, set[int]] = {True: set(), False: set()}
     for part in module.modules():

@@ -1,1 +1,1 @@
-"""Holds bfloat16 weights in fewer bits, and widens them on the device just before each use."""
+"""Holds bfloat16 weights in fewer bits, and unpacks them on the device just before each use."""

@@ -9,8 +9,8 @@ and word `q` of the second make a quad, whose four values each have one byte lan
     starts      1 word  a block: how many escapes come before it
     escapes     1 byte for each: its exponent
 
-So a GPU widens four values with each integer operation, and reads and writes in straight runs.
-A stack of experts is in rows of one size, each of which has that form, and can be widened alone.
+So a GPU unpacks four values with each integer operation, and reads and writes in straight runs.
+A stack of experts is in rows of one size, each of which has that form, and can be unpacked alone.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ _SIGN_AND_MANTISSA = 0x807F807F - (1 << 32)
 _EVEN_LANES = 0x00FF00FF
 
 
-# Widens one weight from a device address to another, on a stream.
+# Unpacks one weight from a device address to another, on a stream.
 Launch = Callable[[int, int, int], object]
 
 
@@ -127,7 +127,7 @@ def in_rows(packed: Tensor, shape: Shape, rows: int) -> tuple[Tensor, Shape]:
     return result.flatten(), Shape(shape.blocks // rows, shape.base, result.shape[1])
 
 
-def widen(packed: Tensor, shape: Shape, raw: Tensor, piece_blocks: int = 1024) -> None:
+def unpack(packed: Tensor, shape: Shape, raw: Tensor, piece_blocks: int = 1024) -> None:
     """Fills `raw`, which is whole blocks of bytes. The reference for the kernel."""
     low, planes, starts, escapes = _sections(packed, shape.blocks)
     words, rows = raw.view(torch.int32).view(-1, 2, QUADS), _rows(raw)

@@ -1,4 +1,4 @@
-"""Widens a whole weight in one launch, on any vendor's GPU. format.py describes what it reads."""
+"""Unpacks a whole weight in one launch, on any vendor's GPU. format.py describes what it reads."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ EXPONENTS = tl.constexpr(0x7F807F80)
 
 # Addresses come as numbers, which spares the host two tensors for each launch.
 @triton.jit(do_not_specialize=["source", "target", "blocks", "base"])  # type: ignore[untyped-decorator]
-def widen_blocks(
+def unpack_blocks(
     source: tl.int64, target: tl.int64, blocks: tl.int32, base: tl.int32, ROWS: tl.constexpr
 ) -> None:
     low_at = tl.multiple_of(source.to(tl.pointer_type(tl.uint32)), 16)
@@ -64,7 +64,7 @@ def widen_blocks(
 
 def launcher(example: layout.Shape, source: int, target: int) -> Callable[[layout.Shape], Launch]:
     """Compiles the kernel for the current device, by running it on an example."""
-    compiled = widen_blocks[_grid(example)](
+    compiled = unpack_blocks[_grid(example)](
         source, target, example.blocks, example.base, BLOCKS_PER_PROGRAM, **OPTIONS
     )
 

@@ -12,13 +12,13 @@ from aimdo_core.sources.source import Location, Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
-from .widening import Packed
+from .unpacking import Packed
 
 
 class PackedSource(Source):
     def __init__(self, packed: Packed, original: Source, device: Device) -> None:
         self.size, self.misalignment = original.size, original.misalignment
-        self.widen, self.workspace_bytes = packed.widen, packed.widened_bytes
+        self.unpack, self.workspace_bytes = packed.unpack, packed.unpacked_bytes
         self.packed, self._device = packed, device
         self.rows: int = packed.rows
         self._origin = None if original.takes_ram else original
@@ -38,12 +38,12 @@ class PackedSource(Source):
         host = bytes_of(storage[skew:] if skew else storage)
         with contextlib.suppress(RuntimeError, UsageError):
             check_not_forked()
-            return host.copy_(self.packed.widened_on(self._device)[: self.size])
-        return host.copy_(self.packed.widened_on_host()[: self.size])
+            return host.copy_(self.packed.unpacked_on(self._device)[: self.size])
+        return host.copy_(self.packed.unpacked_on_host()[: self.size])
 
     def upload(self, device: Device, address: int) -> None:
         upload_pageable(device, self.packed.data, address)
 
-    def unpacked(self) -> Source:
+    def raw(self) -> Source:
         """One that came from a file goes back to it."""
         return self._origin or copy_into_ram(self)

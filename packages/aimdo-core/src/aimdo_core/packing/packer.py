@@ -21,9 +21,9 @@ from aimdo_core.sources.source import Source
 
 from . import format as layout
 from .packed_source import PackedSource
-from .widening import Packed, Widener
+from .unpacking import Packed, Unpacker
 
-# A smaller saving does not pay for the widening.
+# A smaller saving does not pay for the unpacking.
 MOST_PACKED_SHARE = 0.85
 # Packing takes about four times a piece in temporaries.
 MAX_PIECE_BYTES, DEVICE_PER_PIECE = 64 * MIB, 256
@@ -89,9 +89,9 @@ def _lanes(device: Device, model_bytes: int) -> Iterator[deque[_Lane]]:
 
 class _Packing:
     def __init__(
-        self, device: Device, widen: Widener, model_bytes: int, lanes: deque[_Lane]
+        self, device: Device, unpack: Unpacker, model_bytes: int, lanes: deque[_Lane]
     ) -> None:
-        self._device, self._widen, self._lanes = device, widen, lanes
+        self._device, self._unpack, self._lanes = device, unpack, lanes
         piece_bytes = min(MAX_PIECE_BYTES, device.total_bytes // DEVICE_PER_PIECE)
         self._piece_blocks = layout.blocks_for(min(piece_bytes, model_bytes // 64))
         self.backlog_bytes = min(
@@ -115,13 +115,13 @@ class _Packing:
         finally:
             self._lanes.append(lane)
         source.check_unchanged()
-        return PackedSource(Packed(host, result[1], self._widen), source, device)
+        return PackedSource(Packed(host, result[1], self._unpack), source, device)
 
 
 def pack_all(
     sources: deque[tuple[Source, int]],
     device: Device,
-    widen: Widener,
+    unpack: Unpacker,
     install: Callable[[PackedSource | None], None],
 ) -> None:
     """Each source comes with its number of rows. Empties `sources`, so that each can be freed once
@@ -133,7 +133,7 @@ def pack_all(
         ThreadPoolExecutor(MAX_THREADS, "aimdo-packing") as pool,
         Progress("packing weights", total_bytes) as progress,
     ):
-        packing = _Packing(device, widen, total_bytes, lanes)
+        packing = _Packing(device, unpack, total_bytes, lanes)
 
         def finish_oldest() -> None:
             size, future = pending.popleft()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 # Turns stored bytes at one device address into the true ones at another, on a stream.
-Widen = Callable[[int, int, int], object]
+Unpack = Callable[[int, int, int], object]
 
 
 class Location(NamedTuple):
@@ -31,9 +31,9 @@ class Source(ABC):
     # How far past an aligned address the user's tensor lay.
     misalignment = 0
     # If the stored bytes are not the true ones: how they become those, and the room that needs.
-    widen: Widen | None = None
+    unpack: Unpack | None = None
     workspace_bytes = 0
-    rows: int | None = None  # the parts that can be widened alone
+    rows: int | None = None  # the parts that can be unpacked alone
     # Whether it takes RAM that the system cannot reclaim.
     takes_ram = True
 

@@ -20,8 +20,8 @@ from aimdo_core.torch_compat.plain_tensors import (
     tensor_like,
     view_like,
 )
-from aimdo_core.weights.backing import Backing, is_in_a_call, this_thread
 from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.materialising import Materialisation, is_in_a_call, this_thread
 from aimdo_core.weights.weight import Role, Weight
 
 from . import embedding, offloaded, reshaping, slices, writes
@@ -29,7 +29,7 @@ from .fetch import fetched
 from .host_view import HostView
 from .offloaded import weights_viewed_by
 from .operators import Traits, Window, map_tensors, one_place_at_a_time, tensors_in, traits_of
-from .subclasses import StandIn, dress_alias
+from .subclasses import SubclassProxy, as_class_being_made
 from .views import view_of
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ _SERVED_BY_HOST = {aten.embedding.default, aten.record_stream.default, *_LIKENES
 
 def note_whole_uses(weights: list[Weight]) -> None:
     for weight in weights:
-        if weight.segment.looked_up:
+        if weight.segment.is_embedding:
             weight.model.note_whole_use(weight.segment)
 
 
@@ -80,25 +80,25 @@ def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], changes
 @never_compiled
 def _torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if len(types) > 1 or cls is not offloaded.OffloadedTensor:
-        return _run_undressed(func, types, args, kwargs or {})
+        return _run_without_proxies(func, types, args, kwargs or {})
     return _run(func, types, args, kwargs or {})
 
 
-def _run_undressed(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    dressed: dict[int, torch.Tensor] = {}
+def _run_without_proxies(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    wrapped: dict[int, torch.Tensor] = {}
 
-    def undress(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, StandIn):
+    def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, SubclassProxy):
             return tensor
-        dressed[id(tensor._bare)] = tensor
+        wrapped[id(tensor._bare)] = tensor
         with internals.without_subclass_functions():
             tensor._bare.requires_grad = tensor.requires_grad
         return tensor._bare
 
-    result = _run(func, types, map_tensors(undress, args), map_tensors(undress, kwargs))
-    if traits_of(func).reshapes_in_place and isinstance(args[0], StandIn):
+    result = _run(func, types, map_tensors(unwrap, args), map_tensors(unwrap, kwargs))
+    if traits_of(func).reshapes_in_place and isinstance(args[0], SubclassProxy):
         args[0]._point_at(args[0]._bare)
-    return map_tensors(lambda tensor: dressed.get(id(tensor), tensor), result)
+    return map_tensors(lambda tensor: wrapped.get(id(tensor), tensor), result)
 
 
 offloaded.OffloadedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
@@ -123,7 +123,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensor = args[0]
         if isinstance(tensor, offloaded.OffloadedTensor) and tensor._traced_handle is None:
             if func in _ALIASES:
-                return dress_alias(offloaded.wrap(tensor._weight, tensor))
+                return as_class_being_made(offloaded.wrap(tensor._weight, tensor))
             return view_of(func, tensor, args[1:], kwargs)
     elif traits.just_reads and len(types) == 1:
         result = _read_one(func, traits, args, kwargs)
@@ -166,10 +166,10 @@ def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> A
     weight = tensor._weight
     if weight.segment.slices and slices.may_be_routed(weight):
         return NotImplemented
-    if weight.segment.looked_up:
+    if weight.segment.is_embedding:
         weight.model.note_whole_use(weight.segment)
     try:
-        lease = _backing_for_operators(weight) or weight.try_lease()
+        lease = _materialisation_for_operators(weight) or weight.try_lease()
         if lease is None:
             return NotImplemented
         given = list(args)
@@ -201,23 +201,28 @@ def _is_apart(result: Any, plain: torch.Tensor) -> bool:
 def before_write(weight: Weight) -> None:
     """A buffer that its model writes to is a cache or a running figure, and stays on the device."""
     weight.settle()
-    if weight.loan:
+    if weight.shared:
         return
-    backing = this_thread.backings.get(weight)
+    materialisation = this_thread.materialisations.get(weight)
     if weight.role is not Role.BUFFER or not is_in_a_call(weight):
-        if backing:
-            backing.close()
-    elif backing and backing.in_call:
-        backing.keep()
+        if materialisation:
+            materialisation.close()
+    elif materialisation and materialisation.in_call:
+        materialisation.keep()
     else:
         weight.keep_on_device(weight.temporary_copy())
 
 
-def _backing_for_operators(weight: Weight) -> Backing | None:
-    backing = this_thread.backings.get(weight)
-    if not (backing and backing.in_call and backing.is_on_device) or weight.loan:
+def _materialisation_for_operators(weight: Weight) -> Materialisation | None:
+    materialisation = this_thread.materialisations.get(weight)
+    if (
+        not (materialisation and materialisation.in_call and materialisation.is_on_device)
+        or weight.shared
+    ):
         return None
-    return backing if backing.stream == weight.model.device.current_stream() else None
+    return (
+        materialisation if materialisation.stream == weight.model.device.current_stream() else None
+    )
 
 
 def _call_on_leases(
@@ -235,9 +240,9 @@ def _call_on_leases(
     try:
         leases = _lease(to_lease)
         windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
-        doubted = writes.copies_of(windows, leases) if traits.doubtful else {}
-        result = _call(func, traits, args, kwargs, windows | doubted)
-        changed = [weight for weight in doubted if writes.differ(doubted[weight], windows[weight])]
+        copies = writes.copies_of(windows, leases) if traits.untrusted else {}
+        result = _call(func, traits, args, kwargs, windows | copies)
+        changed = [weight for weight in copies if writes.differ(copies[weight], windows[weight])]
         for weight in leases if func.namespace != "aten" else ():
             _copy_if_kept(windows[weight].storage)
         release_all(leases.values())
@@ -247,7 +252,7 @@ def _call_on_leases(
         raise
     for weight in changed:
         before_write(weight)
-        writes.write_back(weight, doubted[weight], [(0, weight.size)])
+        writes.write_back(weight, copies[weight], [(0, weight.size)])
     for weight in leases:
         if weight.model.learning:
             weight.note_work(_rows(weight, args, result))
@@ -255,15 +260,22 @@ def _call_on_leases(
 
 
 def _lease(weights: list[Weight]) -> dict[Weight, Lease]:
-    if not this_thread.backings:
+    if not this_thread.materialisations:
         return lease_all(weights)
     leases: dict[Weight, Lease] = {}
-    backings = {weight: _backing_for_operators(weight) for weight in weights}
-    leases |= lease_all([weight for weight in weights if not backings[weight]])
-    if any(backings[weight] not in (None, this_thread.backings.get(weight)) for weight in weights):
+    materialisations = {weight: _materialisation_for_operators(weight) for weight in weights}
+    leases |= lease_all([weight for weight in weights if not materialisations[weight]])
+    if any(
+        materialisations[weight] not in (None, this_thread.materialisations.get(weight))
+        for weight in weights
+    ):
         release_all(leases.values())  # one has given way to the others
         return lease_all(weights)
-    return leases | {weight: backing for weight, backing in backings.items() if backing}
+    return leases | {
+        weight: materialisation
+        for weight, materialisation in materialisations.items()
+        if materialisation
+    }
 
 
 def _copy_if_kept(storage: torch.UntypedStorage) -> None:

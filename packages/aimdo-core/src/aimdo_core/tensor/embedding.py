@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from aimdo_core.weights.backing import this_thread
 from aimdo_core.weights.leasing import abandon_operation, no_room_in_a_graph
+from aimdo_core.weights.materialising import this_thread
 
 from . import offloaded
 
@@ -20,10 +20,10 @@ def serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
         and indices.device == table.device
         and indices.dtype in (torch.int32, torch.int64)
         and not indices.is_nested
-        and not (weight.packed or weight.loan or weight in this_thread.backings)
+        and not (weight.packed or weight.shared or weight in this_thread.materialisations)
         and table.dim() == 2
         and table.is_contiguous()
-        and (weight.segment.looked_up or indices.numel() <= MOST_ROWS * len(table))
+        and (weight.segment.is_embedding or indices.numel() <= MOST_ROWS * len(table))
     )
 
 

@@ -27,7 +27,7 @@ from aimdo_core.torch_compat.plain_tensors import (
 from aimdo_core.weights.weight import Weight
 
 from .composites import OWN_KEY, past_own_key, serve_at_own_key
-from .identity import dressed_like
+from .identity import wrap_like
 from .offloaded import WeightView, reshaping_refused
 from .operators import map_tensors, tensors_in, traits_of
 from .reshaping import geometry_after
@@ -54,19 +54,19 @@ class HostView(WeightView):
         return self._snapshot() if moved is self and names_a_device else moved
 
     def data_ptr(self) -> int:
-        return self._lent().data_ptr()
+        return self._exported().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._weight.lend_storage()
+        return self._weight.export_storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._lent().__dlpack__(*args, **kwargs)
+        return self._exported().__dlpack__(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._weight.host_view(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return copy.deepcopy(dressed_like(self, self._weight.host_view(self)), memo)
+        return copy.deepcopy(wrap_like(self, self._weight.host_view(self)), memo)
 
 
 def _blank(weight: Weight, template: torch.Tensor) -> HostView:
@@ -103,7 +103,7 @@ def unread_view_of(weight: Weight, template: torch.Tensor) -> HostView:
 def _may_take_memory(tensor: torch.Tensor, other: torch.Tensor) -> Any:
     """torch asks this, and nothing else, before `tensor.data = other`."""
     if isinstance(other, HostView) and not isinstance(tensor, WeightView):
-        _lay_over(other, other._weight.lend_storage())
+        _lay_over(other, other._weight.export_storage())
     return past_own_key(internals.MAY_TAKE_MEMORY, tensor, other)
 
 
@@ -163,7 +163,7 @@ def _call(func: Any, args: Any, kwargs: Any, hosts: dict[Weight, torch.Tensor], 
             weight.load()  # it may be running on the CPU
         if weight not in hosts:
             hosts[weight] = weight.read()
-        plain = tensor._lent() if kept else view_like(tensor, hosts[weight])
+        plain = tensor._exported() if kept else view_like(tensor, hosts[weight])
         if _uploads(func, args, kwargs):
             return plain.clone()  # the driver rejects a copy that runs out of page-locked memory
         originals[id(plain)] = (plain, tensor)

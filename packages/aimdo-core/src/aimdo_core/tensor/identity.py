@@ -25,7 +25,7 @@ def own_class(tensor: torch.Tensor) -> type[torch.Tensor] | None:
     """The user's class that it has, or stands in for, if that is one that holds its own bytes."""
     kind = type(tensor)
     if hasattr(tensor, "_weight"):
-        return getattr(kind, "_stands_for", None)
+        return getattr(kind, "_proxied_class", None)
     return kind if holds_own_bytes(kind) else None
 
 
@@ -39,33 +39,33 @@ def holds_own_bytes(kind: type[torch.Tensor]) -> bool:
     )
 
 
-def dressed_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`values`, dressed as `original` is: with its class, its flags and its attributes."""
+def wrap_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values`, with the class, the flags and the attributes of `original`."""
     kind = own_class(original)
     with internals.inference_mode(False), internals.without_subclass_functions():
         is_parameter, requires_grad = isinstance(original, nn.Parameter), original.requires_grad
         if hasattr(values, "_weight"):
-            dressed = values.as_stand_in_for(kind) if kind else values  # type: ignore[attr-defined]
-            dressed.requires_grad = requires_grad
+            wrapped = values.as_proxy_for(kind) if kind else values  # type: ignore[attr-defined]
+            wrapped.requires_grad = requires_grad
         elif kind:
-            dressed = internals.make_subclass(kind, values, requires_grad)
+            wrapped = internals.make_subclass(kind, values, requires_grad)
         elif is_parameter:
-            dressed = nn.Parameter(values, requires_grad)
+            wrapped = nn.Parameter(values, requires_grad)
         else:
-            dressed = values.detach()
-    if is_parameter != isinstance(dressed, nn.Parameter):
-        setattr(dressed, internals.IS_PARAMETER, is_parameter)
-    vars(dressed).update(users_attributes(original))
-    return dressed
+            wrapped = values.detach()
+    if is_parameter != isinstance(wrapped, nn.Parameter):
+        setattr(wrapped, internals.IS_PARAMETER, is_parameter)
+    vars(wrapped).update(users_attributes(original))
+    return wrapped
 
 
-def _pass_gradient_on(heir: weakref.ref[torch.Tensor], former: torch.Tensor) -> None:
-    grad, former.grad, tensor = former.grad, None, heir()
+def _pass_gradient_on(replacement: weakref.ref[torch.Tensor], former: torch.Tensor) -> None:
+    grad, former.grad, tensor = former.grad, None, replacement()
     if grad is not None and tensor is not None and tensor.requires_grad:
         torch.autograd.backward(tensor, grad.to(tensor.device, tensor.dtype))
 
 
-def become(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
+def swap_tensor(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
     """Turns `tensor` into `replacement`, as `Module.to` would, so that an optimiser still has it.
 
     Unlike torch's swap, it lets views and graphs live on: they keep the former tensor, whose
@@ -101,7 +101,7 @@ def _swap(tensor: torch.Tensor, replacement: torch.Tensor) -> bool:
         return False
     if was_held and former.is_leaf and former.requires_grad:
         former.grad = None
-        for name in hooks:  # they run once, when the gradient reaches the heir
+        for name in hooks:  # they run once, when the gradient reaches the replacement
             setattr(former, name, OrderedDict())
         setattr(former, internals.HOOK_TABLES[1], None)
         former.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]

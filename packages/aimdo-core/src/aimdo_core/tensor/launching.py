@@ -30,7 +30,7 @@ def launch(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     place = kinds.index(OffloadedTensor)
     tensor = args[place]
     weight = tensor._weight
-    if weight.model.learning or weight.segment.looked_up or weight.segment.slices:
+    if weight.model.learning or weight.segment.is_embedding or weight.segment.slices:
         return _launch(kernel, args, kwargs, gathers=False)
     try:
         lease = weight.try_lease() or lease_all([weight]).get(weight)
@@ -64,14 +64,14 @@ def _launch(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any], gathe
 
     device = weights[0].model.device
     try:
-        leases = lease_all(weights, for_tables=device.library.aimdo_weight_acquire_rows)
+        leases = lease_all(weights, for_embeddings=device.library.aimdo_weight_acquire_rows)
         result = kernel(*map(plain, args), **{name: plain(each) for name, each in kwargs.items()})
         release_all(leases.values())
     except BaseException:
         abandon_operation(device)
         raise
     for weight in leases:
-        if weight.model.learning and not weight.segment.looked_up:
+        if weight.model.learning and not weight.segment.is_embedding:
             weight.note_work(_rows(weight.size, (*given, result)))
     return result
 
@@ -80,8 +80,8 @@ def _on(lease: Lease | None, tensor: OffloadedTensor) -> torch.Tensor:
     weight = tensor._weight
     if not lease:
         return tensor_like(tensor, weight.temporary_copy())
-    if (loan := weight.loan) and loan.address % KERNEL_ALIGNMENT:
-        return tensor_like(tensor, bytes_of(loan.storage).clone().untyped_storage())
+    if (shared := weight.shared) and shared.address % KERNEL_ALIGNMENT:
+        return tensor_like(tensor, bytes_of(shared.storage).clone().untyped_storage())
     return plain_at(tensor, lease.address)
 
 

@@ -29,15 +29,15 @@ from aimdo_core.torch_compat.plain_tensors import (
     tensor_like,
     view_like,
 )
-from aimdo_core.weights.backing import is_in_a_call, this_thread
-from aimdo_core.weights.loan import Loan
+from aimdo_core.weights.materialising import is_in_a_call, this_thread
 from aimdo_core.weights.pointers import lasting_address
+from aimdo_core.weights.shared_storage import SharedStorage
 from aimdo_core.weights.weight import Role, Weight
 
 from . import handles
 from .composites import OWN_KEY
 from .geometry import geometry_token, remembered_plain
-from .identity import become, dressed_like, own_class, users_attributes
+from .identity import own_class, swap_tensor, users_attributes, wrap_like
 
 _NO_MEMORY = (
     "A weight offloaded by aimdo has no memory of its own, and this code, or an earlier "
@@ -59,7 +59,7 @@ class WeightView(torch.Tensor):
     def __new__(
         cls, data: torch.Tensor, requires_grad: bool | None = None, **attributes: Any
     ) -> Any:
-        """Libraries make a tensor's successor with `type(old)(values, **vars(old))`."""
+        """Libraries make a tensor's replacement with `type(old)(values, **vars(old))`."""
         is_parameter = attributes.get(internals.IS_PARAMETER, cls is OffloadedTensor)
         if requires_grad is None and not is_parameter:
             return data.detach()
@@ -84,7 +84,7 @@ class WeightView(torch.Tensor):
             self._take_data(value)
 
     def _take_data(self, value: torch.Tensor) -> None:
-        if not become(self, dressed_like(self, bare(value).detach())):
+        if not swap_tensor(self, wrap_like(self, bare(value).detach())):
             raise UsageError(
                 f"cannot move {self._weight.name!r} to {value.device} while autocast has a copy of "
                 "it on another thread: let that block end first"
@@ -103,13 +103,13 @@ class WeightView(torch.Tensor):
     def tolist(self) -> Any:
         return self._weight.host_view(self).tolist()
 
-    def _lent(self) -> torch.Tensor:
+    def _exported(self) -> torch.Tensor:
         """A plain CPU tensor over the host bytes, whose memory may be handed out."""
-        return view_like(self, bytes_of(self._weight.lend_storage()))
+        return view_like(self, bytes_of(self._weight.export_storage()))
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.is_cpu and (force or not self.requires_grad):
-            return self._lent().numpy()
+            return self._exported().numpy()
         return self.clone().numpy(force=force)  # or raises what torch raises
 
     def _to_save(self) -> torch.Tensor:
@@ -117,11 +117,11 @@ class WeightView(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain CPU tensor, so that the file opens without aimdo."""
-        plain: Any = dressed_like(self, self._to_save())
+        plain: Any = wrap_like(self, self._to_save())
         return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
-        return dressed_like(self, self.detach())
+        return wrap_like(self, self.detach())
 
 
 class OffloadedTensor(WeightView):
@@ -167,7 +167,7 @@ class OffloadedTensor(WeightView):
         weight.settle()
         is_cache = weight.role is Role.BUFFER and is_in_a_call(weight)
         if values.device == self.device and weight.offloaded and is_dense(values) and not is_cache:
-            self._point_at(successor(weight, values))
+            self._point_at(replacement_for(weight, values))
         else:
             super()._take_data(value)
 
@@ -178,43 +178,51 @@ class OffloadedTensor(WeightView):
         self._ticket = NO_TICKET
         if view._weight.role is not Role.PARAMETER:
             self._set_memory(None)
-            if backing := this_thread.backings.get(view._weight):
-                backing.back(self)
+            if materialisation := this_thread.materialisations.get(view._weight):
+                materialisation.attach(self)
 
     def _set_memory(self, memory: torch.Tensor | None) -> None:
         """What C++ code finds behind it. Only another tensor's metadata lifts a ban on pointers."""
         with internals.without_function_modes(), internals.without_python_dispatch():
             template = getattr(self, "_bare", self)  # a user's class may misreport its shape
-            twin = _blank(template, template.device, None)
+            duplicate = _blank(template, template.device, None)
             if memory is None:
-                _forbid_pointers(twin)
+                _forbid_pointers(duplicate)
             else:
-                internals.set_storage(twin, memory)
-            internals.data_property.__set__(self, twin)
+                internals.set_storage(duplicate, memory)
+            internals.data_property.__set__(self, duplicate)
 
     if TYPE_CHECKING:  # subclasses.py defines it
 
-        def as_stand_in_for(self, kind: type[torch.Tensor]) -> OffloadedTensor: ...
+        def as_proxy_for(self, kind: type[torch.Tensor]) -> OffloadedTensor: ...
 
     @never_compiled
     def data_ptr(self) -> int:
         if self._traced_handle is not None:
             return 0
         weight = self._weight
-        backing = this_thread.backings.get(weight)
+        materialisation = this_thread.materialisations.get(weight)
         if self.is_cpu and not (weight.model.calls or this_thread.layers):
-            return self._lent().data_ptr()  # for host code, and with no lease
+            return self._exported().data_ptr()  # for host code, and with no lease
         may_write = weight not in this_thread.only_read
-        if backing and may_write and not backing.is_on_device:  # its cache would miss a write
-            backing.close()
-            backing = None
+        if (
+            materialisation and may_write and not materialisation.is_on_device
+        ):  # its cache would miss a write
+            materialisation.close()
+            materialisation = None
         is_buffer = weight.role is Role.BUFFER and self.is_floating_point()
-        if backing and backing.in_call and is_buffer and may_write and not weight.loan:
-            backing.keep()  # it may be a cache, which a kernel writes to only now and then
-            backing = this_thread.backings[weight]
-        if not backing:
-            weight.model.forms.make_addressable()
-        address = backing.pointer() if backing else lasting_address(weight)
+        if (
+            materialisation
+            and materialisation.in_call
+            and is_buffer
+            and may_write
+            and not weight.shared
+        ):
+            materialisation.keep()  # it may be a cache, which a kernel writes to only now and then
+            materialisation = this_thread.materialisations[weight]
+        if not materialisation:
+            weight.model.packing.make_addressable()
+        address = materialisation.pointer() if materialisation else lasting_address(weight)
         if address is None:
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
         return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
@@ -228,7 +236,7 @@ class OffloadedTensor(WeightView):
         weight = self._weight
         whole = wrap(weight, torch.empty(weight.size, dtype=torch.uint8, device="meta")).clone()
         is_captured = weight.model.device.captures_this_stream()
-        storage = whole.untyped_storage() if is_captured else weight.lend_copy(whole)
+        storage = whole.untyped_storage() if is_captured else weight.export_copy(whole)
         return tensor_like(self, storage).__dlpack__(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -237,13 +245,13 @@ class OffloadedTensor(WeightView):
         return f"Offloaded for {self.device}:\n{self._weight.host_view(self)!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> OffloadedTensor:
-        twin = wrap(copy.deepcopy(self._weight, memo), self)
-        twin.requires_grad = self.requires_grad
-        memo[id(self)] = twin
-        vars(twin).update(copy.deepcopy(users_attributes(self), memo))
+        duplicate = wrap(copy.deepcopy(self._weight, memo), self)
+        duplicate.requires_grad = self.requires_grad
+        memo[id(self)] = duplicate
+        vars(duplicate).update(copy.deepcopy(users_attributes(self), memo))
         if isinstance(self, nn.Parameter):
-            setattr(twin, internals.IS_PARAMETER, True)
-        return twin
+            setattr(duplicate, internals.IS_PARAMETER, True)
+        return duplicate
 
 
 class Untraceable(OffloadedTensor):
@@ -290,8 +298,10 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
     tensor = _blank(template, weight.model.device.torch_device, offset)
     tensor._weight = weight
     _forbid_pointers(tensor)
-    if weight.role is not Role.PARAMETER and (backing := this_thread.backings.get(weight)):
-        backing.back(tensor)
+    if weight.role is not Role.PARAMETER and (
+        materialisation := this_thread.materialisations.get(weight)
+    ):
+        materialisation.attach(tensor)
     return tensor
 
 
@@ -299,20 +309,22 @@ def weights_viewed_by(tensors: list[OffloadedTensor]) -> list[Weight]:
     return list(dict.fromkeys(tensor._weight for tensor in tensors))
 
 
-def successor(
+def replacement_for(
     former: Weight, values: torch.Tensor, cast_of: OffloadedTensor | None = None
 ) -> OffloadedTensor:
     """A new weight that is `values`, for as long as anybody else can see those."""
-    loan = Loan(values.untyped_storage(), *span_of(values))
+    shared = SharedStorage(values.untyped_storage(), *span_of(values))
     with internals.inference_mode(False):
-        unfilled = torch.empty(loan.storage.nbytes(), dtype=torch.uint8, device="cpu")
+        unfilled = torch.empty(shared.storage.nbytes(), dtype=torch.uint8, device="cpu")
     weight = Weight(former.model, former.name, Ram(unfilled), former.role, cast_of)
-    weight.borrow(loan)
+    weight.share(shared)
     old, new = former.segment, weight.segment
-    new.work, new.looked_up = old.work, old.looked_up
+    new.work, new.is_embedding = old.work, old.is_embedding
     new.slices = slices_in(values, weight.size)
     new.packable = values.dtype in packing.DTYPES
-    return wrap(weight, values, int(values.storage_offset()) - loan.origin // values.element_size())
+    return wrap(
+        weight, values, int(values.storage_offset()) - shared.origin // values.element_size()
+    )
 
 
 def plain_at(tensor: OffloadedTensor, address: int) -> torch.Tensor:

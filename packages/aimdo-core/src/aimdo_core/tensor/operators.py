@@ -61,7 +61,7 @@ class Traits:
     # It is torch's own, and only reads its tensors, none of which comes in a list.
     just_reads: bool
     # Nothing vouches for its schema, so it may write to any tensor, or keep it.
-    doubtful: bool
+    untrusted: bool
     # If there is one, the flag without which it writes nothing that it does not declare.
     training_flag: Place | None
     slicing: Slicing | None
@@ -111,7 +111,7 @@ def traits_of(func: Any) -> Traits:
         and len(schema.returns) <= 1,
         written=written,
         just_reads=not (written or takes_lists or is_special),
-        doubtful=func.namespace not in TRUSTED_NAMESPACES
+        untrusted=func.namespace not in TRUSTED_NAMESPACES
         and torch.Tag.pt2_compliant_tag not in func.tags,
         training_flag=flags[0] if flags and func.namespace == "aten" and not declared else None,
         slicing=SLICINGS.get(func.name()),

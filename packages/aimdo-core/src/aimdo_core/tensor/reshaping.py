@@ -6,7 +6,7 @@ import torch
 
 from aimdo_core.torch_compat.plain_tensors import geometry_of, tensor_like
 
-from .offloaded import OffloadedTensor, WeightView, successor, wrap
+from .offloaded import OffloadedTensor, WeightView, replacement_for, wrap
 from .operators import map_tensors
 
 
@@ -23,7 +23,7 @@ def geometry_after(func: Any, tensor: WeightView, args: Any, kwargs: dict[str, A
 
 def take_memory(tensor: OffloadedTensor, plain: torch.Tensor) -> None:
     weight = tensor._weight
-    tensor._point_at(successor(weight, plain) if plain.numel() else wrap(weight, plain, 0))
+    tensor._point_at(replacement_for(weight, plain) if plain.numel() else wrap(weight, plain, 0))
 
 
 def reshape(func: Any, tensor: OffloadedTensor, args: Any, kwargs: dict[str, Any]) -> Any:

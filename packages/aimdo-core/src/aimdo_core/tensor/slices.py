@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from aimdo_core.experts.route import Route
+from aimdo_core.experts.cached_stack import CachedStack
 from aimdo_core.experts.table import MOST_LISTED, slices_in
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
-from aimdo_core.weights.backing import this_thread
+from aimdo_core.weights.materialising import this_thread
 from aimdo_core.weights.weight import Weight
 
 from . import offloaded
 from .operators import Slicing, Traits, Window, argument_at
 
 # With this many vectors for each slice, as in a prompt, few slices go unread.
-BROAD_USES_PER_SLICE = 16
+DENSE_USES_PER_SLICE = 16
 _INDICES = (torch.int64, torch.int32)
 
 
@@ -33,7 +33,7 @@ def note_stack(slicing: Slicing, args: Any) -> None:
 @in_plain_mode
 def route_for_compiled_code(tensor: offloaded.OffloadedTensor) -> bool:
     """Which is going to index it. Returns whether it is routed."""
-    return _is_stack(tensor) and bool(tensor._weight.route(broad=False))
+    return _is_stack(tensor) and bool(tensor._weight.route(dense=False))
 
 
 def may_be_routed(weight: Weight) -> bool:
@@ -52,9 +52,16 @@ def _is_stack(tensor: Any) -> bool:
     return bool(end <= tensor.stride(0))
 
 
-def _route(weight: Weight, *, broad: bool, index: int | None = None) -> Route | None:
-    route, backing = weight.route(broad=broad, index=index), this_thread.backings.get(weight)
-    return None if backing and backing.in_call and backing.is_on_device else route
+def _route(weight: Weight, *, dense: bool, index: int | None = None) -> CachedStack | None:
+    cached, materialisation = (
+        weight.route(dense=dense, index=index),
+        this_thread.materialisations.get(weight),
+    )
+    return (
+        None
+        if materialisation and materialisation.in_call and materialisation.is_on_device
+        else cached
+    )
 
 
 def _chooser(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
@@ -74,9 +81,9 @@ def _chooser(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tenso
     return chooser if fits and (chooser.is_cpu or chooser.device == stack.device) else None
 
 
-def _checked(func: Any, route: Route, indices: torch.Tensor) -> torch.Tensor:
+def _checked(func: Any, cached: CachedStack, indices: torch.Tensor) -> torch.Tensor:
     """As int32 from 0 up. The operator itself does it, so that bad ones fail as they always do."""
-    numbers = route.seat.cache.numbers[: route.stack.slices]
+    numbers = cached.binding.cache.numbers[: cached.stack.slices]
     if func is torch.ops.aten.index_select.default:
         return numbers.index_select(0, indices)
     return numbers[indices]
@@ -94,11 +101,11 @@ def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) 
     is_ambiguous = 1 in stack.shape or stack.is_neg() or stack.is_conj()
     if not (has_one_index and is_whole) or is_ambiguous:
         return NotImplemented
-    if not (route := _route(stack._weight, broad=False)):
+    if not (cached := _route(stack._weight, dense=False)):
         return NotImplemented
-    slices = _checked(func, route, indices)
+    slices = _checked(func, cached, indices)
     result = torch.empty(*slices.shape, *stack.shape[1:], dtype=stack.dtype, device=stack.device)
-    route.fetch_listed(slices.view(-1), result.data_ptr())
+    cached.fetch_listed(slices.view(-1), result.data_ptr())
     return result
 
 
@@ -130,15 +137,15 @@ def _on_chosen(
 ) -> Window | None:
     count = weight.segment.slices
     uses = len(args[0]) if slicing.grouped else chooser.numel()
-    broad = uses >= BROAD_USES_PER_SLICE * count
-    if not (route := _route(weight, broad=broad)):
+    dense = uses >= DENSE_USES_PER_SLICE * count
+    if not (cached := _route(weight, dense=dense)):
         return None
     if not slicing.grouped:  # not bincount, which waits for the device
-        slices = _checked(func, route, chooser).reshape(-1)
+        slices = _checked(func, cached, chooser).reshape(-1)
         counts = slices.new_zeros(count).index_add_(0, slices, torch.ones_like(slices))
         chooser = counts.cumsum(0, dtype=torch.int32)
     ends = chooser.to(weight.model.device.torch_device, torch.int32).contiguous()
-    return Window(route.fetch_groups(ends, broad=broad).storage)
+    return Window(cached.fetch_groups(ends, dense=dense).storage)
 
 
 def _on_views(weight: Weight, views: list[offloaded.OffloadedTensor]) -> Window | None:
@@ -149,12 +156,12 @@ def _on_views(weight: Weight, views: list[offloaded.OffloadedTensor]) -> Window 
     if not all(view.numel() for view in views) or len(read) == count:
         return None
     if len(read) == 1:
-        route = _route(weight, broad=False, index=min(read))
-        return Window(route.fetch_one(min(read)).storage, min(read) * size) if route else None
-    if not (route := _route(weight, broad=False)):
+        cached = _route(weight, dense=False, index=min(read))
+        return Window(cached.fetch_one(min(read)).storage, min(read) * size) if cached else None
+    if not (cached := _route(weight, dense=False)):
         return None
     # Made on the device, since a graph cannot hold a copy from the host.
     counts = torch.zeros(count, dtype=torch.int32, device=device.torch_device)
     for span in spans:
         counts[span.start : span.stop].fill_(1)
-    return Window(route.fetch_groups(counts.cumsum(0, dtype=torch.int32), broad=False).storage)
+    return Window(cached.fetch_groups(counts.cumsum(0, dtype=torch.int32), dense=False).storage)

@@ -1,6 +1,6 @@
-"""Stand-ins for tensors whose class holds its own bytes, as GGUF's and bitsandbytes' do.
+"""Proxies for tensors whose class holds its own bytes, as GGUF's and bitsandbytes' do.
 
-A stand-in's class derives from the user's and from ours, and has the user's name. So it has their
+A proxy's class derives from the user's and from ours, and has the user's name. So it has their
 methods and attributes, and only what concerns its memory is ours.
 """
 
@@ -17,7 +17,7 @@ import torch
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
-from .identity import OUR_ATTRIBUTES, dressed_like, holds_own_bytes, users_attributes
+from .identity import OUR_ATTRIBUTES, holds_own_bytes, users_attributes, wrap_like
 from .offloaded import OffloadedTensor, Untraceable, wrap
 
 
@@ -38,21 +38,21 @@ def _making(kind: type[torch.Tensor], make: Callable[[], torch.Tensor]) -> torch
         _thread.making = outer
 
 
-def dress_alias(alias: OffloadedTensor) -> OffloadedTensor:
-    return alias.as_stand_in_for(_thread.making) if _thread.making else alias
+def as_class_being_made(alias: OffloadedTensor) -> OffloadedTensor:
+    return alias.as_proxy_for(_thread.making) if _thread.making else alias
 
 
-class StandIn(Untraceable):
-    _stands_for: type[torch.Tensor]
+class SubclassProxy(Untraceable):
+    _proxied_class: type[torch.Tensor]
     # The same view with none of the user's class, which is what the rest of aimdo works with.
     _bare: OffloadedTensor
     # Its `__dict__`, which older compilers cannot trace under that name.
     _attributes = vars(torch.Tensor)["__dict__"]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Libraries make a parameter's successor with `type(old)(values, **vars(old))`."""
+        """Libraries make a parameter's replacement with `type(old)(values, **vars(old))`."""
         kwargs = {name: value for name, value in kwargs.items() if name not in OUR_ATTRIBUTES}
-        made = cls._stands_for.__new__(cls._stands_for, *args, **kwargs)
+        made = cls._proxied_class.__new__(cls._proxied_class, *args, **kwargs)
         if not isinstance(made, cls):  # or Python does this next
             type(made).__init__(made, *args, **kwargs)
         return made
@@ -65,8 +65,8 @@ class StandIn(Untraceable):
         self._bare = view
         super()._point_at(view)
 
-    def _lent(self) -> torch.Tensor:
-        return self._bare._lent()
+    def _exported(self) -> torch.Tensor:
+        return self._bare._exported()
 
     def tolist(self) -> Any:
         return self._bare.tolist()
@@ -75,19 +75,19 @@ class StandIn(Untraceable):
         return f"{type(self).__name__}: {self._bare!r}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain: Any = dressed_like(self, self._bare._to_save())
+        plain: Any = wrap_like(self, self._bare._to_save())
         return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
-        return dressed_like(self, self._bare)
+        return wrap_like(self, self._bare)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = dressed_like(self, copy.deepcopy(self._bare, memo))
-        vars(twin).update(copy.deepcopy(users_attributes(self), memo))
-        return twin
+        duplicate = memo[id(self)] = wrap_like(self, copy.deepcopy(self._bare, memo))
+        vars(duplicate).update(copy.deepcopy(users_attributes(self), memo))
+        return duplicate
 
 
-def _accept_stand_ins(kind: type[torch.Tensor]) -> None:
+def _accept_proxies(kind: type[torch.Tensor]) -> None:
     """Its own methods call it by name, to wrap a view of themselves."""
     new = kind.__new__
 
@@ -101,17 +101,17 @@ def _accept_stand_ins(kind: type[torch.Tensor]) -> None:
 
 
 @functools.cache
-def _stand_in_class(kind: Any) -> type[StandIn]:
+def _proxy_class(kind: Any) -> type[SubclassProxy]:
     def torch_function(cls: type, func: Any, types: Any, *args: Any, **kwargs: Any) -> Any:
         """As the user's class, which is what its results should have."""
-        types = tuple(getattr(each, "_stands_for", each) for each in types)
+        types = tuple(getattr(each, "_proxied_class", each) for each in types)
         return kind.__torch_function__(func, types, *args, **kwargs)
 
-    _accept_stand_ins(kind)
-    members = {"_stands_for": kind, "__init__": kind.__init__, "__module__": kind.__module__}
+    _accept_proxies(kind)
+    members = {"_proxied_class": kind, "__init__": kind.__init__, "__module__": kind.__module__}
     if kind.__torch_function__ is not internals.no_torch_function:
         members["__torch_function__"] = classmethod(torch_function)
-    return type(kind)(kind.__name__, (StandIn, kind), members)  # type: ignore[no-any-return]
+    return type(kind)(kind.__name__, (SubclassProxy, kind), members)  # type: ignore[no-any-return]
 
 
 @functools.wraps(internals.make_subclass)
@@ -130,14 +130,14 @@ def _allow_subclasses_of(view: OffloadedTensor) -> None:
         setattr(torch.Tensor, internals.MAKE_SUBCLASS, staticmethod(_make_subclass))
 
 
-def _as_stand_in_for(view: OffloadedTensor, kind: type[torch.Tensor]) -> OffloadedTensor:
-    if not _stand_in_class.cache_info().currsize:
+def _as_proxy_for(view: OffloadedTensor, kind: type[torch.Tensor]) -> OffloadedTensor:
+    if not _proxy_class.cache_info().currsize:
         _allow_subclasses_of(view)
-    stand_in: Any = wrap(view._weight, view)
-    stand_in.__class__, stand_in._bare = _stand_in_class(kind), view
-    # A compiled block serves another only if their stand-ins have the same attributes.
-    vars(stand_in).update({"_plain": OffloadedTensor._plain, internals.STATIC_MARK: "unguarded"})
-    return stand_in  # type: ignore[no-any-return]
+    proxy: Any = wrap(view._weight, view)
+    proxy.__class__, proxy._bare = _proxy_class(kind), view
+    # A compiled block serves another only if their proxies have the same attributes.
+    vars(proxy).update({"_plain": OffloadedTensor._plain, internals.STATIC_MARK: "unguarded"})
+    return proxy  # type: ignore[no-any-return]
 
 
 @never_compiled
@@ -148,5 +148,5 @@ def _as_subclass(tensor: OffloadedTensor, kind: type[torch.Tensor]) -> torch.Ten
         return _making(kind, lambda: torch.ops.aten.alias.default(tensor))
 
 
-OffloadedTensor.as_stand_in_for = _as_stand_in_for  # type: ignore[method-assign,assignment]
+OffloadedTensor.as_proxy_for = _as_proxy_for  # type: ignore[method-assign,assignment]
 OffloadedTensor.as_subclass = _as_subclass  # type: ignore[method-assign,assignment]

@@ -89,7 +89,7 @@ def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     else:
         given[2] = places.to(index)
     with weight.write_lock:
-        if weight.loan:
+        if weight.shared:
             return NotImplemented
         values = weight.load().read_rows(starts, row_bytes).to(tensor.device)
         weight.model.count_bypass(values.nbytes)
@@ -151,7 +151,7 @@ def write_back(weight: Weight, window: Window, spans: list[Span]) -> None:
 
 def copies_of(windows: dict[Weight, Window], weights: Iterable[Weight]) -> dict[Weight, Window]:
     """For an operator that may write without saying so. A graph could not look at them."""
-    weights = [each for each in weights if not (each.loan or each.model.device.is_capturing())]
+    weights = [each for each in weights if not (each.shared or each.model.device.is_capturing())]
     return {
         each: Window(bytes_of(windows[each].storage).clone().untyped_storage()) for each in weights
     }
@@ -173,8 +173,8 @@ def write(
     def run() -> Any:
         windows, copied, resident = {}, [], set()
         for weight in weights:
-            if weight.loan:
-                windows[weight] = Window(weight.loan.storage)
+            if weight.shared:
+                windows[weight] = Window(weight.shared.storage)
                 continue
             weight.refuse_capture("write to")
             begin, end = _span_of(weight, ours)

@@ -27,5 +27,5 @@ def starts_no_graph(function: _Function) -> _Function:
 
 @starts_no_graph
 def may_be_compiled() -> bool:
-    """Whether the plain model's code would be compiled here, so that no short cut may skip it."""
+    """Whether the plain model's code would be compiled here, so that no fast path may skip it."""
     return torch.compiler.is_dynamo_compiling() or frame_compiler() is not None

@@ -1,4 +1,4 @@
-"""Keeps the calling thread's modes away from the torch code that packs and widens."""
+"""Keeps the calling thread's modes away from the torch code that packs and unpacks."""
 
 import functools
 from collections.abc import Callable

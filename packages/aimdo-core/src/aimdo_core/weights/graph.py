@@ -20,12 +20,12 @@ from aimdo_core.base.errors import AimdoError, CaptureError
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.engine.model import Model, models_on
-from aimdo_core.experts.captured import CapturedRoutes
+from aimdo_core.experts.captured import CapturedCaches
 from aimdo_core.sources.source import Source
 
-from .backing import Backing, close_backings, give_up_leases, this_thread
 from .leasing import PATIENCE_SECONDS, may_come_free, release_own_pointers
-from .loan import Loan
+from .materialising import Materialisation, close_materialisations, give_up_leases, this_thread
+from .shared_storage import SharedStorage
 from .weight import Weight
 
 Result = TypeVar("Result")
@@ -42,11 +42,11 @@ class Graph:
             self, lambda: library.check(library.aimdo_graph_destroy(handle))
         )
         # Weakly, so that a graph that is never dropped keeps no model alive.
-        self._weights: dict[weakref.ref[Weight], Loan | None] = {}
+        self._weights: dict[weakref.ref[Weight], SharedStorage | None] = {}
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
-        self._lent: list[torch.UntypedStorage] = []  # by which those loans last
-        self._older_backings: Container[Backing] = ()
-        self.experts = CapturedRoutes()
+        self._exported: list[torch.UntypedStorage] = []  # by which those loans last
+        self._older_materialisations: Container[Materialisation] = ()
+        self.experts = CapturedCaches()
         self._outdated: str | None = None
         self._seen: tuple[int, list[weakref.ref[Source]], list[int]] = (0, [], [])
 
@@ -62,25 +62,25 @@ class Graph:
         for model in models_on(device):
             model.prepare_for_capture()
         device.workspaces.drop()
-        self._older_backings = weakref.WeakSet(this_thread.backings.values())
+        self._older_materialisations = weakref.WeakSet(this_thread.materialisations.values())
         with lock:
             status = self._library.aimdo_graph_begin_recording(self._handle)
             if status != IN_USE:
                 self._library.check(status)
                 device.recording = self
 
-    def note(self, weight: Weight) -> Loan | None:
+    def note(self, weight: Weight) -> SharedStorage | None:
         """It is about to be leased, unless it has a loan. A passing cast is the graph's own."""
         if weight.cast_of is None and weakref.ref(weight) not in self._weights:
             self._weights[weakref.ref(weight)] = weight.catch_up()
-            self._lent += [weight.loan.storage[:]] if weight.loan else []
+            self._exported += [weight.shared.storage[:]] if weight.shared else []
             self._models.add(weight.model)
-        return weight.loan
+        return weight.shared
 
     def before_end(self) -> None:
         """Frees what was allocated for it while that is still a part of the graph."""
         if self._device.recording is self:
-            close_backings(sparing=self._older_backings)
+            close_materialisations(sparing=self._older_materialisations)
 
     def end_recording(self) -> bool:
         """After the capture has ended. Returns whether it read any weight."""
@@ -103,7 +103,7 @@ class Graph:
             for model in self._models:
                 model.graphs.discard(self)
             self._weights.clear()
-            self._lent.clear()
+            self._exported.clear()
             self._library.aimdo_graph_close(self._handle)  # what it cannot free goes with it
 
     # ---- Launching ----
@@ -159,12 +159,12 @@ class Graph:
 
     def _catch_up(self) -> None:
         epoch, sources, versions = self._library.hazard[HAZARD_EPOCH], [], []
-        for reference, loan in self._weights.items():
+        for reference, shared in self._weights.items():
             weight = reference()
             if not (weight and (weight.segment.offloaded or weight.kept)):
                 self.close("a weight that it reads has been moved, replaced or restored")
                 break
-            if weight.catch_up() is not loan:
+            if weight.catch_up() is not shared:
                 self.close(f"other code has the memory of {weight.name!r}")
                 break
             sources.append(weakref.ref(weight.source))

@@ -13,7 +13,7 @@ from aimdo_core.engine.held_leases import end_own_watches
 from aimdo_core.engine.lease import Acquire, Lease, release_all
 from aimdo_core.engine.model import models_on
 
-from .backing import close_backings, give_up_leases
+from .materialising import close_materialisations, give_up_leases
 from .weight import Weight
 
 # How long to wait for other threads' leases, each of which lasts for one operation.
@@ -33,7 +33,7 @@ def abandon_thread(device: Device) -> None:
     """The same for the leases behind its raw pointers too."""
     check_not_forked()
     with suppress(AimdoError):
-        close_backings()
+        close_materialisations()
     end_own_watches(device)
     with lock:
         for model in models_on(device):
@@ -50,7 +50,7 @@ def release_own_pointers(device: Device) -> None:
 
 
 def lease_all(
-    weights: list[Weight], acquire: Acquire | None = None, for_tables: Acquire | None = None
+    weights: list[Weight], acquire: Acquire | None = None, for_embeddings: Acquire | None = None
 ) -> dict[Weight, Lease]:
     """Leases all of the weights that are still offloaded, together. If it raises, the caller
     must abandon the operation."""
@@ -58,8 +58,8 @@ def lease_all(
     while True:
         leases: dict[Weight, Lease] = {}
         for weight in weights:
-            is_table = for_tables and (weight.segment.looked_up or weight.segment.route)
-            lease = weight.try_lease(for_tables if is_table else acquire)
+            is_embedding = for_embeddings and (weight.segment.is_embedding or weight.segment.cached)
+            lease = weight.try_lease(for_embeddings if is_embedding else acquire)
             if lease:
                 leases[weight] = lease
             elif weight.offloaded:

@@ -9,9 +9,9 @@ from aimdo_core.engine.lease import Lease
 from aimdo_core.memory.watch import Watch
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
-from .backing import this_thread
 from .leasing import abandon_thread, lease_all
-from .loan import Loan
+from .materialising import this_thread
+from .shared_storage import SharedStorage
 from .weight import Weight
 
 # One kernel is taken to need no more raw pointers than this.
@@ -21,12 +21,12 @@ KERNEL_WEIGHTS = 8
 class _Pointer:
     def __init__(self, weight: Weight, lease: Lease) -> None:
         self._weight, self._lease, self.address = weakref.ref(weight), lease, lease.address
-        self._keeps_loan = lease.storage[:] if isinstance(lease, Loan) else None
+        self._keeps_shared = lease.storage[:] if isinstance(lease, SharedStorage) else None
         self.watch: Watch | None = None
 
     def watch_for_writes(self, weight: Weight) -> None:
         device = weight.model.device
-        if self._keeps_loan is not None or (self.watch and self.watch.is_on):
+        if self._keeps_shared is not None or (self.watch and self.watch.is_on):
             return
         if device.is_capturing():
             if weight.raw.has_written:

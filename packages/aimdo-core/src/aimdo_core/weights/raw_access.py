@@ -22,17 +22,17 @@ Write = Callable[[Callable[[torch.Tensor], object]], None]
 class RawAccess:
     """Needs the weight's write lock."""
 
-    __slots__ = ("_is_busy", "_view", "has_written", "view_is_unseen", "was_lent", "watches")
+    __slots__ = ("_is_busy", "_view", "has_written", "view_is_unseen", "was_exported", "watches")
 
     def __init__(self) -> None:
-        self.was_lent = False  # its RAM, since its last lease
+        self.was_exported = False  # its RAM, since its last lease
         self.watches: list[Watch] = []
         self.has_written = False  # as a watch has seen
         # It is kept, since libraries tell weights apart by the addresses of their storages.
         self._view: tuple[FileView, Extent] | None = None
         self.view_is_unseen = self._is_busy = False
 
-    def lend_view(self, source: Source) -> torch.Tensor | None:
+    def export_view(self, source: Source) -> torch.Tensor | None:
         """Of a weight that is in a file."""
         if not (isinstance(source, Extent) and source.may_be_viewed()):
             return None
@@ -75,12 +75,14 @@ class RawAccess:
         if self.view_is_unseen and self._view:
             view, extent = self._view
             extent.check_unchanged()  # or reading the view might end the process
-            if id(segment) in model.lent or not (view.is_unwritten() or extent.holds(view.bytes())):
+            if id(segment) in model.exported or not (
+                view.is_unwritten() or extent.holds(view.bytes())
+            ):
                 view.detach()
                 with model.lock, inference_mode(False):
                     model.change_source(
                         segment, Ram(view.bytes(), misalignment=extent.misalignment)
                     )
                     model.invalidate(segment)
-                self._view, self.was_lent = None, True
+                self._view, self.was_exported = None, True
         self.view_is_unseen = False

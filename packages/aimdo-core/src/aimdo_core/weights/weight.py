@@ -20,7 +20,7 @@ from aimdo_core.engine.lease import Acquire, Lease, SlotClosedError
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.segment import Segment
 from aimdo_core.engine.tickets import NO_TICKET, Ticket
-from aimdo_core.experts.route import Route
+from aimdo_core.experts.cached_stack import CachedStack
 from aimdo_core.memory.watch import Watch
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram, copy_into_ram
@@ -28,18 +28,18 @@ from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.internals import compile_context, inference_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
 
-from .loan import Kept, Loan
 from .raw_access import RawAccess
+from .shared_storage import KeptStorage, SharedStorage
 
 # Those that took a loan most lately. Each new loan ends what it can of these, so that a loop over
 # a model's parameters does not gather them all on the device.
-_borrowers: deque[weakref.ref[Weight]] = deque(maxlen=8)
+_shared: deque[weakref.ref[Weight]] = deque(maxlen=8)
 
 
-def end_recent_loans() -> None:
-    for borrower in list(_borrowers):
-        if weight := borrower():
-            weight.try_to_end_loan()
+def unshare_recent() -> None:
+    for reference in list(_shared):
+        if weight := reference():
+            weight.try_to_unshare()
 
 
 # The same for those that have lent a copy.
@@ -47,8 +47,8 @@ _copied: deque[weakref.ref[Weight]] = deque(maxlen=8)
 
 
 def _notice_copies() -> None:
-    for lender in list(_copied):
-        if weight := lender():
+    for reference in list(_copied):
+        if weight := reference():
             weight.notice_raw_writes_if_free()
 
 
@@ -73,15 +73,30 @@ def _detached_storage(host: torch.Tensor) -> torch.UntypedStorage:
 
 class Role(Enum):
     PARAMETER = auto()
-    # These two are backed with real memory while their layer runs: see backing.py.
+    # These two are backed with real memory while their layer runs: see materialising.py.
     BUFFER = auto()
     QUANTISED = auto()  # a parameter of a class of its own, or a tensor that belongs to one
 
 
 class Weight:
     __slots__ = (
-        "__weakref__", "_acquire", "_current_stream", "_exposed", "_saved", "_stand_in", "cast_of",
-        "kept", "loan", "model", "name", "raw", "role", "segment", "size", "tried", "write_lock",
+        "__weakref__",
+        "_acquire",
+        "_current_stream",
+        "_exposed",
+        "_meta_storage",
+        "_saved",
+        "cast_of",
+        "kept",
+        "model",
+        "name",
+        "raw",
+        "role",
+        "segment",
+        "shared",
+        "size",
+        "tried",
+        "write_lock",
     )  # fmt: skip
 
     def __init__(
@@ -99,12 +114,12 @@ class Weight:
         self.tried = False  # its layer has run with an ordinary copy, and did no harm to it
         self.kept: torch.UntypedStorage | None = None  # the memory of a loan that lasts for ever
         self.segment = Segment(name, source)
-        self.loan: Loan | None = None
+        self.shared: SharedStorage | None = None
         # Held from the reading of bytes that are to be changed, until they are written back.
         self.write_lock = threading.RLock()
         self._exposed = False  # it has a loan, or its bytes may be written without a trace
         self.raw = RawAccess()
-        self._stand_in: torch.UntypedStorage | None = None
+        self._meta_storage: torch.UntypedStorage | None = None
         self._saved: weakref.ref[torch.UntypedStorage] | None = None
         self._acquire = model.device.library.aimdo_weight_acquire
         self._current_stream = model.device.current_stream
@@ -117,13 +132,16 @@ class Weight:
         self.notice_raw_writes()
         segment, source = self.segment, self.source
         with inference_mode(False):
-            if self.loan or source.takes_ram:
+            if self.shared or source.takes_ram:
                 values = self.read()
-                source = Ram(values if self.packed and not self.loan else values.clone())
-        twin = Weight(copy.deepcopy(self.model, memo), self.name, source, self.role)
-        twin.segment.looked_up, twin.segment.packable = segment.looked_up, segment.packable
-        twin.segment.slices = segment.slices
-        return twin
+                source = Ram(values if self.packed and not self.shared else values.clone())
+        duplicate = Weight(copy.deepcopy(self.model, memo), self.name, source, self.role)
+        duplicate.segment.is_embedding, duplicate.segment.packable = (
+            segment.is_embedding,
+            segment.packable,
+        )
+        duplicate.segment.slices = segment.slices
+        return duplicate
 
     @property
     def source(self) -> Source:
@@ -152,10 +170,10 @@ class Weight:
         if model.uses_left < 0:
             model.next_pass()
         if model.device.recording and model.device.captures_this_stream():
-            if loan := model.device.recording.note(self):
-                return loan  # type: ignore[no-any-return]
-        elif self._exposed and (loan := self._catch_up()):
-            return loan
+            if shared := model.device.recording.note(self):
+                return shared  # type: ignore[no-any-return]
+        elif self._exposed and (shared := self._catch_up()):
+            return shared
         if segment.source.version() != segment.seen_version:
             model.invalidate(segment)
         slot = segment.slot
@@ -167,7 +185,7 @@ class Weight:
                     return slot.lease(acquire or self._acquire, self._current_stream())
             except SlotClosedError:
                 pass
-            if route := segment.route:
+            if route := segment.cached:
                 if acquire is not model.device.library.aimdo_weight_acquire_at_home:
                     return self._lease_routed(route, acquire)
                 segment.stays_whole = bool(model.calls)
@@ -176,28 +194,28 @@ class Weight:
             model.place()
         return None
 
-    def _lease_routed(self, route: Route, acquire: Acquire | None) -> Lease | None:
+    def _lease_routed(self, route: CachedStack, acquire: Acquire | None) -> Lease | None:
         device = self.model.device
         if acquire is device.library.aimdo_weight_acquire_if_room:
             return None
-        mapping = route.mapping
-        if acquire is not device.library.aimdo_weight_acquire_rows or not mapping or self.packed:
+        locked = route.locked
+        if acquire is not device.library.aimdo_weight_acquire_rows or not locked or self.packed:
             return route.fetch_whole()
         if device.recording and device.captures_this_stream():
-            device.recording.experts.note(None, mapping, 0)
-        return mapping
+            device.recording.experts.note(None, locked, 0)
+        return locked
 
-    def route(self, *, broad: bool, index: int | None = None) -> Route | None:
-        """In place of a lease, for reading some of its slices: nearly all if `broad`, or only the
+    def route(self, *, dense: bool, index: int | None = None) -> CachedStack | None:
+        """In place of a lease, for reading some of its slices: nearly all if `dense`, or only the
         one at `index`. None if it is to be leased whole."""
         model, segment = self.model, self.segment
-        if not (model.is_routed(segment) or self.loan or model.holds_lock()):
+        if not (model.is_routed(segment) or self.shared or model.holds_lock()):
             if segment.source.rows not in (None, segment.slices):
-                model.forms.note_stack(segment)
-            model.route(segment, broad=broad)
-        if not (route := segment.route):
+                model.packing.note_stack(segment)
+            model.route(segment, dense=dense)
+        if not (route := segment.cached):
             return None
-        route.read_narrowly |= not broad
+        route.read_sparsely |= not dense
         # A loop over its slices is one use.
         model.uses_left -= index is None or index < route.last_slice
         route.last_slice = segment.slices if index is None else index
@@ -205,8 +223,8 @@ class Weight:
             model.next_pass()
         recording = model.device.recording
         if recording and model.device.captures_this_stream():
-            return None if recording.note(self) else segment.route
-        return None if self.catch_up() else segment.route
+            return None if recording.note(self) else segment.cached
+        return None if self.catch_up() else segment.cached
 
     def ticket(self, lease: Lease, plain: torch.Tensor) -> Ticket:
         """For reading it there again without a lease, in this thread's turn."""
@@ -218,10 +236,10 @@ class Weight:
         model.has_tickets = True
         return library.hazard, epoch, begin, begin + self.size, model, plain, plain.requires_grad
 
-    def catch_up(self) -> Loan | None:
+    def catch_up(self) -> SharedStorage | None:
         """As a lease does, with changes to its bytes. Returns its loan, if it has one."""
-        if self._exposed and (loan := self._catch_up()):
-            return loan
+        if self._exposed and (shared := self._catch_up()):
+            return shared
         self.model.notice_writes(self.segment)
         return None
 
@@ -246,20 +264,20 @@ class Weight:
             self.model.count_bypass(len(values))
             return values.to(self.model.device.torch_device, copy=True).untyped_storage()
 
-    def _catch_up(self) -> Loan | None:
+    def _catch_up(self) -> SharedStorage | None:
         """With what others may have done to its bytes. Returns the loan, if that goes on."""
         if self.cast_of is not None:
-            return self.loan
+            return self.shared
         with self.write_lock:
             self.notice_raw_writes()
-            self.try_to_end_loan()
-            if self.loan:
-                return self.loan
-            if self.raw.was_lent:
+            self.try_to_unshare()
+            if self.shared:
+                return self.shared
+            if self.raw.was_exported:
                 self.model.invalidate(self.segment)
-            self.raw.was_lent = id(self.segment) in self.model.lent
-            self._exposed = self.raw.was_lent or bool(self.raw.watches)
-        if self.raw.was_lent:
+            self.raw.was_exported = id(self.segment) in self.model.exported
+            self._exposed = self.raw.was_exported or bool(self.raw.watches)
+        if self.raw.was_exported:
             warn_once(
                 "the program holds the raw memory of some weights, as an array or a storage, so "
                 "they are uploaded at every use. Copy what you need to keep, and drop the rest."
@@ -268,12 +286,12 @@ class Weight:
 
     # ---- In memory that is not ours ----
 
-    def borrow(self, loan: Loan) -> None:
+    def share(self, shared: SharedStorage) -> None:
         if self.cast_of is None:
-            end_recent_loans()
-            _borrowers.append(weakref.ref(self))
+            unshare_recent()
+            _shared.append(weakref.ref(self))
         with self.write_lock:
-            self.loan, self._exposed = loan, True
+            self.shared, self._exposed = shared, True
         if self.cast_of is None:
             self.model.device.library.aimdo_hazard_revoke()
 
@@ -288,7 +306,7 @@ class Weight:
         self.refuse_capture("give memory of its own to")
         with self.write_lock:
             self.kept = storage
-            self.loan, self._exposed = Kept(storage), True
+            self.shared, self._exposed = KeptStorage(storage), True
         self.model.remove(self.segment)
 
     def move_to(self, model: Model, name: str) -> None:
@@ -301,27 +319,27 @@ class Weight:
         """Its bytes on the device, for code that may keep them, and use them at any time."""
         self.settle()
         with self.write_lock:
-            loan = self.loan or Loan(self.temporary_copy(), 0, self.size)
+            shared = self.shared or SharedStorage(self.temporary_copy(), 0, self.size)
             # A slice, which counts as a holder of the loan's memory from now on.
-            storage: torch.UntypedStorage = loan.storage[:]
-            self.borrow(loan)
+            storage: torch.UntypedStorage = shared.storage[:]
+            self.share(shared)
             return storage
 
-    def try_to_end_loan(self) -> None:
+    def try_to_unshare(self) -> None:
         """Waits for no lock, since the caller may hold another model's."""
-        if not self.loan or self.model.device.is_capturing():
+        if not self.shared or self.model.device.is_capturing():
             return
         self.settle()
-        self._if_free(self._end_loan)
+        self._if_free(self._unshare)
 
     def _if_free(self, action: Callable[[], None]) -> None:
         if_free(self.write_lock, lambda: self.model.when_free(action))
 
-    def _end_loan(self) -> None:
-        if (loan := self.loan) and not loan.is_shared():
+    def _unshare(self) -> None:
+        if (shared := self.shared) and not shared.is_shared():
             self.model.device.wait()  # its last holder may have written on any stream
-            self._write_at_home(lambda host: host.copy_(loan.bytes()), [(0, self.size)])
-            self.loan = None
+            self._write_at_home(lambda host: host.copy_(shared.bytes()), [(0, self.size)])
+            self.shared = None
 
     # ---- Writes that leave no trace ----
 
@@ -353,8 +371,8 @@ class Weight:
     def read(self) -> torch.Tensor:
         """Its true bytes, flat: those in RAM themselves, or else a passing copy."""
         self.notice_raw_writes()
-        loan = self.loan
-        return loan.bytes()[: self.size].cpu() if loan else self.source.read()
+        shared = self.shared
+        return shared.bytes()[: self.size].cpu() if shared else self.source.read()
 
     def load(self) -> Ram:
         """Brings it into RAM, from its file or its packed bytes."""
@@ -380,32 +398,32 @@ class Weight:
     def storage(self) -> torch.UntypedStorage:
         """What `untyped_storage` gives. Libraries tell tied weights by it, so that takes no RAM."""
         if compile_context():  # which keeps what it is given, but wants only a size and an identity
-            if self._stand_in is None:
-                self._stand_in = torch.UntypedStorage(self.size, device="meta")  # type: ignore[no-untyped-call]
-            return self._stand_in
-        self.try_to_end_loan()
-        if self.loan:
-            return self.loan.storage[:]  # type: ignore[no-any-return]
+            if self._meta_storage is None:
+                self._meta_storage = torch.UntypedStorage(self.size, device="meta")  # type: ignore[no-untyped-call]
+            return self._meta_storage
+        self.try_to_unshare()
+        if self.shared:
+            return self.shared.storage[:]  # type: ignore[no-any-return]
         with self.write_lock, self.model.lock:
-            if (view := self.raw.lend_view(self.source)) is None:
-                return self.lend_storage()
+            if (view := self.raw.export_view(self.source)) is None:
+                return self.export_storage()
             _viewed.add(self)
-            return self._lend(view)
+            return self._export(view)
 
-    def lend_storage(self) -> torch.UntypedStorage:
+    def export_storage(self) -> torch.UntypedStorage:
         """The host bytes, for a user who may write to them without a trace."""
-        self.try_to_end_loan()
-        if self.loan:
+        self.try_to_unshare()
+        if self.shared:
             values = self.read()
-            is_the_loan = values.data_ptr() == self.loan.address
-            return _detached_storage(values) if is_the_loan else self.lend_copy(values)
+            is_shared_itself = values.data_ptr() == self.shared.address
+            return _detached_storage(values) if is_shared_itself else self.export_copy(values)
         with self.write_lock, self.model.lock:  # or it might be packed before it is known as lent
             host = self.load().host
             self.model.invalidate(self.segment)
-            self.raw.was_lent = True
-            return self._lend(host)
+            self.raw.was_exported = True
+            return self._export(host)
 
-    def lend_copy(self, values: torch.Tensor) -> torch.UntypedStorage:
+    def export_copy(self, values: torch.Tensor) -> torch.UntypedStorage:
         """Of its bytes. What is written there reaches the weight."""
         _notice_copies()
         storage = _detached_storage(values)
@@ -413,10 +431,10 @@ class Weight:
         _copied.append(weakref.ref(self))
         return storage
 
-    def _lend(self, host: torch.Tensor) -> torch.UntypedStorage:
-        storage = self.model.lent.get(id(self.segment))
+    def _export(self, host: torch.Tensor) -> torch.UntypedStorage:
+        storage = self.model.exported.get(id(self.segment))
         if storage is None or storage.data_ptr() != host.data_ptr():
-            storage = self.model.lent[id(self.segment)] = _detached_storage(host)
+            storage = self.model.exported[id(self.segment)] = _detached_storage(host)
         self._expose()
         return storage
 
@@ -431,11 +449,11 @@ class Weight:
         self.settle()
         with self.write_lock:
             self.notice_raw_writes()
-            if loan := self.loan:
+            if shared := self.shared:
                 values = self.read()
                 change(values)
                 for begin, end in spans:
-                    loan.bytes()[begin:end] = values[begin:end]
+                    shared.bytes()[begin:end] = values[begin:end]
                 return
             self._write_at_home(change, spans)
             self.raw.after_write(self._refill_home)
@@ -453,7 +471,7 @@ class Weight:
             ram = self.load()
             host = (ram if ram.private else self.move_to_private_ram()).host
             model.notice_writes(segment)
-            model.forms.note_edit()
+            model.packing.note_edit()
             invalidate()
             then_always(lambda: change(host), invalidate)  # another thread may have prefetched it
 

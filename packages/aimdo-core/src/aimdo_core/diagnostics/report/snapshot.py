@@ -76,7 +76,7 @@ def _view_model(model: Model) -> ModelView:
     for segment in model.segments():
         used = segment.work or segment.uses or segment.heat
         state = "resident" if segment in resident else "streamed" if used else "unused"
-        state = "routed" if segment.route else state
+        state = "routed" if segment.cached else state
         layers.append(Layer(segment.name, segment.size, state, segment.stored_bytes))
     module = model.module() if model.module else None
     name = model.title if module is None else type(module).__name__

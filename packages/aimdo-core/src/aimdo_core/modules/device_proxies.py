@@ -1,6 +1,6 @@
 """Weights for a program that keeps its models on the host, and asks for their tensors one by one.
 
-The program's own tensors stay as they are. Each gets a twin on the device, which is offloaded if
+The program's own tensors stay as they are. Each gets a proxy on the device, which is offloaded if
 it is large.
 """
 
@@ -17,20 +17,20 @@ from torch import nn
 from aimdo_core.device.device import Device
 from aimdo_core.engine.lease import Lease
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.packing_policy import Policy
+from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.engine.preloading import preloading
 from aimdo_core.memory.file import viewed_at
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
 from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.origins import Origins
 from aimdo_core.sources.ram import Ram
-from aimdo_core.tensor.identity import dressed_like, own_class
+from aimdo_core.tensor.identity import own_class, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import bare, tensor_like
 from aimdo_core.weights.weight import Role, Weight
 
-from .intake import is_small_enough
+from .converter import is_small_enough
 from .inventory import is_wrapper
 from .spans import Span, find_spans
 
@@ -50,7 +50,7 @@ def taken_apart(tensor: Any) -> tuple[list[torch.Tensor], Rebuild]:
     return [getattr(tensor, name) for name in names], rebuild
 
 
-def can_have_twin(tensor: torch.Tensor) -> bool:
+def can_have_proxy(tensor: torch.Tensor) -> bool:
     if is_wrapper(tensor) and not hasattr(tensor, "__tensor_flatten__"):
         return False
     return all(is_movable(part) or not part.numel() for part in taken_apart(tensor)[0])
@@ -60,7 +60,7 @@ def bytes_in(tensor: torch.Tensor) -> int:
     return sum(bare(part).nbytes for part in taken_apart(tensor)[0])
 
 
-class Twin:
+class DeviceProxy:
     def __init__(self, parts: list[torch.Tensor], rebuild: Rebuild) -> None:
         self._parts, self._rebuild = parts, rebuild
         self.tensor = rebuild(parts)
@@ -83,12 +83,12 @@ class Twin:
 
     def as_parameter(self, like: torch.Tensor) -> torch.Tensor:
         if not is_wrapper(self.tensor):
-            return dressed_like(like, bare(self.tensor))
+            return wrap_like(like, bare(self.tensor))
         setattr(self.tensor, internals.IS_PARAMETER, True)
         return self.tensor
 
 
-class Twins:
+class DeviceProxies:
     """Those of one model."""
 
     def __init__(self, device: Device, module: nn.Module) -> None:
@@ -96,31 +96,41 @@ class Twins:
         self.model.title = type(module).__name__
         self._origins = Origins(device.library)
         self._is_surveyed = self._has_grown = False
-        self._shared: weakref.WeakValueDictionary[object, Twin] = weakref.WeakValueDictionary()
+        self._shared: weakref.WeakValueDictionary[object, DeviceProxy] = (
+            weakref.WeakValueDictionary()
+        )
 
-    def sharing(self, name: str, tensor: torch.Tensor, *, is_table: bool = False) -> Twin:
+    def sharing(
+        self, name: str, tensor: torch.Tensor, *, is_embedding: bool = False
+    ) -> DeviceProxy:
         """Of a host tensor, whose file or RAM it reads. Tied layers get the same one."""
         key = (id(tensor), tensor.data_ptr())
-        if not (twin := self._shared.get(key)):
-            twin = self._shared[key] = self._twin_of(name, tensor, is_table, copy=False)
-            twin.original = tensor
-        return twin
+        if not (proxy := self._shared.get(key)):
+            proxy = self._shared[key] = self._proxy_of(name, tensor, is_embedding, copy=False)
+            proxy.original = tensor
+        return proxy
 
-    def keeping(self, name: str, tensor: torch.Tensor, *, is_table: bool = False) -> Twin:
+    def keeping(
+        self, name: str, tensor: torch.Tensor, *, is_embedding: bool = False
+    ) -> DeviceProxy:
         """Of a passing tensor, whose values it keeps in RAM."""
-        return self._twin_of(name, tensor, is_table, copy=True)
+        return self._proxy_of(name, tensor, is_embedding, copy=True)
 
-    def _twin_of(self, name: str, tensor: torch.Tensor, is_table: bool, *, copy: bool) -> Twin:
+    def _proxy_of(
+        self, name: str, tensor: torch.Tensor, is_embedding: bool, *, copy: bool
+    ) -> DeviceProxy:
         parts, rebuild = taken_apart(tensor)
         names = [name, *(f"{name}.scales{at}" for at in range(1, len(parts)))]
         with self.model.lock, internals.inference_mode(False):
             pairs = zip(names, parts, strict=True)
-            is_table = is_table and not (is_wrapper(tensor) or own_class(tensor))
-            parts = [self._part(*pair, is_table, copy) for pair in pairs]
+            is_embedding = is_embedding and not (is_wrapper(tensor) or own_class(tensor))
+            parts = [self._part(*pair, is_embedding, copy) for pair in pairs]
         # In the caller's mode, since a wrapper that was made outside inference has no views in it.
-        return Twin(parts, rebuild)
+        return DeviceProxy(parts, rebuild)
 
-    def _part(self, name: str, tensor: torch.Tensor, is_table: bool, copy: bool) -> torch.Tensor:
+    def _part(
+        self, name: str, tensor: torch.Tensor, is_embedding: bool, copy: bool
+    ) -> torch.Tensor:
         device, values = self.model.device, bare(tensor).detach()
         span = next(iter(find_spans([(name, values)])), None)
         if not span or (own_class(tensor) and not is_small_enough(span, device)):
@@ -134,10 +144,10 @@ class Twins:
                 if not span.extent and self._origins.is_mapped(values.untyped_storage()):
                     ram = span.copy_in_ram()  # it has been changed, and its file may yet be
             span.role = Role.QUANTISED if own_class(tensor) else Role.PARAMETER
-            tables = {id(span.tensors[0])} if is_table else set()
-            [(_, values)] = span.offload_into(self.model, tables, ram=ram)
+            embeddings = {id(span.tensors[0])} if is_embedding else set()
+            [(_, values)] = span.offload_into(self.model, embeddings, ram=ram)
             self._has_grown = True
-        return dressed_like(tensor, values) if own_class(tensor) else values
+        return wrap_like(tensor, values) if own_class(tensor) else values
 
     def _new_ram(self, size: int) -> Ram:
         if size < HUGE_PAGE_BYTES:
@@ -156,7 +166,7 @@ class Twins:
         return self._origins.extent_of(span.name, storage, span.begin, span.end)
 
     def get_ready(self) -> None:
-        """After a run of twins has been made, and before their model runs."""
+        """After a run of proxies has been made, and before their model runs."""
         self._origins.forget_survey()
         self._is_surveyed = False
         self.model.device.replan(self.model)
@@ -167,7 +177,7 @@ class Twins:
         """Marks a pass over all its weights. Passes are otherwise counted from their uses."""
         model = self.model
         if compress and self._has_grown:
-            Policy.allow(model)
+            PackWhileShort.allow(model)
         has_grown, self._has_grown = self._has_grown, False
         try:
             with model.lock:

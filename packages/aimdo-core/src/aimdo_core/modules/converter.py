@@ -15,7 +15,7 @@ from aimdo_core.memory.file import NO_NOTICE, Safety
 from aimdo_core.sources.origins import Origins
 from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.host_view import HostView
-from aimdo_core.tensor.identity import dressed_like, own_class
+from aimdo_core.tensor.identity import own_class, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, is_movable, wrap
 from aimdo_core.torch_compat.internals import (
     apply_of,
@@ -25,10 +25,10 @@ from aimdo_core.torch_compat.internals import (
 from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, other_holders
 from aimdo_core.weights.weight import Role, Weight
 
-from . import inventory, patches
+from . import inventory, overrides
 from .inventory import Inner, attached_in, inner_tensors, is_wrapper, own_tensors, weights_behind
 from .replacer import Replacer
-from .spans import MIN_TABLE_BYTES, Span, find_spans, find_tables
+from .spans import MIN_EMBEDDING_BYTES, Span, find_embeddings, find_spans
 
 _Changes = list[tuple[torch.Tensor, OffloadedTensor]]
 _SAMPLE_BYTES = 4096
@@ -75,46 +75,46 @@ def _move(device: torch.device, origins: Origins, tensor: torch.Tensor) -> torch
     if tensor.is_meta:
         return tensor
     if is_movable(tensor) and origins.is_mapped(bare(tensor).untyped_storage()):
-        tensor = dressed_like(tensor, bare(tensor).detach().clone())
+        tensor = wrap_like(tensor, bare(tensor).detach().clone())
     return tensor.to(device)
 
 
 @dataclass
-class Arrivals:
+class LoadContext:
     """What is known of the modules that a loader has made."""
 
     origins: Origins
     # It has the weights that were taken while the loader ran, before their model was known.
-    waiting_room: Model
+    pending: Model
     # Runs an action, so that `origins` learns of its copies.
     watch: Callable[[Callable[[], None]], None]
 
 
-class Intake:
-    def __init__(self, module: nn.Module, model: Model, arrivals: Arrivals | None = None) -> None:
-        self.module, self.model, self._arrivals = module, model, arrivals
-        self._tables, self.replace = find_tables(module), Replacer(module).replace
-        self._origins = arrivals.origins if arrivals else Origins(model.device.library)
+class Converter:
+    def __init__(self, module: nn.Module, model: Model, context: LoadContext | None = None) -> None:
+        self.module, self.model, self._context = module, model, context
+        self._embeddings, self.replace = find_embeddings(module), Replacer(module).replace
+        self._origins = context.origins if context else Origins(model.device.library)
         self._copied_bytes = 0
-        if not arrivals:
+        if not context:
             self._origins.survey()
 
     def take(self, span: Span, *, as_alias: bool = False) -> None:
         """Empties the span."""
         self._look_for_file(span)
         as_alias = as_alias and not (span.extent or self._origins.is_mapped(span.storage()))
-        self._offload(span, self._tables, self.replace, as_alias=as_alias)
+        self._offload(span, self._embeddings, self.replace, as_alias=as_alias)
 
     def _offload(
         self,
         span: Span,
-        tables: set[int],
+        embeddings: set[int],
         put: Callable[[_Changes], None],
         *,
         as_alias: bool = False,
     ) -> None:
         storage = bare(span.tensors[0]).untyped_storage()
-        changes = list(span.offload_into(self.model, tables, as_alias=as_alias))
+        changes = list(span.offload_into(self.model, embeddings, as_alias=as_alias))
         weight = changes[0][1]._weight
         put(changes)
         changes.clear()
@@ -144,12 +144,12 @@ class Intake:
                 "the program still holds their memory, as in a state dict: delete that first"
             )
 
-    def take_waiting(self) -> None:
+    def take_pending(self) -> None:
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
-            for weight in weights_behind([tensor]) if self._arrivals else ():
-                if self._arrivals and weight.model is self._arrivals.waiting_room:
-                    is_large = weight.size >= MIN_TABLE_BYTES and weight.role is Role.PARAMETER
-                    weight.segment.looked_up = is_large and id(tensor) in self._tables
+            for weight in weights_behind([tensor]) if self._context else ():
+                if self._context and weight.model is self._context.pending:
+                    is_large = weight.size >= MIN_EMBEDDING_BYTES and weight.role is Role.PARAMETER
+                    weight.segment.is_embedding = is_large and id(tensor) in self._embeddings
                     weight.move_to(self.model, name)
 
     def _look_for_file(self, span: Span) -> None:
@@ -157,7 +157,7 @@ class Intake:
             return
         storage = bare(span.tensors[0]).untyped_storage()
         span.extent = self._origins.extent_of(span.name, storage, span.begin, span.end)
-        if self._arrivals or not span.extent:
+        if self._context or not span.extent:
             return
         # The program did not ask to run from the file, and `.cuda()` would have left it behind.
         file = span.extent.file
@@ -183,9 +183,9 @@ class Intake:
         wrapped = any(map(is_wrapper, own_parameters(part).values()))
         if wrapped or any(type(tensor).to is not torch.Tensor.to for tensor in own_bytes):
             if weights_behind(tensors):
-                patches.patch(part)
-            if self._arrivals:
-                self._arrivals.watch(partial(self._send_to_device, part))
+                overrides.install(part)
+            if self._context:
+                self._context.watch(partial(self._send_to_device, part))
             else:
                 self._send_to_device(part)
         self.take_as_they_are(part, prefix)
@@ -197,7 +197,7 @@ class Intake:
         self._take_with(inner_spans(parameters), inners)
         self._take_own_bytes(part, prefix)
         if weights_behind(own_tensors(part)):
-            patches.patch(part)
+            overrides.install(part)
 
     def move_the_rest(self, part: nn.Module, recurse: bool = True) -> None:
         apply_of(part)(partial(_move, self.model.device.torch_device, self._origins), recurse)
@@ -239,7 +239,7 @@ class Intake:
             for old, new in changes:
                 for inner in inners if id(old) not in held else ():
                     if inner.tensor is old:
-                        inner.replace(dressed_like(old, new))
+                        inner.replace(wrap_like(old, new))
 
         for span in spans:
             if not span.tensors[0].is_meta:  # or a loader has yet to fill it

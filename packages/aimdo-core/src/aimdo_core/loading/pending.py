@@ -12,19 +12,19 @@ from torch import nn
 
 from aimdo_core.base.sizes import MIB
 from aimdo_core.experts.table import slices_in
-from aimdo_core.modules.intake import Arrivals, Intake, is_worth_streaming
+from aimdo_core.modules.converter import Converter, LoadContext, is_worth_streaming
 from aimdo_core.modules.inventory import inner_tensors, own_tensors
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES, find_spans
 from aimdo_core.packing.format import DTYPES
 from aimdo_core.tensor.host_view import unread_view_of
-from aimdo_core.tensor.identity import become, dressed_like
+from aimdo_core.tensor.identity import swap_tensor, wrap_like
 from aimdo_core.tensor.offloaded import is_dense, is_movable
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import other_holders
 from aimdo_core.weights.weight import Role, Weight
 
 # Looking at every layer takes about as long as copying this much, for each so many of them.
-BYTES_PER_SWEEP, LAYERS_PER_SWEEP = 16 * MIB, 512
+BYTES_PER_SCAN, LAYERS_PER_SCAN = 16 * MIB, 512
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
@@ -42,12 +42,12 @@ def _is_alone(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and other_holders(tensor.untyped_storage()) == 1
 
 
-class Sweeper:
-    def __init__(self, arrivals: Arrivals) -> None:
-        self._arrivals = arrivals
+class LayerScanner:
+    def __init__(self, context: LoadContext) -> None:
+        self._context = context
         # By id, since a module may define its own equality.
         self._layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._unswept_bytes = 0
+        self._unscanned_bytes = 0
 
     def watch(self, layer: nn.Module) -> None:
         self._layers[id(layer)] = layer
@@ -56,16 +56,16 @@ class Sweeper:
         return list(self._layers.values())
 
     def after_copy_of(self, size: int) -> None:
-        self._unswept_bytes += size
-        if self._unswept_bytes < BYTES_PER_SWEEP * max(1, len(self._layers) // LAYERS_PER_SWEEP):
+        self._unscanned_bytes += size
+        if self._unscanned_bytes < BYTES_PER_SCAN * max(1, len(self._layers) // LAYERS_PER_SCAN):
             return
-        self._unswept_bytes = 0
+        self._unscanned_bytes = 0
         with internals.without_function_modes(), internals.inference_mode(False):
             for layer in self.layers():
-                self._sweep(layer)
+                self._scan(layer)
         give_back_free_ram()
 
-    def _sweep(self, layer: nn.Module) -> None:
+    def _scan(self, layer: nn.Module) -> None:
         on_gpu = False
         for tensor in own_tensors(layer):
             if tensor.is_meta:
@@ -79,23 +79,23 @@ class Sweeper:
             self._offload(layer)
 
     def _leave_in_files(self, parameter: nn.Parameter) -> None:
-        origins, storage = self._arrivals.origins, parameter.untyped_storage()
+        origins, storage = self._context.origins, parameter.untyped_storage()
         if origins.is_copy(storage) and (
             extent := origins.extent_of("a fused weight", storage, 0, storage.nbytes())
         ):
-            weight = Weight(self._arrivals.waiting_room, extent.name, extent)
+            weight = Weight(self._context.pending, extent.name, extent)
             weight.segment.packable = parameter.dtype in DTYPES
             weight.segment.slices = slices_in(parameter, weight.size)
-            become(parameter, dressed_like(parameter, unread_view_of(weight, parameter)))
+            swap_tensor(parameter, wrap_like(parameter, unread_view_of(weight, parameter)))
 
     def _offload(self, layer: nn.Module) -> None:
-        room = self._arrivals.waiting_room
-        intake = Intake(layer, room, self._arrivals)
+        room = self._context.pending
+        converter = Converter(layer, room, self._context)
         named = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         here = [pair for pair in named if pair[1].device == room.device.torch_device]
         for span in find_spans(pair for pair in here if _is_alone(pair[1])):
             if not isinstance(span.tensors[0], nn.Parameter):
                 span.role = Role.BUFFER
             if span.role is Role.PARAMETER or is_worth_streaming(span, room.device):
-                intake.take(span)
-        intake.take_as_they_are(layer, "")
+                converter.take(span)
+        converter.take_as_they_are(layer, "")

@@ -16,10 +16,12 @@ from aimdo_core.torch_compat.internals import inference_mode, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bytes_of, other_holders
 
 # By the identity of the storage that they are parts of.
-_loans: weakref.WeakValueDictionary[int, weakref.WeakSet[Loan]] = weakref.WeakValueDictionary()
+_parts: weakref.WeakValueDictionary[int, weakref.WeakSet[SharedStorage]] = (
+    weakref.WeakValueDictionary()
+)
 
 
-class Loan:
+class SharedStorage:
     """It is its own lease, which keeps the memory alive."""
 
     def __init__(
@@ -29,7 +31,7 @@ class Loan:
         self.origin = round_down(begin, ALIGNMENT) if origin is None else origin
         self.storage: torch.UntypedStorage = whole[self.origin : end]
         self._whole, self._begin, self._end = whole, begin, end
-        self._siblings = _loans.setdefault(storage_identity(whole), weakref.WeakSet())
+        self._siblings = _parts.setdefault(storage_identity(whole), weakref.WeakSet())
         self._siblings.add(self)
 
     @property
@@ -53,7 +55,7 @@ class Loan:
         pass
 
 
-class Kept(Loan):
+class KeptStorage(SharedStorage):
     """For good. It has the storage itself, and so follows a tensor that is resized."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:

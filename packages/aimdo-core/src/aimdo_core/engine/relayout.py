@@ -6,9 +6,9 @@ from aimdo_core.base.sizes import round_up
 from aimdo_core.device.device import Device
 
 from . import reuse
-from .housing import Housing
 from .layout import Layout, pages_touched, unevenness
 from .placement import Placement
+from .placer import Housing
 from .segment import Segment
 
 # A changed model is looked at once it has been left alone for this many passes, or once so much

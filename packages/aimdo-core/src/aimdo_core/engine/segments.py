@@ -31,17 +31,17 @@ class Roster(Client):
 
     def housed_segments(self) -> list[Segment]:
         """Those that belong in a placement."""
-        return [segment for segment in self.segments() if not segment.route]
+        return [segment for segment in self.segments() if not segment.cached]
 
     def whole_segments(self) -> list[Segment]:
         """Those that have to be on the device whole."""
-        return [segment for segment in self.segments() if not segment.looked_up]
+        return [segment for segment in self.segments() if not segment.is_embedding]
 
     def sizes_to_hold(self) -> dict[str, int]:
         return {segment.name: segment.size for segment in self.whole_segments()}
 
     def demand(self) -> sizing.Demand:
-        streamed = [each for each in self.whole_segments() if not each.route]
+        streamed = [each for each in self.whole_segments() if not each.cached]
         return sizing.demand_of([each.stored_bytes for each in streamed])
 
     def note_work(self, segment: Segment, rows: int) -> None:

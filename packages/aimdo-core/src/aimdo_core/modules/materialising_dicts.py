@@ -1,6 +1,6 @@
-"""A layer's tables of parameters and buffers, which back what is taken from them.
+"""A layer's dicts of parameters and buffers, which materialise what is taken from them.
 
-weights/backing.py says why. Only layers with buffers or quantised parameters to stream have them.
+weights/materialising.py says why. Only layers that stream buffers or quantised weights have them.
 """
 
 from __future__ import annotations
@@ -11,30 +11,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo_core.experts.mapping import HostMapping
-from aimdo_core.tensor.identity import OUR_ATTRIBUTES, become, dressed_like, own_class
+from aimdo_core.experts.locked_copy import LockedCopy
+from aimdo_core.tensor.identity import OUR_ATTRIBUTES, own_class, swap_tensor, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
-from aimdo_core.tensor.subclasses import StandIn
+from aimdo_core.tensor.subclasses import SubclassProxy
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
-from aimdo_core.weights.backing import (
-    Backing,
-    close_backings,
+from aimdo_core.weights.leasing import abandon_operation
+from aimdo_core.weights.materialising import (
+    Materialisation,
+    close_materialisations,
     is_in_a_call,
     make_room_for,
     this_thread,
 )
-from aimdo_core.weights.leasing import abandon_operation
 from aimdo_core.weights.weight import Role, Weight
 
 from .inventory import attached_to, own_tensors, weights_behind, weights_of
 
-_TABLES = (internals.PARAMETERS, internals.BUFFERS)
+_DICTS = (internals.PARAMETERS, internals.BUFFERS)
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
-class Layer:
+class LayerState:
     def __init__(self, module: nn.Module) -> None:
         # If others run inside its call, a place in the ring that it held would hold them up.
         inside = (tensor for child in module.children() for tensor in child.parameters())
@@ -42,8 +42,8 @@ class Layer:
         self.has_run = False
 
 
-class Table(dict[str, Any]):
-    layer: Layer
+class MaterialisingDict(dict[str, Any]):
+    layer: LayerState
 
     @starts_no_graph
     def __getitem__(self, name: str) -> Any:
@@ -60,9 +60,9 @@ def _traced(tensor: torch.Tensor) -> torch.Tensor:
     """The compiler cannot trace a class that is both ours and the user's, so it gets theirs."""
     # As it does itself for what it takes from an ordinary table.
     internals.fix_sizes(_bare(tensor))
-    if not isinstance(tensor, StandIn) or tensor._bare.requires_grad:
+    if not isinstance(tensor, SubclassProxy) or tensor._bare.requires_grad:
         return tensor
-    theirs: torch.Tensor = tensor._bare.clone().as_subclass(tensor._stands_for)
+    theirs: torch.Tensor = tensor._bare.clone().as_subclass(tensor._proxied_class)
     for name, value in tensor._attributes.items():
         if name not in OUR_ATTRIBUTES:
             setattr(theirs, name, value)
@@ -70,50 +70,54 @@ def _traced(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bare(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._bare if isinstance(tensor, StandIn) else tensor
+    return tensor._bare if isinstance(tensor, SubclassProxy) else tensor
 
 
-def _make_ordinary(table: Table, name: str, tensor: OffloadedTensor) -> torch.Tensor:
+def _make_ordinary(table: MaterialisingDict, name: str, tensor: OffloadedTensor) -> torch.Tensor:
     assert tensor._weight.kept is not None
-    ordinary = dressed_like(tensor, view_like(_bare(tensor), bytes_of(tensor._weight.kept)))
-    if not become(tensor, ordinary):
+    ordinary = wrap_like(tensor, view_like(_bare(tensor), bytes_of(tensor._weight.kept)))
+    if not swap_tensor(tensor, ordinary):
         table[name] = tensor = ordinary  # type: ignore[assignment]
     return tensor
 
 
-def _open(weight: Weight, layer: Layer) -> Backing:
+def _open(weight: Weight, layer: LayerState) -> Materialisation:
     device, own_call = weight.model.device, this_thread.layers[-1:] == [layer]
     make_room_for(weight)
-    held = sum(each.size for each, backing in this_thread.backings.items() if backing.lease)
+    held = sum(
+        each.size
+        for each, materialisation in this_thread.materialisations.items()
+        if materialisation.lease
+    )
     may_hold_ring = own_call and layer.is_leaf and 2 * held <= device.plan.ring_bytes
     try:
         lease = None
-        if weight.tried and weight.segment.route:
+        if weight.tried and weight.segment.cached:
             lease = weight.try_lease(device.library.aimdo_weight_acquire_rows)
         elif own_call and weight.tried and not may_hold_ring:
             lease = weight.try_lease(device.library.aimdo_weight_acquire_if_room)
         hold = may_hold_ring or lease is not None
         lease = lease or weight.try_lease()
         # A graph cannot look at a copy, and one of a routed weight would have every expert.
-        as_it_is = isinstance(lease, HostMapping) or device.captures_this_stream()
-        copy = not (weight.loan or (lease and hold and weight.tried and as_it_is))
-        return Backing(weight, lease, hold=hold or not copy, copy=copy)
+        as_it_is = isinstance(lease, LockedCopy) or device.captures_this_stream()
+        copy = not (weight.shared or (lease and hold and weight.tried and as_it_is))
+        return Materialisation(weight, lease, hold=hold or not copy, copy=copy)
     except BaseException:
         abandon_operation(device)
         raise
 
 
-def _back(tensor: OffloadedTensor, layer: Layer) -> bool:
+def _materialise(tensor: OffloadedTensor, layer: LayerState) -> bool:
     weight = tensor._weight
-    backing = this_thread.backings.get(weight)
-    if backing and not backing.in_call:  # the weight may have been edited since
-        backing.close()
-        backing = None
-    return (backing or _open(weight, layer)).back(tensor)
+    materialisation = this_thread.materialisations.get(weight)
+    if materialisation and not materialisation.in_call:  # the weight may have been edited since
+        materialisation.close()
+        materialisation = None
+    return (materialisation or _open(weight, layer)).attach(tensor)
 
 
 @never_compiled
-def _take(table: Table, name: str, tensor: OffloadedTensor) -> torch.Tensor:
+def _take(table: MaterialisingDict, name: str, tensor: OffloadedTensor) -> torch.Tensor:
     if (pair := this_thread.plain) and pair[0] is tensor:
         return pair[1]  # type: ignore[no-any-return]
     weight, layer = tensor._weight, table.layer
@@ -127,38 +131,44 @@ def _take(table: Table, name: str, tensor: OffloadedTensor) -> torch.Tensor:
         return tensor
     for inner in attached_to(tensor):
         if isinstance(inner.tensor, OffloadedTensor):
-            _back(inner.tensor, layer)
-    if _back(tensor, layer) or tensor.requires_grad:
+            _materialise(inner.tensor, layer)
+    if _materialise(tensor, layer) or tensor.requires_grad:
         return tensor
-    private = dressed_like(tensor, wrap(weight, _bare(tensor)))
+    private = wrap_like(tensor, wrap(weight, _bare(tensor)))
     private.__dict__ = tensor.__dict__
     return private
 
 
 @never_compiled
-def _enter(module: nn.Module) -> frozenset[Backing] | None:
+def _enter(module: nn.Module) -> frozenset[Materialisation] | None:
     table = internals.own_buffers(module)
-    if not isinstance(table, Table):
+    if not isinstance(table, MaterialisingDict):
         return None
-    outer = frozenset(each for each in this_thread.backings.values() if each.in_call)
-    close_backings(sparing=outer)
+    outer = frozenset(each for each in this_thread.materialisations.values() if each.in_call)
+    close_materialisations(sparing=outer)
     this_thread.layers.append(table.layer)
     return outer
 
 
 @never_compiled
-def _leave(module: nn.Module, depth: int, outer: frozenset[Backing] | None, done: bool) -> None:
+def _leave(
+    module: nn.Module, depth: int, outer: frozenset[Materialisation] | None, done: bool
+) -> None:
     layers = this_thread.layers[depth:]
     del this_thread.layers[depth:]
     if outer is None:
         return
-    used = [weight for weight, backing in this_thread.backings.items() if backing not in outer]
-    close_backings(sparing=outer)
+    used = [
+        weight
+        for weight, materialisation in this_thread.materialisations.items()
+        if materialisation not in outer
+    ]
+    close_materialisations(sparing=outer)
     for weight in used if done else ():
         weight.tried = True
     for layer in layers[:1]:
         layer.has_run = True
-    for table in (vars(module)[name] for name in _TABLES):
+    for table in (vars(module)[name] for name in _DICTS):
         for name, tensor in list(table.items()):
             if isinstance(tensor, OffloadedTensor) and tensor._weight.kept is not None:
                 _make_ordinary(table, name, tensor)
@@ -190,13 +200,13 @@ def are_needed(module: nn.Module) -> bool:
 
 
 def install(module: nn.Module) -> None:
-    layer = Layer(module)
-    for name in _TABLES:
-        table = vars(module)[name] = Table(vars(module)[name])
+    layer = LayerState(module)
+    for name in _DICTS:
+        table = vars(module)[name] = MaterialisingDict(vars(module)[name])
         table.layer = layer
 
 
 def remove(attributes: dict[str, Any]) -> None:
-    for name in _TABLES:
-        if isinstance(attributes.get(name), Table):
+    for name in _DICTS:
+        if isinstance(attributes.get(name), MaterialisingDict):
             attributes[name] = dict(attributes[name])

@@ -22,7 +22,7 @@ from aimdo_core.torch_compat.plain_mode import in_plain_mode
 PIECE_BYTES = 16 * MIB
 
 
-class HostMapping:
+class LockedCopy:
     """It lasts as long as anything refers to it, and then until the device has done with it."""
 
     def __init__(self, device: Device, host: torch.Tensor) -> None:
@@ -54,7 +54,7 @@ def read_stored(device: Device, source: Source, begin: int, size: int, destinati
         raise source.failure(device.library.error(status))
 
 
-def map_source(device: Device, source: Source, workers: Executor) -> HostMapping | None:
+def lock_source(device: Device, source: Source, workers: Executor) -> LockedCopy | None:
     """None if the limit, the RAM or the driver refuses.
 
     It is a copy, unless it is packed. A tensor shares its end pages with others, a stack that was
@@ -74,8 +74,8 @@ def map_source(device: Device, source: Source, workers: Executor) -> HostMapping
         except ExhaustedError:
             return None
         list(workers.map(partial(_fill, device, source, host), range(0, size, PIECE_BYTES)))
-    mapping = HostMapping(device, host)
-    return mapping if mapping.address else None
+    locked = LockedCopy(device, host)
+    return locked if locked.address else None
 
 
 def _fill(device: Device, source: Source, host: torch.Tensor, begin: int) -> None:

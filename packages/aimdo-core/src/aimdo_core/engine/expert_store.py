@@ -19,13 +19,13 @@ from aimdo_core.device.device import Device, lock
 from aimdo_core.device.workspaces import allocating
 from aimdo_core.sources.source import Source
 
-from .rearranging import Rearranging
+from .relayout import Rearranging
 from .segment import Segment
 
 if TYPE_CHECKING:
     from aimdo_core.experts.cache import Cache
+    from aimdo_core.experts.cached_stack import CachedStack
     from aimdo_core.experts.reference import Kernels
-    from aimdo_core.experts.route import Route
 
 # A change either way uploads what is resident again, so its reason must have lasted this long.
 PATIENCE_PASSES = 8
@@ -34,9 +34,9 @@ MODEL_PER_STACKS = 8
 COPYING_THREADS = 8
 
 
-def _can_be_routed(segment: Segment, *, broad: bool) -> bool:
+def _can_be_routed(segment: Segment, *, dense: bool) -> bool:
     in_rows = segment.source.rows in (None, segment.slices)
-    has_proved_dense = broad and segment.broad_passes >= PATIENCE_PASSES
+    has_proved_dense = dense and segment.dense_passes >= PATIENCE_PASSES
     return bool(segment.slices) and in_rows and not (segment.stays_whole or has_proved_dense)
 
 
@@ -51,9 +51,9 @@ class Routing(Rearranging):
     def cache(self) -> Cache | None:
         return self.activity.cache
 
-    def _routed(self) -> list[tuple[Segment, Route]]:
+    def _routed(self) -> list[tuple[Segment, CachedStack]]:
         with lock:
-            return [(each, each.route) for each in self._segments if each.route]
+            return [(each, each.cached) for each in self._segments if each.cached]
 
     # ---- As a device's client ----
 
@@ -75,8 +75,8 @@ class Routing(Rearranging):
         excess -= device.limits.pinned_limit
         for _, route in self._routed():
             route.refused = False
-            if route.mapping and excess > 0:
-                excess -= route.mapping.size
+            if route.locked and excess > 0:
+                excess -= route.locked.size
                 route.unmap()
 
     # ---- Figures ----
@@ -88,36 +88,36 @@ class Routing(Rearranging):
                 self.count_bypass(cache.meter.take_uploaded_bytes())
 
     def mapped_bytes(self) -> int:
-        return sum(route.mapping.size for _, route in self._routed() if route.mapping)
+        return sum(route.locked.size for _, route in self._routed() if route.locked)
 
     # ---- Changes ----
 
     def is_routed(self, segment: Segment) -> bool:
         """Not if the building of its cache was cut short."""
-        route = segment.route
-        return bool(route and route.seat.cache is self.cache)
+        route = segment.cached
+        return bool(route and route.binding.cache is self.cache)
 
     def would_route(self, segment: Segment) -> bool:
         """Quick, for a model that fits."""
         if segment.stays_whole:
             return False
-        if segment.route or self.cache or segment.source.widen:
+        if segment.cached or self.cache or segment.source.unpack:
             return True
         placement = self.placement
         return not placement or placement.is_short()
 
-    def route(self, segment: Segment, *, broad: bool) -> None:
+    def route(self, segment: Segment, *, dense: bool) -> None:
         """If that pays, and may be done now. Its like in other layers go with it."""
         if not self.placement and not self.cache:
             self.place()
-        if not (_can_be_routed(segment, broad=broad) and self.would_route(segment)):
+        if not (_can_be_routed(segment, dense=dense) and self.would_route(segment)):
             return
         if self.graphs or self.device.is_capturing() or allocating.in_graph_pool:
             return
         segments = self.segments()
         stacks = (each for each in segments if each.slices or each.size == segment.size)
         is_minor = MODEL_PER_STACKS * sum(s.size for s in stacks) < sum(s.size for s in segments)
-        if is_minor and not segment.route:
+        if is_minor and not segment.cached:
             segment.stays_whole = True
             return
         from aimdo_core.experts.choosing import kernels_for  # needs torch
@@ -131,15 +131,15 @@ class Routing(Rearranging):
             routed = [
                 each
                 for each in self.segments()
-                if each.route
+                if each.cached
                 or each is segment
-                or ((each.size, each.slices) == alike and _can_be_routed(each, broad=True))
+                or ((each.size, each.slices) == alike and _can_be_routed(each, dense=True))
             ]
-            if _can_be_routed(segment, broad=broad):  # another thread may have packed it
+            if _can_be_routed(segment, dense=dense):  # another thread may have packed it
                 self._build_cache(routed, kernels)
 
     def _build_cache(self, segments: list[Segment], kernels: Kernels) -> None:
-        from aimdo_core.experts.route import Route, seat_together  # needs torch
+        from aimdo_core.experts.cached_stack import CachedStack, bind_to_new_cache  # needs torch
 
         device, activity = self.device, self.activity
         self.count_misses()
@@ -147,10 +147,10 @@ class Routing(Rearranging):
             cache.close()
         self.unplace(keep_pointers=True)  # which this pass may have yet to launch a kernel with
         self._replan_due = True
-        routes = [each.route or Route(each.source, each.slices) for each in segments]
-        activity.cache = cache = seat_together(routes, device, kernels)
+        routes = [each.cached or CachedStack(each.source, each.slices) for each in segments]
+        activity.cache = cache = bind_to_new_cache(routes, device, kernels)
         for segment, route in zip(segments, routes, strict=True):
-            segment.route = route
+            segment.cached = route
         device.replan()
         device.rest_ring()
         device.runtime.empty_cache()
@@ -160,13 +160,13 @@ class Routing(Rearranging):
 
     def unroute(self, segment: Segment) -> None:
         with lock:
-            if segment.route:
+            if segment.cached:
                 self.count_misses()
-                segment.route.unmap()
+                segment.cached.unmap()
                 self._replan_due = True
                 if segment.offloaded:
                     self._homeless[segment] = None
-                segment.route = None
+                segment.cached = None
 
     def remove(self, segment: Segment) -> None:
         self.unroute(segment)
@@ -179,19 +179,19 @@ class Routing(Rearranging):
 
     def invalidate(self, segment: Segment, begin: int = 0, end: int | None = None) -> None:
         with lock:
-            if segment.route:
-                segment.route.invalidate()
+            if segment.cached:
+                segment.cached.invalidate()
             super().invalidate(segment, begin, end)
 
     # ---- Between passes ----
 
-    def _map_routes(self, lent: Container[int]) -> None:
+    def _map_routes(self, exported: Container[int]) -> None:
         """Slow. Needs the model's lock, and not the devices'. The program may write to memory that
-        it has been `lent`, which must then stay the source."""
+        it has been `exported`, which must then stay the source."""
         unmapped = [
             (segment, route)
             for segment, route in self._routed()
-            if not (route.mapping or route.refused or id(segment) in lent)
+            if not (route.locked or route.refused or id(segment) in exported)
         ]
         if not unmapped:
             return
@@ -212,17 +212,17 @@ class Routing(Rearranging):
                 "is RAM for them"
             )
 
-    def _map(self, segment: Segment, route: Route, workers: ThreadPoolExecutor) -> None:
+    def _map(self, segment: Segment, route: CachedStack, workers: ThreadPoolExecutor) -> None:
         version = segment.source.version()
-        mapping, source = route.map(workers)
+        locked, source = route.map(workers)
         with lock:
-            route.refused = not mapping
-            if not mapping or segment.route is not route or route.source.version() != version:
+            route.refused = not locked
+            if not locked or segment.cached is not route or route.source.version() != version:
                 return
             self.notice_writes(segment)
             segment.seen_version = source.version()
             # In one step, or Ctrl-C could leave reads and writes with different copies.
-            segment.source, route.source, route.mapping = source, source, mapping
+            segment.source, route.source, route.locked = source, source, locked
 
     def _review_routes(self, cache: Cache) -> None:
         """Needs the devices' lock."""
@@ -230,10 +230,10 @@ class Routing(Rearranging):
         self._passes_fitting = self._passes_fitting + 1 if fits else 0
         patience = self._patience
         for segment, route in self._routed():
-            if route.read_narrowly or route.read_broadly:
-                segment.broad_passes = 0 if route.read_narrowly else segment.broad_passes + 1
-            route.read_narrowly = route.read_broadly = False
-            if max(self._passes_fitting, segment.broad_passes) >= patience and not self.graphs:
+            if route.read_sparsely or route.read_densely:
+                segment.dense_passes = 0 if route.read_sparsely else segment.dense_passes + 1
+            route.read_sparsely = route.read_densely = False
+            if max(self._passes_fitting, segment.dense_passes) >= patience and not self.graphs:
                 self._patience = 2 * patience
                 self.unroute(segment)
         if not self._routed():

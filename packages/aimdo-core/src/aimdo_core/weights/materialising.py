@@ -1,7 +1,7 @@
 """Real memory behind a weight's tensors, for code that takes their pointers in C++.
 
 Quantised layers hand their buffers and their own kinds of parameter to extensions, below any
-dispatch. So such a weight is backed from when it is taken from its layer, until that call ends.
+dispatch. So such a weight is materialised once it is taken from its layer, until that call ends.
 
 An extension may also write through the pointer, or keep it. So it gets an ordinary copy, which
 shows whether a pointer was taken, and can stay.
@@ -18,24 +18,24 @@ import torch
 from aimdo_core.base.errors import warn_once
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.engine.lease import Lease
-from aimdo_core.experts.mapping import HostMapping
+from aimdo_core.experts.locked_copy import LockedCopy
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import bytes_of, same_bytes, storage_at
 
-from .loan import Loan
+from .shared_storage import SharedStorage
 from .weight import Weight
 
 # Enough for a fused kernel over three quantised layers, with their scales.
 HELD_PER_LARGEST = 4
 
 
-class Backable(Protocol):
+class Materialisable(Protocol):
     def _set_memory(self, memory: torch.Tensor | None) -> None: ...
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.backings: dict[Weight, Backing] = {}  # the oldest first
+        self.materialisations: dict[Weight, Materialisation] = {}  # the oldest first
         self.layers: list[Any] = []  # whose calls it is in
         self.plain: tuple[Any, Any] | None = None  # a tensor, and what its layer gets in its place
         self.only_read: Container[Weight] = ()  # by the kernel that is being launched
@@ -43,26 +43,26 @@ class _Thread(threading.local):
 
 this_thread = _Thread()
 # By the id of a tensor, which only one thread can back at a time.
-_backed: dict[int, Backing] = {}
+_attached: dict[int, Materialisation] = {}
 
 
 def is_in_a_call(weight: Weight) -> bool:
     return bool(this_thread.layers) or threading.get_ident() in weight.model.calls
 
 
-class Backing:
+class Materialisation:
     """One thread's. In a call it also serves the weight's operators, as their lease."""
 
     def __init__(self, weight: Weight, lease: Lease | None, *, hold: bool, copy: bool) -> None:
         """It gives the lease back at once, unless it is to `hold` it."""
         self.weight, self.lease = weight, lease
         self.in_call, self.stream = is_in_a_call(weight), weight.model.device.current_stream()
-        self._tensors: list[Backable] = []
+        self._tensors: list[Materialisable] = []
         # Or else it is a routed weight's RAM, which only a kernel with its pointer should read.
-        self.is_on_device = copy or not isinstance(lease, HostMapping)
+        self.is_on_device = copy or not isinstance(lease, LockedCopy)
         self._is_copy, self._pointer_given = copy, False
         with internals.inference_mode(False), internals.without_python_dispatch():
-            if isinstance(lease, Loan):
+            if isinstance(lease, SharedStorage):
                 memory = bytes_of(lease.storage)
             elif lease:
                 device = weight.model.device.torch_device
@@ -76,12 +76,12 @@ class Backing:
         if lease and not hold:
             self.lease = None
             lease.release()
-        this_thread.backings[weight] = self
+        this_thread.materialisations[weight] = self
 
-    def back(self, tensor: Backable) -> bool:
+    def attach(self, tensor: Materialisable) -> bool:
         """False if another thread does."""
         self._tensors.append(tensor)
-        if _backed.setdefault(id(tensor), self) is not self:
+        if _attached.setdefault(id(tensor), self) is not self:
             self._tensors.pop()
             return False
         tensor._set_memory(self._memory)
@@ -101,9 +101,9 @@ class Backing:
         memory = self._memory if self._is_copy else self._memory.clone()
         weight.keep_on_device(memory.untyped_storage())
         self.close()
-        lasting = Backing(weight, weight.loan, hold=True, copy=False)
+        lasting = Materialisation(weight, weight.shared, hold=True, copy=False)
         for tensor in tensors:
-            lasting.back(tensor)
+            lasting.attach(tensor)
 
     def close(self) -> None:
         then_always(self._keep_if_written, self._end)
@@ -119,12 +119,12 @@ class Backing:
 
     def _end(self) -> None:
         for tensor in self._tensors:
-            if _backed.get(id(tensor)) is self:
+            if _attached.get(id(tensor)) is self:
                 if getattr(tensor, "_weight", None):  # or it has become an ordinary one
                     tensor._set_memory(None)
-                del _backed[id(tensor)]
-        if this_thread.backings.get(self.weight) is self:
-            del this_thread.backings[self.weight]
+                del _attached[id(tensor)]
+        if this_thread.materialisations.get(self.weight) is self:
+            del this_thread.materialisations[self.weight]
         lease, self.lease = self.lease, None
         if lease:
             lease.release()
@@ -148,21 +148,23 @@ class Backing:
 
 def make_room_for(weight: Weight) -> None:
     """Closes the oldest, since one layer may go through all the weights of a model."""
-    backings = this_thread.backings
-    while backings:
-        sizes = [weight.size, *(each.size for each in backings)]
+    materialisations = this_thread.materialisations
+    while materialisations:
+        sizes = [weight.size, *(each.size for each in materialisations)]
         if sum(sizes) <= HELD_PER_LARGEST * max(sizes):
             return
-        next(iter(backings.values())).close()
+        next(iter(materialisations.values())).close()
 
 
-def close_backings(sparing: Container[Backing] = ()) -> None:
+def close_materialisations(sparing: Container[Materialisation] = ()) -> None:
     """This thread's."""
-    for backing in [each for each in this_thread.backings.values() if each not in sparing]:
-        backing.close()
+    for materialisation in [
+        each for each in this_thread.materialisations.values() if each not in sparing
+    ]:
+        materialisation.close()
 
 
 def give_up_leases() -> None:
     """The operators of this thread's layers then take their own."""
-    for backing in [each for each in this_thread.backings.values() if each.lease]:
-        backing.close()
+    for materialisation in [each for each in this_thread.materialisations.values() if each.lease]:
+        materialisation.close()

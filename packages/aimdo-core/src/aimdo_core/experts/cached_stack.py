@@ -20,9 +20,9 @@ from aimdo_core.sources.ram import Ram
 from aimdo_core.sources.source import Source
 
 from .cache import Cache, Stack
-from .mapping import HostMapping, map_source
+from .locked_copy import LockedCopy, lock_source
 from .reference import Kernels
-from .sending import Ahead, Sender
+from .sending import Prefetch, Sender
 from .table import SLICE, SOURCE, Entries, Request
 
 # As torch's allocator aligns: libraries choose their kernels by alignment.
@@ -32,10 +32,10 @@ LEAST_SHARE_AHEAD = 7 / 8
 ROOM_PER_WEIGHT_AHEAD = 4
 
 
-class Seat(NamedTuple):
+class CacheBinding(NamedTuple):
     cache: Cache
     entries: Entries
-    successor: weakref.ref[Route] | None
+    next_stack: weakref.ref[CachedStack] | None
 
 
 class Fetched:
@@ -48,73 +48,73 @@ class Fetched:
         pass
 
 
-class Route:
-    seat: Seat
+class CachedStack:
+    binding: CacheBinding
 
     def __init__(self, source: Source, slices: int) -> None:
         self.source = source
         self.stack = Stack(slices, source.size // slices, source.stored_bytes // slices)
-        self.mapping: HostMapping | None = None
+        self.locked: LockedCopy | None = None
         self.refused = False  # a mapping
         # In this pass: whether an operator has read a few slices, and whether one has read most.
-        self.read_narrowly = self.read_broadly = False
+        self.read_sparsely = self.read_densely = False
         self.last_slice = slices  # that was read alone
 
-    def map(self, workers: Executor) -> tuple[HostMapping | None, Source]:
+    def map(self, workers: Executor) -> tuple[LockedCopy | None, Source]:
         """Slow. Gives the source that goes with the mapping, so that RAM holds the bytes once."""
         source = self.source
-        mapping = map_source(self.seat.cache.device, source, workers)
-        if mapping and isinstance(source, Ram):
-            return mapping, Ram(mapping.host, misalignment=source.misalignment)
-        return mapping, source
+        locked = lock_source(self.binding.cache.device, source, workers)
+        if locked and isinstance(source, Ram):
+            return locked, Ram(locked.host, misalignment=source.misalignment)
+        return locked, source
 
     def unmap(self) -> None:
-        if self.mapping:
-            self.mapping.in_service = False
-        self.mapping = None
-        self.seat.cache.sweep.end()
+        if self.locked:
+            self.locked.in_service = False
+        self.locked = None
+        self.binding.cache.prefill.end()
 
     def invalidate(self) -> None:
         """On return nothing reads its bytes on the host, and later reads bring them anew."""
-        cache, entries, _ = self.seat
+        cache, entries, _ = self.binding
         with cache.lock:
             cache.stale.add(entries)
-            cache.sweep.end()
+            cache.prefill.end()
             cache.device.wait()
 
     # ---- Ways to read it ----
 
     def fetch_listed(self, slices: torch.Tensor, target: int) -> None:
         """Those, which are int32 and in range, one after another."""
-        stored = self._allocate(len(slices)) if self.source.widen else None
-        self._fetch(self.seat, Request(slices, False), stored, target)
+        stored = self._allocate(len(slices)) if self.source.unpack else None
+        self._fetch(self.binding, Request(slices, False), stored, target)
 
     def fetch_one(self, index: int) -> Fetched:
         storage = self._allocate(1, index * self.stack.slice_bytes)
-        self.fetch_listed(self.seat.cache.numbers[index : index + 1], storage.data_ptr())
+        self.fetch_listed(self.binding.cache.numbers[index : index + 1], storage.data_ptr())
         return Fetched(storage)
 
-    def fetch_groups(self, ends: torch.Tensor, *, broad: bool) -> Fetched:
+    def fetch_groups(self, ends: torch.Tensor, *, dense: bool) -> Fetched:
         """Room for all of it, with the slices whose groups are not empty in their places."""
-        seat, slices = self.seat, self.stack.slices
-        self.read_broadly |= broad
-        sweeps = broad and not seat.cache.device.is_capturing()
-        ahead, coming = self._look_ahead(seat) if sweeps else (None, None)
-        rows = ahead.rows if ahead else self._allocate_rows()
-        storage = self._allocate(slices, 0) if self.source.widen else rows
-        stored = rows if self.source.widen else None
-        turn = _Turn(ahead, coming) if sweeps else None
-        self._fetch(seat, Request(ends, True), stored, storage.data_ptr(), turn)
+        binding, slices = self.binding, self.stack.slices
+        self.read_densely |= dense
+        is_prefill = dense and not binding.cache.device.is_capturing()
+        prefetch, coming = self._look_ahead(binding) if is_prefill else (None, None)
+        rows = prefetch.rows if prefetch else self._allocate_rows()
+        storage = self._allocate(slices, 0) if self.source.unpack else rows
+        stored = rows if self.source.unpack else None
+        prefetches = _Prefetches(prefetch, coming) if is_prefill else None
+        self._fetch(binding, Request(ends, True), stored, storage.data_ptr(), prefetches)
         return Fetched(storage)
 
     def fetch_whole(self) -> Fetched:
-        return self.fetch_groups(self.seat.cache.numbers[1 : self.stack.slices + 1], broad=True)
+        return self.fetch_groups(self.binding.cache.numbers[1 : self.stack.slices + 1], dense=True)
 
     # ---- Memory ----
 
     def _allocate(self, count: int, origin: int | None = None) -> torch.UntypedStorage:
         """For true bytes, aligned as those from `origin` on would be. Or else for stored ones."""
-        device, size, skew = self.seat.cache.device, self.stack.row_bytes, 0
+        device, size, skew = self.binding.cache.device, self.stack.row_bytes, 0
         if origin is not None:
             size = self.stack.slice_bytes
             skew = (device.runtime.skew_for(self.source.misalignment) + origin) % ALIGNMENT
@@ -124,49 +124,51 @@ class Route:
         return storage[skew:] if skew else storage
 
     def _allocate_rows(self) -> torch.UntypedStorage:
-        return self._allocate(self.stack.slices, None if self.source.widen else 0)
+        return self._allocate(self.stack.slices, None if self.source.unpack else 0)
 
-    def _look_ahead(self, seat: Seat) -> tuple[Ahead | None, tuple[Route, Ahead] | None]:
-        """What has been sent of this weight, and room for the next if the sweep is in order."""
-        cache, sweep = seat.cache, seat.cache.sweep
-        successor = seat.successor() if seat.successor else None
-        following = successor.seat if successor else None
+    def _look_ahead(
+        self, binding: CacheBinding
+    ) -> tuple[Prefetch | None, tuple[CachedStack, Prefetch] | None]:
+        """What has been sent of this weight, and room for the next if the prefill is in order."""
+        cache, prefill = binding.cache, binding.cache.prefill
+        next_stack = binding.next_stack() if binding.next_stack else None
+        following = next_stack.binding if next_stack else None
         with cache.lock:
-            ahead, in_order = sweep.ahead, sweep.expected is seat.entries
-            sweep.ahead, sweep.expected = None, following and following.entries
-        if not (in_order and ahead and ahead.stream == cache.device.current_stream()):
-            ahead = None
-        if not (in_order and successor and successor.mapping and following):
-            return ahead, None
-        if following.cache is not cache or not _has_room_to_spare(cache, successor.source):
-            return ahead, None
-        return ahead, (
-            successor,
-            Ahead(cache.device, following.entries, successor._allocate_rows()),
+            prefetch, in_order = prefill.prefetch, prefill.expected is binding.entries
+            prefill.prefetch, prefill.expected = None, following and following.entries
+        if not (in_order and prefetch and prefetch.stream == cache.device.current_stream()):
+            prefetch = None
+        if not (in_order and next_stack and next_stack.locked and following):
+            return prefetch, None
+        if following.cache is not cache or not _has_room_to_spare(cache, next_stack.source):
+            return prefetch, None
+        return prefetch, (
+            next_stack,
+            Prefetch(cache.device, following.entries, next_stack._allocate_rows()),
         )
 
     # ---- Fetching ----
 
     def _fetch(
         self,
-        seat: Seat,
+        binding: CacheBinding,
         request: Request,
         stored: torch.UntypedStorage | None,
         target: int,
-        turn: _Turn | None = None,
+        prefetches: _Prefetches | None = None,
     ) -> None:
-        cache, entries, mapping, source = seat.cache, seat.entries, self.mapping, self.source
+        cache, entries, locked, source = binding.cache, binding.entries, self.locked, self.source
         device, kernels = cache.device, cache.kernels
         stream, rows = device.current_stream(), target if stored is None else stored.data_ptr()
-        host = mapping.address if mapping and kernels.read_host_memory and not turn else 0
+        host = locked.address if locked and kernels.read_host_memory and not prefetches else 0
 
         def launch() -> None:
             kernels.plan(entries, request, host, rows, stream)
             if not host:
-                self._send_misses(seat, len(request.values), rows, turn)
+                self._send_misses(binding, len(request.values), rows, prefetches)
             kernels.gather(entries, len(request.values), rows, stream)
             if isinstance(source, PackedSource):
-                kernels.widen(entries.table, request, source.packed.shape, rows, target, stream)
+                kernels.unpack(entries.table, request, source.packed.shape, rows, target, stream)
 
         def launch_now() -> None:
             cache.stale.add(entries)  # until its new slots are filled
@@ -174,45 +176,49 @@ class Route:
             cache.stale.discard(entries)
 
         if device.captures_this_stream():  # the graph's launches pin it
-            _check_capture(cache, mapping)
-            device.recording.experts.note(cache, mapping, stream)
+            _check_capture(cache, locked)
+            device.recording.experts.note(cache, locked, stream)
             launch()
         else:
             cache.while_pinned(stream, launch_now)
 
-    def _send_misses(self, seat: Seat, count: int, rows: int, turn: _Turn | None) -> None:
-        cache, entries, _ = seat
+    def _send_misses(
+        self, binding: CacheBinding, count: int, rows: int, prefetches: _Prefetches | None
+    ) -> None:
+        cache, entries, _ = binding
         steps, size = entries.table.steps[:count].tolist(), entries.row_bytes
-        ahead, coming = turn or (None, None)
+        prefetch, coming = prefetches or (None, None)
         moves = {s[SLICE]: row for row, s in enumerate(steps) if s[SOURCE] == rows + row * size}
         nearly_all = sum(bool(step[SOURCE]) for step in steps) >= LEAST_SHARE_AHEAD * count
         # Now, while the device is idle, so that the next weight follows this one with no gap.
         absent = coming[1].entries.absent() if coming and nearly_all else []
-        if ahead:
-            ahead.arrive()
-            cache.meter.wasted_bytes += size * len(ahead.sent - moves.keys())
-            moves = {index: row for index, row in moves.items() if index not in ahead.sent}
-        Sender(cache.device, self.source, self.mapping).send(moves.items(), size, rows)
+        if prefetch:
+            prefetch.arrive()
+            cache.meter.wasted_bytes += size * len(prefetch.sent - moves.keys())
+            moves = {index: row for index, row in moves.items() if index not in prefetch.sent}
+        Sender(cache.device, self.source, self.locked).send(moves.items(), size, rows)
         if coming:
-            successor, next_ahead = coming
-            next_ahead.send(Sender(cache.device, successor.source, successor.mapping), absent)
-            cache.sweep.ahead = next_ahead if cache.sweep.expected is next_ahead.entries else None
+            next_stack, next_prefetch = coming
+            next_prefetch.send(Sender(cache.device, next_stack.source, next_stack.locked), absent)
+            cache.prefill.prefetch = (
+                next_prefetch if cache.prefill.expected is next_prefetch.entries else None
+            )
 
 
-def seat_together(routes: Sequence[Route], device: Device, kernels: Kernels) -> Cache:
+def bind_to_new_cache(stacks: Sequence[CachedStack], device: Device, kernels: Kernels) -> Cache:
     """In a new cache. They are taken to be read in that order."""
-    cache = Cache(device, kernels, [route.stack for route in routes])
-    successors = [*map(weakref.ref, routes[1:]), None]
-    for route, entries, successor in zip(routes, cache.entries, successors, strict=True):
-        route.seat = Seat(cache, entries, successor)
+    cache = Cache(device, kernels, [cached.stack for cached in stacks])
+    next_stacks = [*map(weakref.ref, stacks[1:]), None]
+    for cached, entries, next_stack in zip(stacks, cache.entries, next_stacks, strict=True):
+        cached.binding = CacheBinding(cache, entries, next_stack)
     return cache
 
 
-class _Turn(NamedTuple):
-    """A weight's, in a sweep."""
+class _Prefetches(NamedTuple):
+    """This weight's, and the next one's."""
 
-    ahead: Ahead | None
-    coming: tuple[Route, Ahead] | None
+    prefetch: Prefetch | None
+    coming: tuple[CachedStack, Prefetch] | None
 
 
 def _has_room_to_spare(cache: Cache, source: Source) -> bool:
@@ -221,12 +227,12 @@ def _has_room_to_spare(cache: Cache, source: Source) -> bool:
     return room >= ROOM_PER_WEIGHT_AHEAD * source.size and not allocating.in_graph_pool
 
 
-def _check_capture(cache: Cache, mapping: HostMapping | None) -> None:
+def _check_capture(cache: Cache, locked: LockedCopy | None) -> None:
     if not cache.device.recording:
         raise CaptureError("routed experts can be captured only by torch.cuda.CUDAGraph")
     if not cache.kernels.can_be_captured:
         raise CaptureError("a graph cannot hold routed experts without their Triton kernels")
-    if not mapping:
+    if not locked:
         raise CaptureError(
             "a graph reads routed experts only from page-locked RAM: raise pinned_limit"
         )

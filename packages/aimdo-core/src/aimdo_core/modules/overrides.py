@@ -17,26 +17,35 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError
 from aimdo_core.tensor.host_view import host_view_of
-from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable, is_dense, successor
-from aimdo_core.tensor.subclasses import StandIn
+from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable, is_dense, replacement_for
+from aimdo_core.tensor.subclasses import SubclassProxy
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
-from aimdo_core.weights.backing import close_backings
-from aimdo_core.weights.weight import Role, end_recent_loans
+from aimdo_core.weights.materialising import close_materialisations
+from aimdo_core.weights.weight import Role, unshare_recent
 
-from . import casts, forwards, orphans, plain_calls, rnn, short_cuts, tables
+from . import casts, forwards, materialising_dicts, orphans, quantised_layers, rnn, torch_layers
 from .inventory import weights_behind
-from .records import RECORD, Attributes, Census, Former, Record, Root, root_of, without_patches
+from .records import (
+    RECORD,
+    Attributes,
+    Fingerprint,
+    Former,
+    Record,
+    Root,
+    root_of,
+    without_overrides,
+)
 
 # Takes the module, and the method that it stands in for, before that method's arguments.
 Wrapper = Callable[..., Any]
 
 
-def unpatch(module: nn.Module) -> None:
+def remove(module: nn.Module) -> None:
     root = root_of(module)
     if root:
         root.model.module = None
-    without_patches(vars(module))
+    without_overrides(vars(module))
     if type(vars(module)) is Attributes:
         module.__dict__ = vars(module).copy()
 
@@ -44,7 +53,7 @@ def unpatch(module: nn.Module) -> None:
 def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
     """One that is not in RAM stays so: libraries take a state dict to pick an adapter."""
     weight = tensor._weight
-    weight.try_to_end_loan()
+    weight.try_to_unshare()
     if weight.is_in_ram:
         return host_view_of(weight, weight.host_view(tensor))
     tensor.__class__ = Untraceable
@@ -54,13 +63,13 @@ def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
 def _save_host_tensors(
     module: nn.Module, save: Any, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
-    close_backings()  # an extension may have written to one
+    close_materialisations()  # an extension may have written to one
     count = len(destination)
     save(destination, prefix, keep_vars)
     added = list(itertools.islice(reversed(destination), len(destination) - count))
     for key in () if keep_vars else added:
         tensor = destination[key]
-        if isinstance(tensor, OffloadedTensor) and not isinstance(tensor, StandIn):
+        if isinstance(tensor, OffloadedTensor) and not isinstance(tensor, SubclassProxy):
             destination[key] = _for_state_dict(tensor)
 
 
@@ -89,7 +98,7 @@ def _apply_without_swapping(
             tensor.__class__ = _Unswappable
         elif _is_streamed_buffer(tensor) and is_dense(result) and result.device == tensor.device:
             # torch puts the result in a buffer's place, where it assigns it to a parameter's data.
-            return successor(tensor._weight, result)
+            return replacement_for(tensor._weight, result)
         return result
 
     try:
@@ -97,23 +106,23 @@ def _apply_without_swapping(
     finally:
         for tensor in hidden:
             tensor.__class__ = OffloadedTensor
-        end_recent_loans()
+        unshare_recent()
 
 
 def _offloaded_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     attributes = vars(module)
     ours = attributes.pop("__deepcopy__", None)
     try:
-        twin = copy.deepcopy(module, memo)
+        duplicate = copy.deepcopy(module, memo)
     finally:
         attributes.update({"__deepcopy__": ours} if ours else {})
-    patch(twin, copy.deepcopy(root_of(module), memo))
-    return twin
+    install(duplicate, copy.deepcopy(root_of(module), memo))
+    return duplicate
 
 
 def _compile_in_place(module: nn.Module, compile: Any, *args: Any, **kwargs: Any) -> None:
     compile(*args, **kwargs)
-    patch(module)
+    install(module)
 
 
 def _restore(module: nn.Module, cpu: Any) -> Any:
@@ -159,18 +168,18 @@ def _bind(module: nn.Module, name: str, wrapper: Wrapper) -> Any:
 def _bind_forward(module: nn.Module, root: Root | None) -> Any:
     """None if it needs none. These take the module first, and have no frame to spare."""
     previous = vars(module).get("forward")
-    forward = forwards.given_forward if previous else short_cuts.short_cut_for(module)
+    forward = forwards.given_forward if previous else torch_layers.short_cut_for(module)
     if rnn.is_stock(module):
         forward = rnn.through_copies()
-    if is_backed := tables.are_needed(module):
-        forward = tables.marking_calls(forward or forwards.class_forward)
-        forward = forward if previous else plain_calls.short_cut_for(module, forward)
+    if materialises := materialising_dicts.are_needed(module):
+        forward = materialising_dicts.marking_calls(forward or forwards.class_forward)
+        forward = forward if previous else quantised_layers.short_cut_for(module, forward)
     if root:
         forward = forwards.marking_passes(forward or forwards.class_forward)
         if forwards.compiles_whole(module):
             forward = forwards.starting_a_graph(forward)
-    elif previous and not is_backed:
-        found = (short_cut(module, previous) for short_cut in short_cuts.short_cuts_round)
+    elif previous and not materialises:
+        found = (short_cut(module, previous) for short_cut in torch_layers.short_cuts_round)
         forward = next(filter(None, found), None)
     if not forward:
         return None
@@ -179,21 +188,21 @@ def _bind_forward(module: nn.Module, root: Root | None) -> Any:
     return MethodType(functools.update_wrapper(forward, type(module).forward), module)
 
 
-def patch(module: nn.Module, root: Root | None = None) -> None:
+def install(module: nn.Module, root: Root | None = None) -> None:
     root = root or root_of(module)
-    unpatch(module)
+    remove(module)
     wrappers: dict[str, Wrapper] = {
         SAVE_TO_STATE_DICT: _save_host_tensors,
         APPLY: _apply_without_swapping,
     }
-    if tables.are_needed(module):
-        tables.install(module)
+    if materialising_dicts.are_needed(module):
+        materialising_dicts.install(module)
     if not root:
         wrappers["to"] = casts.to_in_passing
     if rnn.is_stock(module):
         wrappers["flatten_parameters"] = lambda module, flatten: None
     if root:
-        root.model.module, root.census = weakref.ref(module), Census(module)
+        root.model.module, root.fingerprint = weakref.ref(module), Fingerprint(module)
         wrappers |= {
             "cpu": _restore,
             "to": _restoring_for_cpu,

@@ -1,4 +1,4 @@
-"""A short cut for quantised layers whose library's code is known only to read their weight.
+"""A fast path for quantised layers whose library's code is known only to read their weight.
 
 For one call such a layer gets a plain tensor of its own class, over leased memory. That saves a
 dispatch for each view of it, which would make the host the limit. Other layers are only slower.
@@ -14,15 +14,15 @@ from torch import nn
 from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.tensor.identity import users_attributes
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
-from aimdo_core.tensor.subclasses import StandIn
+from aimdo_core.tensor.subclasses import SubclassProxy
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph
-from aimdo_core.weights.backing import this_thread
 from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.materialising import this_thread
 from aimdo_core.weights.weight import Weight
 
 from .forwards import Forward
-from .short_cuts import would_be_saved
+from .torch_layers import would_be_saved
 
 Condition = Callable[[nn.Module], bool]
 
@@ -64,7 +64,7 @@ def _call(stock: Forward, condition: Condition, layer: nn.Module, input: Any) ->
     table = internals.own_parameters(layer)
     tensor, bias = table.get("weight"), table.get("bias")
     if (
-        not isinstance(tensor, StandIn)
+        not isinstance(tensor, SubclassProxy)
         or type(input) is not torch.Tensor
         or type(layer).forward is not stock
         or isinstance(bias, OffloadedTensor)
@@ -74,7 +74,7 @@ def _call(stock: Forward, condition: Condition, layer: nn.Module, input: Any) ->
         or (torch.is_grad_enabled() and would_be_saved(input, tensor._bare, bias))
         or not tensor._weight.tried
         or tensor._weight.model.learning
-        or this_thread.backings
+        or this_thread.materialisations
         or not condition(layer)
     ):
         return None
@@ -107,7 +107,7 @@ def _call(stock: Forward, condition: Condition, layer: nn.Module, input: Any) ->
 
 
 def _plain(
-    tensor: StandIn,
+    tensor: SubclassProxy,
     attributes: dict[str, Any],
     parts: dict[str, dict[str, OffloadedTensor]],
     leases: dict[Weight, Lease],
@@ -116,9 +116,11 @@ def _plain(
         return plain_at(each, leases[each._weight].address)
 
     for name, inner in parts.items():
-        twin = object.__new__(type(attributes[name]))
-        vars(twin).update(vars(attributes[name]), **{key: leased(t) for key, t in inner.items()})
-        attributes[name] = twin
-    plain: torch.Tensor = internals.make_subclass(tensor._stands_for, leased(tensor._bare))
+        duplicate = object.__new__(type(attributes[name]))
+        vars(duplicate).update(
+            vars(attributes[name]), **{key: leased(t) for key, t in inner.items()}
+        )
+        attributes[name] = duplicate
+    plain: torch.Tensor = internals.make_subclass(tensor._proxied_class, leased(tensor._bare))
     plain.__dict__ = attributes
     return plain

@@ -13,27 +13,27 @@ from aimdo_core.base.sizes import GIB, format_size
 from aimdo_core.compiler import cuda_graphs, inductor
 from aimdo_core.device.device import Device
 from aimdo_core.integrations import triton, writers
-from aimdo_core.modules.twins import Twins
+from aimdo_core.modules.device_proxies import DeviceProxies
 
 # ComfyUI starts to drop its own caches at about this much.
 SPARE_RAM_BYTES = 4 * GIB
 
-tenants: weakref.WeakKeyDictionary[nn.Module, Tenant] = weakref.WeakKeyDictionary()
+managed_models: weakref.WeakKeyDictionary[nn.Module, ManagedModel] = weakref.WeakKeyDictionary()
 
 
 class Declined(Exception):
     """With the reason why a model is left to ComfyUI."""
 
 
-class Tenant(_session.Tenant):
+class ManagedModel(_session.ManagedModel):
     """It holds neither its model nor any part of it, so ComfyUI frees those as it always does."""
 
     def __init__(self, module: nn.Module, device: Device) -> None:
-        self.device, self.twins = device, Twins(device, module)
+        self.device, self.proxies = device, DeviceProxies(device, module)
         self.promised_bytes = 0  # of RAM, which it will take as it runs
         self._module = weakref.ref(module)
-        tenants[module] = self
-        _session.tenants.add(self)
+        managed_models[module] = self
+        _session.managed_models.add(self)
         cuda_graphs.stand_guard()
         inductor.stand_guard()
         triton.stand_guard()
@@ -41,13 +41,13 @@ class Tenant(_session.Tenant):
 
     @property
     def is_resting(self) -> bool:
-        return self.twins.model.activity.is_resting
+        return self.proxies.model.activity.is_resting
 
     def held_bytes(self) -> int:
-        return self.twins.held_bytes()
+        return self.proxies.held_bytes()
 
     def free(self, size: int) -> int:
-        return self.twins.shed(size)
+        return self.proxies.shed(size)
 
     def end_uses(self) -> None:
         """None of this thread's layers is running."""
@@ -56,7 +56,7 @@ class Tenant(_session.Tenant):
         self.end_uses()
         self.promised_bytes = 0
         if not self.is_resting:
-            self.twins.model.rest()
+            self.proxies.model.rest()
 
     def free_ram(self) -> int:
         """Drops what can be computed again, and returns its size."""
@@ -65,10 +65,10 @@ class Tenant(_session.Tenant):
     def leave(self) -> None:
         """Gives the model back to ComfyUI, and all its memory to the system."""
         self._give_back()
-        self.twins.model.unplace()
-        _session.tenants.discard(self)
+        self.proxies.model.unplace()
+        _session.managed_models.discard(self)
         if (module := self._module()) is not None:
-            del tenants[module]
+            del managed_models[module]
 
     @abstractmethod
     def _give_back(self) -> None: ...
@@ -81,8 +81,10 @@ def check_class(patcher: Patcher) -> None:
 
 def make_room_in_ram(size: int) -> None:
     available_bytes = _session.library().aimdo_available_ram_bytes
-    resting = [tenant for tenant in tenants.values() if tenant.is_resting]
-    spoken_for = SPARE_RAM_BYTES + sum(tenant.promised_bytes for tenant in tenants.values())
+    resting = [managed for managed in managed_models.values() if managed.is_resting]
+    spoken_for = SPARE_RAM_BYTES + sum(
+        managed.promised_bytes for managed in managed_models.values()
+    )
     while size and size + spoken_for > available_bytes():
         if not resting:
             raise Declined(f"RAM has no room for {format_size(size)} of patched or cast weights")

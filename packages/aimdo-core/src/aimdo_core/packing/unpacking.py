@@ -1,4 +1,4 @@
-"""Packed bytes, and the ways to widen them."""
+"""Packed bytes, and the ways to unpack them."""
 
 from __future__ import annotations
 
@@ -16,33 +16,33 @@ from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from . import format as layout
 
-Widener = Callable[[layout.Shape], layout.Launch]
+Unpacker = Callable[[layout.Shape], layout.Launch]
 
 
 class Packed:
-    def __init__(self, data: torch.Tensor, shape: layout.Shape, widener: Widener) -> None:
+    def __init__(self, data: torch.Tensor, shape: layout.Shape, unpacker: Unpacker) -> None:
         """`data` is one or more rows of that shape."""
         self.data, self.shape, self.rows = data, shape, len(data) // shape.size
-        self.widen = widener(shape) if self.rows == 1 else _by_rows(widener, shape, self.rows)
-        self.widened_bytes = self.rows * shape.blocks * layout.BLOCK_BYTES
+        self.unpack = unpacker(shape) if self.rows == 1 else _by_rows(unpacker, shape, self.rows)
+        self.unpacked_bytes = self.rows * shape.blocks * layout.BLOCK_BYTES
 
-    def widened_on(self, device: Device) -> torch.Tensor:
+    def unpacked_on(self, device: Device) -> torch.Tensor:
         source = self.data.to(device.torch_device)
-        widened = source.new_empty(self.widened_bytes)
-        self.widen(source.data_ptr(), widened.data_ptr(), device.current_stream())
-        return widened
+        unpacked = source.new_empty(self.unpacked_bytes)
+        self.unpack(source.data_ptr(), unpacked.data_ptr(), device.current_stream())
+        return unpacked
 
-    def widened_on_host(self) -> torch.Tensor:
-        widened = self.data.new_empty(self.widened_bytes)
-        for packed, raw in zip(self.data.chunk(self.rows), widened.chunk(self.rows), strict=True):
-            layout.widen(packed, self.shape, raw)
-        return widened
+    def unpacked_on_host(self) -> torch.Tensor:
+        unpacked = self.data.new_empty(self.unpacked_bytes)
+        for packed, raw in zip(self.data.chunk(self.rows), unpacked.chunk(self.rows), strict=True):
+            layout.unpack(packed, self.shape, raw)
+        return unpacked
 
 
-def _by_rows(widener: Widener, shape: layout.Shape, rows: int) -> layout.Launch:
-    widen, size = widener(shape), shape.blocks * layout.BLOCK_BYTES
+def _by_rows(unpacker: Unpacker, shape: layout.Shape, rows: int) -> layout.Launch:
+    unpack, size = unpacker(shape), shape.blocks * layout.BLOCK_BYTES
     return lambda source, target, stream: [
-        widen(source + row * shape.size, target + row * size, stream) for row in range(rows)
+        unpack(source + row * shape.size, target + row * size, stream) for row in range(rows)
     ]
 
 
@@ -51,33 +51,33 @@ def _in_torch(shape: layout.Shape) -> layout.Launch:
     cpu, size = torch.device("cpu"), shape.blocks * layout.BLOCK_BYTES
 
     @in_plain_mode
-    def widen(source: int, target: int, stream: int) -> None:
-        widened = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may be skewed
-        layout.widen(bytes_of(storage_at(source, shape.size, cpu)), shape, widened)
-        bytes_of(storage_at(target, size, cpu)).copy_(widened)
+    def unpack(source: int, target: int, stream: int) -> None:
+        unpacked = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may be skewed
+        layout.unpack(bytes_of(storage_at(source, shape.size, cpu)), shape, unpacked)
+        bytes_of(storage_at(target, size, cpu)).copy_(unpacked)
 
-    return widen
+    return unpack
 
 
-def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Widener:
+def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Unpacker:
     from .kernel import launcher
 
     ordinal, current = device.ordinal, current_device_getter()
     source = example.to(device.torch_device)
-    widened = source.new_empty(shape.blocks * layout.BLOCK_BYTES)
-    bind = on_gpu(ordinal, lambda: launcher(shape, source.data_ptr(), widened.data_ptr()))
+    unpacked = source.new_empty(shape.blocks * layout.BLOCK_BYTES)
+    bind = on_gpu(ordinal, lambda: launcher(shape, source.data_ptr(), unpacked.data_ptr()))
 
-    def widener(shape: layout.Shape) -> layout.Launch:
+    def unpacker(shape: layout.Shape) -> layout.Launch:
         launch = on_gpu(ordinal, lambda: bind(shape))
 
-        def widen(source: int, target: int, stream: int) -> object:
+        def unpack(source: int, target: int, stream: int) -> object:
             if current() == ordinal:
                 return launch(source, target, stream)
             return on_gpu(ordinal, lambda: launch(source, target, stream))
 
-        return widen
+        return unpack
 
-    return widener
+    return unpacker
 
 
 def hard_example() -> torch.Tensor:
@@ -97,17 +97,17 @@ def why_not_triton(error: Exception) -> tuple[str, str]:
 
 
 @functools.cache
-def widener_for(device: Device) -> Widener | None:
+def unpacker_for(device: Device) -> Unpacker | None:
     """Tested, since a compiler that is wrong for this GPU must not change a result."""
     raw = hard_example()
     example = layout.pack(raw, 2 * len(raw), 1024)
     assert example
     try:
-        make: Callable[[], Widener] = device.runtime.pick_kernel(
+        make: Callable[[], Unpacker] = device.runtime.pick_kernel(
             triton=lambda: _in_triton(device, *example), reference=lambda: _in_torch
         )
-        widener = make()
-        if not torch.equal(Packed(*example, widener).widened_on(device).cpu(), raw):
+        unpacker = make()
+        if not torch.equal(Packed(*example, unpacker).unpacked_on(device).cpu(), raw):
             raise RuntimeError("it gave wrong bytes in a test")
     except torch.OutOfMemoryError:  # no fault of the kernel's, and not to be remembered
         raise
@@ -118,4 +118,4 @@ def widener_for(device: Device) -> Widener | None:
             f"stream unpacked. {remedy}"
         )
         return None
-    return widener
+    return unpacker

@@ -11,9 +11,9 @@ from torch import nn
 from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import PARAMETERS, Layer
 from aimdo_core.engine.lease import Lease, release_all
+from aimdo_core.modules.device_proxies import DeviceProxies, DeviceProxy, bytes_in, taken_apart
 from aimdo_core.modules.inventory import is_wrapper
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
-from aimdo_core.modules.twins import Twin, Twins, bytes_in, taken_apart
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.weights.leasing import abandon_operation, lease_all
 from aimdo_core.weights.weight import Weight
@@ -23,9 +23,9 @@ SIGNATURE = (-1, 0)
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.holder: Lodger | None = None  # of leases
+        self.holder: LayerProxy | None = None  # of leases
         self.latest: object = None  # stands for the last to be faulted, until any is unpinned
-        self.filling: weakref.WeakSet[Lodger] = weakref.WeakSet()
+        self.filling: weakref.WeakSet[LayerProxy] = weakref.WeakSet()
 
 
 _thread = _Thread()
@@ -35,11 +35,11 @@ def end_uses() -> None:
     """Some callers never unpin."""
     if _thread.holder:
         _thread.holder.release()
-    for lodger in list(_thread.filling):
-        lodger.keep_filling()
+    for proxy in list(_thread.filling):
+        proxy.keep_filling()
 
 
-class Lodger(_session.Lodger):
+class LayerProxy(_session.LayerProxy):
     """Its tensors come from the host's, as they are. Those that are patched or cast are filled by
     ComfyUI's own code at their first use, and then kept.
 
@@ -50,12 +50,12 @@ class Lodger(_session.Lodger):
     # Newer versions ask whether the layer lies below its VBAR's watermark.
     base_addr = 0
 
-    def __init__(self, name: str, layer: Layer, twins: Twins) -> None:
+    def __init__(self, name: str, layer: Layer, proxies: DeviceProxies) -> None:
         assert layer.allocation
-        self._name, self._layer, self._twins = name, layer, twins
+        self._name, self._layer, self._proxies = name, layer, proxies
         self._in_vbar = layer.allocation
-        self._is_table = isinstance(layer.module(), nn.Embedding)
-        self._has: dict[str, Twin] = {}
+        self._is_embedding = isinstance(layer.module(), nn.Embedding)
+        self._has: dict[str, DeviceProxy] = {}
         self._lacks: list[str] = []
         self._made_from: dict[str, object] = {}
         self._memory: torch.Tensor | None = None
@@ -73,8 +73,8 @@ class Lodger(_session.Lodger):
     def drop_outdated(self) -> None:
         """If patches have changed, ComfyUI would read all its host tensors again."""
         is_dirty = not self._layer.has_signature
-        for name, twin in list(self._has.items()):
-            if self._made_from[name] != self._identity(name) or (is_dirty and not twin.is_on_file):
+        for name, proxy in list(self._has.items()):
+            if self._made_from[name] != self._identity(name) or (is_dirty and not proxy.is_on_file):
                 del self._has[name]
         self._note_changes()
 
@@ -87,7 +87,7 @@ class Lodger(_session.Lodger):
             size += bytes_in(tensor) if is_wrapper(tensor) else cast_bytes
         return size
 
-    def move_in(self) -> None:
+    def attach(self) -> None:
         """Until this, a new one has changed nothing."""
         layer = self._layer
         layer.allocation = (self, 0, self._in_vbar[2])
@@ -101,11 +101,11 @@ class Lodger(_session.Lodger):
         self._note_changes()
 
     def free_ram(self) -> int:
-        kept = {name: twin for name, twin in self._has.items() if twin.original is None}
+        kept = {name: proxy for name, proxy in self._has.items() if proxy.original is None}
         for name in kept:
             del self._has[name]
         self._note_changes()
-        return sum(weight.size for twin in kept.values() for weight in twin.weights)
+        return sum(weight.size for proxy in kept.values() for weight in proxy.weights)
 
     def give_back(self) -> None:
         if _thread.holder is self:
@@ -136,21 +136,21 @@ class Lodger(_session.Lodger):
         )
 
     def _take(self, name: str, tensor: torch.Tensor, *, passing: bool) -> None:
-        make = self._twins.keeping if passing else self._twins.sharing
+        make = self._proxies.keeping if passing else self._proxies.sharing
         key = f"{self._name}.{name}".lstrip(".")
-        self._has[name] = make(key, tensor, is_table=self._is_table)
+        self._has[name] = make(key, tensor, is_embedding=self._is_embedding)
         self._made_from[name] = self._identity(name)
 
     def _note_changes(self) -> None:
         self._lacks = self._missing()
-        self._weights = [weight for twin in self._has.values() for weight in twin.weights]
+        self._weights = [weight for proxy in self._has.values() for weight in proxy.weights]
         self._show_offloaded()
 
     def _show_offloaded(self) -> None:
         if self._lacks:
             self._layer.show(None, None, None)
         else:
-            self._show({name: twin.tensor for name, twin in self._has.items()})
+            self._show({name: proxy.tensor for name, proxy in self._has.items()})
 
     def _show(self, tensors: dict[str, torch.Tensor]) -> None:
         self._layer.show(SIGNATURE, tensors.get("weight"), tensors.get("bias"))
@@ -167,9 +167,9 @@ class Lodger(_session.Lodger):
         elif holder:  # whose place in the ring might keep these out
             holder._is_prompt = self._is_prompt = False
             self._pins += holder is self
-            self._show({name: twin.copy_past_the_ring() for name, twin in has.items()})
+            self._show({name: proxy.copy_past_the_ring() for name, proxy in has.items()})
         elif self._has_functions:
-            self._show({name: twin.tensor.clone() for name, twin in has.items()})
+            self._show({name: proxy.tensor.clone() for name, proxy in has.items()})
         elif self._is_prompt and self._can_lease():
             self._lease()
         else:
@@ -194,17 +194,17 @@ class Lodger(_session.Lodger):
 
     def _can_lease(self) -> bool:
         """Only operators can measure its work, or read a part of it. Autograd would save it."""
-        if self._twins.model.learning or torch.is_grad_enabled():
+        if self._proxies.model.learning or torch.is_grad_enabled():
             return False
-        return not any(each.segment.looked_up or each.segment.route for each in self._weights)
+        return not any(each.segment.is_embedding or each.segment.cached for each in self._weights)
 
     def _lease(self) -> None:
         try:
             self._leases = leases = lease_all(self._weights)
-            self._show({name: twin.over(leases) for name, twin in self._has.items()})
+            self._show({name: proxy.over(leases) for name, proxy in self._has.items()})
         except BaseException:
             self._leases = {}
-            abandon_operation(self._twins.model.device)
+            abandon_operation(self._proxies.model.device)
             raise
         _thread.holder, self._pins = self, 1
 
@@ -219,7 +219,7 @@ class Lodger(_session.Lodger):
         for other in list(_thread.filling):
             if not other._layer.is_in_use:
                 other.keep_filling()
-        device = self._twins.model.device
+        device = self._proxies.model.device
         self._memory = torch.empty(self._in_vbar[2], dtype=torch.uint8, device=device.torch_device)
         _thread.filling.add(self)
         device.wait()  # ComfyUI writes on another stream, and queued kernels may have had it last

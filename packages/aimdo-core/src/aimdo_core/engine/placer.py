@@ -16,8 +16,8 @@ from .held_leases import HeldLeases
 from .layout import Layout, lay_out
 from .placement import Placement, home_bytes
 from .ranking import Activity
-from .roster import Roster
 from .segment import Segment
+from .segments import Roster
 
 # With this many new bytes for each that has a home, a whole new layout costs little more.
 NEW_PER_KEPT = 8
@@ -191,7 +191,7 @@ class Housing(Roster):
 
     def _house_newcomers(self, placement: Placement) -> bool:
         """False if a new layout is better, or is the only way."""
-        newcomers = [segment for segment in self._homeless if not (segment.slot or segment.route)]
+        newcomers = [segment for segment in self._homeless if not (segment.slot or segment.cached)]
         if newcomers:
             sizes = [segment.stored_bytes for segment in newcomers]
             if sum(sizes) >= NEW_PER_KEPT * placement.stored_bytes or not placement.put(newcomers):
@@ -212,7 +212,7 @@ class Housing(Roster):
         work = [segment.work for segment in segments]
         known = not self.learning and any(work)
         if not known:
-            work = [0 if segment.looked_up else segment.size for segment in segments]
+            work = [0 if segment.is_embedding else segment.size for segment in segments]
         # One that was first used after the first pass is taken to be memory-bound.
         work = [cost or (s.heat and s.work_for(1)) for cost, s in zip(work, segments, strict=True)]
         tiers = reuse.tiers([segment.heat for segment in segments])
