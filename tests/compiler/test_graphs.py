@@ -10,8 +10,7 @@ import torch
 
 import aimdo
 from aimdo_core.base import background
-from aimdo_core.compiler import cuda_graphs
-from support.graphs import Reader, SimGraph, capturing
+from support.graphs import Reader, SimGraph, capturing, patch_as_a_graph
 from support.models import save, wait_until
 
 pytestmark = [
@@ -312,7 +311,7 @@ def test_capture_may_end_in_two_steps(card):
     class Inspected(SimGraph):
         capture_end_pre = inspect.unwrap(SimGraph.capture_end)
 
-    cuda_graphs.stand_guard(Inspected)
+    patch_as_a_graph(Inspected)
     model = offloaded(card, TIGHT)
     graph = Inspected(card)
     graph.capture_begin()

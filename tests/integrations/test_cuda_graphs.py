@@ -24,7 +24,6 @@ def replays(monkeypatch, untimed_kernels):
         replay(graph)
         count.append(1)
 
-    counted.guarded_by_aimdo = True
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
     counters.clear()
     yield count

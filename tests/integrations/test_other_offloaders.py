@@ -251,7 +251,7 @@ def test_hook_that_would_send_the_model_to_the_cpu_leaves_it_offloaded(card, cap
 
 
 @pytest.mark.tooling
-def test_libraries_are_not_imported_by_us_and_are_guarded_when_they_come():
+def test_libraries_are_not_imported_by_us_and_are_patched_when_they_come():
     script = """if True:
         import sys, torch, aimdo
         model = aimdo.offload(torch.nn.Linear(256, 256))

@@ -2,10 +2,12 @@
 
 import ctypes
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import nn
 
+from aimdo_core.base import patching
 from aimdo_core.compiler import cuda_graphs
 from aimdo_core.tensor.launching import launch, launch_generated
 
@@ -40,7 +42,11 @@ class SimGraph:
         self.card.controls.aimdo_sim_destroy_graph(self.handle)
 
 
-cuda_graphs.stand_guard(SimGraph)
+def patch_as_a_graph(kind):
+    patching.install(replace(patch, owner=kind) for patch in cuda_graphs.PATCHES)
+
+
+patch_as_a_graph(SimGraph)
 
 
 @contextmanager

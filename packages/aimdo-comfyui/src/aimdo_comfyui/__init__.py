@@ -6,6 +6,7 @@ import sys as _sys
 from functools import partial as _partial
 from pathlib import Path as _Path
 
+from aimdo_core.base import patching as _patching
 from aimdo_core.base.errors import BackendError as _BackendError
 
 from . import _comfy, _kernels, _session
@@ -44,7 +45,7 @@ def install(
     ours = _util.module_from_spec(spec)
     _session.after_attaching.append(_partial(_join_comfyui, compress, engine))
     if kernels:
-        _kernels.install()
+        _patching.install(_kernels.PATCHES)
     if not imported:
         _sys.modules[_NAME] = ours
         return
@@ -64,7 +65,7 @@ def _join_comfyui(compress: bool, engine: bool) -> None:
         return
     from . import _report
 
-    _report.install()
+    _patching.install(_report.PATCHES)
     if engine:
         from ._engine import hooks
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import pkgutil
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-# What we wrap.
+from aimdo_core.base.patching import Patch
+
+# What we patch.
 LOAD_DYNAMIC = "comfy.model_patcher:ModelPatcherDynamic.load"
 FREE_RAM = "comfy.model_patcher:ModelPatcherDynamic.partially_unload_ram"
 PIN = "comfy.pinned_memory:pin_memory"
 LOAD_WHOLE = "comfy.model_patcher:ModelPatcher.partially_load"
 UNLOAD_PART = "comfy.model_patcher:ModelPatcher.partially_unload"
 UNPATCH = "comfy.model_patcher:ModelPatcher.unpatch_model"
+MOVE_WEIGHT = "comfy.model_patcher:ModelPatcher.patch_weight_to_device"
 RUN_STEP = "comfy.model_base:BaseModel.apply_model"
 SERVER = "server"
 ADD_ROUTES = f"{SERVER}:PromptServer.add_routes"  # which runs once the add-ons are loaded
@@ -80,20 +81,6 @@ def unfamiliar_part() -> str | None:
         if state - _LAYER_STATE or not all(mark in source for mark in marks):
             return name
     return None
-
-
-def wrap(name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the stock function, and then its arguments."""
-    module, _, path = name.partition(":")
-    owner_path, _, attribute = path.rpartition(".")
-    owner = pkgutil.resolve_name(f"{module}:{owner_path}")
-    stock = getattr(owner, attribute)
-
-    @functools.wraps(stock)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
-
-    setattr(owner, attribute, wrapped)
 
 
 def is_gguf_layer(layer: Any) -> bool:
@@ -159,18 +146,9 @@ class Patcher:
     def fits_in(self, more_bytes: float) -> bool:
         return bool(self._patcher.loaded_size() + more_bytes > self._patcher.model_size())
 
-    @contextmanager
-    def moving_weights_by(self, move: Callable[..., Any]) -> Iterator[None]:
-        """Within, a load gives `move` the stock method, and each parameter's key in turn."""
-        attributes = vars(self._patcher)
-        stock = self._patcher.patch_weight_to_device
-        former = attributes.get("patch_weight_to_device")
-        attributes["patch_weight_to_device"] = functools.partial(move, stock)
-        try:
-            yield
-        finally:
-            del attributes["patch_weight_to_device"]
-            attributes.update({"patch_weight_to_device": former} if former else {})
+    def moving_weights_by(self, move: Callable[..., Any]) -> Patch:
+        """Under it, a load gives `move` the stock method, and each parameter's key in turn."""
+        return Patch(MOVE_WEIGHT, move, owner=self._patcher)
 
     def undo_hooks(self) -> None:
         self._patcher.unpatch_hooks()

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from aimdo_core.base.errors import logger, warn_once
-from aimdo_core.base.patching import when_loaded
+from aimdo_core.base.patching import Patch
 
 from . import _comfy
 
@@ -21,12 +21,4 @@ def _after_add_ons(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-def _hook(server: object) -> None:
-    try:
-        _comfy.wrap(_comfy.ADD_ROUTES, _after_add_ons)
-    except AttributeError:
-        warn_once("its kernels are not in use, because this ComfyUI's server is not one it knows")
-
-
-def install() -> None:
-    when_loaded(_comfy.SERVER, _hook)
+PATCHES = (Patch(_comfy.ADD_ROUTES, _after_add_ons, "its kernels are not in use: update aimdo"),)

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from aimdo_core.base.errors import warn_once
+from aimdo_core.base.patching import Patch
 from aimdo_core.diagnostics.report import render
 
 from . import _comfy
@@ -24,8 +24,4 @@ def _add_routes(stock: Callable[..., Any], server: Any, *args: Any, **kwargs: An
     return stock(server, *args, **kwargs)
 
 
-def install() -> None:
-    try:
-        _comfy.wrap(_comfy.ADD_ROUTES, _add_routes)
-    except (ImportError, AttributeError):
-        warn_once(f"this ComfyUI's server is not one that aimdo knows, so it has no {PATH} page")
+PATCHES = (Patch(_comfy.ADD_ROUTES, _add_routes, f"ComfyUI has no {PATH} page: update aimdo"),)

@@ -134,17 +134,17 @@ def offload(
     """
     plugin = backend()
     _runtime_of(plugin)  # says what to install if torch is missing
-    from aimdo_core.loading import offload
+    from aimdo_core.loading import offload as offloading
 
-    offload.offload(plugin, target, device, checkpoint, compress)
+    offloading.offload(plugin, target, device, checkpoint, compress)
     return target
 
 
 def restore(target: _Target) -> _Target:
     """Undoes `offload`: the target has plain CPU weights again. Returns it."""
-    from aimdo_core.loading import offload
+    from aimdo_core.loading import offload as offloading
 
-    offload.restore(target)
+    offloading.restore(target)
     return target
 
 

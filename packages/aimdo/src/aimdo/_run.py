@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from aimdo_core.base import main_module
-from aimdo_core.base.patching import when_loaded
+from aimdo_core.base.imports import when_imported
 
 from . import AimdoError, configure, report
 
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     if options.program:
         main_module.prepare(options.program, is_module=options.is_module)
     # Not before the program imports it, since it may first choose a GPU by a variable.
-    when_loaded("torch", lambda torch: _redirect(options.compress))
+    when_imported("torch", lambda _: _redirect(options.compress))
     try:
         fault = _fault_in(options)
         if not fault and options.vram_limit is not None:

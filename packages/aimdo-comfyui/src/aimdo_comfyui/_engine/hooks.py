@@ -10,6 +10,7 @@ from typing import Any
 import aimdo
 from aimdo_comfyui import _comfy, _session
 from aimdo_comfyui._comfy import ALL_THE_ROOM, Layer, Patcher
+from aimdo_core.base import patching
 from aimdo_core.base.errors import logger, warn_once
 
 from . import dynamic, whole
@@ -116,8 +117,7 @@ def install(*, compress: bool) -> None:
         _comfy.UNPATCH: _unpatch,
         _comfy.RUN_STEP: functools.partial(_run_step, compress),
     }
-    for name, wrapper in wrappers.items():
-        _comfy.wrap(name, wrapper)
+    patching.install(patching.Patch(*each) for each in wrappers.items())
     if _comfy.forbids_page_locking():
         aimdo.configure(pinned_limit=0)
     logger.info("aimdo runs ComfyUI's models on its engine%s", ", packed" if compress else "")

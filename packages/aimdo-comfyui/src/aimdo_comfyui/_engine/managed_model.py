@@ -9,6 +9,7 @@ from torch import nn
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import Patcher
+from aimdo_core.base import patching
 from aimdo_core.base.sizes import GIB, format_size
 from aimdo_core.compiler import cuda_graphs, inductor
 from aimdo_core.device.device import Device
@@ -34,10 +35,8 @@ class ManagedModel(_session.ManagedModel):
         self._module = weakref.ref(module)
         managed_models[module] = self
         _session.managed_models.add(self)
-        cuda_graphs.stand_guard()
-        inductor.stand_guard()
-        triton.stand_guard()
-        writers.stand_guard()
+        patching.install((*cuda_graphs.PATCHES, *inductor.PATCHES, *triton.PATCHES))
+        writers.watch()
 
     @property
     def is_resting(self) -> bool:

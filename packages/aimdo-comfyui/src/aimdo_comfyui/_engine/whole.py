@@ -15,6 +15,7 @@ from torch import nn
 
 from aimdo_comfyui import _comfy
 from aimdo_comfyui._comfy import Patcher
+from aimdo_core.base import patching
 from aimdo_core.device.device import Device
 from aimdo_core.modules import overrides, quantised_layers
 from aimdo_core.modules.device_proxies import DeviceProxy, bytes_in, can_have_proxy
@@ -93,5 +94,9 @@ def load(patcher: Patcher, device: Device, stock_load: Callable[[], Any]) -> Any
         managed.replace(part, key, None)
         return stock(key, *args, **kwargs)
 
-    with patcher.moving_weights_by(move):
+    patches = [patcher.moving_weights_by(move)]
+    try:
+        patching.install(patches)
         return stock_load()
+    finally:
+        patching.remove(patches)

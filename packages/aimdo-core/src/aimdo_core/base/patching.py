@@ -1,64 +1,135 @@
-"""Stands in front of a library's functions, from the time that somebody else imports them.
-
-Other offloaders write straight into a module's tables, so the module itself cannot notice in time.
-"""
+"""The one owner of our patches to other libraries. It installs, lists and removes them."""
 
 import functools
 import inspect
+import re
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
-_waiting: dict[str, dict[Callable[[Any], None], None]] = {}  # in order
+from .errors import warn_once
+from .imports import when_imported
 
-
-class _ImportWatcher:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _waiting:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec:
-            guard(spec.loader, "exec_module", _execute_and_tell)
-        return spec
+Function = Callable[..., Any]
 
 
-_watcher = _ImportWatcher()
+@dataclass(frozen=True, eq=False)
+class Patch:
+    target: str  # "module:function" or "module:Class.method"
+    wrapper: Function  # it gets the stock function, and then that function's arguments
+    required: str = ""  # if it is: what goes wrong without it, and the remedy
+    owner: object = None  # has the target's last name, and is patched in place of what it names
+    exclusive: bool = False  # later patches of the target are left out, where they would nest
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
 
 
-def _execute_and_tell(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-    execute(module)
-    for action in _waiting.pop(module.__name__, {}):
-        action(module)
+class _Installed(NamedTuple):
+    patch: Patch
+    owner: object
+    name: str
+    before: object  # None if it was inherited
+    disable: Callable[[], None]
 
 
-def when_loaded(name: str, action: Callable[[Any], None]) -> None:
-    """Calls `action` with that Python module: now, or once it has been imported."""
-    if module := sys.modules.get(name):
-        action(module)
+# By the patched function, which lives while it is in place or inside somebody else's wrapper.
+_installed: dict[weakref.ref[Function], _Installed] = {}
+_waiting: dict[Patch, None] = {}
+
+
+def install(patches: Iterable[Patch]) -> None:
+    """Each at once, or when its module is imported. May be repeated."""
+    for patch in patches:
+        if patch.owner is not None:
+            _apply(patch, patch.owner)
+            continue
+        _waiting[patch] = None
+        when_imported(patch.module, _apply_waiting)
+        if patch.required and "." in patch.module:
+            when_imported(patch.module.rpartition(".")[0], _report_missing_modules)
+
+
+def installed() -> list[Patch]:
+    return [each.patch for each in _installed.copy().values()]
+
+
+def remove(patches: Iterable[Patch]) -> None:
+    """May be repeated. One that somebody has wrapped or kept only passes its calls on."""
+    for patch in reversed(list(patches)):
+        _waiting.pop(patch, None)
+        for function, each in _installed.copy().items():
+            if each.patch is patch:
+                _undo(function, each)
+
+
+def skip(*args: Any, **kwargs: Any) -> None:
+    """The wrapper for a function that is to do nothing."""
+
+
+def wrap(stock: Function, wrapper: Function) -> tuple[Function, Callable[[], None]]:
+    """The patched function, and what disables its wrapper."""
+
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    def disable() -> None:
+        nonlocal wrapper
+        wrapper = lambda stock, /, *args, **kwargs: stock(*args, **kwargs)  # noqa: E731
+
+    return patched, disable
+
+
+def _apply_waiting(module: str) -> None:
+    for patch in [each for each in _waiting.copy() if each.module == module]:
+        owner: object = sys.modules[module]
+        for name in patch.target.partition(":")[2].split(".")[:-1]:
+            owner = getattr(owner, name, None)
+        _waiting.pop(patch, None)
+        _apply(patch, owner)
+
+
+def _report_missing_modules(package: str) -> None:
+    for patch in _waiting.copy():
+        if patch.module.rpartition(".")[0] == package and not find_spec(patch.module):
+            _report(patch)
+
+
+def _report(patch: Patch) -> None:
+    if patch.required:
+        warn_once(f"{patch.target} is missing, so {patch.required}")
+
+
+def _apply(patch: Patch, owner: object) -> None:
+    name = re.split("[:.]", patch.target)[-1]
+    if (held := inspect.getattr_static(owner, name, None)) is None:
+        _report(patch)
         return
-    _waiting.setdefault(name, {})[action] = None
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-
-
-def guard(owner: object, name: str, instead: Callable[..., Any]) -> None:
-    """Has `instead(the original, ...)` serve its calls, if this version of the library has it."""
-    original = inspect.getattr_static(owner, name, None)
-    is_of_class = isinstance(original, classmethod)
-    original = (
-        original.__func__ if isinstance(original, classmethod) else getattr(owner, name, None)
-    )
-    if original is None or hasattr(original, "guarded_by_aimdo"):
+    holder = next((each for each in getattr(owner, "__mro__", ()) if name in vars(each)), owner)
+    earlier = [e.patch for e in _installed.copy().values() if e.owner is holder and e.name == name]
+    if any(each.exclusive or each.wrapper is patch.wrapper for each in earlier):
         return
+    is_described = isinstance(held, (classmethod, staticmethod))
+    patched, disable = wrap(held.__func__ if is_described else getattr(owner, name), patch.wrapper)
+    function = weakref.ref(patched, _installed.pop)
+    record = _Installed(patch, owner, name, vars(owner).get(name), disable)
+    try:
+        _installed[function] = record
+        setattr(owner, name, type(held)(patched) if is_described else patched)
+    except BaseException:  # after Ctrl-C, a traceback may keep it alive although it is not in place
+        _undo(function, record)
+        raise
 
-    @functools.wraps(original)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return instead(original, *args, **kwargs)
 
-    vars(guarded)["guarded_by_aimdo"] = True
-    setattr(owner, name, classmethod(guarded) if is_of_class else guarded)
+def _undo(function: weakref.ref[Function], record: _Installed) -> None:
+    _, owner, name, before, disable = record
+    disable()
+    held = vars(owner).get(name)
+    if held is not None and getattr(held, "__func__", held) is function():
+        delattr(owner, name) if before is None else setattr(owner, name, before)
+    _installed.pop(function, None)

@@ -5,10 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from aimdo_core.base.interrupts import then_always
-from aimdo_core.base.patching import guard
+from aimdo_core.base.patching import Patch
 from aimdo_core.device.registry import open_devices
 from aimdo_core.engine.model import models_on
 from aimdo_core.torch_compat.compile_guards import never_compiled
@@ -72,9 +70,14 @@ def _reset(reset: Method, captured: object, /) -> Any:
         graph.close()
 
 
-def stand_guard(kind: type = torch.cuda.CUDAGraph) -> None:
-    guard(kind, "capture_begin", _begin)
-    guard(kind, "capture_end", _end)
-    guard(kind, "capture_end_pre", _end)  # with which torch 2.14 can end a capture instead
-    guard(kind, "replay", _replay)
-    guard(kind, "reset", _reset)
+_REQUIRED = (
+    "a CUDA graph may replay with weights that have moved, and give wrong results: capture none "
+    "of an offloaded model, or update aimdo"
+)
+PATCHES = (
+    Patch("torch.cuda:CUDAGraph.capture_begin", _begin, _REQUIRED),
+    Patch("torch.cuda:CUDAGraph.capture_end", _end, _REQUIRED),
+    Patch("torch.cuda:CUDAGraph.capture_end_pre", _end),  # torch 2.14 can end a capture with it
+    Patch("torch.cuda:CUDAGraph.replay", _replay, _REQUIRED),
+    Patch("torch.cuda:CUDAGraph.reset", _reset, _REQUIRED),
+)

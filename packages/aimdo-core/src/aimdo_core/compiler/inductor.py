@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from aimdo_core.base.errors import warn_once
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.patching import Patch
 from aimdo_core.tensor.launching import (
     KERNEL_ALIGNMENT,
     launch,
@@ -177,11 +177,12 @@ def _accept_offloaded(finish: Callable[..., None], graph: Any, *args: Any, **kwa
     finish(graph, *args, **kwargs)
 
 
-def _guard(inductor: Any) -> None:
-    guard(inductor.CompiledFxGraph, "post_compile", _accept_offloaded)
-    guard(inductor, "cudagraphify", graphify)
-    guard(inductor, "compile_fx", _compile_as_plain)
-
-
-def stand_guard() -> None:
-    when_loaded(internals.INDUCTOR, _guard)
+_REQUIRED = (
+    "a compiled model may give other results when it is offloaded: run it without torch.compile, "
+    "or update aimdo"
+)
+PATCHES = (
+    Patch(f"{internals.INDUCTOR}:CompiledFxGraph.post_compile", _accept_offloaded, _REQUIRED),
+    Patch(f"{internals.INDUCTOR}:cudagraphify", graphify, _REQUIRED),
+    Patch(f"{internals.INDUCTOR}:compile_fx", _compile_as_plain, _REQUIRED),
+)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError, warn_once
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.patching import Patch
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters
 
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
@@ -197,16 +197,9 @@ def _dispatch(attach: Callable[..., Any], module: nn.Module, **options: Any) -> 
     return attach(module, **options)
 
 
-def _guard_hooks(hooks: Any) -> None:
-    guard(hooks.AlignDevicesHook, "init_hook", _start_aligning)
-    guard(hooks.CpuOffload, "init_hook", _send_to_cpu)
-
-
-def _guard_big_modeling(big_modeling: Any) -> None:
-    guard(big_modeling, "add_hook_to_module", _add_first_hook)
-    guard(big_modeling, "attach_align_device_hook_on_blocks", _dispatch)
-
-
-def stand_guard() -> None:
-    when_loaded(HOOKS, _guard_hooks)
-    when_loaded("accelerate.big_modeling", _guard_big_modeling)
+PATCHES = (
+    Patch(f"{HOOKS}:AlignDevicesHook.init_hook", _start_aligning),
+    Patch(f"{HOOKS}:CpuOffload.init_hook", _send_to_cpu),
+    Patch("accelerate.big_modeling:add_hook_to_module", _add_first_hook),
+    Patch("accelerate.big_modeling:attach_align_device_hook_on_blocks", _dispatch),
+)

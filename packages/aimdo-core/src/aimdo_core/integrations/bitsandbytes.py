@@ -3,12 +3,13 @@
 The compiler cannot trace that for an offloaded weight, so it is shown the call without it.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.patching import Patch
 from aimdo_core.modules import quantised_layers
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import starts_no_graph
@@ -16,26 +17,22 @@ from aimdo_core.torch_compat.compile_guards import starts_no_graph
 Forward = Callable[..., torch.Tensor]
 
 
-def _without_assignment(stock: Forward, matmul: Forward, layer: Any, x: torch.Tensor) -> Any:
+def _without_assignment(stock: Forward, layer: Any, x: torch.Tensor) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return stock(layer, x)
     if layer.state.CB is None:
         layer.state.CB, layer.state.SCB = layer.weight.CB, layer.weight.SCB
     layer.state.is_training = layer.training
     bias = None if layer.bias is None else layer.bias.to(x.dtype)
-    return matmul(x, layer.weight, bias=bias, state=layer.state)
+    return sys.modules["bitsandbytes"].matmul(x, layer.weight, bias=bias, state=layer.state)
 
 
-def _guard(library: Any) -> None:
-    @starts_no_graph
-    def forward(stock: Forward, layer: Any, x: torch.Tensor) -> Any:
-        codes = layer.weight.CB if layer.state.CB is None else layer.state.CB
-        if isinstance(codes, OffloadedTensor) and not layer.state.has_fp16_weights:
-            return _without_assignment(stock, library.matmul, layer, x)
-        return stock(layer, x)
-
-    guard(library.nn.Linear8bitLt, "forward", forward)
-    starts_no_graph(library.nn.Linear8bitLt.forward)
+@starts_no_graph
+def _forward(stock: Forward, layer: Any, x: torch.Tensor) -> Any:
+    codes = layer.weight.CB if layer.state.CB is None else layer.state.CB
+    if isinstance(codes, OffloadedTensor) and not layer.state.has_fp16_weights:
+        return _without_assignment(stock, layer, x)
+    return stock(layer, x)
 
 
 def _keeps_its_packing(layer: Any) -> bool:
@@ -44,7 +41,4 @@ def _keeps_its_packing(layer: Any) -> bool:
 
 
 quantised_layers.trust("bitsandbytes.nn.modules", "Linear4bit.forward", _keeps_its_packing)
-
-
-def stand_guard() -> None:
-    when_loaded("bitsandbytes", _guard)
+PATCHES = (Patch("bitsandbytes:nn.Linear8bitLt.forward", _forward),)

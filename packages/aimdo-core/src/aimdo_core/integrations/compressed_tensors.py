@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.patching import Patch
 from aimdo_core.torch_compat.internals import own_parameters
 
 from .takeover import Takeover, drop_needless_forward, home_of, refusal
@@ -35,14 +35,7 @@ def _offload_layer(offload: Callable[..., Any], layer: nn.Module, *args: Any, **
     return offload(layer, *args, **more)
 
 
-def _guard_compressor(compressor: Any) -> None:
-    guard(compressor, "from_accelerate", _convert_hooks)
-
-
-def _guard_dispatch(dispatch: Any) -> None:
-    guard(dispatch, "offload_module", _offload_layer)
-
-
-def stand_guard() -> None:
-    when_loaded(COMPRESSOR, _guard_compressor)
-    when_loaded(f"{OFFLOAD}.dispatch", _guard_dispatch)
+PATCHES = (
+    Patch(f"{COMPRESSOR}:from_accelerate", _convert_hooks),
+    Patch(f"{OFFLOAD}.dispatch:offload_module", _offload_layer),
+)

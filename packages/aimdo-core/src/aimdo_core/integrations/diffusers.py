@@ -3,27 +3,27 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from aimdo_core.base.errors import UsageError, warn_once
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.patching import Patch, skip
 from aimdo_core.modules import quantised_layers
 
 from .accelerate import DEVICE_MAP
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
-from .temporary import Change, without_effect
 
 GROUPS, PIPELINES = "diffusers.hooks.group_offloading", "diffusers.pipelines.pipeline_utils"
 MODELS, SINGLE_MODELS = "diffusers.models.modeling_utils", "diffusers.loaders.single_file_model"
-_LOADERS = {
-    MODELS: ("ModelMixin", "from_pretrained"),
-    PIPELINES: ("DiffusionPipeline", "from_pretrained"),
-    SINGLE_MODELS: ("FromOriginalModelMixin", "from_single_file"),
-    "diffusers.loaders.single_file": ("FromSingleFileMixin", "from_single_file"),
-}
+_LOADERS = (
+    f"{MODELS}:ModelMixin.from_pretrained",
+    f"{PIPELINES}:DiffusionPipeline.from_pretrained",
+    f"{SINGLE_MODELS}:FromOriginalModelMixin.from_single_file",
+    "diffusers.loaders.single_file:FromSingleFileMixin.from_single_file",
+)
 REGISTRY = "_diffusers_hook"
 _GROUP_HOOK = "group_offloading"
 _HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
@@ -106,9 +106,8 @@ def _check_for_others(check: Callable[..., Any], module: nn.Module) -> Any:
     return check(module)
 
 
-def _guard_groups(groups: Any) -> None:
-    name = "_raise_error_if_accelerate_model_or_sequential_hook_present"
-    guard(groups, name, _check_for_others)
+_CHECK = "_raise_error_if_accelerate_model_or_sequential_hook_present"
+PATCHES = (Patch(f"{GROUPS}:{_CHECK}", _check_for_others),)
 
 
 def _switch_on(
@@ -125,54 +124,34 @@ def _switch_on(
     return None
 
 
-@functools.cache
-def _guard_switches(offload: Callable[[object], None]) -> Callable[[Any], None]:
-    return _guarding("DiffusionPipeline", _SWITCHES, functools.partial(_switch_on, offload))
+def switch_patches(offload: Callable[[object], None]) -> list[Patch]:
+    switch_on = functools.partial(_switch_on, offload)
+    return [Patch(f"{PIPELINES}:DiffusionPipeline.{name}", switch_on) for name in _SWITCHES]
 
 
-def stand_guard(target: object, offload: Callable[[object], None]) -> None:
-    when_loaded(GROUPS, _guard_groups)
-    when_loaded(PIPELINES, _guard_switches(offload))
-    for kind in type(target).__mro__ if _is_pipeline(target) else ():
-        for name in vars(kind).keys() & _SWITCHES:  # some have switches of their own
-            guard(kind, name, functools.partial(_switch_on, offload))
+def for_own_switches(target: object, patches: list[Patch]) -> list[Patch]:
+    """Some pipelines override them."""
+    kinds = type(target).__mro__ if _is_pipeline(target) else ()
+    return [replace(patch, owner=kind) for kind in reversed(kinds) for patch in patches]
 
 
 # ---- Loading ----
 
-
-def loader_patches() -> list[Change]:
-    """For the length of a load. It would first allocate room on the device for the whole model."""
-    loaders = (sys.modules.get(name) for name in (MODELS, SINGLE_MODELS))
-    return [
-        each for owner in loaders for each in without_effect(owner, "_caching_allocator_warmup")
-    ]
+# It would first allocate room on the device for the whole model.
+LOADER_PATCHES = [
+    Patch(f"{module}:_caching_allocator_warmup", skip) for module in (MODELS, SINGLE_MODELS)
+]
 
 
-def guard_loaders(load: Callable[..., Any]) -> None:
-    for name, (kind, method) in _LOADERS.items():
-        when_loaded(name, _guarding(kind, [method], load))
-
-
-def replace_offloading(offload: Callable[[object, object], None]) -> None:
-    """From now on, each way to turn it on calls `offload` with the target and the device."""
+def redirecting(load: Callable[..., Any], offload: Callable[[object, object], None]) -> list[Patch]:
+    """Each way to turn offloading on then calls `offload` with the target and the device."""
 
     def switch_on(switch: Any, target: Any, /, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(switch).bind(target, *args, **kwargs).arguments
         places = (given.get(name) for name in ("gpu_id", "device", "onload_device"))
         offload(target, next((place for place in places if place is not None), None))
 
-    def guard_function(groups: Any) -> None:
-        guard(groups, "apply_group_offloading", switch_on)
-
-    when_loaded(PIPELINES, _guarding("DiffusionPipeline", _SWITCHES, switch_on))
-    when_loaded(MODELS, _guarding("ModelMixin", ["enable_group_offload"], switch_on))
-    when_loaded(GROUPS, guard_function)
-
-
-def _guarding(kind: str, names: Sequence[str], instead: Any) -> Callable[[Any], None]:
-    def action(python_module: Any) -> None:
-        for name in names:
-            guard(getattr(python_module, kind, None), name, instead)
-
-    return action
+    switches = [f"{PIPELINES}:DiffusionPipeline.{name}" for name in _SWITCHES]
+    switches += [f"{MODELS}:ModelMixin.enable_group_offload", f"{GROUPS}:apply_group_offloading"]
+    loaders = [Patch(target, load) for target in _LOADERS]
+    return loaders + [Patch(target, switch_on, exclusive=True) for target in switches]

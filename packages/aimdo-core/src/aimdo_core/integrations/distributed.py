@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aimdo_core.base.patching import guard
+from aimdo_core.base.patching import Patch
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.internals import BROADCAST_COALESCED, buckets_of
 from aimdo_core.torch_compat.plain_tensors import bare
@@ -40,5 +40,4 @@ def _broadcast(
                 weight.copy_(copies[at])
 
 
-def stand_guard() -> None:
-    guard(torch.distributed, BROADCAST_COALESCED, _broadcast)
+PATCHES = (Patch(f"torch.distributed:{BROADCAST_COALESCED}", _broadcast),)

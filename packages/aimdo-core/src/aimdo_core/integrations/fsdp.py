@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from aimdo_core.base.errors import UsageError, warn_once
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.patching import Patch
 from aimdo_core.modules.inventory import weights_behind
 from aimdo_core.modules.records import root_of
 from aimdo_core.modules.restoring import restore
@@ -48,14 +48,7 @@ def _shard(init: Callable[..., None], shard: Any, param: Any, *args: Any, **more
     init(shard, param, *args, **more)
 
 
-def _guard_wrapper(fsdp: Any) -> None:
-    guard(fsdp.FullyShardedDataParallel, "__init__", _wrap)
-
-
-def _guard_sharding(parameters: Any) -> None:
-    guard(parameters.FSDPParam, "__init__", _shard)
-
-
-def stand_guard() -> None:
-    when_loaded(FSDP, _guard_wrapper)
-    when_loaded(FSDP_PARAMETER_MODULE, _guard_sharding)
+PATCHES = (
+    Patch(f"{FSDP}:FullyShardedDataParallel.__init__", _wrap),
+    Patch(f"{FSDP_PARAMETER_MODULE}:FSDPParam.__init__", _shard),
+)

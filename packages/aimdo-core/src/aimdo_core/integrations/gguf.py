@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from aimdo_core.base.errors import CheckpointError
+from aimdo_core.base.patching import Patch
 from aimdo_core.base.sizes import KIB
 from aimdo_core.checkpoint.formats import foreign
 from aimdo_core.memory.file import File, Run
 from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
-
-from .temporary import Attribute, Change
 
 LEAST_BYTES = 64 * KIB
 _Files = weakref.WeakKeyDictionary[object, File | None]  # by their mappings
@@ -36,26 +35,20 @@ def _free_copy(origins: Origins, files: _Files, array: Any) -> Any:
     return None if values is None else values.numpy().view(array.dtype).reshape(array.shape)
 
 
-def loader_patches(origins: Origins, is_loading: Callable[[], bool]) -> list[Change]:
+def loader_patches(origins: Origins, is_loading: Callable[[], bool]) -> list[Patch]:
     """Under these, a copy of a mapped array takes no RAM until it is written to."""
-    if not (numpy := sys.modules.get("numpy")):
-        return []
-    stock_copy, stock_function = numpy.memmap.copy, numpy.memmap.__array_function__
     files = _Files()
 
-    def copy(array: Any, *args: Any, **kwargs: Any) -> Any:
+    def copy(stock: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
         free = _free_copy(origins, files, array) if is_loading() and not (args or kwargs) else None
-        return stock_copy(array, *args, **kwargs) if free is None else free
+        return stock(array, *args, **kwargs) if free is None else free
 
-    def function(array: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        is_copy = func is numpy.copy and len(args) == 1 and not kwargs and is_loading()
-        free = _free_copy(origins, files, array) if is_copy else None
-        return stock_function(array, func, types, args, kwargs) if free is None else free
+    def function(stock: Any, array: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        is_copy = func is sys.modules["numpy"].copy and len(args) == 1 and not kwargs
+        free = _free_copy(origins, files, array) if is_copy and is_loading() else None
+        return stock(array, func, types, args, kwargs) if free is None else free
 
-    return [
-        Attribute(numpy.memmap, "copy", copy),
-        Attribute(numpy.memmap, "__array_function__", function),
-    ]
+    return [Patch("numpy:memmap.copy", copy), Patch("numpy:memmap.__array_function__", function)]
 
 
 def _files_among(arguments: Iterable[object]) -> list[Path]:

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
+from aimdo_core.base.patching import Patch
 from aimdo_core.memory.file import File, Run
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
 from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.origins import Origins
-
-from .temporary import Attribute, Change
 
 
 class _Thread(threading.local):
@@ -49,22 +48,18 @@ def _holds_bare_bytes(path: Path) -> bool:
         return False
 
 
-def loader_patches(origins: Origins, is_loading: Callable[[], bool]) -> list[Change]:
-    stock, stock_from_file = torch.load, torch.UntypedStorage.from_file
-
-    def from_file(filename: Any, *args: Any, **kwargs: Any) -> Any:
+def loader_patches(origins: Origins, is_loading: Callable[[], bool]) -> list[Patch]:
+    def from_file(stock: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
         archive, _thread.archive = _thread.archive, None
         if archive:
             return archive
-        storage: Any = stock_from_file(filename, *args, **kwargs)
+        storage: Any = stock(filename, *args, **kwargs)
         if is_loading():
             origins.note_mapping(storage, filename)
         return storage
 
-    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(stock: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = is_loading() and isinstance(f, (str, os.PathLike)) and kwargs.get("mmap") is None
-        # Unless the loader has kept this function for later, when the other is gone.
-        is_ours = is_ours and torch.UntypedStorage.from_file is from_file
         file = origins.file_at(Path(f)) if is_ours and _holds_bare_bytes(Path(f)) else None
         if not file:
             return stock(f, *args, **kwargs)
@@ -75,7 +70,4 @@ def loader_patches(origins: Origins, is_loading: Callable[[], bool]) -> list[Cha
         finally:
             _thread.archive = None
 
-    return [
-        Attribute(torch.UntypedStorage, "from_file", staticmethod(from_file)),
-        Attribute(torch, "load", load),
-    ]
+    return [Patch("torch:UntypedStorage.from_file", from_file), Patch("torch:load", load)]

@@ -1,17 +1,15 @@
 """transformers' pipelines, its loader, and its operators for experts."""
 
-import importlib
-import sys
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.interrupts import Result, then_always
+from aimdo_core.base.patching import Patch, skip
 from aimdo_core.modules.targets import is_task_pipeline
 from aimdo_core.tensor.operators import SLICINGS, Slicing
-
-from .temporary import Change, Variable, without_effect
 
 MODELS = "transformers.modeling_utils"
 
@@ -25,15 +23,30 @@ def send_inputs_to(target: object, device: torch.device) -> None:
         vars(target)["device"] = device
 
 
-def loader_patches() -> list[Change]:
-    """For the length of a load. Its threads would put tensors on the device faster than we take
-    them off, and it would first allocate room there for the whole model."""
-    # Spelled as nobody would, so that it shows if the loader sets the variable too.
-    patches: list[Change] = [Variable("HF_DEACTIVATE_ASYNC_LOAD", "tRUE")]
-    if "transformers" in sys.modules:
-        patches += without_effect(importlib.import_module(MODELS), "caching_allocator_warmup")
-    return patches
+# It would first allocate room on the device for the whole model.
+LOADER_PATCHES = [Patch(f"{MODELS}:caching_allocator_warmup", skip)]
+# Spelled as nobody would, so that it shows if the loader sets the variable too.
+_ONE_THREAD, _OURS = "HF_DEACTIVATE_ASYNC_LOAD", "tRUE"
 
 
-def guard_loaders(load: Callable[..., Any]) -> None:
-    when_loaded(MODELS, lambda models: guard(models.PreTrainedModel, "from_pretrained", load))
+def on_one_thread(loader: Callable[[], Result]) -> Result:
+    """Its threads would put tensors on the device faster than we take them off."""
+    before = os.getenv(_ONE_THREAD)
+
+    def run() -> Result:
+        os.environ[_ONE_THREAD] = _OURS
+        return loader()
+
+    def undo() -> None:
+        if os.getenv(_ONE_THREAD) != _OURS:
+            return
+        if before is None:
+            del os.environ[_ONE_THREAD]
+        else:
+            os.environ[_ONE_THREAD] = before
+
+    return then_always(run, undo)
+
+
+def redirecting(load: Callable[..., Any]) -> list[Patch]:
+    return [Patch(f"{MODELS}:PreTrainedModel.from_pretrained", load)]

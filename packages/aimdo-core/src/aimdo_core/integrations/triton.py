@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from aimdo_core.base.patching import guard, when_loaded
+from aimdo_core.base.patching import Patch
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.weights.materialising import this_thread
@@ -115,5 +115,4 @@ def _run(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -
         this_thread.only_read = outer
 
 
-def stand_guard() -> None:
-    when_loaded("triton.runtime.jit", lambda jit: guard(jit.JITFunction, "run", _run))
+PATCHES = (Patch("triton.runtime.jit:JITFunction.run", _run),)

@@ -11,10 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from aimdo_core.base.errors import CheckpointError
-from aimdo_core.base.patching import guard
+from aimdo_core.base.patching import Patch, install
 from aimdo_core.memory.file import files_at
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import OPEN_ARCHIVE
@@ -51,8 +49,12 @@ def _open_archive(stock: Callable[..., Any], name_or_buffer: Any) -> Any:
     return stock(name_or_buffer)
 
 
+PATCHES = (Patch(f"torch.serialization:{OPEN_ARCHIVE}", _open_archive),)
+
+
 @functools.cache
-def stand_guard() -> None:
+def watch() -> None:
+    """Only once a file is in use: an audit hook slows the process a little, and stays for good."""
     if sys.platform == "linux":  # Windows refuses the writer itself
-        guard(torch.serialization, OPEN_ARCHIVE, _open_archive)
+        install(PATCHES)
         sys.addaudithook(_audit)

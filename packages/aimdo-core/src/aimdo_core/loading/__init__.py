@@ -1,1 +1,1 @@
-"""Lets a library's own loader run, and changes only where the bytes end up."""
+"""`offload`, and `load`, which lets a library's loader run and changes where the bytes end up."""

@@ -14,11 +14,10 @@ from aimdo_core.device.registry import open_device
 from aimdo_core.integrations import gguf
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import weights_of
-from aimdo_core.modules.offloading import check_compress
 from aimdo_core.modules.targets import components_of, members_of, modules_of
 
-from . import offload
 from .leftovers import untie
+from .offload import check_compress, offload
 from .pending import LayerScanner, give_back_free_ram
 from .watching import new_context, watching
 
@@ -97,7 +96,7 @@ def offload_loaded(
 ) -> None:
     context.origins.survey()
     try:
-        offload.offload(plugin, target, device, None, compress, context)
+        offload(plugin, target, device, None, compress, context)
     finally:
         context.origins.forget_survey()
     give_back_free_ram()

@@ -1,11 +1,19 @@
-"""`offload` and `restore`, for a target that other libraries have a hand in."""
+"""`offload` and `restore`."""
+
+from collections.abc import Collection
 
 import torch
+from torch import nn
 
 from aimdo_core.backend.discovery import backend
-from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
-from aimdo_core.base.errors import BackendError, CheckpointError, UsageError, warn_once
+from aimdo_core.backend.plugin import Plugin
+from aimdo_core.base import patching
+from aimdo_core.base.errors import ArgumentTypeError, CheckpointError, UsageError, warn_once
+from aimdo_core.checkpoint.opening import path_of
 from aimdo_core.compiler import cuda_graphs, inductor
+from aimdo_core.device.device import Device
+from aimdo_core.device.registry import open_device
+from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.integrations import (
     accelerate,
     bitsandbytes,
@@ -18,14 +26,40 @@ from aimdo_core.integrations import (
     triton,
     writers,
 )
-from aimdo_core.integrations.takeover import Takeover, home_of
+from aimdo_core.integrations.takeover import Takeover
 from aimdo_core.memory.file import any_file_is_open
-from aimdo_core.modules import offloading, restoring, torch_layers
+from aimdo_core.modules import restoring, torch_layers
 from aimdo_core.modules.converter import LoadContext
+from aimdo_core.modules.inventory import weights_of
+from aimdo_core.modules.offloading import convert
 from aimdo_core.modules.targets import members_of, modules_of
 from aimdo_core.torch_compat.internals import inference_mode
 
 torch_layers.short_cuts_round.append(layerwise_casting.short_cut_round)
+
+_SWITCHES = diffusers.switch_patches(lambda target: offload(backend(), target, None, None, False))
+PATCHES = (
+    *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
+    *(*distributed.PATCHES, *fsdp.PATCHES, *triton.PATCHES, *_SWITCHES),
+    *(*cuda_graphs.PATCHES, *inductor.PATCHES),
+)
+
+
+def check_compress(compress: object) -> None:
+    if not isinstance(compress, bool):
+        raise ArgumentTypeError(
+            f"compress={compress!r} is neither True nor False: pass one of those"
+        )
+
+
+def _device_for(plugin: Plugin, modules: Collection[nn.Module], requested: object) -> Device:
+    homes = {weight.model.device for weight in weights_of(modules) if weight.offloaded}
+    if requested is None and homes:
+        requested = next(iter(homes)).ordinal
+    device = open_device(plugin, requested)
+    if homes - {device}:
+        raise UsageError("it is offloaded to another device: call aimdo.restore() on it first")
+    return device
 
 
 def offload(
@@ -36,12 +70,16 @@ def offload(
     compress: object,
     context: LoadContext | None = None,
 ) -> None:
-    modules, members = modules_of(target).values(), dict(members_of(target)).values()
+    check_compress(compress)
+    named, members = modules_of(target), dict(members_of(target)).values()
+    modules = named.values()
+    if checkpoint is not None and isinstance(target, (list, tuple)):
+        raise UsageError("a checkpoint fills one model or pipeline: offload each with its own")
+    path = None if checkpoint is None else path_of(checkpoint)
     for module in modules:
         fsdp.check(module)
-    home = next(filter(None, map(home_of, modules)), None)
-    device = runtime_of(plugin).resolve(home if requested_device is None else requested_device)[1]
-    takeover = Takeover(library_of(plugin), device, has_checkpoint=checkpoint is not None)
+    device = _device_for(plugin, modules, requested_device)
+    takeover = Takeover(device.library, device.torch_device, has_checkpoint=bool(path))
     try:
         with inference_mode(False):
             for member in members:
@@ -50,31 +88,23 @@ def offload(
                 compressed_tensors.take_over(module, takeover)
             from_groups = [diffusers.take_over(module, takeover) for module in modules]
             from_hooks = [accelerate.take_over(module, takeover) for module in modules]
-        offloading.offload(plugin, target, requested_device, checkpoint, compress, context)
-    except (UsageError, CheckpointError, BackendError):  # which come before any weight has moved
+            convert(named, path, device, context)
+            if compress:
+                for model in dict.fromkeys(weight.model for weight in weights_of(modules)):
+                    PackWhileShort.allow(model)
+    except (UsageError, CheckpointError):  # which come before any weight has moved
         takeover.undo()
         raise
     if any(from_groups):
         warn_once("taking over from diffusers' group offloading, whose hooks are removed")
     if any(from_hooks):
         warn_once("taking over from accelerate's offloading, whose hooks are removed")
-    accelerate.stand_guard()
-    bitsandbytes.stand_guard()
-    compressed_tensors.stand_guard()
-    cuda_graphs.stand_guard()
-    distributed.stand_guard()
-    fsdp.stand_guard()
-    inductor.stand_guard()
-    triton.stand_guard()
+    patching.install(PATCHES)
     if any_file_is_open():
-        writers.stand_guard()
+        writers.watch()
     for member in members:
-        diffusers.stand_guard(member, _offload_again)
-        transformers.send_inputs_to(member, device)
-
-
-def _offload_again(pipeline: object) -> None:
-    offload(backend(), pipeline, None, None, False)
+        patching.install(diffusers.for_own_switches(member, _SWITCHES))
+        transformers.send_inputs_to(member, device.torch_device)
 
 
 def restore(target: object) -> None:

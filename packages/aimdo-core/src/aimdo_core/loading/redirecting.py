@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from aimdo_core.backend.discovery import backend
-from aimdo_core.base.patching import guard
+from aimdo_core.base.patching import Patch, install
 from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
@@ -82,8 +82,7 @@ class _Redirection:
 
 def redirect(compress: bool) -> None:
     redirection = _Redirection(compress)
-    guard(nn.Module, "to", redirection.move)
-    guard(nn.Module, "cuda", redirection.move_to_gpu)
-    transformers.guard_loaders(redirection.load)
-    diffusers.guard_loaders(redirection.load)
-    diffusers.replace_offloading(redirection.offload)
+    install([Patch("torch.nn:Module.to", redirection.move)])
+    install([Patch("torch.nn:Module.cuda", redirection.move_to_gpu)])
+    install(transformers.redirecting(redirection.load))
+    install(diffusers.redirecting(redirection.load, redirection.offload))

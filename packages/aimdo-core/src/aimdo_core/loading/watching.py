@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from aimdo_core.base import patching
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
 from aimdo_core.integrations import diffusers, gguf, torch_load, transformers, writers
-from aimdo_core.integrations.temporary import Attribute, Change
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat import internals
@@ -33,41 +33,29 @@ def new_context(device: Device) -> LoadContext:
     return LoadContext(origins, Model(device), lambda action: CopyWatcher(origins).watch(action))
 
 
-class _Hook:
-    """In one of torch's tables of hooks for every module."""
-
-    def __init__(self, table: dict[Any, Any], hook: Callable[..., None]) -> None:
-        self._table, self._hook = table, hook
-
-    def make(self) -> None:
-        self._table[id(self)] = self._hook
-
-    def undo(self) -> None:
-        self._table.pop(id(self), None)
-
-
 def watching(context: LoadContext, scanner: LayerScanner, loader: Callable[[], Any]) -> Any:
     def watch(layer: nn.Module, *_: object) -> None:
         if is_loading():
             scanner.watch(layer)
 
     def run() -> Any:
-        for change in changes:
-            change.make()
-        return CopyWatcher(context.origins, scanner.after_copy_of).watch(loader)
+        _thread.loading = True
+        patching.install(patches)
+        for hooks in internals.REGISTRATION_HOOKS:
+            hooks[id(watch)] = watch
+        copies = CopyWatcher(context.origins, scanner.after_copy_of)
+        return transformers.on_one_thread(lambda: copies.watch(loader))
 
     def undo() -> None:
-        for change in reversed(changes):
-            change.undo()
+        for hooks in internals.REGISTRATION_HOOKS:
+            hooks.pop(id(watch), None)
+        patching.remove(patches)
+        _thread.loading = was_loading
 
-    writers.stand_guard()
+    writers.watch()
+    patches = torch_load.loader_patches(context.origins, is_loading)
+    patches += gguf.loader_patches(context.origins, is_loading)
+    if not (was_loading := is_loading()):
+        patches += transformers.LOADER_PATCHES + diffusers.LOADER_PATCHES
     with _one_at_a_time:
-        changes: list[Change] = [
-            Attribute(_thread, "loading", True),
-            *torch_load.loader_patches(context.origins, is_loading),
-            *gguf.loader_patches(context.origins, is_loading),
-            *transformers.loader_patches(),
-            *diffusers.loader_patches(),
-            *(_Hook(table, watch) for table in internals.REGISTRATION_HOOKS),
-        ]
         return then_always(run, undo)

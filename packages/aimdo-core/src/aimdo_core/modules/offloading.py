@@ -1,20 +1,16 @@
-"""`offload`."""
+"""Checks modules, and then offloads them."""
 
 from pathlib import Path
 
 from torch import nn
 
-from aimdo_core.backend.plugin import Plugin
-from aimdo_core.base.errors import ArgumentTypeError, UsageError, logger, warn_once
+from aimdo_core.base.errors import UsageError, logger, warn_once
 from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import MIB, format_size
-from aimdo_core.checkpoint.opening import open_checkpoint, path_of
+from aimdo_core.checkpoint.opening import open_checkpoint
 from aimdo_core.device import sizing
 from aimdo_core.device.device import Device
-from aimdo_core.device.registry import open_device
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.packing_policy import PackWhileShort
-from aimdo_core.torch_compat.internals import inference_mode
 
 from . import inventory, orphans, overrides
 from .converter import Converter, LoadContext, dense_spans, inner_spans
@@ -24,53 +20,25 @@ from .records import Fingerprint, Root, root_of
 from .replacements import take_in_replacements, watch_for_replacements
 from .restoring import restore, restore_module
 from .spans import check_usable, find_embeddings
-from .targets import modules_of
 
 WORTH_A_WARNING_BYTES = 16 * MIB
 
 
-def check_compress(compress: object) -> None:
-    if not isinstance(compress, bool):
-        raise ArgumentTypeError(
-            f"compress={compress!r} is neither True nor False: pass one of those"
-        )
-
-
-def offload(
-    plugin: Plugin,
-    target: object,
-    requested_device: object,
-    checkpoint: object,
-    compress: object,
-    context: LoadContext | None = None,
+def convert(
+    modules: dict[str, nn.Module], path: Path | None, device: Device, context: LoadContext | None
 ) -> None:
-    check_compress(compress)
-    modules = modules_of(target)
-    if checkpoint is not None and isinstance(target, (list, tuple)):
-        raise UsageError("a checkpoint fills one model or pipeline: offload each with its own")
-    path = None if checkpoint is None else path_of(checkpoint)
-    homes = {weight.model.device for weight in weights_of(modules.values()) if weight.offloaded}
-    if requested_device is None and homes:
-        requested_device = next(iter(homes)).ordinal
-    device = open_device(plugin, requested_device)
-    if homes - {device}:
-        raise UsageError("it is offloaded to another device: call aimdo.restore() on it first")
-
     orphans.free_orphans()
     watch_for_replacements()
-    with inference_mode(False):
-        plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
-        try:
-            for module in list(plans):
-                # Which frees what the plan read.
-                _offload_module(module, plans.pop(module), device, context)
-        except BaseException:
-            if path is None and not context:  # or it would read files that RAM may not hold
-                restore(target)
-            raise
-        if compress:
-            for model in dict.fromkeys(weight.model for weight in weights_of(modules.values())):
-                PackWhileShort.allow(model)
+    plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
+    try:
+        for module in modules.values():
+            root = root_of(module) or Root(Model(device), restore_module, take_in_replacements)
+            with root.model.lock:  # popping frees what the plan read
+                _offload_into(root, Converter(module, root.model, context), plans.pop(module))
+    except BaseException:
+        if path is None and not context:  # or it would read files that RAM may not hold
+            restore(list(modules.values()))
+        raise
 
 
 def _prepare(module: nn.Module, component: str, path: Path | None, device: Device) -> LoadPlan:
@@ -87,14 +55,6 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
     sizes = {span.name: span.size for span in spans if not span.is_embedding(embeddings)}
     sizing.check_room(sizes, device.limits, device.granularity)
     return plan
-
-
-def _offload_module(
-    module: nn.Module, plan: LoadPlan, device: Device, context: LoadContext | None
-) -> None:
-    root = root_of(module) or Root(Model(device), restore_module, take_in_replacements)
-    with root.model.lock:
-        _offload_into(root, Converter(module, root.model, context), plan)
 
 
 def _offload_into(root: Root, converter: Converter, plan: LoadPlan) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from aimdo_core.base.patching import Patch, install
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
@@ -87,17 +88,11 @@ class SubclassProxy(Untraceable):
         return duplicate
 
 
-def _accept_proxies(kind: type[torch.Tensor]) -> None:
-    """Its own methods call it by name, to wrap a view of themselves."""
-    new = kind.__new__
-
-    @functools.wraps(new)
-    def __new__(cls: type[torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(each, OffloadedTensor) for each in (*args, *kwargs.values())):
-            return new(cls, *args, **kwargs)
-        return _making(cls, lambda: new(cls, *args, **kwargs))
-
-    kind.__new__ = staticmethod(__new__)  # type: ignore[method-assign,assignment]
+def _new(new: Any, cls: type[torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    """A user's class calls itself by name, to wrap a view of one of its tensors."""
+    if not any(isinstance(each, OffloadedTensor) for each in (*args, *kwargs.values())):
+        return new(cls, *args, **kwargs)
+    return _making(cls, lambda: new(cls, *args, **kwargs))
 
 
 @functools.cache
@@ -107,17 +102,18 @@ def _proxy_class(kind: Any) -> type[SubclassProxy]:
         types = tuple(getattr(each, "_proxied_class", each) for each in types)
         return kind.__torch_function__(func, types, *args, **kwargs)
 
-    _accept_proxies(kind)
+    install([Patch(f"{kind.__module__}:{kind.__name__}.__new__", _new, owner=kind)])
     members = {"_proxied_class": kind, "__init__": kind.__init__, "__module__": kind.__module__}
     if kind.__torch_function__ is not internals.no_torch_function:
         members["__torch_function__"] = classmethod(torch_function)
     return type(kind)(kind.__name__, (SubclassProxy, kind), members)  # type: ignore[no-any-return]
 
 
-@functools.wraps(internals.make_subclass)
-def _make_subclass(cls: Any, data: Any, require_grad: bool = False, **options: Any) -> Any:
+def _make_subclass(
+    stock: Any, cls: Any, data: Any, require_grad: bool = False, **options: Any
+) -> Any:
     if not isinstance(data, OffloadedTensor):
-        return internals.make_subclass(cls, data, require_grad, **options)
+        return stock(cls, data, require_grad, **options)
     with internals.without_subclass_functions():
         return torch.Tensor.detach(data).requires_grad_(require_grad)
 
@@ -127,7 +123,7 @@ def _allow_subclasses_of(view: OffloadedTensor) -> None:
     try:
         getattr(torch.Tensor, internals.MAKE_SUBCLASS)(torch.Tensor, view)
     except RuntimeError:
-        setattr(torch.Tensor, internals.MAKE_SUBCLASS, staticmethod(_make_subclass))
+        install([Patch(f"torch:Tensor.{internals.MAKE_SUBCLASS}", _make_subclass)])
 
 
 def _as_proxy_for(view: OffloadedTensor, kind: type[torch.Tensor]) -> OffloadedTensor:

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from aimdo_core.base import patching
+
 from .internals import FrameAction, FrameStrategy, frame_compiler, set_frame_strategy
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,6 +25,9 @@ def never_compiled(function: _Function) -> _Function:
 def starts_no_graph(function: _Function) -> _Function:
     """For our wrappers. Graphs must begin where the plain model's do, or they fuse differently."""
     return _skipping(function, FrameAction.DEFAULT)
+
+
+starts_no_graph(patching.wrap(print, print)[0])  # every patched function has the same code
 
 
 @starts_no_graph
