@@ -5,7 +5,7 @@
 #include "residency/evict.h"
 #include "residency/measure.h"
 #include "residency/recovery.h"
-#include "transfer/mirror.h"
+#include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
@@ -99,7 +99,7 @@ int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *pla
     if (status == AIMDO_OK) status = upload_resize_staging(&engine->uploads, staging_bytes);
     uint64_t lockable_bytes = plan->pinned_limit_bytes - staging_bytes;
     if (status == AIMDO_OK && engine->locked_bytes > lockable_bytes)
-        status = mirrors_release(engine, lockable_bytes);
+        status = locked_copies_release(engine, lockable_bytes);
     if (status == AIMDO_OK) status = pagelock_release_down_to(engine, lockable_bytes);
     transfer_leave(engine, scope);
     return status;

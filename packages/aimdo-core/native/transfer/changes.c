@@ -5,7 +5,7 @@
 #include "residency/reshape.h"
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
-#include "transfer/mirror.h"
+#include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
@@ -74,7 +74,7 @@ static int invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
     if (weight->home.signature) weight->stale = (stale_parts){.signature = weight->home.signature};
     weight->home.signature = 0;
     stale_mark(&weight->stale, weight->host.size, begin, end);
-    weight->streamed_before = weight->mirror_is_true = false;
+    weight->streamed_before = weight->locked_copy_is_current = false;
     return status;
 }
 
@@ -91,10 +91,10 @@ int weight_close(aimdo_weight *weight) {
     weight->closed = true;
     if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
     weight->gambled_on = false;
-    int status = graphs_lose(weight, PLACE_HOME + PLACE_SOURCE + PLACE_MIRROR,
+    int status = graphs_lose(weight, PLACE_HOME + PLACE_SOURCE + PLACE_LOCKED_COPY,
                              "a weight that it reads has been moved, replaced or restored");
     if (status == AIMDO_OK) status = let_go_of_source(weight);
-    if (status == AIMDO_OK) status = mirror_release(weight);
+    if (status == AIMDO_OK) status = locked_copy_release(weight);
     if (status == AIMDO_OK) weight->home.signature = weight->stale.signature = 0;
     return status;
 }

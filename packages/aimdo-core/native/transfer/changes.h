@@ -1,8 +1,8 @@
 /* Changes to one weight of a live set, which leave the others as they are.
  *
- * None of them fences, but to free a mirror. Queued kernels may still read a home that is to get
- * other bytes, so the lease that next fills it fences, and that one fence serves every change
- * before it. */
+ * None of them fences, but to free a page-locked copy. Queued kernels may still read a home that is
+ * to get other bytes, so the lease that next fills it fences, and that one fence serves every
+ * change before it. */
 #ifndef AIMDO_CHANGES_H
 #define AIMDO_CHANGES_H
 

@@ -14,7 +14,7 @@
 typedef enum graph_place {
     PLACE_HOME = 1,
     PLACE_SOURCE = 2, /* which is page-locked */
-    PLACE_MIRROR = 4,
+    PLACE_LOCKED_COPY = 4,
 } graph_place;
 
 typedef struct graph_read {

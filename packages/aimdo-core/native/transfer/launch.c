@@ -5,7 +5,7 @@
 #include "residency/vbar.h"
 #include "transfer/graph_reads.h"
 #include "transfer/home.h"
-#include "transfer/mirror.h"
+#include "transfer/locked_copy.h"
 
 #define EACH_READ(graph, where)                                                                    \
     for (graph_read *read = (graph)->reads; read < (graph)->reads + (graph)->count; read++)        \
@@ -75,8 +75,8 @@ static int pin_all(aimdo_graph *graph) {
 
 static int fill_all(aimdo_graph *graph, void *stream) {
     int status = AIMDO_OK;
-    EACH_READ(graph, PLACE_MIRROR) {
-        if (status == AIMDO_OK) status = mirror_fill(read->weight);
+    EACH_READ(graph, PLACE_LOCKED_COPY) {
+        if (status == AIMDO_OK) status = locked_copy_fill(read->weight);
     }
     EACH_READ(graph, PLACE_HOME) {
         if (status == AIMDO_OK) status = home_fill(read->weight, read->signature);

@@ -8,7 +8,7 @@
 #include "residency/vbar.h"
 #include "transfer/home.h"
 #include "transfer/lease_table.h"
-#include "transfer/mirror.h"
+#include "transfer/locked_copy.h"
 #include "transfer/recording.h"
 
 /* A call starts with host work, and with a full ring the bus would sit that out. So only this part
@@ -213,9 +213,9 @@ static int64_t pin_rows(transfer *engine, aimdo_weight *weight, void *stream, le
         return result;
     }
     if (result < 0 || route == ROUTE_ROWS_IF_CAPTURED) return result;
-    if (!mirror_make(weight)) return pin_for_use(engine, weight, stream, ROUTE_ANY);
-    int status = mirror_fill(weight);
-    return status == AIMDO_OK ? (int64_t)(uintptr_t)weight->mirror : status;
+    if (!locked_copy_make(weight)) return pin_for_use(engine, weight, stream, ROUTE_ANY);
+    int status = locked_copy_fill(weight);
+    return status == AIMDO_OK ? (int64_t)(uintptr_t)weight->locked_copy : status;
 }
 
 static int64_t pin(aimdo_weight *weight, void *stream, lease_route route, bool captured) {

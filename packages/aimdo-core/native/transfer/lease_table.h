@@ -4,7 +4,7 @@
 
 #include "transfer/transfer.h"
 
-/* Where a weight that has no room at home is read. The last two prefer its mirror. */
+/* Where a weight that has no room at home is read. The last two prefer its page-locked copy. */
 typedef enum lease_route { ROUTE_ANY, ROUTE_HOME, ROUTE_ROWS, ROUTE_ROWS_IF_CAPTURED } lease_route;
 
 bool lease_is_at_home(const aimdo_weight *weight, uint64_t address);

@@ -5,13 +5,13 @@
 #include "residency/vbar.h"
 #include "transfer/graph_reads.h"
 #include "transfer/home.h"
-#include "transfer/mirror.h"
+#include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
 
 /* Where a graph can upload it from, or 0. */
 static unsigned lock_for_graph(aimdo_weight *weight) {
     if (pagelock_whole(weight)) return PLACE_SOURCE;
-    return mirror_make(weight) ? PLACE_MIRROR : 0;
+    return locked_copy_make(weight) ? PLACE_LOCKED_COPY : 0;
 }
 
 /* Nothing says which weights the graph will read, so it is all that have had no room. */
@@ -22,7 +22,7 @@ static void lock_beforehand(const transfer *engine) {
             vbar_presence presence = vbar_peek(set->vbar, weight->offset, weight->host.size, 0);
             if (weight->closed || presence != RANGE_ABOVE_WATERMARK) continue;
             if (weight->looked_up)
-                mirror_make(weight);
+                locked_copy_make(weight);
             else if (weight->streamed_before)
                 lock_for_graph(weight);
         }
@@ -73,7 +73,7 @@ void aimdo_graph_end_recording(aimdo_graph *graph) {
         if (graph->outdated) graph_drop_owed(graph);
         graph_unpin(graph);
         if (!engine->recorder.has_forked) graph_return_ring(graph);
-        mirrors_release(engine, UINT64_MAX);
+        locked_copies_release(engine, UINT64_MAX);
     }
     transfer_leave(engine, scope);
 }
@@ -114,9 +114,9 @@ static int capture_upload(recorder *self, graph_read *read, ring_slot *slot, voi
     const aimdo_weight *weight = read->weight;
     host_source source = {.address = weight->host.address, .size = weight->host.size};
     locked_part locked = weight->locked;
-    if (read->place == PLACE_MIRROR || weight->host.file) {
-        source.address = read->place == PLACE_MIRROR
-                             ? weight->mirror
+    if (read->place == PLACE_LOCKED_COPY || weight->host.file) {
+        source.address = read->place == PLACE_LOCKED_COPY
+                             ? weight->locked_copy
                              : locked.address + (weight->host.file_offset % OS_MAPPING_ALIGNMENT);
         locked = (locked_part){.address = source.address, .size = source.size};
     }
@@ -188,9 +188,10 @@ int64_t recording_pin(aimdo_weight *weight, void *stream, lease_route route) {
         borrow_ring(engine, graph, 1);
     weight->set->recording = self->number;
     int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
-    if (signature == 0 && route >= ROUTE_ROWS && mirror_make(weight))
-        return graph_add_read(graph, weight, PLACE_MIRROR) ? (int64_t)(uintptr_t)weight->mirror
-                                                           : fail_to_remember(graph);
+    if (signature == 0 && route >= ROUTE_ROWS && locked_copy_make(weight))
+        return graph_add_read(graph, weight, PLACE_LOCKED_COPY)
+                   ? (int64_t)(uintptr_t)weight->locked_copy
+                   : fail_to_remember(graph);
     int64_t address = signature == 0 && route != ROUTE_HOME ? pin_slot(engine, weight, stream) : 0;
     if (address) return address;
     if (signature == 0) signature = home_force(weight);

@@ -12,9 +12,9 @@ struct aimdo_weight {
     host_source host;
     locked_part locked;
     uint64_t offset;
-    device_copy home; /* its copy in the VBAR */
-    char *mirror;     /* see mirror.h */
-    bool mirror_was_filled, mirror_is_true;
+    device_copy home;  /* its copy in the VBAR */
+    char *locked_copy; /* see locked_copy.h */
+    bool locked_copy_was_filled, locked_copy_is_current;
     unsigned graph_reads;
     uint64_t last_use;
     unsigned doubt; /* from the forecast's wrong guesses of it */

@@ -7,7 +7,7 @@
 #include "transfer/changes.h"
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
-#include "transfer/mirror.h"
+#include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
 #include "transfer/transfer.h"
 
@@ -100,10 +100,11 @@ int aimdo_weights_settle(aimdo_weights *set) {
     driver_scope scope = transfer_enter(set->transfer);
     for (uint64_t i = 0; i < set->count && set->locked_bytes && status == AIMDO_OK; i++) {
         aimdo_weight *weight = set->weights[i];
-        if (!(weight->locked.size || weight->mirror) || weight->graph_reads || !is_resident(weight))
+        if (!(weight->locked.size || weight->locked_copy) || weight->graph_reads ||
+            !is_resident(weight))
             continue;
         status = pagelock_release(weight);
-        if (status == AIMDO_OK) status = mirror_release(weight);
+        if (status == AIMDO_OK) status = locked_copy_release(weight);
     }
     transfer_leave(set->transfer, scope);
     return status;
@@ -145,7 +146,7 @@ int aimdo_weights_destroy(aimdo_weights *set) {
     lease_abandon_set(set); /* those behind raw pointers may remain */
     driver_scope scope = transfer_enter(set->transfer);
     for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
-        status = mirror_release(set->weights[i]);
+        status = locked_copy_release(set->weights[i]);
     transfer_leave(set->transfer, scope);
     if (status == AIMDO_OK) free_set(set);
     return status;
