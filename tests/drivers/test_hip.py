@@ -165,7 +165,7 @@ def check_silent_failure_is_undone(rig):
 
 
 @scenario(
-    Without("accepting an absent mapping", "hip_pages.c", "spans_find(&doubted, address, 1)", "0"),
+    Without("accepting an absent mapping", "hip_pages.c", "spans_find(&failed_maps, address, 1)", "0"),
     vendor="rocm",
 )
 def test_mapping_that_fails_in_silence_is_undone_and_tried_again(rig):
@@ -184,7 +184,7 @@ def test_mapping_that_fails_in_silence_does_not_crash_hip_6(rig):
 
 
 @scenario(
-    Without("believing a failed unmap", "hip_pages.c", "spans_find(&doubted, address, 1)", "1"),
+    Without("believing a failed unmap", "hip_pages.c", "spans_find(&failed_maps, address, 1)", "1"),
     vendor="rocm",
     options={"version": 71700000},
 )

@@ -175,7 +175,7 @@ AIMDO_EXPORT int64_t aimdo_vbar_fault(aimdo_vbar *vbar, uint64_t offset, uint64_
 AIMDO_EXPORT int aimdo_vbar_unpin(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 /* The same, but it passes over pages that are not pinned. */
 AIMDO_EXPORT int aimdo_vbar_unpin_if_pinned(aimdo_vbar *vbar, uint64_t offset, uint64_t size);
-/* Short cuts for the fault and the last unpin above, on a range that is resident and may stay so.
+/* Fast paths for the fault and the last unpin above, on a range that is resident and may stay so.
  * They never wait, so a caller may keep the GIL. For any other range they do nothing, and give 0.
  */
 AIMDO_EXPORT int64_t aimdo_range_pin(const aimdo_range *span);
@@ -392,8 +392,8 @@ typedef struct aimdo_weight_spec {
     uint32_t page_locked; /* by its owner */
     uint32_t used_before; /* so it is worth page-locking the first time that it streams */
     aimdo_file *file;
-    uint32_t looked_up; /* only its rows are read */
-    uint32_t doubted;   /* it may never be read whole, so it is not prefetched before a lease */
+    uint32_t embedding; /* only its rows are read */
+    uint32_t on_demand; /* it may never be read whole, so it is not prefetched before a lease */
 } aimdo_weight_spec;
 
 /* Ring and staging are allocated on first need, and freed here when their size changes. */
@@ -450,12 +450,12 @@ AIMDO_EXPORT int64_t aimdo_weight_acquire_rows(aimdo_weight *weight, void *strea
 AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream);
 /* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
-/* Short cuts for a lease at home and its release, on a device where nothing streams. They make no
+/* Fast paths for a lease at home and its release, on a device where nothing streams. They make no
  * driver call and never wait, so a caller may keep the GIL. Otherwise they do nothing, and give 0.
- * Either may be paired with the long way. */
+ * Either may be paired with the slow path. */
 AIMDO_EXPORT int64_t aimdo_weight_pin(aimdo_weight *weight);
 AIMDO_EXPORT int aimdo_weight_unpin(aimdo_weight *weight);
-/* Shorter still: see device/hazard.h. A ticket is for a leased address that is the weight's home,
+/* Faster still: see device/hazard.h. A ticket is for a leased address that is the weight's home,
  * under the same conditions, or else 0. The words are 64 bits each, and one thread of the process
  * at a time may use them. */
 enum { AIMDO_HAZARD_EPOCH, AIMDO_HAZARD_BEGIN, AIMDO_HAZARD_END, AIMDO_HAZARD_WORDS };

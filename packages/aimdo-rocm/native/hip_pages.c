@@ -7,14 +7,14 @@
 #include "hip_api.h"
 
 static os_mutex lock;
-static spans doubted;
+static spans failed_maps;
 
 int hip_enable_page(const driver_device *device, uint64_t address, uint64_t size) {
     hip_access access = {HIP_LOCATION_DEVICE, device->ordinal, HIP_ACCESS_READ_WRITE};
     int code = cleared(hip.hipMemSetAccess(address, size, &access, 1));
     if (code != HIP_INVALID_VALUE) return code;
     os_lock(&lock);
-    spans_add(&doubted, address, 1);
+    spans_add(&failed_maps, address, 1);
     os_unlock(&lock);
     return code;
 }
@@ -28,8 +28,8 @@ int hip_unmap_page(uint64_t address, uint64_t size) {
     if (code == DRIVER_OK) code = hip.hipMemUnmap(address, size);
     if (cleared(code) == DRIVER_OK) hip_after_unmap(address, size);
     os_lock(&lock);
-    if (code == HIP_INVALID_VALUE && spans_find(&doubted, address, 1)) code = DRIVER_OK;
-    if (code == DRIVER_OK) spans_remove(&doubted, address);
+    if (code == HIP_INVALID_VALUE && spans_find(&failed_maps, address, 1)) code = DRIVER_OK;
+    if (code == DRIVER_OK) spans_remove(&failed_maps, address);
     os_unlock(&lock);
     return code;
 }

@@ -18,7 +18,7 @@ typedef struct thread_pool_job {
 } thread_pool_job;
 
 void thread_pool_start(thread_pool_job *job);
-/* Lends a hand, so it needs no thread to have started. False if the work failed on any piece. */
+/* The caller works too, so no thread need have started. False if the work failed on any piece. */
 bool thread_pool_finish(thread_pool_job *job);
 
 #endif

@@ -42,7 +42,7 @@ static int let_go_of_source(aimdo_weight *weight) {
         if (weight->home.in_flight) upload_check_source(&weight->home);
         weight->home.source.file = NULL;
         ring_forget(&engine->ring, weight);
-        transfer_rethink(engine);
+        transfer_restart_prefetch(engine);
         /* Only page-locked memory is still read once its upload is queued. */
         status = weight->locked_by_owner ? upload_drain(&engine->uploads) : AIMDO_OK;
         if (status != AIMDO_OK) return status;
@@ -89,8 +89,8 @@ int aimdo_weight_invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) 
 
 int weight_close(aimdo_weight *weight) {
     weight->closed = true;
-    if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
-    weight->gambled_on = false;
+    if (weight->speculative) weight->set->speculative_bytes -= weight->host.size;
+    weight->speculative = false;
     int status = graphs_lose(weight, PLACE_HOME + PLACE_SOURCE + PLACE_LOCKED_COPY,
                              "a weight that it reads has been moved, replaced or restored");
     if (status == AIMDO_OK) status = let_go_of_source(weight);
@@ -159,10 +159,10 @@ int weight_enrol(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *sp
     take_source(weight, spec);
     weight->offset = spec->offset;
     weight->fences_due = set->fences_due;
-    weight->last_use = weight->doubt = 0;
+    weight->last_use = weight->mispredictions = 0;
     weight->streamed_before = spec->used_before != 0;
-    weight->looked_up = spec->looked_up != 0;
-    weight->doubted = spec->doubted != 0;
+    weight->embedding = spec->embedding != 0;
+    weight->on_demand = spec->on_demand != 0;
     weight->opens_call = weight->resent = weight->vacant = false;
     weight->closed = true;
     return AIMDO_OK;

@@ -7,12 +7,12 @@
 
 #define BOUNCE_BYTES (16U << 20U)
 
-static aimdo_file borrow(const aimdo_file_span *span) {
+static aimdo_file file_of(const aimdo_file_span *span) {
     return (aimdo_file){.system = {(intptr_t)span->handle}};
 }
 
 static int read_part(const aimdo_file_span *source, uint64_t begin, uint64_t size, char *memory) {
-    aimdo_file file = borrow(source);
+    aimdo_file file = file_of(source);
     int status = file_read(&file, source->offset + begin, size, memory + begin);
     if (source->cold) os_file_uncache(file.system, source->offset + begin, size);
     return status;
@@ -32,7 +32,7 @@ int aimdo_copy_file_to_host(const aimdo_file_span *source, void *destination) {
 int aimdo_copy_host_to_file(const aimdo_file_span *destination, const void *source) {
     for (uint64_t done = 0; done < destination->size;) {
         uint64_t count = destination->size - done;
-        int error = os_file_write(borrow(destination).system, destination->offset + done,
+        int error = os_file_write(file_of(destination).system, destination->offset + done,
                                   (const char *)source + done, &count);
         if (error || !count)
             return fail(AIMDO_FILE_FAILED, "writing failed (system error %d)", error);
@@ -88,7 +88,7 @@ static int upload_in_turn(transfer *engine, host_source source, uint64_t destina
 
 int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *source,
                               uint64_t destination, void *stream) {
-    aimdo_file file = borrow(source);
+    aimdo_file file = file_of(source);
     int error = os_file_describe(file.system, &file.opened);
     if (error) return fail(AIMDO_FILE_FAILED, "it is out of reach (system error %d)", error);
     if (source->offset + source->size > file.opened.size)

@@ -4,8 +4,8 @@
 
 #define MAX_HORIZON 128
 /* One wrong guess of a weight is forgiven. More than one in seventeen, and it is routed by data. */
-#define DOUBT_PER_MISS 16U
-#define MAX_DOUBT 64
+#define MISPREDICTION_COST 16U
+#define MAX_MISPREDICTIONS 64
 
 static aimdo_weight *use_at(const forecast *self, uint64_t position) {
     bool known = position > self->forgotten && self->count - position < FORECAST_LOG_LENGTH - 1;
@@ -32,9 +32,10 @@ bool forecast_observe(forecast *self, aimdo_weight *used) {
     aimdo_weight *expected = guess(self, 0);
     bool right = expected == used;
     uint64_t period = self->period;
-    if (right && used->doubt) used->doubt--;
+    if (right && used->mispredictions) used->mispredictions--;
     if (!right && period && expected)
-        expected->doubt = (unsigned)least(expected->doubt + DOUBT_PER_MISS, MAX_DOUBT);
+        expected->mispredictions =
+            (unsigned)least(expected->mispredictions + MISPREDICTION_COST, MAX_MISPREDICTIONS);
     const aimdo_weight *previous = use_at(self, self->count);
     uint64_t *pair = pair_slot(self, previous, used);
     if (!right || !period) {
@@ -55,7 +56,7 @@ aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped) {
     /* A wrong guess wastes all that is in the ring, so depth has to be earned. */
     uint64_t horizon = least(self->streak * self->streak / 8, MAX_HORIZON);
     aimdo_weight *next = skipped < horizon ? guess(self, skipped) : NULL;
-    return next && next->doubt <= DOUBT_PER_MISS ? next : NULL;
+    return next && next->mispredictions <= MISPREDICTION_COST ? next : NULL;
 }
 
 static bool was_just_used(const forecast *self, const aimdo_weight *weight) {
@@ -63,7 +64,7 @@ static bool was_just_used(const forecast *self, const aimdo_weight *weight) {
 }
 
 bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed) {
-    if (!guessed->last_use) return guessed->doubted;
+    if (!guessed->last_use) return guessed->on_demand;
     return !self->period && was_just_used(self, guessed);
 }
 

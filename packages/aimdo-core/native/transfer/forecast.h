@@ -24,9 +24,9 @@ typedef struct forecast {
 
 /* True if the earlier guesses still stand, each now one step nearer. */
 bool forecast_observe(forecast *self, aimdo_weight *used);
-/* The use that comes after `skipped` others, or NULL if that is too far or too doubtful to say. */
+/* The use that comes after `skipped` others, or NULL if that is too far or often mispredicted. */
 aimdo_weight *forecast_peek(const forecast *self, uint64_t skipped);
-/* For a guess by the order of its set: a table that is only looked up, or a weight just used. */
+/* For a guess by the order of its set: an embedding, or a weight just used. */
 bool forecast_rules_out(const forecast *self, const aimdo_weight *guessed);
 /* Whether a use now would follow its last closely, with no call begun in between. */
 bool forecast_is_repeat(const forecast *self, const aimdo_weight *weight);

@@ -9,9 +9,9 @@ void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
     weight->uploaded = true;
     engine->granted_at_upload = engine->leases_granted;
     aimdo_hazard_revoke(); /* so that the forecast sees every use again */
-    if (!weight->last_use && !weight->gambled_on) {
-        weight->gambled_on = true;
-        weight->set->gambled_bytes += weight->host.size;
+    if (!weight->last_use && !weight->speculative) {
+        weight->speculative = true;
+        weight->set->speculative_bytes += weight->host.size;
     }
     host_source source = weight->host;
     source.size = end - begin;

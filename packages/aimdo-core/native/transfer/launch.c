@@ -89,10 +89,10 @@ static int fill_all(aimdo_graph *graph, void *stream) {
 
 static int take_ring(transfer *engine, void *stream) {
     upload_finish_queuing_all(&engine->uploads);
-    transfer_rethink(engine);
+    transfer_restart_prefetch(engine);
     int status = ring_retire_all(&engine->ring);
     if (status == AIMDO_OK) status = transfer_order(engine, stream, engine->uploads.stream);
-    engine->ring.lent = status == AIMDO_OK;
+    engine->ring.launching = status == AIMDO_OK;
     return status;
 }
 
@@ -123,8 +123,8 @@ int aimdo_graph_begin_launch(aimdo_graph *graph, void *stream) {
 static int end(transfer *engine, aimdo_graph *graph, void *stream) {
     /* So whoever waits for the uploads, to reuse the ring or to unlock a source, waits for it. */
     int status =
-        engine->ring.lent ? transfer_order(engine, engine->uploads.stream, stream) : AIMDO_OK;
-    engine->ring.lent = false;
+        engine->ring.launching ? transfer_order(engine, engine->uploads.stream, stream) : AIMDO_OK;
+    engine->ring.launching = false;
     engine->launching = NULL;
     engine->replayed_last = true;
     if (graph->owed_bytes) graph_drop_owed(graph);

@@ -38,8 +38,8 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     if (presence == RANGE_INTACT) return true;
     if (weight->closed || forecast_rules_out(&engine->forecast, weight)) return true;
     /* Experts that are never routed to, and other dead weights, waste one ringful at most. */
-    if (!weight->last_use && !weight->gambled_on &&
-        weight->set->gambled_bytes >= engine->ring.planned_bytes)
+    if (!weight->last_use && !weight->speculative &&
+        weight->set->speculative_bytes >= engine->ring.planned_bytes)
         return false;
     if (presence == RANGE_MAY_STAY) {
         if (home_awaits_fence(weight)) return true; /* a guess is not worth one */
@@ -87,10 +87,10 @@ void aimdo_transfer_begin_call(aimdo_device *device) {
 
 /* False if there is no room. */
 static bool preload_weight(aimdo_weight *weight) {
-    bool was_gambled_on = weight->gambled_on;
-    weight->gambled_on = true; /* so that it is not counted as one */
+    bool was_speculative = weight->speculative;
+    weight->speculative = true; /* so that it does not count as speculation */
     bool had_room = send_home(weight);
-    weight->gambled_on = was_gambled_on;
+    weight->speculative = was_speculative;
     return had_room;
 }
 
@@ -99,7 +99,7 @@ int aimdo_weights_preload(aimdo_weights *set, uint64_t end) {
     bool backlogged = false;
     for (uint64_t i = 0; i < set->count && !backlogged && !aimdo_capture_active(); i++) {
         aimdo_weight *weight = set->weights[i];
-        bool is_due = !weight->uploaded && !weight->closed && !weight->doubted &&
+        bool is_due = !weight->uploaded && !weight->closed && !weight->on_demand &&
                       weight->offset + weight->host.size <= end && !home_awaits_fence(weight);
         if (!is_due) continue;
         /* Without workers, the upload itself would keep every lease waiting. */
@@ -115,11 +115,11 @@ int aimdo_weights_preload(aimdo_weights *set, uint64_t end) {
 }
 
 static void note_use(transfer *engine, aimdo_weight *weight) {
-    if (weight->gambled_on) weight->set->gambled_bytes -= weight->host.size;
-    weight->gambled_on = false;
+    if (weight->speculative) weight->set->speculative_bytes -= weight->host.size;
+    weight->speculative = false;
     weight->repeats = forecast_is_repeat(&engine->forecast, weight);
     if (!forecast_observe(&engine->forecast, weight))
-        transfer_rethink(engine);
+        transfer_restart_prefetch(engine);
     else if (engine->prepared)
         engine->prepared--;
     if (engine->call_starting) weight->opens_call = true;
@@ -133,7 +133,7 @@ static ring_slot *lease_slot(transfer *engine, aimdo_weight *weight, void *strea
     if (slot && ring_lease(ring, slot, stream)) return slot;
 
     if (ring_bytes_for(weight) > ring->planned_bytes) return NULL;
-    transfer_rethink(engine);
+    transfer_restart_prefetch(engine);
     slot = ring_map(ring, ring_bytes_for(weight)) ? ring_claim_now(ring, weight) : NULL;
     if (!slot) return NULL;
     /* The claim's pin keeps the slot intact, so this cannot fail. */
@@ -179,7 +179,7 @@ static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, le
         signature = home_force(weight);
     } else if (signature > 0 && signature != weight->home.signature) {
         /* The watermark has risen over it, and the ring may hold it in vain. */
-        transfer_rethink(engine);
+        transfer_restart_prefetch(engine);
     }
     if (signature <= 0 && !slot) return signature;
     int status = slot ? AIMDO_OK : home_fill(weight, signature);

@@ -21,7 +21,7 @@ static void lock_beforehand(const transfer *engine) {
             aimdo_weight *weight = set->weights[i];
             vbar_presence presence = vbar_peek(set->vbar, weight->offset, weight->host.size, 0);
             if (weight->closed || presence != RANGE_ABOVE_WATERMARK) continue;
-            if (weight->looked_up)
+            if (weight->embedding)
                 locked_copy_make(weight);
             else if (weight->streamed_before)
                 lock_for_graph(weight);
@@ -78,7 +78,7 @@ void aimdo_graph_end_recording(aimdo_graph *graph) {
     transfer_leave(engine, scope);
 }
 
-static bool borrow_ring(transfer *engine, aimdo_graph *graph, uint64_t needed_bytes) {
+static bool pin_ring(transfer *engine, aimdo_graph *graph, uint64_t needed_bytes) {
     ring *shared = &engine->ring;
     if (graph->ring_bytes) return true;
     if (!ring_map(shared, needed_bytes)) return false;
@@ -95,7 +95,7 @@ static bool is_short_of_room(const aimdo_weights *set) {
     uint64_t wanted_bytes = 0;
     for (uint64_t i = 0; i < set->count; i++) {
         const aimdo_weight *weight = set->weights[i];
-        if (weight->closed || weight->looked_up) continue;
+        if (weight->closed || weight->embedding) continue;
         if (vbar_peek(set->vbar, weight->offset, weight->host.size, 0) == RANGE_ABOVE_WATERMARK)
             return true;
         wanted_bytes += weight->host.size;
@@ -145,7 +145,7 @@ static int64_t pin_slot(transfer *engine, aimdo_weight *weight, void *stream) {
     if (!place) return 0;
     graph_read *read = graph_add_read(self->graph, weight, (graph_place)place);
     if (!read) return fail_to_remember(self->graph);
-    if (!borrow_ring(engine, self->graph, ring_bytes_for(weight))) return 0;
+    if (!pin_ring(engine, self->graph, ring_bytes_for(weight))) return 0;
     slot = ring_claim_now(&self->ring, weight);
     if (!slot) return 0;
     ring_lease(&self->ring, slot, stream);
@@ -185,7 +185,7 @@ int64_t recording_pin(aimdo_weight *weight, void *stream, lease_route route) {
     /* Now, since the homes that the graph goes on to pin will not give way to it. */
     if (weight->set->recording != self->number && engine->ring.planned_bytes &&
         is_short_of_room(weight->set))
-        borrow_ring(engine, graph, 1);
+        pin_ring(engine, graph, 1);
     weight->set->recording = self->number;
     int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
     if (signature == 0 && route >= ROUTE_ROWS && locked_copy_make(weight))

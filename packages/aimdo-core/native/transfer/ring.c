@@ -77,7 +77,7 @@ static bool overlaps(const ring_slot *slot, uint64_t offset, uint64_t size) {
 static bool is_reusable(ring *self, const ring_slot *slot) {
     /* Workers queue pieces in no fixed order, so a late one could land on its successor. */
     return slot->state == SLOT_SPENT ||
-           (slot->state == SLOT_DOUBTED && !upload_is_queuing(self->uploads, &slot->copy));
+           (slot->state == SLOT_MISPREDICTED && !upload_is_queuing(self->uploads, &slot->copy));
 }
 
 /* Every later upload is on the same stream, so one wait covers the whole slot. */
@@ -109,7 +109,7 @@ static ring_slot *unused_slot(ring *self) {
 static ring_slot *claim_at(ring *self, aimdo_weight *weight, uint64_t start) {
     uint64_t offset = start + (weight->offset % SLOT_ALIGNMENT);
     uint64_t size = weight->host.size;
-    if (self->lent || offset + size > self->usable_bytes) return NULL;
+    if (self->launching || offset + size > self->usable_bytes) return NULL;
     EACH_SLOT(self) {
         if (overlaps(slot, offset, size) && !is_reusable(self, slot)) return NULL;
     }
@@ -164,7 +164,7 @@ bool ring_expect_again(ring *self, const aimdo_weight *weight) {
     EACH_SLOT(self) {
         if (holds(slot, weight) && (!newest || slot->serial > newest->serial)) newest = slot;
     }
-    if (!newest || !(newest->state == SLOT_DOUBTED || is_recent(self, newest))) return false;
+    if (!newest || !(newest->state == SLOT_MISPREDICTED || is_recent(self, newest))) return false;
     bool spent = newest->state == SLOT_SPENT;
     if (spent &&
         vbar_peek(self->vbar, newest->offset, newest->size, newest->copy.signature) != RANGE_INTACT)
@@ -226,10 +226,10 @@ int ring_release(ring *self, uint64_t address, void *stream) {
     return fail(AIMDO_MISUSE, "that address is not leased");
 }
 
-void ring_doubt_all(ring *self) {
+void ring_mark_mispredicted(ring *self) {
     EACH_SLOT(self) {
         slot->expected_uses = 0;
-        if (slot->state == SLOT_EXPECTED) slot->state = SLOT_DOUBTED;
+        if (slot->state == SLOT_EXPECTED) slot->state = SLOT_MISPREDICTED;
     }
 }
 

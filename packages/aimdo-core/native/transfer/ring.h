@@ -13,8 +13,8 @@
 
 typedef enum slot_state {
     SLOT_FREE,
-    SLOT_EXPECTED, /* prefetched for a use that the forecast still expects */
-    SLOT_DOUBTED,  /* prefetched before a wrong guess: may be used, or overwritten */
+    SLOT_EXPECTED,     /* prefetched for a use that the forecast still expects */
+    SLOT_MISPREDICTED, /* prefetched before a wrong guess: may be used, or overwritten */
     SLOT_LEASED,
     SLOT_SPENT, /* no more uses are expected */
 } slot_state;
@@ -36,7 +36,7 @@ typedef struct ring {
     uint64_t usable_bytes; /* less than planned when the device has no more to give */
     uint64_t head, serial;
     uint64_t graph_count; /* those that count on its addresses */
-    bool lent;            /* to one that is being launched */
+    bool launching;       /* one of those has it to itself */
     ring_slot slots[RING_SLOTS];
 } ring;
 
@@ -65,7 +65,7 @@ ring_slot *ring_find(ring *self, const aimdo_weight *weight);
 /* Pins and leases the slot, unless it was evicted or another stream has read it. */
 bool ring_lease(ring *self, ring_slot *slot, void *stream);
 int ring_release(ring *self, uint64_t address, void *stream);
-void ring_doubt_all(ring *self);
+void ring_mark_mispredicted(ring *self);
 /* No slot serves it any more. Returns once their uploads are queued. */
 void ring_forget(ring *self, const aimdo_weight *weight);
 

@@ -59,10 +59,10 @@ int aimdo_transfer_order(aimdo_device *device, void *later, void *earlier) {
     return status;
 }
 
-void transfer_rethink(transfer *self) {
+void transfer_restart_prefetch(transfer *self) {
     self->prepared = 0;
     self->past_call_end = false;
-    ring_doubt_all(&self->ring);
+    ring_mark_mispredicted(&self->ring);
 }
 
 int aimdo_transfer_rest(aimdo_device *device) {

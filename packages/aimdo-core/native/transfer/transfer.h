@@ -57,6 +57,6 @@ void transfer_finish_queuing(aimdo_device *device);
 int transfer_fence(transfer *self);
 int transfer_order(transfer *self, void *later, void *earlier);
 /* What was prefetched may no longer be what comes next. */
-void transfer_rethink(transfer *self);
+void transfer_restart_prefetch(transfer *self);
 
 #endif

@@ -17,9 +17,9 @@ struct aimdo_weight {
     bool locked_copy_was_filled, locked_copy_is_current;
     unsigned graph_reads;
     uint64_t last_use;
-    unsigned doubt; /* from the forecast's wrong guesses of it */
-    bool looked_up, doubted;
-    bool gambled_on; /* prefetched, and never yet used */
+    unsigned mispredictions; /* a score, which right guesses wear down */
+    bool embedding, on_demand;
+    bool speculative; /* prefetched, and never yet used */
     bool locked_by_owner, lock_refused;
     bool streamed_before;
     bool repeats;        /* its latest use came soon after the one before */
@@ -42,7 +42,7 @@ struct aimdo_weights {
     void *pass_began;    /* an event */
     aimdo_pass at_start; /* the running totals then */
     bool timing;
-    uint64_t gambled_bytes;
+    uint64_t speculative_bytes;
     uint64_t recording; /* the number of the last one that read it */
     bool closed;
     uint64_t fences_due; /* for the homes that have been vacated */

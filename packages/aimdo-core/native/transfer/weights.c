@@ -58,7 +58,7 @@ static int move(aimdo_weights *set, const uint64_t *offsets) {
     /* Queued kernels still read the homes, and the next upload would overwrite them. */
     upload_finish_queuing_all(&set->transfer->uploads);
     int status = transfer_fence(set->transfer);
-    transfer_rethink(set->transfer);
+    transfer_restart_prefetch(set->transfer);
     for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
         status = graphs_lose(set->weights[i], PLACE_HOME, WHY_MOVED);
     if (status != AIMDO_OK) return status;
@@ -125,7 +125,7 @@ static int close_set(aimdo_weights *set) {
     stall_close_account(&engine->stalls, &set->stalls);
     if (set->pass_began) driver.destroy_event(set->pass_began);
     forecast_forget(&engine->forecast);
-    transfer_rethink(engine);
+    transfer_restart_prefetch(engine);
     aimdo_weights **link = &engine->sets;
     while (*link != set) link = &(*link)->next;
     *link = set->next;

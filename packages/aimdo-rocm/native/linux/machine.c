@@ -12,8 +12,8 @@
 /* HIP's free memory leaves out graphics clients. They are what the kernel counts on top. */
 typedef struct desktop {
     uint64_t card_bytes; /* 0 if the kernel is not asked */
-    uint64_t believed_bytes;
-    uint64_t doubted_bytes, doubted_since_ns; /* the least that it has seemed to be, if more */
+    uint64_t accepted_bytes;
+    uint64_t pending_bytes, pending_since_ns; /* the least that it has seemed to be, if more */
     uint64_t reported_bytes, read_at_ns;      /* HIP's last figure */
 } desktop;
 
@@ -43,21 +43,21 @@ void hip_survey_machine(driver_device *device) {
 }
 
 /* A free makes the desktop seem to grow by as much, and evicting for that would feed on itself. So
- * growth is believed once it has lasted, or if nothing can have been freed lately. */
+ * growth is accepted once it has lasted, or if nothing can have been freed lately. */
 static void weigh(desktop *self, uint64_t seen_bytes, uint64_t reported_bytes) {
     uint64_t now = os_now_ns();
     bool at_rest = now - self->read_at_ns >= LAG_NS && reported_bytes <= self->reported_bytes;
     self->reported_bytes = reported_bytes;
     self->read_at_ns = now;
-    if (!self->doubted_since_ns)
-        self->doubted_since_ns = now;
+    if (!self->pending_since_ns)
+        self->pending_since_ns = now;
     else
-        seen_bytes = least(seen_bytes, self->doubted_bytes);
-    self->doubted_bytes = seen_bytes;
-    if (seen_bytes > self->believed_bytes && !at_rest && now - self->doubted_since_ns < LAG_NS)
+        seen_bytes = least(seen_bytes, self->pending_bytes);
+    self->pending_bytes = seen_bytes;
+    if (seen_bytes > self->accepted_bytes && !at_rest && now - self->pending_since_ns < LAG_NS)
         return;
-    self->believed_bytes = seen_bytes;
-    self->doubted_since_ns = 0;
+    self->accepted_bytes = seen_bytes;
+    self->pending_since_ns = 0;
 }
 
 uint64_t hip_truly_free_bytes(const driver_device *device, uint64_t reported_bytes) {
@@ -67,5 +67,5 @@ uint64_t hip_truly_free_bytes(const driver_device *device, uint64_t reported_byt
         uint64_t unused = self->card_bytes - least(used, self->card_bytes);
         weigh(self, reported_bytes - least(unused, reported_bytes), reported_bytes);
     }
-    return reported_bytes - least(self->believed_bytes, reported_bytes);
+    return reported_bytes - least(self->accepted_bytes, reported_bytes);
 }
