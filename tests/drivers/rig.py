@@ -58,7 +58,7 @@ class Rig:
         self.device.report_fallbacks()
         return [record.getMessage() for record in self._log.buffer]
 
-    def check_manners(self):
+    def check_no_misuse(self):
         assert (self.info.violations, self.info.loose_locks) == (0, 0)
         assert self.controls.fake_thread_is_untouched()
 

@@ -91,7 +91,7 @@ def main(module, name, mutant):
     rig = Rig()
     try:
         getattr(importlib.import_module(module), name)(rig)
-        rig.check_manners()
+        rig.check_no_misuse()
     except (AssertionError, AimdoError):
         sys.excepthook(*sys.exc_info())
         sys.stderr.flush()

@@ -118,7 +118,7 @@ def test_allocation_that_a_hook_retries_leaves_no_error(rig):
 def test_every_thread_uses_our_device_and_keeps_its_own(rig):
     def work():
         assert Weights(rig).arrive_intact()  # through our workers too
-        rig.check_manners()
+        rig.check_no_misuse()
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(work).result()

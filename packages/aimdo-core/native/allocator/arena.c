@@ -77,7 +77,7 @@ static void trim(arena *self) {
     self->trimmed = vbar_retire(self->vbar) == AIMDO_OK;
 }
 
-int arena_dissolve(arena *self) {
+int arena_release(arena *self) {
     if (self->live.count) {
         if (!self->trimmed) trim(self);
         return fail(AIMDO_IN_USE, "%zu of a planner's allocations are alive", self->live.count);

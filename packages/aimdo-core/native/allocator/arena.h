@@ -1,4 +1,4 @@
-/* Hands out spans of a VBAR, whose pages it holds from the bottom up until it is dissolved. */
+/* Hands out spans of a VBAR, whose pages it holds from the bottom up until it is released. */
 #ifndef AIMDO_ARENA_H
 #define AIMDO_ARENA_H
 
@@ -19,6 +19,6 @@ int arena_take(arena *self, uint64_t size, uint64_t preferred, span **taken);
 span *arena_find(const arena *self, uint64_t address);
 void arena_give_back(arena *self, uint64_t address);
 /* Nothing may be taken afterwards. AIMDO_IN_USE while any span is left. May be repeated. */
-int arena_dissolve(arena *self);
+int arena_release(arena *self);
 
 #endif

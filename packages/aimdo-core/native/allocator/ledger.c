@@ -33,23 +33,23 @@ bool ledger_would_overflow(aimdo_device *device, uint64_t size) {
     return over;
 }
 
-static void strike(entry **link) {
-    entry *struck = *link;
-    *link = struck->next;
-    ledger_expect(struck->device, -(int64_t)struck->size);
-    free(struck);
+static void remove_entry(entry **link) {
+    entry *removed = *link;
+    *link = removed->next;
+    ledger_expect(removed->device, -(int64_t)removed->size);
+    free(removed);
 }
 
-static void strike_address(uint64_t address) {
+static void remove_address(uint64_t address) {
     entry **link = bucket_of(address);
     while (*link && (*link)->address != address) link = &(*link)->next;
-    if (*link) strike(link);
+    if (*link) remove_entry(link);
 }
 
 void ledger_add(aimdo_device *device, uint64_t address, uint64_t size) {
     if (!atomic_load(&ever_used)) return;
     os_lock(&lock);
-    strike_address(address); /* it may have been freed where no hook saw it */
+    remove_address(address); /* it may have been freed where no hook saw it */
     /* Without an entry, the allocation still shows in the device's free memory. */
     entry *added = device->budget.process_limit_bytes == UINT64_MAX ? NULL : malloc(sizeof *added);
     if (added) {
@@ -63,7 +63,7 @@ void ledger_add(aimdo_device *device, uint64_t address, uint64_t size) {
 void ledger_remove(uint64_t address) {
     if (!atomic_load(&ever_used)) return;
     os_lock(&lock);
-    strike_address(address);
+    remove_address(address);
     os_unlock(&lock);
 }
 
@@ -74,7 +74,7 @@ int aimdo_device_set_process_limit(aimdo_device *device, uint64_t limit_bytes) {
     for (unsigned i = 0; limit_bytes == UINT64_MAX && i < 1U << BUCKET_BITS; i++) {
         for (entry **link = &buckets[i]; *link;) {
             if ((*link)->device == device)
-                strike(link);
+                remove_entry(link);
             else
                 link = &(*link)->next;
         }

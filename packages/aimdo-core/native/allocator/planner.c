@@ -229,8 +229,8 @@ void aimdo_planner_describe(aimdo_planner *planner, aimdo_planner_info *info) {
 int aimdo_planner_destroy(aimdo_planner *planner) {
     aimdo_planner_abort(planner);
     os_lock(&lock);
-    int eager = arena_dissolve(&planner->arenas[ARENA_EAGER]);
-    int captured = arena_dissolve(&planner->arenas[ARENA_CAPTURED]);
+    int eager = arena_release(&planner->arenas[ARENA_EAGER]);
+    int captured = arena_release(&planner->arenas[ARENA_CAPTURED]);
     if (eager || captured) return unlock_with(eager ? eager : captured);
     aimdo_planner *before = planners;
     while (before != planner && before->next != planner) before = before->next;

@@ -27,7 +27,7 @@ static bool relieve(aimdo_device *device, uint64_t size) {
     driver_scope scope = device_begin_resize(device);
     device->cause = AIMDO_CAUSE_ALLOCATION;
     measure_budget(device);
-    /* The driver has refused, so the figures flatter us: give a fair share even if they agree. */
+    /* The driver has refused, so the figures are too high: give a fair share even if they agree. */
     int64_t shortfall = (int64_t)size - device->budget.free_bytes;
     int64_t share = (int64_t)(size / 8) + 1;
     uint64_t evicted_before = device->evicted_bytes;

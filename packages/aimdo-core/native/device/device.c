@@ -63,27 +63,27 @@ int aimdo_stream_is_capturing(aimdo_device *device, void *stream) {
     return capturing;
 }
 
-void device_calm_down(aimdo_device *device) {
+void device_quiesce(aimdo_device *device) {
     driver_scope scope = device_begin_resize(device);
     /* Freeing a plain allocation waits for the device by itself. */
-    atomic_store(&device->calm, device->hardware.virtual_memory && !aimdo_capture_active());
+    atomic_store(&device->quiescent, device->hardware.virtual_memory && !aimdo_capture_active());
     bool is_being_read = hazard_revoke_over(0, UINT64_MAX);
-    if (is_being_read || device_fence() != AIMDO_OK) atomic_store(&device->calm, false);
+    if (is_being_read || device_fence() != AIMDO_OK) atomic_store(&device->quiescent, false);
     device_end_resize(device, scope);
 }
 
 void device_note_unpin(aimdo_device *device) {
-    if (atomic_load(&device->calm) && !is_recording) atomic_store(&device->calm, false);
+    if (atomic_load(&device->quiescent) && !is_recording) atomic_store(&device->quiescent, false);
 }
 
 void device_set_recording(bool recording) { is_recording = recording; }
 
 bool device_may_evict(aimdo_device *device) {
-    return fences_waived || atomic_load(&device->calm) || !aimdo_capture_active();
+    return fences_waived || atomic_load(&device->quiescent) || !aimdo_capture_active();
 }
 
 int device_fence_to_evict(aimdo_device *device) {
-    return atomic_load(&device->calm) ? AIMDO_OK : device_fence();
+    return atomic_load(&device->quiescent) ? AIMDO_OK : device_fence();
 }
 
 int device_fence(void) {

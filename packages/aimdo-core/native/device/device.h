@@ -57,7 +57,7 @@ struct aimdo_device {
     graph_memory graph_memory;
     atomic_uint notices;
     atomic_bool hooks_trusted;
-    atomic_bool calm; /* see device_calm_down() */
+    atomic_bool quiescent; /* see device_quiesce() */
     atomic_uint_fast64_t hook_calls;
     atomic_uint_fast64_t pool_bytes; /* of the stream-ordered allocator, when last seen */
 };
@@ -75,13 +75,13 @@ void device_capture_begins(void);
 void device_capture_ends(void);
 /* Fences before a capture. Evictions then need no fence, until work may be queued on a page that
  * has been unpinned. A lease that is being captured queues none. */
-void device_calm_down(aimdo_device *device);
+void device_quiesce(aimdo_device *device);
 void device_note_unpin(aimdo_device *device);
 /* Goes round this thread's work on such a lease. */
 void device_set_recording(bool recording);
-/* False during a graph capture, unless the device is calm or this thread has waived fences. */
+/* False during a graph capture, unless the device is quiescent or this thread has waived fences. */
 bool device_may_evict(aimdo_device *device);
-/* As the next, unless the device is calm. The victims have been marked. */
+/* As the next, unless the device is quiescent. The victims have been marked. */
 int device_fence_to_evict(aimdo_device *device);
 /* Waits for all queued work. Needs `resize`. Refuses during a graph capture, which it would end. */
 int device_fence(void);

@@ -59,7 +59,7 @@ static bool open_if_same(const aimdo_file *file, const char *path, os_file *syst
     return same;
 }
 
-bool file_pick_up(const aimdo_file *file, os_file *system) {
+bool file_acquire_handle(const aimdo_file *file, os_file *system) {
     *system = file->system;
     if (!file->handle_closed || open_if_same(file, file->path, system)) return true;
     char renamed[OS_PATH_BYTES];
@@ -67,7 +67,7 @@ bool file_pick_up(const aimdo_file *file, os_file *system) {
            open_if_same(file, renamed, system);
 }
 
-void file_put_down(const aimdo_file *file, os_file system) {
+void file_release_handle(const aimdo_file *file, os_file system) {
     if (file->handle_closed) os_file_close(system);
 }
 
@@ -86,9 +86,9 @@ static int read_handle(os_file system, uint64_t offset, uint64_t size, void *des
 
 static int read_one(aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
     os_file system;
-    if (!file_is_copied(file) && file_pick_up(file, &system)) {
+    if (!file_is_copied(file) && file_acquire_handle(file, &system)) {
         int status = read_handle(system, offset, size, destination);
-        file_put_down(file, system);
+        file_release_handle(file, system);
         file->reads++;
         if (!file_is_copied(file)) return status; /* or the writer may have overtaken us */
     }
@@ -116,18 +116,18 @@ int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destinatio
 
 void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size) {
     os_file system;
-    if (file->runs || !file_pick_up(file, &system)) return;
+    if (file->runs || !file_acquire_handle(file, &system)) return;
     os_file_uncache(system, offset, size);
-    file_put_down(file, system);
+    file_release_handle(file, system);
 }
 
 void *file_map(aimdo_file *file, uint64_t offset, uint64_t size) {
     os_file system;
-    if (file_is_copied(file) || !file_pick_up(file, &system))
+    if (file_is_copied(file) || !file_acquire_handle(file, &system))
         return os_map_again((char *)file->mapping + offset, size);
     void *mapped = os_map_shared(system, offset, size);
     file->reads++;
-    file_put_down(file, system);
+    file_release_handle(file, system);
     return mapped;
 }
 

@@ -53,9 +53,9 @@ static inline bool file_is_copied(const aimdo_file *file) {
 
 /* Reads all that is asked for, but makes no `file_check_unchanged`. */
 int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destination);
-/* A handle of the original, until `file_put_down`. False if it has neither one nor a name. */
-bool file_pick_up(const aimdo_file *file, os_file *system);
-void file_put_down(const aimdo_file *file, os_file system);
+/* A handle of the original, until `file_release_handle`. False if it has neither one nor a name. */
+bool file_acquire_handle(const aimdo_file *file, os_file *system);
+void file_release_handle(const aimdo_file *file, os_file system);
 void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size);
 /* A shared mapping, for the caller to unmap; or NULL. It does not follow the bytes to a copy. */
 void *file_map(aimdo_file *file, uint64_t offset, uint64_t size);

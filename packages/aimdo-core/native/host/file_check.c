@@ -53,7 +53,7 @@ static int look(aimdo_file *file, os_file system) {
 static int check_one(aimdo_file *file) {
     if (file_is_copied(file) && !file->overwritten) return AIMDO_OK;
     os_file system;
-    if (!file_pick_up(file, &system)) {
+    if (!file_acquire_handle(file, &system)) {
         bool safe = !file->overwritten && (writers_are_out(file) || file_is_copied(file));
         return safe ? AIMDO_OK
                     : fail(AIMDO_FILE_FAILED, "it is gone, and may have been written to first");
@@ -67,7 +67,7 @@ static int check_one(aimdo_file *file) {
     os_lock(&file->checking);
     int status = look(file, system);
     os_unlock(&file->checking);
-    file_put_down(file, system);
+    file_release_handle(file, system);
     return status;
 }
 

@@ -4,7 +4,7 @@
 
 #include "host/file_check.h"
 
-typedef enum view_state { ON_FILE, ON_COPY, DETACHED, SPOILT } view_state;
+typedef enum view_state { ON_FILE, ON_COPY, DETACHED, CORRUPTED } view_state;
 
 struct aimdo_file_view {
     aimdo_file_view *next, **link;
@@ -16,10 +16,10 @@ struct aimdo_file_view {
 
 static void *map(const aimdo_file *file, uint64_t offset, uint64_t size) {
     os_file system;
-    if ((file_is_copied(file) && !file->handle_is_of_copy) || !file_pick_up(file, &system))
+    if ((file_is_copied(file) && !file->handle_is_of_copy) || !file_acquire_handle(file, &system))
         return NULL;
     void *pages = os_map_copy_on_write(system, offset, size);
-    file_put_down(file, system);
+    file_release_handle(file, system);
     return pages;
 }
 
@@ -64,7 +64,7 @@ static bool detach(aimdo_file_view *view, uint64_t deadline_ns) {
     if (!file->path || !os_detach_view(view->pages, file->path, deadline_ns, &own)) return false;
     if (own.handle >= 0) os_file_close(own);
     file->reads++;
-    view->state = file_check_unchanged(file) == AIMDO_OK ? DETACHED : SPOILT;
+    view->state = file_check_unchanged(file) == AIMDO_OK ? DETACHED : CORRUPTED;
     return true;
 }
 

@@ -93,7 +93,7 @@ uint64_t aimdo_device_spare_bytes(aimdo_device *device) {
 bool measure_await_room(aimdo_device *device, uint64_t size) {
     budget *ours = &device->budget;
     if (!neighbours_joined(device) || measure_budget(device) != AIMDO_OK) return false;
-    /* The driver has refused, so the figures flatter us. */
+    /* The driver has refused, so the figures are too high. */
     int64_t more = ours->free_bytes + (int64_t)(size / 8) + 1;
     int64_t wanted = more > (int64_t)size ? more : (int64_t)size;
     if (ours->free_bytes + (int64_t)neighbours_held_bytes(device) < wanted) return false;

@@ -1,6 +1,6 @@
 /* Shares a device with other aimdo processes, which would otherwise never give each other room.
  *
- * Each has a seat in a small table of shared memory, where it says what it holds and lacks. One
+ * Each has an entry in a small table of shared memory, where it says what it holds and lacks. One
  * that holds more than an even share leaves room for one that lacks some. The table is only
  * advice: no lock spans processes, and whatever is in it can cost only time. */
 #ifndef AIMDO_NEIGHBOURS_H

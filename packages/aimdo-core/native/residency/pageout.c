@@ -85,10 +85,10 @@ int aimdo_pageout_serve(aimdo_device *device) {
     os_wake_all(&self->changed);
     while (self->patience_ns && self->wanted <= self->begun)
         os_wait(&self->changed, &device->state);
-    bool employed = self->patience_ns > 0;
-    self->begun += employed;
+    bool serving = self->patience_ns > 0;
+    self->begun += serving;
     os_unlock(&device->state);
-    return employed;
+    return serving;
 }
 
 void aimdo_pageout_set_patience(aimdo_device *device, uint64_t patience_ns) {

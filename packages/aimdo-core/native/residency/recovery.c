@@ -4,7 +4,7 @@
 #define PAYBACK_WINDOWS 4
 #define MAX_SETBACKS 7
 /* A gain of this many times the last waste has another cause. */
-#define WINDFALL_PER_WASTE 4
+#define GAIN_PER_WASTE 4
 
 void recovery_observe(aimdo_device *device, uint64_t foreign_bytes) {
     uint64_t spare = budget_growth_bytes(&device->budget, foreign_bytes);
@@ -78,7 +78,7 @@ void recovery_end_pass(aimdo_vbar *vbar, uint64_t bonus_bytes) {
     history->window_least_spare_bytes = recovery_lasting_spare_bytes(history);
     growth prompt = {0};
     if (history->setbacks) prompt = plan_growth(vbar, history->least_spare_bytes + bonus_bytes);
-    if (history->setbacks && prompt.gained_pages >= WINDFALL_PER_WASTE * history->wasted_pages) {
+    if (history->setbacks && prompt.gained_pages >= GAIN_PER_WASTE * history->wasted_pages) {
         history->setbacks = 0;
         history->grew_at = 0;
         end_window(vbar, prompt);

@@ -53,7 +53,7 @@ static int reserve_if_plenty(aimdo_vbar *vbar) {
 }
 
 static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
-                  int (*find_addresses)(aimdo_vbar *), void (*enrol)(aimdo_vbar *),
+                  int (*find_addresses)(aimdo_vbar *), void (*add_to_device)(aimdo_vbar *),
                   aimdo_vbar **created) {
     if (size == 0 || size > MAX_VBAR_BYTES)
         return fail(AIMDO_MISUSE, "a VBAR's size must be from 1 byte to 64 TiB");
@@ -75,7 +75,7 @@ static int create(aimdo_device *device, uint64_t size, uint64_t page_bytes,
     int code = device->hardware.virtual_memory ? find_addresses(vbar) : DRIVER_OK;
     if (code == DRIVER_OK) {
         os_lock(&device->state);
-        enrol(vbar);
+        add_to_device(vbar);
         os_unlock(&device->state);
         *created = vbar;
     } else {

@@ -45,7 +45,7 @@ static int64_t issue_ticket(const transfer *engine, const aimdo_weight *weight, 
     uint64_t ticket = hazard_issue_ticket();
     aimdo_range home = home_of(weight);
     bool valid =
-        !aimdo_capture_active() && !atomic_load(&engine->device->calm) &&
+        !aimdo_capture_active() && !atomic_load(&engine->device->quiescent) &&
         atomic_load(&engine->device->hooks_trusted) &&
         vbar_peek(home.vbar, home.offset, home.size, weight->home.signature) == RANGE_INTACT;
     return valid ? (int64_t)ticket : 0;

@@ -148,7 +148,7 @@ static bool append(aimdo_weights *set) {
     return true;
 }
 
-int weight_enrol(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec) {
+int weight_register(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec) {
     if (index >= MAX_WEIGHTS) return fail(AIMDO_MISUSE, "too many weights for one set");
     if (index > set->count || (index < set->count && !set->weights[index]->vacant))
         return fail(AIMDO_MISUSE, "that place in the set is not free");
@@ -169,7 +169,7 @@ int weight_enrol(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *sp
 }
 
 static int put(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec) {
-    int status = set->closed ? fail_closed() : weight_enrol(set, index, spec);
+    int status = set->closed ? fail_closed() : weight_register(set, index, spec);
     if (status != AIMDO_OK) return status;
     int result = vbar_is_contiguous(set->vbar, spec->offset, spec->size) ? 1 : trim(set);
     set->weights[index]->closed = set->weights[index]->vacant = result != 1;

@@ -11,7 +11,7 @@
 /* These need the transfer lock. */
 int check_home(const aimdo_vbar *vbar, uint64_t offset, uint64_t size);
 /* Fills the place at `index`, which is vacant or just past the last. The weight is still closed. */
-int weight_enrol(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec);
+int weight_register(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec);
 /* Refuses further leases, and lets go of its host memory. May be repeated. */
 int weight_close(aimdo_weight *weight);
 

@@ -266,7 +266,7 @@ int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
     driver_scope scope;
     if (!idle) driver.enter(&engine->device->hardware, &scope);
     lease_record *record = lease_find_own(engine, weight, address);
-    int status = record ? lease_strike(engine, record, stream)
+    int status = record ? lease_end(engine, record, stream)
                         : fail(AIMDO_MISUSE, "that address is not leased");
     if (status == AIMDO_OK && !idle && !engine->recorder.graph) prefetch(engine);
     if (!idle) driver.leave(&engine->device->hardware, &scope);

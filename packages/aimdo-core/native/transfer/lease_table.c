@@ -37,12 +37,12 @@ void lease_remove(transfer *engine, lease_record *record) {
     memmove(record, record + 1, later * sizeof *record);
 }
 
-int lease_strike(transfer *engine, lease_record *record, void *stream) {
-    lease_record struck = *record;
+int lease_end(transfer *engine, lease_record *record, void *stream) {
+    lease_record ended = *record;
     lease_remove(engine, record);
-    bool captured = struck.ring != &engine->ring;
+    bool captured = ended.ring != &engine->ring;
     if (captured) device_set_recording(true);
-    int status = lease_unpin(struck.ring, struck.weight, struck.address, stream);
+    int status = lease_unpin(ended.ring, ended.weight, ended.address, stream);
     if (captured) device_set_recording(false);
     return status;
 }
@@ -63,7 +63,7 @@ static void abandon(transfer *engine, uint64_t thread, bool lasting_too, const a
         lease_record *record = &engine->leases[i];
         if (record->weight->set == set ||
             (record->thread == thread && (lasting_too || !record->lasting)))
-            lease_strike(engine, record, record->stream);
+            lease_end(engine, record, record->stream);
     }
     transfer_leave(engine, scope);
 }
@@ -82,6 +82,6 @@ void lease_abandon_ring(transfer *engine, const ring *ring) {
     for (uint64_t i = engine->lease_count; i--;) {
         lease_record *record = &engine->leases[i];
         if (record->ring == ring && !lease_is_at_home(record->weight, record->address))
-            lease_strike(engine, record, record->stream);
+            lease_end(engine, record, record->stream);
     }
 }

@@ -17,7 +17,7 @@ int lease_unpin(ring *ring, aimdo_weight *weight, uint64_t address, void *stream
 void lease_add(transfer *engine, lease_record record);
 void lease_remove(transfer *engine, lease_record *record);
 /* Removes and unpins it. */
-int lease_strike(transfer *engine, lease_record *record, void *stream);
+int lease_end(transfer *engine, lease_record *record, void *stream);
 /* Ends the leases of its slots. */
 void lease_abandon_ring(transfer *engine, const ring *ring);
 /* Ends whatever leases the set still has. */

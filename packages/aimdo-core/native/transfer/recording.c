@@ -47,7 +47,7 @@ static int begin(transfer *engine, aimdo_graph *graph) {
     if (status != AIMDO_OK) return status;
     if (driver.locks_break_captures) lock_beforehand(engine);
     upload_finish_queuing_all(&engine->uploads);
-    device_calm_down(engine->device);
+    device_quiesce(engine->device);
     graph_memory_begin(engine->device);
     self->graph = graph;
     self->number++;
@@ -66,7 +66,7 @@ void aimdo_graph_end_recording(aimdo_graph *graph) {
     transfer *engine = graph->transfer;
     driver_scope scope = transfer_enter(engine);
     if (engine->recorder.graph == graph) {
-        atomic_store(&engine->device->calm, false);
+        atomic_store(&engine->device->quiescent, false);
         recorder_let_go_of_ring(engine);
         engine->recorder.graph = NULL;
         graph->owed_bytes = graph_memory_end(engine->device);

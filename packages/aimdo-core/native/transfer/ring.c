@@ -185,7 +185,7 @@ ring_slot *ring_find(ring *self, const aimdo_weight *weight) {
     return expected ? expected : other;
 }
 
-static void disown(ring *self, ring_slot *slot) {
+static void clear_weight(ring *self, ring_slot *slot) {
     upload_finish_queuing(self->uploads, &slot->copy);
     slot->weight = NULL;
     slot->expected_uses = 0;
@@ -198,7 +198,7 @@ bool ring_lease(ring *self, ring_slot *slot, void *stream) {
     int64_t signature = shared ? 0 : vbar_pin_resident(self->vbar, slot->offset, slot->size);
     if (!signature || signature != slot->copy.signature) {
         if (signature) aimdo_vbar_unpin(self->vbar, slot->offset, slot->size);
-        disown(self, slot);
+        clear_weight(self, slot);
         return false;
     }
     slot->state = SLOT_LEASED;
@@ -235,6 +235,6 @@ void ring_mark_mispredicted(ring *self) {
 
 void ring_forget(ring *self, const aimdo_weight *weight) {
     EACH_SLOT(self) {
-        if (holds(slot, weight)) disown(self, slot);
+        if (holds(slot, weight)) clear_weight(self, slot);
     }
 }

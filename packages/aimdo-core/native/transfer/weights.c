@@ -24,7 +24,7 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
     transfer *engine = set->transfer = vbar->device->transfer;
     set->vbar = vbar;
     for (uint64_t i = 0; i < count; i++) {
-        int status = weight_enrol(set, i, &specs[i]);
+        int status = weight_register(set, i, &specs[i]);
         if (status == AIMDO_OK) continue;
         free_set(set);
         return status;
