@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Enough for most models. Other files are opened for each read, which is slow on a network. */
 #define MAX_HANDLES_KEPT 8
@@ -50,6 +51,12 @@ int aimdo_file_join(aimdo_file *const *files, const uint64_t *offsets, const uin
 uint64_t aimdo_file_size(const aimdo_file *file) { return file->opened.size; }
 
 int64_t aimdo_file_handle(const aimdo_file *file) { return file->system.handle; }
+
+char *file_copy_path(const char *path) {
+    size_t size = strlen(path) + 1;
+    char *copy = malloc(size);
+    return copy ? memcpy(copy, path, size) : NULL;
+}
 
 static bool open_if_same(const aimdo_file *file, const char *path, os_file *system) {
     if (os_file_open(path, system)) return false;

@@ -51,6 +51,7 @@ static inline bool file_is_copied(const aimdo_file *file) {
     return file->safety == AIMDO_FILE_COPIED;
 }
 
+char *file_copy_path(const char *path); /* strdup, which C11 lacks */
 /* Reads all that is asked for, but makes no `file_check_unchanged`. */
 int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destination);
 /* A handle of the original, until `file_release_handle`. False if it has neither one nor a name. */

@@ -16,10 +16,8 @@ bool file_note_name(aimdo_file *file) {
     char name[OS_PATH_BYTES];
     if (!file->mapping || !os_mapped_path(file->mapping, file->opened.size, name)) return false;
     if (file->checked_name && !strcmp(name, file->checked_name)) return false;
-    size_t size = strlen(name) + 1;
     free(file->checked_name);
-    file->checked_name = malloc(size);
-    if (file->checked_name) memcpy(file->checked_name, name, size);
+    file->checked_name = file_copy_path(name);
     return true;
 }
 

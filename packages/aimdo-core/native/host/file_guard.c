@@ -1,6 +1,5 @@
 #include "host/file_guard.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "device/device.h"
@@ -80,10 +79,8 @@ void aimdo_file_guard(aimdo_file *file, const char *path) {
         return;
     }
     if (!aimdo_file_read_only_view(file)) return;
-    size_t path_bytes = strlen(path) + 1;
-    file->path = malloc(path_bytes);
+    file->path = file_copy_path(path);
     if (!file->path) return;
-    memcpy(file->path, path, path_bytes);
     file_note_name(file);
     file->remote = !os_file_is_local(file->system);
     os_lock(&file->lock); /* since the notice may come at once */
