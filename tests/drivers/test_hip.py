@@ -165,7 +165,9 @@ def check_silent_failure_is_undone(rig):
 
 
 @scenario(
-    Without("accepting an absent mapping", "hip_pages.c", "spans_find(&failed_maps, address, 1)", "0"),
+    Without(
+        "accepting an absent mapping", "hip_pages.c", "spans_find(&failed_maps, address, 1)", "0"
+    ),
     vendor="rocm",
 )
 def test_mapping_that_fails_in_silence_is_undone_and_tried_again(rig):
