@@ -1,4 +1,4 @@
-"""In the C core, includes and calls point only downward: between folders, and inside each.
+"""In the C core and the simulator, includes and calls point only downward, inside a folder too.
 
 A source and its header count as one file. Calls are read from Linux's object files, so for
 Windows' sources only the includes are checked.
@@ -11,12 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from .build import CORE, sources_in
+from .build import CORE, SIM, sources_in
 
 pytestmark = pytest.mark.tooling
 
 # Lowest first. Each is a folder or a file at the top of native/.
 LAYERS = ["aimdo", "base", "device", "host", "residency", "transfer", "allocator", "setup"]
+SIM_LAYERS = ["sim", "sim_state", "sim_memory", "sim_graphs", "sim_streams", "sim_driver"]
 
 
 def name_of(path, root):
@@ -34,7 +35,8 @@ def calls(root, scratch):
     definers, uses = {}, []
     for source in sources_in(root):
         name, output = name_of(source, root), scratch / "object.o"
-        subprocess.run(["cc", "-std=c11", f"-I{root}", "-c", source, "-o", output], check=True)
+        command = ["cc", "-std=c11", f"-I{root}", f"-I{CORE}", "-c", source, "-o", output]
+        subprocess.run(command, check=True)
         for line in subprocess.check_output(["nm", "-gP", output], text=True).splitlines():
             symbol, kind, *_ = line.split()
             if kind == "U":
@@ -44,13 +46,13 @@ def calls(root, scratch):
     return [(user, definers[used], f"uses {used}") for user, used in uses if used in definers]
 
 
-def violations(root, scratch):
+def violations(root, scratch, layers=LAYERS):
     names = sorted({name_of(path, root) for path in root.rglob("*.[ch]")})
-    if strays := [f"{name} is in no layer" for name in names if name.parts[0] not in LAYERS]:
+    if strays := [f"{name} is in no layer" for name in names if name.parts[0] not in layers]:
         return strays
     found, reasons = [], {name: {} for name in names}
     for user, used, reason in [*includes(root), *calls(root, scratch)]:
-        if LAYERS.index(used.parts[0]) > LAYERS.index(user.parts[0]):
+        if layers.index(used.parts[0]) > layers.index(user.parts[0]):
             found.append(f"upward: {user} {reason}")
         elif user != used:
             reasons[user][used] = reason
@@ -65,6 +67,10 @@ def violations(root, scratch):
 
 def test_core_points_only_downward(tmp_path):
     assert violations(CORE, tmp_path) == []
+
+
+def test_simulator_points_only_downward(tmp_path):
+    assert violations(SIM, tmp_path, SIM_LAYERS) == []
 
 
 @pytest.mark.parametrize(

@@ -65,20 +65,21 @@ AIMDO_EXPORT int aimdo_sim_launch_graph(aimdo_sim_graph *graph, void *stream);
 /* Once its launches are over. */
 AIMDO_EXPORT void aimdo_sim_destroy_graph(aimdo_sim_graph *graph);
 
-/* ---- Between the simulator's files. `sim_lock` guards all of its state. ---- */
+/* ---- Between its files, lowest first: state, memory, graphs, streams, and a driver.
+ * `sim_lock` guards all of its state. ---- */
 
 extern os_mutex sim_lock;
 extern aimdo_sim_info sim;
 
 extern _Thread_local unsigned sim_card; /* the current one */
+/* Whether this thread has made the device current. The driver in front keeps it up to date. */
+extern _Thread_local bool sim_entered;
 
 uint64_t sim_free_bytes(unsigned card);
 bool sim_take(unsigned card, uint64_t bytes);
 void sim_give(unsigned card, uint64_t bytes);
 /* An injected failure of that very name, for a call that has begun. */
 int sim_failure_of(const char *name);
-/* Whether the calling thread has made the device current. */
-bool sim_is_entered(void);
 /* Takes the lock, unless it returns an injected failure. */
 int sim_begin(const char *call);
 /* Drops the lock, and passes the code on. */
@@ -88,7 +89,6 @@ int sim_violation(void);
 uint64_t sim_token_for(uint64_t size);
 /* 0 if it is no such address. */
 uint64_t sim_size_of_token(uint64_t address);
-bool sim_is_accessible(uint64_t address, uint64_t size);
 typedef enum sim_host_kind {
     HOST_PAGEABLE,
     HOST_LOCKED,

@@ -10,9 +10,6 @@
 #define GRANULARITY_BYTES (2U << 20U)
 
 static bool capturing;
-static _Thread_local int depth;
-
-bool sim_is_entered(void) { return depth > 0; }
 
 static int attempt(void *bytes) { return aimdo_sim_allocate_unseen(*(uint64_t *)bytes); }
 
@@ -77,14 +74,15 @@ static const char *describe(int code) {
 static int install_hooks(void) { return 1; }
 
 static void enter(const driver_device *device, driver_scope *scope) {
-    scope->saved[0] = depth++;
+    scope->saved[0] = sim_entered;
     scope->saved[1] = (int)sim_card;
+    sim_entered = true;
     sim_card = (unsigned)device->ordinal;
 }
 
 static void leave(const driver_device *device, const driver_scope *scope) {
     (void)device;
-    depth = scope->saved[0];
+    sim_entered = scope->saved[0] != 0;
     sim_card = (unsigned)scope->saved[1];
 }
 

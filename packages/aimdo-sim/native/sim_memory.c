@@ -1,4 +1,4 @@
-/* Simulated device pages, and page-locked host spans. */
+/* Simulated device pages, page-locked host spans, and copies between them. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,7 +20,7 @@ static int add_span(spans *set, uint64_t address, uint64_t size) {
     return spans_add(set, address, size) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
 }
 
-bool sim_is_accessible(uint64_t address, uint64_t size) {
+static bool is_accessible(uint64_t address, uint64_t size) {
     for (uint64_t at = address; at < address + size;) {
         const span *mapping = spans_find(&mappings, at, 1);
         if (!mapping || mapping->tag != MAPPING_ENABLED) return false;
@@ -34,6 +34,18 @@ sim_host_kind sim_classify_host(const void *address, uint64_t size) {
     if (!locked) return HOST_PAGEABLE;
     if (!contains(locked, (uintptr_t)address, size)) return HOST_STRADDLING;
     return locked->tag == HOST_LOCKED_FILE ? HOST_LOCKED_FILE : HOST_LOCKED;
+}
+
+void sim_perform_copy(sim_copy copy) {
+    if (!copy.size) return;
+    bool source_gone = copy.source_kind != HOST_PAGEABLE &&
+                       sim_classify_host(copy.source, copy.size) != copy.source_kind;
+    if (source_gone || (copy.device_address && !is_accessible(copy.device_address, copy.size)))
+        sim_violation();
+    else if (copy.source_kind == HOST_LOCKED_FILE) /* a GPU survives the file's shrinking */
+        os_copy_mapped(copy.destination, copy.source, copy.size);
+    else
+        memcpy(copy.destination, copy.source, copy.size);
 }
 
 int sim_reserve(uint64_t size, uint64_t *address) {

@@ -15,6 +15,7 @@ static struct {
 } failure;
 
 _Thread_local unsigned sim_card;
+_Thread_local bool sim_entered;
 static _Atomic uint64_t own_counts[2];
 static _Atomic uint64_t *used_bytes[2] = {&own_counts[0], &own_counts[1]};
 
@@ -54,7 +55,7 @@ int sim_begin(const char *call) {
     os_lock(&sim_lock);
     sim.call_count++;
     sim.second_call_count += sim_card;
-    if (!sim_is_entered()) sim_violation();
+    if (!sim_entered) sim_violation();
     int code = failure.call[0] ? sim_failure_of(call) : next_failure();
     return code ? sim_end(code) : DRIVER_OK;
 }

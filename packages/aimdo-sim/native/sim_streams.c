@@ -53,18 +53,6 @@ static void drop_event(sim_event *event) {
     if (--event->references == 0) free(event);
 }
 
-void sim_perform_copy(sim_copy copy) {
-    if (!copy.size) return;
-    bool source_gone = copy.source_kind != HOST_PAGEABLE &&
-                       sim_classify_host(copy.source, copy.size) != copy.source_kind;
-    if (source_gone || (copy.device_address && !sim_is_accessible(copy.device_address, copy.size)))
-        sim_violation();
-    else if (copy.source_kind == HOST_LOCKED_FILE) /* a GPU survives the file's shrinking */
-        os_copy_mapped(copy.destination, copy.source, copy.size);
-    else
-        memcpy(copy.destination, copy.source, copy.size);
-}
-
 static void perform(task *next) {
     wait_until(next->after);
     if (next->stamped) {

@@ -6,7 +6,6 @@
 
 static _Thread_local hipError_t last_error;
 static _Thread_local int current_device;
-static _Thread_local bool device_is_irrelevant;
 static _Thread_local hipStreamCaptureMode capture_mode;
 static _Atomic(hipStream_t) capturing;
 static atomic_bool capture_invalidated;
@@ -14,11 +13,9 @@ static atomic_bool capture_invalidated;
 static _Atomic(hipStream_t) stuck;
 static _Atomic(hipStreamCaptureStatus) stuck_status;
 
-bool sim_is_entered(void) { return current_device == SIM_ORDINAL || device_is_irrelevant; }
-
 bool plugin_is_calling(void) { return capture_mode == hipStreamCaptureModeRelaxed; }
 
-void any_device_will_do(bool now) { device_is_irrelevant = now; }
+void any_device_will_do(bool now) { sim_entered = now || current_device == SIM_ORDINAL; }
 
 /* Other programs show only here, so that a plugin has to ask DXGI. */
 uint64_t fake_budget_bytes(void) {
@@ -72,6 +69,7 @@ API hipGetDevice(int *device) {
 API hipSetDevice(int device) {
     if (device < 0 || device > SIM_ORDINAL) return answer(hipErrorInvalidDevice);
     current_device = device;
+    sim_entered = device == SIM_ORDINAL;
     return answer(0);
 }
 

@@ -17,7 +17,9 @@ static _Thread_local CUstreamCaptureMode capture_mode;
 static _Atomic(CUstream) capturing;
 static _Atomic(CUstream) branch; /* captures the body of a conditional node */
 
-bool sim_is_entered(void) { return depth && stack[depth - 1] == (CUcontext)&contexts[SIM_ORDINAL]; }
+static bool is_current(void) {
+    return depth && stack[depth - 1] == (CUcontext)&contexts[SIM_ORDINAL];
+}
 
 /* Other programs show only in NVML, so that a plugin has to ask both. */
 uint64_t fake_budget_bytes(void) {
@@ -108,12 +110,14 @@ API cuCtxGetCurrent(CUcontext *context) {
 
 API cuCtxPushCurrent(CUcontext context) {
     stack[depth++] = context;
+    sim_entered = is_current();
     return CUDA_SUCCESS;
 }
 
 API cuCtxPopCurrent(CUcontext *context) {
     if (!depth) return RESULT(fake_violation());
     *context = stack[--depth];
+    sim_entered = is_current();
     return CUDA_SUCCESS;
 }
 
