@@ -50,7 +50,7 @@ def _launch(function, options, environment, folder, mutant):
 
 
 def scenario(*mutants, vendor=None, system=None, options=({},), **environment):
-    """`options` is FAKE_DRIVER_OPTIONS, or a list of them to try. The function is given a Rig."""
+    """`options` goes into FAKE_DRIVER_OPTIONS: a dict, or a list to try. The test gets a Rig."""
     options = [options] if isinstance(options, dict) else options
     machines = list(
         product(

@@ -1,4 +1,4 @@
-"""The file of each library in a fake driver, by its role."""
+"""The libraries that make up a fake driver: each one's file, by its role."""
 
 LINUX = {
     "cuda": {"driver": "libcuda.so.1", "torch": "libcudart.so.13", "c10": "libc10_cuda.so"},

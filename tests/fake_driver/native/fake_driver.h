@@ -1,6 +1,5 @@
-/* What the vendors' fake drivers share. A fake driver puts a vendor's real interface, compiled
- * against that vendor's header, in front of the simulated device. Misuse counts as the simulator's
- * violations.
+/* What the fake drivers share. Each puts a vendor's real interface, compiled against that vendor's
+ * header, in front of the simulated device. Misuse counts as the simulator's violations.
  *
  * There are two GPUs. The simulator is the second, so that code which forgets to make it current,
  * or finds it by ordinal in another library, shows. */
@@ -25,7 +24,7 @@ static const bool ON_WINDOWS = true;
 static const bool ON_WINDOWS = false;
 #endif
 
-/* Tests read and write this directly; tests/fake_driver/runtime.py mirrors it. */
+/* Tests read and write this directly; tests/fake_driver/runtime.py declares the same. */
 typedef struct fake_state {
     /* What the machine is like. */
     _Atomic uint64_t version, gfx, integrated, no_virtual_memory, tcc, wrong_luid;

@@ -1,4 +1,4 @@
-/* The simulator as a fake HIP, with the worst habits of every version that aimdo supports. */
+/* A fake HIP runtime, with the worst habits of every version that aimdo supports. */
 #ifndef AIMDO_FAKE_HIP_H
 #define AIMDO_FAKE_HIP_H
 

@@ -1,4 +1,4 @@
-/* The simulator as a fake NVIDIA driver. */
+/* A fake of NVIDIA's driver, over the simulator. */
 #include <cuda.h>
 #include <stdio.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-"""Puts the fake driver in place of a GPU build of torch, in each process that the tests start."""
+"""In each process that the tests start, a fake runtime replaces a GPU build of torch."""
 
 import importlib
 import os

@@ -1,5 +1,4 @@
-/* Preloaded, to serve files of /proc and /sys from the folder in FAKE_DRIVER_ROOT where it has
- * them. */
+/* Preloaded, so that files under FAKE_DRIVER_ROOT replace those of /proc and /sys. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
@@ -12,7 +11,7 @@
 
 static uint64_t (*used_bytes)(void);
 
-/* From now on, amdgpu's figure for the memory in use follows that fake driver. */
+/* From now on, amdgpu's figure for the memory in use comes from that fake driver. */
 EXPORT void fake_attach_sysfs(void *library) {
     used_bytes = (uint64_t (*)(void))dlsym(library, "fake_used_bytes");
 }
