@@ -14,7 +14,9 @@ from unittest.mock import MagicMock
 import torch
 import triton
 
-from aimdo_kernels import _calls, _cases, _probe, _targets
+from aimdo_kernels import _probe
+from aimdo_kernels._check import cases
+from aimdo_kernels._runtime import calls, targets
 
 from .calls import draw_call
 
@@ -52,11 +54,11 @@ def describe(built):
 
 def cases_of(name, size):
     if size.isdigit():
-        return [_cases.Case(name, name, draw_call(name, size, torch.device("cpu")))]
-    return _cases.cases_of(name, _cases.SIZES[size], torch.device("cpu"))
+        return [cases.Case(name, name, draw_call(name, size, torch.device("cpu")))]
+    return cases.cases_of(name, cases.SIZES[size], torch.device("cpu"))
 
 
-def main(targets, sizes, *names):
+def main(gpus, sizes, *names):
     driver, launched = MagicMock(), []
     triton.runtime.driver.set_active(driver)
 
@@ -66,18 +68,18 @@ def main(targets, sizes, *names):
         return lambda *args, **kwargs: launched.append(kernel.warmup(*args, grid=grid, **kwargs))
 
     triton.JITFunction.__getitem__ = compile_only
-    _calls.DEVICE_TYPE, torch.cuda.current_device = "cpu", int
+    calls.DEVICE_TYPE, torch.cuda.current_device = "cpu", int
     # Only their shapes matter.
-    _cases._Values.floats = lambda self, *shape, dtype=_cases.BF16: torch.empty(shape, dtype=dtype)
-    _cases._Values.codes = lambda self, *shape, dtype=torch.int8: torch.empty(shape, dtype=dtype)
+    cases._Values.floats = lambda self, *shape, dtype=cases.BF16: torch.empty(shape, dtype=dtype)
+    cases._Values.codes = lambda self, *shape, dtype=torch.int8: torch.empty(shape, dtype=dtype)
     for size in sizes.split(","):
-        for name in names or _calls.plans:
+        for name in names or calls.plans:
             for case in cases_of(name, size):
-                for index, target in enumerate(map(_targets.Target, targets.split(","))):
+                for index, target in enumerate(map(targets.Target, gpus.split(","))):
                     driver.get_current_target.return_value = _probe.triton_target(target)
                     driver.get_current_device.return_value = index
-                    _targets.target_of = lambda device, target=target: target
-                    _calls.plans[name](**case.arguments)()
+                    targets.target_of = lambda device, target=target: target
+                    calls.plans[name](**case.arguments)()
                     while launched:
                         about = {"target": target.name, "size": size, "case": case.label}
                         print(json.dumps(about | describe(launched.pop(0))), flush=True)

@@ -8,7 +8,7 @@ from aimdo_core.torch_compat.plain_tensors import elements_spanned, storage_at
 
 # They could not run, and take long to import.
 if not os.getenv("TRITON_INTERPRET") and os.environ["AIMDO_BACKEND"] == "sim":
-    collect_ignore = ["test_back_end.py", "test_operations.py", "test_recipes.py"]
+    collect_ignore = ["test_back_end.py", "test_launch_cache.py", "test_operations.py"]
 
 
 @pytest.fixture
@@ -57,9 +57,9 @@ def repeatable(device, in_bounds, monkeypatch):
     """With no recipes yet. An interpreted launch returns what a compiled one does."""
     from triton.runtime import interpreter
 
-    from aimdo_kernels import _recipes
+    from aimdo_kernels._runtime import launch_cache
 
-    monkeypatch.setattr(_recipes, "known", {})
+    monkeypatch.setattr(launch_cache, "known", {})
     stock_call = interpreter.GridExecutor.__call__
 
     def call(executor, *args, **kwargs):

@@ -15,8 +15,11 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 import aimdo
 import aimdo_kernels as kernels
-from aimdo_kernels import _calls, _checking, _kitchen, _offer, _probe, _recipes, _targets
-from aimdo_kernels._gguf import BLOCKS
+from aimdo_kernels import _probe, _support
+from aimdo_kernels._check import checking
+from aimdo_kernels._integrations import kitchen as integration
+from aimdo_kernels._ops.gguf import BLOCKS
+from aimdo_kernels._runtime import calls, launch_cache, targets
 from support.models import run_python
 
 from .calls import FLOATS, Draws, draw_call
@@ -31,20 +34,18 @@ def launches(monkeypatch):
     assert kernels.install()
     kitchen.enable_backend("aimdo")
     kitchen.set_backend_priority(["aimdo", "eager"])
-    stock = _calls.launching.launch
-    monkeypatch.setattr(
-        _calls.launching, "launch", lambda *a, **k: (seen.append(1), stock(*a, **k))
-    )
-    monkeypatch.setattr(_recipes.Recipe, "suits", lambda *_: False)
+    stock = calls.launching.launch
+    monkeypatch.setattr(calls.launching, "launch", lambda *a, **k: (seen.append(1), stock(*a, **k)))
+    monkeypatch.setattr(launch_cache.Recipe, "suits", lambda *_: False)
     yield seen
     kitchen.set_backend_priority(priority)
     kitchen.disable_backend("aimdo")
 
 
-@pytest.mark.parametrize(("targets", "rank"), [("sm_90", 0), ("sm_90 sm_89", 2), ("gfx1100", 2)])
-def test_it_ranks_first_only_where_it_measured_faster(launches, targets, rank):
+@pytest.mark.parametrize(("gpus", "rank"), [("sm_90", 0), ("sm_90 sm_89", 2), ("gfx1100", 2)])
+def test_it_ranks_first_only_where_it_measured_faster(launches, gpus, rank):
     kitchen.set_backend_priority(order := ["hip", "triton", "eager"])
-    _kitchen.register(_offer.offer()._replace(targets=targets.split()))
+    integration.register(_support.offer()._replace(targets=gpus.split()))
     assert kernels.install()
     assert kernels.install()
     assert kitchen.registry.selection_state()[0] == (*order[:rank], "aimdo", *order[rank:])
@@ -106,7 +107,7 @@ def test_quantised_linear_layer_runs_on_the_kernels(launches, device, layout):
         expected = linear()
     assert not launches
     with kitchen.use_backend("aimdo"):
-        assert _checking.difference("", linear(), expected) <= _checking.TOLERANCE
+        assert checking.difference("", linear(), expected) <= checking.TOLERANCE
     assert len(launches) == 3
 
 
@@ -115,12 +116,12 @@ def test_fp8_product_is_ours_where_torch_has_none(launches, device, monkeypatch,
     x = QuantizedTensor.from_float(torch.randn(16, 32, device=device), "TensorCoreFP8Layout")
     # Not the launches: where torch fails, comfy-kitchen dequantises, and that is ours too.
     monkeypatch.setitem(
-        _calls.plans, "scaled_mm_v2", plan := Mock(wraps=_calls.plans["scaled_mm_v2"])
+        calls.plans, "scaled_mm_v2", plan := Mock(wraps=calls.plans["scaled_mm_v2"])
     )
-    monkeypatch.setattr(_targets, "target_of", lambda device: _targets.Target(target))
+    monkeypatch.setattr(targets, "target_of", lambda device: targets.Target(target))
     result = torch.nn.functional.linear(x, x)
     assert plan.call_count == is_ours
-    assert _checking.difference("", result, x.dequantize() @ x.dequantize().t()) < 1e-3
+    assert checking.difference("", result, x.dequantize() @ x.dequantize().t()) < 1e-3
 
 
 def blocks(kind, device):
@@ -135,7 +136,7 @@ def test_diffusers_gguf_layer_keeps_its_bits_in_one_launch(launches, device, kin
     weight = utils.GGUFParameter(blocks(kind, device), quant_type=gguf.GGMLQuantizationType[kind])
     for dtype in FLOATS:
         expected = utils.dequantize_gguf_tensor(weight).to(dtype)
-        assert _checking.difference("", kernels.dequantize_gguf(weight, kind, dtype), expected) == 0
+        assert checking.difference("", kernels.dequantize_gguf(weight, kind, dtype), expected) == 0
     layer = utils.GGUFLinear(512, 5, True, torch.bfloat16, device).requires_grad_(False)
     layer.weight = utils.GGUFParameter(weight.as_tensor() & 0xAF, quant_type=weight.quant_type)
     x = torch.randn(3, 512, device=device).bfloat16()
@@ -190,25 +191,25 @@ def test_add_ons_dequantiser_keeps_its_bits(launches, device, kind, monkeypatch)
     ]
     for dtypes in choices:
         ours, theirs = (each.dequantize_tensor(tensor, *dtypes) for each in (ops, add_on))
-        assert _checking.difference("", ours, theirs) == 0
+        assert checking.difference("", ours, theirs) == 0
     assert len(launches) == len(choices)
 
 
 def test_offer_is_what_every_gpu_can_run():
-    targets = [_targets.Target(name) for name in ("gfx1030", "sm_120", "gfx1201")]
-    everything = set(_probe.operations_on(targets))
+    gpus = [targets.Target(name) for name in ("gfx1030", "sm_120", "gfx1201")]
+    everything = set(_probe.operations_on(gpus))
     assert everything == set(kernels.__all__) - {"install"}
     for older in ("gfx1010", "sm_75"):
-        fewer = _probe.operations_on([*targets, _targets.Target(older)])
-        assert everything - set(fewer) == set(_checking.PRODUCTS)
+        fewer = _probe.operations_on([*gpus, targets.Target(older)])
+        assert everything - set(fewer) == set(checking.PRODUCTS)
 
 
 def test_triton_that_cannot_compile_withdraws_with_the_reason(monkeypatch):
-    def fail(targets):
+    def fail(gpus):
         raise RuntimeError("unsupported target")
 
     monkeypatch.setattr(_probe, "try_out", fail)
-    offer = _offer.offer.__wrapped__()
+    offer = _support.offer.__wrapped__()
     assert offer.operations == ()
     assert "unsupported target" in offer.reason
 
@@ -216,9 +217,10 @@ def test_triton_that_cannot_compile_withdraws_with_the_reason(monkeypatch):
 def test_doctor_and_the_command_check_each_operation_and_notice_a_wrong_one():
     script = """if True:
         import sys, aimdo._cli, aimdo_kernels.__main__
-        from aimdo_kernels import _calls, _cases, _probe
-        _cases.SIZES["small"] = _cases.Size(1, 256, 3)
-        _calls.plans["adaln"] = _calls.plans["rms_adaln"]
+        from aimdo_kernels._runtime import calls
+        from aimdo_kernels._check import cases
+        cases.SIZES["small"] = cases.Size(1, 256, 3)
+        calls.plans["adaln"] = calls.plans["rms_adaln"]
         status = aimdo._cli.main(["doctor", "--json"])
         sys.argv[1:] = ["--sizes", "small", "--only", "adaln"]
         print("=", status, aimdo_kernels.__main__.main(), file=sys.stderr)

@@ -8,8 +8,10 @@ import torch
 
 import aimdo
 import aimdo_kernels as kernels
-from aimdo_kernels import _checking, _gemm, _targets
-from aimdo_kernels._checking import difference, reference_for
+from aimdo_kernels._check import checking
+from aimdo_kernels._check.checking import difference, reference_for
+from aimdo_kernels._ops import gemm
+from aimdo_kernels._runtime import targets
 
 from .calls import FLOATS, FP8, Draws, draw_call
 
@@ -26,15 +28,15 @@ def tensors_in(result):
 
 def allowed(name, arguments, expected):
     """Far less than the stated tolerance, where the dtypes allow that."""
-    if name.startswith("quantize") or not _checking.tolerance_of(name, arguments):
+    if name.startswith("quantize") or not checking.tolerance_of(name, arguments):
         return 0
     if name == "int8_linear" and (arguments["convrot"] or arguments["input_act"]):
-        return _checking.ROUGH_TOLERANCE
+        return checking.ROUGH_TOLERANCE
     tensors = [
         each for each in (*arguments.values(), *tensors_in(expected)) if torch.is_tensor(each)
     ]
     coarsest = max(torch.finfo(each.dtype).eps for each in tensors if each.dtype in FLOATS)
-    return min(max(4 * coarsest, 2e-4 if name == "scaled_mm_v2" else 1e-5), _checking.TOLERANCE)
+    return min(max(4 * coarsest, 2e-4 if name == "scaled_mm_v2" else 1e-5), checking.TOLERANCE)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -118,7 +120,7 @@ def test_row_that_is_too_long_to_keep_is_rotated_and_multiplied(act, device):
     arguments |= {"weight_scale": new.scales(), "convrot": True, "input_act": act}
     arguments |= {"input_act_weight": new.floats(k)}
     expected = reference_for("int8_linear")(**arguments)
-    assert difference("", kernels.int8_linear(**arguments), expected) <= _checking.TOLERANCE
+    assert difference("", kernels.int8_linear(**arguments), expected) <= checking.TOLERANCE
 
 
 def test_plain_int8_product_is_exact_over_many_tiles(device):
@@ -136,7 +138,7 @@ def test_plain_int8_product_is_exact_over_many_tiles(device):
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx1030", "gfx1100", "gfx1201"])
 def test_each_familys_tiles_give_the_product(target, device, monkeypatch):
     if device.type == "cpu":  # a GPU has only its own
-        monkeypatch.setattr(_targets, "target_of", lambda device: _targets.Target(target))
+        monkeypatch.setattr(targets, "target_of", lambda device: targets.Target(target))
     new = Draws(2, device)
     for rows in (5, 1100):
         a, b = new.floats(rows, 40, dtype=FP8[0]), new.floats(40, 140, dtype=FP8[0])
@@ -147,7 +149,7 @@ def test_each_familys_tiles_give_the_product(target, device, monkeypatch):
 
 @pytest.mark.parametrize("rows", [3, 40])
 def test_4_bit_weight_with_8_bit_activations_is_the_int8_product(rows, device, monkeypatch):
-    monkeypatch.setattr(_gemm, "MANY_ROWS", 40)
+    monkeypatch.setattr(gemm, "MANY_ROWS", 40)
     new = Draws(3, device)
     x, packed, scales = new.whole(rows, 256), new.codes(20, 128), new.scales(20)
     weight = torch.stack([packed << 4 >> 4, packed >> 4], -1).flatten(1)

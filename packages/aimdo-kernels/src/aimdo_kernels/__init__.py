@@ -6,15 +6,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from aimdo_core.base import errors as _errors
 
 if _TYPE_CHECKING:
-    from ._adaln import adaln, rms_adaln
-    from ._elements import (
-        dequantize_per_tensor_fp8,
-        quantize_int8_tensorwise,
-        quantize_per_tensor_fp8,
-        stochastic_rounding_fp8,
-    )
-    from ._gguf import dequantize_gguf
-    from ._integers import (
+    from ._ops.adaln import adaln, rms_adaln
+    from ._ops.gguf import dequantize_gguf
+    from ._ops.integers import (
         dequantize_convrot_w4a4_weight,
         dequantize_int8_convrot_weight,
         dequantize_int8_convrot_weight_dtype,
@@ -25,8 +19,8 @@ if _TYPE_CHECKING:
         quantize_int8_convrot_weight,
         quantize_int8_rowwise,
     )
-    from ._products import convrot_w4a4_linear, gemv_awq_w4a16, int8_linear, scaled_mm_v2
-    from ._rope import (
+    from ._ops.products import convrot_w4a4_linear, gemv_awq_w4a16, int8_linear, scaled_mm_v2
+    from ._ops.rope_names import (
         apply_rope,
         apply_rope1,
         apply_rope1_,
@@ -43,6 +37,12 @@ if _TYPE_CHECKING:
         rms_rope_split_half1,
         rms_rope_split_half1_,
         rms_rope_split_half_,
+    )
+    from ._ops.tensorwise import (
+        dequantize_per_tensor_fp8,
+        quantize_int8_tensorwise,
+        quantize_per_tensor_fp8,
+        stochastic_rounding_fp8,
     )
 
 __all__ = [
@@ -95,17 +95,18 @@ def install() -> bool:
     if not _find_spec("torch"):
         _errors.warn_once("its kernels are not in use, because torch is not installed")
         return False
-    from . import _kitchen, _offer
+    from . import _support
+    from ._integrations import kitchen
 
-    offered = _offer.offer()
+    offered = _support.offer()
     if _find_spec("comfy_kitchen"):
-        _kitchen.register(offered)
+        kitchen.register(offered)
     if offered.reason:
         _errors.warn_once(f"its kernels are not in use, because {offered.reason}")
         return False
-    from . import _gguf_layers
+    from ._integrations import gguf_layers
 
-    _gguf_layers.stand_guard()
+    gguf_layers.stand_guard()
     return True
 
 

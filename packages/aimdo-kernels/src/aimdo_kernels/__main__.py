@@ -14,24 +14,24 @@ def _in_us(gpu: float, host: float) -> str:
 def _run(names: list[str], sizes: list[str]) -> int:
     import torch
 
-    from . import _cases, _checking, _timing
-    from ._calls import DEVICE_TYPE
-    from ._products import NAMES as PRODUCTS
+    from ._check import cases, checking, timing
+    from ._ops.products import NAMES as PRODUCTS
+    from ._runtime.calls import DEVICE_TYPE
 
     device, failures = torch.empty(0, device=DEVICE_TYPE).device, 0
-    copy_rate = _timing.copy_rate(device)
+    copy_rate = timing.copy_rate(device)
     print(f"A copy reads and writes {copy_rate / 1e9:.0f} GB/s.")
     print("Times are microseconds on the GPU/on the host. A percentage is of a copy's rate.")
     for size in sizes:
-        print(f"\n{size}: {_cases.SIZES[size]}")
+        print(f"\n{size}: {cases.SIZES[size]}")
         for name in names:
-            for case in _cases.cases_of(name, _cases.SIZES[size], device):
-                outcome = _checking.check(case)
+            for case in cases.cases_of(name, cases.SIZES[size], device):
+                outcome = checking.check(case)
                 if outcome.ok is False:
                     failures += 1
                     print(f"{case.label:38} FAILED: {outcome.detail}", flush=True)
                     continue
-                ours, size_bytes, peers = _timing.measure(case, device)
+                ours, size_bytes, peers = timing.measure(case, device)
                 share = "" if name in PRODUCTS else f"{size_bytes / ours.gpu / copy_rate:.0%}"
                 times = "".join(f"{peer} {_in_us(*each)}, " for peer, each in peers.items())
                 print(f"{case.label:38}{_in_us(*ours):>9} {share:>4}  {times}{outcome.detail}")
@@ -46,7 +46,7 @@ def main() -> int:
     options = parser.parse_args()
     if not find_spec("torch"):
         sys.exit("aimdo's kernels need torch: see pytorch.org")
-    from ._offer import offer
+    from ._support import offer
 
     if reason := offer().reason:
         sys.exit(f"aimdo's kernels cannot run here, because {reason}")

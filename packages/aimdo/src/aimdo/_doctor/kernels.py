@@ -8,13 +8,13 @@ from .findings import KernelCheck, KernelsFinding, Report
 def examine(report: Report) -> None:
     if not (find_spec("aimdo_kernels") and find_spec("torch")):
         return
-    from aimdo_kernels._offer import offer
-    from aimdo_kernels._targets import devices
+    from aimdo_kernels._runtime.targets import devices
+    from aimdo_kernels._support import offer
 
     report.kernels = finding = KernelsFinding(list(offer().operations), offer().reason)
     if finding.reason:
         return
-    from aimdo_kernels._checking import check_all
+    from aimdo_kernels._check.checking import check_all
 
     for index, device in enumerate(devices()):
         finding.checks += (

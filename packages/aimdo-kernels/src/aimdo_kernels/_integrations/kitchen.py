@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from aimdo_core.libraries.guards import guard
 
-from . import _targets
-from ._offer import Offer
+from .._runtime import targets
+from .._support import Offer
 
 NAME = "aimdo"
 FP8_PRODUCT = "scaled_mm_v2"
@@ -28,7 +28,7 @@ def plan(name: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Work | st
     """The work, or why we decline it."""
     if torch.compiler.is_compiling():
         return "torch.compile is tracing"
-    from ._calls import Declined, plans
+    from .._runtime.calls import Declined, plans
 
     try:
         return plans[name](*args, **kwargs)
@@ -56,16 +56,16 @@ def _rule(name: str, kwargs: Mapping[str, Any]) -> Any:
 
 
 def hip_multiplies_on(device: torch.device) -> bool:
-    has_matrix_unit = _targets.target_of(device).family is _targets.Family.RDNA3
+    has_matrix_unit = targets.target_of(device).family is targets.Family.RDNA3
     return has_matrix_unit and bool(module().registry.is_available("hip"))
 
 
 def _should_multiply(device: torch.device) -> bool:
     """Where nothing else does so in fp8, or where we are asked for."""
     registry = module().registry
-    if not registry.is_available(NAME) or device not in _targets.devices():
+    if not registry.is_available(NAME) or device not in targets.devices():
         return False
-    target, preferred = _targets.target_of(device), registry.selection_state()[3]
+    target, preferred = targets.target_of(device), registry.selection_state()[3]
     return bool(
         preferred == NAME or not (preferred or target.multiplies_fp8 or hip_multiplies_on(device))
     )
@@ -81,7 +81,7 @@ def register(offered: Offer) -> None:
     if offered.reason:
         registry.mark_unavailable(NAME, offered.reason)
         return
-    from . import _probe
+    from .. import _probe
 
     names = [name for name in offered.operations if name not in (FP8_PRODUCT, "dequantize_gguf")]
     constrain = module("constraints").FunctionConstraints

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aimdo_core.torch_compat.plain_tensors import bare
 
-from ._calls import (
+from .._runtime.calls import (
     FLOATS,
     ceil_div,
     launch,
@@ -18,8 +18,8 @@ from ._calls import (
     need_tensor,
     operation,
 )
-from ._numbers import DTYPES, jit, rounded, widen, write
-from ._recipes import own
+from .._runtime.launch_cache import own
+from .numerics import DTYPES, jit, rounded, widen, write
 
 # The values in a block, and its bytes.
 BLOCKS = {

@@ -7,9 +7,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from . import _targets
-from ._calls import ceil_div, launch
-from ._numbers import (
+from .._runtime import targets
+from .._runtime.calls import ceil_div, launch
+from .._runtime.launch_cache import own
+from .._runtime.targets import Family
+from .numerics import (
     INTERPRETED,
     decode_fp8,
     jit,
@@ -20,8 +22,6 @@ from ._numbers import (
     widen,
     write,
 )
-from ._recipes import own
-from ._targets import Family
 
 # Programs go down this many tiles before they go across, so that a weight's tile stays cached.
 TILES_DOWN = tl.constexpr(8)
@@ -215,7 +215,7 @@ def multiply(
     if form == "int4" and m >= MANY_ROWS:
         form, b = "int8", _unpacked(b)
     gates_stride = 0 if gates is None else gates.stride(0)
-    family = _targets.target_of(a.device).family
+    family = targets.target_of(a.device).family
     # A residual takes as many registers as the sums do, and only Hopper has them to spare.
     is_crowded = residual is not None and family is not Family.HOPPER
     tile = tile_for(family, m, a.dtype, is_crowded or form in ("widened fp8", "awq"))

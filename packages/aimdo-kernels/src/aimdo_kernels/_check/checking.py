@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _kitchen
-from ._calls import plans
-from ._cases import SIZES, Case, cases_of
-from ._products import NAMES as PRODUCTS
+from .._integrations import kitchen
+from .._ops.products import NAMES as PRODUCTS
+from .._runtime.calls import plans
+from .cases import SIZES, Case, cases_of
 
 # The size of the difference, over that of the reference's result.
 TOLERANCE = 0.01
@@ -64,7 +64,7 @@ def reference_for(name: str) -> Callable[..., Any]:
         "dequantize_gguf": _gguf_values,
         "scaled_mm_v2": _fp8_product,
     }
-    return own.get(name) or _kitchen.module().registry.get_implementation(name, backend="eager")
+    return own.get(name) or kitchen.module().registry.get_implementation(name, backend="eager")
 
 
 def _numbers(name: str, result: Any) -> list[Tensor]:

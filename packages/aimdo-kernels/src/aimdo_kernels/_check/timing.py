@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _kitchen, _probe
-from ._cases import Case
-from ._checking import copied
-from ._targets import INTERPRETED, target_of
+from .. import _probe
+from .._integrations import kitchen
+from .._runtime.targets import INTERPRETED, target_of
+from .cases import Case
+from .checking import copied
 
 PEERS = ("cuda", "hip", "triton", "eager")
 COPIED_BYTES = 1 << (20 if INTERPRETED else 28)
@@ -76,10 +77,10 @@ def peers_of(case: Case, device: torch.device) -> dict[str, Callable[..., Any]]:
         )
     if not find_spec("comfy_kitchen"):
         return {}
-    registry = _kitchen.module().registry
-    if case.name == _kitchen.FP8_PRODUCT:
-        stock = functools.partial(_kitchen.module(case.name).scaled_mm_v2, out_dtype=torch.bfloat16)
-        has_one = target_of(device).multiplies_fp8 or _kitchen.hip_multiplies_on(device)
+    registry = kitchen.module().registry
+    if case.name == kitchen.FP8_PRODUCT:
+        stock = functools.partial(kitchen.module(case.name).scaled_mm_v2, out_dtype=torch.bfloat16)
+        has_one = target_of(device).multiplies_fp8 or kitchen.hip_multiplies_on(device)
         return {"kitchen": stock} if has_one else {}
     return {
         peer: registry.get_implementation(case.name, backend=peer)

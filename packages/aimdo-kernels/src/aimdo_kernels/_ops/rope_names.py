@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._calls import operation
-from ._turning import Form, plan_one, plan_two
+from .._runtime.calls import operation
+from .rope import Form, plan_one, plan_two
 
 One = Callable[[], Tensor]
 Two = Callable[[], tuple[Tensor, Tensor]]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._calls import plans
-from ._gguf import BLOCKS
-from ._integers import hadamard
+from .._ops.gguf import BLOCKS
+from .._ops.integers import hadamard
+from .._runtime.calls import plans
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 GROUP, AWQ_GROUP, HEAD = 256, 64, 128

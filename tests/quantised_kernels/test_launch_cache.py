@@ -9,9 +9,10 @@ import torch
 
 import aimdo
 import aimdo_kernels as kernels
-from aimdo_kernels import _calls, _cases, _recipes
-from aimdo_kernels._checking import difference
-from aimdo_kernels._integers import hadamard
+from aimdo_kernels._check import cases
+from aimdo_kernels._check.checking import difference
+from aimdo_kernels._ops.integers import hadamard
+from aimdo_kernels._runtime import calls, launch_cache
 
 from .calls import draw_call
 
@@ -23,7 +24,7 @@ NAMES = [name for name in kernels.__all__ if name != "install"]
 @pytest.fixture
 def planned(monkeypatch):
     """Counts the launches that follow no recipe."""
-    monkeypatch.setattr(_calls.launching, "launch", spy := Mock(wraps=_calls.launching.launch))
+    monkeypatch.setattr(calls.launching, "launch", spy := Mock(wraps=calls.launching.launch))
     return spy
 
 
@@ -45,13 +46,13 @@ def layouts(result):
 @pytest.mark.parametrize("name", NAMES)
 def test_usual_call_follows_a_recipe_to_the_same_result(name, device, planned):
     function = getattr(kernels, name)
-    for case in _cases.cases_of(name, _cases.Size(3, 256, 5), device):
+    for case in cases.cases_of(name, cases.Size(3, 256, 5), device):
         first, second = (reversed_values(case.arguments) for _ in range(2))
         function(**case.arguments)
         planned.reset_mock()
         result = function(**first)
         assert not planned.called
-        _recipes.known.clear()
+        launch_cache.known.clear()
         expected = function(**second)
         assert planned.called
         assert (difference("", result, expected), layouts(result)) == (0, layouts(expected))
@@ -68,7 +69,7 @@ def test_odd_call_gives_the_same_a_second_time(name, device):
 def test_tensor_given_twice_is_not_taken_for_the_rule(device):
     x, y, z = torch.randn(3, 2, 16, device=device)
     expected = kernels.adaln(x, y, z)
-    _recipes.known.clear()
+    launch_cache.known.clear()
     kernels.adaln(x, y, y)
     assert torch.equal(kernels.adaln(x, y, z), expected)
 
@@ -99,11 +100,11 @@ def test_gradients_are_still_refused(device):
 
 
 def test_recipes_are_few_and_hold_no_tensor(device, monkeypatch):
-    monkeypatch.setattr(_recipes, "MAX_RECIPES", 2)
+    monkeypatch.setattr(launch_cache, "MAX_RECIPES", 2)
     for rows in range(2, 7):
         x = torch.ones(rows, 16, device=device)
         held = [weakref.ref(each) for each in (x, *kernels.quantize_int8_rowwise(x))]
         del x
         gc.collect()
-        assert 1 <= len(_recipes.known) <= 2
+        assert 1 <= len(launch_cache.known) <= 2
         assert [each() for each in held] == [None] * 3

@@ -6,8 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ._calls import ceil_div, launch, need, need_programs, noise_for, power_of_two
-from ._numbers import (
+from .._runtime.calls import ceil_div, launch, need, need_programs, noise_for, power_of_two
+from .._runtime.launch_cache import own
+from .numerics import (
     float_of,
     jit,
     magnitude_bits,
@@ -17,8 +18,7 @@ from ._numbers import (
     widen,
     write,
 )
-from ._recipes import own
-from ._rotation import GROUP_SIZES, LEAST_BLOCK, rotated
+from .rotation import GROUP_SIZES, LEAST_BLOCK, rotated
 
 # A row stays in registers as a few blocks, so that few lanes idle. Any more of it is read twice.
 MAX_BLOCK, KEPT_BLOCKS, ELEMENTS_PER_WARP = 4096, 4, 256

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from . import _targets
+from ._runtime import targets
 
 
 class Offer(NamedTuple):
@@ -15,14 +15,14 @@ class Offer(NamedTuple):
 @functools.cache
 def offer() -> Offer:
     """What all its GPUs can run, since a launch follows its tensor."""
-    if reason := _targets.what_is_missing():
+    if reason := targets.what_is_missing():
         return Offer(reason=reason)
-    targets = list(dict.fromkeys(map(_targets.target_of, _targets.devices())))
-    names = tuple(target.name for target in targets)
+    gpus = list(dict.fromkeys(map(targets.target_of, targets.devices())))
+    names = tuple(target.name for target in gpus)
     try:
         from . import _probe
 
-        _probe.try_out(targets)
+        _probe.try_out(gpus)
     except Exception as error:  # Triton's compilers and loaders raise every kind
         detail = f"{type(error).__name__}: {str(error).strip()[-300:]}"
         reason = (
@@ -30,4 +30,4 @@ def offer() -> Offer:
             "that came with your torch, and a C compiler. RDNA 2 needs a Triton before 3.9"
         )
         return Offer(reason=reason, targets=names)
-    return Offer(_probe.operations_on(targets), None, names)
+    return Offer(_probe.operations_on(gpus), None, names)

@@ -10,7 +10,7 @@ from torch import nn
 
 from aimdo_core.torch_compat.plain_tensors import bare
 
-from ._calls import Declined, plans
+from .._runtime.calls import Declined, plans
 
 
 def _dequantised(data: Any, kind: Any, *dtypes: Any) -> torch.Tensor | None:

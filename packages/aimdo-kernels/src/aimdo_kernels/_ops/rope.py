@@ -11,9 +11,17 @@ from torch import Tensor
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
-from ._calls import FLOATS, ceil_div, launch, need, need_programs, need_tensor, power_of_two
-from ._numbers import jit, read, rounded, write
-from ._recipes import changed, own, provided
+from .._runtime.calls import (
+    FLOATS,
+    ceil_div,
+    launch,
+    need,
+    need_programs,
+    need_tensor,
+    power_of_two,
+)
+from .._runtime.launch_cache import changed, own, provided
+from .numerics import jit, read, rounded, write
 
 MAX_WIDTH, ELEMENTS_PER_PROGRAM, ELEMENTS_PER_WARP = 1024, 1024, 256
 

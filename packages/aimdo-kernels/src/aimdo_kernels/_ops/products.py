@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from . import _targets
-from ._calls import (
+from .._runtime import targets
+from .._runtime.calls import (
     FLOATS,
     FP8,
     ceil_div,
@@ -16,10 +16,10 @@ from ._calls import (
     need_tensor,
     operation,
 )
-from ._gemm import multiply
-from ._integers import INT4_GROUP, need_int4_rows
-from ._numbers import mantissa_of
-from ._rows import Activation, as_matrix, need_rows, quantise_rows
+from .gemm import multiply
+from .integers import INT4_GROUP, need_int4_rows
+from .numerics import mantissa_of
+from .rowwise import Activation, as_matrix, need_rows, quantise_rows
 
 NAMES = ("int8_linear", "scaled_mm_v2", "convrot_w4a4_linear", "gemv_awq_w4a16")
 ACTIVATIONS = (None, "gelu_tanh", "rms_norm", "swiglu", "situ")
@@ -28,7 +28,7 @@ MAX_DEPTH = (1 << 17) - 1
 
 
 def _need_product(x: Tensor, depth: int, weight_shape: Sequence[int], bias: Tensor | None) -> None:
-    need(_targets.target_of(x.device).has_products, "this GPU's architecture has no products")
+    need(targets.target_of(x.device).has_products, "this GPU's architecture has no products")
     need(len(weight_shape) == 2 and weight_shape[1] == depth, "the inner sizes must agree")
     need(depth <= MAX_DEPTH, "the inner size is too large")
     rows, columns = x.numel() // x.shape[-1], weight_shape[0]
@@ -136,7 +136,7 @@ def scaled_mm_v2(
     def run() -> Tensor:
         a, b = as_matrix(input), as_matrix(weight.t())
         form, mantissas = "fp8", (mantissa_of(a.dtype), mantissa_of(b.dtype))
-        if mantissas != (3, 3) or not _targets.target_of(a.device).multiplies_fp8:
+        if mantissas != (3, 3) or not targets.target_of(a.device).multiplies_fp8:
             form, a, b = "widened fp8", a.view(torch.uint8), b.view(torch.uint8)
         return multiply(form, a, b, out_dtype, (scale_a, scale_b), bias=bias, mantissas=mantissas)
 

@@ -19,8 +19,8 @@ from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.plain_tensors import bare
 
-from . import _recipes
-from ._targets import INTERPRETED
+from . import launch_cache
+from .targets import INTERPRETED
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -43,7 +43,7 @@ class Declined(UsageError):
 def operation(
     plan: Callable[_Arguments, Callable[[], _Result]],
 ) -> Callable[_Arguments, _Result]:
-    plans[plan.__name__] = planner = functools.wraps(plan)(_recipes.remembering(plan))
+    plans[plan.__name__] = planner = functools.wraps(plan)(launch_cache.remembering(plan))
 
     @functools.wraps(plan)
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -126,4 +126,4 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     with _ON_THIS_DEVICE if is_current else torch.cuda.device(device):
         # A fused multiply and add would skip a rounding that the reference makes.
         built = launching.launch(kernel[programs,], *given, enable_fp_fusion=False, **options)
-    _recipes.note_launch(built if is_current else None, programs, given)
+    launch_cache.note_launch(built if is_current else None, programs, given)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
-from ._targets import INTERPRETED
+from .targets import INTERPRETED
 
 # Each new count of tokens makes new ones.
 MAX_RECIPES = 4096

@@ -7,8 +7,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from . import _targets
-from ._calls import (
+from .._runtime import targets
+from .._runtime.calls import (
     FLOATS,
     FP8,
     ceil_div,
@@ -22,7 +22,8 @@ from ._calls import (
     noise_for,
     operation,
 )
-from ._numbers import (
+from .._runtime.launch_cache import own, own_zero
+from .numerics import (
     bits_of,
     decode_fp8,
     encode_fp8,
@@ -34,8 +35,7 @@ from ._numbers import (
     rounded,
     write,
 )
-from ._recipes import own, own_zero
-from ._rows import codes_of, int8_divisor, int8_scale
+from .rowwise import codes_of, int8_divisor, int8_scale
 
 ELEMENTS, WARPS = 4096, 8
 BLOCK, LOG2_E = tl.constexpr(ELEMENTS), tl.constexpr(math.log2(math.e))
@@ -139,7 +139,7 @@ def _programs(x: Tensor) -> int:
 def _plan_fp8(
     kernel: object, x: Tensor, other: Callable[[Tensor], Tensor], fp8: torch.dtype, to: torch.dtype
 ) -> Callable[[], Tensor]:
-    programs, in_ptx = _programs(x), _targets.target_of(x.device).capability >= 89
+    programs, in_ptx = _programs(x), targets.target_of(x.device).capability >= 89
 
     def run() -> Tensor:
         out = own(torch.empty_like(x, dtype=to))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._calls import FLOATS, dtype_of, need, need_dtype, need_tensor, operation
-from ._recipes import provided
-from ._rows import dequantise_rows, need_rows, quantise_rows
+from .._runtime.calls import FLOATS, dtype_of, need, need_dtype, need_tensor, operation
+from .._runtime.launch_cache import provided
+from .rowwise import dequantise_rows, need_rows, quantise_rows
 
 Quantised = Callable[[], tuple[Tensor, Tensor]]
 # ConvRot's 4-bit format names a group, though it has one scale for a row.

@@ -11,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from . import _targets
+from .._runtime import targets
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
-INTERPRETED = tl.constexpr(_targets.INTERPRETED)
+INTERPRETED = tl.constexpr(targets.INTERPRETED)
 _TO_E4M3, _TO_E5M2 = (
     tl.constexpr(f"cvt.rn.satfinite.{kind}x2.f32 $0, $2, $1;") for kind in ("e4m3", "e5m2")
 )

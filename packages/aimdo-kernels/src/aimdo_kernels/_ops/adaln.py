@@ -6,10 +6,18 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ._calls import FLOATS, launch, need, need_programs, need_tensor, operation, power_of_two
-from ._numbers import jit, read, rounded, write
-from ._products import broadcasts_to
-from ._recipes import own
+from .._runtime.calls import (
+    FLOATS,
+    launch,
+    need,
+    need_programs,
+    need_tensor,
+    operation,
+    power_of_two,
+)
+from .._runtime.launch_cache import own
+from .numerics import jit, read, rounded, write
+from .products import broadcasts_to
 
 # A row stays in registers.
 MAX_WIDTH = 16384

@@ -1,0 +1,1 @@
+"""The operations, with a file for each family."""

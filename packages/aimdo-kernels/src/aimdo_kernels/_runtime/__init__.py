@@ -1,0 +1,1 @@
+"""What every operation needs: its GPU, checks of its arguments, and its launches."""
