@@ -5,7 +5,7 @@ import random
 import torch
 
 from aimdo_kernels._ops.gguf import BLOCKS
-from aimdo_kernels._ops.integers import hadamard
+from aimdo_kernels._ops.rowwise import hadamard
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]

@@ -15,7 +15,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 import aimdo
 import aimdo_kernels as kernels
-from aimdo_kernels import _probe, _support
+from aimdo_kernels import _ops, _support
 from aimdo_kernels._check import checking
 from aimdo_kernels._integrations import kitchen as integration
 from aimdo_kernels._ops.gguf import BLOCKS
@@ -197,10 +197,10 @@ def test_add_ons_dequantiser_keeps_its_bits(launches, device, kind, monkeypatch)
 
 def test_offer_is_what_every_gpu_can_run():
     gpus = [targets.Target(name) for name in ("gfx1030", "sm_120", "gfx1201")]
-    everything = set(_probe.operations_on(gpus))
+    everything = set(_ops.operations_on(gpus))
     assert everything == set(kernels.__all__) - {"install"}
     for older in ("gfx1010", "sm_75"):
-        fewer = _probe.operations_on([*gpus, targets.Target(older)])
+        fewer = _ops.operations_on([*gpus, targets.Target(older)])
         assert everything - set(fewer) == set(checking.PRODUCTS)
 
 
@@ -208,7 +208,7 @@ def test_triton_that_cannot_compile_withdraws_with_the_reason(monkeypatch):
     def fail(gpus):
         raise RuntimeError("unsupported target")
 
-    monkeypatch.setattr(_probe, "try_out", fail)
+    monkeypatch.setattr(_support, "try_out", fail)
     offer = _support.offer.__wrapped__()
     assert offer.operations == ()
     assert "unsupported target" in offer.reason

@@ -11,7 +11,7 @@ import aimdo
 import aimdo_kernels as kernels
 from aimdo_kernels._check import cases
 from aimdo_kernels._check.checking import difference
-from aimdo_kernels._ops.integers import hadamard
+from aimdo_kernels._ops.rowwise import hadamard
 from aimdo_kernels._runtime import calls, launch_cache
 
 from .calls import draw_call

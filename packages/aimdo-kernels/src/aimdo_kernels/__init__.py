@@ -7,20 +7,9 @@ from aimdo_core.base import errors as _errors
 
 if _TYPE_CHECKING:
     from ._ops.adaln import adaln, rms_adaln
+    from ._ops.gemm import convrot_w4a4_linear, gemv_awq_w4a16, int8_linear, scaled_mm_v2
     from ._ops.gguf import dequantize_gguf
-    from ._ops.integers import (
-        dequantize_convrot_w4a4_weight,
-        dequantize_int8_convrot_weight,
-        dequantize_int8_convrot_weight_dtype,
-        dequantize_int8_simple,
-        dequantize_int8_simple_dtype,
-        quantize_and_rotate_rowwise,
-        quantize_convrot_w4a4_weight,
-        quantize_int8_convrot_weight,
-        quantize_int8_rowwise,
-    )
-    from ._ops.products import convrot_w4a4_linear, gemv_awq_w4a16, int8_linear, scaled_mm_v2
-    from ._ops.rope_names import (
+    from ._ops.rope import (
         apply_rope,
         apply_rope1,
         apply_rope1_,
@@ -37,6 +26,17 @@ if _TYPE_CHECKING:
         rms_rope_split_half1,
         rms_rope_split_half1_,
         rms_rope_split_half_,
+    )
+    from ._ops.rowwise import (
+        dequantize_convrot_w4a4_weight,
+        dequantize_int8_convrot_weight,
+        dequantize_int8_convrot_weight_dtype,
+        dequantize_int8_simple,
+        dequantize_int8_simple_dtype,
+        quantize_and_rotate_rowwise,
+        quantize_convrot_w4a4_weight,
+        quantize_int8_convrot_weight,
+        quantize_int8_rowwise,
     )
     from ._ops.tensorwise import (
         dequantize_per_tensor_fp8,
@@ -117,7 +117,7 @@ if not _TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if not (_find_spec("torch") and _find_spec("triton")):
             raise _errors.BackendError(f"{name} needs torch and Triton: install both")
-        from . import _probe
+        from . import _ops
 
-        globals()[name] = function = _probe.function(name)
+        globals()[name] = function = _ops.function(name)
         return function

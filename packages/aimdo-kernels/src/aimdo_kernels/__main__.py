@@ -15,7 +15,7 @@ def _run(names: list[str], sizes: list[str]) -> int:
     import torch
 
     from ._check import cases, checking, timing
-    from ._ops.products import NAMES as PRODUCTS
+    from ._ops.gemm import NAMES as PRODUCTS
     from ._runtime.calls import DEVICE_TYPE
 
     device, failures = torch.empty(0, device=DEVICE_TYPE).device, 0

@@ -1,7 +1,10 @@
 """Which operations this process is offered. It imports Triton only if that is there."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from ._runtime import targets
 
@@ -12,6 +15,30 @@ class Offer(NamedTuple):
     targets: tuple[str, ...] = ()
 
 
+def triton_target(target: targets.Target) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    if target.is_amd:
+        return GPUTarget("hip", target.name, 64 if target.name.startswith("gfx9") else 32)
+    return GPUTarget("cuda", target.capability, 32)
+
+
+def try_out(gpus: Sequence[targets.Target]) -> None:
+    """Launches only on the current GPU, since that takes memory on it."""
+    import triton
+
+    from ._ops import tensorwise
+    from ._runtime.calls import DEVICE_TYPE
+
+    signature = {"x": "*fp32", "out": "*i32", "count": "i32"}
+    for target in () if targets.INTERPRETED else gpus:
+        source = triton.compiler.ASTSource(tensorwise.largest, signature)
+        triton.compile(source, triton_target(target), {"num_warps": 8})
+    x = torch.tensor([-254.0, 10.0], dtype=torch.float32, device=DEVICE_TYPE)
+    if (codes := tensorwise.quantize_int8_tensorwise(x)[0].tolist()) != [-127, 5]:
+        raise RuntimeError(f"a kernel gave {codes}")
+
+
 @functools.cache
 def offer() -> Offer:
     """What all its GPUs can run, since a launch follows its tensor."""
@@ -20,9 +47,9 @@ def offer() -> Offer:
     gpus = list(dict.fromkeys(map(targets.target_of, targets.devices())))
     names = tuple(target.name for target in gpus)
     try:
-        from . import _probe
+        from . import _ops
 
-        _probe.try_out(gpus)
+        try_out(gpus)
     except Exception as error:  # Triton's compilers and loaders raise every kind
         detail = f"{type(error).__name__}: {str(error).strip()[-300:]}"
         reason = (
@@ -30,4 +57,4 @@ def offer() -> Offer:
             "that came with your torch, and a C compiler. RDNA 2 needs a Triton before 3.9"
         )
         return Offer(reason=reason, targets=names)
-    return Offer(_probe.operations_on(gpus), None, names)
+    return Offer(_ops.operations_on(gpus), None, names)

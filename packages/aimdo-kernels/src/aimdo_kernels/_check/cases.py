@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._ops.gguf import BLOCKS
-from .._ops.integers import hadamard
+from .._ops.rowwise import hadamard
 from .._runtime.calls import plans
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._integrations import kitchen
-from .._ops.products import NAMES as PRODUCTS
+from .._ops.gemm import NAMES as PRODUCTS
 from .._runtime.calls import plans
 from .cases import SIZES, Case, cases_of
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _probe
+from .. import _ops
 from .._integrations import kitchen
 from .._runtime.targets import INTERPRETED, target_of
 from .cases import Case
@@ -97,7 +97,7 @@ def measure(case: Case, device: torch.device) -> tuple[Times, int, dict[str, Tim
     def timed(function: Any) -> Times:
         return times_of(lambda: function(**next(sets)), device)
 
-    ours: Any = _probe.function(case.name)
+    ours: Any = _ops.function(case.name)
     result = ours(**case.arguments)
     moved = (*case.arguments.values(), *(result if isinstance(result, tuple) else [result]))
     size = sum(each.nbytes for each in moved if isinstance(each, Tensor))

@@ -81,13 +81,13 @@ def register(offered: Offer) -> None:
     if offered.reason:
         registry.mark_unavailable(NAME, offered.reason)
         return
-    from .. import _probe
+    from .. import _ops
 
     names = [name for name in offered.operations if name not in (FP8_PRODUCT, "dequantize_gguf")]
     constrain = module("constraints").FunctionConstraints
     registry.register(
         NAME,
-        SimpleNamespace(**{name: _probe.function(name) for name in names}),
+        SimpleNamespace(**{name: _ops.function(name) for name in names}),
         {name: constrain(call_rules=(functools.partial(_rule, name),)) for name in names},
     )
     priority = list(registry.selection_state()[0])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._runtime.calls import (
     FLOATS,
+    broadcasts_to,
     launch,
     need,
     need_programs,
@@ -17,7 +18,6 @@ from .._runtime.calls import (
 )
 from .._runtime.launch_cache import own
 from .numerics import jit, read, rounded, write
-from .products import broadcasts_to
 
 # A row stays in registers.
 MAX_WIDTH = 16384

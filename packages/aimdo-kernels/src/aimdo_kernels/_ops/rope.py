@@ -1,4 +1,9 @@
-"""The kernel behind every form of RoPE, and what it asks of its arguments."""
+"""RoPE, under each of comfy-kitchen's names.
+
+A tensor is `[B, H, S, D]` or `[B, S, H, D]`, and `freqs_cis` broadcasts as `[B,.,.,D/2,2,2]`.
+Pairs are neighbours, or with `split_half`, half a head apart. `rms` first norms each head. A name
+with `1` takes one tensor, and one that ends in `_` works in place.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations, product
@@ -18,12 +23,15 @@ from .._runtime.calls import (
     need,
     need_programs,
     need_tensor,
+    operation,
     power_of_two,
 )
 from .._runtime.launch_cache import changed, own, provided
 from .numerics import jit, read, rounded, write
 
 MAX_WIDTH, ELEMENTS_PER_PROGRAM, ELEMENTS_PER_WARP = 1024, 1024, 256
+One = Callable[[], Tensor]
+Two = Callable[[], tuple[Tensor, Tensor]]
 
 
 @jit
@@ -152,7 +160,7 @@ def _need_writable(written: Sequence[Tensor], others: Sequence[Tensor]) -> None:
             need(are_apart(x, y), "tensors that are changed must not overlap others")
 
 
-def _plan_one(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> Callable[[], Tensor]:
+def _plan_tensor(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> One:
     need_tensor("x", x, FLOATS)
     need_tensor("freqs_cis", freqs, FLOATS, x)
     need((x.ndim, freqs.ndim) == (4, 6), "x must have 4 axes, and freqs_cis 6")
@@ -194,25 +202,137 @@ def _plan_one(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> Cal
     return run
 
 
-def plan_one(
-    x: Tensor, freqs: Tensor, form: Form, gains: Tensor | None = None
-) -> Callable[[], Tensor]:
-    run = _plan_one(x, freqs, gains, form)
+def _plan_one(x: Tensor, freqs: Tensor, form: Form, gains: Tensor | None = None) -> One:
+    run = _plan_tensor(x, freqs, gains, form)
     if form.in_place:
         _need_writable([x], [freqs] if gains is None else [freqs, gains])
     return run
 
 
-def plan_two(
+def _plan_two(
     q: Tensor,
     k: Tensor,
     freqs: Tensor,
     form: Form,
     q_gains: Tensor | None = None,
     k_gains: Tensor | None = None,
-) -> Callable[[], tuple[Tensor, Tensor]]:
+) -> Two:
     k_gains = q_gains if k_gains is None else k_gains
-    first, second = _plan_one(q, freqs, q_gains, form), _plan_one(k, freqs, k_gains, form)
+    first, second = _plan_tensor(q, freqs, q_gains, form), _plan_tensor(k, freqs, k_gains, form)
     if form.in_place:
         _need_writable([q, k], [each for each in (freqs, q_gains, k_gains) if each is not None])
     return lambda: (first(), second())
+
+
+@operation
+def apply_rope(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
+    return _plan_two(xq, xk, freqs_cis, Form())
+
+
+@operation
+def apply_rope_(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
+    return _plan_two(xq, xk, freqs_cis, Form(in_place=True))
+
+
+@operation
+def apply_rope1(x: Tensor, freqs_cis: Tensor) -> One:
+    return _plan_one(x, freqs_cis, Form())
+
+
+@operation
+def apply_rope1_(x: Tensor, freqs_cis: Tensor) -> One:
+    return _plan_one(x, freqs_cis, Form(in_place=True))
+
+
+@operation
+def apply_rope_split_half(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
+    return _plan_two(xq, xk, freqs_cis, Form(split=True))
+
+
+@operation
+def apply_rope_split_half_(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
+    return _plan_two(xq, xk, freqs_cis, Form(split=True, in_place=True))
+
+
+@operation
+def apply_rope_split_half1(x: Tensor, freqs_cis: Tensor) -> One:
+    return _plan_one(x, freqs_cis, Form(split=True))
+
+
+@operation
+def apply_rope_split_half1_(x: Tensor, freqs_cis: Tensor) -> One:
+    return _plan_one(x, freqs_cis, Form(split=True, in_place=True))
+
+
+@operation
+def rms_rope(
+    q: Tensor,
+    k: Tensor,
+    freqs_cis: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor | None = None,
+    epsilon: float = 1e-6,
+) -> Two:
+    return _plan_two(q, k, freqs_cis, Form(epsilon=epsilon), q_scale, k_scale)
+
+
+@operation
+def rms_rope_(
+    q: Tensor,
+    k: Tensor,
+    freqs_cis: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor | None = None,
+    epsilon: float = 1e-6,
+) -> Two:
+    return _plan_two(q, k, freqs_cis, Form(in_place=True, epsilon=epsilon), q_scale, k_scale)
+
+
+@operation
+def rms_rope1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> One:
+    return _plan_one(x, freqs_cis, Form(epsilon=epsilon), scale)
+
+
+@operation
+def rms_rope1_(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> One:
+    return _plan_one(x, freqs_cis, Form(in_place=True, epsilon=epsilon), scale)
+
+
+@operation
+def rms_rope_split_half(
+    q: Tensor,
+    k: Tensor,
+    freqs_cis: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor | None = None,
+    epsilon: float = 1e-6,
+    rot_dim: int = 0,
+) -> Two:
+    form = Form(split=True, epsilon=epsilon, rot_dim=rot_dim)
+    return _plan_two(q, k, freqs_cis, form, q_scale, k_scale)
+
+
+@operation
+def rms_rope_split_half_(
+    q: Tensor,
+    k: Tensor,
+    freqs_cis: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor | None = None,
+    epsilon: float = 1e-6,
+    rot_dim: int = 0,
+) -> Two:
+    form = Form(split=True, in_place=True, epsilon=epsilon, rot_dim=rot_dim)
+    return _plan_two(q, k, freqs_cis, form, q_scale, k_scale)
+
+
+@operation
+def rms_rope_split_half1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> One:
+    return _plan_one(x, freqs_cis, Form(split=True, epsilon=epsilon), scale)
+
+
+@operation
+def rms_rope_split_half1_(
+    x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6
+) -> One:
+    return _plan_one(x, freqs_cis, Form(split=True, in_place=True, epsilon=epsilon), scale)

@@ -147,17 +147,8 @@ def _plan_fp8(
             each.view(torch.uint8) if each.dtype in FP8 else each
             for each in (laid_out_as(out, x), out)
         )
-        launch(
-            kernel,
-            programs,
-            source,
-            other(out),
-            target,
-            x.numel(),
-            mantissa_of(fp8),
-            in_ptx,
-            num_warps=WARPS,
-        )
+        constants = (mantissa_of(fp8), in_ptx)
+        launch(kernel, programs, source, other(out), target, x.numel(), *constants, num_warps=WARPS)
         return out
 
     return run

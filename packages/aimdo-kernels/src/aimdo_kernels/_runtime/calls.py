@@ -7,7 +7,7 @@ So a registry can ask whether we would serve a call, at no risk of running it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, ParamSpec, TypeVar
 
@@ -88,6 +88,11 @@ def need_scale(name: str, scale: torch.Tensor, x: torch.Tensor) -> None:
 
 def need_programs(count: int) -> None:
     need(count <= MAX_PROGRAMS, "it has more rows than one launch can take: split it")
+
+
+def broadcasts_to(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return tensor.ndim <= len(shape) and all(size in (1, whole) for size, whole in pairs)
 
 
 def dtype_of(code: int) -> torch.dtype:
