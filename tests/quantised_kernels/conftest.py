@@ -54,12 +54,12 @@ def in_bounds(device, monkeypatch):
 
 @pytest.fixture
 def repeatable(device, in_bounds, monkeypatch):
-    """With no recipes yet. An interpreted launch returns what a compiled one does."""
+    """With an empty launch cache. An interpreted launch returns what a compiled one does."""
     from triton.runtime import interpreter
 
     from aimdo_kernels._runtime import launch_cache
 
-    monkeypatch.setattr(launch_cache, "known", {})
+    monkeypatch.setattr(launch_cache, "cache", {})
     stock_call = interpreter.GridExecutor.__call__
 
     def call(executor, *args, **kwargs):

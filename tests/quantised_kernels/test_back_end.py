@@ -36,7 +36,7 @@ def launches(monkeypatch):
     kitchen.set_backend_priority(["aimdo", "eager"])
     stock = calls.launching.launch
     monkeypatch.setattr(calls.launching, "launch", lambda *a, **k: (seen.append(1), stock(*a, **k)))
-    monkeypatch.setattr(launch_cache.Recipe, "suits", lambda *_: False)
+    monkeypatch.setattr(launch_cache.CachedLaunch, "matches", lambda *_: False)
     yield seen
     kitchen.set_backend_priority(priority)
     kitchen.disable_backend("aimdo")
@@ -45,7 +45,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(("gpus", "rank"), [("sm_90", 0), ("sm_90 sm_89", 2), ("gfx1100", 2)])
 def test_it_ranks_first_only_where_it_measured_faster(launches, gpus, rank):
     kitchen.set_backend_priority(order := ["hip", "triton", "eager"])
-    integration.register(_support.offer()._replace(targets=gpus.split()))
+    integration.register(_support.support()._replace(targets=gpus.split()))
     assert kernels.install()
     assert kernels.install()
     assert kitchen.registry.selection_state()[0] == (*order[:rank], "aimdo", *order[rank:])
@@ -195,7 +195,7 @@ def test_add_ons_dequantiser_keeps_its_bits(launches, device, kind, monkeypatch)
     assert len(launches) == len(choices)
 
 
-def test_offer_is_what_every_gpu_can_run():
+def test_support_is_what_every_gpu_can_run():
     gpus = [targets.Target(name) for name in ("gfx1030", "sm_120", "gfx1201")]
     everything = set(_ops.operations_on(gpus))
     assert everything == set(kernels.__all__) - {"install"}
@@ -208,10 +208,10 @@ def test_triton_that_cannot_compile_withdraws_with_the_reason(monkeypatch):
     def fail(gpus):
         raise RuntimeError("unsupported target")
 
-    monkeypatch.setattr(_support, "try_out", fail)
-    offer = _support.offer.__wrapped__()
-    assert offer.operations == ()
-    assert "unsupported target" in offer.reason
+    monkeypatch.setattr(_support, "probe", fail)
+    support = _support.support.__wrapped__()
+    assert support.operations == ()
+    assert "unsupported target" in support.reason
 
 
 def test_doctor_and_the_command_check_each_operation_and_notice_a_wrong_one():

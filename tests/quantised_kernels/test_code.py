@@ -15,7 +15,7 @@ NVIDIA = ["sm_86", "sm_89", "sm_90", "sm_120"]
 # The most that the hardware gives one program.
 SHARED_KIB = dict.fromkeys(RDNA2 + RDNA3 + RDNA4, 64) | dict.fromkeys(NVIDIA, 99) | {"sm_90": 227}
 PRODUCTS = ("int8_linear", "scaled_mm_v2", "convrot_w4a4_linear", "gemv_awq_w4a16")
-EXACT_KERNELS = {"unblock", "dequantise", "to_fp8", "from_fp8", "to_int8"}
+EXACT_KERNELS = {"from_blocks", "dequantise", "to_fp8", "from_fp8", "to_int8"}
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ NAMES = [name for name in kernels.__all__ if name != "install"]
 
 @pytest.fixture
 def planned(monkeypatch):
-    """Counts the launches that follow no recipe."""
+    """Counts the launches that are not replays."""
     monkeypatch.setattr(calls.launching, "launch", spy := Mock(wraps=calls.launching.launch))
     return spy
 
@@ -44,7 +44,7 @@ def layouts(result):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_usual_call_follows_a_recipe_to_the_same_result(name, device, planned):
+def test_usual_call_is_replayed_to_the_same_result(name, device, planned):
     function = getattr(kernels, name)
     for case in cases.cases_of(name, cases.Size(3, 256, 5), device):
         first, second = (reversed_values(case.arguments) for _ in range(2))
@@ -52,7 +52,7 @@ def test_usual_call_follows_a_recipe_to_the_same_result(name, device, planned):
         planned.reset_mock()
         result = function(**first)
         assert not planned.called
-        launch_cache.known.clear()
+        launch_cache.cache.clear()
         expected = function(**second)
         assert planned.called
         assert (difference("", result, expected), layouts(result)) == (0, layouts(expected))
@@ -69,7 +69,7 @@ def test_odd_call_gives_the_same_a_second_time(name, device):
 def test_tensor_given_twice_is_not_taken_for_the_rule(device):
     x, y, z = torch.randn(3, 2, 16, device=device)
     expected = kernels.adaln(x, y, z)
-    launch_cache.known.clear()
+    launch_cache.cache.clear()
     kernels.adaln(x, y, y)
     assert torch.equal(kernels.adaln(x, y, z), expected)
 
@@ -99,12 +99,12 @@ def test_gradients_are_still_refused(device):
         kernels.quantize_int8_rowwise(x)
 
 
-def test_recipes_are_few_and_hold_no_tensor(device, monkeypatch):
-    monkeypatch.setattr(launch_cache, "MAX_RECIPES", 2)
+def test_cached_launches_are_few_and_hold_no_tensor(device, monkeypatch):
+    monkeypatch.setattr(launch_cache, "MAX_ENTRIES", 2)
     for rows in range(2, 7):
         x = torch.ones(rows, 16, device=device)
         held = [weakref.ref(each) for each in (x, *kernels.quantize_int8_rowwise(x))]
         del x
         gc.collect()
-        assert 1 <= len(launch_cache.known) <= 2
+        assert 1 <= len(launch_cache.cache) <= 2
         assert [each() for each in held] == [None] * 3

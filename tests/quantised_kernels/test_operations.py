@@ -81,7 +81,7 @@ def test_every_value_is_rounded_to_fp8_as_the_reference_does(dtype, fp8, device)
 
 @pytest.mark.parametrize("fp8", FP8)
 @pytest.mark.parametrize("chance", [0, 1, 128, 255])
-def test_every_value_is_rounded_by_chance_as_the_reference_does(chance, fp8, device):
+def test_every_value_is_rounded_stochastically_as_the_reference_does(chance, fp8, device):
     x = every(torch.float16, device)
     arguments = (x, torch.full_like(x, chance, dtype=torch.uint8), fp8)
     expected = reference_for("stochastic_rounding_fp8")(*arguments)
@@ -159,7 +159,7 @@ def test_4_bit_weight_with_8_bit_activations_is_the_int8_product(rows, device, m
     )
 
 
-def test_rope_turns_the_parts_of_a_fused_projection_in_place(device):
+def test_rope_rotates_the_parts_of_a_fused_projection_in_place(device):
     qkv, freqs = (
         torch.randn(1, 4, 3, 2, 8, device=device),
         torch.randn(1, 4, 1, 4, 2, 2, device=device),

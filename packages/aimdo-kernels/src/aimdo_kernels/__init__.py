@@ -98,15 +98,15 @@ def install() -> bool:
     from . import _support
     from ._integrations import kitchen
 
-    offered = _support.offer()
+    support = _support.support()
     if _find_spec("comfy_kitchen"):
-        kitchen.register(offered)
-    if offered.reason:
-        _errors.warn_once(f"its kernels are not in use, because {offered.reason}")
+        kitchen.register(support)
+    if support.reason:
+        _errors.warn_once(f"its kernels are not in use, because {support.reason}")
         return False
     from ._integrations import gguf_layers
 
-    gguf_layers.stand_guard()
+    gguf_layers.install()
     return True
 
 

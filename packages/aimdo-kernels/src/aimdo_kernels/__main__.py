@@ -46,13 +46,13 @@ def main() -> int:
     options = parser.parse_args()
     if not find_spec("torch"):
         sys.exit("aimdo's kernels need torch: see pytorch.org")
-    from ._support import offer
+    from ._support import support
 
-    if reason := offer().reason:
+    if reason := support().reason:
         sys.exit(f"aimdo's kernels cannot run here, because {reason}")
-    if not (names := [name for name in offer().operations if options.only in name]):
+    if not (names := [name for name in support().operations if options.only in name]):
         parser.error(f"no operation has {options.only!r} in its name")
-    print(f"aimdo's kernels on {' and '.join(offer().targets)}.")
+    print(f"aimdo's kernels on {' and '.join(support().targets)}.")
     return _run(names, options.sizes)
 
 

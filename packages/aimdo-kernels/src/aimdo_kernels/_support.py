@@ -1,4 +1,4 @@
-"""Which operations this process is offered. It imports Triton only if that is there."""
+"""Which operations can run here. It imports Triton only if that is there."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from ._runtime import targets
 
 
-class Offer(NamedTuple):
+class Support(NamedTuple):
     operations: tuple[str, ...] = ()
     reason: str | None = None  # why there are none
     targets: tuple[str, ...] = ()
@@ -23,7 +23,7 @@ def triton_target(target: targets.Target) -> Any:
     return GPUTarget("cuda", target.capability, 32)
 
 
-def try_out(gpus: Sequence[targets.Target]) -> None:
+def probe(gpus: Sequence[targets.Target]) -> None:
     """Launches only on the current GPU, since that takes memory on it."""
     import triton
 
@@ -32,7 +32,7 @@ def try_out(gpus: Sequence[targets.Target]) -> None:
 
     signature = {"x": "*fp32", "out": "*i32", "count": "i32"}
     for target in () if targets.INTERPRETED else gpus:
-        source = triton.compiler.ASTSource(tensorwise.largest, signature)
+        source = triton.compiler.ASTSource(tensorwise.absmax, signature)
         triton.compile(source, triton_target(target), {"num_warps": 8})
     x = torch.tensor([-254.0, 10.0], dtype=torch.float32, device=DEVICE_TYPE)
     if (codes := tensorwise.quantize_int8_tensorwise(x)[0].tolist()) != [-127, 5]:
@@ -40,21 +40,21 @@ def try_out(gpus: Sequence[targets.Target]) -> None:
 
 
 @functools.cache
-def offer() -> Offer:
-    """What all its GPUs can run, since a launch follows its tensor."""
+def support() -> Support:
+    """What every GPU can run, since a launch follows its tensor."""
     if reason := targets.what_is_missing():
-        return Offer(reason=reason)
+        return Support(reason=reason)
     gpus = list(dict.fromkeys(map(targets.target_of, targets.devices())))
     names = tuple(target.name for target in gpus)
     try:
         from . import _ops
 
-        try_out(gpus)
+        probe(gpus)
     except Exception as error:  # Triton's compilers and loaders raise every kind
         detail = f"{type(error).__name__}: {str(error).strip()[-300:]}"
         reason = (
             f"this Triton cannot run a kernel on {' and '.join(names)} ({detail}): install the one "
             "that came with your torch, and a C compiler. RDNA 2 needs a Triton before 3.9"
         )
-        return Offer(reason=reason, targets=names)
-    return Offer(_ops.operations_on(gpus), None, names)
+        return Support(reason=reason, targets=names)
+    return Support(_ops.operations_on(gpus), None, names)

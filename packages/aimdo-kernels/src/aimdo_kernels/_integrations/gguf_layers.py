@@ -42,12 +42,12 @@ def _add_on_dequantise(
     return stock(tensor, dtype, dequant_dtype) if weight is None else weight.view(tensor.shape)
 
 
-def _guard_diffusers(module: Any) -> None:
+def _patch_diffusers(module: Any) -> None:
     guard(module.GGUFLinear, "forward_native", _diffusers_forward)
 
 
-def stand_guard() -> None:
-    when_loaded("diffusers.quantizers.gguf.utils", _guard_diffusers)
+def install() -> None:
+    when_loaded("diffusers.quantizers.gguf.utils", _patch_diffusers)
     # ComfyUI names an add-on's modules after its folder.
     for module in list(sys.modules.values()):
         if "GGMLLayer" in getattr(module, "__dict__", ()):

@@ -10,7 +10,7 @@ import torch
 from aimdo_core.libraries.guards import guard
 
 from .._runtime import targets
-from .._support import Offer
+from .._support import Support
 
 NAME = "aimdo"
 FP8_PRODUCT = "scaled_mm_v2"
@@ -76,14 +76,14 @@ def _multiply_fp8(stock: Callable[..., Any], input: Any, *args: Any, **kwargs: A
     return stock(input, *args, **kwargs) if isinstance(work, str) else work()
 
 
-def register(offered: Offer) -> None:
+def register(support: Support) -> None:
     registry = module().registry
-    if offered.reason:
-        registry.mark_unavailable(NAME, offered.reason)
+    if support.reason:
+        registry.mark_unavailable(NAME, support.reason)
         return
     from .. import _ops
 
-    names = [name for name in offered.operations if name not in (FP8_PRODUCT, "dequantize_gguf")]
+    names = [name for name in support.operations if name not in (FP8_PRODUCT, "dequantize_gguf")]
     constrain = module("constraints").FunctionConstraints
     registry.register(
         NAME,
@@ -93,7 +93,7 @@ def register(offered: Offer) -> None:
     priority = list(registry.selection_state()[0])
     if NAME not in priority:
         above_eager = [*priority, "eager"].index("eager")
-        priority.insert(0 if FASTEST_ON.issuperset(offered.targets) else above_eager, NAME)
+        priority.insert(0 if FASTEST_ON.issuperset(support.targets) else above_eager, NAME)
         registry.set_priority(priority)
-    if FP8_PRODUCT in offered.operations:
+    if FP8_PRODUCT in support.operations:
         guard(module("tensor.fp8"), FP8_PRODUCT, _multiply_fp8)

@@ -16,7 +16,7 @@ from .._runtime.calls import (
     operation,
     power_of_two,
 )
-from .._runtime.launch_cache import own
+from .._runtime.launch_cache import tracked
 from .numerics import jit, read, rounded, write
 
 # A row stays in registers.
@@ -80,7 +80,7 @@ def _plan(
     for name, tensor in (("scale", scale), ("shift", shift)):
         need_tensor(name, tensor, [x.dtype], x)
         need(broadcasts_to(tensor, x.shape), f"{name} must broadcast to the shape of x")
-    width = x.shape[-1]
+    width, block = x.shape[-1], power_of_two(x.shape[-1])
     need_programs(rows := x.numel() // width)
 
     def run() -> Tensor:
@@ -89,7 +89,7 @@ def _plan(
         if len(axes := _leading_axes(tensors)) > AXES:
             axes = _leading_axes(tensors := [each.contiguous() for each in tensors])
         sizes, *strides = zip(*[[1, 0, 0, 0]] * (AXES - len(axes)), *axes, strict=True)
-        out, block = own(torch.empty(x.shape, dtype=x.dtype, device=x.device)), power_of_two(width)
+        out = tracked(torch.empty(x.shape, dtype=x.dtype, device=x.device))
         launch(
             modulate,
             rows,

@@ -21,7 +21,7 @@ from .._runtime.calls import (
     need_tensor,
     operation,
 )
-from .._runtime.launch_cache import own
+from .._runtime.launch_cache import tracked
 from .._runtime.targets import Family
 from .numerics import (
     INTERPRETED,
@@ -179,7 +179,7 @@ def unpack(packed: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.conste
 
 
 def _unpacked(packed: Tensor) -> Tensor:
-    out = own(packed.new_empty(len(packed), 2 * packed.shape[1]))
+    out = tracked(packed.new_empty(len(packed), 2 * packed.shape[1]))
     count = packed.numel()
     launch(unpack, ceil_div(count, UNPACKED_BYTES), packed.contiguous(), out, count, UNPACKED_BYTES)
     return out
@@ -239,7 +239,7 @@ def multiply(
     tile = tile_for(family, m, a.dtype, is_crowded or form in ("widened fp8", "awq"))
     # For RDNA 2, Triton aborts on a product of bfloat16 numbers.
     in_16_bits = a.itemsize == 2 and family in (Family.AMPERE, Family.HOPPER) and not INTERPRETED
-    out = own(torch.empty(m, n, dtype=dtype, device=a.device))
+    out = tracked(torch.empty(m, n, dtype=dtype, device=a.device))
     vectors = (None if each is None else each.contiguous() for each in (*scales, zeros, bias))
     launch(
         *(gemm, ceil_div(m, tile.rows) * ceil_div(n, tile.columns)),

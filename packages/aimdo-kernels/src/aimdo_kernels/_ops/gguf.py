@@ -18,7 +18,7 @@ from .._runtime.calls import (
     need_tensor,
     operation,
 )
-from .._runtime.launch_cache import own
+from .._runtime.launch_cache import tracked
 from .numerics import DTYPES, jit, rounded, widen, write
 
 # The values in a block, and its bytes.
@@ -71,7 +71,7 @@ def _six_bits(at: tl.tensor, part: tl.tensor, SECOND: tl.constexpr, C: tl.conste
 
 
 @jit
-def unblock(
+def from_blocks(
     data: tl.tensor,
     out: tl.tensor,
     runs: tl.tensor,
@@ -127,9 +127,9 @@ def dequantize_gguf(
 
     def run() -> Tensor:
         shape = (*data.shape[:-1], data.shape[-1] // size * values)
-        out = own(torch.empty(shape, dtype=dtype, device=data.device))
+        out = tracked(torch.empty(shape, dtype=dtype, device=data.device))
         constants = (kind, values, size, DTYPES[compute_dtype])
-        launch(unblock, programs, data.contiguous(), out, runs, *constants, num_warps=WARPS)
+        launch(from_blocks, programs, data.contiguous(), out, runs, *constants, num_warps=WARPS)
         return out
 
     return run

@@ -26,7 +26,7 @@ from .._runtime.calls import (
     operation,
     power_of_two,
 )
-from .._runtime.launch_cache import changed, own, provided
+from .._runtime.launch_cache import mark_dirty, replay_only_if, tracked
 from .numerics import jit, read, rounded, write
 
 MAX_WIDTH, ELEMENTS_PER_PROGRAM, ELEMENTS_PER_WARP = 1024, 1024, 256
@@ -40,7 +40,7 @@ def _normed(x: tl.tensor, norm: tl.tensor, gains: tl.tensor, T: tl.constexpr) ->
 
 
 @jit
-def turn(
+def rope(
     x: tl.tensor,
     freqs: tl.tensor,
     gains: tl.tensor,
@@ -150,13 +150,13 @@ def _test_of_being_apart(x: Tensor, y: Tensor) -> Callable[[Tensor, Tensor], boo
 def _need_writable(written: Sequence[Tensor], others: Sequence[Tensor]) -> None:
     need(not any(each.requires_grad for each in (*written, *others)), "in place takes no gradients")
     for x in written:
-        need(not isinstance(x, OffloadedTensor), "an offloaded weight cannot be turned in place")
+        need(not isinstance(x, OffloadedTensor), "an offloaded weight cannot be rotated in place")
         is_whole = _is_one_to_one(zip(x.stride(), x.shape, strict=True))
         need(is_whole, "a tensor that is changed in place must not overlap itself")
     pairs = (*combinations(written, 2), *product(written, others))
     for x, y in pairs:
         if not isinstance(y, OffloadedTensor):
-            provided(are_apart := _test_of_being_apart(x, y), x, y)
+            replay_only_if(are_apart := _test_of_being_apart(x, y), x, y)
             need(are_apart(x, y), "tensors that are changed must not overlap others")
 
 
@@ -185,18 +185,18 @@ def _plan_tensor(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> 
     need_programs(programs := batch * tokens * ceil_div(heads, heads_at_once))
 
     def run() -> Tensor:
-        out = x if form.in_place else own(torch.empty_like(x))
+        out = x if form.in_place else tracked(torch.empty_like(x))
         angles = freqs if freqs.stride()[3:] == (4, 2, 1) else freqs.contiguous()
         angles = angles.expand(*x.shape[:3], pairs, 2, 2)
         strides = [each.stride(axis) for each in (x, out, angles) for axis in order]
         launch(
-            *(turn, programs, x, angles, None if gains is None else gains.contiguous(), out),
+            *(rope, programs, x, angles, None if gains is None else gains.contiguous(), out),
             *(float(form.epsilon or 0), tokens, heads, *strides[:-1], strides[-1] or None),
             *(x.stride(3), out.stride(3), width, pairs, heads_at_once, block, form.split),
             num_warps=max(1, heads_at_once * block // ELEMENTS_PER_WARP),
         )
         if form.in_place:
-            changed(x)
+            mark_dirty(x)
         return out
 
     return run

@@ -27,16 +27,16 @@ def _times(x: tl.tensor, factor: tl.tensor, sums: tl.tensor, T: tl.constexpr) ->
 
 @jit
 def rotated(x: tl.tensor, GROUP: tl.constexpr, T: tl.constexpr) -> tl.tensor:
-    """`x` is flat float32, with values that `T` holds. Each turn mixes the last digits of the
+    """`x` is flat float32, with values that `T` holds. Each stage mixes the last digits of the
     index, and then makes them the first."""
-    for turn in tl.static_range(3):
-        if 1 << 4 * turn < GROUP:
-            x = _turned(x, GROUP, min(16, GROUP >> 4 * turn), T, turn == 0)
+    for stage in tl.static_range(3):
+        if 1 << 4 * stage < GROUP:
+            x = _stage(x, GROUP, min(16, GROUP >> 4 * stage), T, stage == 0)
     return x
 
 
 @jit
-def _turned(
+def _stage(
     x: tl.tensor, GROUP: tl.constexpr, SIZE: tl.constexpr, T: tl.constexpr, FITS: tl.constexpr
 ) -> tl.tensor:
     rows, factor = tl.reshape(x, (x.shape[0] // 16, 16)), _factor(SIZE)

@@ -21,7 +21,7 @@ from .._runtime.calls import (
     operation,
     power_of_two,
 )
-from .._runtime.launch_cache import own, provided
+from .._runtime.launch_cache import replay_only_if, tracked
 from .numerics import float_of, jit, magnitude_bits, over_number, read, rounded, widen, write
 from .rotation import GROUP_SIZES, LEAST_BLOCK, rotated
 
@@ -262,8 +262,8 @@ def quantise_rows(
     """A matrix of codes, and a vector of scales."""
     rows, width = as_matrix(x), activation.width_of(x)
     count, block = len(rows), _block_for(width, group)
-    out = own(torch.empty(count, width // (1 + packed), dtype=torch.int8, device=x.device))
-    scales = own(torch.empty(count, dtype=torch.float32, device=x.device))
+    out = tracked(torch.empty(count, width // (1 + packed), dtype=torch.int8, device=x.device))
+    scales = tracked(torch.empty(count, dtype=torch.float32, device=x.device))
     gains = None if activation.gains is None else activation.gains.contiguous()
     launch(
         *(quantise, count, rows, gains, noise_for(rows.shape, x, seed), out, scales),
@@ -279,7 +279,7 @@ def _dequantise_rows(
     codes: Tensor, scales: Tensor, dtype: torch.dtype, group: int | None, *, packed: bool = False
 ) -> Tensor:
     width = codes.shape[-1] * (1 + packed)
-    out = own(torch.empty(*codes.shape[:-1], width, dtype=dtype, device=codes.device))
+    out = tracked(torch.empty(*codes.shape[:-1], width, dtype=dtype, device=codes.device))
     block = _block_for(width, group)
     launch(
         *(dequantise, out.numel() // width * ceil_div(width, block)),
@@ -315,7 +315,7 @@ def _plan_int8(name: str, x: Tensor, group: int | None, seed: int | None) -> Qua
 
 @operation
 def quantize_int8_rowwise(x: Tensor, stochastic_rounding: int | None = 0) -> Quantised:
-    """Returns the codes, and float32 scales `[..., 1]`. A seed above 0 rounds by chance."""
+    """Returns the codes, and float32 scales `[..., 1]`. A seed above 0 rounds stochastically."""
     return _plan_int8("x", x, None, stochastic_rounding)
 
 
@@ -338,7 +338,7 @@ def quantize_and_rotate_rowwise(
         need(not (h.is_cuda and torch.cuda.is_current_stream_capturing()), "h is new to a graph")
         _is_hadamard[h] = torch.equal(h.float().cpu(), hadamard(group_size))
     need(_is_hadamard[h], "h must be ConvRot's Hadamard matrix")
-    provided(_is_known_hadamard, h)
+    replay_only_if(_is_known_hadamard, h)
     return run
 
 

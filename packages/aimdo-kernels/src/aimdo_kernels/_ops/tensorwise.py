@@ -22,7 +22,7 @@ from .._runtime.calls import (
     noise_for,
     operation,
 )
-from .._runtime.launch_cache import own, own_zero
+from .._runtime.launch_cache import tracked, tracked_zero
 from .numerics import (
     bits_of,
     decode_fp8,
@@ -77,7 +77,7 @@ def from_fp8(
 
 
 @jit
-def to_fp8_by_chance(
+def to_fp8_stochastic(
     x: tl.tensor,
     rng: tl.tensor,
     out: tl.tensor,
@@ -106,7 +106,7 @@ def to_fp8_by_chance(
 
 
 @jit
-def largest(x: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
+def absmax(x: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
     at, mask = _block(count)
     tl.atomic_max(out, tl.max(magnitude_bits(read(x + at, mask))), sem="relaxed")
 
@@ -142,7 +142,7 @@ def _plan_fp8(
     programs, in_ptx = _programs(x), targets.target_of(x.device).capability >= 89
 
     def run() -> Tensor:
-        out = own(torch.empty_like(x, dtype=to))
+        out = tracked(torch.empty_like(x, dtype=to))
         source, target = (
             each.view(torch.uint8) if each.dtype in FP8 else each
             for each in (laid_out_as(out, x), out)
@@ -186,7 +186,7 @@ def stochastic_rounding_fp8(
     need(rng.shape == x.shape, "rng must have the shape of x")
     need_dtype("output_type", output_type, FP8)
     return _plan_fp8(
-        to_fp8_by_chance, x, lambda out: laid_out_as(out, rng), output_type, output_type
+        to_fp8_stochastic, x, lambda out: laid_out_as(out, rng), output_type, output_type
     )
 
 
@@ -204,12 +204,12 @@ def quantize_int8_tensorwise(
     programs = _programs(x)
 
     def run() -> tuple[Tensor, Tensor]:
-        out, most = own(torch.empty_like(x, dtype=torch.int8)), None
+        out, most = tracked(torch.empty_like(x, dtype=torch.int8)), None
         values, noise = laid_out_as(out, x), noise_for(x.shape, x, stochastic_rounding)
         if scale is None or isinstance(scale, str):
-            step = own(torch.empty((), dtype=torch.float32, device=x.device))
-            most = own_zero(torch.int32, x.device)
-            launch(largest, programs, values, most, x.numel(), num_warps=WARPS)
+            step = tracked(torch.empty((), dtype=torch.float32, device=x.device))
+            most = tracked_zero(torch.int32, x.device)
+            launch(absmax, programs, values, most, x.numel(), num_warps=WARPS)
         else:
             step = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
         noise = None if noise is None else laid_out_as(out, noise)

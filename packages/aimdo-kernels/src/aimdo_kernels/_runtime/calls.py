@@ -43,7 +43,7 @@ class Declined(UsageError):
 def operation(
     plan: Callable[_Arguments, Callable[[], _Result]],
 ) -> Callable[_Arguments, _Result]:
-    plans[plan.__name__] = planner = functools.wraps(plan)(launch_cache.remembering(plan))
+    plans[plan.__name__] = planner = functools.wraps(plan)(launch_cache.cached(plan))
 
     @functools.wraps(plan)
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:

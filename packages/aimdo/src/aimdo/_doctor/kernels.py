@@ -1,4 +1,4 @@
-"""What aimdo-kernels offers here, and whether each operation gives its reference's result."""
+"""What aimdo-kernels supports here, and whether each operation gives its reference's result."""
 
 from importlib.util import find_spec
 
@@ -9,16 +9,16 @@ def examine(report: Report) -> None:
     if not (find_spec("aimdo_kernels") and find_spec("torch")):
         return
     from aimdo_kernels._runtime.targets import devices
-    from aimdo_kernels._support import offer
+    from aimdo_kernels._support import support
 
-    report.kernels = finding = KernelsFinding(list(offer().operations), offer().reason)
+    report.kernels = finding = KernelsFinding(list(support().operations), support().reason)
     if finding.reason:
         return
     from aimdo_kernels._check.checking import check_all
 
     for index, device in enumerate(devices()):
         finding.checks += (
-            KernelCheck(index, *each) for each in check_all(offer().operations, device)
+            KernelCheck(index, *each) for each in check_all(support().operations, device)
         )
     report.problems += (
         f"device {check.device}: the kernel {check.name} fails ({check.detail}). Do without "
