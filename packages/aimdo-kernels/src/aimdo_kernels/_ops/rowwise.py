@@ -11,7 +11,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._runtime.calls import (
     FLOATS,
     ceil_div,
-    dtype_of,
     launch,
     need,
     need_dtype,
@@ -342,6 +341,11 @@ def quantize_and_rotate_rowwise(
     return run
 
 
+def _dtype_of(code: int) -> torch.dtype:
+    need(code in range(len(FLOATS)), "output_dtype_code must be 0, 1 or 2")
+    return FLOATS[code]
+
+
 def _plan_floats(
     q: Tensor, scale: Tensor, group: int | None, dtype: torch.dtype
 ) -> Callable[[], Tensor]:
@@ -364,7 +368,7 @@ def dequantize_int8_simple_dtype(
     q: Tensor, scale: Tensor, output_dtype_code: int
 ) -> Callable[[], Tensor]:
     """The same, as float32 (0), float16 (1) or bfloat16 (2)."""
-    return _plan_floats(q, scale, None, dtype_of(output_dtype_code))
+    return _plan_floats(q, scale, None, _dtype_of(output_dtype_code))
 
 
 @operation
@@ -380,7 +384,7 @@ def dequantize_int8_convrot_weight_dtype(
     q: Tensor, scale: Tensor, group_size: int, output_dtype_code: int
 ) -> Callable[[], Tensor]:
     """The same, as float32 (0), float16 (1) or bfloat16 (2)."""
-    return _plan_floats(q, scale, group_size, dtype_of(output_dtype_code))
+    return _plan_floats(q, scale, group_size, _dtype_of(output_dtype_code))
 
 
 def need_int4_rows(x: Tensor, width: int, group: int, quant_group_size: int) -> None:

@@ -12,12 +12,10 @@ from .._runtime.calls import (
     FLOATS,
     FP8,
     ceil_div,
-    laid_out_as,
     launch,
     need,
     need_dtype,
     need_programs,
-    need_scale,
     need_tensor,
     noise_for,
     operation,
@@ -131,6 +129,18 @@ def to_int8(
     tl.store(out + at, codes, mask)
 
 
+def _need_scale(scale: Tensor, x: Tensor) -> None:
+    need_tensor("scale", scale, [torch.float32], x)
+    need(scale.numel() == 1 and scale.ndim <= x.ndim, "scale must be a single number")
+
+
+def _laid_out_as(model: Tensor, tensor: Tensor) -> Tensor:
+    """So that a kernel can go through both as flat memory. `model` is dense."""
+    if tensor.stride() == model.stride():
+        return tensor
+    return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
+
+
 def _programs(x: Tensor) -> int:
     need_programs(programs := ceil_div(x.numel(), ELEMENTS))
     return programs
@@ -145,7 +155,7 @@ def _plan_fp8(
         out = tracked(torch.empty_like(x, dtype=to))
         source, target = (
             each.view(torch.uint8) if each.dtype in FP8 else each
-            for each in (laid_out_as(out, x), out)
+            for each in (_laid_out_as(out, x), out)
         )
         constants = (mantissa_of(fp8), in_ptx)
         launch(kernel, programs, source, other(out), target, x.numel(), *constants, num_warps=WARPS)
@@ -160,7 +170,7 @@ def quantize_per_tensor_fp8(
 ) -> Callable[[], Tensor]:
     """`x / scale`, saturating."""
     need_tensor("x", x, FLOATS)
-    need_scale("scale", scale, x)
+    _need_scale(scale, x)
     need_dtype("output_type", output_type, FP8)
     return _plan_fp8(to_fp8, x, lambda out: scale, output_type, output_type)
 
@@ -171,7 +181,7 @@ def dequantize_per_tensor_fp8(
 ) -> Callable[[], Tensor]:
     """`x * scale`."""
     need_tensor("x", x, FP8)
-    need_scale("scale", scale, x)
+    _need_scale(scale, x)
     need_dtype("output_type", output_type, FLOATS)
     return _plan_fp8(from_fp8, x, lambda out: scale, x.dtype, output_type)
 
@@ -186,7 +196,7 @@ def stochastic_rounding_fp8(
     need(rng.shape == x.shape, "rng must have the shape of x")
     need_dtype("output_type", output_type, FP8)
     return _plan_fp8(
-        to_fp8_stochastic, x, lambda out: laid_out_as(out, rng), output_type, output_type
+        to_fp8_stochastic, x, lambda out: _laid_out_as(out, rng), output_type, output_type
     )
 
 
@@ -197,7 +207,7 @@ def quantize_int8_tensorwise(
     """Returns the codes and the scale, which is worked out if it is None or "recalculate"."""
     need_tensor("x", x, FLOATS)
     if isinstance(scale, Tensor):
-        need_scale("scale", scale, x)
+        _need_scale(scale, x)
     else:
         is_known = scale in (None, "recalculate") or isinstance(scale, (int, float))
         need(is_known, 'scale must be a number, None or "recalculate"')
@@ -205,14 +215,14 @@ def quantize_int8_tensorwise(
 
     def run() -> tuple[Tensor, Tensor]:
         out, most = tracked(torch.empty_like(x, dtype=torch.int8)), None
-        values, noise = laid_out_as(out, x), noise_for(x.shape, x, stochastic_rounding)
+        values, noise = _laid_out_as(out, x), noise_for(x.shape, x, stochastic_rounding)
         if scale is None or isinstance(scale, str):
             step = tracked(torch.empty((), dtype=torch.float32, device=x.device))
             most = tracked_zero(torch.int32, x.device)
             launch(absmax, programs, values, most, x.numel(), num_warps=WARPS)
         else:
             step = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
-        noise = None if noise is None else laid_out_as(out, noise)
+        noise = None if noise is None else _laid_out_as(out, noise)
         launch(to_int8, programs, values, noise, most, step, out, x.numel(), num_warps=WARPS)
         return out, step
 

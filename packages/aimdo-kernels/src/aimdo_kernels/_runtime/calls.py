@@ -81,11 +81,6 @@ def need_tensor(
         raise Declined(f"{name} requires gradients, and kernels give none: use torch.no_grad()")
 
 
-def need_scale(name: str, scale: torch.Tensor, x: torch.Tensor) -> None:
-    need_tensor(name, scale, [torch.float32], x)
-    need(scale.numel() == 1 and scale.ndim <= x.ndim, f"{name} must be a single number")
-
-
 def need_programs(count: int) -> None:
     need(count <= MAX_PROGRAMS, "it has more rows than one launch can take: split it")
 
@@ -95,24 +90,12 @@ def broadcasts_to(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
     return tensor.ndim <= len(shape) and all(size in (1, whole) for size, whole in pairs)
 
 
-def dtype_of(code: int) -> torch.dtype:
-    need(code in range(len(FLOATS)), "output_dtype_code must be 0, 1 or 2")
-    return FLOATS[code]
-
-
 def ceil_div(count: int, each: int) -> int:
     return -(-count // each)
 
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-def laid_out_as(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """So that a kernel can go through both as flat memory. `model` is dense."""
-    if tensor.stride() == model.stride():
-        return tensor
-    return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
 
 
 def noise_for(shape: torch.Size, x: torch.Tensor, seed: int | None) -> torch.Tensor | None:
