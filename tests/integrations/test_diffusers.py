@@ -59,7 +59,7 @@ def test_transformer_from_its_checkpoint_takes_a_lora(card, tmp_path):
     plain.save_pretrained(tmp_path)
     kind = diffusers.FluxTransformer2DModel
     aimdo.configure(vram_limit="12MiB")
-    # The recipe in docs/checkpoints.md.
+    # The recipe in docs/loading.md.
     with accelerate.init_empty_weights():
         transformer = kind.from_config(kind.load_config(tmp_path / "transformer")).eval()
     others = {name: copy.deepcopy(part) for name, part in plain.components.items()}

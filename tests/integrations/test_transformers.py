@@ -114,7 +114,7 @@ PRETRAINED = {
 
 
 def from_checkpoint(auto, folder):
-    """The recipe in docs/checkpoints.md."""
+    """The recipe in docs/loading.md."""
     with accelerate.init_empty_weights():
         model = auto.from_config(transformers.AutoConfig.from_pretrained(folder))
     model.tie_weights()

@@ -94,9 +94,9 @@ def repository(tmp_path_factory):
     return folder
 
 
-def readme_command(marker, vendor):
-    """The README's command that holds `marker`, for that vendor."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def documented_command(marker, vendor):
+    """The docs' command that holds `marker`, for that vendor."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/support.md").read_text(), re.DOTALL)
     commands = "".join(blocks).replace("\\\n", "").splitlines()
     (command,) = [command for command in commands if marker in command and vendor in command]
     return command
@@ -116,7 +116,7 @@ def test_from_sdists(clean):
 
 
 def test_from_git(clean, repository):
-    clean.run(readme_command("git+", "rocm"), URL=repository.as_uri())
+    clean.run(documented_command("git+", "rocm"), URL=repository.as_uri())
     assert clean.runs_the_main_job("rocm")
     clean.follow(clean.backend(CUDA_RELEASE))
     assert clean.backend(CUDA_RELEASE) == "cuda"
@@ -124,15 +124,17 @@ def test_from_git(clean, repository):
 
 def test_from_a_checkout(clean, repository):
     shutil.copytree(repository / "packages", clean.folder / "packages")
-    clean.run(readme_command("./packages/aimdo-core", "rocm"))
+    clean.run(documented_command("./packages/aimdo-core", "rocm"))
     assert clean.backend(ROCM_NIGHTLY) == "rocm"
     clean.follow(clean.backend(CUDA_RELEASE))
     assert clean.backend(CUDA_RELEASE) == "cuda"
 
 
 @pytest.mark.parametrize("marker", ["./packages/aimdo-core", "git+", "--find-links"])
-def test_readme_commands_differ_only_in_the_vendor(marker):
-    assert readme_command(marker, "cuda") == readme_command(marker, "rocm").replace("rocm", "cuda")
+def test_documented_commands_differ_only_in_the_vendor(marker):
+    assert documented_command(marker, "cuda") == readme_command(marker, "rocm").replace(
+        "rocm", "cuda"
+    )
 
 
 def test_each_complaint_names_the_command_that_mends_it(clean):
@@ -175,3 +177,7 @@ def test_plugin_of_another_version_is_rejected_and_replaced(clean):
     assert "rocm 9, rejected" in clean.run("! aimdo doctor")
     clean.follow(complaint)
     assert clean.backend(ROCM_NIGHTLY) == "rocm"
+
+
+def test_readme_gives_the_command_for_a_checkout():
+    assert documented_command("./packages/aimdo-core", "cuda") in (ROOT / "README.md").read_text()

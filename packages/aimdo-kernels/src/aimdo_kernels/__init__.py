@@ -4,6 +4,7 @@ from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from aimdo_core.base import errors as _errors
+from aimdo_core.base import patching as _patching
 
 if _TYPE_CHECKING:
     from ._ops.adaln import adaln, rms_adaln
@@ -106,7 +107,7 @@ def install() -> bool:
         return False
     from ._integrations import gguf_layers
 
-    gguf_layers.install()
+    _patching.install(gguf_layers.patches())
     return True
 
 

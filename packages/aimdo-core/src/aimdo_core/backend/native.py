@@ -128,8 +128,8 @@ class WeightSpec(ctypes.Structure):
         ("page_locked", c_uint32),
         ("used_before", c_uint32),
         ("file", c_void_p),
-        ("is_embedding", c_uint32),
-        ("doubted", c_uint32),
+        ("embedding", c_uint32),
+        ("on_demand", c_uint32),
     )
 
 

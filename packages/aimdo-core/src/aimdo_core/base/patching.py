@@ -26,7 +26,7 @@ class Patch:
 
     @property
     def module(self) -> str:
-        return self.target.partition(":")[0]
+        return self.target.rpartition(":")[0]  # ComfyUI names modules by their paths, as "C:..."
 
 
 class _Installed(NamedTuple):
@@ -88,7 +88,7 @@ def wrap(stock: Function, wrapper: Function) -> tuple[Function, Callable[[], Non
 def _apply_waiting(module: str) -> None:
     for patch in [each for each in _waiting.copy() if each.module == module]:
         owner: object = sys.modules[module]
-        for name in patch.target.partition(":")[2].split(".")[:-1]:
+        for name in patch.target.rpartition(":")[2].split(".")[:-1]:
             owner = getattr(owner, name, None)
         _waiting.pop(patch, None)
         _apply(patch, owner)

@@ -121,8 +121,8 @@ class Placement:
             offset=offset + skew_at_home(source, self._device),
             page_locked=location.page_locked,
             used_before=segment.work > 0,
-            is_embedding=segment.is_embedding,
-            doubted=segment.is_embedding or bool(segment.slices and not segment.work),
+            embedding=segment.is_embedding,
+            on_demand=segment.is_embedding or bool(segment.slices and not segment.work),
         )
 
     def _find_holes(self) -> Holes:

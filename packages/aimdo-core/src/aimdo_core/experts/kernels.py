@@ -15,6 +15,7 @@ from aimdo_core.packing import format as layout
 from aimdo_core.packing.format import Shape
 from aimdo_core.packing.kernel import BLOCKS_PER_PROGRAM, WARPS, unpack_blocks
 from aimdo_core.torch_compat.current_device import on_gpu
+from aimdo_core.torch_compat.internals import run_kernel
 
 from . import reference, table
 from .table import Entries, Request, Table
@@ -155,8 +156,7 @@ class Launcher:
         if not device.runtime.is_current(device.ordinal):
             on_gpu(device.ordinal, lambda: self(width, height, stream, *args))
         elif built := self._built:
-            how = (stream, built.function, built.packed_metadata, None, None, None)
-            built.run(width, height, 1, *how, *args, *self.constants)
+            run_kernel(built, width, height, stream, *args, *self.constants)
         else:
             self._built = self.kernel[width, height](*args, *self.constants, **self.options)
 

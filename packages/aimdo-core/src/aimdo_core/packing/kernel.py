@@ -5,6 +5,8 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
+from aimdo_core.torch_compat.internals import run_kernel
+
 from . import format as layout
 from .format import Launch
 
@@ -69,15 +71,13 @@ def launcher(example: layout.Shape, source: int, target: int) -> Callable[[layou
     )
 
     def bind(shape: layout.Shape) -> Launch:
-        # As torch.compile launches its kernels: Triton's usual way costs the host far more.
-        run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-        grid, rest = _grid(shape), (shape.blocks, shape.base, BLOCKS_PER_PROGRAM)
-        return lambda source, target, stream: run(
-            *grid, stream, function, metadata, None, None, None, source, target, *rest
+        (width,), rest = _grid(shape), (shape.blocks, shape.base, BLOCKS_PER_PROGRAM)
+        return lambda source, target, stream: run_kernel(
+            compiled, width, 1, stream, source, target, *rest
         )
 
     return bind
 
 
-def _grid(shape: layout.Shape) -> tuple[int, int, int]:
-    return -(-shape.blocks // BLOCKS_PER_PROGRAM), 1, 1
+def _grid(shape: layout.Shape) -> tuple[int]:
+    return (-(-shape.blocks // BLOCKS_PER_PROGRAM),)

@@ -153,6 +153,12 @@ def fix_sizes(tensor: Tensor) -> None:
     torch._dynamo.mark_static(tensor)
 
 
+def run_kernel(compiled: Any, width: int, height: int, stream: int, *args: Any) -> None:
+    """One of Triton's, as the compiler launches them. The public way costs the host far more."""
+    how = (stream, compiled.function, compiled.packed_metadata, None, None, None)
+    compiled.run(width, height, 1, *how, *args)
+
+
 # ---- Modules ----
 
 _module = nn.Module()

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from aimdo_core.libraries.guards import guard, when_loaded
 from torch import nn
 
+from aimdo_core.base.patching import Patch
 from aimdo_core.torch_compat.plain_tensors import bare
 
 from .._runtime.calls import Declined, plans
@@ -42,13 +42,11 @@ def _add_on_dequantise(
     return stock(tensor, dtype, dequant_dtype) if weight is None else weight.view(tensor.shape)
 
 
-def _patch_diffusers(module: Any) -> None:
-    guard(module.GGUFLinear, "forward_native", _diffusers_forward)
-
-
-def install() -> None:
-    when_loaded("diffusers.quantizers.gguf.utils", _patch_diffusers)
+def patches() -> list[Patch]:
     # ComfyUI names an add-on's modules after its folder.
-    for module in list(sys.modules.values()):
-        if "GGMLLayer" in getattr(module, "__dict__", ()):
-            guard(module, "dequantize_tensor", _add_on_dequantise)
+    modules = sys.modules.copy().items()
+    add_ons = [name for name, module in modules if "GGMLLayer" in getattr(module, "__dict__", ())]
+    return [
+        Patch("diffusers.quantizers.gguf.utils:GGUFLinear.forward_native", _diffusers_forward),
+        *(Patch(f"{name}:dequantize_tensor", _add_on_dequantise) for name in add_ons),
+    ]

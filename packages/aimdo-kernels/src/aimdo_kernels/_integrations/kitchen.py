@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from aimdo_core.libraries.guards import guard
+
+from aimdo_core.base.patching import Patch, install
 
 from .._runtime import targets
 from .._support import Support
@@ -96,4 +97,4 @@ def register(support: Support) -> None:
         priority.insert(0 if FASTEST_ON.issuperset(support.targets) else above_eager, NAME)
         registry.set_priority(priority)
     if FP8_PRODUCT in support.operations:
-        guard(module("tensor.fp8"), FP8_PRODUCT, _multiply_fp8)
+        install([Patch(f"comfy_kitchen.tensor.fp8:{FP8_PRODUCT}", _multiply_fp8)])

@@ -16,6 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
+from aimdo_core.torch_compat.internals import run_kernel
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
 from .targets import INTERPRETED
@@ -60,8 +61,7 @@ class CachedLaunch:
             arguments = template.copy()
             for place, number in places:
                 arguments[place] = tensors[number].data_ptr()
-            how = (stream, built.function, built.packed_metadata, None, None, None)
-            built.run(programs, 1, 1, *how, *arguments)
+            run_kernel(built, programs, 1, stream, *arguments)
         for number in self.dirty:
             torch.autograd.graph.increment_version(tensors[number])
         result = self.result
