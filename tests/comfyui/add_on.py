@@ -102,13 +102,13 @@ class Digest(Node):
         [device] = open_devices()
         models = {}
         for model in sorted(models_on(device), key=lambda model: model.activity.active_at):
-            segments = model.segments()
+            segments = model.segments.in_order()
             models[model.title] = {
                 "bytes": sum(each.size for each in segments),
                 "stored": sum(each.stored_bytes for each in segments),
                 "in_ram": sum(each.size for each in segments if each.source.takes_ram),
-                "resident": sum(each.size for each in model.resident_segments()),
-                "uploaded": model.running_totals()["uploaded_bytes"],
+                "resident": sum(each.size for each in model.dense.resident_segments()),
+                "uploaded": model.figures()["uploaded_bytes"],
             }
         result = {
             "digest": hashlib.sha256(values).hexdigest(),

@@ -123,7 +123,7 @@ def test_weights_stay_in_the_file_and_patches_come_and_go(card, x, tmp_path):
         patcher = DynamicPatcher(model, card.device, patches).load()
         for _ in range(3):
             assert torch.equal(patcher.step(client.promptly, x), resident_result(model, x, patches))
-        segments = managed_model.managed_models[model].proxies.model.segments
+        segments = managed_model.managed_models[model].proxies.model.segments.in_order
         assert sum(each.source.takes_ram for each in segments()) == len(patches)
     assert path.read_bytes() == contents
 

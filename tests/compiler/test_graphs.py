@@ -46,7 +46,7 @@ def is_right(model, graph):
 
 
 def resident_and_streamed(model):
-    resident = model.weights[0]._weight.model.resident_segments()
+    resident = model.weights[0]._weight.model.dense.resident_segments()
     return [
         next(each for each in model.weights if (each._weight.segment in resident) is wanted)
         for wanted in (True, False)

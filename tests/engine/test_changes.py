@@ -14,8 +14,10 @@ import pytest
 import torch
 
 import aimdo
+from aimdo_core.backend.native import Access
 from aimdo_core.device.device import lock
 from aimdo_core.engine.model import Model
+from aimdo_core.engine.segments import Segments
 from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 from aimdo_core.weights.leasing import abandon_operation, lease_all
@@ -42,7 +44,7 @@ class Bench:
         self.weights[name] = Weight(self.model, str(name), source)
 
     def lease(self, weight):
-        return lease_all([weight], self.card.library.aimdo_weight_acquire)[weight]
+        return lease_all([weight], Access.ROWS)[weight]  # as ANY, but never a bare pin
 
     def read(self, weight, lease):
         return bytes_of(storage_at(lease.address, weight.size, self.card.device)).clone()
@@ -61,7 +63,7 @@ class Bench:
                 self.model.enter_call(1)
                 for weight in list(self.weights.values()):
                     self.check(weight)
-                    if self.model.learning:
+                    if self.model.segments.learning:
                         weight.note_work(1)
             finally:
                 self.model.leave_call()
@@ -81,14 +83,14 @@ class Bench:
 
     @property
     def uploaded_bytes(self):
-        return self.model.running_totals()["uploaded_bytes"]
+        return self.model.figures()["uploaded_bytes"]
 
     @property
     def pinned_bytes(self):
         return self.model.placement.transfers().pinned_host_bytes
 
     def streaming(self):
-        resident = self.model.resident_segments()
+        resident = self.model.dense.resident_segments()
         return [name for name, each in self.weights.items() if each.segment not in resident]
 
 
@@ -119,11 +121,11 @@ def test_weights_that_go_free_their_memory_with_no_pass_and_the_others_stay(card
     hosts = [weakref.ref(bench.weights[index].source) for index in (1, 4)]
     for index in (1, 4):
         if how == "removed":
-            bench.model.remove(bench.weights[index].segment)
+            bench.weights[index].remove()
         del bench.weights[index]
     wait_until(lambda: aimdo.stats().vram_bytes == 16 * MIB)
     assert [host() for host in hosts] == [None, None]
-    assert (bench.step(), bench.model.running_totals()["evicted_bytes"]) == (0, 0)
+    assert (bench.step(), bench.model.figures()["evicted_bytes"]) == (0, 0)
 
 
 def test_streaming_model_keeps_its_spread_and_its_page_locks(card):
@@ -279,7 +281,7 @@ def test_home_is_not_given_away_while_it_is_leased(card):
     bench.step()
     old = bench.weights[1]
     lease = bench.lease(old)
-    bench.model.remove(old.segment)
+    old.remove()
     bench.set(1, 3 * MIB)
     assert bench.step() == 3 * MIB
     assert torch.equal(bench.read(old, lease).cpu(), old.source.host)
@@ -291,8 +293,8 @@ def test_home_is_not_given_away_while_it_is_leased(card):
 def test_run_of_changes_waits_for_the_device_only_a_few_times(card, change, monkeypatch):
     bench = Bench(card, 256, 128 * KIB)
     bench.step()
-    listings, segments = [], Model.segments
-    monkeypatch.setattr(Model, "segments", lambda self: listings.append(1) or segments(self))
+    listings, segments = [], Segments.in_order
+    monkeypatch.setattr(Segments, "in_order", lambda self: listings.append(1) or segments(self))
     fences, sources = card.info().fences, weakref.WeakSet()
     for name in list(bench.weights):
         sources.add(bench.weights[name].source)
@@ -304,7 +306,7 @@ def test_run_of_changes_waits_for_the_device_only_a_few_times(card, change, monk
             bench.check(bench.weights[name])  # as a cast does
             bench.set(name, 64 * KIB)
         else:
-            bench.model.remove(bench.weights.pop(name).segment)
+            bench.weights.pop(name).remove()
         assert change in ("write", "remove") or len(sources) <= 3
     bench.step()
     assert card.info().fences - fences <= (1 if change in ("write", "source") else 16)
@@ -348,7 +350,7 @@ def test_ctrl_c_at_any_point_of_a_change_leaves_a_model_that_works(card, change)
         else:
             old = bench.weights.pop(1)
             if change == "remove":
-                bench.model.remove(old.segment)
+                old.remove()
                 return
             del old
             bench.set(1, 8 * KIB)

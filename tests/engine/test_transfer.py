@@ -108,7 +108,7 @@ class SlowReader:
 
     def queue(self, layer):
         weight, library = layer.weight._weight, self.library
-        weight.model.place()
+        weight.model.placer.place()
         self.reads.append((torch.zeros_like(weight.source.read()), weight.source.read().clone()))
         address = library.aimdo_weight_acquire(weight.segment.slot.handle, self.stream)
         self.controls.aimdo_sim_download(self.reads[-1][0].data_ptr(), address, MIB, self.stream)

@@ -226,7 +226,7 @@ def test_allocation_waits_for_a_thread_that_has_it_pinned_and_takes_no_more_than
     card.leave_free(24 * card.unit)
     aimdo.configure(headroom=2 * card.unit)
     uploaded_by(pair, card, [[1]] * 2)
-    cache = pair[1].layers[0].up._weight.model.cache
+    cache = pair[1].layers[0].up._weight.model.experts.pool
     pinned = threading.Event()
     launch = (card.context.current_stream(), lambda: (pinned.set(), time.sleep(0.3)))
     launcher = threading.Thread(target=cache.while_pinned, args=launch)

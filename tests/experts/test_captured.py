@@ -86,7 +86,9 @@ def test_replay_follows_work_on_another_stream(card, pair, monkeypatch):
     both, device = pair(), card.context
     uploaded_by(both, card, [[4, 9]] * 2)
     graph, waits, wait = Captured(card, *both), [], device.wait
-    both[1].layers[0].up._weight.model.cache.while_pinned(device.transfers().copy_stream, list)
+    both[1].layers[0].up._weight.model.experts.pool.while_pinned(
+        device.transfers().copy_stream, list
+    )
     monkeypatch.setattr(device, "wait", lambda: waits.append(wait()))
     graph.graph.replay()
     assert waits

@@ -132,7 +132,7 @@ def test_from_a_checkout(clean, repository):
 
 @pytest.mark.parametrize("marker", ["./packages/aimdo-core", "git+", "--find-links"])
 def test_documented_commands_differ_only_in_the_vendor(marker):
-    assert documented_command(marker, "cuda") == readme_command(marker, "rocm").replace(
+    assert documented_command(marker, "cuda") == documented_command(marker, "rocm").replace(
         "rocm", "cuda"
     )
 

@@ -13,6 +13,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.base import background
+from aimdo_core.device.device import lock
 from aimdo_core.memory.huge_pages import bytes_in_huge_pages
 from aimdo_core.weights.materialising import this_thread
 from aimdo_core.weights.pointers import lasting_address
@@ -62,7 +63,7 @@ def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, mome
     expected, engine = plain(indices), model.wide._weight.model
     for count in itertools.count():
         if moment == "first pass":
-            engine.unplace()
+            engine.placer.unplace()
         elif moment == "after a new limit":
             aimdo.configure(vram_limit="4MiB")
             aimdo.configure(vram_limit="6MiB")
@@ -92,8 +93,9 @@ def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
     )
     engine, modes = model.layers[0].up._weight.model, torchs_modes()
     for count in itertools.count(0, int(os.getenv("INTERRUPT_STRIDE", "37"))):
-        for segment in engine.segments() if moment in ("routing", "locking") else ():
-            engine.unroute(segment)
+        for segment in engine.segments.in_order() if moment in ("routing", "locking") else ():
+            with lock:
+                engine.experts.remove(segment)
         uploaded_by(pair, card, [[0]] * (moment != "routing"))
         chosen = [0, 1, 2, 3] * 17 if moment == "prompt" else [count % 4, count % 3]
         given = inputs(model, card, chosen)
@@ -101,9 +103,8 @@ def test_ctrl_c_at_any_point_of_a_mixtures_pass(card, moment):
             model(*given)
             break
         assert torchs_modes() == modes, count
-        assert not (engine.cache and any(page & 2 for page in engine.cache.vbar.list_pages())), (
-            count
-        )
+        cache = engine.experts.pool
+        assert not (cache and any(page & 2 for page in cache.vbar.list_pages())), count
         assert torch.equal(model(*given), plain(*given)), count
         assert routed(model) == 4, count
     assert count > 200

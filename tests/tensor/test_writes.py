@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.tensor.operators import traits_of
+from aimdo_core.tensor.traits import traits_of
 from support.models import MIB, Runner, plain_and_offloaded, run_python, stack
 
 _library = torch.library.Library("aimdo_writes", "DEF")

@@ -46,7 +46,7 @@ _LAYER_STATE = {"_v", "_v_signature", "_v_weight", "_v_bias"}
 # Layers with these are read in ways of their own: in a CUDA graph, in groups, or repacked.
 _SPECIAL_LAYERS = ("_v_block", "_combined_linear", "comfy_gemv_optimized")
 # The `forward` of the GGUF add-on's linear layers.
-LINEAR_FORWARD = ("comfy.ops", "disable_weight_init.Linear.forward")
+LINEAR_FORWARD = "comfy.ops:disable_weight_init.Linear.forward"
 PARAMETERS = ("weight", "bias")
 # As the room for a model, it has ComfyUI load all of it.
 ALL_THE_ROOM = 1e32

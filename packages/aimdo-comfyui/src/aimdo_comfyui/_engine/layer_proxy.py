@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import PARAMETERS, Layer
-from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.modules.device_proxies import DeviceProxies, DeviceProxy, bytes_in, taken_apart
 from aimdo_core.modules.inventory import is_wrapper
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.weights.leasing import abandon_operation, lease_all
-from aimdo_core.weights.weight import Weight
 
 SIGNATURE = (-1, 0)
 
@@ -59,8 +57,7 @@ class LayerProxy(_session.LayerProxy):
         self._lacks: list[str] = []
         self._made_from: dict[str, object] = {}
         self._memory: torch.Tensor | None = None
-        self._weights: list[Weight] = []
-        self._leases: dict[Weight, Lease] = {}
+        self._release: Callable[[], None] | None = None
         self._pins = 0
         self._is_prompt: bool | None = None  # False for good, once it has overlapped another
         self._has_functions = False
@@ -110,7 +107,7 @@ class LayerProxy(_session.LayerProxy):
     def give_back(self) -> None:
         if _thread.holder is self:
             self.release()
-        self._has, self._memory, self._weights = {}, None, []
+        self._has, self._memory = {}, None
         if (self._layer.allocation or (None,))[0] is self:
             self._layer.allocation = self._in_vbar
         self._layer.forget()
@@ -143,7 +140,6 @@ class LayerProxy(_session.LayerProxy):
 
     def _note_changes(self) -> None:
         self._lacks = self._missing()
-        self._weights = [weight for proxy in self._has.values() for weight in proxy.weights]
         self._show_offloaded()
 
     def _show_offloaded(self) -> None:
@@ -170,8 +166,8 @@ class LayerProxy(_session.LayerProxy):
             self._show({name: proxy.copy_past_the_ring() for name, proxy in has.items()})
         elif self._has_functions:
             self._show({name: proxy.tensor.clone() for name, proxy in has.items()})
-        elif self._is_prompt and self._can_lease():
-            self._lease()
+        elif self._is_prompt and self._proxies.may_hold(has.values()):
+            self._proxies.hold(has, self._keep)
         else:
             self._show_offloaded()
         _thread.latest = id(self)
@@ -192,26 +188,15 @@ class LayerProxy(_session.LayerProxy):
         else:
             self._show_offloaded()
 
-    def _can_lease(self) -> bool:
-        """Only operators can measure its work, or read a part of it. Autograd would save it."""
-        if self._proxies.model.learning or torch.is_grad_enabled():
-            return False
-        return not any(each.segment.is_embedding or each.segment.cached for each in self._weights)
-
-    def _lease(self) -> None:
-        try:
-            self._leases = leases = lease_all(self._weights)
-            self._show({name: proxy.over(leases) for name, proxy in self._has.items()})
-        except BaseException:
-            self._leases = {}
-            abandon_operation(self._proxies.model.device)
-            raise
-        _thread.holder, self._pins = self, 1
+    def _keep(self, tensors: dict[str, torch.Tensor], release: Callable[[], None]) -> None:
+        self._show(tensors)
+        _thread.holder, self._pins, self._release = self, 1, release
 
     def release(self) -> None:
-        leases, self._leases, _thread.holder = self._leases, {}, None
+        release, self._release, _thread.holder = self._release, None, None
         self._show_offloaded()
-        release_all(leases.values())
+        if release:
+            release()
 
     # ---- While ComfyUI fills it ----
 

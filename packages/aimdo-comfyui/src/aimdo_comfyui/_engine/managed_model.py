@@ -43,7 +43,7 @@ class ManagedModel(_session.ManagedModel):
         return self.proxies.model.activity.is_resting
 
     def held_bytes(self) -> int:
-        return self.proxies.held_bytes()
+        return self.proxies.model.held_bytes()
 
     def free(self, size: int) -> int:
         return self.proxies.shed(size)
@@ -64,7 +64,7 @@ class ManagedModel(_session.ManagedModel):
     def leave(self) -> None:
         """Gives the model back to ComfyUI, and all its memory to the system."""
         self._give_back()
-        self.proxies.model.unplace()
+        self.proxies.model.placer.unplace()
         _session.managed_models.discard(self)
         if (module := self._module()) is not None:
             del managed_models[module]

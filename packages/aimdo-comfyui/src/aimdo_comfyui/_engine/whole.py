@@ -17,13 +17,15 @@ from aimdo_comfyui import _comfy
 from aimdo_comfyui._comfy import Patcher
 from aimdo_core.base import patching
 from aimdo_core.device.device import Device
-from aimdo_core.modules import overrides, quantised_layers
+from aimdo_core.modules import overrides
 from aimdo_core.modules.device_proxies import DeviceProxy, bytes_in, can_have_proxy
+from aimdo_core.modules.fast_paths import register
+from aimdo_core.modules.quantised_layers import only_reading
 from aimdo_core.torch_compat.internals import own_parameters
 
 from .managed_model import Declined, ManagedModel, check_class, make_room_in_ram, managed_models
 
-quantised_layers.trust(*_comfy.LINEAR_FORWARD, _comfy.is_gguf_layer)
+register(_comfy.LINEAR_FORWARD, only_reading(_comfy.is_gguf_layer))
 
 
 class WholeModel(ManagedModel):

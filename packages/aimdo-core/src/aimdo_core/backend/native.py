@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_char, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +117,15 @@ class TransferInfo(ctypes.Structure):
 
 class Pass(ctypes.Structure):
     _fields_ = counters("duration_ns stall_ns uploaded_bytes reading_ns staging_wait_ns")
+
+
+class Access(IntEnum):
+    """Where a lease may put a weight."""
+
+    ANY = 0
+    HOME = 1  # at its own address, even if it would stream
+    ROWS = 2  # an embedding or a stack of experts may stay in RAM, for a kernel that reads few rows
+    IF_ROOM = 3  # nowhere, if it would stream
 
 
 class HostMapping(ctypes.Structure):
@@ -306,6 +316,8 @@ class Library(ctypes.CDLL):
         self.pin_range, self.unpin_range = with_gil.aimdo_range_pin, with_gil.aimdo_range_unpin
         self.pin_weight, self.unpin_weight = with_gil.aimdo_weight_pin, with_gil.aimdo_weight_unpin
         self.pin_range.restype = self.pin_weight.restype = c_int64
+        names = ("acquire", "acquire_at_home", "acquire_rows", "acquire_if_room")  # by `Access`
+        self.acquire = [getattr(self, f"aimdo_weight_{name}") for name in names]
 
     def error(self, status: int) -> AimdoError:
         kind, remedy = _ERRORS[status]

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from aimdo_core.base.errors import CaptureError, ExhaustedError, warn_once
+from aimdo_core.device.device import Recording
 from aimdo_core.device.workspaces import allocating
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import inference_mode
-from aimdo_core.weights.graph import Graph
 
 Call = Callable[[list[Any]], Any]
 
@@ -40,7 +40,7 @@ class _Captures:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.tokens: list[torch.Tensor] = []  # old ones are kept, or their addresses would recur
-        self.graphs: list[Graph] = []
+        self.graphs: list[Recording] = []
         self.views: dict[int, _View] = {}
         self.calls_to_skip = self._patience = 0
         self._add_token()

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from aimdo_core.tensor.offloaded import OffloadedTensor
-from aimdo_core.tensor.operators import SLICINGS, Slicing
+from aimdo_core.tensor.operators import Slicing
 from aimdo_core.tensor.slices import route_for_compiled_code
+from aimdo_core.tensor.special import SPECIAL_OPERATORS
 
 # With these, the compiler may write a batched product itself, and fuse the indexing into it.
 _OWN_PRODUCTS = ("coordinate_descent_tuning", "max_autotune", "max_autotune_gemm")
@@ -25,7 +26,7 @@ _operators: Any = torch.library.Library("aimdo", "FRAGMENT")  # type: ignore[no-
 _operators.define("take(Tensor stack, Tensor indices) -> Tensor")
 _operators.impl("take", _take, "CompositeExplicitAutograd")
 torch.library.register_fake("aimdo::take", _take, lib=_operators)
-SLICINGS["aimdo::take"] = Slicing(0, (1, "indices"))
+SPECIAL_OPERATORS["aimdo::take"] = Slicing(0, (1, "indices"))
 
 
 def _is_item_of(stack: Any, user: Any) -> bool:

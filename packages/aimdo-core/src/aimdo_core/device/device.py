@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from aimdo_core.backend import native
 from aimdo_core.backend.exhaustion import taking_device_memory
@@ -39,6 +39,14 @@ class Settings(NamedTuple):
     device_count: int  # they share the RAM
 
 
+class Recording(Protocol):
+    """The graph that is being captured. It is told of all that it reads."""
+
+    def note_weight(self, weight: Any) -> None: ...
+    def note_experts(self, cache: Any, locked: Any, stream: int) -> None: ...
+    def close(self) -> None: ...
+
+
 class Device:
     def __init__(
         self, plugin: Plugin, ordinal: int, torch_device: torch.device, chosen_settings: Settings
@@ -64,7 +72,7 @@ class Device:
         self.workspaces = Workspaces(torch_device)
         self.history = History(self)
         self.show_progress: Callable[[], None] | None = None  # of a first pass
-        self.recording: Any = None  # the engine's graph that is being captured
+        self.recording: Recording | None = None
         self.virtual_memory = bool(self.traits().virtual_memory)
         self._demand = sizing.Demand()
         self._extra_headroom = 0  # on top of the setting
@@ -106,6 +114,11 @@ class Device:
 
     def spare_bytes(self) -> int:
         return int(self.library.aimdo_device_spare_bytes(self.handle))
+
+    def lockable_bytes(self) -> int:
+        """What is left of `pinned_limit`, which may be less than nothing."""
+        locked_bytes: int = self.transfers().pinned_host_bytes + self.plan.staging_bytes
+        return self.limits.pinned_limit - locked_bytes
 
     def torch_bytes(self) -> int | None:
         """None while asking is unsafe: a pageout may need the GIL inside an allocation."""
@@ -171,12 +184,12 @@ class Device:
         self.replan()
         self.rest_ring()
 
-    def replan(self, grown: Client | None = None) -> None:
-        """Sizes the ring and staging for the clients that there are now. Naming the one that has
-        changed saves asking the others, but shrinks nothing."""
+    def replan(self, grown: Callable[[], sizing.Demand] | None = None) -> None:
+        """Sizes the ring and staging for the clients that there are now. Giving the demand of one
+        that has changed saves asking the others, but shrinks nothing."""
         with lock:
-            demands = [client.demand() for client in ([grown] if grown else self.clients)]
-            self._demand = sizing.greatest([self._demand, *demands] if grown else demands)
+            demands = [self._demand, grown()] if grown else [each.demand() for each in self.clients]
+            self._demand = sizing.greatest(demands)
             self.plan = sizing.transfer_plan(self._demand, self.limits, self.granularity)
             library = self.library
             library.check(library.aimdo_transfer_set_plan(self.handle, ctypes.byref(self.plan)))

@@ -73,16 +73,6 @@ def _of_device(device: Device) -> Counter[str]:
     return sum((Counter(client.holdings()._asdict()) for client in device.clients), own)
 
 
-def _of_model(model: Model) -> Counter[str]:
-    figures = model.running_totals() + Counter(model.holdings()._asdict())
-    if model.placement:
-        figures["vram_bytes"] = model.placement.residency().resident_bytes
-        figures["pinned_host_bytes"] = model.placement.transfers().pinned_host_bytes
-    if cache := model.cache:
-        figures.update(vram_bytes=cache.held_bytes(), pinned_host_bytes=model.mapped_bytes())
-    return figures
-
-
 def _kept(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, int]]:
     kept = []
     for component, module in modules:
@@ -109,7 +99,7 @@ def collect(target: object) -> Stats:
         models = {model for device in open_devices() for model in models_on(device)}
         roots = _roots(models)
         for model in models:
-            model.count_misses()
+            model.experts.count_misses()
         if target is None:
             parts = [_of_device(device) for device in open_devices()]
             kept = _kept(("", module) for module in roots)
@@ -119,11 +109,11 @@ def collect(target: object) -> Stats:
 
             modules = modules_of(target)
             models = {weight.model for weight in weights_of(modules.values())}
-            parts = [_of_model(model) for model in models]
+            parts = [model.figures() for model in models]
             offloaded = parts or any(module in roots for module in modules.values())
             kept = _kept(modules.items() if offloaded else ())
         limit = verdict.judge(models)
-        traffic = [cache.meter.recent for model in models if (cache := model.cache)]
+        traffic = [cache.meter.recent for model in models if (cache := model.experts.pool)]
     read_bytes = sum(each.read_bytes for each in traffic)
     missed_bytes = sum(each.missed_bytes for each in traffic)
     figures = sum(parts, Counter[str]())

@@ -31,10 +31,10 @@ def judge_pass(timed: Pass, absent_bytes: int) -> Verdict:
 
 
 def judge_model(model: Model) -> Verdict:
-    placement, cache = model.placement, model.cache
+    placement, cache = model.placement, model.experts.pool
     if cache and cache.is_short() and cache.meter.recent.missed_bytes:
         absent_bytes = placement.size - placement.resident_bytes() if placement else 0
-        lacking_bytes = cache.size - cache.held_bytes() + absent_bytes * model.lacks_room()
+        lacking_bytes = cache.size - cache.held_bytes() + absent_bytes * model.placer.lacks_room()
         return Verdict("bus", lacking_bytes)
     if not placement:
         return Verdict("fits" if cache else None)
@@ -45,7 +45,7 @@ def judge_model(model: Model) -> Verdict:
 
 def judge(models: Iterable[Model]) -> Verdict:
     """Of those that do not fit, the one that has waited longest speaks for all."""
-    verdicts = [(judge_model(model), model.running_totals()["stall_ns"]) for model in models]
+    verdicts = [(judge_model(model), model.placer.totals()["stall_ns"]) for model in models]
     known = [(each.name != "fits", stall_ns, each) for each, stall_ns in verdicts if each.name]
     return max(known)[2] if known else Verdict()
 

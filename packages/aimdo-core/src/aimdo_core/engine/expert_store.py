@@ -1,28 +1,32 @@
-"""Decides which of a model's weights are held by the slice, in its cache and not its placement.
+"""The store for stacks of experts, which it holds by the slice, in a cache.
 
-It goes by how they are read. A weight is routed when an operator takes some of its slices while the
-model does not fit, and goes back once all fits again, or once every pass reads nearly all of it.
+A weight is routed here when an operator takes some of its slices while the model does not fit. It
+goes back once all fits again, or once every pass reads nearly all of it.
 """
 
 from __future__ import annotations
 
+import weakref
+from collections import Counter
 from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from aimdo_core.backend.native import Access
 from aimdo_core.base import background
 from aimdo_core.base.errors import warn_once
 from aimdo_core.base.progress import Progress
 from aimdo_core.device import sizing
-from aimdo_core.device.client import Holdings
-from aimdo_core.device.device import Device, lock
+from aimdo_core.device.device import lock
+from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.device.workspaces import allocating
 from aimdo_core.sources.source import Source
 
-from .relayout import Rearranging
+from .lease import Lease, UnplacedError
+from .placer import Placer
 from .segment import Segment
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # they need torch
     from aimdo_core.experts.cache import Cache
     from aimdo_core.experts.cached_stack import CachedStack
     from aimdo_core.experts.reference import Kernels
@@ -40,97 +44,129 @@ def _can_be_routed(segment: Segment, *, dense: bool) -> bool:
     return bool(segment.slices) and in_rows and not (segment.stays_whole or has_proved_dense)
 
 
-class Routing(Rearranging):
-    """The fourth layer of a model."""
-
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
+class ExpertStore:
+    def __init__(self, placer: Placer, trimmer: CacheTrimmer) -> None:
+        self._placer, self._device, self._trimmer = placer, placer.device, trimmer
+        self._cache: weakref.ref[Cache] | None = None
         self._passes_fitting, self._patience = 0, PATIENCE_PASSES
+        self._uploaded_bytes = 0
 
     @property
-    def cache(self) -> Cache | None:
-        return self.activity.cache
+    def pool(self) -> Cache | None:
+        cache = self._cache() if self._cache else None
+        return cache if cache and cache.in_service else None
 
-    def _routed(self) -> list[tuple[Segment, CachedStack]]:
+    def _stacks(self) -> list[tuple[Segment, CachedStack]]:
         with lock:
-            return [(each, each.cached) for each in self._segments if each.cached]
+            return [(each, each.cached) for each in self._placer.segments if each.cached]
 
-    # ---- As a device's client ----
+    def lease(self, segment: Segment, access: Access) -> Lease | None:
+        if access is Access.HOME:
+            segment.stays_whole = bool(self._placer.activity.calls)
+            with lock:
+                self.remove(segment)
+        if not (cached := segment.cached):
+            raise UnplacedError
+        if access is Access.IF_ROOM:
+            return None
+        return (access is Access.ROWS and cached.in_place()) or cached.fetch_whole()
+
+    def remove(self, segment: Segment) -> None:
+        if cached := segment.cached:
+            self.count_misses()
+            cached.unlock()
+            self._placer.add(segment)
+            segment.cached = None
+
+    def invalidate(self, segment: Segment, begin: int, end: int) -> None:
+        if segment.cached:
+            segment.cached.invalidate()
+
+    def change_source(self, segment: Segment, source: Source) -> bool:
+        return False
 
     def demand(self) -> sizing.Demand:
-        demand, cache = super().demand(), self.cache
-        staging = sizing.staging_for(cache.stored_bytes) if cache else 0
-        return demand._replace(least_staging_bytes=staging)
-
-    def holdings(self) -> Holdings:
-        held, cache = super().holdings(), self.cache
-        return held._replace(
-            resident_bytes=held.resident_bytes + (cache.true_bytes() if cache else 0)
-        )
+        staging_bytes = sizing.staging_for(cache.stored_bytes) if (cache := self.pool) else 0
+        return sizing.Demand(least_staging_bytes=staging_bytes)
 
     def adapt_to_limits(self) -> None:
-        super().adapt_to_limits()
-        device = self.device
-        excess = device.transfers().pinned_host_bytes + device.plan.staging_bytes
-        excess -= device.limits.pinned_limit
-        for _, route in self._routed():
-            route.refused = False
-            if route.locked and excess > 0:
-                excess -= route.locked.size
-                route.unmap()
-
-    # ---- Figures ----
+        excess = -self._device.lockable_bytes()
+        for _, cached in self._stacks():
+            cached.refused = False
+            if cached.locked and excess > 0:
+                excess -= cached.locked.size
+                cached.unlock()
 
     def count_misses(self) -> None:
         """Waits for the device."""
-        with lock:
-            if (cache := self.cache) and not self.device.is_capturing():
-                self.count_bypass(cache.meter.take_uploaded_bytes())
+        if (cache := self.pool) and not self._device.is_capturing():
+            size = cache.meter.take_uploaded_bytes()
+            self._uploaded_bytes += size
+            self._device.bypassed_bytes += size
 
-    def mapped_bytes(self) -> int:
-        return sum(route.locked.size for _, route in self._routed() if route.locked)
+    def figures(self) -> Counter[str]:
+        figures = Counter(uploaded_bytes=self._uploaded_bytes)
+        if cache := self.pool:
+            figures.update(vram_bytes=cache.held_bytes(), resident_bytes=cache.true_bytes())
+            copies = (cached.locked for _, cached in self._stacks())
+            figures["pinned_host_bytes"] = sum(each.size for each in copies if each)
+        return figures
 
-    # ---- Changes ----
+    def begin_pass(self, input_size: int | None) -> None:
+        cache, placement = self.pool, self._placer.placement
+        if not (cache and cache.is_short()) or self._placer.lacks_room():
+            return
+        if not (placement and placement.is_short()):  # or its turn comes next
+            self._trimmer.before_short_pass(cache.page_bytes, input_size)
+        cache.regrow(self._placer.activity.demote_idle_others())
 
-    def is_routed(self, segment: Segment) -> bool:
+    def end_pass(self) -> None:
+        if cache := self.pool:
+            cache.prefill.end()
+            cache.meter.end_pass()
+
+    # ---- Which segments it holds ----
+
+    def holds(self, segment: Segment) -> bool:
         """Not if the building of its cache was cut short."""
-        route = segment.cached
-        return bool(route and route.binding.cache is self.cache)
+        cached = segment.cached
+        return bool(cached and cached.binding.cache is self.pool)
 
-    def would_route(self, segment: Segment) -> bool:
+    def would_take(self, segment: Segment) -> bool:
         """Quick, for a model that fits."""
         if segment.stays_whole:
             return False
-        if segment.cached or self.cache or segment.source.unpack:
+        if segment.cached or self.pool or segment.source.unpack:
             return True
-        placement = self.placement
+        placement = self._placer.placement
         return not placement or placement.is_short()
 
-    def route(self, segment: Segment, *, dense: bool) -> None:
+    def take(self, segment: Segment, *, dense: bool) -> None:
         """If that pays, and may be done now. Its like in other layers go with it."""
-        if not self.placement and not self.cache:
-            self.place()
-        if not (_can_be_routed(segment, dense=dense) and self.would_route(segment)):
+        placer = self._placer
+        if not placer.placement and not self.pool:
+            placer.place()
+        if not (_can_be_routed(segment, dense=dense) and self.would_take(segment)):
             return
-        if self.graphs or self.device.is_capturing() or allocating.in_graph_pool:
+        if placer.graphs or self._device.is_capturing() or allocating.in_graph_pool:
             return
-        segments = self.segments()
+        segments = placer.segments.in_order()
         stacks = (each for each in segments if each.slices or each.size == segment.size)
         is_minor = MODEL_PER_STACKS * sum(s.size for s in stacks) < sum(s.size for s in segments)
         if is_minor and not segment.cached:
             segment.stays_whole = True
             return
-        from aimdo_core.experts.choosing import kernels_for  # needs torch
+        from aimdo_core.experts.choosing import kernels_for
 
-        kernels = kernels_for(self.device)
+        kernels = kernels_for(self._device)
         background.catch_up()  # which unlocks what was routed before
         with lock:
-            if self.is_routed(segment) or not segment.offloaded:
+            if self.holds(segment) or not segment.in_model:
                 return
             alike = (segment.size, segment.slices)
             routed = [
                 each
-                for each in self.segments()
+                for each in placer.segments.in_order()
                 if each.cached
                 or each is segment
                 or ((each.size, each.slices) == alike and _can_be_routed(each, dense=True))
@@ -139,106 +175,80 @@ class Routing(Rearranging):
                 self._build_cache(routed, kernels)
 
     def _build_cache(self, segments: list[Segment], kernels: Kernels) -> None:
-        from aimdo_core.experts.cached_stack import CachedStack, bind_to_new_cache  # needs torch
+        from aimdo_core.experts.cached_stack import CachedStack, bind_to_new_cache
 
-        device, activity = self.device, self.activity
+        device, placer, activity = self._device, self._placer, self._placer.activity
         self.count_misses()
-        if cache := self.cache:
+        if cache := self.pool:
             cache.close()
-        self.unplace(keep_pointers=True)  # which this pass may have yet to launch a kernel with
-        self._replan_due = True
-        routes = [each.cached or CachedStack(each.source, each.slices) for each in segments]
-        activity.cache = cache = bind_to_new_cache(routes, device, kernels)
-        for segment, route in zip(segments, routes, strict=True):
-            segment.cached = route
+        placer.unplace(keep_pointers=True)  # which this pass may have yet to launch a kernel with
+        placer.replan_due = True
+        stacks = [each.cached or CachedStack(each.source, each.slices) for each in segments]
+        activity.add_store(self, is_cache=True)
+        self._cache = weakref.ref(cache := bind_to_new_cache(stacks, device, kernels))
+        for segment, cached in zip(segments, stacks, strict=True):
+            segment.cached = cached
         device.replan()
         device.rest_ring()
         device.runtime.empty_cache()
         activity.demote_caches()
         room = device.spare_bytes() + activity.demote_idle_others()
-        cache.open(room - sum(each.stored_bytes for each in self.housed_segments()))
+        cache.open(room - sum(each.stored_bytes for each in placer.dense_segments()))
 
-    def unroute(self, segment: Segment) -> None:
-        with lock:
-            if segment.cached:
-                self.count_misses()
-                segment.cached.unmap()
-                self._replan_due = True
-                if segment.offloaded:
-                    self._homeless[segment] = None
-                segment.cached = None
+    def review(self, cache: Cache) -> None:
+        """Between passes. Gives back those that are better held whole."""
+        fits = not (cache.saved_bytes or cache.is_short() or self._placer.lacks_room())
+        self._passes_fitting = self._passes_fitting + 1 if fits else 0
+        patience, may_change = self._patience, not self._placer.graphs
+        for segment, cached in self._stacks():
+            if cached.read_sparsely or cached.read_densely:
+                segment.dense_passes = 0 if cached.read_sparsely else segment.dense_passes + 1
+            cached.read_sparsely = cached.read_densely = False
+            if may_change and max(self._passes_fitting, segment.dense_passes) >= patience:
+                self._patience = 2 * patience
+                self.remove(segment)
+        if not self._stacks():
+            self._passes_fitting = 0
+            cache.close()
 
-    def remove(self, segment: Segment) -> None:
-        self.unroute(segment)
-        super().remove(segment)
+    # ---- Page-locking ----
 
-    def change_form(self, segment: Segment, source: Source) -> None:
-        with lock:
-            self.unroute(segment)
-            super().change_form(segment, source)
-
-    def invalidate(self, segment: Segment, begin: int = 0, end: int | None = None) -> None:
-        with lock:
-            if segment.cached:
-                segment.cached.invalidate()
-            super().invalidate(segment, begin, end)
-
-    # ---- Between passes ----
-
-    def _map_routes(self, exported: Container[int]) -> None:
+    def page_lock(self, exported: Container[int]) -> None:
         """Slow. Needs the model's lock, and not the devices'. The program may write to memory that
-        it has been `exported`, which must then stay the source."""
-        unmapped = [
-            (segment, route)
-            for segment, route in self._routed()
-            if not (route.locked or route.refused or id(segment) in exported)
+        has been `exported` to it, which must then stay the source."""
+        unlocked = [
+            (segment, cached)
+            for segment, cached in self._stacks()
+            if not (cached.locked or cached.refused or id(segment) in exported)
         ]
-        if not unmapped:
+        if not unlocked:
             return
-        background.catch_up()  # which unlocks earlier mappings
-        total_bytes, refused_bytes = sum(each.stored_bytes for each, _ in unmapped), 0
+        background.catch_up()  # which unlocks earlier copies
+        total_bytes = sum(each.stored_bytes for each, _ in unlocked)
         with (
             ThreadPoolExecutor(COPYING_THREADS, "aimdo-copying") as workers,
             Progress("page-locking experts", total_bytes) as progress,
         ):
-            for segment, route in unmapped:
-                self._map(segment, route, workers)
-                refused_bytes += route.refused * segment.stored_bytes
+            for segment, cached in unlocked:
+                _page_lock(segment, cached, workers)
                 progress.advance(segment.stored_bytes)
-        if refused_bytes:
+        if any(cached.refused for _, cached in unlocked):
             warn_once(
                 "some routed experts are not page-locked, so their layers wait for the host, and "
                 "cannot be captured in a graph: raise aimdo.configure(pinned_limit=...) if there "
                 "is RAM for them"
             )
 
-    def _map(self, segment: Segment, route: CachedStack, workers: ThreadPoolExecutor) -> None:
-        version = segment.source.version()
-        locked, source = route.map(workers)
-        with lock:
-            route.refused = not locked
-            if not locked or segment.cached is not route or route.source.version() != version:
-                return
-            self.notice_writes(segment)
-            segment.seen_version = source.version()
-            # In one step, or Ctrl-C could leave reads and writes with different copies.
-            segment.source, route.source, route.locked = source, source, locked
 
-    def _review_routes(self, cache: Cache) -> None:
-        """Needs the devices' lock."""
-        fits = not (cache.saved_bytes or cache.is_short() or self.lacks_room())
-        self._passes_fitting = self._passes_fitting + 1 if fits else 0
-        patience = self._patience
-        for segment, route in self._routed():
-            if route.read_sparsely or route.read_densely:
-                segment.dense_passes = 0 if route.read_sparsely else segment.dense_passes + 1
-            route.read_sparsely = route.read_densely = False
-            if max(self._passes_fitting, segment.dense_passes) >= patience and not self.graphs:
-                self._patience = 2 * patience
-                self.unroute(segment)
-        if not self._routed():
-            self._passes_fitting = 0
-            cache.close()
-
-    def lacks_room(self) -> bool:
-        return bool(self.placement and self.placement.residency().lacking_bytes)
+def _page_lock(segment: Segment, cached: CachedStack, workers: ThreadPoolExecutor) -> None:
+    version = segment.source.version()
+    locked, source = cached.lock(workers)
+    with lock:
+        cached.refused = not locked
+        if not locked or segment.cached is not cached or cached.source.version() != version:
+            return
+        if version != segment.seen_version:
+            cached.invalidate()
+        segment.seen_version = source.version()
+        # In one step, or Ctrl-C could leave reads and writes with different copies.
+        segment.source, cached.source, cached.locked = source, source, locked

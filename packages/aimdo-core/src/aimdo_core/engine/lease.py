@@ -6,17 +6,14 @@ Decoding is as fast as the host, so every attribute and call here shows in its t
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
-from aimdo_core.backend.native import CLOSED
+from aimdo_core.backend.native import CLOSED, Access
 from aimdo_core.base.errors import AimdoError
 from aimdo_core.device.device import Device
 from aimdo_core.device.workspaces import Workspace, Workspaces
 from aimdo_core.sources.source import Source
-
-# One of the library's aimdo_weight_acquire calls.
-Acquire = Callable[[int, int], int]
 
 
 class Lease(Protocol):
@@ -31,8 +28,8 @@ class Lease(Protocol):
         """Once, on the thread that took it."""
 
 
-class SlotClosedError(Exception):
-    """It has been dropped meanwhile, or its placement closed."""
+class UnplacedError(Exception):
+    """The segment has no slot, or that has been dropped meanwhile. It must be placed."""
 
 
 class Slot:
@@ -42,18 +39,9 @@ class Slot:
     """
 
     __slots__ = (
-        "__weakref__",
-        "_device",
-        "_placement",
-        "_stream",
-        "_unpin",
-        "address",
-        "handle",
-        "pin",
-        "pointer",
-        "release_at",
-        "source",
-    )
+        "__weakref__", "_device", "_placement", "_stream", "_unpin", "address", "handle", "pin",
+        "pointer", "release_at", "source",
+    )  # fmt: skip
 
     def __init__(
         self, device: Device, handle: int, home: int, source: Source, placement: object
@@ -76,15 +64,15 @@ class Slot:
         if status := self.release_at(self.handle, self.address, self._stream):
             raise self.error(status)
 
-    def lease(self, acquire: Acquire, stream: int) -> Lease | None:
+    def lease(self, access: Access, stream: int) -> Lease | None:
         """None if there is no room just now."""
-        address = acquire(self.handle, stream)
+        address = self._device.library.acquire[access](self.handle, stream)
         if address > 0:
             if address == self.address and stream == self._stream:
                 return self
             return _Pinned(address, self, stream)
         if address == CLOSED:
-            raise SlotClosedError
+            raise UnplacedError
         if address:
             raise self.error(address)
         return None
@@ -106,11 +94,11 @@ class UnpackingSlot(Slot):
         self.pin = None
         self._unpack, self._skew = source.unpack, device.runtime.skew_for(source.misalignment)
 
-    def lease(self, acquire: Acquire, stream: int) -> Lease | None:
+    def lease(self, access: Access, stream: int) -> Lease | None:
         workspaces = self._device.workspaces
         # First, so that nothing is pinned while weights give way to it.
         workspace = workspaces.take(stream, self._skew + self.source.workspace_bytes)
-        stored = Slot.lease(self, acquire, stream)
+        stored = Slot.lease(self, access, stream)
         if not stored:
             return None
         address = workspace.address + self._skew

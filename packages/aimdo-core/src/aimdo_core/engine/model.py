@@ -1,39 +1,42 @@
-"""One offloaded model, and what happens between its passes."""
+"""One offloaded model: its locks, its calls and passes, and the stores that hold its segments."""
 
 from __future__ import annotations
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aimdo_core.base import background
 from aimdo_core.base.interrupts import if_free
 from aimdo_core.device import sizing
+from aimdo_core.device.client import Client, Holdings
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.sources.source import Source
 
 from . import tickets
-from .expert_store import Routing
+from .dense_store import DenseStore
+from .expert_store import ExpertStore
 from .held_leases import HeldLeases
-from .pass_timer import PassTimer
 from .placement import Placement
-from .repeats import Repeats
+from .placer import Placer
+from .ranking import Activity
 from .segment import Segment
+from .segments import Segments
+from .store import Pool, Store
 
 if TYPE_CHECKING:
     import torch
-
-    from aimdo_core.experts.cache import Cache
 
 # A call that goes over its weights this many times holds a loop, and is treated as many passes.
 PASSES_PER_CALL = 8
 
 
 class PackingPolicy:
-    """Decides which form a model's sources take. This one leaves them as they are."""
+    """Decides whether a model's sources are packed. This one packs none."""
 
     def __init__(self, model: Model) -> None:
         pass
@@ -51,26 +54,32 @@ class PackingPolicy:
         """Gives every weight a device address of its own."""
 
 
-class Model(Routing):
+class Model(Client):
+    """No part refers back to it, since a cycle would delay freeing its memory."""
+
     def __init__(self, device: Device) -> None:
-        super().__init__(device)
+        self.device = device
         self.module: weakref.ref[torch.nn.Module] | None = None
         self.title = "Weights without a model"  # for people, if it has no module
         # For reading, writing or replacing its sources, which may be slow. Take it before the
         # devices' lock, which every model's passes need.
         self.lock = threading.RLock()
+        self.segments, self._trimmer = Segments(), CacheTrimmer(device)
+        with lock:
+            self.activity = Activity(device)
+            self.placer = Placer(device, self.segments, self.activity)
+            self.dense = DenseStore(self.placer, self._trimmer)
+            self.experts = ExpertStore(self.placer, self._trimmer)
+        self.stores: tuple[Store, ...] = (self.experts, self.dense)  # the first to give way first
         self.packing = PackingPolicy(self)
         # Host memory that the user holds, by the id of its segment.
-        self.exported: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
-            weakref.WeakValueDictionary()
-        )
+        self.exported: weakref.WeakValueDictionary[int, torch.UntypedStorage]
+        self.exported = weakref.WeakValueDictionary()
         self.calls = self.activity.calls
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
         self.has_tickets = False  # or has had
         self._segment_count = 0  # as the last pass began
-        self._repeats = Repeats()
-        self._timer = PassTimer(device)
-        self._trimmer = CacheTrimmer(device)
+        self._bypassed_bytes = 0
         device.admit(self)
         background.after_collection(self, device.client_left)
 
@@ -78,16 +87,6 @@ class Model(Routing):
         duplicate = Model(self.device)
         duplicate.packing = type(self.packing)(duplicate)
         return duplicate
-
-    def let_go_after_fork(self) -> None:
-        self.lock = threading.RLock()
-        tickets.end_turn(self)
-        self.activity.placement, self.pointers = None, HeldLeases(self.device)
-        for segment in self._segments:
-            segment.slot = segment.cached = None
-
-    def demand(self) -> sizing.Demand:
-        return super().demand()._replace(least_ring_bytes=self._repeats.ring_bytes)
 
     def holds_lock(self) -> bool:
         """Whether this thread holds the model's."""
@@ -97,27 +96,116 @@ class Model(Routing):
         """Does it under the model's lock, unless another thread is busy with its sources."""
         if_free(self.lock, action)
 
-    # ---- Segments ----
+    @property
+    def placement(self) -> Placement | None:
+        return self.placer.placement
+
+    def pools(self) -> list[Pool]:
+        return [pool for store in self.stores if (pool := store.pool)]
+
+    def store_of(self, segment: Segment) -> Store:
+        return self.experts if segment.cached else self.dense
+
+    # ---- As a device's client ----
+
+    def demand(self) -> sizing.Demand:
+        return sizing.greatest([store.demand() for store in self.stores])
+
+    def sizes_to_hold(self) -> dict[str, int]:
+        return {segment.name: segment.size for segment in self.segments.whole()}
+
+    def holdings(self) -> Holdings:
+        figures = self.figures()
+        return Holdings(figures["weight_bytes"], figures["resident_bytes"], figures["saved_bytes"])
+
+    def adapt_to_limits(self) -> None:
+        self.placer.pointers.release_own()
+        for store in reversed(self.stores):
+            store.adapt_to_limits()
+
+    def let_go_after_fork(self) -> None:
+        self.lock = threading.RLock()
+        tickets.end_turn(self)
+        self.placer.placement, self.placer.pointers = None, HeldLeases(self.device)
+        for segment in self.segments:
+            segment.slot = segment.cached = None
+
+    # ---- Figures ----
+
+    def figures(self) -> Counter[str]:
+        with lock:
+            own = Counter(
+                weight_bytes=sum(segment.size for segment in self.segments),
+                saved_bytes=sum(segment.size - segment.stored_bytes for segment in self.segments),
+                uploaded_bytes=self._bypassed_bytes,
+            )
+            return sum((store.figures() for store in self.stores), own)
+
+    def held_bytes(self) -> int:
+        return sum(pool.held_bytes() for pool in self.pools())
+
+    def count_bypass(self, size: int) -> None:
+        with lock:
+            self._bypassed_bytes += size
+            self.device.bypassed_bytes += size
+
+    # ---- One segment ----
 
     def add(self, segment: Segment) -> None:
-        super().add(segment)
+        self.placer.pointers.release_own()
+        # Or replacing each weight in turn could outrun the freeing of the old ones.
+        background.catch_up()
+        with lock:
+            self.placer.add(segment)
+            self.segments.add(segment)
         self.packing.note_edit()
-        self.uses_left = len(self._segments)
+        self.uses_left = len(self.segments)
+
+    def remove(self, segment: Segment) -> None:
+        self.placer.pointers.release_own()
+        with lock:
+            self.store_of(segment).remove(segment)
+            self.segments.remove(segment)
+            self.placer.unplaced.pop(segment, None)
+            if not self.segments:
+                self.placer.unplace()
 
     def change_source(self, segment: Segment, source: Source) -> None:
         """For one with the same true bytes. Needs this model's lock."""
         self.packing.note_edit()
         self.change_form(segment, source)
 
-    def note_whole_use(self, table: Segment) -> None:
-        """A table turns out to be read as any other weight is, and needs a place like theirs."""
+    def change_form(self, segment: Segment, source: Source) -> None:
+        """The same, as the packing policy's own doing."""
         with lock:
-            table.is_embedding, self._replan_due = False, True
-            if self.learning and len(self.activity.starts) <= 1:
-                self.unplace()
+            self.notice_writes(segment)
+            store = self.store_of(segment)
+            if not store.change_source(segment, source):
+                store.remove(segment)
+                segment.change_source(source)
+
+    def invalidate(self, segment: Segment, begin: int = 0, end: int | None = None) -> None:
+        """Those of its bytes on the host are about to change, or have changed. They are taken to
+        account for any change of its source's version."""
+        with lock:
+            version = segment.source.version()
+            self.store_of(segment).invalidate(segment, begin, segment.size if end is None else end)
+            segment.seen_version = version
+
+    def notice_writes(self, segment: Segment) -> None:
+        """Those to tensors that share its source."""
+        if segment.source.version() != segment.seen_version:
+            self.invalidate(segment)
+
+    def note_whole_use(self, embedding: Segment) -> None:
+        """It turns out to be read as any other weight is, and needs a place like theirs."""
+        with lock:
+            embedding.is_embedding, self.placer.replan_due = False, True
+            if self.segments.learning and len(self.activity.starts) <= 1:
+                self.placer.unplace()
             elif placement := self.placement:
-                placement.changed_bytes += table.stored_bytes
-                self.device.replan(self)
+                placement.changed_bytes += embedding.stored_bytes
+                self.device.replan(self.demand)
 
     # ---- Passes ----
 
@@ -129,9 +217,9 @@ class Model(Routing):
             self.calls.add(threading.get_ident())
             self._begin_pass(input_size)
             if self.has_tickets:  # unlike leases, they notice no writes
-                for segment in self._segments:
+                for segment in self.segments:
                     self.notice_writes(segment)
-            if self.placement and not (self.learning or self.placement.is_short()):
+            if self.placement and not (self.segments.learning or self.placement.is_short()):
                 tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)
 
@@ -141,7 +229,7 @@ class Model(Routing):
         with lock:
             tickets.end_turn(self)
             self.calls.discard(threading.get_ident())
-            self.pointers.release_own()
+            self.placer.pointers.release_own()
             self._end_pass()
 
     def next_pass(self) -> None:
@@ -161,7 +249,7 @@ class Model(Routing):
     def rest(self) -> None:
         """It has done for now, so others need not wait to see that it is idle."""
         with lock:
-            self.pointers.release_own()
+            self.placer.pointers.release_own()
             self._end_pass()
             self.uses_left, self.activity.is_resting = 0, True
 
@@ -169,96 +257,48 @@ class Model(Routing):
         """Does now what its next pass would, since none of that can be done in the capture."""
         self._lock_experts()
         with lock:
-            if self.calls or not self.activity.starts:
-                return
-            self._take_in_changes()
-            placement = self.placement
-            if placement and placement.residency().lacking_bytes:
-                self._rearrange(placement)
+            if self.activity.starts and not self.calls:
+                self.dense.prepare_for_capture()
 
     def _prepare_pass(self) -> None:
         """Does what must not be done under the devices' lock."""
-        if (cache := self.cache) and not self.device.is_capturing():
+        if (cache := self.experts.pool) and not self.device.is_capturing():
             with lock:
-                self._review_routes(cache)
-        if not self.graphs:
+                self.experts.review(cache)
+        if not self.placer.graphs:
             self.packing.before_pass()
         self._lock_experts()
-        count, self._segment_count = self._segment_count, self.segment_count()
-        if self._replan_due or count != self._segment_count:
+        count, self._segment_count = self._segment_count, len(self.segments)
+        if self.placer.replan_due or count != self._segment_count:
             background.catch_up()  # which vacates the homes of those that are gone
 
     def _lock_experts(self) -> None:
         """Not in the pass that routes them: one pass does not repay copying them."""
-        if self.cache and not self.device.is_capturing():
-            self.when_free(lambda: self._map_routes(self.exported))
+        if self.experts.pool and not self.device.is_capturing():
+            self.when_free(lambda: self.experts.page_lock(self.exported))
 
     def _begin_pass(self, input_size: int | None) -> None:
-        self.uses_left = len(self._segments) * (PASSES_PER_CALL if self.calls else 1)
-        if self.device.is_capturing():
-            return
-        self.activity.begin_pass()
-        if cache := self.cache:
-            self._regrow_cache(cache, input_size)
-        placement = self.placement
-        changed = not placement or not placement.in_service or placement.has_changed
-        if changed or self._replan_due or self._homeless:
-            self._take_in_changes()
-        elif placement and not placement.is_short():
-            return
-        if placement and placement is self.placement and placement.is_short():
-            self._regrow(placement, input_size)
-        if self.placement:
-            first = bool(self.calls) and len(self.activity.starts) == 1
-            self._timer.begin_pass(self.placement, first=first)
-
-    def _regrow_cache(self, cache: Cache, input_size: int | None) -> None:
-        if not cache.is_short() or self.lacks_room():
-            return
-        if not (self.placement and self.placement.is_short()):  # or its turn comes next
-            self._trimmer.before_short_pass(cache.page_bytes, input_size)
-        cache.regrow(self.activity.demote_idle_others())
-
-    def _regrow(self, placement: Placement, input_size: int | None) -> None:
-        self._trimmer.before_short_pass(placement.page_bytes, input_size)
-        if input_size is not None:
-            held = (self.device.plan.ring_bytes, placement.residency().resident_bytes)
-            if self._repeats.reconsider(placement.transfers(), *held):
-                self.device.replan()
-        lacking = placement.residency().lacking_bytes
-        bonus = self.activity.demote_caches() if lacking else 0
-        bonus += self.activity.demote_idle_others()
-        ring_bytes = self.device.transfers().ring_bytes
-        spare = placement.vbar.lasting_spare_bytes() + bonus
-        if 0 < lacking <= spare + ring_bytes and not self.activity.any_active_other_is_short():
-            self.device.rest_ring()
-            bonus += ring_bytes
-        elif ring_bytes and 0 < self.device.plan.ring_bytes - ring_bytes <= spare:
-            self.device.rest_ring()  # it was cut short, and comes back whole
-            return
-        placement.vbar.recover(bonus)
-        if lacking:
-            self._rearrange(placement)
+        self.uses_left = len(self.segments) * (PASSES_PER_CALL if self.calls else 1)
+        if not self.device.is_capturing():
+            self.activity.begin_pass()
+            for store in self.stores:
+                store.begin_pass(input_size)
 
     def _end_pass(self) -> None:
         device = self.device
         if device.is_capturing():
             return
         if not self.calls:
-            self.uses_left = len(self._segments)
+            self.uses_left = len(self.segments)
         self.activity.end_pass()
-        self._timer.end_pass()
-        self._finish_learning()
+        self.segments.finish_learning()
+        for store in reversed(self.stores):
+            store.end_pass()
         self._trimmer.after_pass()
-        if self.placement:
-            self.placement.settle()
-        if cache := self.cache:
-            cache.prefill.end()
-            cache.meter.end_pass()
         if self.exported:
             # The user may write to those tensors next, while queued uploads still read them.
             device.wait_for_uploads()
-            if cache:
+            if self.experts.pool:
                 device.wait()
         device.report_fallbacks()
 

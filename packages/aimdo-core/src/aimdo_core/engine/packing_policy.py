@@ -32,7 +32,7 @@ MOST_KEPT_IN_PLACE = 1 / 4
 
 class PackWhileShort(PackingPolicy):
     def __init__(self, model: Model) -> None:
-        self._owner = weakref.ref(model)  # a cycle would delay freeing its memory
+        self._model: Model = weakref.proxy(model)
         self._changes = 0
         self._may_pack_more, self._any_packed = True, False
         self._passes, self._since = 0, 0.0  # for which the other form has seemed better
@@ -46,12 +46,6 @@ class PackWhileShort(PackingPolicy):
             policy.note_edit()
             policy.before_first_pass()
 
-    @property
-    def _model(self) -> Model:
-        model = self._owner()
-        assert model
-        return model
-
     def note_edit(self) -> None:
         """Weights that keep being written to are not worth packing again each time."""
         self._passes, self._may_pack_more = 0, True
@@ -60,7 +54,7 @@ class PackWhileShort(PackingPolicy):
         self._stacks.add(segment)
 
     def make_addressable(self) -> None:
-        """A unpacked weight has no address of its own. All are unpacked at once, because doing so
+        """A packed weight has no address of its own. All are stored raw at once, because doing so
         ends the leases behind earlier pointers."""
         self._passes = 0
         if self._any_packed:
@@ -70,7 +64,7 @@ class PackWhileShort(PackingPolicy):
     def before_first_pass(self) -> None:
         model = self._model
         with model.lock:
-            wanted = sum(segment.size for segment in model.whole_segments())
+            wanted = sum(segment.size for segment in model.segments.whole())
             if self._may_pack_more and self._room(wanted) < wanted:
                 self._pack(self._candidates())
 
@@ -87,11 +81,10 @@ class PackWhileShort(PackingPolicy):
             if isinstance(segment.source, PackedSource):
                 model.change_form(segment, segment.source.raw())
                 self.note_edit()
-        placement, cache = model.placement, model.cache
-        parts = [part for part in (placement, cache) if part]
-        if not parts:
+        placement, cache = model.placement, model.experts.pool
+        if not (pools := model.pools()):
             return
-        saved_bytes = sum(part.saved_bytes for part in parts)
+        saved_bytes = sum(pool.saved_bytes for pool in pools)
         streams = bool(cache and cache.is_short()) or bool(
             placement and placement.is_short() and placement.last_pass().uploaded_bytes
         )
@@ -101,7 +94,7 @@ class PackWhileShort(PackingPolicy):
             other_is_better = 0 < saved_bytes <= model.device.spare_bytes()
         if not other_is_better:
             self._passes = 0
-        elif self._has_lasted(sum(part.stored_bytes for part in parts) + saved_bytes):
+        elif self._has_lasted(sum(pool.stored_bytes for pool in pools) + saved_bytes):
             self._changes, self._passes = self._changes + 1, 0
             if streams:
                 self._pack(self._candidates())
@@ -110,7 +103,9 @@ class PackWhileShort(PackingPolicy):
 
     def store_raw(self) -> None:
         model = self._model
-        segments = [each for each in model.segments() if isinstance(each.source, PackedSource)]
+        segments = [
+            each for each in model.segments.in_order() if isinstance(each.source, PackedSource)
+        ]
         self._make_way_for(segments)
         self._may_pack_more = True
         with Progress("unpacking weights", sum(each.size for each in segments)) as progress:
@@ -125,9 +120,9 @@ class PackWhileShort(PackingPolicy):
     def _make_way_for(self, changing: list[Segment]) -> None:
         """Before a change of form, and after it, since another thread may have placed it again."""
         model = self._model
-        model_bytes = sum(segment.size for segment in model.segments())
+        model_bytes = sum(segment.size for segment in model.segments.in_order())
         if sum(segment.size for segment in changing) > MOST_KEPT_IN_PLACE * model_bytes:
-            model.unplace()
+            model.placer.unplace()
 
     def _has_lasted(self, model_bytes: int) -> bool:
         if not self._passes:
@@ -142,7 +137,7 @@ class PackWhileShort(PackingPolicy):
     def _room(self, wanted: int) -> int:
         model = self._model
         device, placement = model.device, model.placement
-        held_bytes: int = placement.residency().resident_bytes if placement else 0
+        held_bytes = placement.held_bytes() if placement else 0
         if device.spare_bytes() + held_bytes < wanted:
             device.runtime.empty_cache()
         with lock:
@@ -150,7 +145,7 @@ class PackWhileShort(PackingPolicy):
 
     def _candidates(self) -> list[Segment]:
         model = self._model
-        segments = model.whole_segments()
+        segments = model.segments.whole()
         sizes = [segment.size for segment in segments]
         # Unpacked, an outsize weight would take more room than packing it saves.
         most = min(sizing.largest_ordinary(sizes), MAX_RAW_BYTES - 1)
@@ -189,7 +184,7 @@ class PackWhileShort(PackingPolicy):
                 return
             self._any_packed = True
             self._make_way_for(segments)
-            model.device.replan(model)  # for staging
+            model.device.replan(model.demand)  # for staging
             sources = deque((each.source, each.slices or 1) for each in segments)
             pack_all(sources, model.device, unpack, install)
         except (torch.OutOfMemoryError, ExhaustedError):

@@ -69,8 +69,8 @@ class Placement:
         )
         self.page_bytes = page_bytes
         self.in_service = False  # from when every segment knows of it, until it begins to close
-        self.stored_bytes = sum(segment.stored_bytes for segment in segments)
-        self.saved_bytes = sum(segment.size for segment in segments) - self.stored_bytes
+        self.stored_bytes: int = sum(segment.stored_bytes for segment in segments)
+        self.saved_bytes: int = sum(segment.size for segment in segments) - self.stored_bytes
         self.has_changed, self.changed_bytes = False, 0  # its model resets these
         self.dropped_bytes = 0
         entries: list[_Entry] = []
@@ -274,7 +274,11 @@ class Placement:
     def transfers(self) -> TransferInfo:
         return self._device.transfers(self._table)
 
+    def held_bytes(self) -> int:
+        return int(self.residency().resident_bytes)
+
     def resident_bytes(self) -> int:
+        """Of whole weights, where `held_bytes` counts pages."""
         return int(self._library.aimdo_weights_list_resident(self._table, None))
 
     def list_resident(self) -> list[int]:

@@ -7,14 +7,10 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from aimdo_core.device.device import Device
 
-from .placement import Placement
-
-if TYPE_CHECKING:
-    from aimdo_core.experts.cache import Cache
+from .store import Pool, Store
 
 # Another model is idle once it has sat out this many of our passes, or one after a run of its own,
 IDLE_PASSES = 2
@@ -27,16 +23,23 @@ MODELS_PER_PASS = 16
 _now = time.perf_counter
 
 
+Stores = weakref.WeakKeyDictionary[Store, "Activity"]
+
+
+def _pools(stores: Stores) -> Iterator[tuple[Pool, Activity]]:
+    return ((pool, activity) for store, activity in stores.items() if (pool := store.pool))
+
+
 class _Ranking:
     def __init__(self) -> None:
-        self.activities: weakref.WeakSet[Activity] = weakref.WeakSet()
-        self.with_caches: weakref.WeakSet[Activity] = weakref.WeakSet()
+        self.stores: Stores = weakref.WeakKeyDictionary()  # whose segments every pass reads
+        self.caches: Stores = weakref.WeakKeyDictionary()  # which give way to all of those
         self._passes_unranked, self._ranked_at = 0, 0.0
 
     def is_due(self) -> bool:
         self._passes_unranked += 1
         if (
-            self._passes_unranked * MODELS_PER_PASS < len(self.activities)
+            self._passes_unranked * MODELS_PER_PASS < len(self.stores)
             and _now() - self._ranked_at < IDLE_SECONDS
         ):
             return False
@@ -50,28 +53,18 @@ def _ranking_on(device: Device) -> _Ranking:
 
 
 class Activity:
-    """What the other models of a device may know of one. Needs the lock."""
+    """When a model has run, as the other models of its device see it. Needs the lock."""
 
     def __init__(self, device: Device) -> None:
         self.calls: set[int] = set()  # the threads that are in one
-        self.placement: Placement | None = None
-        self._cache: weakref.ref[Cache] | None = None
         self.starts: deque[float] = deque(maxlen=IDLE_PASSES + 1)
         self.active_at = _now()
         self.last_rest = 0.0
         self.is_resting = False  # its program has said so
         self._ranking = _ranking_on(device)
-        self._ranking.activities.add(self)
 
-    @property
-    def cache(self) -> Cache | None:
-        cache = self._cache() if self._cache else None
-        return cache if cache and cache.in_service else None
-
-    @cache.setter
-    def cache(self, cache: Cache) -> None:
-        self._cache = weakref.ref(cache)
-        self._ranking.with_caches.add(self)
+    def add_store(self, store: Store, *, is_cache: bool) -> None:
+        (self._ranking.caches if is_cache else self._ranking.stores)[store] = self
 
     def begin_pass(self) -> None:
         now = _now()
@@ -83,40 +76,27 @@ class Activity:
         self.active_at = _now()
 
     def any_active_other_is_short(self) -> bool:
-        return any(
-            theirs.is_short() and not self._finds_idle(other) for other, theirs in self._others()
-        )
+        others = (pair for pair in _pools(self._ranking.stores) if pair[1] is not self)
+        return any(pool.is_short() and not self._finds_idle(other) for pool, other in others)
 
     def demote_caches(self) -> int:
-        """Every model's, since weights that each pass reads whole come before any expert. Returns
-        the bytes that they hold, but for those of idle models, which the next function counts."""
+        """Every model's. Returns the bytes that they hold, but for those of idle models, which the
+        next function counts."""
         held_bytes = 0
-        for each in self._ranking.with_caches:
-            if cache := each.cache:
-                cache.vbar.deprioritize()
-                held_bytes += (
-                    cache.held_bytes() if each is self or not self._finds_idle(each) else 0
-                )
+        for pool, owner in _pools(self._ranking.caches):
+            pool.vbar.deprioritize()
+            held_bytes += pool.held_bytes() if owner is self or not self._finds_idle(owner) else 0
         return held_bytes
 
     def demote_idle_others(self) -> int:
         """Returns the bytes that they hold, which this model's faults can then take."""
-        if not self._ranking.is_due():
-            return 0
-        held_bytes = 0
-        for other, placement in sorted(self._others(), key=lambda pair: -pair[0].active_at):
-            if self._finds_idle(other):
-                placement.vbar.deprioritize()
-                held_bytes += placement.residency().resident_bytes
-        for other in self._ranking.with_caches:
-            if other is not self and (cache := other.cache) and self._finds_idle(other):
-                cache.vbar.deprioritize()
-                held_bytes += cache.held_bytes()
+        held_bytes, ranking = 0, self._ranking
+        for stores in (ranking.stores, ranking.caches) if ranking.is_due() else ():
+            for pool, owner in sorted(_pools(stores), key=lambda pair: -pair[1].active_at):
+                if owner is not self and self._finds_idle(owner):
+                    pool.vbar.deprioritize()
+                    held_bytes += pool.held_bytes()
         return held_bytes
-
-    def _others(self) -> Iterator[tuple[Activity, Placement]]:
-        everyone = self._ranking.activities
-        return ((each, each.placement) for each in everyone if each is not self and each.placement)
 
     def _finds_idle(self, other: Activity) -> bool:
         if other.calls:

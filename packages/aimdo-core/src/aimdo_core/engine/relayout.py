@@ -1,14 +1,11 @@
 """Lays a placed model out again, when that is worth uploading what is resident."""
 
-import weakref
-
 from aimdo_core.base.sizes import round_up
-from aimdo_core.device.device import Device
 
 from . import reuse
 from .layout import Layout, pages_touched, unevenness
 from .placement import Placement
-from .placer import Housing
+from .placer import Placer
 from .segment import Segment
 
 # A changed model is looked at once it has been left alone for this many passes, or once so much
@@ -21,87 +18,81 @@ HELD_PER_WASTE = 16
 HARMLESS_WASTE = 1 / 3
 
 
-class Rearranging(Housing):
-    """The third layer of a model. It acts between passes, under the devices' lock."""
+class Relayout:
+    """It acts between passes, under the devices' lock."""
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        # Captured graphs that read it. A new layout, or a new form, would outdate them.
-        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()
-        self._review_due = True
-        self._measured_for_review = False
-        self._quiet_passes = 0
+    def __init__(self, placer: Placer) -> None:
+        self._placer, self._device = placer, placer.device
+        self._measured_for_review, self._quiet_passes = False, 0
         self._reuse = reuse.Reuse()
 
-    def _take_in_changes(self) -> None:
-        self.place()
-        placement = self.placement
-        if placement and (placement.has_changed or self._replan_due):
-            self.device.replan()
+    def take_in_changes(self) -> None:
+        placer = self._placer
+        placer.place()
+        placement = placer.placement
+        if placement and (placement.has_changed or placer.replan_due):
+            self._device.replan()
             placement.trim()
-            placement.has_changed = self._replan_due = False
-            self._review_due, self._quiet_passes = True, 0
+            placement.has_changed = placer.replan_due = False
+            placer.review_due, self._quiet_passes = True, 0
             if self._is_full_of_holes(placement):
-                self.unplace()
-                self.place()
-            elif not (placement.is_short() or self.activity.any_active_other_is_short()):
-                self.device.rest_ring()
-
-    def _learn_again(self) -> None:
-        super()._learn_again()
-        self._review_due = True
+                placer.unplace()
+                placer.place()
+            elif not (placement.is_short() or placer.activity.any_active_other_is_short()):
+                self._device.rest_ring()
 
     def _is_full_of_holes(self, placement: Placement) -> bool:
         """Never before it has lost as much as a new layout would upload."""
         if placement.dropped_bytes < placement.stored_bytes:
             return False
-        segments, page_bytes = self.housed_segments(), placement.page_bytes
+        segments, page_bytes = self._placer.dense_segments(), placement.page_bytes
         sizes, offsets = [s.stored_bytes for s in segments], [s.offset for s in segments]
         worth_bytes = pages_touched(sizes, offsets, page_bytes) * page_bytes / (1 + HARMLESS_WASTE)
         return (
             round_up(sum(sizes), page_bytes) < worth_bytes
-            and round_up(self._lay_out(segments).size, page_bytes) < worth_bytes
+            and round_up(self._placer.lay_out(segments).size, page_bytes) < worth_bytes
         )
 
-    def _rearrange(self, placement: Placement) -> None:
+    def reconsider(self, placement: Placement) -> None:
         """Before a pass of a model that lacked room in its last."""
-        if self.graphs:
+        if self._placer.graphs:
             return
         self._quiet_passes += 1
-        changed_bytes = placement.changed_bytes
+        segments, changed_bytes = self._placer.segments, placement.changed_bytes
         settled = not changed_bytes or self._quiet_passes > QUIET_PASSES
         ripe = settled or MODEL_PER_CHANGE * changed_bytes >= placement.stored_bytes
-        if not (self._review_due and ripe and not self.learning and placement.is_short()):
+        is_due = self._placer.review_due and ripe and not segments.learning
+        if not (is_due and placement.is_short()):
             self._follow_reuse(placement)
-        elif self._unmeasured and not self._measured_for_review:
-            self._learn_again()
+        elif segments.any_unmeasured and not self._measured_for_review:
+            segments.learn_again()
             self._measured_for_review = True
         else:
             self._review(placement)
 
     def _review(self, placement: Placement) -> None:
         """Costs an upload of all that is resident: so once for a change, and for a clear gain."""
-        self._review_due = self._measured_for_review = False
+        self._placer.review_due = self._measured_for_review = False
         changed, placement.changed_bytes = placement.changed_bytes, 0
-        segments = self.housed_segments()
+        segments = self._placer.dense_segments()
         sizes, work = [s.stored_bytes for s in segments], [s.work for s in segments]
         residency = placement.residency()
         # What the watermark would be without the holes.
         level = residency.resident_bytes if changed else residency.watermark_bytes
-        layout = self._lay_out(segments)
+        layout = self._placer.lay_out(segments)
         now = unevenness(sizes, work, [each.offset for each in segments], residency.watermark_bytes)
         then = unevenness(sizes, work, layout.offsets, level)
-        uneven = now > max(self.device.plan.ring_bytes, 1.5 * then)
+        uneven = now > max(self._device.plan.ring_bytes, 1.5 * then)
         if changed and (uneven or self._would_stream_less(placement, segments, layout)):
             self._move(placement, segments, layout)
         elif uneven:
-            self.unplace()
-            self._install(segments, layout, level)
+            self._placer.unplace()
+            self._placer.install(segments, layout, level)
 
     def _would_stream_less(
         self, placement: Placement, segments: list[Segment], layout: Layout
     ) -> bool:
-        device, page_bytes, residency = self.device, placement.page_bytes, placement.residency()
+        device, page_bytes, residency = self._device, placement.page_bytes, placement.residency()
         used = [pair for pair in zip(segments, layout.offsets, strict=True) if pair[0].work]
         if not used:
             return False
@@ -125,20 +116,20 @@ class Rearranging(Housing):
         if fits and placement.move(segments, layout):
             placement.trim()
         else:
-            self.unplace()
-            self.place()
+            self._placer.unplace()
+            self._placer.place()
 
     def _follow_reuse(self, placement: Placement) -> None:
         self._reuse.passes += 1
         if self._reuse.passes % reuse.WINDOW_PASSES:
             return
-        segments, watermark = self.housed_segments(), placement.residency().watermark_bytes
+        segments, watermark = self._placer.dense_segments(), placement.residency().watermark_bytes
         if not self._reuse.new_layout_pays(segments, watermark):
             return
-        layout = self._lay_out(segments)
+        layout = self._placer.lay_out(segments)
         if layout.size > placement.size or placement.plain:
-            self.unplace()
-            self._install(segments, layout, watermark)
+            self._placer.unplace()
+            self._placer.install(segments, layout, watermark)
         elif not placement.move(segments, layout):
             return
         self._reuse.forget_favourites()

@@ -20,30 +20,15 @@ class Segment:
     """Its weight keeps it alive, and its model holds it weakly."""
 
     __slots__ = (
-        "__weakref__",
-        "cached",
-        "dense_passes",
-        "heat",
-        "index",
-        "is_embedding",
-        "name",
-        "offloaded",
-        "offset",
-        "packable",
-        "seen_version",
-        "size",
-        "slices",
-        "slot",
-        "source",
-        "stays_whole",
-        "uses",
-        "work",
+        "__weakref__", "cached", "dense_passes", "heat", "in_model", "index", "is_embedding",
+        "name", "offset", "packable", "seen_version", "size", "slices", "slot", "source",
+        "stays_whole", "uses", "work",
     )  # fmt: skip
 
     def __init__(self, name: str, source: Source) -> None:
         self.name, self.size = name, source.size
         self.source, self.seen_version = source, source.version()
-        self.offloaded = True
+        self.in_model = False
         self.packable = False  # it is bfloat16, and has not been found unfit
         self.is_embedding = False  # it is an embedding table, of which only rows have been read
         self.work = 0.0  # relative compute time in the model's first pass

@@ -2,65 +2,58 @@
 
 import itertools
 import weakref
+from collections.abc import Iterator
 
-from aimdo_core.device import sizing
-from aimdo_core.device.client import Client
 from aimdo_core.device.device import lock
 
 from .segment import Segment
 
 
-class Roster(Client):
-    """The first layer of a model. Guarded by the devices' lock."""
+class Segments:
+    """Guarded by the devices' lock."""
 
     def __init__(self) -> None:
         self.learning = True  # this pass measures each segment's work
-        self._segments: weakref.WeakKeyDictionary[Segment, tuple[int, int]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._ranks = itertools.count()
-        self._unmeasured = False  # some have come since the learning began
+        self.any_unmeasured = False  # some have come since the learning began
+        self._ranks = weakref.WeakKeyDictionary[Segment, tuple[int, int]]()
+        self._serials = itertools.count()
 
-    def segments(self) -> list[Segment]:
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Segment]:
+        return iter(self._ranks)
+
+    def in_order(self) -> list[Segment]:
         """Those seen in use first, in that order; then the rest as they were added."""
         with lock:
-            return [each for each, _ in sorted(self._segments.items(), key=lambda item: item[1])]
+            return [each for each, _ in sorted(self._ranks.items(), key=lambda item: item[1])]
 
-    def segment_count(self) -> int:
-        return len(self._segments)
-
-    def housed_segments(self) -> list[Segment]:
-        """Those that belong in a placement."""
-        return [segment for segment in self.segments() if not segment.cached]
-
-    def whole_segments(self) -> list[Segment]:
+    def whole(self) -> list[Segment]:
         """Those that have to be on the device whole."""
-        return [segment for segment in self.segments() if not segment.is_embedding]
+        return [segment for segment in self.in_order() if not segment.is_embedding]
 
-    def sizes_to_hold(self) -> dict[str, int]:
-        return {segment.name: segment.size for segment in self.whole_segments()}
+    def add(self, segment: Segment) -> None:
+        self._ranks[segment] = (1, next(self._serials))
+        self.any_unmeasured = segment.in_model = True
 
-    def demand(self) -> sizing.Demand:
-        streamed = [each for each in self.whole_segments() if not each.cached]
-        return sizing.demand_of([each.stored_bytes for each in streamed])
+    def remove(self, segment: Segment) -> None:
+        segment.in_model = False
+        self._ranks.pop(segment, None)
 
     def note_work(self, segment: Segment, rows: int) -> None:
         """Records a use in which it is applied to that many vectors."""
         if not segment.work:
             with lock:
-                if segment.offloaded:
-                    self._segments[segment] = (0, next(self._ranks))
+                if segment.in_model:
+                    self._ranks[segment] = (0, next(self._serials))
         segment.work += segment.work_for(rows)
 
-    def _enrol(self, segment: Segment) -> None:
-        self._unmeasured = True
-        self._segments[segment] = (1, next(self._ranks))
-
-    def _learn_again(self) -> None:
+    def learn_again(self) -> None:
         self.learning = True
-        for segment in self._segments:
+        for segment in self:
             segment.work = 0.0
-        self._unmeasured = False
+        self.any_unmeasured = False
 
-    def _finish_learning(self) -> None:
-        self.learning = self.learning and not any(segment.work for segment in self._segments)
+    def finish_learning(self) -> None:
+        self.learning = self.learning and not any(segment.work for segment in self)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from aimdo_core.base.errors import CaptureError
-from aimdo_core.device.device import Device
+from aimdo_core.device.device import Device, Recording
 from aimdo_core.device.workspaces import allocating
 from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram
@@ -55,20 +55,20 @@ class CachedStack:
         self.source = source
         self.stack = Stack(slices, source.size // slices, source.stored_bytes // slices)
         self.locked: LockedCopy | None = None
-        self.refused = False  # a mapping
+        self.refused = False  # a page-locked copy
         # In this pass: whether an operator has read a few slices, and whether one has read most.
         self.read_sparsely = self.read_densely = False
         self.last_slice = slices  # that was read alone
 
-    def map(self, workers: Executor) -> tuple[LockedCopy | None, Source]:
-        """Slow. Gives the source that goes with the mapping, so that RAM holds the bytes once."""
+    def lock(self, workers: Executor) -> tuple[LockedCopy | None, Source]:
+        """Slow. Gives the source that goes with the copy, so that RAM holds the bytes once."""
         source = self.source
         locked = lock_source(self.binding.cache.device, source, workers)
         if locked and isinstance(source, Ram):
             return locked, Ram(locked.host, misalignment=source.misalignment)
         return locked, source
 
-    def unmap(self) -> None:
+    def unlock(self) -> None:
         if self.locked:
             self.locked.in_service = False
         self.locked = None
@@ -83,6 +83,14 @@ class CachedStack:
             cache.device.wait()
 
     # ---- Ways to read it ----
+
+    def in_place(self) -> LockedCopy | None:
+        """For a kernel that reads a few of its slices where they lie."""
+        locked = None if self.source.unpack else self.locked
+        device = self.binding.cache.device
+        if locked and device.recording and device.captures_this_stream():
+            device.recording.note_experts(None, locked, 0)
+        return locked
 
     def fetch_listed(self, slices: torch.Tensor, target: int) -> None:
         """Those, which are int32 and in range, one after another."""
@@ -176,8 +184,7 @@ class CachedStack:
             cache.stale.discard(entries)
 
         if device.captures_this_stream():  # the graph's launches pin it
-            _check_capture(cache, locked)
-            device.recording.experts.note(cache, locked, stream)
+            _recording_for(cache, locked).note_experts(cache, locked, stream)
             launch()
         else:
             cache.while_pinned(stream, launch_now)
@@ -227,7 +234,7 @@ def _has_room_to_spare(cache: Cache, source: Source) -> bool:
     return room >= ROOM_PER_WEIGHT_AHEAD * source.size and not allocating.in_graph_pool
 
 
-def _check_capture(cache: Cache, locked: LockedCopy | None) -> None:
+def _recording_for(cache: Cache, locked: LockedCopy | None) -> Recording:
     if not cache.device.recording:
         raise CaptureError("routed experts can be captured only by torch.cuda.CUDAGraph")
     if not cache.kernels.can_be_captured:
@@ -236,3 +243,4 @@ def _check_capture(cache: Cache, locked: LockedCopy | None) -> None:
         raise CaptureError(
             "a graph reads routed experts only from page-locked RAM: raise pinned_limit"
         )
+    return cache.device.recording

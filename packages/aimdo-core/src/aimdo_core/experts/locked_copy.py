@@ -31,27 +31,16 @@ class LockedCopy:
         self.in_service = True  # it has its weight's bytes
         size, found = self.size, native.HostMapping()
 
-        def unmap() -> None:
+        def unlock() -> None:
             if found.locked:
                 library.check(library.aimdo_host_unmap(device.handle, host.data_ptr(), size))
 
-        background.after_collection(self, unmap)  # first, so that an interrupt cannot lose it
+        background.after_collection(self, unlock)  # first, so that an interrupt cannot lose it
         library.aimdo_host_map(device.handle, host.data_ptr(), size, ctypes.byref(found))
         self.address: int = found.address
 
     def release(self) -> None:
         """As a lease, for a kernel that reads it in place."""
-
-
-def read_stored(device: Device, source: Source, begin: int, size: int, destination: int) -> None:
-    start, file, _ = source.locate()
-    if not file:
-        source.check_unchanged()
-        ctypes.memmove(destination, start + begin, size)
-        return
-    offset = ctypes.c_uint64(start + begin)
-    if status := device.library.aimdo_file_read(file, ctypes.byref(offset), 1, size, destination):
-        raise source.failure(device.library.error(status))
 
 
 def lock_source(device: Device, source: Source, workers: Executor) -> LockedCopy | None:
@@ -61,8 +50,7 @@ def lock_source(device: Device, source: Source, workers: Executor) -> LockedCopy
     joined from a file lies in pieces, and reads over the bus need huge pages to be quick.
     """
     library, size = device.library, source.stored_bytes
-    locked_bytes = device.transfers().pinned_host_bytes + device.plan.staging_bytes
-    if locked_bytes + size > device.limits.pinned_limit:
+    if size > device.lockable_bytes():
         return None
     if isinstance(source, PackedSource):
         host = source.packed.data
@@ -73,11 +61,11 @@ def lock_source(device: Device, source: Source, workers: Executor) -> LockedCopy
             host = in_plain_mode(bytes_in_huge_pages)(library, size)
         except ExhaustedError:
             return None
-        list(workers.map(partial(_fill, device, source, host), range(0, size, PIECE_BYTES)))
+        list(workers.map(partial(_fill, source, host), range(0, size, PIECE_BYTES)))
     locked = LockedCopy(device, host)
     return locked if locked.address else None
 
 
-def _fill(device: Device, source: Source, host: torch.Tensor, begin: int) -> None:
+def _fill(source: Source, host: torch.Tensor, begin: int) -> None:
     size = min(PIECE_BYTES, len(host) - begin)
-    read_stored(device, source, begin, size, host.data_ptr() + begin)
+    source.read_stored(begin, size, host.data_ptr() + begin)

@@ -15,7 +15,7 @@ from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
-from .locked_copy import LockedCopy, read_stored
+from .locked_copy import LockedCopy
 from .table import Entries
 
 
@@ -43,23 +43,18 @@ class Sender:
 
     def _upload(self, begin: int, size: int, address: int) -> None:
         device, library = self._device, self._device.library
-        start, file, _ = self._source.locate()
-        rest = (size, address, device.current_stream())
-        if self._locked:
-            start = self._locked.host.data_ptr()
-            status = library.aimdo_copy_host_to_device(device.handle, start + begin, *rest)
-        elif file:
-            status = library.aimdo_copy_extent_to_device(device.handle, file, start + begin, *rest)
-        else:
-            status = library.aimdo_copy_pageable_to_device(device.handle, start + begin, *rest)
-        if status:
-            raise self._source.failure(library.error(status))
+        if not self._locked:
+            self._source.upload(device, address, begin, size)
+            return
+        start, stream = self._locked.host.data_ptr() + begin, device.current_stream()
+        copy = library.aimdo_copy_host_to_device
+        library.check(copy(device.handle, start, size, address, stream))
 
     def _read(self, begin: int, size: int) -> torch.Tensor:
         if self._locked:
             return self._locked.host[begin : begin + size]
         values = torch.empty(size, dtype=torch.uint8, device="cpu")
-        read_stored(self._device, self._source, begin, size, values.data_ptr())
+        self._source.read_stored(begin, size, values.data_ptr())
         return values
 
 

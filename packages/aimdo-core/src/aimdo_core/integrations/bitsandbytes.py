@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from aimdo_core.base.patching import Patch
-from aimdo_core.modules import quantised_layers
+from aimdo_core.modules.fast_paths import register
+from aimdo_core.modules.quantised_layers import only_reading
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import starts_no_graph
 
@@ -40,5 +41,5 @@ def _keeps_its_packing(layer: Any) -> bool:
     return not (getattr(layer, "support_avx512bf16_for_cpu", False) and layer.weight.is_cpu)
 
 
-quantised_layers.trust("bitsandbytes.nn.modules", "Linear4bit.forward", _keeps_its_packing)
+register("bitsandbytes.nn.modules:Linear4bit.forward", only_reading(_keeps_its_packing))
 PATCHES = (Patch("bitsandbytes:nn.Linear8bitLt.forward", _forward),)

@@ -11,7 +11,8 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError, warn_once
 from aimdo_core.base.patching import Patch, skip
-from aimdo_core.modules import quantised_layers
+from aimdo_core.modules.fast_paths import register
+from aimdo_core.modules.quantised_layers import only_reading
 
 from .accelerate import DEVICE_MAP
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
@@ -29,7 +30,7 @@ _GROUP_HOOK = "group_offloading"
 _HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
 _SWITCHES = ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload")
 
-quantised_layers.trust("diffusers.quantizers.gguf.utils", "GGUFLinear.forward")
+register("diffusers.quantizers.gguf.utils:GGUFLinear.forward", only_reading())
 
 
 # ---- When diffusers came first ----

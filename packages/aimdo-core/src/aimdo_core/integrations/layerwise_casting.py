@@ -11,11 +11,12 @@ from torch import nn
 from torch.nn import functional
 
 from aimdo_core.modules.casts import loses_nothing
-from aimdo_core.modules.forwards import Forward
-from aimdo_core.modules.torch_layers import is_torchs
+from aimdo_core.modules.fast_paths import name_of, register, trying
+from aimdo_core.modules.forwards import Forward, given_forward
+from aimdo_core.modules.torch_layers import LINEAR
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph
+from aimdo_core.torch_compat.compile_guards import never_compiled
 
 from .diffusers import REGISTRY
 
@@ -27,7 +28,7 @@ def _only_hook(layer: nn.Module, wrapper: Forward) -> Any:
     hooks = getattr(vars(layer).get(REGISTRY), "hooks", {})
     hook = next(iter(hooks.values())) if len(hooks) == 1 else None
     inner = getattr(wrapper, "__wrapped__", None)
-    is_stock = getattr(inner, "__func__", None) is nn.Linear.forward and is_torchs(inner, nn.Linear)
+    is_stock = getattr(inner, "__func__", None) is nn.Linear.forward and name_of(inner) == LINEAR
     is_casting = (type(hook).__module__, type(hook).__name__) == _KIND
     return hook if is_stock and is_casting else None
 
@@ -52,14 +53,9 @@ def _call(layer: nn.Module, wrapper: Forward, input: torch.Tensor) -> torch.Tens
     return functional.linear(input, widened, None if bias is None else bias.to(hook.compute_dtype))
 
 
-@starts_no_graph
-def _forward(layer: nn.Module, wrapper: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    if not (may_be_compiled() or kwargs or len(args) != 1):
-        output = _call(layer, wrapper, args[0])
-        if output is not None:
-            return output
-    return wrapper(*args, **kwargs)
+def _build(layer: nn.Module, general: Forward, given: Forward | None) -> Forward | None:
+    return _forward if given and general is given_forward and _only_hook(layer, given) else None
 
 
-def short_cut_round(layer: nn.Module, wrapper: Forward) -> Forward | None:
-    return _forward if _only_hook(layer, wrapper) else None
+_forward = trying(_call, given_forward, 2)
+register(LINEAR, _build)

@@ -9,12 +9,13 @@ import torch
 from aimdo_core.base.interrupts import Result, then_always
 from aimdo_core.base.patching import Patch, skip
 from aimdo_core.modules.targets import is_task_pipeline
-from aimdo_core.tensor.operators import SLICINGS, Slicing
+from aimdo_core.tensor.operators import Slicing
+from aimdo_core.tensor.special import SPECIAL_OPERATORS
 
 MODELS = "transformers.modeling_utils"
 
 for _name in ("grouped_mm_fallback", "grouped_mm_fallback_backward"):
-    SLICINGS[f"transformers::{_name}"] = Slicing(1, (2, "offs"), grouped=True)
+    SPECIAL_OPERATORS[f"transformers::{_name}"] = Slicing(1, (2, "offs"), grouped=True)
 
 
 def send_inputs_to(target: object, device: torch.device) -> None:

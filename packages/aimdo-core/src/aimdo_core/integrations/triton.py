@@ -13,7 +13,7 @@ import torch
 from aimdo_core.base.patching import Patch
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.weights.materialising import this_thread
+from aimdo_core.weights.pointers import launch
 
 _READS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
 _DERIVES = {
@@ -100,9 +100,9 @@ def _run(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -
         return stock(kernel, *args, **kwargs)
     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     weights = {name: t._weight for name, t in given.items() if isinstance(t, OffloadedTensor)}
-    outer = this_thread.only_read
+    outer = launch.only_read
     try:
-        this_thread.only_read = all_of_them = set(weights.values())
+        launch.only_read = all_of_them = set(weights.values())
         key = _specialisation(kernel, given)
         if key is None or (safe := _known.get(key)) is None:
             if len(_known) >= _MAX_KNOWN:
@@ -112,7 +112,7 @@ def _run(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -
         all_of_them -= {weight for name, weight in weights.items() if name not in safe}
         return stock(kernel, *args, **kwargs)
     finally:
-        this_thread.only_read = outer
+        launch.only_read = outer
 
 
 PATCHES = (Patch("triton.runtime.jit:JITFunction.run", _run),)

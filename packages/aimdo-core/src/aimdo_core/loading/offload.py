@@ -21,21 +21,19 @@ from aimdo_core.integrations import (
     diffusers,
     distributed,
     fsdp,
-    layerwise_casting,
     transformers,
     triton,
     writers,
 )
+from aimdo_core.integrations import layerwise_casting as layerwise_casting  # for its fast path
 from aimdo_core.integrations.takeover import Takeover
 from aimdo_core.memory.file import any_file_is_open
-from aimdo_core.modules import restoring, torch_layers
+from aimdo_core.modules import restoring
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.offloading import convert
 from aimdo_core.modules.targets import members_of, modules_of
 from aimdo_core.torch_compat.internals import inference_mode
-
-torch_layers.short_cuts_round.append(layerwise_casting.short_cut_round)
 
 _SWITCHES = diffusers.switch_patches(lambda target: offload(backend(), target, None, None, False))
 PATCHES = (

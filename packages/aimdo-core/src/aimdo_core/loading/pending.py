@@ -11,17 +11,15 @@ import torch
 from torch import nn
 
 from aimdo_core.base.sizes import MIB
-from aimdo_core.experts.table import slices_in
-from aimdo_core.modules.converter import Converter, LoadContext, is_worth_streaming
+from aimdo_core.modules.converter import Converter, LoadContext, spans_to_take
 from aimdo_core.modules.inventory import inner_tensors, own_tensors
-from aimdo_core.modules.spans import MIN_WEIGHT_BYTES, find_spans
-from aimdo_core.packing.format import DTYPES
+from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
 from aimdo_core.tensor.host_view import unread_view_of
 from aimdo_core.tensor.identity import swap_tensor, wrap_like
 from aimdo_core.tensor.offloaded import is_dense, is_movable
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import other_holders
-from aimdo_core.weights.weight import Role, Weight
+from aimdo_core.weights.weight import Weight
 
 # Looking at every layer takes about as long as copying this much, for each so many of them.
 BYTES_PER_SCAN, LAYERS_PER_SCAN = 16 * MIB, 512
@@ -83,9 +81,7 @@ class LayerScanner:
         if origins.is_copy(storage) and (
             extent := origins.extent_of("a fused weight", storage, 0, storage.nbytes())
         ):
-            weight = Weight(self._context.pending, extent.name, extent)
-            weight.segment.packable = parameter.dtype in DTYPES
-            weight.segment.slices = slices_in(parameter, weight.size)
+            weight = Weight(self._context.pending, extent.name, extent, views=[parameter])
             swap_tensor(parameter, wrap_like(parameter, unread_view_of(weight, parameter)))
 
     def _offload(self, layer: nn.Module) -> None:
@@ -93,9 +89,6 @@ class LayerScanner:
         converter = Converter(layer, room, self._context)
         named = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         here = [pair for pair in named if pair[1].device == room.device.torch_device]
-        for span in find_spans(pair for pair in here if _is_alone(pair[1])):
-            if not isinstance(span.tensors[0], nn.Parameter):
-                span.role = Role.BUFFER
-            if span.role is Role.PARAMETER or is_worth_streaming(span, room.device):
-                converter.take(span)
+        for span in spans_to_take((pair for pair in here if _is_alone(pair[1])), room.device):
+            converter.take(span)
         converter.take_as_they_are(layer, "")

@@ -14,7 +14,7 @@ from torch import nn
 
 from aimdo_core.tensor.offloaded import OffloadedTensor, replacement_for, wrap
 from aimdo_core.torch_compat.internals import inference_mode, own_modules, own_parameters, parse_to
-from aimdo_core.weights.weight import Weight
+from aimdo_core.weights.weight import State, Weight
 
 
 class _Thread(threading.local):
@@ -39,7 +39,7 @@ def settle_casts() -> None:
     """Those that this thread has not undone were meant to last."""
     while _thread.passing:
         weight = _thread.passing.pop()()
-        if weight and weight.cast_of is not None:
+        if weight and weight.state is State.CAST:
             weight.try_to_unshare()
 
 
@@ -58,7 +58,7 @@ def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         settle_casts()
     for tensor in widened:
         weight = tensor._weight
-        if weight.offloaded and not weight.shared:  # or others hold it, and could write to it
+        if weight.state is State.ON_HOST:  # or others hold it, and could write to it
             former = wrap(weight, tensor)
             with inference_mode(False):
                 tensor.data = replacement_for(weight, former.to(dtype), cast_of=former)

@@ -28,7 +28,7 @@ from aimdo_core.weights.weight import Role, Weight
 from . import inventory, overrides
 from .inventory import Inner, attached_in, inner_tensors, is_wrapper, own_tensors, weights_behind
 from .replacer import Replacer
-from .spans import MIN_EMBEDDING_BYTES, Span, find_embeddings, find_spans
+from .spans import MIN_EMBEDDING_BYTES, Named, Span, find_embeddings, find_spans
 
 _Changes = list[tuple[torch.Tensor, OffloadedTensor]]
 _SAMPLE_BYTES = 4096
@@ -55,19 +55,17 @@ def dense_spans(module: nn.Module, device: Device) -> list[Span]:
     staying = inventory.staying_parameters(module, device.limits.capacity)
     parameters = [pair for pair in module.named_parameters() if id(pair[1]) not in staying]
     buffers = [(name, t) for name, t in module.named_buffers() if t.is_cpu and not t.requires_grad]
-    spans = find_spans(pair for pair in (*parameters, *buffers) if is_dense(pair[1]))
-    for span in spans:
-        if not any(isinstance(tensor, nn.Parameter) for tensor in span.tensors):
-            span.role = Role.BUFFER
+    return spans_to_take((pair for pair in (*parameters, *buffers) if is_dense(pair[1])), device)
+
+
+def spans_to_take(tensors: Named, device: Device) -> list[Span]:
+    spans = find_spans(tensors)
     return [s for s in spans if s.role is Role.PARAMETER or is_worth_streaming(s, device)]
 
 
-def inner_spans(parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
-    return find_spans(
-        (f"{name}.{inner.attribute}", inner.tensor)
-        for name, parameter in parameters
-        for inner in inner_tensors(parameter)
-    )
+def inner_spans(parameters: Named) -> list[Span]:
+    inners = ((name, inner) for name, each in parameters for inner in inner_tensors(each))
+    return find_spans(((f"{name}.{i.attribute}", i.tensor) for name, i in inners), Role.PARAMETER)
 
 
 def _move(device: torch.device, origins: Origins, tensor: torch.Tensor) -> torch.Tensor:
@@ -220,8 +218,7 @@ class Converter:
         named = [(name, tensor) for name, tensor in own if own_class(tensor)]
         named += [(f"{prefix}.{each.attribute}".lstrip("."), each.tensor) for each in attached]
         held, spans = set(map(id, own_tensors(part))), []
-        for span in find_spans(named):
-            span.role = Role.QUANTISED
+        for span in find_spans(named, Role.QUANTISED):
             # What its class leaves on the host is not for the device.
             on_device = span.tensors[0].device == device.torch_device
             belongs = on_device or not held.isdisjoint(map(id, span.tensors))

@@ -7,15 +7,16 @@ it is large.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from aimdo_core.device.device import Device
-from aimdo_core.engine.lease import Lease
+from aimdo_core.engine.lease import release_all
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.engine.preloading import preloading
@@ -28,7 +29,8 @@ from aimdo_core.tensor.identity import own_class, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import bare, tensor_like
-from aimdo_core.weights.weight import Role, Weight
+from aimdo_core.weights.leasing import Leases, hold, lease_all
+from aimdo_core.weights.weight import Role
 
 from .converter import is_small_enough
 from .inventory import is_wrapper
@@ -68,7 +70,7 @@ class DeviceProxy:
         self.original: torch.Tensor | None = None  # whose bytes it shares, on the host
         self.is_on_file = bool(self.weights) and not self.weights[0].source.takes_ram
 
-    def over(self, leases: dict[Weight, Lease]) -> torch.Tensor:
+    def over(self, leases: Leases) -> torch.Tensor:
         """With no offloaded tensor in it, until those are released."""
         return self._with(lambda part: plain_at(part, leases[part._weight].address))
 
@@ -169,7 +171,7 @@ class DeviceProxies:
         """After a run of proxies has been made, and before their model runs."""
         self._origins.forget_survey()
         self._is_surveyed = False
-        self.model.device.replan(self.model)
+        self.model.device.replan(self.model.demand)
         self.model.wake()
 
     @contextmanager
@@ -188,15 +190,27 @@ class DeviceProxies:
         finally:
             model.leave_call()
 
-    def held_bytes(self) -> int:
-        placement, cache = self.model.placement, self.model.cache
-        held_bytes = int(placement.residency().resident_bytes) if placement else 0
-        return held_bytes + (cache.held_bytes() if cache else 0)
+    def may_hold(self, proxies: Iterable[DeviceProxy]) -> bool:
+        """Only operators can measure its work, or read a part of it. Autograd would save it."""
+        if self.model.segments.learning or torch.is_grad_enabled():
+            return False
+        segments = [weight.segment for each in proxies for weight in each.weights]
+        return not any(each.is_embedding or each.cached for each in segments)
+
+    def hold(self, proxies: dict[str, DeviceProxy], keep: Callable[..., None]) -> None:
+        """Leases them. `keep` gets a plain tensor for each, and what ends the leases."""
+
+        def take() -> None:
+            leases = lease_all([weight for each in proxies.values() for weight in each.weights])
+            tensors = {name: proxy.over(leases) for name, proxy in proxies.items()}
+            keep(tensors, partial(release_all, leases.values()))
+
+        hold(self.model.device, take)
 
     def shed(self, size: int) -> int:
         """Returns the bytes evicted."""
-        before = self.held_bytes()
-        for part in (self.model.cache, self.model.placement):
-            if part and (left := size - before + self.held_bytes()) > 0:
-                part.vbar.shed(left)
-        return before - self.held_bytes()
+        model, before = self.model, self.model.held_bytes()
+        for pool in model.pools():
+            if (left := size - before + model.held_bytes()) > 0:
+                pool.vbar.shed(left)
+        return before - model.held_bytes()

@@ -17,7 +17,7 @@ from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 from aimdo_core.weights.leasing import abandon_thread
-from aimdo_core.weights.materialising import close_materialisations, this_thread
+from aimdo_core.weights.materialising import close_outside_layers
 
 from .casts import settle_casts
 from .records import Root, root_of
@@ -37,8 +37,7 @@ _root_of = never_compiled(root_of)
 def _leave_call(model: Model, outermost: bool, caching: bool) -> None:
     torch.set_autocast_cache_enabled(caching)
     if outermost:
-        if this_thread.materialisations and not this_thread.layers:
-            close_materialisations()
+        close_outside_layers()
         model.leave_call()
 
 
@@ -58,8 +57,7 @@ def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseExce
 def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
     if _is_tracing():
         raise UsageError(NO_TORCHSCRIPT)
-    if this_thread.materialisations and not this_thread.layers:
-        close_materialisations()
+    close_outside_layers()
     settle_casts()
     with root.model.lock:  # `restore` may be under way
         if root.fingerprint and root.fingerprint.seems_outdated(root.model):

@@ -225,8 +225,6 @@ def plan_load(module: nn.Module, checkpoint: Checkpoint, device: Device) -> Load
     for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):
         entries = [matched[tensor][1] for tensor in span.tensors]
         first = span.tensors[0]
-        if not isinstance(first, nn.Parameter):
-            span.role = Role.BUFFER
         fits = span.role is Role.PARAMETER or is_small_enough(span, device)
         if span.size >= MIN_WEIGHT_BYTES and fits and is_dense(first):
             reason = _mismatch(span, entries[0])

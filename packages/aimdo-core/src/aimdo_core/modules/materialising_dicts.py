@@ -5,12 +5,14 @@ weights/materialising.py says why. Only layers that stream buffers or quantised 
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from aimdo_core.backend.native import Access
 from aimdo_core.experts.locked_copy import LockedCopy
 from aimdo_core.tensor.identity import OUR_ATTRIBUTES, own_class, swap_tensor, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, wrap
@@ -18,20 +20,27 @@ from aimdo_core.tensor.subclasses import SubclassProxy
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
 from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
-from aimdo_core.weights.leasing import abandon_operation
+from aimdo_core.weights.leasing import hold
 from aimdo_core.weights.materialising import (
     Materialisation,
-    close_materialisations,
+    close_materialised,
     is_in_a_call,
     make_room_for,
     this_thread,
 )
-from aimdo_core.weights.weight import Role, Weight
+from aimdo_core.weights.weight import Role, State, Weight
 
 from .inventory import attached_to, own_tensors, weights_behind, weights_of
 
 _DICTS = (internals.PARAMETERS, internals.BUFFERS)
 _is_compiling = torch.compiler.is_dynamo_compiling
+
+
+class _Substitution(threading.local):
+    pair: tuple[torch.Tensor, torch.Tensor] | None = None
+
+
+substitution = _Substitution()  # a tensor, and what a fast path gives its layer in its place
 
 
 class LayerState:
@@ -58,7 +67,7 @@ class MaterialisingDict(dict[str, Any]):
 
 def _traced(tensor: torch.Tensor) -> torch.Tensor:
     """The compiler cannot trace a class that is both ours and the user's, so it gets theirs."""
-    # As it does itself for what it takes from an ordinary table.
+    # As it does itself for what it takes from an ordinary dict.
     internals.fix_sizes(_bare(tensor))
     if not isinstance(tensor, SubclassProxy) or tensor._bare.requires_grad:
         return tensor
@@ -83,45 +92,39 @@ def _make_ordinary(table: MaterialisingDict, name: str, tensor: OffloadedTensor)
 
 def _open(weight: Weight, layer: LayerState) -> Materialisation:
     device, own_call = weight.model.device, this_thread.layers[-1:] == [layer]
-    make_room_for(weight)
-    held = sum(
-        each.size
-        for each, materialisation in this_thread.materialisations.items()
-        if materialisation.lease
-    )
+    held = sum(each.size for each, real in this_thread.materialised.items() if real.lease)
     may_hold_ring = own_call and layer.is_leaf and 2 * held <= device.plan.ring_bytes
-    try:
-        lease = None
-        if weight.tried and weight.segment.cached:
-            lease = weight.try_lease(device.library.aimdo_weight_acquire_rows)
-        elif own_call and weight.tried and not may_hold_ring:
-            lease = weight.try_lease(device.library.aimdo_weight_acquire_if_room)
-        hold = may_hold_ring or lease is not None
-        lease = lease or weight.try_lease()
-        # A graph cannot look at a copy, and one of a routed weight would have every expert.
-        as_it_is = isinstance(lease, LockedCopy) or device.captures_this_stream()
-        copy = not (weight.shared or (lease and hold and weight.tried and as_it_is))
-        return Materialisation(weight, lease, hold=hold or not copy, copy=copy)
-    except BaseException:
-        abandon_operation(device)
-        raise
+    lease = None
+    if weight.tried and weight.segment.cached:
+        lease = weight.try_lease(Access.ROWS)
+    elif own_call and weight.tried and not may_hold_ring:
+        lease = weight.try_lease(Access.IF_ROOM)
+    holds = may_hold_ring or lease is not None
+    lease = lease or weight.try_lease()
+    # A graph cannot look at a copy, and one of a routed weight would have every expert.
+    as_it_is = isinstance(lease, LockedCopy) or device.captures_this_stream()
+    copy = not (weight.shared or (lease and holds and weight.tried and as_it_is))
+    return Materialisation(weight, lease, hold=holds or not copy, copy=copy)
 
 
 def _materialise(tensor: OffloadedTensor, layer: LayerState) -> bool:
     weight = tensor._weight
-    materialisation = this_thread.materialisations.get(weight)
-    if materialisation and not materialisation.in_call:  # the weight may have been edited since
-        materialisation.close()
-        materialisation = None
-    return (materialisation or _open(weight, layer)).attach(tensor)
+    real = this_thread.materialised.get(weight)
+    if real and not real.in_call:  # the weight may have been edited since
+        real.close()
+        real = None
+    if not real:
+        make_room_for(weight)
+        real = hold(weight.model.device, lambda: _open(weight, layer))
+    return real.attach(tensor)
 
 
 @never_compiled
 def _take(table: MaterialisingDict, name: str, tensor: OffloadedTensor) -> torch.Tensor:
-    if (pair := this_thread.plain) and pair[0] is tensor:
-        return pair[1]  # type: ignore[no-any-return]
+    if (pair := substitution.pair) and pair[0] is tensor:
+        return pair[1]
     weight, layer = tensor._weight, table.layer
-    if weight.kept is not None:
+    if weight.state is State.KEPT:
         return _make_ordinary(table, name, tensor)
     if weight.role is Role.PARAMETER or not weight.offloaded or internals.compile_context():
         return tensor
@@ -144,8 +147,8 @@ def _enter(module: nn.Module) -> frozenset[Materialisation] | None:
     table = internals.own_buffers(module)
     if not isinstance(table, MaterialisingDict):
         return None
-    outer = frozenset(each for each in this_thread.materialisations.values() if each.in_call)
-    close_materialisations(sparing=outer)
+    outer = frozenset(each for each in this_thread.materialised.values() if each.in_call)
+    close_materialised(sparing=outer)
     this_thread.layers.append(table.layer)
     return outer
 
@@ -158,19 +161,15 @@ def _leave(
     del this_thread.layers[depth:]
     if outer is None:
         return
-    used = [
-        weight
-        for weight, materialisation in this_thread.materialisations.items()
-        if materialisation not in outer
-    ]
-    close_materialisations(sparing=outer)
+    used = [weight for weight, real in this_thread.materialised.items() if real not in outer]
+    close_materialised(sparing=outer)
     for weight in used if done else ():
         weight.tried = True
     for layer in layers[:1]:
         layer.has_run = True
     for table in (vars(module)[name] for name in _DICTS):
         for name, tensor in list(table.items()):
-            if isinstance(tensor, OffloadedTensor) and tensor._weight.kept is not None:
+            if isinstance(tensor, OffloadedTensor) and tensor._weight.state is State.KEPT:
                 _make_ordinary(table, name, tensor)
 
 

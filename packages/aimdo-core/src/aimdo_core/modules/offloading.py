@@ -76,12 +76,12 @@ def _offload_into(root: Root, converter: Converter, plan: LoadPlan) -> None:
 
     for prefix, part in module.named_modules():
         converter.take_quantised(part, prefix)
-    if root.model.segments() or not was_part:
+    if root.model.segments or not was_part:
         overrides.install(module, root)
     converter.move_the_rest(module)
     root.fingerprint = Fingerprint(module)
-    device.replan(root.model)
-    held = format_size(sum(segment.size for segment in root.model.segments()))
+    device.replan(root.model.demand)
+    held = format_size(sum(segment.size for segment in root.model.segments.in_order()))
     logger.info("aimdo: offloaded %s of %s to %s", held, type(module).__name__, device.torch_device)
     _warn_of_kept(module, device)
 

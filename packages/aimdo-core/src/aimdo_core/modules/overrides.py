@@ -21,10 +21,13 @@ from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable, is_dense, 
 from aimdo_core.tensor.subclasses import SubclassProxy
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
-from aimdo_core.weights.materialising import close_materialisations
-from aimdo_core.weights.weight import Role, unshare_recent
+from aimdo_core.weights.materialising import close_materialised
+from aimdo_core.weights.weight import Role, recently_shared
 
-from . import casts, forwards, materialising_dicts, orphans, quantised_layers, rnn, torch_layers
+from . import casts, forwards, materialising_dicts, orphans, rnn
+from . import torch_layers as torch_layers  # which registers its fast paths
+from .fast_paths import fast_path_for
+from .forwards import Forward
 from .inventory import weights_behind
 from .records import (
     RECORD,
@@ -63,7 +66,7 @@ def _for_state_dict(tensor: OffloadedTensor) -> torch.Tensor:
 def _save_host_tensors(
     module: nn.Module, save: Any, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
-    close_materialisations()  # an extension may have written to one
+    close_materialised()  # an extension may have written to one
     count = len(destination)
     save(destination, prefix, keep_vars)
     added = list(itertools.islice(reversed(destination), len(destination) - count))
@@ -106,7 +109,7 @@ def _apply_without_swapping(
     finally:
         for tensor in hidden:
             tensor.__class__ = OffloadedTensor
-        unshare_recent()
+        recently_shared.give_up()
 
 
 def _offloaded_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -168,20 +171,16 @@ def _bind(module: nn.Module, name: str, wrapper: Wrapper) -> Any:
 def _bind_forward(module: nn.Module, root: Root | None) -> Any:
     """None if it needs none. These take the module first, and have no frame to spare."""
     previous = vars(module).get("forward")
-    forward = forwards.given_forward if previous else torch_layers.short_cut_for(module)
-    if rnn.is_stock(module):
-        forward = rnn.through_copies()
-    if materialises := materialising_dicts.are_needed(module):
-        forward = materialising_dicts.marking_calls(forward or forwards.class_forward)
-        forward = forward if previous else quantised_layers.short_cut_for(module, forward)
+    general: Forward = forwards.given_forward if previous else forwards.class_forward
+    forward = rnn.through_copies() if rnn.is_stock(module) else general
+    if materialising_dicts.are_needed(module):
+        forward = materialising_dicts.marking_calls(forward)
+    forward = fast_path_for(module, forward, previous) or forward
     if root:
-        forward = forwards.marking_passes(forward or forwards.class_forward)
+        forward = forwards.marking_passes(forward)
         if forwards.compiles_whole(module):
             forward = forwards.starting_a_graph(forward)
-    elif previous and not materialises:
-        found = (short_cut(module, previous) for short_cut in torch_layers.short_cuts_round)
-        forward = next(filter(None, found), None)
-    if not forward:
+    if forward is general:
         return None
     if previous:
         return functools.update_wrapper(functools.partial(forward, module, previous), previous)

@@ -1,57 +1,40 @@
 """A fast path for quantised layers whose library's code is known only to read their weight.
 
 For one call such a layer gets a plain tensor of its own class, over leased memory. That saves a
-dispatch for each view of it, which would make the host the limit. Other layers are only slower.
+dispatch for each view of it, which would make the host the limit.
 """
 
-import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.tensor.identity import users_attributes
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.tensor.subclasses import SubclassProxy
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.compile_guards import may_be_compiled, never_compiled, starts_no_graph
-from aimdo_core.weights.leasing import abandon_operation, lease_all
-from aimdo_core.weights.materialising import this_thread
-from aimdo_core.weights.weight import Weight
+from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.weights.leasing import Leases, run_leased
+from aimdo_core.weights.materialising import any_materialised
 
-from .forwards import Forward
-from .torch_layers import would_be_saved
+from .fast_paths import Builder, trying, would_be_seen
+from .forwards import Forward, class_forward
+from .materialising_dicts import substitution
 
 Condition = Callable[[nn.Module], bool]
 
-# By the Python module and the name of a `forward`.
-_readers: dict[tuple[str, str], Condition] = {}
 
-
-def trust(module: str, name: str, condition: Condition = lambda layer: True) -> None:
+def only_reading(condition: Condition = lambda layer: True) -> Builder:
     """Under that condition, and without gradients, it neither keeps its weight nor changes it."""
-    _readers[module, name] = condition
 
+    def build(layer: nn.Module, general: Forward, given: Forward | None) -> Forward | None:
+        if given or general is class_forward:  # as it is with no quantised weight
+            return None
+        return trying(partial(_call, type(layer).forward, condition), general)
 
-def short_cut_for(module: nn.Module, general: Forward) -> Forward:
-    """By its file too, since wrappers copy a function's name."""
-    stock = type(module).forward
-    home = getattr(stock, "__module__", "")
-    condition = _readers.get((home, getattr(stock, "__qualname__", "")))
-    if not condition or stock.__code__.co_filename != sys.modules[home].__file__:
-        return general
-
-    @starts_no_graph
-    def direct(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not (may_be_compiled() or kwargs or len(args) != 1):
-            output = _call(stock, condition, layer, args[0])
-            if output is not None:
-                return output
-        return general(layer, *args, **kwargs)
-
-    return direct
+    return build
 
 
 def _offloaded_in(attributes: dict[str, Any]) -> dict[str, OffloadedTensor]:
@@ -60,21 +43,16 @@ def _offloaded_in(attributes: dict[str, Any]) -> dict[str, OffloadedTensor]:
 
 @never_compiled
 def _call(stock: Forward, condition: Condition, layer: nn.Module, input: Any) -> Any:
-    """None if it has to go the general way."""
     table = internals.own_parameters(layer)
     tensor, bias = table.get("weight"), table.get("bias")
     if (
         not isinstance(tensor, SubclassProxy)
-        or type(input) is not torch.Tensor
         or type(layer).forward is not stock
         or isinstance(bias, OffloadedTensor)
-        or internals.function_mode_is_on()
-        or internals.dispatch_mode_count()
-        or internals.transform_is_on()
-        or (torch.is_grad_enabled() and would_be_saved(input, tensor._bare, bias))
+        or would_be_seen(input, tensor._bare, bias)
         or not tensor._weight.tried
-        or tensor._weight.model.learning
-        or this_thread.materialisations
+        or tensor._weight.model.segments.learning
+        or any_materialised()
         or not condition(layer)
     ):
         return None
@@ -89,28 +67,24 @@ def _call(stock: Forward, condition: Condition, layer: nn.Module, input: Any) ->
     }
     scales = (each._weight for inner in parts.values() for each in inner.values())
     weights = [tensor._weight, *scales]
-    try:
-        leases = lease_all(weights)
-        output = None
-        if len(leases) == len(weights):
-            plain = _plain(tensor, attributes, parts, leases)
-            this_thread.plain = (tensor, plain)
-            try:
-                output = stock(layer, input)
-            finally:
-                this_thread.plain = None
-        release_all(leases.values())
-    except BaseException:
-        abandon_operation(tensor._weight.model.device)
-        raise
-    return output
+
+    def call(leases: Leases) -> Any:
+        if len(leases) < len(weights):
+            return None
+        try:
+            substitution.pair = (tensor, _plain(tensor, attributes, parts, leases))
+            return stock(layer, input)
+        finally:
+            substitution.pair = None
+
+    return run_leased(weights, call)
 
 
 def _plain(
     tensor: SubclassProxy,
     attributes: dict[str, Any],
     parts: dict[str, dict[str, OffloadedTensor]],
-    leases: dict[Weight, Lease],
+    leases: Leases,
 ) -> torch.Tensor:
     def leased(each: OffloadedTensor) -> torch.Tensor:
         return plain_at(each, leases[each._weight].address)

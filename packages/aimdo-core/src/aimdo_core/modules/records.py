@@ -41,7 +41,7 @@ class Fingerprint:
     def seems_outdated(self, model: Model) -> bool:
         """Looking costs decoding a few percent. So between quick calls it waits for its turn,
         unless a weight has come or gone, as one usually has."""
-        started, count = time.perf_counter(), model.segment_count()
+        started, count = time.perf_counter(), len(model.segments)
         if len(self._parts) > FEW_PARTS and started < self._due_at and count == self._segment_count:
             return False
         try:

@@ -8,10 +8,9 @@ from torch import nn
 from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import is_dense, is_movable
 from aimdo_core.torch_compat.internals import inference_mode, own_parameters
-from aimdo_core.weights.weight import Role
 
 from . import orphans
-from .converter import Converter, is_worth_streaming
+from .converter import Converter, spans_to_take
 from .records import RECORD, Fingerprint, Record, root_of
 from .spans import find_spans
 
@@ -40,7 +39,7 @@ def take_in_replacements(module: nn.Module, loaded: bool = False) -> None:
             named = {tensor: name for name, tensor in replacements.items() if name not in passing}
             _offload_replacements(Converter(module, root.model), named, new.keys() - set(passing))
         root.fingerprint = Fingerprint(module, frozenset(passing))
-        root.model.device.replan(root.model)
+        root.model.device.replan(root.model.demand)
     orphans.free_orphans()
 
 
@@ -49,11 +48,8 @@ def _offload_replacements(
 ) -> None:
     module, device = converter.module, converter.model.device
     converter.take_shared(named)
-    for span in find_spans((name, tensor) for tensor, name in named.items() if is_dense(tensor)):
-        if not any(isinstance(tensor, nn.Parameter) for tensor in span.tensors):
-            span.role = Role.BUFFER
-        if span.role is Role.PARAMETER or is_worth_streaming(span, device):
-            converter.take(span, as_alias=span.tensors[0].device == device.torch_device)
+    for span in spans_to_take(((name, t) for t, name in named.items() if is_dense(t)), device):
+        converter.take(span, as_alias=span.tensors[0].device == device.torch_device)
     for prefix in {name.rpartition(".")[0] for name in new}:
         part = module.get_submodule(prefix)
         converter.take_quantised(part, prefix)

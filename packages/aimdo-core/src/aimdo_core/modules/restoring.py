@@ -13,7 +13,7 @@ from aimdo_core.base.progress import Progress
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.internals import inference_mode, own_parameters, stock_apply
 from aimdo_core.torch_compat.plain_tensors import bare
-from aimdo_core.weights.materialising import close_materialisations
+from aimdo_core.weights.materialising import close_materialised
 from aimdo_core.weights.weight import Weight
 
 from . import overrides
@@ -51,7 +51,7 @@ def _put_back(module: nn.Module, weights: list[Weight]) -> None:
             weight.load()  # first, since it may fail
             progress.advance(weight.size)
     for weight in weights:
-        weight.model.remove(weight.segment)
+        weight.remove()
     for inner in [inner for part in module.modules() for inner in attached_in(part)]:
         if isinstance(inner.tensor, OffloadedTensor):
             inner.replace(_on_host(inner.tensor))
@@ -68,7 +68,7 @@ def _put_back(module: nn.Module, weights: list[Weight]) -> None:
 
 
 def restore_module(module: nn.Module) -> nn.Module:
-    close_materialisations()
+    close_materialised()
     weights = weights_of([module])
     if not weights and not root_of(module):
         return module

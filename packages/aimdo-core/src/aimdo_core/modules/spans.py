@@ -10,8 +10,6 @@ from torch import nn
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import KIB, MIB, round_down
 from aimdo_core.engine.model import Model
-from aimdo_core.experts.table import slices_in
-from aimdo_core.packing import format as packing
 from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, wrap
@@ -24,6 +22,9 @@ from aimdo_core.weights.weight import Role, Weight
 MIN_WEIGHT_BYTES = 64 * KIB
 # Below this, streaming a table costs less than waiting for its indices.
 MIN_EMBEDDING_BYTES = MIB
+
+
+Named = Iterable[tuple[str, torch.Tensor]]
 
 
 @dataclass
@@ -75,13 +76,11 @@ class Span:
         source = ram or self.extent or self._memory()
         if as_alias and isinstance(source, Ram) and not source.private:
             source = copy_into_ram(source)  # the simulator's device memory, which is RAM
-        weight = Weight(model, self.name, source, self.role)
+        weight = Weight(model, self.name, source, self.role, self.tensors)
         if as_alias:
             storage = bare(self.tensors[0]).untyped_storage()
             weight.share(SharedStorage(storage, self.begin, self.end, origin=self.begin))
         weight.segment.is_embedding = self.is_embedding(embeddings)
-        weight.segment.packable = all(tensor.dtype in packing.DTYPES for tensor in self.tensors)
-        weight.segment.slices = slices_in(bare(self.tensors[0]), self.size)
         for tensor in self.tensors:
             yield tensor, wrap(weight, bare(tensor), self.offset_of(tensor))
 
@@ -90,7 +89,7 @@ def _span_of(name: str, tensor: torch.Tensor) -> Span:
     return Span(name, *span_of(bare(tensor)), [tensor])
 
 
-def _merge(spans: list[Span]) -> list[Span]:
+def _merge(spans: list[Span], role: Role | None) -> list[Span]:
     merged: list[Span] = []
     for span in sorted(spans, key=lambda span: span.begin):
         if merged and span.begin < merged[-1].end:
@@ -100,26 +99,29 @@ def _merge(spans: list[Span]) -> list[Span]:
             merged.append(span)
     for span in merged:
         span.begin = round_down(span.begin, max(t.element_size() for t in span.tensors))
+        is_buffer = not any(isinstance(tensor, nn.Parameter) for tensor in span.tensors)
+        span.role = role or (Role.BUFFER if is_buffer else Role.PARAMETER)
     return merged
 
 
-def group_into_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
+def group_into_spans(tensors: Named, role: Role | None = None) -> list[Span]:
+    """With no `role`, each is a parameter or a buffer, as its tensors are."""
     by_storage: dict[tuple[torch.device, int], list[Span]] = defaultdict(list)
     for name, tensor in tensors:
         storage = bare(tensor).untyped_storage()
         identity = storage_identity(storage) if tensor.is_meta else storage.data_ptr()
         by_storage[tensor.device, identity].append(_span_of(name, tensor))
-    return [span for overlapping in by_storage.values() for span in _merge(overlapping)]
+    return [span for overlapping in by_storage.values() for span in _merge(overlapping, role)]
 
 
-def find_spans(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[Span]:
+def find_spans(tensors: Named, role: Role | None = None) -> list[Span]:
     """The spans that are worth offloading and not offloaded yet, in the order given."""
-    spans = group_into_spans(
+    large = (
         (name, tensor)
         for name, tensor in tensors
         if is_movable(tensor) and bare(tensor).untyped_storage().nbytes() >= MIN_WEIGHT_BYTES
     )
-    return [span for span in spans if span.size >= MIN_WEIGHT_BYTES]
+    return [span for span in group_into_spans(large, role) if span.size >= MIN_WEIGHT_BYTES]
 
 
 def find_embeddings(module: nn.Module) -> set[int]:

@@ -1,7 +1,6 @@
-"""Instance `forward`s for torch's own layers, which call the operator with no dispatch."""
+"""Fast paths for torch's own layers, which call the operator with no dispatch."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,51 +15,34 @@ from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.weights.leasing import abandon_operation
 
+from .fast_paths import name_of, register, would_be_seen
 from .forwards import NO_TORCHSCRIPT, Forward, class_forward
 
-# The function of torch.nn.functional that each layer calls, and what that is until it is patched.
-_OPERATORS: dict[type[nn.Module], tuple[str, Forward]] = {
-    nn.Linear: ("linear", internals.stock_linear),
-    nn.Conv1d: ("conv1d", torch.conv1d),
-    nn.Conv2d: ("conv2d", torch.conv2d),
-    nn.Conv3d: ("conv3d", torch.conv3d),
-}
+LINEAR, CONVOLUTIONS = "torch.nn.modules.linear:Linear.forward", "torch.nn.modules.conv"
 
-# Each may know a faster way than an instance `forward` that a library has given a layer.
-short_cuts_round: list[Callable[[nn.Module, Forward], Forward | None]] = []
-
-_grad_is_on = torch.is_grad_enabled
-_function_mode_is_on = internals.function_mode_is_on
-_dispatch_mode_count = internals.dispatch_mode_count
-_transform_is_on = internals.transform_is_on
 _PARAMETERS = internals.PARAMETERS
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_tracing = internals.is_jit_tracing
 
 
-def is_torchs(method: Any, layer: type) -> bool:
-    """By its file, since programs patch torch's classes, and wrappers copy a function's name."""
-    code = getattr(method, "__code__", None)
-    return code is not None and code.co_filename == layer.__init__.__code__.co_filename  # type: ignore[misc]
+def _build(
+    name: str, builtin: Forward, layer: nn.Module, general: Forward, given: Forward | None
+) -> Forward | None:
+    """`builtin` is that function of torch.nn.functional, until somebody patches it."""
+    method = None if name == "linear" else internals.convolution_of(layer)
+    if given or (method and not name_of(method).startswith(f"{CONVOLUTIONS}:")):
+        return None
+    make = _shared_fast_path if general is class_forward else _fast_path
+    return make(type(layer).forward, name, builtin, method and method.__func__, general)
 
 
-def short_cut_for(module: nn.Module) -> Forward | None:
-    """Only for code that is torch's own: nobody else may see a plain tensor over our memory."""
-    forward = type(module).forward
-    for layer, (name, builtin) in _OPERATORS.items():
-        if isinstance(module, layer) and forward is layer.forward and is_torchs(forward, layer):
-            if layer is nn.Linear:
-                return _short_cut(forward, name, builtin, None)
-            if is_torchs(method := internals.convolution_of(module), layer):
-                return _short_cut(forward, name, builtin, method.__func__)
-    return None
-
-
-@functools.cache
-def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | None) -> Forward:
+def _fast_path(
+    stock: Forward, name: str, builtin: Forward, convolve: Forward | None, general: Forward
+) -> Forward:
     """Leases the weight and calls the operator directly, at a fraction of a dispatch's cost.
 
-    Decoding is as fast as the host, so every attribute and call here shows in its tokens/s.
+    Decoding is as fast as the host, so every attribute and call here shows in its tokens/s. That
+    is why it does not call `run_leased`.
     """
     functions = vars(functional)
 
@@ -85,35 +67,31 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
             abandon_operation(model.device)
             raise
         if lease is None:
-            return class_forward(module, input)
-        if model.learning:
+            return general(module, input)
+        if model.segments.learning:
             weight.note_work(output.numel() // tensor.shape[0])
         return output
 
     @never_compiled
     def direct(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or kwargs or len(args) != 1 or type(module).forward is not stock:
-            return class_forward(module, *args, **kwargs)
+            return general(module, *args, **kwargs)
         input = args[0]
         parameters = module.__dict__[_PARAMETERS]
         tensor: Any = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else module.bias  # noqa: SIM401  # slow
         if (
             type(tensor) is not OffloadedTensor
-            or type(input) is not Tensor
             # A bias that is offloaded too must be leased together with the weight.
             or not (bias is None or type(bias) is nn.Parameter or type(bias) is Tensor)
-            or _function_mode_is_on()
-            or _dispatch_mode_count()
             or functions[name] is not builtin
             or (
                 convolve
                 and getattr(internals.convolution_of(module), "__func__", 0) is not convolve
             )
-            or _transform_is_on()
-            or (_grad_is_on() and would_be_saved(input, tensor, bias))
+            or would_be_seen(input, tensor, bias)
         ):
-            return class_forward(module, input)
+            return general(module, input)
 
         words, epoch, begin, end, model, plain, requires_grad = tensor._ticket
         is_usable = words is reader.words and requires_grad is tensor.requires_grad
@@ -133,10 +111,9 @@ def _short_cut(stock: Forward, name: str, builtin: Forward, convolve: Forward | 
     return direct
 
 
-def would_be_saved(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return (
-        input.requires_grad
-        or weight.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or internals.forward_ad_is_on()  # a tangent may require it where its tensor does not
-    )
+_shared_fast_path = functools.cache(_fast_path)
+
+register(LINEAR, functools.partial(_build, "linear", internals.stock_linear))
+for _name in ("Conv1d", "Conv2d", "Conv3d"):
+    _builder = functools.partial(_build, _name.lower(), getattr(torch, _name.lower()))
+    register(f"{CONVOLUTIONS}:{_name}.forward", _builder)

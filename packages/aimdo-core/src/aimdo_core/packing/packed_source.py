@@ -7,7 +7,7 @@ import torch
 from aimdo_core.base.errors import UsageError
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import check_not_forked
-from aimdo_core.sources.ram import copy_into_ram, upload_pageable
+from aimdo_core.sources.ram import copy_into_ram
 from aimdo_core.sources.source import Location, Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of
@@ -40,9 +40,6 @@ class PackedSource(Source):
             check_not_forked()
             return host.copy_(self.packed.unpacked_on(self._device)[: self.size])
         return host.copy_(self.packed.unpacked_on_host()[: self.size])
-
-    def upload(self, device: Device, address: int) -> None:
-        upload_pageable(device, self.packed.data, address)
 
     def raw(self) -> Source:
         """One that came from a file goes back to it."""

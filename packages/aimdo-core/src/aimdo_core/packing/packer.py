@@ -72,9 +72,8 @@ def _lanes(device: Device, model_bytes: int) -> Iterator[deque[_Lane]]:
     """Page-locking each packed weight to download it would keep the driver from launching."""
     each_bytes = min(MAX_STAGING_BYTES, round_up(model_bytes // MODEL_PER_STAGING, 64 * KIB))
     library, size = device.library, MAX_THREADS * each_bytes
-    pinned = device.transfers().pinned_host_bytes + device.plan.staging_bytes
     staging = bytes_in_huge_pages(library, size)
-    locked = pinned + size <= device.limits.pinned_limit and not library.aimdo_host_lock(
+    locked = size <= device.lockable_bytes() and not library.aimdo_host_lock(
         device.handle, staging.data_ptr(), size
     )
     try:

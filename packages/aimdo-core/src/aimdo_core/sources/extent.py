@@ -11,7 +11,6 @@ import torch
 
 from aimdo_core.base.errors import AimdoError, CheckpointError, warn_once
 from aimdo_core.base.sizes import MIB
-from aimdo_core.device.device import Device
 from aimdo_core.memory.file import NO_NOTICE, File, JoinedFile, Run, Safety
 from aimdo_core.memory.file_view import FileView
 from aimdo_core.torch_compat.internals import inference_mode
@@ -52,9 +51,9 @@ class Extent(Source):
         self._check(read(self.file.handle, starts, len(starts), row_bytes, rows.data_ptr()))
         return rows
 
-    def upload(self, device: Device, address: int) -> None:
-        copy, stream = device.library.aimdo_copy_extent_to_device, device.current_stream()
-        self._check(copy(device.handle, self.file.handle, self.offset, self.size, address, stream))
+    def read_stored(self, begin: int, size: int, destination: int) -> None:
+        start, read = ctypes.c_uint64(self.offset + begin), self.file.library.aimdo_file_read
+        self._check(read(self.file.handle, ctypes.byref(start), 1, size, destination))
 
     def check_unchanged(self) -> None:
         self.read_rows([], 0)

@@ -2,7 +2,6 @@
 
 import torch
 
-from aimdo_core.device.device import Device
 from aimdo_core.torch_compat.internals import inference_mode, version_of
 
 from .source import Location, Source
@@ -27,16 +26,8 @@ class Ram(Source):
     def read(self) -> torch.Tensor:
         return self.host
 
-    def upload(self, device: Device, address: int) -> None:
-        upload_pageable(device, self.host, address)
-
     def version(self) -> int:
         return version_of(self.host)
-
-
-def upload_pageable(device: Device, host: torch.Tensor, address: int) -> None:
-    copy, stream = device.library.aimdo_copy_pageable_to_device, device.current_stream()
-    device.library.check(copy(device.handle, host.data_ptr(), len(host), address, stream))
 
 
 def copy_into_ram(source: Source) -> Ram:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -56,9 +57,20 @@ class Source(ABC):
         windows = self.read().unfold(0, row_bytes, 1)
         return windows.index_select(0, torch.as_tensor(offsets, device="cpu"))
 
-    @abstractmethod
-    def upload(self, device: Device, address: int) -> None:
+    def read_stored(self, begin: int, size: int, destination: int) -> None:
+        ctypes.memmove(destination, self.locate().start + begin, size)
+
+    def upload(self, device: Device, address: int, begin: int = 0, size: int | None = None) -> None:
         """Queues a copy of the stored bytes on the current stream, past the ring."""
+        library, (start, file, _) = device.library, self.locate()
+        size = self.stored_bytes if size is None else size
+        rest = (start + begin, size, address, device.current_stream())
+        if file:
+            status = library.aimdo_copy_extent_to_device(device.handle, file, *rest)
+        else:
+            status = library.aimdo_copy_pageable_to_device(device.handle, *rest)
+        if status:
+            raise self.failure(library.error(status))
 
     def check_unchanged(self) -> None:
         """Raises if what was read earlier may have been wrong."""

@@ -2,42 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from aimdo_core.engine.lease import Lease, release_all
+from aimdo_core.engine.lease import Lease
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import (
     geometry_of,
     other_holders,
-    span_of,
     storage_at,
     tensor_like,
-    view_like,
 )
-from aimdo_core.weights.leasing import abandon_operation, lease_all
-from aimdo_core.weights.materialising import Materialisation, is_in_a_call, this_thread
+from aimdo_core.weights.leasing import Leases, run_leased
+from aimdo_core.weights.materialising import is_in_a_call, materialisation_of
 from aimdo_core.weights.weight import Role, Weight
 
-from . import embedding, offloaded, reshaping, slices, writes
+from . import offloaded, reshaping, slices, writes
 from .fetch import fetched
 from .host_view import HostView
 from .offloaded import weights_viewed_by
-from .operators import Traits, Window, map_tensors, one_place_at_a_time, tensors_in, traits_of
+from .operators import Window, map_tensors, one_place_at_a_time, tensors_in
 from .subclasses import SubclassProxy, as_class_being_made
+from .traits import Traits, traits_of
 from .views import view_of
 
 aten = torch.ops.aten
 _AS_IT_IS = nullcontext()
 _ALIASES = (aten.detach.default, aten.alias.default)
-_LIKENESSES = (aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default)
-# `_without_upload` serves some uses of these.
-_SERVED_BY_HOST = {aten.embedding.default, aten.record_stream.default, *_LIKENESSES}
 
 
 def note_whole_uses(weights: list[Weight]) -> None:
@@ -135,8 +132,8 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _trace(func, traits, args, kwargs, bool(changed))
     for weight in weights_viewed_by(ours if traits.communicates else changed):
         before_write(weight)
-    if args and isinstance(args[0], offloaded.OffloadedTensor):
-        result = _without_upload(func, traits, args, kwargs)
+    if traits.handler and args and isinstance(args[0], offloaded.OffloadedTensor):
+        result = traits.handler(func, args, kwargs)
         if result is not NotImplemented:
             return result
 
@@ -152,13 +149,13 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     call = partial(_call_on_leases, func, traits, args, kwargs, weights_viewed_by(ours), kept)
     if changed:
         return writes.write(call, ours, changed, sparingly=writes.may_change_little(func, args))
-    return call({} if kept else slices.windows_on(func, traits, args, kwargs, ours))
+    return call({} if kept else slices.windows_on(func, traits.slicing, args, kwargs, ours))
 
 
 def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The usual case, at a third of the cost: a dense result from one weight that has room."""
+    """The usual case, at a third of the cost: a dense result from one weight."""
     places = [at for at, each in enumerate(args) if type(each) is offloaded.OffloadedTensor]
-    if len(places) != 1 or func in _SERVED_BY_HOST:
+    if len(places) != 1:
         return NotImplemented
     tensor = args[places[0]]
     if tensor._traced_handle is not None or (kwargs and not _are_ordinary(kwargs, tensor.device)):
@@ -168,24 +165,22 @@ def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> A
         return NotImplemented
     if weight.segment.is_embedding:
         weight.model.note_whole_use(weight.segment)
-    try:
-        lease = _materialisation_for_operators(weight) or weight.try_lease()
-        if lease is None:
+
+    def call(leases: Leases) -> Any:
+        if not leases:
             return NotImplemented
         given = list(args)
-        given[places[0]] = plain = offloaded.plain_at(tensor, lease.address)
+        given[places[0]] = plain = offloaded.plain_at(tensor, leases[weight].address)
         with _as_with_plain_tensors(func, traits, plain.device):
             result = func(*given, **kwargs)
-        if not _is_apart(result, plain):
-            windows = {weight: Window(plain.untyped_storage())}
-            result = map_tensors(partial(_rewrap, traits, {id(plain): tensor}, windows), result)
-        lease.release()
-    except BaseException:
-        abandon_operation(weight.model.device)
-        raise
-    if weight.model.learning:
-        weight.note_work(_rows(weight, args, result))
-    return result
+        if weight.model.segments.learning:
+            note_work(leases, args, result)
+        if _is_apart(result, plain):
+            return result
+        windows = {weight: Window(plain.untyped_storage())}
+        return map_tensors(partial(_rewrap, traits, {id(plain): tensor}, windows), result)
+
+    return run_leased([weight], call, for_dispatch=True)
 
 
 def _are_ordinary(kwargs: dict[str, Any], device: torch.device) -> bool:
@@ -203,26 +198,14 @@ def before_write(weight: Weight) -> None:
     weight.settle()
     if weight.shared:
         return
-    materialisation = this_thread.materialisations.get(weight)
+    real = materialisation_of(weight)
     if weight.role is not Role.BUFFER or not is_in_a_call(weight):
-        if materialisation:
-            materialisation.close()
-    elif materialisation and materialisation.in_call:
-        materialisation.keep()
+        if real:
+            real.close()
+    elif real and real.in_call:
+        real.keep()
     else:
         weight.keep_on_device(weight.temporary_copy())
-
-
-def _materialisation_for_operators(weight: Weight) -> Materialisation | None:
-    materialisation = this_thread.materialisations.get(weight)
-    if (
-        not (materialisation and materialisation.in_call and materialisation.is_on_device)
-        or weight.shared
-    ):
-        return None
-    return (
-        materialisation if materialisation.stream == weight.model.device.current_stream() else None
-    )
 
 
 def _call_on_leases(
@@ -235,47 +218,24 @@ def _call_on_leases(
     given: dict[Weight, Window],
 ) -> Any:
     read = [weight for weight in weights if weight not in given]
-    to_lease = [] if kept else list(read)
+    to_lease = [] if kept else read
     note_whole_uses(to_lease)
-    try:
-        leases = _lease(to_lease)
+
+    def call(leases: Leases) -> tuple[Any, dict[Weight, Window]]:
         windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
         copies = writes.copies_of(windows, leases) if traits.untrusted else {}
         result = _call(func, traits, args, kwargs, windows | copies)
-        changed = [weight for weight in copies if writes.differ(copies[weight], windows[weight])]
+        changed = {w: copy for w, copy in copies.items() if writes.differ(copy, windows[w])}
         for weight in leases if func.namespace != "aten" else ():
             _copy_if_kept(windows[weight].storage)
-        release_all(leases.values())
-    except BaseException:
-        for weight in to_lease:
-            abandon_operation(weight.model.device)
-        raise
-    for weight in changed:
+        note_work(leases, args, result)
+        return result, changed
+
+    result, changed = run_leased(to_lease, call, for_dispatch=True)
+    for weight, window in changed.items():
         before_write(weight)
-        writes.write_back(weight, copies[weight], [(0, weight.size)])
-    for weight in leases:
-        if weight.model.learning:
-            weight.note_work(_rows(weight, args, result))
+        writes.write_back(weight, window, [(0, weight.size)])
     return result
-
-
-def _lease(weights: list[Weight]) -> dict[Weight, Lease]:
-    if not this_thread.materialisations:
-        return lease_all(weights)
-    leases: dict[Weight, Lease] = {}
-    materialisations = {weight: _materialisation_for_operators(weight) for weight in weights}
-    leases |= lease_all([weight for weight in weights if not materialisations[weight]])
-    if any(
-        materialisations[weight] not in (None, this_thread.materialisations.get(weight))
-        for weight in weights
-    ):
-        release_all(leases.values())  # one has given way to the others
-        return lease_all(weights)
-    return leases | {
-        weight: materialisation
-        for weight, materialisation in materialisations.items()
-        if materialisation
-    }
 
 
 def _copy_if_kept(storage: torch.UntypedStorage) -> None:
@@ -288,29 +248,6 @@ def _window_on(weight: Weight, lease: Lease | None) -> Window:
     if not lease:
         return Window(weight.temporary_copy())
     return Window(storage_at(lease.address, weight.size, weight.model.device.torch_device))
-
-
-def _without_upload(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The operators that the host copy can serve."""
-    tensor, *rest = args
-    weight = tensor._weight
-    if func is aten.record_stream.default:
-        return None
-    if traits.reshapes_in_place:
-        return reshaping.reshape(func, tensor, rest, kwargs)
-    if func is aten.embedding.default and embedding.serves(tensor, rest[0]):
-        return embedding.look_up(tensor, rest[0])
-    if func in _LIKENESSES:
-        device = kwargs.get("device") or tensor.device
-        return func(geometry_of(tensor, weight.size), **kwargs | {"device": device})
-    if func is internals.TO_COPY:
-        to_host = kwargs.get("device") == torch.device("cpu") != tensor.device
-        if to_host and kwargs.get("dtype") in (None, tensor.dtype):
-            return func(weight.host_view(tensor), **kwargs)
-    if func is aten.copy_.default and offloaded.is_dense(rest[0]) and rest[0].dtype == tensor.dtype:
-        weight.write(lambda host: view_like(tensor, host).copy_(rest[0]), *span_of(tensor))
-        return tensor
-    return writes.write_rows(func, args, kwargs) if traits.written else NotImplemented
 
 
 def _call(
@@ -383,16 +320,16 @@ def _as_with_plain_tensors(func: Any, traits: Traits, device: torch.device) -> A
     return _AS_IT_IS
 
 
-def _rows(weight: Weight, args: Any, result: Any) -> int:
-    """About how many vectors a product applied the weight to; few for any other operator."""
-    operands = [
-        arg
-        for arg in args
-        if isinstance(arg, torch.Tensor) and not isinstance(arg, offloaded.OffloadedTensor)
-    ]
-    output = result[0] if isinstance(result, tuple) and result else result
-    if not operands or not isinstance(output, torch.Tensor) or output.is_nested:
-        return 1
-    # (rows x in) * (rows x out) / (in x out)
-    inputs = max(operand.numel() for operand in operands)
-    return int((inputs * output.numel() * output.element_size() / weight.size) ** 0.5)
+def note_work(weights: Iterable[Weight], args: Any, result: Any) -> None:
+    """About how many vectors a product applied each to, given that its input and its output are
+    its largest plain tensors. Any other operator comes to few."""
+    for weight in weights:
+        if not weight.model.segments.learning or weight.segment.is_embedding:
+            continue
+        tensors = {id(each): each for each in tensors_in((args, result), torch.Tensor)}.values()
+        plain = (each for each in tensors if not isinstance(each, offloaded.OffloadedTensor))
+        sizes = [(1, 1), (1, 1), *((each.numel(), each.element_size()) for each in plain)]
+        (first, first_size), (second, second_size), *_ = sorted(sizes, reverse=True)
+        # (rows x in) * (rows x out) / (in x out)
+        rows = (first * second * max(first_size, second_size) / weight.size) ** 0.5
+        weight.note_work(max(1, int(rows)))

@@ -1,11 +1,12 @@
 """Looks rows up in an embedding table that has no room on the device, by sending only those."""
 
-from __future__ import annotations
+from typing import Any
 
 import torch
 
-from aimdo_core.weights.leasing import abandon_operation, no_room_in_a_graph
-from aimdo_core.weights.materialising import this_thread
+from aimdo_core.backend.native import Access
+from aimdo_core.weights.leasing import Leases, no_room_in_a_graph, run_leased
+from aimdo_core.weights.materialising import materialisation_of
 
 from . import offloaded
 
@@ -13,14 +14,14 @@ from . import offloaded
 MOST_ROWS = 1 / 8
 
 
-def serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
+def _serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
     weight = table._weight
     return (
         type(indices) is torch.Tensor
         and indices.device == table.device
         and indices.dtype in (torch.int32, torch.int64)
         and not indices.is_nested
-        and not (weight.packed or weight.shared or weight in this_thread.materialisations)
+        and not (weight.packed or weight.shared or materialisation_of(weight))
         and table.dim() == 2
         and table.is_contiguous()
         and (weight.segment.is_embedding or indices.numel() <= MOST_ROWS * len(table))
@@ -35,23 +36,23 @@ def _rows_on_host(table: offloaded.OffloadedTensor, rows: torch.Tensor) -> torch
     return table._weight.source.read_rows(offsets.tolist(), row_bytes).view(table.dtype)
 
 
-def look_up(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> torch.Tensor:
-    weight = table._weight
-    model = weight.model
-    try:
-        acquire = model.device.library.aimdo_weight_acquire_if_room
-        if lease := weight.try_lease(acquire):
-            found = torch.embedding(offloaded.plain_at(table, lease.address).detach(), indices)
-            lease.release()
-            return found
-    except BaseException:
-        abandon_operation(model.device)
-        raise
+def look_up(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    table, indices, *_ = args
+    if not _serves(table, indices):
+        return NotImplemented
+    weight, model = table._weight, table._weight.model
+
+    def on_device(leases: Leases) -> torch.Tensor | None:
+        plain = offloaded.plain_at(table, leases[weight].address) if leases else None
+        return None if plain is None else torch.embedding(plain.detach(), indices)
+
+    if (found := run_leased([weight], on_device, Access.IF_ROOM)) is not None:
+        return found
     if model.device.captures_this_stream():
         raise no_room_in_a_graph([weight])
     if not indices.numel():
         return indices.new_empty((*indices.shape, table.shape[1]), dtype=table.dtype)
-    rows, places = indices.cpu().unique(return_inverse=True)  # type: ignore[no-untyped-call]
+    rows, places = indices.cpu().unique(return_inverse=True)
     values = _rows_on_host(table, rows)
     model.count_bypass(values.nbytes)
     return torch.embedding(values.to(table.device), places.to(table.device))

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
@@ -24,13 +23,15 @@ from aimdo_core.torch_compat.plain_tensors import (
     span_of,
     view_like,
 )
+from aimdo_core.weights.exporting import export_storage
 from aimdo_core.weights.weight import Weight
 
 from .composites import OWN_KEY, past_own_key, serve_at_own_key
 from .identity import wrap_like
 from .offloaded import WeightView, reshaping_refused
-from .operators import map_tensors, tensors_in, traits_of
+from .operators import map_tensors, tensors_in
 from .reshaping import geometry_after
+from .traits import traits_of
 
 
 class HostView(WeightView):
@@ -57,7 +58,7 @@ class HostView(WeightView):
         return self._exported().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._weight.export_storage()
+        return export_storage(self._weight)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._exported().__dlpack__(*args, **kwargs)
@@ -103,7 +104,7 @@ def unread_view_of(weight: Weight, template: torch.Tensor) -> HostView:
 def _may_take_memory(tensor: torch.Tensor, other: torch.Tensor) -> Any:
     """torch asks this, and nothing else, before `tensor.data = other`."""
     if isinstance(other, HostView) and not isinstance(tensor, WeightView):
-        _lay_over(other, other._weight.export_storage())
+        _lay_over(other, export_storage(other._weight))
     return past_own_key(internals.MAY_TAKE_MEMORY, tensor, other)
 
 
@@ -116,7 +117,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func.decompose(*args, **kwargs)
     if traits.reshapes_in_place and isinstance(args[0], HostView):
         return _reshape(func, args[0], args[1:], kwargs)
-    if traits.view and isinstance(args[0], HostView) and isinstance(args[0]._weight.source, Extent):
+    if traits.view and isinstance(args[0], HostView) and not args[0]._weight.source.takes_ram:
         weight = args[0]._weight
         views = func(geometry_of(args[0], weight.size), *args[1:], **kwargs)
         return map_tensors(partial(unread_view_of, weight), views)
@@ -159,7 +160,7 @@ def _call(func: Any, args: Any, kwargs: Any, hosts: dict[Weight, torch.Tensor], 
         if not isinstance(tensor, HostView):
             return tensor
         weight = tensor._weight
-        if isinstance(weight.source, Extent) and not _uploads(func, args, kwargs):
+        if not (weight.source.takes_ram or _uploads(func, args, kwargs)):
             weight.load()  # it may be running on the CPU
         if weight not in hosts:
             hosts[weight] = weight.read()

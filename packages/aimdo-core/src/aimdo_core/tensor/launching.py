@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from aimdo_core.engine.lease import Lease, release_all
+from aimdo_core.backend.native import Access
 from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
-from aimdo_core.weights.leasing import abandon_operation, lease_all
+from aimdo_core.weights.leasing import Leases, run_leased
 from aimdo_core.weights.weight import Role
 
-from .dispatch import before_write, note_whole_uses
+from .dispatch import before_write, note_whole_uses, note_work
 from .offloaded import OffloadedTensor, plain_at, weights_viewed_by, wrap
 from .slices import may_be_routed
 
@@ -30,17 +30,10 @@ def launch(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     place = kinds.index(OffloadedTensor)
     tensor = args[place]
     weight = tensor._weight
-    if weight.model.learning or weight.segment.is_embedding or weight.segment.slices:
+    if weight.model.segments.learning or weight.segment.is_embedding or weight.segment.slices:
         return _launch(kernel, args, kwargs, gathers=False)
-    try:
-        lease = weight.try_lease() or lease_all([weight]).get(weight)
-        result = kernel(*args[:place], _on(lease, tensor), *args[place + 1 :], **kwargs)
-        if lease:
-            lease.release()
-    except BaseException:
-        abandon_operation(weight.model.device)
-        raise
-    return result
+    before, after = args[:place], args[place + 1 :]
+    return run_leased([weight], lambda got: kernel(*before, _on(got, tensor), *after, **kwargs))
 
 
 def launch_generated(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -59,38 +52,24 @@ def _launch(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any], gathe
     if not gathers:
         note_whole_uses(weights)
 
-    def plain(value: Any) -> Any:
-        return _on(leases.get(value._weight), value) if type(value) is OffloadedTensor else value
+    def call(leases: Leases) -> Any:
+        def plain(value: Any) -> Any:
+            return _on(leases, value) if type(value) is OffloadedTensor else value
 
-    device = weights[0].model.device
-    try:
-        leases = lease_all(weights, for_embeddings=device.library.aimdo_weight_acquire_rows)
         result = kernel(*map(plain, args), **{name: plain(each) for name, each in kwargs.items()})
-        release_all(leases.values())
-    except BaseException:
-        abandon_operation(device)
-        raise
-    for weight in leases:
-        if weight.model.learning and not weight.segment.is_embedding:
-            weight.note_work(_rows(weight.size, (*given, result)))
-    return result
+        note_work(leases, given, result)
+        return result
+
+    return run_leased(weights, call, Access.ROWS)
 
 
-def _on(lease: Lease | None, tensor: OffloadedTensor) -> torch.Tensor:
+def _on(leases: Leases, tensor: OffloadedTensor) -> torch.Tensor:
     weight = tensor._weight
-    if not lease:
+    if not (lease := leases.get(weight)):
         return tensor_like(tensor, weight.temporary_copy())
     if (shared := weight.shared) and shared.address % KERNEL_ALIGNMENT:
         return tensor_like(tensor, bytes_of(shared.storage).clone().untyped_storage())
     return plain_at(tensor, lease.address)
-
-
-def _rows(weight_bytes: int, values: tuple[Any, ...]) -> int:
-    """About how many vectors a product applied the weight to: its input and output are largest."""
-    tensors = {id(each): each for each in values if type(each) is torch.Tensor}.values()
-    first, second, *_ = sorted((1, 1, *(each.numel() for each in tensors)), reverse=True)
-    element_bytes = max((each.element_size() for each in tensors), default=1)
-    return max(1, int((first * second * element_bytes / weight_bytes) ** 0.5))
 
 
 def reinterpreted(tensor: OffloadedTensor, size: Any, stride: Any, skip: int) -> OffloadedTensor:

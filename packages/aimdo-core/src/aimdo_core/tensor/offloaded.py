@@ -15,8 +15,6 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError
 from aimdo_core.engine.tickets import NO_TICKET, Ticket
-from aimdo_core.experts.table import slices_in
-from aimdo_core.packing import format as packing
 from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
@@ -29,8 +27,9 @@ from aimdo_core.torch_compat.plain_tensors import (
     tensor_like,
     view_like,
 )
-from aimdo_core.weights.materialising import is_in_a_call, this_thread
-from aimdo_core.weights.pointers import lasting_address
+from aimdo_core.weights.exporting import export_copy, export_storage, storage_of, storage_to_save
+from aimdo_core.weights.materialising import is_in_a_call, materialisation_of
+from aimdo_core.weights.pointers import address_of
 from aimdo_core.weights.shared_storage import SharedStorage
 from aimdo_core.weights.weight import Role, Weight
 
@@ -105,7 +104,7 @@ class WeightView(torch.Tensor):
 
     def _exported(self) -> torch.Tensor:
         """A plain CPU tensor over the host bytes, whose memory may be handed out."""
-        return view_like(self, bytes_of(self._weight.export_storage()))
+        return view_like(self, bytes_of(export_storage(self._weight)))
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.is_cpu and (force or not self.requires_grad):
@@ -113,7 +112,7 @@ class WeightView(torch.Tensor):
         return self.clone().numpy(force=force)  # or raises what torch raises
 
     def _to_save(self) -> torch.Tensor:
-        return view_like(self, bytes_of(self._weight.storage_to_save()))
+        return view_like(self, bytes_of(storage_to_save(self._weight)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain CPU tensor, so that the file opens without aimdo."""
@@ -178,8 +177,8 @@ class OffloadedTensor(WeightView):
         self._ticket = NO_TICKET
         if view._weight.role is not Role.PARAMETER:
             self._set_memory(None)
-            if materialisation := this_thread.materialisations.get(view._weight):
-                materialisation.attach(self)
+            if real := materialisation_of(view._weight):
+                real.attach(self)
 
     def _set_memory(self, memory: torch.Tensor | None) -> None:
         """What C++ code finds behind it. Only another tensor's metadata lifts a ban on pointers."""
@@ -201,28 +200,10 @@ class OffloadedTensor(WeightView):
         if self._traced_handle is not None:
             return 0
         weight = self._weight
-        materialisation = this_thread.materialisations.get(weight)
-        if self.is_cpu and not (weight.model.calls or this_thread.layers):
+        if self.is_cpu and not (weight.model.calls or is_in_a_call(weight)):
             return self._exported().data_ptr()  # for host code, and with no lease
-        may_write = weight not in this_thread.only_read
-        if (
-            materialisation and may_write and not materialisation.is_on_device
-        ):  # its cache would miss a write
-            materialisation.close()
-            materialisation = None
-        is_buffer = weight.role is Role.BUFFER and self.is_floating_point()
-        if (
-            materialisation
-            and materialisation.in_call
-            and is_buffer
-            and may_write
-            and not weight.shared
-        ):
-            materialisation.keep()  # it may be a cache, which a kernel writes to only now and then
-            materialisation = this_thread.materialisations[weight]
-        if not materialisation:
-            weight.model.packing.make_addressable()
-        address = materialisation.pointer() if materialisation else lasting_address(weight)
+        may_be_cache = weight.role is Role.BUFFER and self.is_floating_point()
+        address = address_of(weight, may_be_cache=may_be_cache)
         if address is None:
             raise UsageError(f"this view of {weight.name!r} outlived offloading: take a new one")
         return address + self.storage_offset() * self.element_size()  # type: ignore[return-value]
@@ -230,13 +211,13 @@ class OffloadedTensor(WeightView):
     def untyped_storage(self) -> torch.UntypedStorage:
         if self._traced_handle is not None:
             return super().untyped_storage()
-        return self._weight.storage()
+        return storage_of(self._weight)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         weight = self._weight
         whole = wrap(weight, torch.empty(weight.size, dtype=torch.uint8, device="meta")).clone()
         is_captured = weight.model.device.captures_this_stream()
-        storage = whole.untyped_storage() if is_captured else weight.export_copy(whole)
+        storage = whole.untyped_storage() if is_captured else export_copy(weight, whole)
         return tensor_like(self, storage).__dlpack__(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -298,10 +279,8 @@ def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> O
     tensor = _blank(template, weight.model.device.torch_device, offset)
     tensor._weight = weight
     _forbid_pointers(tensor)
-    if weight.role is not Role.PARAMETER and (
-        materialisation := this_thread.materialisations.get(weight)
-    ):
-        materialisation.attach(tensor)
+    if weight.role is not Role.PARAMETER and (real := materialisation_of(weight)):
+        real.attach(tensor)
     return tensor
 
 
@@ -316,12 +295,10 @@ def replacement_for(
     shared = SharedStorage(values.untyped_storage(), *span_of(values))
     with internals.inference_mode(False):
         unfilled = torch.empty(shared.storage.nbytes(), dtype=torch.uint8, device="cpu")
-    weight = Weight(former.model, former.name, Ram(unfilled), former.role, cast_of)
+    weight = Weight(former.model, former.name, Ram(unfilled), former.role, [values], cast_of)
     weight.share(shared)
     old, new = former.segment, weight.segment
     new.work, new.is_embedding = old.work, old.is_embedding
-    new.slices = slices_in(values, weight.size)
-    new.packable = values.dtype in packing.DTYPES
     return wrap(
         weight, values, int(values.storage_offset()) - shared.origin // values.element_size()
     )

@@ -26,7 +26,8 @@ def take_memory(tensor: OffloadedTensor, plain: torch.Tensor) -> None:
     tensor._point_at(replacement_for(weight, plain) if plain.numel() else wrap(weight, plain, 0))
 
 
-def reshape(func: Any, tensor: OffloadedTensor, args: Any, kwargs: dict[str, Any]) -> Any:
+def reshape(func: Any, given: Any, kwargs: dict[str, Any]) -> Any:
+    tensor, *args = given
     weight = tensor._weight
     if (geometry := geometry_after(func, tensor, args, kwargs)) is not None:
         tensor._point_at(wrap(weight, geometry))

@@ -11,11 +11,11 @@ from aimdo_core.experts.cached_stack import CachedStack
 from aimdo_core.experts.table import MOST_LISTED, slices_in
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
-from aimdo_core.weights.materialising import this_thread
+from aimdo_core.weights.materialising import materialisation_of
 from aimdo_core.weights.weight import Weight
 
 from . import offloaded
-from .operators import Slicing, Traits, Window, argument_at
+from .operators import Slicing, Window, argument_at
 
 # With this many vectors for each slice, as in a prompt, few slices go unread.
 DENSE_USES_PER_SLICE = 16
@@ -38,7 +38,7 @@ def route_for_compiled_code(tensor: offloaded.OffloadedTensor) -> bool:
 
 def may_be_routed(weight: Weight) -> bool:
     segment = weight.segment
-    return bool(segment.slices and weight.model.would_route(segment))
+    return bool(segment.slices and weight.model.experts.would_take(segment))
 
 
 def _is_stack(tensor: Any) -> bool:
@@ -53,15 +53,11 @@ def _is_stack(tensor: Any) -> bool:
 
 
 def _route(weight: Weight, *, dense: bool, index: int | None = None) -> CachedStack | None:
-    cached, materialisation = (
+    cached, real = (
         weight.route(dense=dense, index=index),
-        this_thread.materialisations.get(weight),
+        materialisation_of(weight),
     )
-    return (
-        None
-        if materialisation and materialisation.in_call and materialisation.is_on_device
-        else cached
-    )
+    return None if real and real.in_call and real.is_on_device else cached
 
 
 def _chooser(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
@@ -111,7 +107,7 @@ def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) 
 
 def windows_on(
     func: Any,
-    traits: Traits,
+    slicing: Slicing | None,
     args: Any,
     kwargs: dict[str, Any],
     tensors: list[offloaded.OffloadedTensor],
@@ -121,7 +117,7 @@ def windows_on(
     for weight in dict.fromkeys(each._weight for each in tensors):
         if not may_be_routed(weight) or "as_strided" in func.__name__:
             continue
-        views, slicing = [each for each in tensors if each._weight is weight], traits.slicing
+        views = [each for each in tensors if each._weight is weight]
         is_its_stack = slicing and len(views) == 1 and views[0] is args[slicing.stack]
         chooser = _chooser(slicing, args, kwargs) if slicing and is_its_stack else None
         if slicing and chooser is not None:

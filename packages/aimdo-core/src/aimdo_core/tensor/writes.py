@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from aimdo_core.backend.native import Access
 from aimdo_core.base.interrupts import holding
 from aimdo_core.base.sizes import KIB, round_down, round_up
 from aimdo_core.engine.layout import ALIGNMENT
@@ -23,7 +24,7 @@ from aimdo_core.torch_compat.plain_tensors import (
     span_of,
     storage_at,
 )
-from aimdo_core.weights.leasing import abandon_operation
+from aimdo_core.weights.leasing import Leases, run_leased
 from aimdo_core.weights.weight import Weight
 
 from .offloaded import OffloadedTensor, weights_viewed_by
@@ -117,16 +118,14 @@ def _span_of(weight: Weight, tensors: list[OffloadedTensor]) -> Span:
 
 def _if_resident(weight: Weight, use: Callable[[torch.Tensor], Any]) -> Any:
     """None if it has no room."""
-    device = weight.model.device
-    try:
-        if not (lease := weight.try_lease(device.library.aimdo_weight_acquire_if_room)):
-            return None
-        result = use(bytes_of(storage_at(lease.address, weight.size, device.torch_device)))
-        lease.release()
-    except BaseException:
-        abandon_operation(device)
-        raise
-    return result
+    device = weight.model.device.torch_device
+
+    def run(leases: Leases) -> Any:
+        if leases:
+            return use(bytes_of(storage_at(leases[weight].address, weight.size, device)))
+        return None
+
+    return run_leased([weight], run, Access.IF_ROOM)
 
 
 def _differing(now: torch.Tensor, before: torch.Tensor) -> list[Span]:

@@ -20,13 +20,15 @@ from aimdo_core.base.errors import AimdoError, CaptureError
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.engine.model import Model, models_on
+from aimdo_core.experts.cache import Cache
 from aimdo_core.experts.captured import CapturedCaches
+from aimdo_core.experts.locked_copy import LockedCopy
 from aimdo_core.sources.source import Source
 
 from .leasing import PATIENCE_SECONDS, may_come_free, release_own_pointers
-from .materialising import Materialisation, close_materialisations, give_up_leases, this_thread
+from .materialising import Materialisation, close_materialised, give_up_leases, this_thread
 from .shared_storage import SharedStorage
-from .weight import Weight
+from .weight import State, Weight
 
 Result = TypeVar("Result")
 
@@ -44,9 +46,9 @@ class Graph:
         # Weakly, so that a graph that is never dropped keeps no model alive.
         self._weights: dict[weakref.ref[Weight], SharedStorage | None] = {}
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
-        self._exported: list[torch.UntypedStorage] = []  # by which those loans last
-        self._older_materialisations: Container[Materialisation] = ()
-        self.experts = CapturedCaches()
+        self._exported: list[torch.UntypedStorage] = []  # by which those stay shared
+        self._older: Container[Materialisation] = ()
+        self._experts = CapturedCaches()
         self._outdated: str | None = None
         self._seen: tuple[int, list[weakref.ref[Source]], list[int]] = (0, [], [])
 
@@ -62,25 +64,27 @@ class Graph:
         for model in models_on(device):
             model.prepare_for_capture()
         device.workspaces.drop()
-        self._older_materialisations = weakref.WeakSet(this_thread.materialisations.values())
+        self._older = weakref.WeakSet(this_thread.materialised.values())
         with lock:
             status = self._library.aimdo_graph_begin_recording(self._handle)
             if status != IN_USE:
                 self._library.check(status)
                 device.recording = self
 
-    def note(self, weight: Weight) -> SharedStorage | None:
-        """It is about to be leased, unless it has a loan. A passing cast is the graph's own."""
-        if weight.cast_of is None and weakref.ref(weight) not in self._weights:
+    def note_weight(self, weight: Weight) -> None:
+        """It is about to be leased, unless it is shared. A passing cast is the graph's own."""
+        if weight.state is not State.CAST and weakref.ref(weight) not in self._weights:
             self._weights[weakref.ref(weight)] = weight.catch_up()
             self._exported += [weight.shared.storage[:]] if weight.shared else []
             self._models.add(weight.model)
-        return weight.shared
+
+    def note_experts(self, cache: Cache | None, locked: LockedCopy, stream: int) -> None:
+        self._experts.note(cache, locked, stream)
 
     def before_end(self) -> None:
         """Frees what was allocated for it while that is still a part of the graph."""
         if self._device.recording is self:
-            close_materialisations(sparing=self._older_materialisations)
+            close_materialised(sparing=self._older)
 
     def end_recording(self) -> bool:
         """After the capture has ended. Returns whether it read any weight."""
@@ -94,14 +98,14 @@ class Graph:
             self._library.aimdo_graph_end_recording(self._handle)
         with lock:
             for model in self._models:
-                model.graphs.add(self)
+                model.placer.graphs.add(self)
         return bool(self._weights)
 
     def close(self, why: str = "it has been reset") -> None:
         with lock:
             self._outdated = self._outdated or why
             for model in self._models:
-                model.graphs.discard(self)
+                model.placer.graphs.discard(self)
             self._weights.clear()
             self._exported.clear()
             self._library.aimdo_graph_close(self._handle)  # what it cannot free goes with it
@@ -144,7 +148,7 @@ class Graph:
 
     def _replay(self, replay: Callable[[], Result], stream: int) -> Result:
         """After its other weights have their room, which the experts may have had to give."""
-        if ready := self.experts.ready(replay, stream):
+        if ready := self._experts.ready(replay, stream):
             return ready()
         self._outdated = "its experts have been moved, or are no longer page-locked"
         raise self._error(OUTDATED)
@@ -161,7 +165,7 @@ class Graph:
         epoch, sources, versions = self._library.hazard[HAZARD_EPOCH], [], []
         for reference, shared in self._weights.items():
             weight = reference()
-            if not (weight and (weight.segment.offloaded or weight.kept)):
+            if not weight or weight.state is State.GONE:
                 self.close("a weight that it reads has been moved, replaced or restored")
                 break
             if weight.catch_up() is not shared:

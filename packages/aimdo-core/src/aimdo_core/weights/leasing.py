@@ -1,23 +1,62 @@
-"""Leasing the weights of one operation together."""
+"""The two ways to lease weights: `run_leased` for one operator, and `hold` for longer.
+
+Both take a callable, since Ctrl-C can skip the exit of a `with` block.
+"""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from aimdo_core.backend.exhaustion import device_exhausted
-from aimdo_core.backend.native import TransferInfo
+from aimdo_core.backend.native import Access, TransferInfo
 from aimdo_core.base.errors import AimdoError, ExhaustedError
+from aimdo_core.base.interrupts import Result
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.engine.held_leases import end_own_watches
-from aimdo_core.engine.lease import Acquire, Lease, release_all
+from aimdo_core.engine.lease import Lease, release_all
 from aimdo_core.engine.model import models_on
 
-from .materialising import close_materialisations, give_up_leases
+from .materialising import close_materialised, for_operators, give_up_leases, this_thread
 from .weight import Weight
 
 # How long to wait for other threads' leases, each of which lasts for one operation.
 PATIENCE_SECONDS = 30.0
+
+
+Leases = dict[Weight, Lease]
+
+
+def run_leased(
+    weights: list[Weight],
+    use: Callable[[Leases], Result],
+    access: Access = Access.ANY,
+    *,
+    for_dispatch: bool = False,
+) -> Result:
+    """`use` gets no lease for a weight that is no longer offloaded, or that `access` rules out."""
+    try:
+        if for_dispatch and this_thread.materialised:
+            leases = _lease_unless_materialised(weights)
+        else:
+            leases = lease_all(weights, access)
+        result = use(leases)
+        release_all(leases.values())
+    except BaseException:
+        for device in {weight.model.device for weight in weights}:
+            abandon_operation(device)
+        raise
+    return result
+
+
+def hold(device: Device, take: Callable[[], Result]) -> Result:
+    """`take` takes leases, and keeps them for later. If it fails, they end."""
+    try:
+        return take()
+    except BaseException:
+        abandon_operation(device)
+        raise
 
 
 def abandon_operation(device: Device) -> None:
@@ -33,11 +72,11 @@ def abandon_thread(device: Device) -> None:
     """The same for the leases behind its raw pointers too."""
     check_not_forked()
     with suppress(AimdoError):
-        close_materialisations()
+        close_materialised()
     end_own_watches(device)
     with lock:
         for model in models_on(device):
-            model.pointers.forget_own()
+            model.placer.pointers.forget_own()
     device.library.aimdo_transfer_abandon_thread(
         device.handle, device.library.aimdo_thread_number()
     )
@@ -46,23 +85,27 @@ def abandon_thread(device: Device) -> None:
 def release_own_pointers(device: Device) -> None:
     with lock:
         for model in models_on(device):
-            model.pointers.release_own()
+            model.placer.pointers.release_own()
 
 
-def lease_all(
-    weights: list[Weight], acquire: Acquire | None = None, for_embeddings: Acquire | None = None
-) -> dict[Weight, Lease]:
-    """Leases all of the weights that are still offloaded, together. If it raises, the caller
-    must abandon the operation."""
+def _lease_unless_materialised(weights: list[Weight]) -> Leases:
+    found = {weight: real for weight in weights if (real := for_operators(weight))}
+    leases = lease_all([weight for weight in weights if weight not in found])
+    if all(this_thread.materialised.get(weight) is real for weight, real in found.items()):
+        return {**leases, **found}
+    release_all(leases.values())  # one has given way to the others
+    return lease_all(weights)
+
+
+def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
+    """Together, once they have room. If it raises, the caller must abandon the operation."""
     before, deadline = None, 0.0
     while True:
-        leases: dict[Weight, Lease] = {}
+        leases: Leases = {}
         for weight in weights:
-            is_embedding = for_embeddings and (weight.segment.is_embedding or weight.segment.cached)
-            lease = weight.try_lease(for_embeddings if is_embedding else acquire)
-            if lease:
+            if lease := weight.try_lease(access):
                 leases[weight] = lease
-            elif weight.offloaded:
+            elif weight.offloaded and access is not Access.IF_ROOM:
                 break
         else:
             return leases
@@ -87,7 +130,7 @@ def may_come_free(before: TransferInfo, device: Device, own_leases: int = 0) -> 
     """Whether another thread's lease, or its pin on a cache, may have been in the way at any time
     since those figures."""
     leases = before.lease_count + device.transfers().leases_granted - before.leases_granted
-    caches = (model.cache for model in models_on(device))
+    caches = (model.experts.pool for model in models_on(device))
     return leases != own_leases or any(cache and cache.held_bytes() for cache in caches)
 
 

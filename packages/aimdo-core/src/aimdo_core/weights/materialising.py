@@ -35,14 +35,12 @@ class Materialisable(Protocol):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.materialisations: dict[Weight, Materialisation] = {}  # the oldest first
+        self.materialised: dict[Weight, Materialisation] = {}  # the oldest first
         self.layers: list[Any] = []  # whose calls it is in
-        self.plain: tuple[Any, Any] | None = None  # a tensor, and what its layer gets in its place
-        self.only_read: Container[Weight] = ()  # by the kernel that is being launched
 
 
 this_thread = _Thread()
-# By the id of a tensor, which only one thread can back at a time.
+# By the id of a tensor, which only one thread can materialise at a time.
 _attached: dict[int, Materialisation] = {}
 
 
@@ -76,7 +74,7 @@ class Materialisation:
         if lease and not hold:
             self.lease = None
             lease.release()
-        this_thread.materialisations[weight] = self
+        this_thread.materialised[weight] = self
 
     def attach(self, tensor: Materialisable) -> bool:
         """False if another thread does."""
@@ -87,9 +85,9 @@ class Materialisation:
         tensor._set_memory(self._memory)
         return True
 
-    def pointer(self) -> int:
-        """For Python code, such as a Triton launch, which does not keep it but may write."""
-        self._pointer_given |= self.weight not in this_thread.only_read
+    def pointer(self, *, may_write: bool) -> int:
+        """For Python code, such as a Triton launch, which does not keep it."""
+        self._pointer_given |= may_write
         return self.address
 
     def release(self) -> None:
@@ -123,8 +121,8 @@ class Materialisation:
                 if getattr(tensor, "_weight", None):  # or it has become an ordinary one
                     tensor._set_memory(None)
                 del _attached[id(tensor)]
-        if this_thread.materialisations.get(self.weight) is self:
-            del this_thread.materialisations[self.weight]
+        if this_thread.materialised.get(self.weight) is self:
+            del this_thread.materialised[self.weight]
         lease, self.lease = self.lease, None
         if lease:
             lease.release()
@@ -146,25 +144,45 @@ class Materialisation:
             return not same_bytes(memory, bytes_of(leased))
 
 
+def materialisation_of(weight: Weight) -> Materialisation | None:
+    """This thread's."""
+    return this_thread.materialised.get(weight)
+
+
+def any_materialised() -> bool:
+    return bool(this_thread.materialised)
+
+
+def for_operators(weight: Weight) -> Materialisation | None:
+    """The same, if it can serve an operator as its lease."""
+    real = this_thread.materialised.get(weight)
+    if not (real and real.in_call and real.is_on_device) or weight.shared:
+        return None
+    return real if real.stream == weight.model.device.current_stream() else None
+
+
 def make_room_for(weight: Weight) -> None:
     """Closes the oldest, since one layer may go through all the weights of a model."""
-    materialisations = this_thread.materialisations
-    while materialisations:
-        sizes = [weight.size, *(each.size for each in materialisations)]
+    materialised = this_thread.materialised
+    while materialised:
+        sizes = [weight.size, *(each.size for each in materialised)]
         if sum(sizes) <= HELD_PER_LARGEST * max(sizes):
             return
-        next(iter(materialisations.values())).close()
+        next(iter(materialised.values())).close()
 
 
-def close_materialisations(sparing: Container[Materialisation] = ()) -> None:
+def close_materialised(sparing: Container[Materialisation] = ()) -> None:
     """This thread's."""
-    for materialisation in [
-        each for each in this_thread.materialisations.values() if each not in sparing
-    ]:
-        materialisation.close()
+    for real in [each for each in this_thread.materialised.values() if each not in sparing]:
+        real.close()
+
+
+def close_outside_layers() -> None:
+    if this_thread.materialised and not this_thread.layers:
+        close_materialised()
 
 
 def give_up_leases() -> None:
     """The operators of this thread's layers then take their own."""
-    for materialisation in [each for each in this_thread.materialisations.values() if each.lease]:
-        materialisation.close()
+    for real in [each for each in this_thread.materialised.values() if each.lease]:
+        real.close()

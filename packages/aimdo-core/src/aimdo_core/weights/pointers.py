@@ -1,21 +1,31 @@
 """The leases behind raw pointers, through which a kernel may also write."""
 
+import threading
 import weakref
+from collections.abc import Container
 
 import torch
 
+from aimdo_core.backend.native import Access
 from aimdo_core.engine.held_leases import Leases, end_with_thread
 from aimdo_core.engine.lease import Lease
 from aimdo_core.memory.watch import Watch
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 
 from .leasing import abandon_thread, lease_all
-from .materialising import this_thread
+from .materialising import materialisation_of
 from .shared_storage import SharedStorage
 from .weight import Weight
 
 # One kernel is taken to need no more raw pointers than this.
 KERNEL_WEIGHTS = 8
+
+
+class _Launch(threading.local):
+    only_read: Container[Weight] = ()
+
+
+launch = _Launch()  # what is known of the kernel that this thread is launching
 
 
 class _Pointer:
@@ -59,10 +69,9 @@ def _held_bytes(held: Leases) -> int:
 
 
 def _point_to(weight: Weight, held: Leases) -> _Pointer | None:
-    acquire = weight.model.device.library.aimdo_weight_acquire_at_home
-    while not (lease := weight.try_lease(acquire)) and held:
+    while not (lease := weight.try_lease(Access.HOME)) and held:
         _release_oldest(held)
-    lease = lease or lease_all([weight], acquire).get(weight)
+    lease = lease or lease_all([weight], Access.HOME).get(weight)
     pointer = held.pop(weight.segment, None)
     if lease and isinstance(pointer, _Pointer) and pointer.address == lease.address:
         lease.release()
@@ -75,14 +84,24 @@ def _point_to(weight: Weight, held: Leases) -> _Pointer | None:
     return pointer
 
 
-def lasting_address(weight: Weight) -> int | None:
-    """For a kernel that takes raw pointers. None if the weight is no longer offloaded.
+def address_of(weight: Weight, *, may_be_cache: bool) -> int | None:
+    """For `data_ptr`. None if the weight is no longer offloaded."""
+    real, may_write = materialisation_of(weight), weight not in launch.only_read
+    if real and may_write and not real.is_on_device:  # its cache would miss a write
+        real.close()
+    elif real and may_write and real.in_call and may_be_cache and not weight.shared:
+        real.keep()  # a kernel may write to it only now and then
+    if real := materialisation_of(weight):
+        return real.pointer(may_write=may_write)
+    weight.model.packing.make_addressable()
+    return lasting_address(weight)
 
-    Nothing tells us when such a kernel has been launched. So a thread's leases last until its call
-    of the model ends, or until it needs the room for later ones.
-    """
+
+def lasting_address(weight: Weight) -> int | None:
+    """Nothing tells us when a kernel with that pointer has been launched. So a thread's leases last
+    until its call of the model ends, or until it needs the room for later ones."""
     model = weight.model
-    device, held = model.device, model.pointers.open_own()
+    device, held = model.device, model.placer.pointers.open_own()
     try:
         # Pinned weights cannot give way to torch, so they may take only half of the room.
         # Outside a call they get none, since no call's end is coming to release them.
@@ -92,7 +111,7 @@ def lasting_address(weight: Weight) -> int | None:
         while len(held) > KERNEL_WEIGHTS and _held_bytes(held) > room:
             _release_oldest(held)
         pointer = _point_to(weight, held)
-        while pointer and weight not in this_thread.only_read:
+        while pointer and weight not in launch.only_read:
             try:
                 pointer.watch_for_writes(weight)
                 break
@@ -106,4 +125,4 @@ def lasting_address(weight: Weight) -> int | None:
         abandon_thread(device)
         raise
     finally:
-        model.pointers.keep_own(held)
+        model.placer.pointers.keep_own(held)

@@ -1,4 +1,4 @@
-"""Ordinary device memory that stands for a weight, for as long as somebody else holds it too.
+"""Ordinary device memory that is a weight, for as long as somebody else holds it too.
 
 After `p.data = t`, or while a collective is under way, that memory may be read or written at any
 time. So it is the weight's truth, until we are the last to hold it.

@@ -72,8 +72,8 @@ def _evictions(samples: list[Sample]) -> list[Eviction]:
 
 
 def _view_model(model: Model) -> ModelView:
-    resident, layers = model.resident_segments(), []
-    for segment in model.segments():
+    resident, layers = model.dense.resident_segments(), []
+    for segment in model.segments.in_order():
         used = segment.work or segment.uses or segment.heat
         state = "resident" if segment in resident else "streamed" if used else "unused"
         state = "routed" if segment.cached else state

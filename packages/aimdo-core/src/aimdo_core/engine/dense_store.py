@@ -1,0 +1,125 @@
+"""The store for segments that are read whole. Those with room stay, and the rest stream."""
+
+from collections import Counter
+
+from aimdo_core.backend.native import Access
+from aimdo_core.device.sizing import Demand
+from aimdo_core.device.torch_cache import CacheTrimmer
+from aimdo_core.sources.source import Source
+
+from .lease import Lease, UnplacedError
+from .pass_timer import PassTimer
+from .placement import Placement
+from .placer import Placer
+from .relayout import Relayout
+from .repeats import Repeats
+from .segment import Segment
+
+
+class DenseStore:
+    def __init__(self, placer: Placer, trimmer: CacheTrimmer) -> None:
+        self._placer, self._device, self._trimmer = placer, placer.device, trimmer
+        self._relayout, self._repeats = Relayout(placer), Repeats()
+        self._timer = PassTimer(placer.device)
+        placer.activity.add_store(self, is_cache=False)
+
+    @property
+    def pool(self) -> Placement | None:
+        return self._placer.placement
+
+    def lease(self, segment: Segment, access: Access) -> Lease | None:
+        if not (slot := segment.slot):
+            raise UnplacedError
+        if access and access is Access.ROWS and not segment.is_embedding:
+            access = Access.ANY
+        return slot.lease(access, self._device.current_stream())
+
+    def remove(self, segment: Segment) -> None:
+        placement, slot = self._placer.working_placement(), segment.slot
+        self._placer.add(segment)
+        segment.slot = None
+        if placement and slot:
+            placement.drop(segment)
+
+    def invalidate(self, segment: Segment, begin: int, end: int) -> None:
+        if slot := segment.slot:
+            library = self._device.library
+            library.check(library.aimdo_weight_invalidate(slot.handle, begin, end))
+
+    def change_source(self, segment: Segment, source: Source) -> bool:
+        placement, slot = self._placer.working_placement(), segment.slot
+        if not (placement and slot and placement.can_change_source(segment, source)):
+            return False
+        # If this is cut short, the slot is collected, and the segment gets another.
+        self._placer.unplaced[segment], segment.slot = None, None
+        placement.change_source(segment, source)
+        slot.source = source
+        segment.change_source(source)
+        segment.slot = slot
+        del self._placer.unplaced[segment]
+        return True
+
+    def demand(self) -> Demand:
+        return self._placer.demand()._replace(least_ring_bytes=self._repeats.ring_bytes)
+
+    def adapt_to_limits(self) -> None:
+        placer = self._placer
+        if self.pool and self.pool.page_bytes > placer.page_bytes(placer.dense_segments()):
+            placer.unplace()
+
+    def resident_segments(self) -> set[Segment]:
+        flags = self.pool.list_resident() if self.pool else None
+        return {s for s in self._placer.segments if flags and s.slot and flags[s.index]}
+
+    def figures(self) -> Counter[str]:
+        figures = self._placer.totals()
+        if placement := self.pool:
+            figures["vram_bytes"] = placement.held_bytes()
+            figures["resident_bytes"] = sum(each.size for each in self.resident_segments())
+            figures["pinned_host_bytes"] = placement.transfers().pinned_host_bytes
+        return figures
+
+    def prepare_for_capture(self) -> None:
+        self._relayout.take_in_changes()
+        if self.pool and self._placer.lacks_room():
+            self._relayout.reconsider(self.pool)
+
+    def begin_pass(self, input_size: int | None) -> None:
+        placer, placement = self._placer, self._placer.placement
+        changed = not placement or not placement.in_service or placement.has_changed
+        if changed or placer.replan_due or placer.unplaced:
+            self._relayout.take_in_changes()
+        elif placement and not placement.is_short():
+            return
+        if placement and placement is self.pool and placement.is_short():
+            self._regrow(placement, input_size)
+        if self.pool:
+            first = bool(placer.activity.calls) and len(placer.activity.starts) == 1
+            self._timer.begin_pass(self.pool, first=first)
+
+    def _regrow(self, placement: Placement, input_size: int | None) -> None:
+        device, activity = self._device, self._placer.activity
+        self._trimmer.before_short_pass(placement.page_bytes, input_size)
+        if input_size is not None:
+            held = (device.plan.ring_bytes, placement.held_bytes())
+            if self._repeats.reconsider(placement.transfers(), *held):
+                device.replan()
+        lacking = placement.residency().lacking_bytes
+        bonus = activity.demote_caches() if lacking else 0
+        bonus += activity.demote_idle_others()
+        ring_bytes = device.transfers().ring_bytes
+        spare = placement.vbar.lasting_spare_bytes() + bonus
+        if 0 < lacking <= spare + ring_bytes and not activity.any_active_other_is_short():
+            device.rest_ring()
+            bonus += ring_bytes
+        elif ring_bytes and 0 < device.plan.ring_bytes - ring_bytes <= spare:
+            device.rest_ring()  # it was cut short, and comes back whole
+            return
+        placement.vbar.recover(bonus)
+        if lacking:
+            self._relayout.reconsider(placement)
+
+    def end_pass(self) -> None:
+        self._timer.end_pass()
+        if placement := self.pool:
+            placement.settle()
