@@ -1,1 +1,1 @@
-"""Run each from the top of the checkout, as in `python -m benchmarks.flux`."""
+"""Run `python -m benchmarks` from the top of the checkout. See docs/benchmarks.md."""

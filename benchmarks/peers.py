@@ -4,25 +4,33 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-GIB = 1 << 30
 
-
-def diffusers_group_offload(model, card_bytes):
-    model.enable_group_offload(
-        torch.device("cuda"),
-        use_stream=True,
-        record_stream=True,
-        non_blocking=True,
-        offload_type="block_level",
-        num_blocks_per_group=1,
+def diffusers_group(model, card_gib):
+    """In a pipeline the rest is by leaf, since block level leaves a text encoder in one group."""
+    device = torch.device("cuda")
+    options = {"use_stream": True, "record_stream": True, "non_blocking": True}
+    getattr(model, "transformer", model).enable_group_offload(
+        device, offload_type="block_level", num_blocks_per_group=1, **options
     )
+    if not isinstance(model, nn.Module):
+        model.enable_group_offload(
+            device, offload_type="leaf_level", exclude_modules=["transformer", "vae"], **options
+        )
 
 
-def cache_dit(model, card_bytes):
+def device_map(model, card_gib):
+    import accelerate
+
+    room = {0: torch.cuda.mem_get_info()[0] - (512 << 20), "cpu": "64GiB"}
+    places = accelerate.infer_auto_device_map(model, room, model._no_split_modules)
+    return accelerate.dispatch_model(model, places)
+
+
+def cache_dit(model, card_gib):
     from cache_dit import layerwise_cpu_offload
 
     # 300 resident layers fill a 16 GiB card, and each GiB less holds about 23 fewer.
-    persistent = 300 - 23 * (16 - card_bytes // GIB)
+    persistent = 300 - 23 * (16 - card_gib)
     return layerwise_cpu_offload(
         model,
         onload_device="cuda",
@@ -35,7 +43,7 @@ def cache_dit(model, card_bytes):
     )
 
 
-def mmgp(model, card_bytes):
+def mmgp(model, card_gib):
     from mmgp import offload
 
     return offload.all(
@@ -43,13 +51,13 @@ def mmgp(model, card_bytes):
         pinnedMemory=True,
         quantizeTransformer=False,
         convertWeightsFloatTo=None,
-        budgets={"transformer": 14000 - 1024 * (16 - card_bytes // GIB)},
+        budgets={"transformer": 14000 - 1024 * (16 - card_gib)},
         perc_reserved_mem_max=0.9,
         vram_safety_coefficient=0.95,
     )
 
 
-def _comfy_aimdo_vbar(size):
+def comfy_aimdo_vbar(size):
     from comfy_aimdo import control
 
     assert control.init()
@@ -59,10 +67,10 @@ def _comfy_aimdo_vbar(size):
     return model_vbar, model_vbar.ModelVBAR(size, 0)
 
 
-def comfy_aimdo(model, card_bytes):
+def comfy_aimdo(model, card_gib):
     """Per layer: fault, upload if the signature changed or there is no room, compute, unpin."""
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    model_vbar, vbar = _comfy_aimdo_vbar(sum(layer.weight.nbytes + 512 for layer in layers))
+    model_vbar, vbar = comfy_aimdo_vbar(sum(layer.weight.nbytes + 512 for layer in layers))
     from comfy_aimdo.torch import aimdo_to_tensor
 
     device = torch.device("cuda", 0)
@@ -94,22 +102,11 @@ def comfy_aimdo(model, card_bytes):
     return vbar
 
 
-def comfy_aimdo_hit(size):
-    """A function that faults and unpins a resident range, with no signature comparison."""
-    _, vbar = _comfy_aimdo_vbar(size)
-    _, address, _ = vbar.alloc(size)
-    vbar.prioritize()
-
-    def hit():
-        assert vbar.fault(address, size) is not None
-        vbar.unpin(address, size)
-
-    return hit
-
-
 PEERS = {
-    "diffusers": diffusers_group_offload,
+    "accelerate": device_map,
     "cache-dit": cache_dit,
-    "mmgp": mmgp,
     "comfy-aimdo": comfy_aimdo,
+    "diffusers-group": diffusers_group,
+    "diffusers-model": lambda pipeline, card_gib: pipeline.enable_model_cpu_offload(),
+    "mmgp": mmgp,
 }

@@ -1,83 +1,98 @@
-"""Prints the benchmark's table, and checks each target."""
+"""Sets each case beside the plain model, the floor and its peers, and checks its bounds."""
 
-from statistics import median
+import textwrap
 
-from benchmarks.common.harness import card_name, verdict
-
-GB = 1e9
-STAGING_BYTES = 64 << 20
+from benchmarks.cases import KNOWN_TO_FAIL
 
 
-def floor_seconds(result, plain):
+def verdict(label, value, most):
+    print(f"  {'met   ' if value <= most else 'MISSED'} {label}: {value:.4g} (at most {most})")
+    return value <= most
+
+
+def _floor(own, plain, best_bus):
     """Nothing can beat the resident model, nor move what cannot fit faster than the bus."""
-    cannot_fit = plain["weight_bytes"] + plain["activation_bytes"] - result["free_bytes"]
-    return max(plain["seconds"], cannot_fit / result["bus"])
+    if "missed_gb" not in own:
+        crossing = (plain["peak_vram_gb"] - own["free_gb"]) / own["bus_gb_per_second"]
+        return {"floor_seconds": max(plain["seconds"], crossing)}
+    # A mixture moves only its misses. One slow sample of the bus would flatter it.
+    crossing = own["missed_gb"] / best_bus
+    if own["misses_known_ahead"] or not crossing:
+        return {"floor_seconds": max(plain["seconds"], crossing)}
+    # All the time that is added is put down to the misses, so their true rate is no lower.
+    slowness = (own["seconds"] - plain["seconds"]) / crossing
+    return {"floor_seconds": plain["seconds"] + crossing, "bus_over_misses_rate": slowness}
 
 
-def print_table(results, plains):
-    plain = plains["native"]
-    print(
-        f"\n{plain['gpu']}: {plain['weight_bytes'] / GB:.1f} GB of weights, "
-        f"{plain['activation_bytes'] / GB:.2f} GB of activations\n\n"
-        f"{'':24}{'card':>11}{'step s':>8}{'floor s':>9}{'x floor':>9}{'bus GB/s':>10}"
-        f"{'start s':>9}{'+RAM GB':>9}  output"
+class Outcome:
+    """One case's figures, given those of every run. A run that failed has None."""
+
+    def __init__(self, case, measured):
+        self.case, run = case, case.run
+        needed = [each for each in (run, run.plain, case.baseline) if each in measured]
+        self.ran = all(measured[each] for each in needed)
+        self.figures, self.references, self.identical = measured[run], {}, None
+        if not self.ran:
+            return
+        own, plain, baseline = self.figures, measured.get(run.plain), measured.get(case.baseline)
+        if plain:
+            plain = plain | {"seconds": own.get("plain_seconds", plain["seconds"])}
+            # ComfyUI's own results on a small card are the ones to equal.
+            expected = baseline if baseline and case.baseline.is_peer else plain
+            if "digests" in own:
+                self.identical = set(own["digests"]) <= set(expected["digests"])
+            if "peak_vram_gb" in own and "bus_gb_per_second" in own:
+                best_bus = max(each["bus_gb_per_second"] for each in measured.values() if each)
+                self.figures = own = own | _floor(own, plain, best_bus)
+        peers = [each for other, each in measured.items() if each and other.is_peer_of(run)]
+        references = {
+            "plain": plain,
+            "floor": "floor_seconds" in own and {"seconds": own["floor_seconds"]},
+            "baseline": baseline,
+            "peer": run.is_ours and min(peers, key=lambda each: each["seconds"], default=None),
+        }
+        self.references = {name: each for name, each in references.items() if each}
+
+    @property
+    def is_right(self):
+        """A peer promises nothing about its bits."""
+        return self.identical is not False or self.case.run.is_peer
+
+    def value(self, bound):
+        """None if it is a ratio to something that was not run."""
+        figure, _, reference = bound.partition("/")
+        if not reference:
+            return self.figures.get(figure)
+        other = self.references.get(reference)
+        return other and self.figures[figure] / other[figure]
+
+
+def show(outcome, check):
+    """Returns whether it ran, with the right outputs and, unless it is a check, within bounds."""
+    run = outcome.case.run
+    if not outcome.ran:
+        print(f"{run}: FAILED, or a run that it is compared with did")
+        return str(run) in KNOWN_TO_FAIL
+    outputs = {True: "identical", False: "DIFFERENT", None: "not compared"}[outcome.identical]
+    right = outcome.is_right
+    if check:
+        streamed_mb = 1e3 * outcome.figures.get("streamed_gb", 0)
+        streamed = f", with {streamed_mb:.1f} MB streamed in a pass" if streamed_mb else ""
+        print(f"{run}: outputs {outputs}{streamed}", flush=True)
+        return right
+    ratios = [f"{outcome.value(f'seconds/{name}'):.3f} x {name}" for name in outcome.references]
+    print(f"\n{run}:", ", ".join([*ratios, f"outputs {outputs}"]))
+    figures = (
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value!r}"
+        for name, value in outcome.figures.items()
+        if name != "digests"
     )
-    for result in sorted(results, key=lambda result: -(result["card"] or 1 << 20)):
-        plain = plains[result["allocator"]]
-        name = f"{result['name']} ({result['allocator']})"
-        row = f"{name:24}{card_name(result['card']):>11}"
-        if result.get("failed"):
-            print(f"{row}  failed")
-            continue
-        floor = floor_seconds(result, plain)
-        print(
-            f"{row}{result['seconds']:8.3f}{floor:9.3f}{result['seconds'] / floor:9.3f}"
-            f"{result['bus'] / GB:10.1f}{result.get('start_seconds', 0):9.2f}"
-            f"{result['added_ram_bytes'] / GB:9.2f}  "
-            + ("identical" if result["digests"] == plain["digests"] else "different")
-        )
-
-
-def checks(ours, peers, plain):
-    """Yields what was measured, its value, and the most that it may be."""
-    yield "outputs unlike the plain model's", len(set(ours["digests"]) - set(plain["digests"])), 0
-    yield "seconds to the end of the first step", ours["start_seconds"], 3
-    yield "added RAM / weights", ours["added_ram_bytes"] / plain["weight_bytes"], 0.05
-    if ours["card"]:
-        yield "step / floor", ours["seconds"] / floor_seconds(ours, plain), 1.10
-        squeezes = ours["squeezes"]
-        seconds = median(each["third_seconds"] / each["usual_seconds"] for each in squeezes)
-        yield "third step after a 4 GiB tensor / usual", seconds, 1.03
-        streamed = median(each["third_bytes"] for each in squeezes)
-        yield "bytes that it streams / usual", streamed / ours["streamed_bytes"], 1.03
-    else:
-        yield "step / plain", ours["seconds"] / plain["seconds"], 1.03
-        yield "bytes uploaded after the first pass", ours["later_uploads"], 0
-        yield "page-locked bytes beyond staging", max(0, ours["pinned_bytes"] - STAGING_BYTES), 0
-    for peer in peers:
-        if peer["card"] == ours["card"] and ours["allocator"] == "native":
-            yield f"step / {peer['name']}", ours["seconds"] / peer["seconds"], 1
-            if "hit_microseconds" in peer:
-                mine, theirs = ours["hit_microseconds"], peer["hit_microseconds"]
-                yield f"fault and unpin, {mine:.2f} us / {theirs:.2f} us", mine / theirs, 0.25
-
-
-def show(results):
-    """Returns whether everything ran and met every target."""
-    plains = {result["allocator"]: result for result in results if result["name"] == "plain"}
-    if any(plain.get("failed") for plain in plains.values()):
-        print("The plain model did not run, so there is no floor.")
-        return False
-    print_table(results, plains)
-    ran = [result for result in results if not result.get("failed")]
-    peers = [result for result in ran if result["name"] not in ("plain", "aimdo")]
-    all_met = len(ran) == len(results)
-    for ours in (result for result in ran if result["name"] == "aimdo"):
-        print(
-            f"\naimdo ({ours['allocator']}), {card_name(ours['card'])}: streams "
-            f"{ours['streamed_bytes'] / GB:.2f} GB and stalls {ours['stall_seconds']:.3f} s a step"
-            f"; the weights' own pages cross the bus at {ours['weights_bus'] / GB:.1f} GB/s"
-        )
-        for label, value, most in checks(ours, peers, plains[ours["allocator"]]):
-            all_met &= verdict(label, value, most)
-    return all_met
+    print(textwrap.fill(" ".join(figures), 100, initial_indent="  ", subsequent_indent="  "))
+    for bound, most in outcome.case.bounds.items():
+        if (value := outcome.value(bound)) is None:
+            print(f"  not measured: {bound}")
+            right &= bound.endswith("/peer")  # which runs only if it is chosen too
+        else:
+            right &= verdict(bound, value, most)
+    print()
+    return right

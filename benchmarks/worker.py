@@ -1,127 +1,109 @@
-"""Measures one offloader on one card, in a process of its own."""
+"""Measures one run, in a process of its own."""
 
+import gc
+import importlib
+import sys
 import time
-import timeit
+from functools import partial
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace
 
 import torch
 
-from benchmarks.common import harness, workload
-from benchmarks.common.gauges import bus_bytes_per_second, machine, ram_bytes
-from benchmarks.flux import peers
+import aimdo
+from benchmarks import gauges, offloaders
+from benchmarks.gauges import GB, Timer
+from benchmarks.processes import serve
+from benchmarks.runs import Run
 
-GIB = 1 << 30
-WARM_UP_STEPS, TIMED_STEPS = 5, 9
-PEER_WARM_UP_STEPS, PEER_TIMED_STEPS = 2, 5
-# One step's time varies by more than the 3% that recovery is allowed.
-SQUEEZES = 3
-HIT_RANGE_BYTES = 3072 * 3072 * 2
-
-
-def weights_bus(model):
-    """The floor's rate is from one hot buffer. On some hosts, plain pages are slower."""
-    large = [parameter for parameter in model.parameters() if parameter.nbytes > 64 << 20][::8]
-    sources = [parameter.data.view(torch.uint8).flatten()[4096:-4096] for parameter in large]
-    for host in sources:
-        torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
-    return bus_bytes_per_second(sources)
+PAIRED_STEPS = 25
+# Enough for aimdo to learn the order of layers, lay them out, and run on what it laid out.
+CHECK_WARM_UP_STEPS, CHECK_TIMED_STEPS = 3, 2
 
 
-def microseconds_per_call(function):
-    return min(timeit.repeat(function, number=10_000, repeat=5)) * 100
+def _timer(work, model, job):
+    with torch.no_grad():
+        work.set_up(model)
+    return Timer(torch.no_grad()(partial(work.step, model)), job.device)
 
 
-def measure_plain(stepper, job):
-    stepper.model.cuda()
-    stepper.steps(WARM_UP_STEPS)
-    torch.cuda.reset_peak_memory_stats()
-    seconds = stepper.median(2 * TIMED_STEPS)
-    weight_bytes = sum(parameter.nbytes for parameter in stepper.model.parameters())
-    activation_bytes = torch.cuda.max_memory_allocated() - weight_bytes
-    return {"seconds": seconds, "weight_bytes": weight_bytes, "activation_bytes": activation_bytes}
+def _plain_beside(function, job, warm_up):
+    """Where the host sets the pace, it drifts by more than aimdo costs, so the two take turns."""
+    work = function(job)
+    timer = _timer(work, work.model.to(job.device), job)
+    timer.steps(warm_up)
+    return timer
 
 
-def measure_peer(stepper, job):
-    started = time.perf_counter()
-    _keep_alive = peers.PEERS[job["name"]](stepper.model, job["card"] * GIB)
-    stepper.step()
-    result = {"start_seconds": time.perf_counter() - started}
-    stepper.steps(PEER_WARM_UP_STEPS)
-    result["seconds"] = stepper.median(PEER_TIMED_STEPS)
-    return result
-
-
-def squeeze(stepper, aimdo):
-    """Holds a 4 GiB tensor for a while, and measures the third step after it is freed."""
-    usual = stepper.median(3)
-    started = time.perf_counter()
-    tensor = torch.ones(4 * GIB, dtype=torch.uint8, device="cuda")
-    torch.cuda.synchronize()
-    result = {"usual_seconds": usual, "tensor_seconds": time.perf_counter() - started}
-    stepper.steps(2)
-    del tensor
-    stepper.steps(2)
-    before = aimdo.stats().uploaded_bytes
-    result["third_seconds"] = stepper.step()
-    result["third_bytes"] = aimdo.stats().uploaded_bytes - before
-    return result
-
-
-def measure_aimdo(stepper, job):
-    import aimdo
-
-    started = time.perf_counter()
-    aimdo.offload(stepper.model)
-    stepper.step()
-    result = {"start_seconds": time.perf_counter() - started}
-    first = aimdo.stats()
-    result["warm_up"] = stepper.steps(WARM_UP_STEPS - 1)
+def _time_steps(function, job):
+    """A job's figures. Times and bytes are for one pass, which is a token when decoding."""
+    figures, work = gauges.machine(job.device), function(job)
+    warm_up, steps = work.warm_up_steps, work.timed_steps
+    if job.check or job.simulated:
+        warm_up, steps = min(warm_up, CHECK_WARM_UP_STEPS), min(steps, CHECK_TIMED_STEPS)
+    place = offloaders.prepare(job)
+    gc.collect()  # or the imports' garbage may be collected on our time
+    ram, started = gauges.Ram(), time.perf_counter()
+    model = place(work)
+    figures["place_seconds"], placed_ram = time.perf_counter() - started, ram.private_bytes()
+    gauges.reset_peak_vram(job.device)
+    timer = _timer(work, model, job)
+    timer.steps(min(1, warm_up))
+    figures["start_seconds"], first = time.perf_counter() - started, aimdo.stats()
+    if later := timer.steps(warm_up - 1):
+        figures["second_step_seconds"] = later[0]
+    added_ram, timers = None, [timer]
+    if work.host_bound and job.run.is_ours and not job.run.card_gib:
+        added_ram, steps = ram.peak_bytes(), steps if job.check else PAIRED_STEPS
+        timers.append(_plain_beside(function, job, warm_up))
     before = aimdo.stats()
-    result["seconds"] = stepper.median(TIMED_STEPS)
-    after = aimdo.stats()
-    result |= {
-        "streamed_bytes": (after.uploaded_bytes - before.uploaded_bytes) / TIMED_STEPS,
-        "stall_seconds": (after.stall_seconds - before.stall_seconds) / TIMED_STEPS,
-        "later_uploads": after.uploaded_bytes - first.uploaded_bytes,
-        "pinned_bytes": after.pinned_host_bytes,
-        "vram_bytes": after.vram_bytes,
-        "resident_bytes": after.resident_bytes,
-        "unused_bytes": torch.cuda.mem_get_info()[0],
-        "torch_bytes": torch.cuda.memory_reserved(),
+    turns = [[each.step() for each in timers] for _ in range(steps)]
+    after, passes, added_ram = aimdo.stats(), steps * work.passes, added_ram or ram.peak_bytes()
+    for name, times in zip(("seconds", "plain_seconds"), zip(*turns, strict=True), strict=False):
+        figures[name] = median(times) / work.passes
+    figures |= {
+        "host_seconds": timer.host_seconds / work.passes,
+        "peak_vram_gb": gauges.peak_vram_bytes(job.device) / GB,
+        "added_ram_gb": added_ram / GB,
+        "private_ram_gb": ram.private_bytes() / GB,
     }
-    if job["card"]:
-        result["squeezes"] = [squeeze(stepper, aimdo) for _ in range(SQUEEZES)]
-    result["weights_bus"] = weights_bus(aimdo.restore(stepper.model))
-    return result
+    if after.weight_bytes:
+        figures |= {
+            "weights_gb": after.weight_bytes / GB,
+            "resident_gb": after.resident_bytes / GB,
+            "saved_gb": after.saved_bytes / GB,
+            "vram_gb": after.vram_bytes / GB,
+            "streamed_gb": (after.uploaded_bytes - before.uploaded_bytes) / passes / GB,
+            "stall_seconds": (after.stall_seconds - before.stall_seconds) / passes,
+            "later_uploads_gb": (after.uploaded_bytes - first.uploaded_bytes) / GB,
+            "pinned_mib": after.pinned_host_bytes / 2**20,
+            "added_ram_share": added_ram / after.weight_bytes,
+            "placed_ram_share": placed_ram / after.weight_bytes,
+            "verdict": after.verdict,
+        }
+        figures |= work.more_figures(model, timer, figures)
+    return figures | {"digests": sorted(timer.digests)}
 
 
-def measure_hit(name):
-    if name == "comfy-aimdo":
-        return microseconds_per_call(peers.comfy_aimdo_hit(HIT_RANGE_BYTES))
-    import aimdo
+class Worker:
+    def __init__(self, name):
+        self.run = Run.parse(name)
 
-    vbar = aimdo.VBAR(8 * GIB)
+    def load(self):
+        """Workers do this side by side, so it must not touch the GPU."""
+        package = "workloads" if self.run.plain else "probes"
+        module = importlib.import_module(f"benchmarks.{package}.{self.run.family}")
+        self.function = getattr(module, self.run.workload.partition(".")[2])
 
-    def hit():
-        assert vbar.fault(0, HIT_RANGE_BYTES) is not None
-        vbar.unpin(0, HIT_RANGE_BYTES)
-
-    return microseconds_per_call(hit)
-
-
-def measure(job):
-    result = machine(keep_cache=True)
-    inputs = workload.make_inputs()
-    workload.warm_libraries(inputs)
-    stepper = workload.Stepper(workload.build(*job["depth"]), inputs)
-    ram_before = ram_bytes("VmRSS")
-    own = {"plain": measure_plain, "aimdo": measure_aimdo}
-    result |= own.get(job["name"], measure_peer)(stepper, job)
-    result["added_ram_bytes"] = ram_bytes("VmHWM") - ram_before
-    result["digests"] = sorted(stepper.digests)
-    if job["name"] in ("aimdo", "comfy-aimdo"):
-        result["hit_microseconds"] = measure_hit(job["name"])
-    return result
+    def measure(self, settings):
+        job = SimpleNamespace(**settings | {"folder": Path(settings["folder"])}, run=self.run)
+        job.device = "cpu" if job.simulated else "cuda"
+        if self.run.times_itself:
+            # In this order, since a context of ours would take room from a program that it starts.
+            return self.function(job) | gauges.machine(job.device)
+        return _time_steps(self.function, job)
 
 
 if __name__ == "__main__":
-    harness.serve(measure)
+    serve(Worker(sys.argv[1]))

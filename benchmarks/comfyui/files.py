@@ -1,43 +1,35 @@
 """Flux models with random weights, where a ComfyUI with that base folder looks for them."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.gguf_files import write_gguf
+
 POOL_ELEMENTS = 1 << 27
+# The output and input size of a block's linear layers, in widths.
+DOUBLE = {"mod.lin": (6, 1), "attn.qkv": (3, 1), "attn.proj": (1, 1)}
+DOUBLE |= {"mlp.0": (4, 1), "mlp.2": (1, 4)}
+SINGLE = {"modulation.lin": (3, 1), "linear1": (7, 1), "linear2": (1, 5)}
+QUANTISED = {"float8_e4m3fn": (torch.float8_e4m3fn, 448), "int8_tensorwise": (torch.int8, 127)}
 
 
 def flux_layers(width, doubles, singles, text_width=4096):
     """The output and input size of each linear layer, and the prefixes of the attention norms."""
-    layers = {
-        "img_in": (width, 64),
-        "txt_in": (width, text_width),
-        "final_layer.linear": (64, width),
-    }
-    layers["final_layer.adaLN_modulation.1"], norms = (2 * width, width), []
+    layers, norms = {"img_in": (width, 64), "txt_in": (width, text_width)}, []
+    layers["final_layer.linear"] = (64, width)
+    layers["final_layer.adaLN_modulation.1"] = (2 * width, width)
     for name, size in {"time_in": 256, "guidance_in": 256, "vector_in": 768}.items():
         layers |= {f"{name}.in_layer": (width, size), f"{name}.out_layer": (width, width)}
-    double = {
-        "mod.lin": (6, 1),
-        "attn.qkv": (3, 1),
-        "attn.proj": (1, 1),
-        "mlp.0": (4, 1),
-        "mlp.2": (1, 4),
-    }
-    single = {"modulation.lin": (3, 1), "linear1": (7, 1), "linear2": (1, 5)}
-    blocks = [
-        (f"double_blocks.{i}.{side}_", double, "attn.")
-        for i in range(doubles)
-        for side in ("img", "txt")
-    ]
-    for prefix, parts, attention in blocks + [
-        (f"single_blocks.{i}.", single, "") for i in range(singles)
-    ]:
-        layers |= {
-            prefix + name: (rows * width, columns * width)
-            for name, (rows, columns) in parts.items()
-        }
+    sides = [f"double_blocks.{i}.{side}_" for i in range(doubles) for side in ("img", "txt")]
+    blocks = [(prefix, DOUBLE, "attn.") for prefix in sides]
+    blocks += [(f"single_blocks.{i}.", SINGLE, "") for i in range(singles)]
+    for prefix, parts, attention in blocks:
+        for name, (rows, columns) in parts.items():
+            layers[prefix + name] = (rows * width, columns * width)
         norms += [f"{prefix}{attention}norm.{kind}_norm" for kind in ("query", "key")]
     return layers, norms
 
@@ -48,7 +40,7 @@ class Files:
         self.layers, self.norms = flux_layers(*shape)
         generator = torch.Generator().manual_seed(seed)
         size = min(
-            POOL_ELEMENTS, 64 * max(map(torch.Size.numel, map(torch.Size, self.layers.values())))
+            POOL_ELEMENTS, 64 * max(rows * columns for rows, columns in self.layers.values())
         )
         self._pool = (torch.randn(size, generator=generator) * 0.02).bfloat16()
         self._draws = 0
@@ -80,10 +72,7 @@ class Files:
 
     def write_quantised(self, name, form):
         """With a scale for each of the blocks' matrices, as comfy-kitchen reads them."""
-        dtype, most = {
-            "float8_e4m3fn": (torch.float8_e4m3fn, 448),
-            "int8_tensorwise": (torch.int8, 127),
-        }[form]
+        dtype, most = QUANTISED[form]
         tensors, mark = self.tensors(), json.dumps({"format": form}).encode()
         scale = self._pool.abs().max().float() / most
         codes = (self._pool.float() / scale).to(dtype)
@@ -100,19 +89,15 @@ class Files:
         q8_0 = gguf.GGMLQuantizationType.Q8_0
         values, size = gguf.GGML_QUANT_SIZES[q8_0]
         blocks = torch.from_numpy(gguf.quantize(self._pool.float().view(-1, values).numpy(), q8_0))
-        writer = gguf.GGUFWriter(self.path(f"diffusion_models/{name}.gguf"), "flux")
-        for key, tensor in self.tensors().items():
+
+        def encode(key, tensor):
             if tensor.ndim == 1 or "_blocks." not in key:
-                writer.add_tensor(
-                    key, (tensor.float() if tensor.ndim == 1 else tensor.half()).numpy()
-                )
-            else:
-                data = self.draw(len(tensor), tensor.shape[1] // values * size, pool=blocks)
-                writer.add_tensor(key, data.numpy(), raw_dtype=q8_0)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+                return (tensor.float() if tensor.ndim == 1 else tensor.half()).numpy(), None
+            data = self.draw(len(tensor), tensor.shape[1] // values * size, pool=blocks)
+            return data.numpy(), q8_0
+
+        tensors = ((key, encode(key, tensor)) for key, tensor in self.tensors().items())
+        write_gguf(self.path(f"diffusion_models/{name}.gguf"), "flux", tensors)
 
     def write_lora(self, name, endings=("qkv", "linear1")):
         lora = {}
@@ -121,3 +106,27 @@ class Files:
                 lora[f"diffusion_model.{layer}.lora_up.weight"] = self.draw(rows, 16)
                 lora[f"diffusion_model.{layer}.lora_down.weight"] = self.draw(16, columns)
         self.save(lora, f"loras/{name}")
+
+
+def write_model(folder, shape, name):
+    files = Files(folder, *shape, seed=ord(name[0]))
+    if name == "fp8":
+        files.write_quantised(name, "float8_e4m3fn")
+    elif name == "lora":
+        files.write_lora(name)
+    elif name.endswith(".gguf"):
+        files.write_gguf(name.removesuffix(".gguf"))
+    else:
+        files.write_plain(name)
+
+
+def write_models(folder, shape, names):
+    """Leaves only those, since all of them together would fill the RAM."""
+    names = {*names, "lora"}
+    for path in list(folder.glob("models/*/*")):
+        if (name := path.name.removesuffix(".safetensors")) in names:
+            names.remove(name)
+        else:
+            path.unlink()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(write_model, folder, shape), names))

@@ -5,73 +5,35 @@ import argparse
 import json
 import math
 import os
-import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median, median_low, quantiles
 
-from benchmarks.common import harness
+from benchmarks.ballast import GIB, Ballast
+from benchmarks.processes import EndedError, Process, ask_all
+from benchmarks.report import verdict
 
-CARD_BYTES = 12 * harness.GIB
-TINY_CARD = "48MiB"
+CARD_BYTES = 12 * GIB
+TINY_CARD = "24MiB"
 MOST_RATIO = 1.02
 STEPS_ALONE = 6
-# A process can be slower than its twin for life, by where its memory happens to lie.
+# A process can be slower than an identical one for life, by where its memory happens to lie.
 LLAMAS_PER_BUILD = 2
 THREADS = "4"  # the workers share the cores while they build their models
 
 
-class Worker:
-    def __init__(self, kind, folder, tiny):
-        paths = filter(None, [str(folder), os.getenv("PYTHONPATH")])
-        variables = {
-            "PYTHONPATH": os.pathsep.join(paths),
-            "PYTHONHASHSEED": "0",
-            "PYTORCH_CUDA_ALLOC_CONF": harness.ALLOCATORS["native"],
-            "OMP_NUM_THREADS": "1" if tiny else THREADS,
-        }
-        if tiny:
-            variables |= {"AIMDO_BACKEND": "sim", "AIMDO_SIM_VRAM": TINY_CARD}
-        self.name = f"the {kind} worker for {folder}"
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.compare.worker", kind, folder],
-            env=os.environ | variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.stop()
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    def tell(self, *call):
-        print(json.dumps(call), file=self.process.stdin, flush=True)
-
-    def hear(self):
-        for line in self.process.stdout:
-            if line.startswith('{"answer"'):
-                return json.loads(line)["answer"]
-        sys.exit(f"{self.name} ended with {self.process.wait()}")
-
-    def ask(self, *call):
-        self.tell(*call)
-        return self.hear()
-
-
-def build_models(workers, tiny):
-    for worker in workers:
-        worker.tell("build", tiny)
-    for worker in workers:
-        worker.hear()
+def start_worker(kind, folder, tiny):
+    paths = filter(None, [str(folder), os.getenv("PYTHONPATH")])
+    variables = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTHONHASHSEED": "0",
+        "OMP_NUM_THREADS": "1" if tiny else THREADS,
+    }
+    if tiny:
+        variables |= {"AIMDO_BACKEND": "sim", "AIMDO_SIM_VRAM": TINY_CARD}
+    return Process("benchmarks.compare.worker", kind, folder, **variables)
 
 
 def alternate(seconds, take_turn):
@@ -88,11 +50,11 @@ def alternate(seconds, take_turn):
 def small_card(workers, tiny):
     """Builds their models, and leaves either worker a card that holds its own context too."""
     if tiny:  # each has a simulator of its own
-        build_models(workers, tiny)
+        ask_all(workers, "build", tiny)
         yield
         return
-    ballast = harness.Ballast()
-    build_models(workers, tiny)
+    ballast = Ballast()
+    ask_all(workers, "build", tiny)
     context_bytes = (ballast.free_bytes - ballast.measure()) // len(workers)
     ballast.hold_all_but(CARD_BYTES - context_bytes)
     yield
@@ -123,7 +85,7 @@ def compare_llama(workers, options):
         own = workers[side::2]
         return own[index // 2 % len(own)].ask("measure", index // (2 * len(own)))
 
-    build_models(workers, options.tiny)
+    ask_all(workers, "build", options.tiny)
     yield "Llama token, on the whole card", alternate(options.seconds, take_turn), True
 
 
@@ -147,8 +109,8 @@ def show(title, pairs, judged):
             f"           95% interval of the median {ratios[rank - 1]:.4f} to {ratios[-rank]:.4f}"
         )
     digests = {digest for pair in pairs for turn in pair for digest in turn["digests"]}
-    identical = harness.verdict("unlike outputs", len(digests) - 1, 0)
-    return (not judged or harness.verdict("NEW/OLD", median(ratios), MOST_RATIO)) and identical
+    identical = verdict("unlike outputs", len(digests) - 1, 0)
+    return (not judged or verdict("NEW/OLD", median(ratios), MOST_RATIO)) and identical
 
 
 CASES = {"flux": (compare_flux, 1), "llama": (compare_llama, LLAMAS_PER_BUILD)}
@@ -173,7 +135,9 @@ def main():
     with ExitStack() as stack:
         # All start now, so that their imports overlap. A model is built only when its case is due.
         teams = {
-            case: [stack.enter_context(Worker(case, f, options.tiny)) for f in folders * count]
+            case: [
+                stack.enter_context(start_worker(case, f, options.tiny)) for f in folders * count
+            ]
             for case, (_, count) in CASES.items()
             if case in options.cases
         }
@@ -190,4 +154,7 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except EndedError as error:
+        sys.exit(str(error))

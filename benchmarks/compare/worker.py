@@ -1,56 +1,49 @@
-"""One build's process. Each line that it reads is a call of a method, which it answers."""
+"""One build's process."""
 
-import faulthandler
 import gc
-import json
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
 import aimdo
-from benchmarks.common import llama, workload
-from benchmarks.common.gauges import digest
+from benchmarks.gauges import Timer, digest
+from benchmarks.processes import serve
+from benchmarks.workloads import flux, llama
+from benchmarks.workloads.parts import forward
 
 PATIENCE_SECONDS = 120
 WARM_UP_STEPS = 5
-TINY_FLUX = {"double_blocks": 2, "single_blocks": 4, "num_attention_heads": 4}
-TINY_LLAMA = {
-    "vocab_size": 512,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 8,
-}
 
 
 def open_device():
     with aimdo.VBAR(1) as vbar:
-        return vbar.device
+        return vbar.device.type
 
 
 class Flux:
     def build(self, tiny):
-        if tiny:
-            inputs, model = workload.make_inputs(open_device(), 8, 8), workload.build(**TINY_FLUX)
-        else:
-            inputs, model = workload.make_inputs(open_device()), workload.build()
-            workload.warm_libraries(inputs)
-        self.stepper = workload.Stepper(model, inputs)
+        device = open_device()
+        inputs, self.model = (
+            flux.make_inputs(device),
+            flux.build((4, 8) if tiny else (19, 38), tiny),
+        )
+        self.timer = Timer(partial(forward(inputs), self.model), device)
 
     def offload(self, vram_limit=None):
         aimdo.configure(vram_limit=vram_limit)
-        aimdo.offload(self.stepper.model)
-        self.stepper.steps(WARM_UP_STEPS)
+        aimdo.offload(self.model)
+        self.timer.steps(WARM_UP_STEPS)
 
     def measure(self, steps):
-        before, seconds, after = aimdo.stats(), self.stepper.steps(steps), aimdo.stats()
+        before, seconds, after = aimdo.stats(), self.timer.steps(steps), aimdo.stats()
         return {
             "seconds": median(seconds),
-            "digests": sorted(self.stepper.digests),
+            "digests": sorted(self.timer.digests),
             "streamed_bytes": (after.uploaded_bytes - before.uploaded_bytes) / steps,
             "vram_bytes": after.vram_bytes,
         }
@@ -58,7 +51,7 @@ class Flux:
     def leave_card(self):
         """A large headroom would not do: a model that was short of room a moment ago still claims
         its share of the card from other aimdo processes."""
-        aimdo.restore(self.stepper.model)
+        aimdo.restore(self.model)
         gc.collect()
         torch.cuda.empty_cache()
         aimdo.configure(vram_limit=None)  # measures the card, which withdraws that claim
@@ -66,7 +59,7 @@ class Flux:
 
 class Llama:
     def build(self, tiny):
-        self.model = aimdo.offload(llama.build(**TINY_LLAMA if tiny else {}))
+        self.model = aimdo.offload(llama.build(2 if tiny else llama.LAYERS, tiny))
         prompt = llama.tokens(self.model, llama.PROMPT_TOKENS, open_device())
         self.cache, self.token = self.model(prompt).past_key_values, prompt[:, :1]
         for turn in range(WARM_UP_STEPS):
@@ -102,13 +95,7 @@ def check_build(folder):
 @torch.no_grad()
 def main(kind, folder):
     check_build(folder)
-    subject = {"flux": Flux, "llama": Llama}[kind]()
-    for line in sys.stdin:
-        method, *arguments = json.loads(line)
-        faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
-        answer = getattr(subject, method)(*arguments)
-        faulthandler.cancel_dump_traceback_later()
-        print(f"\n{json.dumps({'answer': answer})}", flush=True)
+    serve({"flux": Flux, "llama": Llama}[kind](), PATIENCE_SECONDS)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import gguf
 import torch
 
-from benchmarks.common import harness
+from benchmarks.gguf_files import write_gguf
+from benchmarks.mixture.model import LAYERS
 
 WIDTH, EXPERT_WIDTH, EXPERTS, CHOSEN, WORDS = 2048, 768, 128, 8, 151936
 HEAD, HEADS, KEY_HEADS = 128, 32, 4
@@ -32,7 +32,8 @@ LAYER = {
 
 
 def write(path, layers):
-    writer = gguf.GGUFWriter(path, "qwen3moe")
+    from gguf import GGMLQuantizationType
+
     settings = {
         "block_count": layers,
         "context_length": 32768,
@@ -49,39 +50,34 @@ def write(path, layers):
         "vocab_size": WORDS,
         "tokenizer_model": "none",
     }
-    for name, value in settings.items():
-        getattr(writer, f"add_{name}")(value)
     shapes = {"token_embd": (WORDS, WIDTH), "output": (WORDS, WIDTH), "output_norm": (WIDTH,)}
     shapes |= {f"blk.{at}.{name}": shape for at in range(layers) for name, shape in LAYER.items()}
     pool = (torch.randn(WORDS * WIDTH // 16) * 0.02).bfloat16().repeat(16)
-    for name, shape in shapes.items():
+
+    def encode(shape):
         if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", torch.ones(shape).numpy())
-        else:
-            data = pool[: torch.Size(shape).numel()].view(shape).view(torch.uint8).numpy()
-            writer.add_tensor(f"{name}.weight", data, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+            return torch.ones(shape).numpy(), None
+        data = pool[: torch.Size(shape).numel()].view(shape).view(torch.uint8)
+        return data.numpy(), GGMLQuantizationType.BF16
+
+    tensors = ((f"{name}.weight", encode(shape)) for name, shape in shapes.items())
+    write_gguf(path, "qwen3moe", tensors, **settings)
 
 
-def run(program, path, layers):
-    """Seconds for a token, and for a long prompt."""
-    command = [program, "-m", path, "-ngl", 99, "-ncmoe", max(0, layers - LAYERS_ON_GPU)]
-    command += ["-t", os.cpu_count(), "-p", 2048, "-ub", 2048, "-n", 32, "-r", 2, "-o", "json"]
-    prompt, decoding = json.loads(subprocess.check_output([*map(str, command)]))
-    return {
-        "generate()": {"seconds": 1 / decoding["avg_ts"]},
-        "prompt": {"seconds": prompt["avg_ns"] / 1e9},
-    }
-
-
-def measure(job):
+def measure(job, what):
+    """The seconds for a "token", or for a long "prompt"."""
+    layers = min(LAYERS, sum(job.depth))
     with tempfile.TemporaryDirectory() as folder:
-        write(path := Path(folder, "model.gguf"), job["layers"])
-        return run(job["llama_bench"], path, job["layers"])
-
-
-if __name__ == "__main__":
-    harness.serve(measure)
+        write(path := Path(folder, "model.gguf"), layers)
+        command = [
+            job.llama_bench,
+            "-m",
+            path,
+            "-ngl",
+            99,
+            "-ncmoe",
+            max(0, layers - LAYERS_ON_GPU),
+        ]
+        command += ["-t", os.cpu_count(), "-p", 2048, "-ub", 2048, "-n", 32, "-r", 2, "-o", "json"]
+        prompt, decoding = json.loads(subprocess.check_output([*map(str, command)]))
+    return {"seconds": {"token": 1 / decoding["avg_ts"], "prompt": prompt["avg_ns"] / 1e9}[what]}

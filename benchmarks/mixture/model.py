@@ -7,9 +7,11 @@ import torch
 from torch import nn
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from benchmarks.common import workload
+from benchmarks.workloads.parts import fill
 
-CONFIG = {"num_hidden_layers": 48, "head_dim": 128, "num_experts": 128, "eos_token_id": None}
+LAYERS = 48
+CONFIG = {"head_dim": 128, "num_experts": 128, "eos_token_id": None}
+TINY = {"vocab_size": 512, "hidden_size": 128, "moe_intermediate_size": 128, "head_dim": 8}
 TOKENS_AT_ONCE = 4
 
 
@@ -37,17 +39,18 @@ class Int8Experts(nn.Module):
         return torch.cat([self.apply_to(*piece) for piece in pieces])
 
 
-def build(int8, device, **changes):
+def build(int8, device, layers, tiny):
+    config = Qwen3MoeConfig(**CONFIG | (TINY if tiny else {}), num_hidden_layers=layers)
     with accelerate.init_empty_weights():
-        model = Qwen3MoeForCausalLM(Qwen3MoeConfig(**CONFIG | changes))
+        model = Qwen3MoeForCausalLM(config)
     if not int8:
-        return workload.fill(model, device)
+        return fill(model, device)
     blocks, generator = [layer.mlp for layer in model.model.layers], torch.manual_seed(0)
     shapes = (blocks[0].experts.gate_up_proj.shape, blocks[0].experts.down_proj.shape)
     codes = [torch.randint(-127, 128, s, dtype=torch.int8, generator=generator) for s in shapes]
     for block in blocks:
         del block.experts
-    workload.fill(model, device)
+    fill(model, device)
     for layer, block in enumerate(blocks):
         block.experts = Int8Experts([each.to(device) for each in codes], layer)
     return model

@@ -1,6 +1,5 @@
 """Records how a pretrained mixture routes the text that it writes. Needs no GPU."""
 
-import argparse
 from collections import defaultdict
 
 import torch
@@ -36,9 +35,3 @@ def record():
     count = TOKENS_PER_SUBJECT + 1  # the first comes from the prompt's pass
     model.generate(**prompts, min_new_tokens=count, max_new_tokens=count, do_sample=True)
     return torch.stack([torch.stack(steps[1:], 1) for steps in chosen.values()], 2).to(torch.uint8)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.mixture.record", description=__doc__)
-    parser.add_argument("file")
-    torch.save(record(), parser.parse_args().file)

@@ -1,13 +1,27 @@
 """Recorded routing, fitted to a larger model, and what simple caches would miss of it."""
 
 from collections import Counter, OrderedDict
+from pathlib import Path
 
 import torch
 
 # Subjects change every 256 tokens, so the timed ones span a change.
 WARM_UP_TOKENS, TIMED_TOKENS = 128, 256
-# Times those of the better simple cache.
-MOST_MISSES = 1.1
+FILE = Path(__file__).parents[2] / ".cache/routing.pt"
+
+
+def load(job):
+    """Records it the first time. A check compares only outputs, so random routing will do."""
+    if job.check and not job.routing:
+        scores = torch.rand(1, 512, 24, 32, generator=torch.Generator().manual_seed(0))
+        return scores.topk(8).indices
+    path = Path(job.routing or FILE)
+    if not path.exists():
+        from benchmarks.mixture.record import record
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(record(), path)
+    return torch.load(path)
 
 
 def enlarge(recorded, layers, experts):
@@ -37,7 +51,7 @@ def _lru_misses(uses, room, skipped):
     return misses
 
 
-def simple_miss_rates(routing, room, warm_up=WARM_UP_TOKENS):
+def beside_simple(miss_rate, routing, room, warm_up=WARM_UP_TOKENS):
     """With room for that many experts, after that many tokens. The most used are chosen with
     hindsight, and LRU is the better of one for all layers and one for each."""
     _, layers, chosen = routing.shape
@@ -48,7 +62,11 @@ def simple_miss_rates(routing, room, warm_up=WARM_UP_TOKENS):
         for layer, uses in enumerate(named.unbind(1))
     )
     shared = _lru_misses(named.flatten().tolist(), room, warm_up * layers * chosen)
+    lru = min(in_each, shared) / counted.total()
+    most_used = sum(count for _, count in counted.most_common()[room:]) / counted.total()
     return {
-        "LRU": min(in_each, shared) / counted.total(),
-        "most used": sum(count for _, count in counted.most_common()[room:]) / counted.total(),
+        "room_experts": room,
+        "lru_miss_rate": lru,
+        "most_used_miss_rate": most_used,
+        "misses_over_simple": miss_rate / max(min(lru, most_used), 1 / counted.total()),
     }

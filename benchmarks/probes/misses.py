@@ -1,18 +1,14 @@
 """Counts the cache's misses on recorded routing, beside simple caches'. The simulator will do."""
 
-import argparse
-import sys
+from functools import partial
 
 import torch
 from torch import nn
 
 import aimdo
-from benchmarks.common import harness
 from benchmarks.mixture import routing
 
 LAYERS, EXPERTS, EXPERT_BYTES = 48, 128, 1 << 16
-# About what 16 and 24 GiB hold of Qwen3-30B-A3B's experts, and more.
-SHARES = (0.2, 0.35, 0.5)
 
 
 class Stacks(nn.Module):
@@ -26,8 +22,9 @@ class Stacks(nn.Module):
 
 
 @torch.no_grad()
-def miss_rate(chosen, share):
-    """Returns how many experts it had room for too."""
+def _count(share, job):
+    chosen = routing.enlarge(routing.load(job), LAYERS, EXPERTS)
+    chosen = chosen[: routing.WARM_UP_TOKENS + routing.TIMED_TOKENS]
     aimdo.configure(vram_limit=int(share * LAYERS * EXPERTS * EXPERT_BYTES))
     model = aimdo.offload(Stacks())
     for time, token in enumerate(chosen.to(model.stacks[0].device)):
@@ -35,25 +32,13 @@ def miss_rate(chosen, share):
             before = aimdo.stats(model).uploaded_bytes
         model(token)
     figures = aimdo.stats(model)
-    aimdo.restore(model)
     read_bytes = chosen[routing.WARM_UP_TOKENS :].numel() * EXPERT_BYTES
-    return (figures.uploaded_bytes - before) / read_bytes, figures.resident_bytes // EXPERT_BYTES
+    rate, room = (
+        (figures.uploaded_bytes - before) / read_bytes,
+        figures.resident_bytes // EXPERT_BYTES,
+    )
+    return {"miss_rate": rate} | routing.beside_simple(rate, chosen, room)
 
 
-def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.mixture.misses", description=__doc__)
-    parser.add_argument("routing", help="a file from python -m benchmarks.mixture.record")
-    chosen = routing.enlarge(torch.load(parser.parse_args().routing), LAYERS, EXPERTS)
-    chosen, met = chosen[: routing.WARM_UP_TOKENS + routing.TIMED_TOKENS], []
-    for share in SHARES:
-        ours, room = miss_rate(chosen, share)
-        simple = routing.simple_miss_rates(chosen, room)
-        rates = (f"{name} {rate:.1%}" for name, rate in (simple | {"aimdo": ours}).items())
-        print(f"Room for {room / LAYERS / EXPERTS:.0%}:", ", ".join(rates))
-        ratio = ours / min(simple.values())
-        met.append(harness.verdict("misses / a simple cache's", ratio, routing.MOST_MISSES))
-    return 0 if all(met) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+# About what 16 and 24 GiB hold of Qwen3-30B-A3B's experts, and more.
+fifth, third, half = (partial(_count, share) for share in (0.2, 0.35, 0.5))

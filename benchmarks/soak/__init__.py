@@ -1,1 +1,1 @@
-"""Long runs, and large counts."""
+"""A long run of many threads and processes on one card."""

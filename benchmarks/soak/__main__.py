@@ -3,41 +3,18 @@ that a fourth program keeps taking memory from. See docs/benchmarks.md."""
 
 import argparse
 import ctypes
-import json
-import os
 import random
 import shlex
-import subprocess
 import sys
 import threading
 
-from benchmarks.common import harness
+from benchmarks.ballast import GIB, Ballast
+from benchmarks.processes import Process, ask_all
+from benchmarks.report import verdict
+from benchmarks.runs import ALLOCATORS
 
 MIB = 1 << 20
 PIECE_BYTES, MOST_PIECES = 128 * MIB, 16
-
-
-class Worker:
-    def __init__(self, mode, options):
-        command = [sys.executable, "-m", "benchmarks.stress.soak_worker", str(options.width)]
-        self.mode = mode
-        self.process = subprocess.Popen(
-            [*shlex.split(options.under), *command],
-            env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": harness.ALLOCATORS[mode]},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def tell(self, line):
-        print(line, file=self.process.stdin, flush=True)
-
-    def hear(self):
-        for line in self.process.stdout:
-            if line.startswith("{"):
-                return json.loads(line)
-            print(line, end="")
-        sys.exit(f"the {self.mode} worker ended with {self.process.wait()}")
 
 
 def intrude(ballast, done):
@@ -59,13 +36,13 @@ def intrude(ballast, done):
 
 
 def run_round(workers, ballast, seconds):
-    for worker in workers:
-        worker.tell(seconds)
+    for worker in workers.values():
+        worker.tell("run_round", seconds)
     done = threading.Event()
     threading.Timer(seconds, done.set).start()
     granted = intrude(ballast, done)
     # Each answers once it has let go of all that it can, so what is still taken has leaked.
-    results = {worker.mode: worker.hear() for worker in workers}
+    results = {mode: worker.hear() for mode, worker in workers.items()}
     print(f"{ballast.measure() >> 20} MiB free; the neighbour allocated {granted} times")
     for mode, result in results.items():
         print(f"  {mode:11}", result)
@@ -73,38 +50,39 @@ def run_round(workers, ballast, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.stress.soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=60, help="of each round")
     parser.add_argument("--card", type=int, default=16, metavar="GIB", help="0 for all of it")
     parser.add_argument("--width", type=int, default=2048, help="of the models")
-    parser.add_argument("--allocators", nargs="+", default=list(harness.ALLOCATORS))
+    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
     parser.add_argument("--under", default="", help="a command to run the workers under")
     options = parser.parse_args()
 
-    workers = [Worker(mode, options) for mode in options.allocators]
-    for worker in workers:
-        worker.hear()
-    ballast = harness.Ballast()
-    ballast.leave(options.card * harness.GIB)
+    command = ("benchmarks.soak.worker", options.width, options.seconds)
+    under = shlex.split(options.under)
+    workers = {mode: Process(*command, allocator=mode, under=under) for mode in options.allocators}
+    ask_all(workers.values(), "prepare")
+    ask_all(workers.values(), "run_round", 0.5)
+    ballast = Ballast()
+    ballast.leave(options.card * GIB)
     rounds = []
     for _ in range(options.rounds):
         rounds.append(run_round(workers, ballast, options.seconds))
         if any(each["wrong"] + each["errors"] for each in rounds[-1]["modes"].values()):
             break
-    for worker in workers:
-        print(worker.process.communicate("")[0], end="")
+    statuses = {mode: worker.finish() for mode, worker in workers.items()}
 
     first, last = rounds[0], rounds[-1]
     checks = [("MiB of VRAM lost", (first["free_bytes"] - last["free_bytes"]) / MIB, 64)]
-    for worker in workers:
-        before, after = first["modes"][worker.mode], last["modes"][worker.mode]
+    for mode, status in statuses.items():
+        before, after = first["modes"][mode], last["modes"][mode]
         checks += [
-            (f"{worker.mode}: wrong outputs and errors", after["wrong"] + after["errors"], 0),
-            (f"{worker.mode}: MiB of RAM gained", after["ram_mib"] - before["ram_mib"], 64),
-            (f"{worker.mode}: exit code", abs(worker.process.returncode), 0),
+            (f"{mode}: wrong outputs and errors", after["wrong"] + after["errors"], 0),
+            (f"{mode}: MiB of RAM gained", after["ram_mib"] - before["ram_mib"], 64),
+            (f"{mode}: exit code", abs(status), 0),
         ]
-    return 0 if all([harness.verdict(*check) for check in checks]) else 1  # noqa: C419  # prints all
+    return 0 if all([verdict(*check) for check in checks]) else 1  # noqa: C419  # prints all
 
 
 if __name__ == "__main__":

@@ -1,10 +1,7 @@
-"""One of soak.py's processes. Each line that it reads is the length of a round, in seconds."""
+"""One of the soak's processes."""
 
-import contextlib
 import copy
 import ctypes
-import faulthandler
-import json
 import random
 import sys
 import tempfile
@@ -20,10 +17,11 @@ from torch import nn
 
 import aimdo
 from aimdo_core.device.registry import open_device
-from benchmarks.common.gauges import ram_bytes
+from benchmarks.gauges import ram_bytes
+from benchmarks.processes import serve
 
 THREADS, DEPTH, ROWS = 4, 24, (1, 64, 1024)
-WIDTH = int(sys.argv[1])
+WIDTH, ROUND_SECONDS = int(sys.argv[1]), float(sys.argv[2])
 DEVICE = aimdo.VBAR(1).device
 ON_GPU = DEVICE.type != "cpu"
 BLOCK_BYTES = 24 * WIDTH * WIDTH
@@ -31,7 +29,7 @@ PATIENCE_SECONDS = 90
 
 
 def build():
-    """Between them they take every route: fused operators, the short cut and lookups."""
+    """Between them they take every route: fused operators, the fast path and lookups."""
     layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True)
     blocks = [
         [nn.Linear(WIDTH, 6 * WIDTH), nn.GELU(), nn.Linear(6 * WIDTH, WIDTH), nn.LayerNorm(WIDTH)]
@@ -91,7 +89,7 @@ def work(cases, seed, seconds):
 def let_go():
     aimdo.configure(vram_limit=None, headroom="1TiB")
     open_device(aimdo.backend(), None).rest_ring()  # which does not make way for headroom
-    time.sleep(0.6)  # for the tensors that weights are widened into
+    time.sleep(0.6)  # for the tensors that weights are unpacked into
     if ON_GPU:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -105,25 +103,21 @@ def take_own_stream():
         torch.cuda.set_stream(torch.cuda.Stream())
 
 
-@contextlib.contextmanager
-def watchdog(seconds):
-    """A hang ends the run with every thread's stack, even if the GIL is never released."""
-    faulthandler.dump_traceback_later(seconds + PATIENCE_SECONDS, exit=True)
-    yield
-    faulthandler.cancel_dump_traceback_later()
+class Soak:
+    def __init__(self, folder, pool):
+        self.folder, self.pool = Path(folder), pool
+        self.totals = Counter(passes=0, wrong=0, errors=0)
 
+    def prepare(self):
+        self.cases = prepare(self.folder)
 
-def main(folder, pool):
-    with watchdog(0):
-        cases, totals = prepare(Path(folder)), Counter(passes=0, wrong=0, errors=0)
-    for line in (line for lines in (["0.5"], sys.stdin) for line in lines):
-        seeds = range(totals["passes"], totals["passes"] + THREADS)
-        with watchdog(float(line)):
-            for counts in pool.map(work, [cases] * THREADS, seeds, [float(line)] * THREADS):
-                totals.update(counts)
-            figures = aimdo.stats()
-            let_go()
-        sizes = {
+    def run_round(self, seconds):
+        seeds = range(self.totals["passes"], self.totals["passes"] + THREADS)
+        for counts in self.pool.map(work, [self.cases] * THREADS, seeds, [seconds] * THREADS):
+            self.totals.update(counts)
+        figures = aimdo.stats()
+        let_go()
+        return dict(self.totals) | {
             "ram_mib": (ram_bytes("RssAnon") + figures.saved_bytes) >> 20,  # as if unpacked
             "torch_mib": torch.cuda.memory_reserved() >> 20,
             "aimdo_mib": aimdo.stats().vram_bytes >> 20,
@@ -131,7 +125,6 @@ def main(folder, pool):
             "evicted_gib": figures.evicted_bytes >> 30,
             "saved_mib": figures.saved_bytes >> 20,
         }
-        print(json.dumps(dict(totals) | sizes), flush=True)
 
 
 if __name__ == "__main__":
@@ -139,4 +132,4 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         ThreadPoolExecutor(THREADS, initializer=take_own_stream) as threads,
     ):
-        main(scratch, threads)
+        serve(Soak(scratch, threads), ROUND_SECONDS + PATIENCE_SECONDS)

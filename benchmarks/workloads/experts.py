@@ -1,45 +1,44 @@
-"""A 19.9 GB mixture whose experts are separate modules, with Zipf routing, on a 12 GiB card."""
+"""A 19.9 GB mixture whose experts are separate modules, with Zipf routing."""
 
-import time
 from collections import Counter
-from statistics import mean
+from itertools import islice
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 import aimdo
-from benchmarks.common import harness, workload
-from benchmarks.common.gauges import digest, machine
+from benchmarks.gauges import GB
+from benchmarks.workloads.parts import Workload, fill
 
-JOBS = {"plain": 0, "aimdo": 12}
-LAYERS, EXPERTS, CHOSEN, WIDTH, INNER = 16, 24, 2, 2048, 4096
-EXPERT_BYTES = 3 * WIDTH * INNER * 2
+LAYERS, EXPERTS, CHOSEN = 16, 24, 2
+WIDTH, TINY_WIDTH = 2048, 128
 ZIPF_EXPONENT = 1.5
-WARM_UP_TOKENS, TIMED_TOKENS = 300, 200
+# To warm up, and to time.
+TOKENS, FEW_TOKENS = (300, 200), (10, 10)
 
 
 class Expert(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.gate, self.up = nn.Linear(WIDTH, INNER, False), nn.Linear(WIDTH, INNER, False)
-        self.down = nn.Linear(INNER, WIDTH, False)
+        self.gate, self.up = nn.Linear(width, 2 * width, False), nn.Linear(width, 2 * width, False)
+        self.down = nn.Linear(2 * width, width, False)
 
     def forward(self, x):
         return self.down(functional.silu(self.gate(x)) * self.up(x))
 
 
 class Mixture(nn.Module):
-    def __init__(self):
+    def __init__(self, layers, width):
         super().__init__()
-        dense = (nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4))) for _ in range(LAYERS))
+        dense = (nn.Sequential(*(nn.Linear(width, width) for _ in range(4))) for _ in range(layers))
         self.dense = nn.ModuleList(dense)
-        self.experts = nn.ModuleList(Expert() for _ in range(LAYERS * EXPERTS))
+        self.experts = nn.ModuleList(Expert(width) for _ in range(layers * EXPERTS))
         self.routed = []
 
     def forward(self, x, scores):
         for layer, dense in enumerate(self.dense):
-            x = functional.rms_norm(x + dense(x), [WIDTH])
+            x = functional.rms_norm(x + dense(x), x.shape[-1:])
             # As in real models, the host learns the route from the GPU.
             chosen = [layer * EXPERTS + i for i in scores[layer].topk(CHOSEN).indices.tolist()]
             x = x + sum(self.experts[index](x) for index in chosen)
@@ -47,56 +46,47 @@ class Mixture(nn.Module):
         return x
 
 
-def draw_inputs(count):
+def _draw_inputs(count, layers, width, device):
     generator = torch.Generator().manual_seed(0)
-    ranks = torch.stack([torch.randperm(EXPERTS, generator=generator) + 1 for _ in range(LAYERS)])
-    noise = torch.empty(count, LAYERS, EXPERTS).exponential_(generator=generator)
-    tokens = torch.randn(count, 1, WIDTH, generator=generator).to("cuda", torch.bfloat16)
-    return zip(tokens, (ranks**-ZIPF_EXPONENT / noise).to("cuda"), strict=True)
+    ranks = torch.stack([torch.randperm(EXPERTS, generator=generator) + 1 for _ in range(layers)])
+    noise = torch.empty(count, layers, EXPERTS).exponential_(generator=generator)
+    tokens = torch.randn(count, 1, width, generator=generator).to(device, torch.bfloat16)
+    return zip(tokens, (ranks**-ZIPF_EXPONENT / noise).to(device), strict=True)
 
 
-@torch.no_grad()
-def measure(job):
-    result = machine()
+def _size_gb(module):
+    return sum(parameter.nbytes for parameter in module.parameters()) / GB
+
+
+def modules(job):
+    layers, width = min(LAYERS, sum(job.depth)), TINY_WIDTH if job.simulated else WIDTH
+    warm_up, timed = FEW_TOKENS if job.check or job.simulated else TOKENS
+    inputs, outputs, first = _draw_inputs(warm_up + timed, layers, width, job.device), [], {}
     with torch.device("meta"):
-        model = Mixture()
-    workload.fill(model)
-    model = aimdo.offload(model) if job["name"] == "aimdo" else model.to("cuda")
-    outputs, seconds, uploaded = [], [], []
-    for x, scores in draw_inputs(WARM_UP_TOKENS + TIMED_TOKENS):
-        started = time.perf_counter()
-        outputs.append(model(x, scores).cpu())
-        seconds.append(time.perf_counter() - started)
-        uploaded.append(aimdo.stats().uploaded_bytes)
-    return result | {
-        "seconds": mean(seconds[WARM_UP_TOKENS:]),
-        "digest": digest(torch.stack(outputs)),
-        "uploaded": uploaded,
-        "routed": model.routed[WARM_UP_TOKENS * LAYERS * CHOSEN :],
-        "dense_bytes": sum(parameter.nbytes for parameter in model.dense.parameters()),
-        "resident_bytes": aimdo.stats().resident_bytes,
-    }
+        model = Mixture(layers, width)
 
+    def decode(model, count=timed):
+        model.routed.clear()
+        outputs.extend(model(x, scores).cpu() for x, scores in islice(inputs, count))
+        return torch.stack(outputs)
 
-def report(results):
-    plain, ours = results["plain"], results["aimdo"]
-    streamed = (ours["uploaded"][-1] - ours["uploaded"][WARM_UP_TOKENS - 1]) / TIMED_TOKENS
-    routed = LAYERS * CHOSEN * EXPERT_BYTES
-    staying = (ours["resident_bytes"] - ours["dense_bytes"]) // EXPERT_BYTES
-    rarest = Counter(ours["routed"]).most_common()[staying:]
-    hindsight = sum(count for _, count in rarest) * EXPERT_BYTES / TIMED_TOKENS
-    blind = routed * (1 - staying / (LAYERS * EXPERTS))
-    print(
-        f"  {1 / ours['seconds']:.1f} tokens/s, and {1 / plain['seconds']:.1f} on the whole card. "
-        f"Of {routed / 1e6:.0f} MB routed to for a token, {streamed / 1e6:.0f} MB are uploaded.\n"
-        f"  Keeping any {staying} experts would upload {blind / 1e6:.0f} MB, and the best "
-        f"{staying}, with hindsight, {hindsight / 1e6:.0f} MB"
-    )
-    yield "unlike outputs", int(plain["digest"] != ours["digest"]), 0
-    used = routed + ours["dense_bytes"]
-    yield "first token's uploads / what it uses", ours["uploaded"][0] / used, 1.1
-    yield "later uploads / those of keeping any experts", streamed / blind, 0.5
+    def learn(model):
+        decode(model, 1)
+        first["gb"] = aimdo.stats().uploaded_bytes / GB
+        decode(model, warm_up - 1)
 
+    def beside_other_choices(model, timer, figures):
+        expert_gb, dense_gb = _size_gb(model.experts[0]), _size_gb(model.dense)
+        routed_gb = layers * CHOSEN * expert_gb
+        staying = max(0, int((figures["resident_gb"] - dense_gb) / expert_gb))
+        arbitrary_gb = routed_gb * max(1, len(model.experts) - staying) / len(model.experts)
+        rarest = Counter(model.routed).most_common()[staying:]
+        return {
+            "resident_experts": staying,
+            "first_over_used": first["gb"] / (routed_gb + dense_gb),
+            "streamed_over_arbitrary": figures["streamed_gb"] / arbitrary_gb,
+            "hindsight_gb": sum(count for _, count in rarest) * expert_gb / timed,
+        }
 
-if __name__ == "__main__":
-    harness.serve(measure)
+    once = {"warm_up_steps": 0, "timed_steps": 1, "passes": timed}
+    return Workload(fill(model), decode, set_up=learn, more_figures=beside_other_choices, **once)

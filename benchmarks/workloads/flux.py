@@ -1,123 +1,144 @@
 """The reference workload: FLUX.1's transformer with random bf16 weights, at 1024 x 1024."""
 
-import functools
-import statistics
+import os
 import time
+from statistics import median
 
 import torch
 from diffusers import FluxTransformer2DModel
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.common.gauges import digest
+import aimdo
+from benchmarks import gauges
+from benchmarks.workloads.parts import Workload, draw, fill, forward, replaying
 
 IMAGE_TOKENS, TEXT_TOKENS = 4096, 512
-POOL_ELEMENTS = 1 << 26
+TINY, TINY_TOKENS = {"num_attention_heads": 2}, 8
+LORA = {"r": 16, "target_modules": ["to_q", "to_k", "to_v", "to_out.0"], "init_lora_weights": False}
+# Or it picks among reductions by timing them, and two runs of the plain model may differ.
+COMPILING = {"fullgraph": True, "options": {"deterministic": True}}
+# One step's time varies by more than the 3% that recovery is allowed.
+SQUEEZES, SQUEEZE_BYTES = 3, 4 << 30
 
 
-def fill(model, device="cpu"):
-    """Gives an empty model bf16 weights, the same in every process."""
-    # Drawing twelve billion numbers would take minutes, so each weight is its own slice of a pool.
-    generator = torch.Generator().manual_seed(0)
-    pool = (torch.randn(POOL_ELEMENTS, generator=generator) * 0.02).to(device, torch.bfloat16)
-    for index, (name, parameter) in enumerate(model.named_parameters()):
-        values = torch.empty(parameter.shape, dtype=torch.bfloat16, device=device)
-        for number, piece in enumerate(values.view(-1).split(POOL_ELEMENTS * 15 // 16)):
-            piece.copy_(pool[(index + number) * 1009 :][: len(piece)])
-        if parameter.dim() == 1 and name.endswith("weight"):
-            values += 1
-        torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=False))
-    return model.eval()
-
-
-def build_empty(double_blocks=19, single_blocks=38, **config):
+def build_empty(depth, tiny):
     with torch.device("meta"):
         model = FluxTransformer2DModel(
-            num_layers=double_blocks, num_single_layers=single_blocks, **config
+            num_layers=depth[0], num_single_layers=depth[1], **TINY if tiny else {}
         )
     return model.bfloat16().eval().requires_grad_(False)
 
 
-def build(*depth, **config):
-    return fill(build_empty(*depth, **config))
+def build(depth, tiny):
+    return fill(build_empty(depth, tiny))
 
 
-def repeatable_attention():
-    """Over long contexts cuDNN's attention differs from run to run, in the plain model too."""
-    return sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+def make_inputs(device, image_tokens=IMAGE_TOKENS):
+    """Also warms the GPU's libraries with them, so that no start pays for loading those."""
+    image, text = (image_tokens, TEXT_TOKENS) if device == "cuda" else (TINY_TOKENS, TINY_TOKENS)
+    inputs = draw(
+        device,
+        hidden_states=(1, image, 64),
+        encoder_hidden_states=(1, text, 4096),
+        pooled_projections=(1, 768),
+        timestep=(1,),
+        img_ids=(image, 3),
+        txt_ids=(text, 3),
     )
+    inputs["timestep"].sigmoid_()
+    if device == "cuda":
+        forward(inputs)(build((1, 1), tiny=False).cuda())
+        torch.cuda.empty_cache()
+    return inputs
 
 
-def warm_libraries(inputs):
-    Stepper(build(1, 1).cuda(), inputs).step()
-    torch.cuda.empty_cache()
+def _squeeze(timer):
+    """Holds a large tensor for a while, and measures the third step after it is freed."""
+    usual, started = median(timer.steps(3)), time.perf_counter()
+    tensor = torch.ones(SQUEEZE_BYTES, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    allocating = time.perf_counter() - started
+    timer.steps(2)
+    del tensor
+    timer.steps(2)
+    before = aimdo.stats().uploaded_bytes
+    return allocating, timer.step() / usual, (aimdo.stats().uploaded_bytes - before) / gauges.GB
 
 
-def make_inputs(device="cuda", image_tokens=IMAGE_TOKENS, text_tokens=TEXT_TOKENS):
-    generator = torch.Generator().manual_seed(1)
+def _weights_bus(model):
+    """The floor's rate is from one hot buffer. On some hosts, plain pages are slower."""
+    large = [parameter for parameter in model.parameters() if parameter.nbytes > 64 << 20][::8]
+    sources = [parameter.data.view(torch.uint8).flatten()[4096:-4096] for parameter in large]
+    for host in sources:
+        torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
+    return gauges.bus_gb_per_second(sources)
 
-    def draw(*shape):
-        return torch.randn(shape, generator=generator).to(device, torch.bfloat16)
 
+def _recovery(model, timer, figures):
+    squeezes = [_squeeze(timer) for _ in range(SQUEEZES)]
+    allocating, ratio, streamed_gb = map(median, zip(*squeezes, strict=True))
     return {
-        "hidden_states": draw(1, image_tokens, 64),
-        "encoder_hidden_states": draw(1, text_tokens, 4096),
-        "pooled_projections": draw(1, 768),
-        "timestep": draw(1).sigmoid(),
-        "img_ids": draw(image_tokens, 3),
-        "txt_ids": draw(text_tokens, 3),
+        "allocating_seconds": allocating,
+        "recovered_time_ratio": ratio,
+        "recovered_bytes_ratio": streamed_gb / figures["streamed_gb"] if streamed_gb else 0,
+        "weights_bus_gb_per_second": _weights_bus(aimdo.restore(model)),
     }
 
 
-class Timer:
-    """Times calls of `run`, and remembers every distinct output."""
-
-    def __init__(self, run, device):
-        self.run, self.digests = run, set()
-        self.synchronize = torch.get_device_module(device).synchronize
-
-    def step(self):
-        self.synchronize()
-        started = time.perf_counter()
-        output = self.run()
-        self.host_seconds = time.perf_counter() - started
-        # The whole device, so that a prefetch for the next step is not had for free.
-        self.synchronize()
-        seconds = time.perf_counter() - started
-        self.digests.add(digest(output))
-        return seconds
-
-    def steps(self, count):
-        return [self.step() for _ in range(count)]
-
-    def median(self, count):
-        return statistics.median(self.steps(count))
+def _eager(job, image_tokens=IMAGE_TOKENS, **options):
+    inputs = make_inputs(job.device, image_tokens)
+    return Workload(build(job.depth, job.simulated), forward(inputs), **options)
 
 
-def forward_pass(model, inputs):
-    return torch.no_grad()(lambda: model(**inputs, return_dict=False)[0])
+def step(job):
+    squeezed = job.run.offloader == "aimdo" and job.run.card_gib and not job.simulated
+    return _eager(job, more_figures=_recovery) if squeezed and not job.check else _eager(job)
 
 
-class Stepper(Timer):
-    def __init__(self, model, inputs):
-        super().__init__(forward_pass(model, inputs), inputs["timestep"].device)
-        self.model, self.inputs = model, inputs
+def small(job):
+    return _eager(job, image_tokens=1024, host_bound=True)
 
 
-def replaying(run):
-    """Captures it at the first call, when the model is in its place."""
+def _compiled(job, compile_model):
+    def tune(model):
+        work.step(model)
+        gauges.reset_peak_vram(job.device)  # or tuning its kernels would count as activations
 
-    @functools.cache
-    def capture():
-        for _ in range(3):
-            run()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            return graph, run()
+    work = _eager(job, set_up=tune)
+    compile_model(work.model, **COMPILING)
+    return work
 
-    def replay():
-        graph, output = capture()
-        graph.replay()
-        return output
 
-    return replay
+def compiled_blocks(job):
+    return _compiled(job, FluxTransformer2DModel.compile_repeated_blocks)
+
+
+def compiled(job):
+    return _compiled(job, FluxTransformer2DModel.compile)
+
+
+def graph(job):
+    work = _eager(job)
+    return Workload(work.model, replaying(work.step, job.device))
+
+
+def lora(job):
+    """Its output is the adapters' gradients."""
+    import peft
+
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # which deterministic training insists on
+    # cuDNN's attention crashes the plain model's backward pass. Others must be told to repeat.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    work = _eager(job)
+    torch.manual_seed(0)
+    work.model.train().add_adapter(peft.LoraConfig(**LORA))
+    work.model.enable_gradient_checkpointing()
+
+    @torch.enable_grad()
+    def train(model):
+        model.zero_grad()
+        work.step(model).float().square().mean().backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+
+    return Workload(work.model, train)

@@ -1,88 +1,109 @@
-"""Writes each format's files with its own library, and says how its users load them."""
+"""Models as they are published. Each format's own library writes its files, and loads them."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import accelerate
-import gguf
 import torch
 from diffusers import BitsAndBytesConfig, FluxTransformer2DModel, GGUFQuantizationConfig
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from filelock import FileLock
+from transformers import AutoModelForCausalLM
 
-from benchmarks.common import harness, workload
+from benchmarks.gguf_files import write_gguf
+from benchmarks.mixture import model as qwen
+from benchmarks.workloads import flux, llama
+from benchmarks.workloads.parts import Workload, forward
 
-# Qwen3-30B-A3B's layers. It has 48 of them.
-MIXTURE = {"head_dim": 128, "num_hidden_layers": 8}
-
-
-def _write_q8_0(model, path):
-    def quantise(value):
-        is_matrix = value.ndim == 2
-        kind = gguf.GGMLQuantizationType.Q8_0 if is_matrix else gguf.GGMLQuantizationType.F32
-        return gguf.quantize(value.float().numpy(), kind), kind
-
-    writer, tensors = gguf.GGUFWriter(path, "flux"), model.state_dict()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for name, (data, kind) in zip(tensors, pool.map(quantise, tensors.values()), strict=True):
-            writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+MIXTURE_LAYERS = 8  # of Qwen3-30B-A3B's 48
 
 
-def _write_nf4(folder):
-    nf4 = BitsAndBytesConfig(
+def _written(job, name, write):
+    """Whichever run needs it first writes it. Unless runs share the GPU, that is a plain one."""
+    path = job.folder / name
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            write(unfinished := job.folder / f"unfinished-{name}")
+            unfinished.rename(path)
+            os.sync()
+    return path
+
+
+def _bf16_folder(job):
+    return _written(
+        job, "bf16", lambda path: flux.build(job.depth, job.simulated).save_pretrained(path)
+    )
+
+
+def _loader(folder):
+    return partial(FluxTransformer2DModel.from_pretrained, folder, dtype=torch.bfloat16)
+
+
+def _loading(job, load):
+    return Workload(None, forward(flux.make_inputs(job.device)), load)
+
+
+def checkpoint(job):
+    """aimdo fills an empty model, where in the other workloads it runs the library's loader."""
+    folder = _bf16_folder(job)
+    work = _loading(job, _loader(folder))
+    if job.run.is_ours:
+        work.model, work.checkpoint = flux.build_empty(job.depth, job.simulated), folder
+    return work
+
+
+def bf16(job):
+    return _loading(job, _loader(_bf16_folder(job)))
+
+
+def fp8(job):
+    folder = _bf16_folder(job)
+
+    def load():
+        model = _loader(folder)()
+        model.enable_layerwise_casting(torch.float8_e4m3fn, compute_dtype=torch.bfloat16)
+        return model
+
+    return _loading(job, load)
+
+
+def nf4(job):
+    load = _loader(_bf16_folder(job))
+    config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
     )
-    loader(folder, "bf16")(quantization_config=nf4).save_pretrained(folder / "nf4")
+    folder = _written(job, "nf4", lambda to: load(quantization_config=config).save_pretrained(to))
+    return _loading(job, _loader(folder))
 
 
-def _write_mixture(folder):
-    with accelerate.init_empty_weights():
-        model = AutoModelForCausalLM.from_config(Qwen3MoeConfig(**MIXTURE), dtype=torch.bfloat16)
-    workload.fill(model).save_pretrained(folder / "mixture", max_shard_size="4GB")
+def _write_q8_0(job, path):
+    from gguf import GGMLQuantizationType, quantize
+
+    def quantise(value):
+        kind = GGMLQuantizationType.Q8_0 if value.ndim == 2 else GGMLQuantizationType.F32
+        return quantize(value.float().numpy(), kind), kind
+
+    tensors = flux.build(job.depth, job.simulated).state_dict()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        write_gguf(path, "flux", zip(tensors, pool.map(quantise, tensors.values()), strict=True))
 
 
-def write(job):
-    folder, formats = Path(job["folder"]), set(job["formats"])
-    if formats - {"mixture"}:
-        model = workload.build(*job["depth"])
-        model.save_pretrained(folder / "bf16")
-        if "gguf" in formats:
-            _write_q8_0(model, folder / "flux.gguf")
-        del model
-    if "nf4" in formats:
-        _write_nf4(folder)
-    if "mixture" in formats:
-        _write_mixture(folder)
-    os.sync()
-    return {}
+def gguf(job):
+    load = partial(
+        FluxTransformer2DModel.from_single_file,
+        str(_written(job, "flux.gguf", partial(_write_q8_0, job))),
+        config=str(_bf16_folder(job)),
+        quantization_config=GGUFQuantizationConfig(compute_dtype=torch.bfloat16),
+        dtype=torch.bfloat16,
+    )
+    return _loading(job, load)
 
 
-def _with_fp8_casting(load):
-    model = load()
-    model.enable_layerwise_casting(torch.float8_e4m3fn, compute_dtype=torch.bfloat16)
-    return model
+def mixture(job):
+    """Its file has a tensor for each expert, which transformers fuses as it loads."""
 
+    def write(path):
+        model = qwen.build(False, "cpu", min(MIXTURE_LAYERS, sum(job.depth)), job.simulated)
+        model.save_pretrained(path, max_shard_size="4GB")
 
-def loader(folder, name):
-    if name == "mixture":
-        return partial(AutoModelForCausalLM.from_pretrained, folder / name)
-    if name == "fp8":
-        return partial(_with_fp8_casting, loader(folder, "bf16"))
-    if name == "gguf":
-        return partial(
-            FluxTransformer2DModel.from_single_file,
-            str(folder / "flux.gguf"),
-            config=str(folder / "bf16"),
-            quantization_config=GGUFQuantizationConfig(compute_dtype=torch.bfloat16),
-            dtype=torch.bfloat16,
-        )
-    return partial(FluxTransformer2DModel.from_pretrained, folder / name, dtype=torch.bfloat16)
-
-
-if __name__ == "__main__":
-    harness.serve(write)
+    load = partial(AutoModelForCausalLM.from_pretrained, _written(job, "mixture", write))
+    return llama.generating(job, None, load=load)

@@ -1,24 +1,34 @@
-"""The decoding workload: Llama-3-8B with random bf16 weights, under generate()."""
+"""Llama-3-8B with random bf16 weights, decoding."""
 
 import time
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
 import accelerate
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
 
-from benchmarks.common import workload
-from benchmarks.common.gauges import digest
+from benchmarks.gauges import GB
+from benchmarks.workloads.parts import Workload, fill, repeatable_attention, replaying
 
+LAYERS = 32
 CONFIG = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
-PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS = 128, 32, 5
+TINY = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
+PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, TOKENS_PER_STEP = 128, 32, 5, 4
+CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
 
 
-def build(**changes):
+def build(layers, tiny):
+    config = CONFIG | (TINY if tiny else {}) | {"num_hidden_layers": min(LAYERS, layers)}
     with accelerate.init_empty_weights():
-        model = LlamaForCausalLM(LlamaConfig(**CONFIG | changes, eos_token_id=None))
-    return workload.fill(model)
+        model = LlamaForCausalLM(LlamaConfig(**config, eos_token_id=None))
+    return fill(model)
+
+
+def tokens(model, count, device):
+    generator = torch.Generator().manual_seed(count)
+    return torch.randint(model.config.vocab_size, (1, count), generator=generator).to(device)
 
 
 class Clock:
@@ -34,14 +44,79 @@ class Clock:
         self.token_seconds = median(after - before for before, after in pairwise(self.times[1:]))
 
 
-def tokens(model, count, device="cuda"):
-    generator = torch.Generator().manual_seed(count)
-    return torch.randint(model.config.vocab_size, (1, count), generator=generator).to(device)
-
-
-def decode(model, count=NEW_TOKENS, device="cuda"):
-    """Seconds a token, and a digest of the first logits."""
+def _generate(count, device, model):
+    """The first logits, and the time of that many tokens at the median's pace."""
     clock, options = Clock(), {"output_logits": True, "return_dict_in_generate": True}
     prompt = tokens(model, PROMPT_TOKENS, device)
     output = model.generate(prompt, max_new_tokens=count, streamer=clock, **options)
-    return clock.token_seconds, digest(torch.stack(output.logits[:COMPARED_TOKENS]))
+    return torch.stack(output.logits[:COMPARED_TOKENS]), count * clock.token_seconds
+
+
+def generating(job, model, **options):
+    """accelerate takes seconds for a token, and a host's speed drifts, so some get short turns."""
+    slow, paired = job.run.offloader == "accelerate", job.run.is_ours and not job.run.card_gib
+    count = COMPARED_TOKENS if slow or paired or job.check else NEW_TOKENS
+    usual = {"warm_up_steps": 0 if slow else 1, "timed_steps": 1 if slow else 3}
+    return Workload(model, partial(_generate, count, job.device), passes=count, **usual | options)
+
+
+def _embedding_share(model, timer, figures):
+    embedding_gb = model.get_input_embeddings().weight.nbytes / GB
+    beyond_layers = figures["streamed_gb"] + figures["resident_gb"] - figures["weights_gb"]
+    return {"embedding_share_moved": 1 + beyond_layers / embedding_gb}
+
+
+def generate(job):
+    model = build(sum(job.depth), job.simulated)
+    return generating(job, model, host_bound=True, more_figures=_embedding_share)
+
+
+def long_context(job):
+    """Weights must give way as the KV cache grows."""
+    chunk_tokens = 8 if job.simulated else CHUNK_TOKENS
+
+    @repeatable_attention()
+    def grow_cache(model):
+        cache = DynamicCache()
+        for chunk in tokens(model, CHUNKS * chunk_tokens, job.device).split(chunk_tokens, 1):
+            logits = model(chunk, past_key_values=cache, logits_to_keep=1).logits
+        for _ in range(8):
+            logits = model(logits.argmax(-1), past_key_values=cache).logits
+        work.cache = cache  # so that the resident weights are counted beside it
+        return logits
+
+    model, set_up = (
+        build(sum(job.depth), job.simulated),
+        partial(_generate, COMPARED_TOKENS, job.device),
+    )
+    work = Workload(model, grow_cache, set_up=set_up, warm_up_steps=0, timed_steps=1)
+    return work
+
+
+def _decoding(job, wrap):
+    """A step is a few tokens after the same prompt. Each reaches the host, as in generate()."""
+    model = build(sum(job.depth), job.simulated)
+    prompt = tokens(model, PROMPT_TOKENS, job.device)
+    cache, token = StaticCache(model.config, 2 * PROMPT_TOKENS), prompt[:, :1].clone()
+    forward = wrap(lambda model: model(token, past_key_values=cache).logits)
+
+    def prefill(model):
+        model(prompt, past_key_values=cache, logits_to_keep=1)
+
+    def decode(model):
+        for _ in range(TOKENS_PER_STEP):
+            logits = forward(model)
+            token.fill_(int(logits.argmax()))
+        torch._foreach_sub_([layer.cumulative_length for layer in cache.layers], TOKENS_PER_STEP)
+        token.copy_(prompt[:, :1])
+        return logits
+
+    return Workload(model, decode, set_up=prefill, passes=TOKENS_PER_STEP, host_bound=True)
+
+
+def step(job):
+    return _decoding(job, lambda forward: forward)
+
+
+def graph(job):
+    return _decoding(job, partial(replaying, device=job.device))

@@ -1,104 +1,111 @@
-"""Decodes and reads a prompt, plain or offloaded, in a process of its own."""
+"""A 61 GB mixture of Qwen3-30B-A3B's shape, whose experts are fused, with recorded routing."""
 
-import time
+from functools import partial
 
-import torch
 from transformers import StaticCache
 
 import aimdo
-from benchmarks.common import harness, llama, workload
-from benchmarks.common.gauges import digest, machine
-from benchmarks.mixture import model as mixture
-from benchmarks.mixture import routing
-from benchmarks.mixture.routing import TIMED_TOKENS, WARM_UP_TOKENS
-from benchmarks.setups.contestant import PLACERS
-from benchmarks.uses.decoding import measure_accelerate
+from benchmarks.gauges import GB
+from benchmarks.mixture import llama_cpp, routing
+from benchmarks.mixture import model as qwen
+from benchmarks.workloads import llama
+from benchmarks.workloads.parts import Workload, repeatable_attention, replaying
 
 LONG_PROMPT_TOKENS = 2048
-# Where in the routing generate() begins: its prompt is what the graph has just decoded.
-GENERATION_START = WARM_UP_TOKENS + TIMED_TOKENS - llama.PROMPT_TOKENS
+FEW_TOKENS = 8
+# A second step would find the cache holding just the experts that it needs.
+ONCE = {"warm_up_steps": 0, "timed_steps": 1}
 
 
-def _uploaded_bytes():
-    return aimdo.stats().uploaded_bytes
+class Mixture:
+    def __init__(self, job, int8=False):
+        self.job, self.layers = job, min(qwen.LAYERS, sum(job.depth))
+        # The plain one is built in place, so that it never takes RAM too.
+        home = job.device if job.run.offloader == "plain" else "cpu"
+        self.model = model = qwen.build(int8, home, self.layers, job.simulated)
+        self.experts = self.layers * model.config.num_experts
+        stacks = [each for each in model.parameters() if each.dim() == 3 and each.shape[2] > 1]
+        self.expert_gb = sum(each.nbytes for each in stacks) / self.experts / GB
+        self.chosen = routing.enlarge(routing.load(job), self.layers, model.config.num_experts)
+        self.driver = qwen.Driver(model, self.chosen, job.device)
+        few = job.check or job.simulated
+        self.warm_up_tokens = FEW_TOKENS if few else routing.WARM_UP_TOKENS
+        self.timed_tokens = FEW_TOKENS if few else routing.TIMED_TOKENS
+        self.tokens = self.warm_up_tokens + self.timed_tokens
 
+    @repeatable_attention()
+    def capture(self, model):
+        prompt = llama.tokens(model, 16, self.job.device)
+        cache, self.token = StaticCache(model.config, 2 * self.tokens + 16), prompt[:, :1].clone()
+        model(prompt, past_key_values=cache, logits_to_keep=1)
+        model.set_experts_implementation("batched_mm")
+        self.forward = replaying(
+            lambda model: model(self.token, past_key_values=cache).logits, self.job.device
+        )
+        self.decode(1, model)
+        self.driver.position.zero_()
+        self.decode(self.warm_up_tokens, model)
 
-@workload.repeatable_attention()
-def in_a_graph(model, driver, device):
-    """Each token reaches the host, as in generate()."""
-    prompt, usual = llama.tokens(model, 16, device), model.config._experts_implementation
-    cache = StaticCache(model.config, 2 * (WARM_UP_TOKENS + TIMED_TOKENS))
-    model(prompt, past_key_values=cache, logits_to_keep=1)
-    model.set_experts_implementation("batched_mm")
-    token = prompt[:, :1].clone()
-    forward = workload.replaying(lambda: model(token, past_key_values=cache).logits)
-
-    def decode(count):
+    def decode(self, count, model):
+        """Each token reaches the host, as in generate()."""
         for _ in range(count):
-            logits = forward()
-            token.fill_(int(logits.argmax()))
+            logits = self.forward(model)
+            self.token.fill_(int(logits.argmax()))
         return logits
 
-    decode(1)
-    driver.position.zero_()
-    decode(WARM_UP_TOKENS)
-    before, started = _uploaded_bytes(), time.perf_counter()
-    logits = decode(TIMED_TOKENS)
-    seconds, missed_bytes = time.perf_counter() - started, _uploaded_bytes() - before
-    model.set_experts_implementation(usual)
-    per_token = {"seconds": seconds / TIMED_TOKENS, "missed_bytes": missed_bytes / TIMED_TOKENS}
-    return per_token | {"digest": digest(logits), "resident_bytes": aimdo.stats().resident_bytes}
+    def warm_cache(self, model):
+        """Leaves the routing where generate() begins: its prompt is what has just been decoded."""
+        if self.job.run.is_ours:
+            usual = model.config._experts_implementation
+            self.capture(model)
+            self.decode(self.timed_tokens, model)
+            model.set_experts_implementation(usual)
+            del self.forward
+        self.driver.position.fill_(max(0, self.tokens - llama.PROMPT_TOKENS))
+
+    def misses(self, figures, missed_gb):
+        token_gb = self.expert_gb * self.chosen[0].numel()
+        token_gb *= 1 - figures["saved_gb"] / figures["weights_gb"]
+        rate = missed_gb / token_gb
+        return {"missed_gb": missed_gb, "miss_rate": rate, "misses_known_ahead": False}
+
+    def graph_figures(self, model, timer, figures):
+        room = self.experts - int((figures["weights_gb"] - figures["resident_gb"]) / self.expert_gb)
+        own, decoded = self.misses(figures, figures["streamed_gb"]), self.chosen[: self.tokens]
+        return own | routing.beside_simple(own["miss_rate"], decoded, room, self.warm_up_tokens)
 
 
-def generating(model, driver, device):
-    driver.position.fill_(GENERATION_START)
-    seconds, output = llama.decode(model, device=device)
-    missed_bytes = aimdo.stats().expert_bytes_per_pass
-    return {"seconds": seconds, "digest": output, "missed_bytes": missed_bytes}
+def graph(job, int8=False):
+    if job.run.offloader == "llama.cpp":
+        return llama_cpp.measure(job, "token")
+    own = Mixture(job, int8)
+    options = {"set_up": own.capture, "passes": own.timed_tokens, "more_figures": own.graph_figures}
+    return Workload(own.model, partial(own.decode, own.timed_tokens), **options, **ONCE)
 
 
-def reading_a_prompt(model, driver, device):
-    prompt = llama.tokens(model, LONG_PROMPT_TOKENS, device)
+def generate(job, int8=False):
+    def misses(model, timer, figures):  # without the prompt's
+        return own.misses(figures, aimdo.stats().expert_bytes_per_pass / GB)
 
-    def run():
-        driver.position.zero_()
-        return model(prompt, logits_to_keep=1).logits
-
-    timer = workload.Timer(run, device)
-    timer.step()
-    before = _uploaded_bytes()
-    result = {"seconds": timer.median(3), "missed_bytes": (_uploaded_bytes() - before) / 3}
-    return result | {"digest": " ".join(sorted(timer.digests))}
+    own = Mixture(job, int8)
+    return llama.generating(job, own.model, set_up=own.warm_cache, more_figures=misses, **ONCE)
 
 
-@torch.no_grad()
-def contest(job, device="cuda", **shape):
-    home = device if job["placer"] == "plain" else "cpu"
-    model = mixture.build(job["int8"], home, num_hidden_layers=job["layers"], **shape)
-    config = model.config
-    chosen = routing.enlarge(torch.load(job["routing"]), job["layers"], config.num_experts)
-    driver = mixture.Driver(model, chosen, device)
-    if job["placer"] == "accelerate":
-        driver.position.fill_(GENERATION_START)
-        return {"generate()": measure_accelerate(model)}
-    sizes = [(each.dim() == 3 and each.shape[2] > 1, each.nbytes) for each in model.parameters()]
-    expert_bytes = sum(size for is_stack, size in sizes if is_stack) // job["layers"]
-    expert_bytes //= config.num_experts
-    PLACERS[job["placer"]](model)
-    ways = {"graph": in_a_graph, "generate()": generating}
-    ways |= {} if job["int8"] else {"prompt": reading_a_prompt}
-    result = {name: way(model, driver, device) for name, way in ways.items()}
-    figures = aimdo.stats()
-    result["token_bytes"] = expert_bytes * job["layers"] * config.num_experts_per_tok
-    if job["placer"] == "packed":
-        result["token_bytes"] *= 1 - figures.saved_bytes / figures.weight_bytes
-    if job["placer"] != "plain":
-        absent = (figures.weight_bytes - result["graph"]["resident_bytes"]) // expert_bytes
-        result["room"] = job["layers"] * config.num_experts - absent
-        decoded = chosen[: WARM_UP_TOKENS + TIMED_TOKENS]
-        result["simple"] = routing.simple_miss_rates(decoded, result["room"], WARM_UP_TOKENS)
-    return result
+int8_graph, int8_generate = partial(graph, int8=True), partial(generate, int8=True)
 
 
-if __name__ == "__main__":
-    harness.serve(lambda job: machine() | contest(job))
+def prompt(job):
+    if job.run.offloader == "llama.cpp":
+        return llama_cpp.measure(job, "prompt")
+    own = Mixture(job)
+    tokens = llama.tokens(own.model, 64 if job.simulated else LONG_PROMPT_TOKENS, job.device)
+
+    def read(model):
+        own.driver.position.zero_()
+        return model(tokens, logits_to_keep=1).logits
+
+    def misses(model, timer, figures):
+        return {"missed_gb": figures["streamed_gb"], "misses_known_ahead": True}
+
+    steps = {"warm_up_steps": 1, "timed_steps": 3}
+    return Workload(own.model, read, set_up=own.warm_cache, more_figures=misses, **steps)

@@ -1,1 +1,0 @@
-"""What the benchmarks share: the models, the gauges, and a card of a chosen size."""

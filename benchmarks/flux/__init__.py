@@ -1,1 +1,0 @@
-"""A FLUX-size transformer, on aimdo and on other offloaders."""

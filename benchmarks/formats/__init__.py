@@ -1,1 +1,0 @@
-"""Models as they are published: quantised files, and loading with `aimdo.load`."""

@@ -1,1 +1,0 @@
-"""A whole model on aimdo-kernels. `python -m aimdo_kernels` times them one by one."""

@@ -1,1 +1,0 @@
-"""Packed weights, and the fallbacks."""

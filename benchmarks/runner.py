@@ -1,0 +1,59 @@
+"""Gives each run a process of its own, and a card of the size that it asks for."""
+
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+from benchmarks.ballast import GIB, Ballast
+from benchmarks.processes import EndedError, Process
+
+# Imports take longer than many runs do, so they overlap. A waiting worker takes about 1 GB of RAM.
+WAITING_WORKERS = 8
+SHARED_OPTIONS = ("check", "simulated", "depth", "routing", "llama_bench")
+
+
+def _start(run, stack):
+    log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))  # noqa: SIM115
+    worker = Process("benchmarks.worker", run, allocator=run.allocator or "native", stderr=log)
+    stack.enter_context(worker).tell("load")
+    return worker
+
+
+def _finish(run, worker, settings):
+    """Returns the figures, or None if it failed. An exit that is not clean is a failure too."""
+    started = time.monotonic()
+    with suppress(EndedError, BrokenPipeError):
+        figures = worker.ask("measure", settings)
+        if worker.finish() == 0:
+            print(f"  ran {run} in {time.monotonic() - started:.0f} s", flush=True)
+            return figures
+    worker.log.seek(0)
+    print(f"{run} failed:\n{worker.log.read()[-3000:]}", flush=True)
+    return None
+
+
+def measure(runs, options):
+    """Yields each run with its figures."""
+    ballast = None if options.check or options.simulated else Ballast()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {name: getattr(options, name) for name in SHARED_OPTIONS} | {"folder": folder}
+
+        def in_turns(batch):
+            with ExitStack() as stack:
+                workers = [_start(run, stack) for run in batch]
+                for worker in workers:  # so that no import disturbs a timing
+                    with suppress(EndedError):
+                        worker.hear()
+                for run, worker in zip(batch, workers, strict=True):
+                    if ballast:
+                        ballast.leave(run.card_gib * GIB)
+                    yield run, _finish(run, worker, settings)
+
+        if options.jobs > 1:
+            with ThreadPoolExecutor(options.jobs) as pool:
+                for alone in pool.map(lambda run: list(in_turns([run])), runs):
+                    yield from alone
+        else:
+            for first in range(0, len(runs), WAITING_WORKERS):
+                yield from in_turns(runs[first : first + WAITING_WORKERS])

@@ -1,1 +1,0 @@
-"""Other uses than one transformer in RAM."""
