@@ -9,14 +9,14 @@ import torch
 
 import aimdo
 from aimdo_core.device.registry import open_device
-from aimdo_core.packing import widening
+from aimdo_core.packing import unpacking
 from benchmarks.peers import PEERS
 
 _handles = []  # some peers let go of the model when what they return is dropped
 
 
 def unpack_kernel():
-    return widening.widener_for(open_device(aimdo.backend(), None))
+    return unpacking.unpacker_for(open_device(aimdo.backend(), None))
 
 
 def _hide_hooks():

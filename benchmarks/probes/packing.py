@@ -4,7 +4,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-from aimdo_core.packing import format, widening
+from aimdo_core.packing import format, unpacking
 from benchmarks.offloaders import unpack_kernel
 
 CHECKPOINTS = [
@@ -69,10 +69,10 @@ def _gpu_seconds(action, repeats):
 def _unpacking_rate(count):
     """Bytes read and written a second, over enough weights that no cache holds them."""
     raw = (torch.randn(count, device="cuda") * 0.02).bfloat16().view(torch.uint8)
-    packed = widening.Packed(*format.pack(raw, len(raw), 1 << 15), unpack_kernel())
+    packed = unpacking.Packed(*format.pack(raw, len(raw), 1 << 15), unpack_kernel())
     pairs = [(packed.data.clone(), torch.empty_like(raw)) for _ in range((1 << 30) // len(raw))]
     seconds = _gpu_seconds(
-        lambda: [packed.widen(a.data_ptr(), b.data_ptr(), 0) for a, b in pairs], 3
+        lambda: [packed.unpack(a.data_ptr(), b.data_ptr(), 0) for a, b in pairs], 3
     )
     assert torch.equal(pairs[-1][1], raw)
     return len(pairs) * (len(raw) + len(packed.data)) / seconds

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from benchmarks.comfyui.__main__ import write_models
+from benchmarks.comfyui.files import write_models
 from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, add_nodes
 
 pytestmark = pytest.mark.comfyui
