@@ -174,4 +174,4 @@ def test_library_without_a_driver_fails_cleanly(name):
     library = importlib.import_module(f"aimdo_{name}").plugin._library
     assert library.aimdo_hooks_install() == 0
     with pytest.raises(native.AimdoError, match="could not open device 63"):
-        library.create(library.aimdo_device_open, 63)
+        library.create("device_open", 63)

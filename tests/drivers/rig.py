@@ -123,9 +123,7 @@ class Weights:
         )
         for index, spec in enumerate(specs if file else ()):
             spec.file, spec.source = file.handle, index * MIB
-        self.table = library.create(
-            library.aimdo_weights_create, self.vbar._handle, specs, len(specs)
-        )
+        self.table = library.create("weights_create", self.vbar._handle, specs, len(specs))
 
     def arrive_intact(self, passes=1, stream=None):
         library, controls, intact = self.rig.library, self.rig.controls, True
@@ -144,7 +142,7 @@ class Weights:
         library, controls, torch = self.rig.library, self.rig.controls, self.rig.runtime.torch
         stream = controls.aimdo_sim_create_stream()
         seen = [ctypes.create_string_buffer(len(host)) for host in self.hosts]
-        graph = library.create(library.aimdo_graph_create, self.rig.device.handle)
+        graph = library.create("graph_create", self.rig.device.handle)
         library.check(library.aimdo_graph_begin_recording(graph))
         assert torch.torch_begin_capture(stream) == 0
         controls.aimdo_sim_begin_graph(stream)

@@ -15,7 +15,7 @@ def recorded(rig, *steps):
     """A graph each of whose steps allocates tensors of those MiB, and then frees them."""
     library, torch = rig.library, rig.runtime.torch
     stream = rig.controls.aimdo_sim_create_stream()
-    graph = library.create(library.aimdo_graph_create, rig.device.handle)
+    graph = library.create("graph_create", rig.device.handle)
     library.check(library.aimdo_graph_begin_recording(graph))
     assert torch.torch_begin_capture(stream) == 0
     for sizes in steps:

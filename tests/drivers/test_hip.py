@@ -342,9 +342,7 @@ def enter_wsl(rig):
 
 def model_of(rig, size):
     """Eight weights that stay, in a VBAR of that size, made as a model's is."""
-    handle = rig.library.create(
-        rig.library.aimdo_vbar_create_movable, rig.device.handle, size, PAGE
-    )
+    handle = rig.library.create("vbar_create_movable", rig.device.handle, size, PAGE)
     return Weights(rig, streaming=False, vbar=SimpleNamespace(_handle=handle))
 
 

@@ -233,7 +233,7 @@ def test_allocation_waits_for_a_thread_that_has_it_pinned_and_takes_no_more_than
     launcher.start()
     pinned.wait()
     with card.tensor(8 * card.unit):
-        assert cache.held_bytes() >= 6 * card.unit
+        assert cache.vbar.held_bytes() >= 6 * card.unit
         launcher.join()
     uploaded_by(pair, card, [[1, 2]])
 

@@ -52,6 +52,7 @@ def visible_native_calls(card, monkeypatch):
     for name, function in list(vars(card.library).items()):
         if name.startswith("aimdo_"):
             monkeypatch.setattr(card.library, name, visible(function))
+    monkeypatch.setattr(card.library, "acquire", list(map(visible, card.library.acquire)))
 
 
 @pytest.mark.usefixtures("visible_native_calls")

@@ -1,7 +1,5 @@
 """The state behind `comfy_aimdo`. It lives here so that reloading those modules loses nothing."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
@@ -83,20 +81,14 @@ class LayerProxy(ABC):
         """The bytes that its caller is to fill, after a fault with a new signature."""
 
 
-class ManagedModel(ABC):
+class ManagedModel(Protocol):
     """A model that is on the engine."""
 
     device: Device
 
-    @abstractmethod
     def held_bytes(self) -> int: ...
-    @abstractmethod
-    def free(self, size: int) -> int:
-        """Returns the bytes of VRAM that it gave up."""
-
-    @abstractmethod
-    def rest(self) -> None:
-        """A node has ended."""
+    def free(self, size: int) -> int: ...
+    def rest(self) -> None: ...
 
 
 class Lib:
@@ -123,11 +115,11 @@ simple_headroom = DEFAULT_HEADROOM
 attached: dict[int, tuple[Device, int]] = {}
 # And the extra headroom of those that are not opened until they are used.
 waiting: dict[int, int] = {}
-vbars: weakref.WeakSet[SessionVbar] = weakref.WeakSet()
-managed_models: weakref.WeakSet[ManagedModel] = weakref.WeakSet()
+vbars = weakref.WeakSet[SessionVbar]()
+managed_models = weakref.WeakSet[ManagedModel]()
 # What is to follow the attaching of devices.
 after_attaching: list[Callable[[], None]] = []
-_memories: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
+_memories = weakref.WeakSet[DeviceMemory]()
 # Not the devices' lock, for a pageout callback may wrap pointers while another thread has that.
 _memories_lock = threading.RLock()
 

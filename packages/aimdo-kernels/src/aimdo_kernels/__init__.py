@@ -7,44 +7,13 @@ from aimdo_core.base import errors as _errors
 from aimdo_core.base import patching as _patching
 
 if _TYPE_CHECKING:
-    from ._ops.adaln import adaln, rms_adaln
-    from ._ops.gemm import convrot_w4a4_linear, gemv_awq_w4a16, int8_linear, scaled_mm_v2
-    from ._ops.gguf import dequantize_gguf
-    from ._ops.rope import (
-        apply_rope,
-        apply_rope1,
-        apply_rope1_,
-        apply_rope_,
-        apply_rope_split_half,
-        apply_rope_split_half1,
-        apply_rope_split_half1_,
-        apply_rope_split_half_,
-        rms_rope,
-        rms_rope1,
-        rms_rope1_,
-        rms_rope_,
-        rms_rope_split_half,
-        rms_rope_split_half1,
-        rms_rope_split_half1_,
-        rms_rope_split_half_,
-    )
-    from ._ops.rowwise import (
-        dequantize_convrot_w4a4_weight,
-        dequantize_int8_convrot_weight,
-        dequantize_int8_convrot_weight_dtype,
-        dequantize_int8_simple,
-        dequantize_int8_simple_dtype,
-        quantize_and_rotate_rowwise,
-        quantize_convrot_w4a4_weight,
-        quantize_int8_convrot_weight,
-        quantize_int8_rowwise,
-    )
-    from ._ops.tensorwise import (
-        dequantize_per_tensor_fp8,
-        quantize_int8_tensorwise,
-        quantize_per_tensor_fp8,
-        stochastic_rounding_fp8,
-    )
+    # ruff: noqa: F403, F405  # __all__ names them
+    from ._ops.adaln import *
+    from ._ops.gemm import *
+    from ._ops.gguf import *
+    from ._ops.rope import *
+    from ._ops.rowwise import *
+    from ._ops.tensorwise import *
 
 __all__ = [
     "adaln",

@@ -106,11 +106,10 @@ def load(
         loader: a class with `from_pretrained`, or any callable that returns a model or a pipeline.
             It gets all the other arguments.
     """
-    plugin = backend()
-    _runtime_of(plugin)  # says what to install if torch is missing
+    _runtime_of(backend())  # says what to install if torch is missing
     from aimdo_core.loading.load import load
 
-    return load(plugin, loader, args, kwargs, device, compress)
+    return load(loader, args, kwargs, device, compress)
 
 
 def offload(
@@ -124,7 +123,7 @@ def offload(
 
     Use it in place of `.to(device)`. Weights stay on the GPU while there is room, and stream from
     host memory when there is not. Calling it again takes in parameters added since.
-    It takes over from accelerate's and diffusers' offloading.
+    It takes over from accelerate's and diffusers' offload.
 
     Args:
         checkpoint: a safetensors file, a sharded index or a model's folder, which fills a model
@@ -132,19 +131,18 @@ def offload(
         compress: while the model does not fit, holds its bfloat16 weights packed into about 70%
             of their size, so that more stay and the rest move faster. Results are the same.
     """
-    plugin = backend()
-    _runtime_of(plugin)  # says what to install if torch is missing
-    from aimdo_core.loading import offload as offloading
+    _runtime_of(backend())  # says what to install if torch is missing
+    from aimdo_core.loading import offload
 
-    offloading.offload(plugin, target, device, checkpoint, compress)
+    offload.offload(target, device, checkpoint, compress)
     return target
 
 
 def restore(target: _Target) -> _Target:
     """Undoes `offload`: the target has plain CPU weights again. Returns it."""
-    from aimdo_core.loading import offload as offloading
+    from aimdo_core.loading import offload
 
-    offloading.restore(target)
+    offload.restore(target)
     return target
 
 

@@ -1,7 +1,5 @@
 """Models of ComfyUI's dynamic patcher, whose layers are served in place of their VBAR."""
 
-from __future__ import annotations
-
 import weakref
 
 from aimdo_comfyui._comfy import PARAMETERS, Layer, Patcher

@@ -1,7 +1,5 @@
 """Our wrappers round ComfyUI's functions. Each takes the stock one first."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

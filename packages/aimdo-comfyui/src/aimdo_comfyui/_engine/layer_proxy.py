@@ -1,7 +1,5 @@
 """One layer of a dynamic patcher's model, which ComfyUI takes to be resident for ever."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,7 +21,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.holder: LayerProxy | None = None  # of leases
         self.latest: object = None  # stands for the last to be faulted, until any is unpinned
-        self.filling: weakref.WeakSet[LayerProxy] = weakref.WeakSet()
+        self.filling = weakref.WeakSet[LayerProxy]()
 
 
 _thread = _Thread()

@@ -26,7 +26,7 @@ class Declined(Exception):
     """With the reason why a model is left to ComfyUI."""
 
 
-class ManagedModel(_session.ManagedModel):
+class ManagedModel:
     """It holds neither its model nor any part of it, so ComfyUI frees those as it always does."""
 
     def __init__(self, module: nn.Module, device: Device) -> None:
@@ -46,12 +46,14 @@ class ManagedModel(_session.ManagedModel):
         return self.proxies.model.held_bytes()
 
     def free(self, size: int) -> int:
+        """Returns the bytes of VRAM that it gave up."""
         return self.proxies.shed(size)
 
     def end_uses(self) -> None:
         """None of this thread's layers is running."""
 
     def rest(self) -> None:
+        """A node has ended."""
         self.end_uses()
         self.promised_bytes = 0
         if not self.is_resting:

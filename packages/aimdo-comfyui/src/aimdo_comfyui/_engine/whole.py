@@ -4,8 +4,6 @@ The compile node, hooks and the GGUF add-on use it. It is told to load the whole
 parameter that it would move gives way to a device proxy. So the model runs as a resident one does.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import Any

@@ -1,13 +1,12 @@
 """Start-up, settings and totals."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import logging
 import operator
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import aimdo
@@ -148,33 +147,9 @@ def record(stream: Any, assert_graph_breaks: bool = False) -> Any:
     )
 
 
-def set_log_none() -> None:
-    logger.setLevel(logging.CRITICAL + 1)
-
-
-def set_log_critical() -> None:
-    logger.setLevel(logging.CRITICAL)
-
-
-def set_log_error() -> None:
-    logger.setLevel(logging.ERROR)
-
-
-def set_log_warning() -> None:
-    logger.setLevel(logging.WARNING)
-
-
-def set_log_info() -> None:
-    logger.setLevel(logging.INFO)
-
-
-def set_log_debug() -> None:
-    logger.setLevel(logging.DEBUG)
-
-
-def set_log_verbose() -> None:
-    logger.setLevel(logging.DEBUG)
-
-
-def set_log_vverbose() -> None:
-    logger.setLevel(logging.DEBUG)
+set_log_none = partial(logger.setLevel, logging.CRITICAL + 1)
+set_log_critical = partial(logger.setLevel, logging.CRITICAL)
+set_log_error = partial(logger.setLevel, logging.ERROR)
+set_log_warning = partial(logger.setLevel, logging.WARNING)
+set_log_info = partial(logger.setLevel, logging.INFO)
+set_log_debug = set_log_verbose = set_log_vverbose = partial(logger.setLevel, logging.DEBUG)

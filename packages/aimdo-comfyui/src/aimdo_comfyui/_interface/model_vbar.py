@@ -1,7 +1,5 @@
 """A model's range of device addresses, over the same residency as `aimdo.VBAR`."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import operator
@@ -142,10 +140,10 @@ class ModelVBAR:
 
     def loaded_size(self) -> int:
         on_engine = self._managed.held_bytes() if self._managed else 0
-        return int(self._native.describe().resident_bytes) + on_engine
+        return self._native.held_bytes() + on_engine
 
     def get_watermark(self) -> int:
-        return min(int(self._native.describe().watermark_bytes) // PAGE_BYTES, self._page_count)
+        return min(self._native.watermark() // PAGE_BYTES, self._page_count)
 
     def get_residency(self) -> list[int]:
         return self._native.list_pages()[: self._page_count]
@@ -220,4 +218,4 @@ def vbars_analyze(device: int | None = None) -> int:
     on_engine = sum(
         each.held_bytes() for each in list(_session.managed_models) if each.device is opened
     )
-    return on_engine + sum(int(vbar.describe().resident_bytes) for vbar in vbars)
+    return on_engine + sum(vbar.held_bytes() for vbar in vbars)

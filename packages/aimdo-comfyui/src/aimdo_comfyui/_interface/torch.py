@@ -7,7 +7,7 @@ import torch
 from aimdo_comfyui import _session
 from aimdo_core.backend.plugin import runtime_of
 from aimdo_core.base.errors import logger
-from aimdo_core.torch_compat.plain_tensors import bytes_of, host_bytes_at, storage_at
+from aimdo_core.torch_compat.plain_tensors import bytes_at, bytes_of, host_bytes_at, storage_at
 
 Place = torch.device | str | int
 
@@ -34,7 +34,7 @@ def _tensor_in(owner: _session.DeviceMemory, address: int, size: int) -> torch.T
 def get_tensor_from_raw_ptr(ptr: int, size: int, device: Place) -> torch.Tensor:
     if owner := _session.owner_of(ptr):
         return _tensor_in(owner, ptr, size)
-    return bytes_of(storage_at(ptr, size, _torch_device(device)))
+    return bytes_at(ptr, size, _torch_device(device))
 
 
 def aimdo_to_tensor(alloc: tuple[Any, int, int], device: Place) -> torch.Tensor:

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_char, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from aimdo_core.base.errors import (
     AimdoError,
@@ -295,6 +295,9 @@ def declare(library: ctypes.CDLL, signatures: Signatures) -> None:
         function.restype, function.argtypes = result, arguments
 
 
+Struct = TypeVar("Struct", bound=ctypes.Structure)
+
+
 class Library(ctypes.CDLL):
     """A plugin's native library."""
 
@@ -327,9 +330,19 @@ class Library(ctypes.CDLL):
         if status < 0:
             raise self.error(status)
 
-    def create(self, function: Any, *arguments: object) -> int:
-        """Calls a function whose last argument receives a new handle."""
-        handle = c_void_p()
-        self.check(function(*arguments, ctypes.byref(handle)))
-        assert handle.value
-        return handle.value
+    def call(self, name: str, *arguments: object) -> int:
+        """Calls `aimdo_<name>`, and raises if it fails."""
+        status: int = getattr(self, f"aimdo_{name}")(*arguments)
+        if status < 0:
+            raise self.error(status)
+        return status
+
+    def create(self, name: str, *arguments: object) -> int:
+        """The same, for one whose last argument receives a new handle."""
+        self.call(name, *arguments, ctypes.byref(handle := c_void_p()))
+        return handle.value or 0
+
+    def describe(self, kind: type[Struct], name: str, *arguments: object) -> Struct:
+        """For one that fills in its last argument, and cannot fail."""
+        getattr(self, f"aimdo_{name}")(*arguments, ctypes.byref(figures := kind()))
+        return figures

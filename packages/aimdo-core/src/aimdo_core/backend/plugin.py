@@ -1,7 +1,5 @@
 """What a plugin's entry point provides."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -23,7 +23,7 @@ POLL_SECONDS = 0.25
 ALERT_POLL_SECONDS = 0.005
 ALERT_SECONDS = 2.0
 
-Task = Callable[[], None]
+Task = Callable[[], object]
 
 # The only lock that a task may wait for.
 tasks_lock = threading.RLock()

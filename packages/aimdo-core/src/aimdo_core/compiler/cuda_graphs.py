@@ -14,9 +14,9 @@ from aimdo_core.weights.graph import Graph
 
 Method = Callable[..., Any]
 
-_graphs: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
+_graphs = weakref.WeakKeyDictionary[object, Graph]()
 # These read no weight. They only keep the room for their own tensors until their first replay.
-_unlaunched: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
+_unlaunched = weakref.WeakKeyDictionary[object, Graph]()
 
 
 @never_compiled

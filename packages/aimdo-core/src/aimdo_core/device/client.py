@@ -1,16 +1,9 @@
 """What a device asks of those that use it: models, users' VBARs, and copies from files."""
 
-from typing import NamedTuple, Protocol
+from collections import Counter
+from typing import Protocol
 
 from .sizing import Demand
-
-
-class Holdings(NamedTuple):
-    """Sizes before packing, so that they compare with the plain model's."""
-
-    weight_bytes: int = 0
-    resident_bytes: int = 0
-    saved_bytes: int = 0
 
 
 class Client(Protocol):
@@ -23,8 +16,9 @@ class Client(Protocol):
         """By name, what must be able to be on the device whole."""
         return {}
 
-    def holdings(self) -> Holdings:
-        return Holdings()
+    def figures(self) -> Counter[str]:
+        """By the names of the fields of `Stats`."""
+        return Counter()
 
     def adapt_to_limits(self) -> None:
         """They have changed, and the device is about to evict down to them."""

@@ -62,7 +62,7 @@ class Device:
             neighbours.join(library, ordinal, identity)
         self.runtime.prepare(ordinal, library)
         with taking_device_memory():
-            self.handle = library.create(library.aimdo_device_open, ordinal)
+            self.handle = library.create("device_open", ordinal)
         if settle_ns is not None:
             self.set_settle(settle_ns)
         self.current_stream = self.runtime.stream_getter(ordinal)
@@ -92,25 +92,19 @@ class Device:
     # ---- Figures ----
 
     def info(self) -> native.DeviceInfo:
-        info = native.DeviceInfo()
-        self.library.aimdo_device_describe(self.handle, ctypes.byref(info))
-        return info
+        return self.library.describe(native.DeviceInfo, "device_describe", self.handle)
 
     def traits(self) -> native.DeviceTraits:
-        traits = native.DeviceTraits()
-        self.library.aimdo_device_identify(self.handle, ctypes.byref(traits))
-        return traits
+        return self.library.describe(native.DeviceTraits, "device_identify", self.handle)
 
     def transfers(self, weight_set: int | None = None) -> native.TransferInfo:
-        info = native.TransferInfo()
-        self.library.aimdo_transfer_describe(self.handle, weight_set, ctypes.byref(info))
-        return info
+        return self.library.describe(
+            native.TransferInfo, "transfer_describe", self.handle, weight_set
+        )
 
     def free_bytes(self) -> int:
         """As the driver reports it."""
-        size: int = self.library.aimdo_device_free_bytes(self.handle)
-        self.library.check(size)
-        return size
+        return self.library.call("device_free_bytes", self.handle)
 
     def spare_bytes(self) -> int:
         return int(self.library.aimdo_device_spare_bytes(self.handle))
@@ -155,16 +149,14 @@ class Device:
         with lock:
             self._extra_headroom = extra_headroom
             self._apply_limits()
-            library = self.library
-            library.check(library.aimdo_device_set_process_limit(self.handle, process_limit))
+            self.library.call("device_set_process_limit", self.handle, process_limit)
 
     def _apply_limits(self) -> None:
         self.replan()
         for client in self.clients:
             client.adapt_to_limits()
-        library, limits = self.library, self.limits
-        headroom = limits.headroom + self._extra_headroom
-        library.check(library.aimdo_device_set_budget(self.handle, limits.vram_limit, headroom))
+        headroom = self.limits.headroom + self._extra_headroom
+        self.library.call("device_set_budget", self.handle, self.limits.vram_limit, headroom)
 
     def page_bytes(self, vbar_bytes: int) -> int:
         if not self.virtual_memory:  # weights then do not straddle pages, so large ones waste much
@@ -191,19 +183,18 @@ class Device:
             demands = [self._demand, grown()] if grown else [each.demand() for each in self.clients]
             self._demand = sizing.greatest(demands)
             self.plan = sizing.transfer_plan(self._demand, self.limits, self.granularity)
-            library = self.library
-            library.check(library.aimdo_transfer_set_plan(self.handle, ctypes.byref(self.plan)))
+            self.library.call("transfer_set_plan", self.handle, ctypes.byref(self.plan))
 
     def rest_ring(self) -> None:
-        self.library.check(self.library.aimdo_transfer_rest(self.handle))
+        self.library.call("transfer_rest", self.handle)
 
     def wait(self) -> None:
         """For all the work that is queued on it."""
-        self.library.check(self.library.aimdo_device_wait(self.handle))
+        self.library.call("device_wait", self.handle)
 
     def wait_for_uploads(self) -> None:
         """Until none reads host memory."""
-        self.library.check(self.library.aimdo_transfer_drain(self.handle))
+        self.library.call("transfer_drain", self.handle)
 
     # ---- Pressure ----
 

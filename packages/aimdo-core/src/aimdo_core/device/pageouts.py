@@ -1,7 +1,5 @@
 """Saves the pages of writable VBARs before they go. native/aimdo.h describes the protocol."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 import threading
@@ -32,7 +30,7 @@ class Pageouts:
     def __init__(self, library: Library, device_handle: int) -> None:
         self.lock = threading.RLock()
         self._library, self._handle = library, device_handle
-        self._vbars: weakref.WeakSet[Writable] = weakref.WeakSet()
+        self._vbars = weakref.WeakSet[Writable]()
         self._thread: threading.Thread | None = None
 
     def watch(self, vbar: Writable) -> None:
@@ -45,7 +43,7 @@ class Pageouts:
                     target=self._serve, name="aimdo-pageout", daemon=True
                 )
                 self._thread.start()
-            self._library.check(self._library.aimdo_vbar_make_writable(vbar.handle))
+            self._library.call("vbar_make_writable", vbar.handle)
 
     def run(self, *, upwards: bool = False) -> bool:
         """Saves and evicts every page that is due. Returns whether there was any."""
@@ -66,15 +64,14 @@ class Pageouts:
         library, offsets = self._library, range(0, vbar.size, vbar.page_bytes)
         due, saved = ((ctypes.c_uint8 * len(offsets))() for _ in range(2))
         try:
-            count: int = library.aimdo_pageout_begin(vbar.handle, due)
-            library.check(count)
+            count = library.call("pageout_begin", vbar.handle, due)
             indices = [index for index in range(len(due)) if due[index]]
             for index in indices if upwards else reversed(indices):
                 self._save(vbar, offsets[index])
                 saved[index] = 1
         finally:
             if any(bytes(due)):  # and not `count`, which an interrupt can leave unset
-                library.check(library.aimdo_pageout_end(vbar.handle, saved))
+                library.call("pageout_end", vbar.handle, saved)
         return count
 
     def _save(self, vbar: Writable, offset: int) -> None:

@@ -63,14 +63,13 @@ def table_of(figures: Stats) -> list[tuple[str, str]]:
 
 def _of_device(device: Device) -> Counter[str]:
     info, transfers = device.info(), device.transfers()
-    own = Counter(
-        vram_bytes=info.held_bytes,
-        pinned_host_bytes=transfers.pinned_host_bytes + transfers.staging_bytes,
-        uploaded_bytes=transfers.uploaded_bytes + device.bypassed_bytes,
-        evicted_bytes=info.evicted_bytes,
-        stall_ns=transfers.stall_ns,
-    )
-    return sum((Counter(client.holdings()._asdict()) for client in device.clients), own)
+    figures = sum((client.figures() for client in device.clients), Counter[str]())
+    # These also count the ring, staging, and clients that are gone.
+    figures["vram_bytes"], figures["evicted_bytes"] = info.held_bytes, info.evicted_bytes
+    figures["pinned_host_bytes"] = transfers.pinned_host_bytes + transfers.staging_bytes
+    figures["uploaded_bytes"] = transfers.uploaded_bytes + device.bypassed_bytes
+    figures["stall_ns"] = transfers.stall_ns
+    return figures
 
 
 def _kept(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, int]]:

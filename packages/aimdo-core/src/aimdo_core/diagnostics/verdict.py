@@ -34,7 +34,9 @@ def judge_model(model: Model) -> Verdict:
     placement, cache = model.placement, model.experts.pool
     if cache and cache.is_short() and cache.meter.recent.missed_bytes:
         absent_bytes = placement.size - placement.resident_bytes() if placement else 0
-        lacking_bytes = cache.size - cache.held_bytes() + absent_bytes * model.placer.lacks_room()
+        lacking_bytes = (
+            cache.size - cache.vbar.held_bytes() + absent_bytes * model.placer.lacks_room()
+        )
         return Verdict("bus", lacking_bytes)
     if not placement:
         return Verdict("fits" if cache else None)

@@ -43,8 +43,7 @@ class DenseStore:
 
     def invalidate(self, segment: Segment, begin: int, end: int) -> None:
         if slot := segment.slot:
-            library = self._device.library
-            library.check(library.aimdo_weight_invalidate(slot.handle, begin, end))
+            self._device.library.call("weight_invalidate", slot.handle, begin, end)
 
     def change_source(self, segment: Segment, source: Source) -> bool:
         placement, slot = self._placer.working_placement(), segment.slot
@@ -74,7 +73,7 @@ class DenseStore:
     def figures(self) -> Counter[str]:
         figures = self._placer.totals()
         if placement := self.pool:
-            figures["vram_bytes"] = placement.held_bytes()
+            figures["vram_bytes"] = placement.vbar.held_bytes()
             figures["resident_bytes"] = sum(each.size for each in self.resident_segments())
             figures["pinned_host_bytes"] = placement.transfers().pinned_host_bytes
         return figures
@@ -101,7 +100,7 @@ class DenseStore:
         device, activity = self._device, self._placer.activity
         self._trimmer.before_short_pass(placement.page_bytes, input_size)
         if input_size is not None:
-            held = (device.plan.ring_bytes, placement.held_bytes())
+            held = (device.plan.ring_bytes, placement.vbar.held_bytes())
             if self._repeats.reconsider(placement.transfers(), *held):
                 device.replan()
         lacking = placement.residency().lacking_bytes

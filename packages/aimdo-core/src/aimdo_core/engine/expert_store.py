@@ -107,7 +107,7 @@ class ExpertStore:
     def figures(self) -> Counter[str]:
         figures = Counter(uploaded_bytes=self._uploaded_bytes)
         if cache := self.pool:
-            figures.update(vram_bytes=cache.held_bytes(), resident_bytes=cache.true_bytes())
+            figures.update(vram_bytes=cache.vbar.held_bytes(), resident_bytes=cache.true_bytes())
             copies = (cached.locked for _, cached in self._stacks())
             figures["pinned_host_bytes"] = sum(each.size for each in copies if each)
         return figures

@@ -3,8 +3,6 @@
 Decoding is as fast as the host, so every attribute and call here shows in its tokens/s.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Iterable
 from typing import Any, Protocol

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from aimdo_core.base import background
 from aimdo_core.base.interrupts import if_free
 from aimdo_core.device import sizing
-from aimdo_core.device.client import Client, Holdings
+from aimdo_core.device.client import Client
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.device.torch_cache import CacheTrimmer
@@ -73,8 +73,7 @@ class Model(Client):
         self.stores: tuple[Store, ...] = (self.experts, self.dense)  # the first to give way first
         self.packing = PackingPolicy(self)
         # Host memory that the user holds, by the id of its segment.
-        self.exported: weakref.WeakValueDictionary[int, torch.UntypedStorage]
-        self.exported = weakref.WeakValueDictionary()
+        self.exported = weakref.WeakValueDictionary[int, "torch.UntypedStorage"]()
         self.calls = self.activity.calls
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
         self.has_tickets = False  # or has had
@@ -114,10 +113,6 @@ class Model(Client):
     def sizes_to_hold(self) -> dict[str, int]:
         return {segment.name: segment.size for segment in self.segments.whole()}
 
-    def holdings(self) -> Holdings:
-        figures = self.figures()
-        return Holdings(figures["weight_bytes"], figures["resident_bytes"], figures["saved_bytes"])
-
     def adapt_to_limits(self) -> None:
         self.placer.pointers.release_own()
         for store in reversed(self.stores):
@@ -142,7 +137,7 @@ class Model(Client):
             return sum((store.figures() for store in self.stores), own)
 
     def held_bytes(self) -> int:
-        return sum(pool.held_bytes() for pool in self.pools())
+        return sum(pool.vbar.held_bytes() for pool in self.pools())
 
     def count_bypass(self, size: int) -> None:
         with lock:
@@ -172,11 +167,6 @@ class Model(Client):
 
     def change_source(self, segment: Segment, source: Source) -> None:
         """For one with the same true bytes. Needs this model's lock."""
-        self.packing.note_edit()
-        self.change_form(segment, source)
-
-    def change_form(self, segment: Segment, source: Source) -> None:
-        """The same, as the packing policy's own doing."""
         with lock:
             self.notice_writes(segment)
             store = self.store_of(segment)

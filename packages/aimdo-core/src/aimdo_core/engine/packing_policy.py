@@ -36,7 +36,7 @@ class PackWhileShort(PackingPolicy):
         self._changes = 0
         self._may_pack_more, self._any_packed = True, False
         self._passes, self._since = 0, 0.0  # for which the other form has seemed better
-        self._stacks: weakref.WeakSet[Segment] = weakref.WeakSet()  # that were packed in one piece
+        self._stacks = weakref.WeakSet[Segment]()  # that were packed in one piece
 
     @classmethod
     def allow(cls, model: Model) -> None:
@@ -79,7 +79,7 @@ class PackWhileShort(PackingPolicy):
         while self._stacks:
             segment = self._stacks.pop()
             if isinstance(segment.source, PackedSource):
-                model.change_form(segment, segment.source.raw())
+                model.change_source(segment, segment.source.raw())
                 self.note_edit()
         placement, cache = model.placement, model.experts.pool
         if not (pools := model.pools()):
@@ -111,7 +111,7 @@ class PackWhileShort(PackingPolicy):
         with Progress("unpacking weights", sum(each.size for each in segments)) as progress:
             for segment in segments:
                 assert isinstance(segment.source, PackedSource)
-                model.change_form(segment, segment.source.raw())
+                model.change_source(segment, segment.source.raw())
                 progress.advance(segment.size)
         self._any_packed = False
         self._make_way_for(segments)
@@ -137,7 +137,7 @@ class PackWhileShort(PackingPolicy):
     def _room(self, wanted: int) -> int:
         model = self._model
         device, placement = model.device, model.placement
-        held_bytes = placement.held_bytes() if placement else 0
+        held_bytes = placement.vbar.held_bytes() if placement else 0
         if device.spare_bytes() + held_bytes < wanted:
             device.runtime.empty_cache()
         with lock:
@@ -176,7 +176,7 @@ class PackWhileShort(PackingPolicy):
             if segment.source.version() == version:  # or another thread has written to it
                 segment.packable = bool(packed)
                 if packed:
-                    model.change_form(segment, packed)
+                    model.change_source(segment, packed)
 
         try:
             unpack = unpacker_for(model.device)

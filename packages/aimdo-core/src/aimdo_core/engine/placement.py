@@ -90,15 +90,13 @@ class Placement:
 
         def destroy() -> None:
             if table:
-                library.check(library.aimdo_weights_destroy(table))
+                library.call("weights_destroy", table)
                 table.value = None
             _forget_sources(entries)
             vbar.destroy()
 
         background.after_collection(self, destroy)  # first, so that an interrupt cannot lose it
-        library.check(
-            library.aimdo_weights_create(vbar.handle, specs, len(specs), ctypes.byref(table))
-        )
+        library.call("weights_create", vbar.handle, specs, len(specs), ctypes.byref(table))
         self._table = table.value or 0
         self._holes = self._find_holes()
 
@@ -163,8 +161,7 @@ class Placement:
         self._entries[index : index + 1] = [entry]
         self._vacant.pop(index, None)
         spec = self._spec_for(segment, segment.source, offset)
-        done = self._library.aimdo_weights_put(self._table, index, ctypes.byref(spec))
-        self._library.check(done)
+        done = self._library.call("weights_put", self._table, index, ctypes.byref(spec))
         if done:
             self._holes.take(entry.home)
             self._count(segment.source, 1)
@@ -190,7 +187,7 @@ class Placement:
             self._spec_for(segment, source, segment.offset),
             self._handle_at(segment.index),
         )
-        self._library.check(self._library.aimdo_weight_change_source(handle, ctypes.byref(spec)))
+        self._library.call("weight_change_source", handle, ctypes.byref(spec))
         del sources[:-1]
 
     def drop(self, segment: Segment) -> None:
@@ -201,8 +198,7 @@ class Placement:
         """False while it is leased."""
         if not entry.home:
             return True
-        vacant = self._library.aimdo_weight_drop(self._handle_at(entry.index))
-        self._library.check(vacant)
+        vacant = self._library.call("weight_drop", self._handle_at(entry.index))
         if vacant:
             self.in_service = False
             self._holes.give_back(entry.home)
@@ -253,8 +249,7 @@ class Placement:
         for segment, offset in zip(segments, layout.offsets, strict=True):
             homes[segment.index] = offset + skew_at_home(segment.source, self._device)
         self.in_service = False
-        moved = self._library.aimdo_weights_move(self._table, homes)
-        self._library.check(moved)
+        moved = self._library.call("weights_move", self._table, homes)
         if moved:
             for segment, offset in zip(segments, layout.offsets, strict=True):
                 entry = self._entries[segment.index]
@@ -274,11 +269,8 @@ class Placement:
     def transfers(self) -> TransferInfo:
         return self._device.transfers(self._table)
 
-    def held_bytes(self) -> int:
-        return int(self.residency().resident_bytes)
-
     def resident_bytes(self) -> int:
-        """Of whole weights, where `held_bytes` counts pages."""
+        """Of whole weights, where its VBAR counts pages."""
         return int(self._library.aimdo_weights_list_resident(self._table, None))
 
     def list_resident(self) -> list[int]:
@@ -294,23 +286,21 @@ class Placement:
         self._library.aimdo_weights_end_pass(self._table, self._device.current_stream())
 
     def last_pass(self) -> Pass:
-        timed = Pass()
-        self._library.aimdo_weights_describe_pass(self._table, ctypes.byref(timed))
-        return timed
+        return self._library.describe(Pass, "weights_describe_pass", self._table)
 
     def is_short(self) -> bool:
-        return bool(self.residency().watermark_bytes < self.size)
+        return self.vbar.watermark() < self.size
 
     def preload(self, end: int) -> bool:
         """Needs no lock. Returns whether to call it again."""
         return bool(self._library.aimdo_weights_preload(self._table, end))
 
     def settle(self) -> None:
-        self._library.check(self._library.aimdo_weights_settle(self._table))
+        self._library.call("weights_settle", self._table)
 
     def close(self) -> None:
         self.in_service = False
-        self._library.check(self._library.aimdo_weights_close(self._table))
+        self._library.call("weights_close", self._table)
         _forget_sources(self._entries)
 
 

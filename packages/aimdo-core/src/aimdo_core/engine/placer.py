@@ -30,7 +30,7 @@ class Placer:
         self.placement: Placement | None = None
         self.pointers = HeldLeases(device)
         # Captured graphs that read it. A new layout, or a new form, would outdate them.
-        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()
+        self.graphs = weakref.WeakSet[object]()
         self.unplaced = weakref.WeakKeyDictionary[Segment, None]()  # those with no slot, in order
         self.replan_due = False  # the ring may be larger or smaller than the segments now need
         self.review_due = True  # the layout may not suit the work that has been measured

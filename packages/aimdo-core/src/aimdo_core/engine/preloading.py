@@ -16,7 +16,7 @@ PAUSE_SECONDS = 0.001
 
 @contextmanager
 def preloading(placement: Placement) -> Iterator[None]:
-    end = int(SHARE * min(placement.residency().watermark_bytes, placement.size))
+    end = int(SHARE * min(placement.vbar.watermark(), placement.size))
     ended = threading.Event()
 
     def preload() -> None:

@@ -85,7 +85,9 @@ class Activity:
         held_bytes = 0
         for pool, owner in _pools(self._ranking.caches):
             pool.vbar.deprioritize()
-            held_bytes += pool.held_bytes() if owner is self or not self._finds_idle(owner) else 0
+            held_bytes += (
+                pool.vbar.held_bytes() if owner is self or not self._finds_idle(owner) else 0
+            )
         return held_bytes
 
     def demote_idle_others(self) -> int:
@@ -95,7 +97,7 @@ class Activity:
             for pool, owner in sorted(_pools(stores), key=lambda pair: -pair[1].active_at):
                 if owner is not self and self._finds_idle(owner):
                     pool.vbar.deprioritize()
-                    held_bytes += pool.held_bytes()
+                    held_bytes += pool.vbar.held_bytes()
         return held_bytes
 
     def _finds_idle(self, other: Activity) -> bool:

@@ -123,7 +123,7 @@ class Relayout:
         self._reuse.passes += 1
         if self._reuse.passes % reuse.WINDOW_PASSES:
             return
-        segments, watermark = self._placer.dense_segments(), placement.residency().watermark_bytes
+        segments, watermark = self._placer.dense_segments(), placement.vbar.watermark()
         if not self._reuse.new_layout_pays(segments, watermark):
             return
         layout = self._placer.lay_out(segments)

@@ -19,7 +19,6 @@ class Pool(Protocol):
     stored_bytes: int  # of all its segments
     saved_bytes: int  # by packing
 
-    def held_bytes(self) -> int: ...
     def is_short(self) -> bool: ...
 
 

@@ -4,8 +4,6 @@ Slices of one size share a pool, whatever layer they are in. The pools' slots ar
 that all shrink alike as pages go from the top.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -133,14 +131,13 @@ class Cache:
                 break
             library.check(signature)
             self._unpin()
-            kept = 0 if signature else self.vbar.describe().watermark_bytes // self.page_bytes
+            kept = 0 if signature else self.vbar.watermark() // self.page_bytes
             del signatures[min(kept, len(signatures) - 1) :]
         if self.stale or self._known_pages != len(signatures):
             self._update_tables()
 
     def _unpin(self) -> None:
-        library = self.device.library
-        library.check(library.aimdo_vbar_unpin_if_pinned(self.vbar.handle, 0, self.size))
+        self.device.library.call("vbar_unpin_if_pinned", self.vbar.handle, 0, self.size)
 
     @in_plain_mode
     def _update_tables(self) -> None:
@@ -154,15 +151,15 @@ class Cache:
 
     # ---- Size ----
 
-    def held_bytes(self) -> int:
-        return int(self.vbar.describe().resident_bytes)
-
     def is_short(self) -> bool:
-        return self.held_bytes() < self.size
+        return self.vbar.held_bytes() < self.size
 
     def true_bytes(self) -> int:
         """Of the slices that it has room for."""
-        held_bytes, pools = self.held_bytes(), zip(self._tables, self._slice_bytes, strict=True)
+        held_bytes, pools = (
+            self.vbar.held_bytes(),
+            zip(self._tables, self._slice_bytes, strict=True),
+        )
         return sum(table.slots_below(held_bytes) * size for table, size in pools)
 
     def open(self, room: int) -> None:
@@ -177,7 +174,7 @@ class Cache:
 
     def regrow(self, bonus_bytes: int) -> None:
         """Before a pass. Takes what has stayed spare, and that much of what others hold."""
-        watermark = self.vbar.describe().watermark_bytes
+        watermark = self.vbar.watermark()
         if watermark < self.size:  # being refused is how a VBAR asks for more
             self.device.library.aimdo_vbar_fault(self.vbar.handle, watermark, self.size - watermark)
         self.vbar.recover(bonus_bytes)
@@ -186,8 +183,7 @@ class Cache:
     def _take_pages(self) -> None:
         library, signatures, page_bytes = self.device.library, self._signatures, self.page_bytes
         while self._base and (offset := len(signatures) * page_bytes) < self.size:
-            signature = library.aimdo_vbar_fault(self.vbar.handle, offset, page_bytes)
-            library.check(signature)
+            signature = library.call("vbar_fault", self.vbar.handle, offset, page_bytes)
             if not signature:
                 break
             signatures.append(max([signature, *signatures[-1:]]))

@@ -97,12 +97,12 @@ class CachedStack:
         stored = self._allocate(len(slices)) if self.source.unpack else None
         self._fetch(self.binding, Request(slices, False), stored, target)
 
-    def fetch_one(self, index: int) -> Fetched:
+    def fetch_one(self, index: int) -> torch.UntypedStorage:
         storage = self._allocate(1, index * self.stack.slice_bytes)
         self.fetch_listed(self.binding.cache.numbers[index : index + 1], storage.data_ptr())
-        return Fetched(storage)
+        return storage
 
-    def fetch_groups(self, ends: torch.Tensor, *, dense: bool) -> Fetched:
+    def fetch_groups(self, ends: torch.Tensor, *, dense: bool) -> torch.UntypedStorage:
         """Room for all of it, with the slices whose groups are not empty in their places."""
         binding, slices = self.binding, self.stack.slices
         self.read_densely |= dense
@@ -113,10 +113,11 @@ class CachedStack:
         stored = rows if self.source.unpack else None
         prefetches = _Prefetches(prefetch, coming) if is_prefill else None
         self._fetch(binding, Request(ends, True), stored, storage.data_ptr(), prefetches)
-        return Fetched(storage)
+        return storage
 
     def fetch_whole(self) -> Fetched:
-        return self.fetch_groups(self.binding.cache.numbers[1 : self.stack.slices + 1], dense=True)
+        ends = self.binding.cache.numbers[1 : self.stack.slices + 1]
+        return Fetched(self.fetch_groups(ends, dense=True))
 
     # ---- Memory ----
 
@@ -230,7 +231,7 @@ class _Prefetches(NamedTuple):
 
 def _has_room_to_spare(cache: Cache, source: Source) -> bool:
     """So that looking ahead can never be what leaves an operator without memory."""
-    room = cache.held_bytes() + cache.device.spare_bytes()
+    room = cache.vbar.held_bytes() + cache.device.spare_bytes()
     return room >= ROOM_PER_WEIGHT_AHEAD * source.size and not allocating.in_graph_pool
 
 

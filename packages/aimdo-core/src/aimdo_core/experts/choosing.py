@@ -4,10 +4,9 @@ import functools
 
 import torch
 
-from aimdo_core.base.errors import warn_once
 from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
-from aimdo_core.packing.unpacking import hard_example, why_not_triton
+from aimdo_core.packing.unpacking import hard_example, if_it_works
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .reference import Kernels
@@ -60,14 +59,8 @@ def _in_triton(device: Device) -> Kernels:
 @functools.cache
 @in_plain_mode
 def kernels_for(device: Device) -> Kernels:
-    try:
-        return device.runtime.pick_kernel(triton=_in_triton, reference=Kernels)(device)
-    except torch.OutOfMemoryError:  # no fault of the kernels', and not to be remembered
-        raise
-    except Exception as error:  # Triton's compilers fail in many ways
-        reason, remedy = why_not_triton(error)
-        warn_once(
-            f"the kernels for routed experts cannot run here ({reason}), so every layer waits for "
-            f"the host to send its experts, and cannot be captured in a graph. {remedy}"
-        )
-        return Kernels(device)
+    return if_it_works(
+        lambda: device.runtime.pick_kernel(triton=_in_triton, reference=Kernels)(device),
+        "the kernels for routed experts cannot run here ({}), so every layer waits for the host to "
+        "send its experts, and cannot be captured in a graph",
+    ) or Kernels(device)

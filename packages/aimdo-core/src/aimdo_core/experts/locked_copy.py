@@ -1,7 +1,5 @@
 """A weight's stored bytes in page-locked RAM, where kernels read the slices that miss."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 from concurrent.futures import Executor
@@ -33,7 +31,7 @@ class LockedCopy:
 
         def unlock() -> None:
             if found.locked:
-                library.check(library.aimdo_host_unmap(device.handle, host.data_ptr(), size))
+                library.call("host_unmap", device.handle, host.data_ptr(), size)
 
         background.after_collection(self, unlock)  # first, so that an interrupt cannot lose it
         library.aimdo_host_map(device.handle, host.data_ptr(), size, ctypes.byref(found))

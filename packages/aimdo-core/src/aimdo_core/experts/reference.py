@@ -8,7 +8,7 @@ from aimdo_core.device.device import Device
 from aimdo_core.packing.format import BLOCK_BYTES, Shape
 from aimdo_core.packing.unpacking import unpacker_for
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
-from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+from aimdo_core.torch_compat.plain_tensors import bytes_at
 
 from .table import ABSENT, FADING, MARGIN, NEXT_ROW, SLOT, SOURCE, Entries, Request, Table
 
@@ -38,7 +38,7 @@ class Kernels:
         size = entries.row_bytes
 
         def at(address: int) -> torch.Tensor:
-            return bytes_of(storage_at(address, size, self.device.torch_device))
+            return bytes_at(address, size, self.device.torch_device)
 
         steps = entries.table.steps[:rows].tolist()
         for first, step in enumerate(steps):

@@ -1,7 +1,5 @@
 """Uploads that the host directs: for prompts, and for weights that kernels cannot reach."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import groupby
@@ -13,7 +11,7 @@ from aimdo_core.base import background
 from aimdo_core.device.device import Device
 from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
-from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+from aimdo_core.torch_compat.plain_tensors import bytes_at
 
 from .locked_copy import LockedCopy
 from .table import Entries
@@ -38,17 +36,16 @@ class Sender:
         device = self._device
         for first, row, count in _runs(moves):
             span = (first * row_bytes, count * row_bytes)
-            place = bytes_of(storage_at(target + row * row_bytes, span[1], device.torch_device))
+            place = bytes_at(target + row * row_bytes, span[1], device.torch_device)
             device.runtime.fill(place, partial(self._upload, *span), partial(self._read, *span))
 
     def _upload(self, begin: int, size: int, address: int) -> None:
-        device, library = self._device, self._device.library
-        if not self._locked:
+        device = self._device
+        if self._locked:
+            rest = (self._locked.host.data_ptr() + begin, size, address, device.current_stream())
+            device.library.call("copy_host_to_device", device.handle, *rest)
+        else:
             self._source.upload(device, address, begin, size)
-            return
-        start, stream = self._locked.host.data_ptr() + begin, device.current_stream()
-        copy = library.aimdo_copy_host_to_device
-        library.check(copy(device.handle, start, size, address, stream))
 
     def _read(self, begin: int, size: int) -> torch.Tensor:
         if self._locked:
@@ -94,8 +91,7 @@ class Prefetch:
 
     def arrive(self) -> None:
         """For what is queued from now on."""
-        library = self._device.library
-        library.check(library.aimdo_transfer_order(self._device.handle, self.stream, self._side))
+        self._device.library.call("transfer_order", self._device.handle, self.stream, self._side)
         self._rows.clear()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo_core.backend.plugin import Plugin
+from aimdo_core.backend.discovery import backend
 from aimdo_core.base.errors import ArgumentTypeError, warn_once
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
@@ -91,12 +91,10 @@ def models_in(result: object) -> list[object]:
     return [member for _, member in members_of(result) if components_of(member)]
 
 
-def offload_loaded(
-    plugin: Plugin, target: object, device: object, compress: bool, context: LoadContext
-) -> None:
+def offload_loaded(target: object, device: object, compress: bool, context: LoadContext) -> None:
     context.origins.survey()
     try:
-        offload(plugin, target, device, None, compress, context)
+        offload(target, device, None, compress, context)
     finally:
         context.origins.forget_survey()
     give_back_free_ram()
@@ -112,14 +110,12 @@ def _say_what_is_in_ram(models: list[object]) -> None:
         )
 
 
-def load(
-    plugin: Plugin, loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool
-) -> Any:
+def load(loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool) -> Any:
     function = _function_of(loader)
     check_compress(compress)
     if place is None and (gpu := gpu_asked_for(kwargs.get("device_map"))):
         place = gpu.index
-    device = open_device(plugin, place)
+    device = open_device(backend(), place)
     context = new_context(device)
 
     def take(result: object) -> None:
@@ -128,7 +124,7 @@ def load(
                 f"the loader returned a {type(result).__name__}: it must return a torch.nn.Module "
                 "or a pipeline"
             )
-        offload_loaded(plugin, models, device.ordinal, compress, context)
+        offload_loaded(models, device.ordinal, compress, context)
         _say_what_is_in_ram(models)
 
     return run_loader(context, function, args, kwargs, take)

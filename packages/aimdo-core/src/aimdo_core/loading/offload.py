@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from aimdo_core.backend.discovery import backend
-from aimdo_core.backend.plugin import Plugin
 from aimdo_core.base import patching
 from aimdo_core.base.errors import ArgumentTypeError, CheckpointError, UsageError, warn_once
 from aimdo_core.checkpoint.opening import path_of
@@ -35,7 +34,7 @@ from aimdo_core.modules.offloading import convert
 from aimdo_core.modules.targets import members_of, modules_of
 from aimdo_core.torch_compat.internals import inference_mode
 
-_SWITCHES = diffusers.switch_patches(lambda target: offload(backend(), target, None, None, False))
+_SWITCHES = diffusers.switch_patches(lambda pipeline: offload(pipeline))
 PATCHES = (
     *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
     *(*distributed.PATCHES, *fsdp.PATCHES, *triton.PATCHES, *_SWITCHES),
@@ -50,22 +49,21 @@ def check_compress(compress: object) -> None:
         )
 
 
-def _device_for(plugin: Plugin, modules: Collection[nn.Module], requested: object) -> Device:
+def _device_for(modules: Collection[nn.Module], requested: object) -> Device:
     homes = {weight.model.device for weight in weights_of(modules) if weight.offloaded}
     if requested is None and homes:
         requested = next(iter(homes)).ordinal
-    device = open_device(plugin, requested)
+    device = open_device(backend(), requested)
     if homes - {device}:
         raise UsageError("it is offloaded to another device: call aimdo.restore() on it first")
     return device
 
 
 def offload(
-    plugin: Plugin,
     target: object,
-    requested_device: object,
-    checkpoint: object,
-    compress: object,
+    requested_device: object = None,
+    checkpoint: object = None,
+    compress: object = False,
     context: LoadContext | None = None,
 ) -> None:
     check_compress(compress)
@@ -76,7 +74,7 @@ def offload(
     path = None if checkpoint is None else path_of(checkpoint)
     for module in modules:
         fsdp.check(module)
-    device = _device_for(plugin, modules, requested_device)
+    device = _device_for(modules, requested_device)
     takeover = Takeover(device.library, device.torch_device, has_checkpoint=bool(path))
     try:
         with inference_mode(False):

@@ -44,7 +44,7 @@ class LayerScanner:
     def __init__(self, context: LoadContext) -> None:
         self._context = context
         # By id, since a module may define its own equality.
-        self._layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._layers = weakref.WeakValueDictionary[int, nn.Module]()
         self._unscanned_bytes = 0
 
     def watch(self, layer: nn.Module) -> None:

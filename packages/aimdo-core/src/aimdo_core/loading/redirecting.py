@@ -42,7 +42,7 @@ class _Redirection:
 
     def offload(self, target: object, place: object) -> None:
         device = _open(place)
-        offload_loaded(backend(), target, device.ordinal, self._compress, _context_on(device))
+        offload_loaded(target, device.ordinal, self._compress, _context_on(device))
 
     def move(self, to: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         place, dtype, _, memory_format = parse_to(*args, **kwargs)
@@ -82,7 +82,7 @@ class _Redirection:
 
 def redirect(compress: bool) -> None:
     redirection = _Redirection(compress)
-    install([Patch("torch.nn:Module.to", redirection.move)])
-    install([Patch("torch.nn:Module.cuda", redirection.move_to_gpu)])
+    moves = {"to": redirection.move, "cuda": redirection.move_to_gpu}
+    install(Patch(f"torch.nn:Module.{name}", move) for name, move in moves.items())
     install(transformers.redirecting(redirection.load))
     install(diffusers.redirecting(redirection.load, redirection.offload))

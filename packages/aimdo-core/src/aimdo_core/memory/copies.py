@@ -1,7 +1,7 @@
 """Copies between a file that the caller has open, host memory and device memory."""
 
-import ctypes
 import sys
+from ctypes import byref
 from typing import Protocol
 
 from aimdo_core.backend.native import FileSpan, Library
@@ -52,39 +52,29 @@ def file_to_buffer(
     """`onward` is a device, an address there and a stream, on which to queue a copy as well."""
     library = buffer.library
     with buffer.pieces(offset, source.size) as pieces:
-        library.check(
-            library.aimdo_copy_file_to_host(ctypes.byref(source), buffer.address + offset)
-        )
+        library.call("copy_file_to_host", byref(source), buffer.address + offset)
         if not onward:
             return
         device, destination, stream = onward
         for begin, end in pieces:
             there = _check_address(destination) + begin - offset
-            library.check(
-                library.aimdo_copy_host_to_device(
-                    device.handle, buffer.address + begin, end - begin, there, stream
-                )
-            )
+            here = buffer.address + begin
+            library.call("copy_host_to_device", device.handle, here, end - begin, there, stream)
 
 
 def host_to_file(library: Library, source: int, destination: FileSpan) -> None:
-    library.check(
-        library.aimdo_copy_host_to_file(ctypes.byref(destination), _check_address(source))
-    )
+    library.call("copy_host_to_file", byref(destination), _check_address(source))
 
 
 def file_to_device(source: FileSpan, device: Device, destination: int, stream: int) -> None:
     _check_address(destination)
     _keep_staging(device)
-    copy = device.library.aimdo_copy_file_to_device
-    device.library.check(copy(device.handle, ctypes.byref(source), destination, stream))
+    device.library.call("copy_file_to_device", device.handle, byref(source), destination, stream)
 
 
 def device_to_file(device: Device, source: int, destination: FileSpan, stream: int) -> None:
-    copy = device.library.aimdo_copy_device_to_file
-    device.library.check(
-        copy(device.handle, ctypes.byref(destination), _check_address(source), stream)
-    )
+    _check_address(source)
+    device.library.call("copy_device_to_file", device.handle, byref(destination), source, stream)
 
 
 def _keep_staging(device: Device) -> None:

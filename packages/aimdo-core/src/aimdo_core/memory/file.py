@@ -36,7 +36,7 @@ class File:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing, or is not a file: check the path")
         try:
-            self.handle = library.create(library.aimdo_file_open, os.fsencode(path))
+            self.handle = library.create("file_open", os.fsencode(path))
         except CheckpointError as error:
             raise CheckpointError(
                 f"{path}: {error}. Check its permissions, and that nothing is writing to it."
@@ -96,13 +96,13 @@ class JoinedFile(File):
         handles = (ctypes.c_void_p * len(runs))(*(file.handle for file in files))
         numbers = ctypes.c_uint64 * len(runs)
         arguments = (handles, numbers(*offsets), numbers(*sizes), len(runs))
-        self.handle = self.library.create(self.library.aimdo_file_join, *arguments)
+        self.handle = self.library.create("file_join", *arguments)
         background.at_collection(self, self.library.aimdo_file_close, self.handle, files)
 
 
 _Identity = tuple[int, int]
-_files: weakref.WeakKeyDictionary[File, _Identity] = weakref.WeakKeyDictionary()
-_shared: weakref.WeakValueDictionary[object, File] = weakref.WeakValueDictionary()
+_files = weakref.WeakKeyDictionary[File, _Identity]()
+_shared = weakref.WeakValueDictionary[object, File]()
 
 
 def _identity(status: os.stat_result) -> _Identity:

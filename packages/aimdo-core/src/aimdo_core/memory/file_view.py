@@ -45,7 +45,7 @@ class FileView:
     def detach(self) -> None:
         """Gives it memory of its own, at the same address."""
         try:
-            self._library.check(self._library.aimdo_file_view_detach(self._handle))
+            self._library.call("file_view_detach", self._handle)
         except CheckpointError as error:
             raise CheckpointError(
                 f"tensors were being read from {self.run.file.path}, but {error}: load them again"

@@ -45,7 +45,7 @@ class HostBuffer:
         self._handle = self._base = 0  # until it first grows, since most never do
         self._starts: list[int] = []  # of the extensions
         self._locked: dict[int, int] = {}  # where each span that we locked starts and ends
-        self._exports: weakref.WeakSet[Export] = weakref.WeakSet()
+        self._exports = weakref.WeakSet[Export]()
         self._lock = threading.RLock()
 
     @property
@@ -64,9 +64,7 @@ class HostBuffer:
                 return self.address and self.address + start
             if not self._handle:
                 self._reserve()
-            library.check(
-                library.aimdo_host_buffer_grow(self._handle, start + size, self._ahead_bytes)
-            )
+            library.call("host_buffer_grow", self._handle, start + size, self._ahead_bytes)
             if locked:
                 self._lock_span(start, size)
             self._starts.append(start)
@@ -129,7 +127,7 @@ class HostBuffer:
             if not longest.awaited:
                 longest.awaited = True
                 background.after_collection(longest, self._give_back_ram_later)
-        self.library.check(self.library.aimdo_host_buffer_shrink(self._handle, size))
+        self.library.call("host_buffer_shrink", self._handle, size)
 
     def _give_back_ram_later(self) -> None:
         if not self._lock.acquire(blocking=False):  # a task may not wait for it
@@ -141,7 +139,7 @@ class HostBuffer:
 
     def _reserve(self) -> None:
         library, starts, locked = self.library, self._starts, self._locked
-        self._handle = handle = library.create(library.aimdo_host_buffer_create, self._capacity)
+        self._handle = handle = library.create("host_buffer_create", self._capacity)
         self._base = base = library.aimdo_host_buffer_address(handle)
 
         def destroy() -> None:
@@ -155,7 +153,7 @@ class HostBuffer:
         devices, library = open_devices(), self.library
         if not devices:
             raise BackendError("page-locking needs a GPU: attach one first")
-        library.check(library.aimdo_host_lock(devices[0].handle, self._base + offset, size))
+        library.call("host_lock", devices[0].handle, self._base + offset, size)
         self._locked[offset] = offset + size
 
     def _cut(self, size: int, *, callers_too: bool) -> None:

@@ -15,7 +15,7 @@ class _Owner:
 
 
 def bytes_in_huge_pages(library: Library, size: int) -> torch.Tensor:
-    owner, handle = _Owner(), library.create(library.aimdo_host_buffer_create, size)
+    owner, handle = _Owner(), library.create("host_buffer_create", size)
     background.at_collection(owner, library.aimdo_host_buffer_destroy, handle)
-    library.check(library.aimdo_host_buffer_grow(handle, size, 0))
+    library.call("host_buffer_grow", handle, size, 0)
     return host_bytes_at(library.aimdo_host_buffer_address(handle), size, owner)

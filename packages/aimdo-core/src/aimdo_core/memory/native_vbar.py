@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable
 
 from aimdo_core.backend.exhaustion import taking_device_memory
 from aimdo_core.backend.native import Library, VbarInfo
 from aimdo_core.base import background
-from aimdo_core.device.client import Client, Holdings
+from aimdo_core.device.client import Client
 from aimdo_core.device.device import Device
 
 from .views import Views
@@ -31,19 +32,23 @@ class NativeVbar:
 
         def destroy() -> None:
             if handle:
-                library.check(library.aimdo_vbar_destroy(handle))
+                library.call("vbar_destroy", handle)
                 handle.value = None
 
         self.destroy = destroy  # for an owner that cannot wait for its collection
         background.after_collection(self, destroy)  # first, so that an interrupt cannot lose it
-        create = library.aimdo_vbar_create_movable if movable else library.aimdo_vbar_create
-        library.check(create(device.handle, size, page_bytes, ctypes.byref(handle)))
+        create = "vbar_create_movable" if movable else "vbar_create"
+        library.call(create, device.handle, size, page_bytes, ctypes.byref(handle))
         self.handle = handle.value or 0
 
     def describe(self) -> VbarInfo:
-        info = VbarInfo()
-        self._library.aimdo_vbar_describe(self.handle, ctypes.byref(info))
-        return info
+        return self._library.describe(VbarInfo, "vbar_describe", self.handle)
+
+    def held_bytes(self) -> int:
+        return int(self.describe().resident_bytes)
+
+    def watermark(self) -> int:
+        return int(self.describe().watermark_bytes)
 
     def list_pages(self) -> list[int]:
         """1 for each that is resident, plus 2 if it is pinned."""
@@ -54,35 +59,35 @@ class NativeVbar:
 
     def hold(self, offset: int, size: int) -> None:
         with taking_device_memory():
-            self._library.check(self._library.aimdo_vbar_hold(self.handle, offset, size))
+            self._library.call("vbar_hold", self.handle, offset, size)
 
     def check_pinned(self, offset: int, size: int) -> None:
-        self._library.check(self._library.aimdo_vbar_check_pinned(self.handle, offset, size))
+        self._library.call("vbar_check_pinned", self.handle, offset, size)
 
     def prioritize(self) -> None:
-        self._library.check(self._library.aimdo_vbar_prioritize(self.handle))
+        self._library.call("vbar_prioritize", self.handle)
 
     def deprioritize(self) -> None:
-        self._library.check(self._library.aimdo_vbar_deprioritize(self.handle))
+        self._library.call("vbar_deprioritize", self.handle)
 
     def set_watermark(self, size: int) -> None:
-        self._library.check(self._library.aimdo_vbar_set_watermark(self.handle, size))
+        self._library.call("vbar_set_watermark", self.handle, size)
 
     def set_floor(self, size: int) -> None:
-        self._library.check(self._library.aimdo_vbar_set_floor(self.handle, size))
+        self._library.call("vbar_set_floor", self.handle, size)
 
     def make_brief(self) -> None:
-        self._library.check(self._library.aimdo_vbar_make_brief(self.handle))
+        self._library.call("vbar_make_brief", self.handle)
 
     def shed(self, size: int) -> None:
-        self._library.check(self._library.aimdo_vbar_shed(self.handle, size))
+        self._library.call("vbar_shed", self.handle, size)
 
     def recover(self, bonus_bytes: int = 0) -> None:
-        self._library.check(self._library.aimdo_vbar_recover(self.handle, bonus_bytes))
+        self._library.call("vbar_recover", self.handle, bonus_bytes)
 
     def close(self) -> None:
         with self.device.pageouts.lock:
-            self._library.check(self._library.aimdo_vbar_close(self.handle))
+            self._library.call("vbar_close", self.handle)
         self.closed = True
 
 
@@ -113,8 +118,8 @@ class UsersVbar(NativeVbar, Client):
         super().close()
         self.views.after_closing()
 
-    def holdings(self) -> Holdings:
-        return Holdings(resident_bytes=self.describe().resident_bytes)
+    def figures(self) -> Counter[str]:
+        return Counter(resident_bytes=self.held_bytes())
 
     def make_writable(self, save_page: Callable[[int], object]) -> None:
         """From now on no page is evicted until `save_page(its offset)` has returned."""

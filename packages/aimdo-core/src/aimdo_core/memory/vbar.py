@@ -132,11 +132,11 @@ class VBAR:
     @property
     def watermark(self) -> int:
         """Faults that reach beyond this offset are refused at once."""
-        return int(self._native.describe().watermark_bytes)
+        return self._native.watermark()
 
     @property
     def resident_bytes(self) -> int:
-        return int(self._native.describe().resident_bytes)
+        return self._native.held_bytes()
 
     def _check_range(self, offset: int, size: int) -> tuple[int, int]:
         try:

@@ -1,7 +1,5 @@
 """Finds what others have written, without a trace, to memory that stands for a weight."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import NamedTuple

@@ -17,11 +17,7 @@ from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.host_view import HostView
 from aimdo_core.tensor.identity import own_class, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, is_movable, wrap
-from aimdo_core.torch_compat.internals import (
-    apply_of,
-    own_parameters,
-    stock_apply,
-)
+from aimdo_core.torch_compat.internals import apply_of, own_parameters, stock_apply
 from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, other_holders
 from aimdo_core.weights.weight import Role, Weight
 

@@ -4,8 +4,6 @@ The program's own tensors stay as they are. Each gets a proxy on the device, whi
 it is large.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -98,9 +96,7 @@ class DeviceProxies:
         self.model.title = type(module).__name__
         self._origins = Origins(device.library)
         self._is_surveyed = self._has_grown = False
-        self._shared: weakref.WeakValueDictionary[object, DeviceProxy] = (
-            weakref.WeakValueDictionary()
-        )
+        self._shared = weakref.WeakValueDictionary[object, DeviceProxy]()
 
     def sharing(
         self, name: str, tensor: torch.Tensor, *, is_embedding: bool = False

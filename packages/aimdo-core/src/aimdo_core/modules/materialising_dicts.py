@@ -3,8 +3,6 @@
 weights/materialising.py says why. Only layers that stream buffers or quantised weights have them.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any

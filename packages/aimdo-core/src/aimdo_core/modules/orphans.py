@@ -19,8 +19,8 @@ from aimdo_core.device.registry import open_devices
 from .records import RECORD, without_overrides
 
 # By id, since a module may define its own equality.
-_roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_patched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_roots = weakref.WeakValueDictionary[int, nn.Module]()
+_patched = weakref.WeakValueDictionary[int, nn.Module]()
 _Table = weakref.WeakValueDictionary[int, nn.Module]
 
 

@@ -1,7 +1,5 @@
 """What offloading has done to a module, kept in one attribute of it."""
 
-from __future__ import annotations
-
 import time
 import weakref
 from collections.abc import Callable, Iterator

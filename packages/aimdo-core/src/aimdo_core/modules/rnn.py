@@ -11,11 +11,7 @@ import torch
 from torch import nn
 
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.torch_compat.internals import (
-    flatten_rnn_weights,
-    inference_mode,
-    rnn_weight_names,
-)
+from aimdo_core.torch_compat.internals import flatten_rnn_weights, inference_mode, rnn_weight_names
 
 _STOCK_FORWARDS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
 

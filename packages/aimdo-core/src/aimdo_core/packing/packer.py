@@ -83,7 +83,7 @@ def _lanes(device: Device, model_bytes: int) -> Iterator[deque[_Lane]]:
         )
     finally:
         if locked:
-            library.check(library.aimdo_host_unlock(device.handle, staging.data_ptr()))
+            library.call("host_unlock", device.handle, staging.data_ptr())
 
 
 class _Packing:

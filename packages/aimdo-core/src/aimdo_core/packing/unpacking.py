@@ -1,18 +1,17 @@
 """Packed bytes, and the ways to unpack them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 
 import torch
 
 from aimdo_core.base.errors import warn_once
+from aimdo_core.base.interrupts import Result
 from aimdo_core.device.device import Device
 from aimdo_core.torch_compat.current_device import on_gpu
 from aimdo_core.torch_compat.internals import current_device_getter
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
-from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+from aimdo_core.torch_compat.plain_tensors import bytes_at
 
 from . import format as layout
 
@@ -53,8 +52,8 @@ def _in_torch(shape: layout.Shape) -> layout.Launch:
     @in_plain_mode
     def unpack(source: int, target: int, stream: int) -> None:
         unpacked = torch.empty(size, dtype=torch.uint8, device=cpu)  # the target may be skewed
-        layout.unpack(bytes_of(storage_at(source, shape.size, cpu)), shape, unpacked)
-        bytes_of(storage_at(target, size, cpu)).copy_(unpacked)
+        layout.unpack(bytes_at(source, shape.size, cpu), shape, unpacked)
+        bytes_at(target, size, cpu).copy_(unpacked)
 
     return unpack
 
@@ -88,12 +87,19 @@ def hard_example() -> torch.Tensor:
     return values.to(torch.int16).view(torch.uint8)
 
 
-def why_not_triton(error: Exception) -> tuple[str, str]:
-    """The reason, and the remedy."""
-    reason = f"{type(error).__name__}: {error}".splitlines()[0]
-    if isinstance(error, ImportError):
-        return reason, "Install triton; on Windows, triton-windows."
-    return reason, "Triton needs a C compiler, and must be a version that supports this GPU."
+def if_it_works(build: Callable[[], Result], warning: str) -> Result | None:
+    """`build` makes and tests some kernels. `warning` has a place for the reason."""
+    try:
+        return build()
+    except torch.OutOfMemoryError:  # no fault of the kernels', and not to be remembered
+        raise
+    except Exception as error:  # Triton's compilers fail in many ways
+        remedy = "Triton needs a C compiler, and must be a version that supports this GPU."
+        if isinstance(error, ImportError):
+            remedy = "Install triton; on Windows, triton-windows."
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        warn_once(f"{warning.format(reason)}. {remedy}")
+        return None
 
 
 @functools.cache
@@ -102,20 +108,17 @@ def unpacker_for(device: Device) -> Unpacker | None:
     raw = hard_example()
     example = layout.pack(raw, 2 * len(raw), 1024)
     assert example
-    try:
+
+    def build() -> Unpacker:
         make: Callable[[], Unpacker] = device.runtime.pick_kernel(
             triton=lambda: _in_triton(device, *example), reference=lambda: _in_torch
         )
-        unpacker = make()
-        if not torch.equal(Packed(*example, unpacker).unpacked_on(device).cpu(), raw):
+        if not torch.equal(Packed(*example, unpacker := make()).unpacked_on(device).cpu(), raw):
             raise RuntimeError("it gave wrong bytes in a test")
-    except torch.OutOfMemoryError:  # no fault of the kernel's, and not to be remembered
-        raise
-    except Exception as error:  # Triton's compilers fail in many ways
-        reason, remedy = why_not_triton(error)
-        warn_once(
-            f"compress=True needs a Triton kernel, which cannot run here ({reason}), so weights "
-            f"stream unpacked. {remedy}"
-        )
-        return None
-    return unpacker
+        return unpacker
+
+    return if_it_works(
+        build,
+        "compress=True needs a Triton kernel, which cannot run here ({}), so weights stream "
+        "unpacked",
+    )

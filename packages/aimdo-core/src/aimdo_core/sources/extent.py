@@ -1,7 +1,5 @@
 """A weight's bytes in a file, which is read for as long as the model lives."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from collections.abc import Sequence

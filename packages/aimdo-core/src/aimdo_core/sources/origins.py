@@ -4,8 +4,6 @@ A tensor may be a view of a mapped file, or a copy of such views. What is noted 
 hint: the loader may have changed them since. So bytes are compared before a file stands for them.
 """
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections.abc import Iterable, Sequence
@@ -59,10 +57,8 @@ def _extent(name: str, runs: Sequence[Run], misalignment: int = 0) -> Extent:
 class Origins:
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, list[Run]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self.views: weakref.WeakSet[FileView] = weakref.WeakSet()  # that the loader was given
+        self._copies = weakref.WeakKeyDictionary[torch.UntypedStorage, list[Run]]()
+        self.views = weakref.WeakSet[FileView]()  # that the loader was given
         self._space = AddressSpace()
         self._is_at_rest = False
         self._latest: MappedRange | None = None

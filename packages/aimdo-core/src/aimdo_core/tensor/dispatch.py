@@ -1,7 +1,5 @@
 """Runs one operator on offloaded tensors: a view stays lazy, a read leases, a write goes home."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cache, partial
@@ -23,10 +21,10 @@ from aimdo_core.weights.leasing import Leases, run_leased
 from aimdo_core.weights.materialising import is_in_a_call, materialisation_of
 from aimdo_core.weights.weight import Role, Weight
 
-from . import offloaded, reshaping, slices, writes
+from . import reshaping, slices, writes
 from .fetch import fetched
 from .host_view import HostView
-from .offloaded import weights_viewed_by
+from .offloaded import OffloadedTensor, plain_at, reshaping_refused, weights_viewed_by, wrap
 from .operators import Window, map_tensors, one_place_at_a_time, tensors_in
 from .subclasses import SubclassProxy, as_class_being_made
 from .traits import Traits, traits_of
@@ -55,10 +53,10 @@ def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], changes
     if changes:  # this breaks the graph, and the operator then runs as it would without compiling
         raise internals.UnsupportedOperator(func)
     # A view stays lazy, so that a graph does not save a fetched copy for its backward pass.
-    if not (traits.view and isinstance(args[0], offloaded.OffloadedTensor) and _is_static(args)):
+    if not (traits.view and isinstance(args[0], OffloadedTensor) and _is_static(args)):
 
         def fetch(tensor: torch.Tensor) -> torch.Tensor:
-            return fetched(tensor) if isinstance(tensor, offloaded.OffloadedTensor) else tensor
+            return fetched(tensor) if isinstance(tensor, OffloadedTensor) else tensor
 
         return func(*map_tensors(fetch, args), **map_tensors(fetch, kwargs))
 
@@ -76,7 +74,7 @@ def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], changes
 
 @never_compiled
 def _torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if len(types) > 1 or cls is not offloaded.OffloadedTensor:
+    if len(types) > 1 or cls is not OffloadedTensor:
         return _run_without_proxies(func, types, args, kwargs or {})
     return _run(func, types, args, kwargs or {})
 
@@ -98,10 +96,10 @@ def _run_without_proxies(func: Any, types: Any, args: Any, kwargs: dict[str, Any
     return map_tensors(lambda tensor: wrapped.get(id(tensor), tensor), result)
 
 
-offloaded.OffloadedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
+OffloadedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
 # Or optimisers would pick other kernels than for the plain model.
 for _types in internals.FOREACH_TYPES:
-    _types.append(offloaded.OffloadedTensor)
+    _types.append(OffloadedTensor)
 
 
 def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -118,21 +116,21 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 return result
     if traits.view:
         tensor = args[0]
-        if isinstance(tensor, offloaded.OffloadedTensor) and tensor._traced_handle is None:
+        if isinstance(tensor, OffloadedTensor) and tensor._traced_handle is None:
             if func in _ALIASES:
-                return as_class_being_made(offloaded.wrap(tensor._weight, tensor))
+                return as_class_being_made(wrap(tensor._weight, tensor))
             return view_of(func, tensor, args[1:], kwargs)
     elif traits.just_reads and len(types) == 1:
         result = _read_one(func, traits, args, kwargs)
         if result is not NotImplemented:
             return result
-    ours = tensors_in((args, kwargs), offloaded.OffloadedTensor)
-    changed = tensors_in(traits.written_arguments(args, kwargs), offloaded.OffloadedTensor)
+    ours = tensors_in((args, kwargs), OffloadedTensor)
+    changed = tensors_in(traits.written_arguments(args, kwargs), OffloadedTensor)
     if ours[0]._traced_handle is not None:
         return _trace(func, traits, args, kwargs, bool(changed))
     for weight in weights_viewed_by(ours if traits.communicates else changed):
         before_write(weight)
-    if traits.handler and args and isinstance(args[0], offloaded.OffloadedTensor):
+    if traits.handler and args and isinstance(args[0], OffloadedTensor):
         result = traits.handler(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -143,9 +141,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         windows = {weight: Window(weight.hand_over()) for weight in weights_viewed_by(ours)}
         return _call(func, traits, args, kwargs, windows)
     # `set_` keeps the tensor that it is given beyond any lease, and another subclass's code might.
-    kept = traits.reshapes_in_place or any(
-        not issubclass(kind, offloaded.OffloadedTensor) for kind in types
-    )
+    kept = traits.reshapes_in_place or any(not issubclass(kind, OffloadedTensor) for kind in types)
     call = partial(_call_on_leases, func, traits, args, kwargs, weights_viewed_by(ours), kept)
     if changed:
         return writes.write(call, ours, changed, sparingly=writes.may_change_little(func, args))
@@ -154,7 +150,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     """The usual case, at a third of the cost: a dense result from one weight."""
-    places = [at for at, each in enumerate(args) if type(each) is offloaded.OffloadedTensor]
+    places = [at for at, each in enumerate(args) if type(each) is OffloadedTensor]
     if len(places) != 1:
         return NotImplemented
     tensor = args[places[0]]
@@ -170,7 +166,7 @@ def _read_one(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> A
         if not leases:
             return NotImplemented
         given = list(args)
-        given[places[0]] = plain = offloaded.plain_at(tensor, leases[weight].address)
+        given[places[0]] = plain = plain_at(tensor, leases[weight].address)
         with _as_with_plain_tensors(func, traits, plain.device):
             result = func(*given, **kwargs)
         if weight.model.segments.learning:
@@ -257,11 +253,11 @@ def _call(
     kwargs: dict[str, Any],
     windows: dict[Weight, Window],
 ) -> Any:
-    originals: dict[int, offloaded.OffloadedTensor] = {}
+    originals: dict[int, OffloadedTensor] = {}
     plains: dict[int, torch.Tensor] = {}
 
     def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, offloaded.OffloadedTensor):
+        if not isinstance(tensor, OffloadedTensor):
             return tensor
         if id(tensor) not in plains:
             plains[id(tensor)] = plain = tensor_like(tensor, *windows[tensor._weight])
@@ -274,14 +270,14 @@ def _call(
         tensor = originals[id(plain)]
         if plain.shape != tensor.shape:  # as `out=` may do
             if tensor._weight.role is not Role.BUFFER:
-                raise offloaded.reshaping_refused(func, tensor)
+                raise reshaping_refused(func, tensor)
             reshaping.take_memory(tensor, plain.detach())
     return map_tensors(partial(_rewrap, traits, originals, windows), result)
 
 
 def _rewrap(
     traits: Traits,
-    originals: dict[int, offloaded.OffloadedTensor],
+    originals: dict[int, OffloadedTensor],
     windows: dict[Weight, Window],
     output: torch.Tensor,
 ) -> torch.Tensor:
@@ -296,7 +292,7 @@ def _rewrap(
         for weight, (storage, origin) in windows.items():
             if storage_identity(output.untyped_storage()) == storage_identity(storage):
                 offset = int(output.storage_offset()) + origin // output.element_size()
-                return offloaded.wrap(weight, output, offset)
+                return wrap(weight, output, offset)
     return output
 
 
@@ -327,7 +323,7 @@ def note_work(weights: Iterable[Weight], args: Any, result: Any) -> None:
         if not weight.model.segments.learning or weight.segment.is_embedding:
             continue
         tensors = {id(each): each for each in tensors_in((args, result), torch.Tensor)}.values()
-        plain = (each for each in tensors if not isinstance(each, offloaded.OffloadedTensor))
+        plain = (each for each in tensors if not isinstance(each, OffloadedTensor))
         sizes = [(1, 1), (1, 1), *((each.numel(), each.element_size()) for each in plain)]
         (first, first_size), (second, second_size), *_ = sorted(sizes, reverse=True)
         # (rows x in) * (rows x out) / (in x out)

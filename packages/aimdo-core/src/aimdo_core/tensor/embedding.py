@@ -4,17 +4,16 @@ from typing import Any
 
 import torch
 
-from aimdo_core.backend.native import Access
-from aimdo_core.weights.leasing import Leases, no_room_in_a_graph, run_leased
+from aimdo_core.weights.leasing import no_room_in_a_graph, run_if_room
 from aimdo_core.weights.materialising import materialisation_of
 
-from . import offloaded
+from .offloaded import OffloadedTensor, plain_at
 
 # A table that is also read whole is fetched for a lookup of more than this share of its rows.
 MOST_ROWS = 1 / 8
 
 
-def _serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
+def _serves(table: OffloadedTensor, indices: torch.Tensor) -> bool:
     weight = table._weight
     return (
         type(indices) is torch.Tensor
@@ -28,7 +27,7 @@ def _serves(table: offloaded.OffloadedTensor, indices: torch.Tensor) -> bool:
     )
 
 
-def _rows_on_host(table: offloaded.OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
+def _rows_on_host(table: OffloadedTensor, rows: torch.Tensor) -> torch.Tensor:
     if not 0 <= int(rows[0]) <= int(rows[-1]) < len(table):
         raise IndexError(f"index out of range in {table._weight.name!r}, of {len(table)} rows")
     row_bytes = table.shape[1] * table.element_size()
@@ -41,12 +40,8 @@ def look_up(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not _serves(table, indices):
         return NotImplemented
     weight, model = table._weight, table._weight.model
-
-    def on_device(leases: Leases) -> torch.Tensor | None:
-        plain = offloaded.plain_at(table, leases[weight].address) if leases else None
-        return None if plain is None else torch.embedding(plain.detach(), indices)
-
-    if (found := run_leased([weight], on_device, Access.IF_ROOM)) is not None:
+    found = run_if_room(weight, lambda at: torch.embedding(plain_at(table, at).detach(), indices))
+    if found is not None:
         return found
     if model.device.captures_this_stream():
         raise no_room_in_a_graph([weight])

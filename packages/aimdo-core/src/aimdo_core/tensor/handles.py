@@ -16,8 +16,8 @@ from aimdo_core.torch_compat.internals import (
 )
 from aimdo_core.weights.weight import Weight
 
-_handles: weakref.WeakKeyDictionary[Weight, torch.Tensor] = weakref.WeakKeyDictionary()
-_weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+_handles = weakref.WeakKeyDictionary[Weight, torch.Tensor]()
+_weights = weakref.WeakValueDictionary[int, Weight]()
 _serials = itertools.count()
 
 

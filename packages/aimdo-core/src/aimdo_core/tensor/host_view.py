@@ -4,8 +4,6 @@ It is an ordinary tensor over the host bytes, but for two things. Its operators 
 so every write reaches the weight. And moving it to the CPU copies, as it does from a GPU.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from functools import partial
@@ -16,19 +14,13 @@ import torch
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
-from aimdo_core.torch_compat.plain_tensors import (
-    bytes_of,
-    copy_sign_bits,
-    geometry_of,
-    span_of,
-    view_like,
-)
+from aimdo_core.torch_compat.plain_tensors import bytes_of, geometry_of, span_of, view_like
 from aimdo_core.weights.exporting import export_storage
 from aimdo_core.weights.weight import Weight
 
-from .composites import OWN_KEY, past_own_key, serve_at_own_key
+from .composites import past_own_key, serve_at_own_key
 from .identity import wrap_like
-from .offloaded import WeightView, reshaping_refused
+from .offloaded import WeightView, blank, reshaping_refused
 from .operators import map_tensors, tensors_in
 from .reshaping import geometry_after
 from .traits import traits_of
@@ -70,16 +62,6 @@ class HostView(WeightView):
         return copy.deepcopy(wrap_like(self, self._weight.host_view(self)), memo)
 
 
-def _blank(weight: Weight, template: torch.Tensor) -> HostView:
-    geometry = (template.shape, template.stride(), template.storage_offset())
-    with internals.inference_mode(False):
-        view: HostView = internals.make_wrapper_subclass(
-            HostView, *geometry, dtype=template.dtype, device="cpu", _extra_dispatch_keys=OWN_KEY
-        )
-    view._weight = weight
-    return view
-
-
 def _lay_over(view: HostView, storage: torch.UntypedStorage) -> None:
     with internals.without_python_dispatch(), internals.inference_mode(False):
         internals.set_storage(view, bytes_of(storage))
@@ -87,15 +69,17 @@ def _lay_over(view: HostView, storage: torch.UntypedStorage) -> None:
 
 def host_view_of(weight: Weight, plain: torch.Tensor) -> HostView:
     """`plain` is a view of the weight's host bytes. C++ code may read them, but not write."""
-    view = _blank(weight, plain)
+    view: HostView = blank(HostView, plain, "cpu")
+    view._weight = weight
     _lay_over(view, plain.untyped_storage()[:])
     internals.forbid_writable_pointers(view)
-    return copy_sign_bits(plain, view)  # type: ignore[return-value]
+    return view
 
 
 def unread_view_of(weight: Weight, template: torch.Tensor) -> HostView:
     """For a weight that stays in its file until an operator reads this."""
-    view = _blank(weight, template)
+    view: HostView = blank(HostView, template, "cpu")
+    view._weight = weight
     internals.forbid_writable_pointers(view)
     return view
 
@@ -149,7 +133,7 @@ def _writing(view: HostView, hosts: dict[Weight, torch.Tensor], call: Callable[[
         hosts[view._weight] = host
         results.append(call())
 
-    view._weight.write(change, *span_of(view))
+    view._weight.write(change, span_of(view))
     return results[0]
 
 

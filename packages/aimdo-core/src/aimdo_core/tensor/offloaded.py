@@ -154,7 +154,9 @@ class OffloadedTensor(WeightView):
         if handles.is_real(handle):
             template = torch.empty_strided(size, stride, dtype=dtype, device="meta")
             return wrap(handles.weight_of(handle), template, offset)
-        tensor = _without_memory(size, stride, offset, dtype, device)
+        tensor: OffloadedTensor = internals.make_wrapper_subclass(
+            OffloadedTensor, size, stride, offset, dtype=dtype, device=device
+        )
         tensor._traced_handle = handle
         return tensor
 
@@ -184,7 +186,7 @@ class OffloadedTensor(WeightView):
         """What C++ code finds behind it. Only another tensor's metadata lifts a ban on pointers."""
         with internals.without_function_modes(), internals.without_python_dispatch():
             template = getattr(self, "_bare", self)  # a user's class may misreport its shape
-            duplicate = _blank(template, template.device, None)
+            duplicate = blank(OffloadedTensor, template, template.device)
             if memory is None:
                 _forbid_pointers(duplicate)
             else:
@@ -243,27 +245,16 @@ class Untraceable(OffloadedTensor):
         raise AttributeError("__tensor_flatten__")
 
 
-def _without_memory(
-    size: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device
-) -> OffloadedTensor:
-    return internals.make_wrapper_subclass(  # type: ignore[no-any-return]
-        OffloadedTensor, size, stride, offset, dtype=dtype, device=device
-    )
-
-
-def _blank(template: torch.Tensor, device: torch.device, offset: int | None) -> OffloadedTensor:
+def blank(kind: type, template: torch.Tensor, device: Any, offset: int | None = None) -> Any:
+    """With the template's dtype and geometry, and no memory."""
+    start = template.storage_offset() if offset is None else offset
+    geometry = (template.shape, template.stride(), start)
+    keys = _EXTRA_KEYS if kind is OffloadedTensor else OWN_KEY
     with internals.inference_mode(False):
-        tensor: OffloadedTensor = internals.make_wrapper_subclass(
-            OffloadedTensor,
-            template.shape,
-            template.stride(),
-            template.storage_offset() if offset is None else offset,
-            dtype=template.dtype,
-            device=device,
-            _extra_dispatch_keys=_EXTRA_KEYS,
+        tensor = internals.make_wrapper_subclass(
+            kind, *geometry, dtype=template.dtype, device=device, _extra_dispatch_keys=keys
         )
-    copy_sign_bits(template, tensor)
-    return tensor
+    return copy_sign_bits(template, tensor)
 
 
 def _forbid_pointers(tensor: torch.Tensor) -> None:
@@ -276,7 +267,8 @@ def _forbid_pointers(tensor: torch.Tensor) -> None:
 
 def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
     """A tensor over `weight` with the dtype and geometry of `template`."""
-    tensor = _blank(template, weight.model.device.torch_device, offset)
+    device = weight.model.device.torch_device
+    tensor: OffloadedTensor = blank(OffloadedTensor, template, device, offset)
     tensor._weight = weight
     _forbid_pointers(tensor)
     if weight.role is not Role.PARAMETER and (real := materialisation_of(weight)):

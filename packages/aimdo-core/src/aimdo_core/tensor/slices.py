@@ -1,7 +1,5 @@
 """Recognises operators that read only some slices of a stacked weight, and brings just those."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -14,7 +12,7 @@ from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
 from aimdo_core.weights.materialising import materialisation_of
 from aimdo_core.weights.weight import Weight
 
-from . import offloaded
+from .offloaded import OffloadedTensor
 from .operators import Slicing, Window, argument_at
 
 # With this many vectors for each slice, as in a prompt, few slices go unread.
@@ -25,13 +23,13 @@ _INDICES = (torch.int64, torch.int32)
 def note_stack(slicing: Slicing, args: Any) -> None:
     """Some models keep their experts in one flat matrix, and view that as a stack."""
     tensor = args[slicing.stack]
-    if type(tensor) is offloaded.OffloadedTensor and tensor._traced_handle is None:
+    if type(tensor) is OffloadedTensor and tensor._traced_handle is None:
         segment = tensor._weight.segment
         segment.slices = segment.slices or slices_in(tensor, segment.size)
 
 
 @in_plain_mode
-def route_for_compiled_code(tensor: offloaded.OffloadedTensor) -> bool:
+def route_for_compiled_code(tensor: OffloadedTensor) -> bool:
     """Which is going to index it. Returns whether it is routed."""
     return _is_stack(tensor) and bool(tensor._weight.route(dense=False))
 
@@ -43,7 +41,7 @@ def may_be_routed(weight: Weight) -> bool:
 
 def _is_stack(tensor: Any) -> bool:
     """Whether it is a view whose first index chooses the slice."""
-    if type(tensor) is not offloaded.OffloadedTensor or tensor._traced_handle is not None:
+    if type(tensor) is not OffloadedTensor or tensor._traced_handle is not None:
         return False
     segment = tensor._weight.segment
     if not may_be_routed(tensor._weight) or slices_in(tensor, segment.size) != segment.slices:
@@ -110,7 +108,7 @@ def windows_on(
     slicing: Slicing | None,
     args: Any,
     kwargs: dict[str, Any],
-    tensors: list[offloaded.OffloadedTensor],
+    tensors: list[OffloadedTensor],
 ) -> dict[Weight, Window]:
     """For each routed weight that the operator reads only in part."""
     windows: dict[Weight, Window] = {}
@@ -141,10 +139,10 @@ def _on_chosen(
         counts = slices.new_zeros(count).index_add_(0, slices, torch.ones_like(slices))
         chooser = counts.cumsum(0, dtype=torch.int32)
     ends = chooser.to(weight.model.device.torch_device, torch.int32).contiguous()
-    return Window(cached.fetch_groups(ends, dense=dense).storage)
+    return Window(cached.fetch_groups(ends, dense=dense))
 
 
-def _on_views(weight: Weight, views: list[offloaded.OffloadedTensor]) -> Window | None:
+def _on_views(weight: Weight, views: list[OffloadedTensor]) -> Window | None:
     count, device = weight.segment.slices, weight.model.device
     size = weight.size // count
     spans = [range(begin // size, -(-end // size)) for begin, end in map(span_of, views)]
@@ -153,11 +151,11 @@ def _on_views(weight: Weight, views: list[offloaded.OffloadedTensor]) -> Window 
         return None
     if len(read) == 1:
         cached = _route(weight, dense=False, index=min(read))
-        return Window(cached.fetch_one(min(read)).storage, min(read) * size) if cached else None
+        return Window(cached.fetch_one(min(read)), min(read) * size) if cached else None
     if not (cached := _route(weight, dense=False)):
         return None
     # Made on the device, since a graph cannot hold a copy from the host.
     counts = torch.zeros(count, dtype=torch.int32, device=device.torch_device)
     for span in spans:
         counts[span.start : span.stop].fill_(1)
-    return Window(cached.fetch_groups(counts.cumsum(0, dtype=torch.int32), dense=False).storage)
+    return Window(cached.fetch_groups(counts.cumsum(0, dtype=torch.int32), dense=False))

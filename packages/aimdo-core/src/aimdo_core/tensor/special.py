@@ -33,7 +33,7 @@ def _copy_on_host(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor, values, *_ = args
     if not is_dense(values) or values.dtype != tensor.dtype:
         return NotImplemented
-    tensor._weight.write(lambda host: view_like(tensor, host).copy_(values), *span_of(tensor))
+    tensor._weight.write(lambda host: view_like(tensor, host).copy_(values), span_of(tensor))
     return tensor
 
 

@@ -4,8 +4,6 @@ A proxy's class derives from the user's and from ours, and has the user's name. 
 methods and attributes, and only what concerns its memory is ours.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import threading

@@ -4,27 +4,24 @@ Only the bytes concerned make that trip: the view's, the rows that an index name
 a resident weight that come to differ.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
-from aimdo_core.backend.native import Access
 from aimdo_core.base.interrupts import holding
 from aimdo_core.base.sizes import KIB, round_down, round_up
 from aimdo_core.engine.layout import ALIGNMENT
 from aimdo_core.torch_compat.plain_tensors import (
     as_words,
+    bytes_at,
     bytes_of,
     elements_spanned,
     same_bytes,
     span_of,
-    storage_at,
 )
-from aimdo_core.weights.leasing import Leases, run_leased
+from aimdo_core.weights.leasing import run_if_room
 from aimdo_core.weights.weight import Weight
 
 from .offloaded import OffloadedTensor, weights_viewed_by
@@ -102,7 +99,7 @@ def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             host.as_strided((len(tensor), row_bytes), (step, 1), first)[rows] = written
 
         spans = ((start, start + row_bytes) for start in starts)
-        weight.write_spans(change, _joined(spans, weight.size // MOST_PARTS))
+        weight.write(change, *_joined(spans, weight.size // MOST_PARTS))
     return tensor
 
 
@@ -119,13 +116,7 @@ def _span_of(weight: Weight, tensors: list[OffloadedTensor]) -> Span:
 def _if_resident(weight: Weight, use: Callable[[torch.Tensor], Any]) -> Any:
     """None if it has no room."""
     device = weight.model.device.torch_device
-
-    def run(leases: Leases) -> Any:
-        if leases:
-            return use(bytes_of(storage_at(leases[weight].address, weight.size, device)))
-        return None
-
-    return run_leased([weight], run, Access.IF_ROOM)
+    return run_if_room(weight, lambda at: use(bytes_at(at, weight.size, device)))
 
 
 def _differing(now: torch.Tensor, before: torch.Tensor) -> list[Span]:
@@ -145,7 +136,7 @@ def write_back(weight: Weight, window: Window, spans: list[Span]) -> None:
             host[begin:end].copy_(values[begin - window.origin : end - window.origin])
 
     if any(begin < end for begin, end in spans):
-        weight.write_spans(change, spans)
+        weight.write(change, *spans)
 
 
 def copies_of(windows: dict[Weight, Window], weights: Iterable[Weight]) -> dict[Weight, Window]:

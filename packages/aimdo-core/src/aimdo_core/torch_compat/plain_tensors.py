@@ -36,6 +36,10 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    return bytes_of(storage_at(address, size, device))
+
+
 def host_bytes_at(address: int, size: int, owner: object) -> torch.Tensor:
     """Keeps `owner` alive, since collecting it would leave the tensor dangling."""
     memory = (ctypes.c_uint8 * size).from_address(address)

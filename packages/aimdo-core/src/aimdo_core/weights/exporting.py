@@ -13,9 +13,9 @@ from aimdo_core.torch_compat.plain_tensors import bytes_of
 from .weight import Recent, Weight
 
 _copied = Recent(Weight.notice_raw_writes_if_free)
-_viewed: weakref.WeakSet[Weight] = weakref.WeakSet()  # whose view of a file may be written to
+_viewed = weakref.WeakSet[Weight]()  # whose view of a file may be written to
 _saved = weakref.WeakKeyDictionary[Weight, weakref.ref[torch.UntypedStorage]]()
-_traced: weakref.WeakKeyDictionary[Weight, torch.UntypedStorage] = weakref.WeakKeyDictionary()
+_traced = weakref.WeakKeyDictionary[Weight, torch.UntypedStorage]()
 
 
 def _before_fork() -> None:

@@ -39,13 +39,11 @@ class Graph:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._library = library = device.library
-        self._handle = handle = library.create(library.aimdo_graph_create, device.handle)
-        background.after_collection(
-            self, lambda: library.check(library.aimdo_graph_destroy(handle))
-        )
+        self._handle = handle = library.create("graph_create", device.handle)
+        background.after_collection(self, lambda: library.call("graph_destroy", handle))
         # Weakly, so that a graph that is never dropped keeps no model alive.
         self._weights: dict[weakref.ref[Weight], SharedStorage | None] = {}
-        self._models: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._models = weakref.WeakSet[Model]()
         self._exported: list[torch.UntypedStorage] = []  # by which those stay shared
         self._older: Container[Materialisation] = ()
         self._experts = CapturedCaches()

@@ -50,6 +50,12 @@ def run_leased(
     return result
 
 
+def run_if_room(weight: Weight, use: Callable[[int], Result]) -> Result | None:
+    """`use` gets its address, unless it would have to stream."""
+    only = Access.IF_ROOM
+    return run_leased([weight], lambda got: use(got[weight].address) if got else None, only)
+
+
 def hold(device: Device, take: Callable[[], Result]) -> Result:
     """`take` takes leases, and keeps them for later. If it fails, they end."""
     try:
@@ -131,7 +137,7 @@ def may_come_free(before: TransferInfo, device: Device, own_leases: int = 0) -> 
     since those figures."""
     leases = before.lease_count + device.transfers().leases_granted - before.leases_granted
     caches = (model.experts.pool for model in models_on(device))
-    return leases != own_leases or any(cache and cache.held_bytes() for cache in caches)
+    return leases != own_leases or any(cache and cache.vbar.held_bytes() for cache in caches)
 
 
 def no_room_in_a_graph(weights: list[Weight]) -> ExhaustedError:

@@ -20,7 +20,7 @@ from aimdo_core.base.interrupts import then_always
 from aimdo_core.engine.lease import Lease
 from aimdo_core.experts.locked_copy import LockedCopy
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.plain_tensors import bytes_of, same_bytes, storage_at
+from aimdo_core.torch_compat.plain_tensors import bytes_at, bytes_of, same_bytes, storage_at
 
 from .shared_storage import SharedStorage
 from .weight import Weight
@@ -64,7 +64,7 @@ class Materialisation:
                 memory = bytes_of(lease.storage)
             elif lease:
                 device = weight.model.device.torch_device
-                memory = bytes_of(storage_at(lease.address, weight.size, device))
+                memory = bytes_at(lease.address, weight.size, device)
                 memory = memory.clone() if copy else memory
             else:
                 memory = bytes_of(weight.temporary_copy())

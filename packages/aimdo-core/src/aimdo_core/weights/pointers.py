@@ -10,7 +10,7 @@ from aimdo_core.backend.native import Access
 from aimdo_core.engine.held_leases import Leases, end_with_thread
 from aimdo_core.engine.lease import Lease
 from aimdo_core.memory.watch import Watch
-from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
+from aimdo_core.torch_compat.plain_tensors import bytes_at
 
 from .leasing import abandon_thread, lease_all
 from .materialising import materialisation_of
@@ -42,7 +42,7 @@ class _Pointer:
             if weight.raw.has_written:
                 weight.refuse_capture("write to")
             return
-        memory = bytes_of(storage_at(self.address, weight.size, device.torch_device))
+        memory = bytes_at(self.address, weight.size, device.torch_device)
         lease = self._lease  # which keeps the memory
         self.watch = Watch(device, memory, lambda: lease)
         end_with_thread(device, self.watch)

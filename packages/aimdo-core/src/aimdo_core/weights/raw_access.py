@@ -75,14 +75,13 @@ class RawAccess:
         if self.view_is_unseen and self._view:
             view, extent = self._view
             extent.check_unchanged()  # or reading the view might end the process
-            if id(segment) in model.exported or not (
-                view.is_unwritten() or extent.holds(view.bytes())
-            ):
+            is_held = id(segment) in model.exported
+            if is_held or not (view.is_unwritten() or extent.holds(view.bytes())):
                 view.detach()
                 with model.lock, inference_mode(False):
-                    model.change_source(
-                        segment, Ram(view.bytes(), misalignment=extent.misalignment)
-                    )
+                    ram = Ram(view.bytes(), misalignment=extent.misalignment)
+                    model.packing.note_edit()
+                    model.change_source(segment, ram)
                     model.invalidate(segment)
                 self._view, self.was_exported = None, True
         self.view_is_unseen = False

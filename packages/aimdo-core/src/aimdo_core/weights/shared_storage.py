@@ -4,8 +4,6 @@ After `p.data = t`, or while a collective is under way, that memory may be read 
 time. So it is the weight's truth, until we are the last to hold it.
 """
 
-from __future__ import annotations
-
 import weakref
 
 import torch
@@ -16,9 +14,7 @@ from aimdo_core.torch_compat.internals import inference_mode, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bytes_of, other_holders
 
 # By the identity of the storage that they are parts of.
-_parts: weakref.WeakValueDictionary[int, weakref.WeakSet[SharedStorage]] = (
-    weakref.WeakValueDictionary()
-)
+_parts = weakref.WeakValueDictionary[int, "weakref.WeakSet[SharedStorage]"]()
 
 
 class SharedStorage:

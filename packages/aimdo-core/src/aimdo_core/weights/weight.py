@@ -31,6 +31,8 @@ from aimdo_core.torch_compat.plain_tensors import bare, view_like
 from .raw_access import RawAccess
 from .shared_storage import KeptStorage, SharedStorage
 
+Change = Callable[[torch.Tensor], object]
+
 
 class State(Enum):
     """Where a weight's true bytes are, and what it may become next. The last two are final."""
@@ -164,7 +166,7 @@ class Weight:
     def _unshare(self) -> None:
         if (shared := self.shared) and not shared.is_shared():
             self.model.device.wait()  # its last holder may have written on any stream
-            self._write_at_home(lambda host: host.copy_(shared.bytes()), [(0, self.size)])
+            self._write_at_home(lambda host: host.copy_(shared.bytes()), (0, self.size))
             self.shared = None
             self.state = State.ON_HOST if self.state is State.SHARED else self.state
 
@@ -309,9 +311,8 @@ class Weight:
     def notice_raw_writes(self) -> None:
         if self.raw.watches or self.raw.view_is_unseen:
             with self.write_lock:
-                self.raw.pass_on(
-                    self.model, self.segment, lambda change: self.write(change, 0, self.size)
-                )
+                whole = (0, self.size)
+                self.raw.pass_on(self.model, self.segment, lambda change: self.write(change, whole))
 
     def notice_raw_writes_if_free(self) -> None:
         self._if_free(self.notice_raw_writes)
@@ -338,13 +339,8 @@ class Weight:
         """The host bytes, seen as `template` sees the device's."""
         return view_like(template, self.read())
 
-    def write(self, change: Callable[[torch.Tensor], object], begin: int, end: int) -> None:
-        """Calls `change` with all of the host bytes, to write to those from `begin` to `end`."""
-        self.write_spans(change, [(begin, end)])
-
-    def write_spans(
-        self, change: Callable[[torch.Tensor], object], spans: Sequence[tuple[int, int]]
-    ) -> None:
+    def write(self, change: Change, *spans: tuple[int, int]) -> None:
+        """Calls `change` with all of the host bytes, to write to those within `spans`."""
         self.refuse_capture("write to")
         self.settle()
         with self.write_lock:
@@ -355,12 +351,10 @@ class Weight:
                 for begin, end in spans:
                     shared.bytes()[begin:end] = values[begin:end]
                 return
-            self._write_at_home(change, spans)
+            self._write_at_home(change, *spans)
             self.raw.after_write(self._refill_home)
 
-    def _write_at_home(
-        self, change: Callable[[torch.Tensor], object], spans: Sequence[tuple[int, int]]
-    ) -> None:
+    def _write_at_home(self, change: Change, *spans: tuple[int, int]) -> None:
         model, segment = self.model, self.segment
 
         def invalidate() -> None:
@@ -379,6 +373,7 @@ class Weight:
         with self.model.lock:
             self.model.notice_writes(self.segment)
             ram = copy_into_ram(self.source)
+            self.model.packing.note_edit()
             self.model.change_source(self.segment, ram)
             return ram
 

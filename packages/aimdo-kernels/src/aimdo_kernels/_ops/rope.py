@@ -6,8 +6,9 @@ with `1` takes one tensor, and one that ends in `_` works in place.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import combinations, product
-from typing import NamedTuple
+from typing import Any, Concatenate, NamedTuple
 
 import torch
 import triton.language as tl
@@ -18,6 +19,8 @@ from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
 from .._runtime.calls import (
     FLOATS,
+    Arguments,
+    Result,
     ceil_div,
     launch,
     need,
@@ -224,115 +227,64 @@ def _plan_two(
     return lambda: (first(), second())
 
 
-@operation
-def apply_rope(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
-    return _plan_two(xq, xk, freqs_cis, Form())
+def _apply_one(form: Form, /, x: Tensor, freqs_cis: Tensor) -> One:
+    return _plan_one(x, freqs_cis, form)
 
 
-@operation
-def apply_rope_(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
-    return _plan_two(xq, xk, freqs_cis, Form(in_place=True))
+def _apply_two(form: Form, /, xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
+    return _plan_two(xq, xk, freqs_cis, form)
 
 
-@operation
-def apply_rope1(x: Tensor, freqs_cis: Tensor) -> One:
-    return _plan_one(x, freqs_cis, Form())
-
-
-@operation
-def apply_rope1_(x: Tensor, freqs_cis: Tensor) -> One:
-    return _plan_one(x, freqs_cis, Form(in_place=True))
-
-
-@operation
-def apply_rope_split_half(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
-    return _plan_two(xq, xk, freqs_cis, Form(split=True))
-
-
-@operation
-def apply_rope_split_half_(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Two:
-    return _plan_two(xq, xk, freqs_cis, Form(split=True, in_place=True))
-
-
-@operation
-def apply_rope_split_half1(x: Tensor, freqs_cis: Tensor) -> One:
-    return _plan_one(x, freqs_cis, Form(split=True))
-
-
-@operation
-def apply_rope_split_half1_(x: Tensor, freqs_cis: Tensor) -> One:
-    return _plan_one(x, freqs_cis, Form(split=True, in_place=True))
-
-
-@operation
-def rms_rope(
-    q: Tensor,
-    k: Tensor,
-    freqs_cis: Tensor,
-    q_scale: Tensor,
-    k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
-) -> Two:
-    return _plan_two(q, k, freqs_cis, Form(epsilon=epsilon), q_scale, k_scale)
-
-
-@operation
-def rms_rope_(
-    q: Tensor,
-    k: Tensor,
-    freqs_cis: Tensor,
-    q_scale: Tensor,
-    k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
-) -> Two:
-    return _plan_two(q, k, freqs_cis, Form(in_place=True, epsilon=epsilon), q_scale, k_scale)
-
-
-@operation
-def rms_rope1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> One:
-    return _plan_one(x, freqs_cis, Form(epsilon=epsilon), scale)
-
-
-@operation
-def rms_rope1_(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> One:
-    return _plan_one(x, freqs_cis, Form(in_place=True, epsilon=epsilon), scale)
-
-
-@operation
-def rms_rope_split_half(
-    q: Tensor,
-    k: Tensor,
-    freqs_cis: Tensor,
-    q_scale: Tensor,
-    k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
-    rot_dim: int = 0,
-) -> Two:
-    form = Form(split=True, epsilon=epsilon, rot_dim=rot_dim)
-    return _plan_two(q, k, freqs_cis, form, q_scale, k_scale)
-
-
-@operation
-def rms_rope_split_half_(
-    q: Tensor,
-    k: Tensor,
-    freqs_cis: Tensor,
-    q_scale: Tensor,
-    k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
-    rot_dim: int = 0,
-) -> Two:
-    form = Form(split=True, in_place=True, epsilon=epsilon, rot_dim=rot_dim)
-    return _plan_two(q, k, freqs_cis, form, q_scale, k_scale)
-
-
-@operation
-def rms_rope_split_half1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> One:
-    return _plan_one(x, freqs_cis, Form(split=True, epsilon=epsilon), scale)
-
-
-@operation
-def rms_rope_split_half1_(
-    x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6
+def _rms_one(
+    form: Form, /, x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6
 ) -> One:
-    return _plan_one(x, freqs_cis, Form(split=True, in_place=True, epsilon=epsilon), scale)
+    return _plan_one(x, freqs_cis, form._replace(epsilon=epsilon), scale)
+
+
+def _rms_two(
+    form: Form,
+    /,
+    q: Tensor,
+    k: Tensor,
+    freqs_cis: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor | None = None,
+    epsilon: float = 1e-6,
+) -> Two:
+    return _plan_two(q, k, freqs_cis, form._replace(epsilon=epsilon), q_scale, k_scale)
+
+
+def _rms_two_in_part(
+    form: Form,
+    /,
+    q: Tensor,
+    k: Tensor,
+    freqs_cis: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor | None = None,
+    epsilon: float = 1e-6,
+    rot_dim: int = 0,
+) -> Two:
+    return _rms_two(form._replace(rot_dim=rot_dim), q, k, freqs_cis, q_scale, k_scale, epsilon)
+
+
+def _pair(
+    name: str, plan: Callable[Concatenate[Form, Arguments], Callable[[], Result]]
+) -> list[Callable[Arguments, Result]]:
+    """The operation of that name, and the one that works in place."""
+    pair = []
+    for each in (name, f"{name}_"):
+        bound: Any = partial(plan, Form(split="split_half" in name, in_place=each != name))
+        vars(bound).update(__name__=each, __qualname__=each, __module__=__name__, __doc__=None)
+        pair.append(operation(bound))
+    return pair
+
+
+apply_rope, apply_rope_ = _pair("apply_rope", _apply_two)
+apply_rope1, apply_rope1_ = _pair("apply_rope1", _apply_one)
+apply_rope_split_half, apply_rope_split_half_ = _pair("apply_rope_split_half", _apply_two)
+apply_rope_split_half1, apply_rope_split_half1_ = _pair("apply_rope_split_half1", _apply_one)
+rms_rope, rms_rope_ = _pair("rms_rope", _rms_two)
+rms_rope1, rms_rope1_ = _pair("rms_rope1", _rms_one)
+rms_rope_split_half, rms_rope_split_half_ = _pair("rms_rope_split_half", _rms_two_in_part)
+rms_rope_split_half1, rms_rope_split_half1_ = _pair("rms_rope_split_half1", _rms_one)

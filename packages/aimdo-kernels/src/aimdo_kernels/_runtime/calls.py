@@ -22,8 +22,8 @@ from aimdo_core.torch_compat.plain_tensors import bare
 from . import launch_cache
 from .targets import INTERPRETED
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # by comfy-kitchen's codes for them
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -41,14 +41,14 @@ class Declined(UsageError):
 
 
 def operation(
-    plan: Callable[_Arguments, Callable[[], _Result]],
-) -> Callable[_Arguments, _Result]:
+    plan: Callable[Arguments, Callable[[], Result]],
+) -> Callable[Arguments, Result]:
     plans[plan.__name__] = planner = functools.wraps(plan)(launch_cache.cached(plan))
 
     @functools.wraps(plan)
-    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
-            work: Callable[[], _Result] = planner(*args, **kwargs)
+            work: Callable[[], Result] = planner(*args, **kwargs)
         except Declined as reason:
             raise UsageError(f"{plan.__name__} cannot take this call: {reason}") from None
         return work()
