@@ -37,10 +37,10 @@ def test_cast_that_is_restored_never_joins_its_model(card):
     weight = view._weight
     assert weight.state is State.CAST
     aimdo.restore(model)
+    assert torch.equal(model[0].weight, plain[0].weight.float().cpu())
     view.mul_(2)
     assert (weight.state, len(weight.model.segments)) == (State.GONE, 0)
     assert torch.equal(view + 0, 2 * plain[0].weight.float())
-    assert torch.equal(model[0].weight, plain[0].weight.float().cpu())
 
 
 class Counting(nn.Module):

@@ -21,7 +21,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.holder: LayerProxy | None = None  # of leases
         self.latest: object = None  # stands for the last to be faulted, until any is unpinned
-        self.filling = weakref.WeakSet[LayerProxy]()
+        self.filling = weakref.WeakSet["LayerProxy"]()
 
 
 _thread = _Thread()
