@@ -14,7 +14,6 @@ import pytest
 import torch
 
 import aimdo
-from aimdo_core.backend.native import Access
 from aimdo_core.device.device import lock
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.segments import Segments
@@ -26,6 +25,12 @@ from support.models import MIB, wait_until
 
 KIB = 1024
 NOISE = torch.randint(256, (13 * MIB,), dtype=torch.uint8, generator=torch.Generator())
+
+
+@pytest.fixture(autouse=True)
+def no_bare_pins(card, monkeypatch):
+    """So that every lease takes the core's general way."""
+    monkeypatch.setattr(card.library, "pin_weight", None)
 
 
 class Bench:
@@ -44,7 +49,7 @@ class Bench:
         self.weights[name] = Weight(self.model, str(name), source)
 
     def lease(self, weight):
-        return lease_all([weight], Access.ROWS)[weight]  # as ANY, but never a bare pin
+        return lease_all([weight])[weight]
 
     def read(self, weight, lease):
         return bytes_of(storage_at(lease.address, weight.size, self.card.device)).clone()

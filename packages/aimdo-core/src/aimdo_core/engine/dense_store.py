@@ -30,8 +30,6 @@ class DenseStore:
     def lease(self, segment: Segment, access: Access) -> Lease | None:
         if not (slot := segment.slot):
             raise UnplacedError
-        if access and access is Access.ROWS and not segment.is_embedding:
-            access = Access.ANY
         return slot.lease(access, self._device.current_stream())
 
     def remove(self, segment: Segment) -> None:

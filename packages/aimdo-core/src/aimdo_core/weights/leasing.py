@@ -39,6 +39,10 @@ def run_leased(
     try:
         if for_dispatch and this_thread.materialised:
             leases = _lease_unless_materialised(weights)
+        elif len(weights) == 1 and not access and (lease := weights[0].try_lease()):  # for speed
+            result = use({weights[0]: lease})
+            lease.release()
+            return result
         else:
             leases = lease_all(weights, access)
         result = use(leases)

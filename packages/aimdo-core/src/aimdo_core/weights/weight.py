@@ -31,6 +31,7 @@ from aimdo_core.torch_compat.plain_tensors import bare, view_like
 from .raw_access import RawAccess
 from .shared_storage import KeptStorage, SharedStorage
 
+_ANY, _ROWS = Access.ANY, Access.ROWS  # looking a member up is slow
 Change = Callable[[torch.Tensor], object]
 
 
@@ -207,6 +208,8 @@ class Weight:
             return shared
         if segment.source.version() != segment.seen_version:
             model.invalidate(segment)
+        if access is _ROWS and not (segment.is_embedding or segment.cached):
+            access = _ANY
         slot = segment.slot
         if not access and slot and (pin := slot.pin) and (address := pin(slot.pointer)):
             return slot if address == slot.address else slot.pinned_at(address)
