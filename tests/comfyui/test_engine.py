@@ -84,6 +84,29 @@ def test_any_use_after_any_other_streams_and_patches_once(card, x, first, second
     assert 0 < model.vbar.loaded_size() == model_vbar.vbars_analyze() < MODEL_BYTES
 
 
+@pytest.mark.parametrize("function", ["lease_all", "_keep", "take", "hold"])
+def test_ctrl_c_as_a_layer_is_leased_leaves_no_lease(card, x, function):
+    def interrupt(frame, event, argument):
+        if (event, frame.f_code.co_name) == ("return", function):
+            raise KeyboardInterrupt
+
+    def interrupted(model, x):
+        sys.setprofile(interrupt)
+        try:
+            return client.promptly(model, x)
+        finally:
+            sys.setprofile(None)
+
+    model = build()
+    expected, patcher = resident_result(model, x), DynamicPatcher(model, card.device).load()
+    for _ in range(2):
+        patcher.step(client.promptly, x)
+    with pytest.raises(KeyboardInterrupt):
+        patcher.step(interrupted, x)
+    assert card.context.transfers().lease_count == 0
+    assert torch.equal(patcher.load().step(client.promptly, x), expected)
+
+
 def test_first_step_uploads_while_the_host_is_busy_and_uploads_nothing_twice(card, x):
     def stalling(model, x):
         x = client.promptly(model[:1], x)

@@ -11,7 +11,7 @@ from aimdo_core.base import errors, patching
 from aimdo_core.base.patching import Patch
 from support.models import run_python
 
-pytestmark = pytest.mark.tooling
+pytestmark = [pytest.mark.tooling, pytest.mark.filterwarnings("error")]
 
 SOURCE = """
 class Base:
@@ -128,3 +128,4 @@ def test_every_patch_finds_its_target_and_leaves_the_original_when_it_is_removed
     script = f"import runpy; runpy.run_path({__file__!r})['put_all_on_and_take_them_off']()"
     result = run_python("-c", script)
     assert result.returncode == 0, result.stderr
+    assert "Exception ignored" not in result.stderr

@@ -43,6 +43,17 @@ def test_cast_that_is_restored_never_joins_its_model(card):
     assert torch.equal(view + 0, 2 * plain[0].weight.float())
 
 
+def test_view_of_a_restored_layer_takes_no_room_from_the_rest(card):
+    plain, model = plain_and_offloaded(stack(4), card)
+    x, view = input_for(model, card), model[2].weight.detach()
+    model(x)
+    aimdo.restore(model[2]).to(card.device)
+    assert torch.equal(model(x), plain(x))
+    weight = view._weight
+    assert weight.segment.slot is None
+    assert weight.model.placement.stored_bytes == 3 * weight.size
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

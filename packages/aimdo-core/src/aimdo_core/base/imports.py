@@ -17,7 +17,8 @@ class _ImportWatcher:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader:
+        # Some loaders serve many modules.
+        if spec and spec.loader and getattr(spec.loader.exec_module, "func", None) is not _execute:
             spec.loader.exec_module = partial(_execute, spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 

@@ -55,7 +55,7 @@ def install(patches: Iterable[Patch]) -> None:
 
 
 def installed() -> list[Patch]:
-    return [each.patch for each in _installed.copy().values()]
+    return [each.patch for each in _live()]
 
 
 def remove(patches: Iterable[Patch]) -> None:
@@ -85,6 +85,10 @@ def wrap(stock: Function, wrapper: Function) -> tuple[Function, Callable[[], Non
     return patched, disable
 
 
+def _live() -> list[_Installed]:
+    return [each for function, each in _installed.copy().items() if function()]
+
+
 def _apply_waiting(module: str) -> None:
     for patch in [each for each in _waiting.copy() if each.module == module]:
         owner: object = sys.modules[module]
@@ -111,12 +115,12 @@ def _apply(patch: Patch, owner: object) -> None:
         _report(patch)
         return
     holder = next((each for each in getattr(owner, "__mro__", ()) if name in vars(each)), owner)
-    earlier = [e.patch for e in _installed.copy().values() if e.owner is holder and e.name == name]
+    earlier = [each.patch for each in _live() if each.owner is holder and each.name == name]
     if any(each.exclusive or each.wrapper is patch.wrapper for each in earlier):
         return
     is_described = isinstance(held, (classmethod, staticmethod))
     patched, disable = wrap(held.__func__ if is_described else getattr(owner, name), patch.wrapper)
-    function = weakref.ref(patched, _installed.pop)
+    function = weakref.ref(patched)
     record = _Installed(patch, owner, name, vars(owner).get(name), disable)
     try:
         _installed[function] = record

@@ -99,7 +99,7 @@ class Placer:
 
     def _place_new(self, placement: Placement) -> bool:
         """False if a new layout is better, or is the only way."""
-        if new := [s for s in self.unplaced if not (s.slot or s.cached)]:
+        if new := [s for s in self.unplaced if s.in_model and not (s.slot or s.cached)]:
             sizes = [segment.stored_bytes for segment in new]
             if sum(sizes) >= NEW_PER_KEPT * placement.stored_bytes or not placement.put(new):
                 return False

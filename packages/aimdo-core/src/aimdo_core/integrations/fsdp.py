@@ -42,9 +42,8 @@ def _shard(init: Callable[..., None], shard: Any, param: Any, *args: Any, **more
         warn_once(NOT_OFFLOADED)
         module = weight.model.module() if weight.model.module else None
         if module is not None and (root := root_of(module)):
-            root.fingerprint = (
-                None  # or we would take in the gathered weights, whose memory FSDP frees
-            )
+            # Or we would take in the gathered weights, whose memory FSDP frees.
+            root.fingerprint = None
     init(shard, param, *args, **more)
 
 

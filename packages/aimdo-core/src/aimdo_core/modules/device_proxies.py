@@ -196,8 +196,8 @@ class DeviceProxies:
     def hold(self, proxies: dict[str, DeviceProxy], keep: Callable[..., None]) -> None:
         """Leases them. `keep` gets a plain tensor for each, and what ends the leases."""
 
-        def take() -> None:
-            leases = lease_all([weight for each in proxies.values() for weight in each.weights])
+        def take(leases: Leases) -> None:
+            leases |= lease_all([weight for each in proxies.values() for weight in each.weights])
             tensors = {name: proxy.over(leases) for name, proxy in proxies.items()}
             keep(tensors, partial(release_all, leases.values()))
 

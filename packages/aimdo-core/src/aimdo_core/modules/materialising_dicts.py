@@ -113,7 +113,7 @@ def _materialise(tensor: OffloadedTensor, layer: LayerState) -> bool:
         real = None
     if not real:
         make_room_for(weight)
-        real = hold(weight.model.device, lambda: _open(weight, layer))
+        real = hold(weight.model.device, lambda _: _open(weight, layer))
     return real.attach(tensor)
 
 

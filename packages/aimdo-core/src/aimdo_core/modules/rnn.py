@@ -1,7 +1,7 @@
 """Runs torch's RNNs over offloaded weights.
 
 cuDNN wants all of an RNN's weights in one buffer, and torch re-points the parameters at it, below
-any dispatch. So each call is made on a shallow copy of the module, which holds copies.
+any dispatch. So each call is made on a shallow copy of the module, with copied weights.
 """
 
 from collections.abc import Callable

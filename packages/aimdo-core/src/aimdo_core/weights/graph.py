@@ -44,7 +44,7 @@ class Graph:
         # Weakly, so that a graph that is never dropped keeps no model alive.
         self._weights: dict[weakref.ref[Weight], SharedStorage | None] = {}
         self._models = weakref.WeakSet[Model]()
-        self._exported: list[torch.UntypedStorage] = []  # by which those stay shared
+        self._shared: list[torch.UntypedStorage] = []  # by which they stay shared
         self._older: Container[Materialisation] = ()
         self._experts = CapturedCaches()
         self._outdated: str | None = None
@@ -73,7 +73,7 @@ class Graph:
         """It is about to be leased, unless it is shared. A passing cast is the graph's own."""
         if weight.state is not State.CAST and weakref.ref(weight) not in self._weights:
             self._weights[weakref.ref(weight)] = weight.catch_up()
-            self._exported += [weight.shared.storage[:]] if weight.shared else []
+            self._shared += [weight.shared.storage[:]] if weight.shared else []
             self._models.add(weight.model)
 
     def note_experts(self, cache: Cache | None, locked: LockedCopy, stream: int) -> None:
@@ -105,7 +105,7 @@ class Graph:
             for model in self._models:
                 model.placer.graphs.discard(self)
             self._weights.clear()
-            self._exported.clear()
+            self._shared.clear()
             self._library.aimdo_graph_close(self._handle)  # what it cannot free goes with it
 
     # ---- Launching ----

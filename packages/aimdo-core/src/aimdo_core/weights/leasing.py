@@ -60,11 +60,13 @@ def run_if_room(weight: Weight, use: Callable[[int], Result]) -> Result | None:
     return run_leased([weight], lambda got: use(got[weight].address) if got else None, only)
 
 
-def hold(device: Device, take: Callable[[], Result]) -> Result:
-    """`take` takes leases, and keeps them for later. If it fails, they end."""
+def hold(device: Device, take: Callable[[Leases], Result]) -> Result:
+    """`take` takes leases for later, which it may put in its argument. If it fails, they end."""
+    leases: Leases = {}
     try:
-        return take()
+        return take(leases)
     except BaseException:
+        leases.clear()
         abandon_operation(device)
         raise
 

@@ -36,13 +36,13 @@ Change = Callable[[torch.Tensor], object]
 
 
 class State(Enum):
-    """Where a weight's true bytes are, and what it may become next. The last two are final."""
+    """Where a weight's true bytes are, and what it may become next."""
 
     ON_HOST = auto()  # in its source. Next: SHARED, KEPT or GONE
     SHARED = auto()  # in device memory that others hold too. Next: ON_HOST, KEPT or GONE
     CAST = auto()  # the same, for a cast that may be undone. Next: SHARED, KEPT or GONE
     KEPT = auto()  # in ordinary device memory, for good
-    GONE = auto()  # where they last were, for views that outlive `restore`
+    GONE = auto()  # where they last were, for views that outlive `restore`. Next: KEPT
 
 
 class Role(Enum):
