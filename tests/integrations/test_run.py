@@ -11,12 +11,12 @@ from zoo import flux_pipeline
 SCRIPT = """
 import sys
 import aimdo, diffusers, torch, transformers
-from aimdo_core.loading import waiting
+from aimdo_core.loading import pending
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.targets import modules_of
 
 folder, results = sys.argv[1], []
-waiting.BYTES_PER_SCAN = 1
+pending.BYTES_PER_SCAN = 1
 
 def check(target):
     weights = weights_of(modules_of(target).values())
