@@ -125,6 +125,31 @@ def test_whatever_is_in_the_table_costs_only_time(table):
 
 
 @pytest.mark.tooling
+def test_process_that_closes_its_memory_stops_asking_for_more(table):
+    """Its entry outlives it by seconds, in which the next program would keep nothing resident."""
+    script = """if True:
+        import mmap, struct, sys, time, aimdo
+        from support import cards
+        aimdo.backend()._runtime.shared_name = sys.argv[1]
+        card = cards.open_card()
+        vbar = aimdo.VBAR(2 * card.context.total_bytes)
+        for offset in range(0, vbar.size, vbar.page_size):
+            with vbar.pinned(offset, 1):
+                pass
+        with open(sys.argv[2], "r+b") as file:
+            entries = mmap.mmap(file.fileno(), 0)
+        struct.pack_into("2Q", entries, 48, 1, time.monotonic_ns())  # a neighbour
+        card.library.aimdo_device_poll(card.context.handle)
+        lacking = lambda: struct.unpack_from("6Q", entries)[4]
+        assert lacking() > 0
+        vbar.close()
+        assert lacking() == 0
+    """
+    result = run_python("-c", script, *table)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.tooling
 def test_gpus_have_separate_budgets_and_an_unused_one_is_never_touched():
     script = """if True:
         import copy, time, torch, aimdo, aimdo_comfyui

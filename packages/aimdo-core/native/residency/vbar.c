@@ -5,6 +5,7 @@
 
 #include "residency/evict.h"
 #include "residency/measure.h"
+#include "residency/neighbours.h"
 #include "residency/page.h"
 #include "residency/recovery.h"
 
@@ -263,6 +264,7 @@ static int close_vbar(aimdo_vbar *vbar) {
         device->scratch = NULL;
     else
         unlink_vbar(vbar);
+    (void)neighbours_consult(device); /* or they keep leaving room for what it lacked */
     os_unlock(&device->state);
     return AIMDO_OK;
 }
