@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import threading
+from collections import deque
 
 import pytest
 import torch
@@ -15,6 +16,9 @@ import aimdo
 from aimdo_core.base import background
 from aimdo_core.device.device import lock
 from aimdo_core.memory.huge_pages import bytes_in_huge_pages
+from aimdo_core.packing.packer import pack_all
+from aimdo_core.packing.unpacking import unpacker_for
+from aimdo_core.sources.ram import Ram
 from aimdo_core.weights.materialising import this_thread
 from aimdo_core.weights.pointers import lasting_address
 from support.interrupts import interrupt_at, torchs_modes
@@ -200,6 +204,18 @@ def test_ctrl_c_at_any_point_leaves_torchs_modes_and_every_weight(weight_form, c
     ):
         assert not this_thread.layers, count
         assert on_another_thread(is_right), count
+
+
+@pytest.mark.sim
+@pytest.mark.no_fake_driver
+def test_ctrl_c_at_any_point_of_packing_leaves_nothing_page_locked(card):
+    source = Ram(torch.randn(1 << 16).bfloat16().view(torch.uint8))
+    unpack, packed = unpacker_for(card.context), []
+    for count in each_interruption(
+        lambda: pack_all(deque([(source, 1)]), card.context, unpack, packed.append)
+    ):
+        assert card.info().locked_host_bytes == 0, count
+    assert packed[-1].stored_bytes < source.size
 
 
 @pytest.mark.no_fake_driver

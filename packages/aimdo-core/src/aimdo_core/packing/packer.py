@@ -1,9 +1,8 @@
 """Packs weights on the device, a few at a time, and frees each one's raw bytes as it goes."""
 
-import contextlib
 import ctypes
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +11,9 @@ import torch
 
 from aimdo_core.backend.native import Library
 from aimdo_core.backend.runtime import UseStream
+from aimdo_core.base import background
 from aimdo_core.base.errors import ExhaustedError
+from aimdo_core.base.interrupts import then_always
 from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import KIB, MIB, round_up
 from aimdo_core.device.device import RAM_PER_RESERVE, Device
@@ -67,23 +68,31 @@ class _Lane(NamedTuple):
     staging: torch.Tensor | None
 
 
-@contextlib.contextmanager
-def _lanes(device: Device, model_bytes: int) -> Iterator[deque[_Lane]]:
+def _with_lanes(device: Device, model_bytes: int, use: Callable[[deque[_Lane]], None]) -> None:
     """Page-locking each packed weight to download it would keep the driver from launching."""
     each_bytes = min(MAX_STAGING_BYTES, round_up(model_bytes // MODEL_PER_STAGING, 64 * KIB))
     library, size = device.library, MAX_THREADS * each_bytes
     staging = bytes_in_huge_pages(library, size)
-    locked = size <= device.lockable_bytes() and not library.aimdo_host_lock(
-        device.handle, staging.data_ptr(), size
-    )
-    try:
-        yield deque(
-            _Lane(device.runtime.side_stream(device.ordinal), part if locked else None)
-            for part in staging.chunk(MAX_THREADS)
-        )
-    finally:
+    locked = False
+
+    # Both run in the background, where Ctrl-C cannot come between the call and the flag.
+    def lock() -> None:
+        nonlocal locked
+        locked = not library.aimdo_host_lock(device.handle, staging.data_ptr(), size)
+
+    def unlock() -> None:
+        nonlocal locked
         if locked:
             library.call("host_unlock", device.handle, staging.data_ptr())
+            locked = False
+
+    def run() -> None:
+        if size <= device.lockable_bytes():
+            background.wait_for(lock)
+        parts = [part if locked else None for part in staging.chunk(MAX_THREADS)]
+        use(deque(_Lane(device.runtime.side_stream(device.ordinal), part) for part in parts))
+
+    then_always(run, partial(background.wait_for, unlock))
 
 
 class _Packing:
@@ -126,13 +135,24 @@ def pack_all(
     """Each source comes with its number of rows. Empties `sources`, so that each can be freed once
     `install` has had its packed form: in their order, with None for one that would not shrink."""
     total_bytes = sum(source.size for source, _ in sources)
+
+    def use(lanes: deque[_Lane]) -> None:
+        _pack_in_order(sources, _Packing(device, unpack, total_bytes, lanes), install, total_bytes)
+
+    _with_lanes(device, total_bytes, use)
+
+
+def _pack_in_order(
+    sources: deque[tuple[Source, int]],
+    packing: _Packing,
+    install: Callable[[PackedSource | None], None],
+    total_bytes: int,
+) -> None:
     pending: deque[tuple[int, Future[PackedSource | None]]] = deque()
     with (
-        _lanes(device, total_bytes) as lanes,
         ThreadPoolExecutor(MAX_THREADS, "aimdo-packing") as pool,
         Progress("packing weights", total_bytes) as progress,
     ):
-        packing = _Packing(device, unpack, total_bytes, lanes)
 
         def finish_oldest() -> None:
             size, future = pending.popleft()
