@@ -56,17 +56,16 @@ def main():
     parser = make_parser()
     options = parser.parse_args()
     options.simulated = os.getenv("AIMDO_BACKEND") == "sim"
+    options.timed = not (options.check or options.simulated)
     if not (options.cases or options.list or options.tables):
         parser.error("name a case: --list shows them")
-    if options.record and (options.simulated or options.check or options.depth):
+    if options.record and (not options.timed or options.depth):
         parser.error("--record takes only full-size runs on a GPU")
     if options.jobs != 1 and not (options.check and options.jobs > 1):
         parser.error("--jobs needs --check, since a timed run needs the card to itself")
-    options.depth = options.depth or (
-        CHECK_DEPTH if options.check or options.simulated else FULL_DEPTH
-    )
+    options.depth = options.depth or (FULL_DEPTH if options.timed else CHECK_DEPTH)
     try:
-        with_peers = options.list or not (options.check or options.simulated)
+        with_peers = options.list or options.timed
         chosen = cases.select(options.cases or ["*"], with_peers)
     except LookupError as error:
         parser.error(f"{error}: --list shows the cases")

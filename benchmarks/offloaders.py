@@ -58,7 +58,7 @@ def _peer(job, work):
 def _aimdo(job, work):
     compress = job.run.offloader == "aimdo-packed"
     # With no ballast to make the card small, a limit makes half of the weights stream.
-    limited = job.run.card_gib and (job.check or job.simulated)
+    limited = job.run.card_gib and not job.timed
     if limited and isinstance(work.model, torch.nn.Module):  # early, so that it starts packed
         aimdo.configure(vram_limit=sum(each.nbytes for each in work.model.parameters()) // 2)
     with ExitStack() as stack:

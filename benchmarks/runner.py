@@ -10,7 +10,7 @@ from benchmarks.processes import EndedError, Process
 
 # Imports take longer than many runs do, so they overlap. A waiting worker takes about 1 GB of RAM.
 WAITING_WORKERS = 8
-SHARED_OPTIONS = ("check", "simulated", "depth", "routing", "llama_bench")
+SHARED_OPTIONS = ("check", "simulated", "timed", "depth", "routing", "llama_bench")
 
 
 def _start(run, stack):
@@ -35,7 +35,7 @@ def _finish(run, worker, settings):
 
 def measure(runs, options):
     """Yields each run with its figures."""
-    ballast = None if options.check or options.simulated else Ballast()
+    ballast = Ballast() if options.timed else None
     with tempfile.TemporaryDirectory() as folder:
         settings = {name: getattr(options, name) for name in SHARED_OPTIONS} | {"folder": folder}
 

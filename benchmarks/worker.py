@@ -40,7 +40,7 @@ def _time_steps(function, job):
     """A job's figures. Times and bytes are for one pass, which is a token when decoding."""
     figures, work = gauges.machine(job.device), function(job)
     warm_up, steps = work.warm_up_steps, work.timed_steps
-    if job.check or job.simulated:
+    if not job.timed:
         warm_up, steps = min(warm_up, CHECK_WARM_UP_STEPS), min(steps, CHECK_TIMED_STEPS)
     place = offloaders.prepare(job)
     gc.collect()  # or the imports' garbage may be collected on our time

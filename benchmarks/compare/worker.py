@@ -28,10 +28,8 @@ def open_device():
 class Flux:
     def build(self, tiny):
         device = open_device()
-        inputs, self.model = (
-            flux.make_inputs(device),
-            flux.build((4, 8) if tiny else (19, 38), tiny),
-        )
+        inputs = flux.make_inputs(device)
+        self.model = flux.build((4, 8) if tiny else (19, 38), tiny)
         self.timer = Timer(partial(forward(inputs), self.model), device)
 
     def offload(self, vram_limit=None):

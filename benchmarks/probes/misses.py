@@ -33,10 +33,8 @@ def _count(share, job):
         model(token)
     figures = aimdo.stats(model)
     read_bytes = chosen[routing.WARM_UP_TOKENS :].numel() * EXPERT_BYTES
-    rate, room = (
-        (figures.uploaded_bytes - before) / read_bytes,
-        figures.resident_bytes // EXPERT_BYTES,
-    )
+    rate = (figures.uploaded_bytes - before) / read_bytes
+    room = figures.resident_bytes // EXPERT_BYTES
     return {"miss_rate": rate} | routing.beside_simple(rate, chosen, room)
 
 

@@ -60,7 +60,7 @@ def _size_gb(module):
 
 def modules(job):
     layers, width = min(LAYERS, sum(job.depth)), TINY_WIDTH if job.simulated else WIDTH
-    warm_up, timed = FEW_TOKENS if job.check or job.simulated else TOKENS
+    warm_up, timed = TOKENS if job.timed else FEW_TOKENS
     inputs, outputs, first = _draw_inputs(warm_up + timed, layers, width, job.device), [], {}
     with torch.device("meta"):
         model = Mixture(layers, width)

@@ -90,8 +90,8 @@ def _eager(job, image_tokens=IMAGE_TOKENS, **options):
 
 
 def step(job):
-    squeezed = job.run.offloader == "aimdo" and job.run.card_gib and not job.simulated
-    return _eager(job, more_figures=_recovery) if squeezed and not job.check else _eager(job)
+    squeezed = job.run.offloader == "aimdo" and job.run.card_gib and job.timed
+    return _eager(job, more_figures=_recovery) if squeezed else _eager(job)
 
 
 def small(job):

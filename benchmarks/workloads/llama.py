@@ -85,10 +85,8 @@ def long_context(job):
         work.cache = cache  # so that the resident weights are counted beside it
         return logits
 
-    model, set_up = (
-        build(sum(job.depth), job.simulated),
-        partial(_generate, COMPARED_TOKENS, job.device),
-    )
+    model = build(sum(job.depth), job.simulated)
+    set_up = partial(_generate, COMPARED_TOKENS, job.device)
     work = Workload(model, grow_cache, set_up=set_up, warm_up_steps=0, timed_steps=1)
     return work
 

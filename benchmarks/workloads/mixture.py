@@ -28,9 +28,8 @@ class Mixture:
         self.expert_gb = sum(each.nbytes for each in stacks) / self.experts / GB
         self.chosen = routing.enlarge(routing.load(job), self.layers, model.config.num_experts)
         self.driver = qwen.Driver(model, self.chosen, job.device)
-        few = job.check or job.simulated
-        self.warm_up_tokens = FEW_TOKENS if few else routing.WARM_UP_TOKENS
-        self.timed_tokens = FEW_TOKENS if few else routing.TIMED_TOKENS
+        self.warm_up_tokens = routing.WARM_UP_TOKENS if job.timed else FEW_TOKENS
+        self.timed_tokens = routing.TIMED_TOKENS if job.timed else FEW_TOKENS
         self.tokens = self.warm_up_tokens + self.timed_tokens
 
     @repeatable_attention()

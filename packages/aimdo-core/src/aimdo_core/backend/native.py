@@ -333,8 +333,7 @@ class Library(ctypes.CDLL):
     def call(self, name: str, *arguments: object) -> int:
         """Calls `aimdo_<name>`, and raises if it fails."""
         status: int = getattr(self, f"aimdo_{name}")(*arguments)
-        if status < 0:
-            raise self.error(status)
+        self.check(status)
         return status
 
     def create(self, name: str, *arguments: object) -> int:

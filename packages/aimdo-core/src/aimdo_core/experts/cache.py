@@ -156,10 +156,8 @@ class Cache:
 
     def true_bytes(self) -> int:
         """Of the slices that it has room for."""
-        held_bytes, pools = (
-            self.vbar.held_bytes(),
-            zip(self._tables, self._slice_bytes, strict=True),
-        )
+        held_bytes = self.vbar.held_bytes()
+        pools = zip(self._tables, self._slice_bytes, strict=True)
         return sum(table.slots_below(held_bytes) * size for table, size in pools)
 
     def open(self, room: int) -> None:

@@ -28,7 +28,10 @@ _LOADERS = (
 REGISTRY = "_diffusers_hook"
 _GROUP_HOOK = "group_offloading"
 _HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
-_SWITCHES = ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload")
+_SWITCHES = [
+    f"{PIPELINES}:DiffusionPipeline.enable_{kind}_offload"
+    for kind in ("model_cpu", "sequential_cpu", "group")
+]
 
 register("diffusers.quantizers.gguf.utils:GGUFLinear.forward", only_reading())
 
@@ -127,7 +130,7 @@ def _switch_on(
 
 def switch_patches(offload: Callable[[object], None]) -> list[Patch]:
     switch_on = functools.partial(_switch_on, offload)
-    return [Patch(f"{PIPELINES}:DiffusionPipeline.{name}", switch_on) for name in _SWITCHES]
+    return [Patch(target, switch_on) for target in _SWITCHES]
 
 
 def for_own_switches(target: object, patches: list[Patch]) -> list[Patch]:
@@ -152,7 +155,6 @@ def redirecting(load: Callable[..., Any], offload: Callable[[object, object], No
         places = (given.get(name) for name in ("gpu_id", "device", "onload_device"))
         offload(target, next((place for place in places if place is not None), None))
 
-    switches = [f"{PIPELINES}:DiffusionPipeline.{name}" for name in _SWITCHES]
-    switches += [f"{MODELS}:ModelMixin.enable_group_offload", f"{GROUPS}:apply_group_offloading"]
+    groups = [f"{MODELS}:ModelMixin.enable_group_offload", f"{GROUPS}:apply_group_offloading"]
     loaders = [Patch(target, load) for target in _LOADERS]
-    return loaders + [Patch(target, switch_on, exclusive=True) for target in switches]
+    return loaders + [Patch(target, switch_on, exclusive=True) for target in _SWITCHES + groups]

@@ -51,10 +51,8 @@ def _is_stack(tensor: Any) -> bool:
 
 
 def _route(weight: Weight, *, dense: bool, index: int | None = None) -> CachedStack | None:
-    cached, real = (
-        weight.route(dense=dense, index=index),
-        materialisation_of(weight),
-    )
+    cached = weight.route(dense=dense, index=index)
+    real = materialisation_of(weight)
     return None if real and real.in_call and real.is_on_device else cached
 
 

@@ -70,10 +70,11 @@ def traits_of(func: Any) -> Traits:
     takes_lists = any(
         "List[" in (kind := str(a.type)) and "Tensor" in kind for a in places.values()
     )
-    is_special = func.is_view or torch.Tag.inplace_view in func.tags or func.namespace != "aten"
+    reshapes_in_place = torch.Tag.inplace_view in func.tags
+    is_special = func.is_view or reshapes_in_place or func.namespace != "aten"
     special = SPECIAL_OPERATORS.get(func.name())
     handler: Handler | None = None
-    if torch.Tag.inplace_view in func.tags:
+    if reshapes_in_place:
         handler = reshaping.reshape
     elif callable(special):
         handler = special
@@ -84,7 +85,7 @@ def traits_of(func: Any) -> Traits:
         composite=composite,
         view=func.is_view,
         needs_decomposing=composite and bool(func.is_view or declared or has_hidden_write),
-        reshapes_in_place=torch.Tag.inplace_view in func.tags,
+        reshapes_in_place=reshapes_in_place,
         communicates="c10d" in func.namespace or func.namespace == "symm_mem",
         multi_tensor=func.__name__.startswith(internals.MULTI_TENSOR_PREFIXES)
         and len(schema.returns) <= 1,
