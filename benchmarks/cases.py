@@ -28,6 +28,7 @@ STREAMS = STARTS | {"seconds/floor": 1.10, "seconds/peer": 1}
 STREAMS |= {"recovered_time_ratio": 1.03, "recovered_bytes_ratio": 1.03}
 PACKS = {"seconds/baseline": 0.85, "seconds/floor": 1, "place_seconds": 5, "added_ram_share": 0.1}
 FROM_FILE = {"seconds/baseline": 1.03, "start_seconds": 1.5, "private_ram_gb": 1}
+KEEPS_PACE, NO_SLOWER = {"seconds/baseline": 1.05}, {"seconds/baseline": 1}
 DECODES = {"seconds/floor": 1.11, "seconds/peer": 1, "embedding_share_moved": 0.1}
 MISSES = {"misses_over_simple": 1.1}
 ROUTES = MISSES | {"seconds/floor": 1.25, "bus_over_misses_rate": 1.176}
@@ -61,6 +62,8 @@ CASES = [
     case("formats.checkpoint/aimdo/16", FROM_FILE, "flux.step/aimdo/16"),
     case("formats.checkpoint/aimdo-no-lease/16", {}, "flux.step/aimdo/16"),
     case("formats.checkpoint/aimdo-staged/16", {}, "flux.step/aimdo/16"),
+    case("formats.checkpoint/aimdo-no-file-locks/16", KEEPS_PACE, "formats.checkpoint/aimdo/16"),
+    case("formats.checkpoint/aimdo-1gib-locks/16", NO_SLOWER, "formats.checkpoint/aimdo-staged/16"),
     case("formats.bf16/aimdo/16", {"start_seconds": 2.5, "private_ram_gb": 0.5}),
     case("formats.gguf/aimdo/8", {"seconds/floor": 1.15}),
     case("formats.gguf/diffusers-group/8"),

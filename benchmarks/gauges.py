@@ -60,6 +60,8 @@ def machine(device):
     figures = {"gpu": torch.cuda.get_device_name(), "free_gb": torch.cuda.mem_get_info()[0] / GB}
     pinned = torch.ones(1 << 28, dtype=torch.uint8).pin_memory()
     figures["bus_gb_per_second"] = bus_gb_per_second([pinned] * 4)
+    del pinned
+    torch._C._host_emptyCache()  # or it would count against a limit on page-locking
     torch.cuda.empty_cache()  # or the test's buffer would change how torch's cache fragments
     return figures
 

@@ -38,9 +38,9 @@ SET_UPS = {
     "aimdo-no-virtual-memory": lambda: os.environ.update(AIMDO_VIRTUAL_MEMORY="0"),
     "aimdo-no-hooks": _hide_hooks,
     "aimdo-no-pinning": lambda: aimdo.configure(pinned_limit=0),
-    "aimdo-staged": lambda: aimdo.configure(
-        pinned_limit="64MiB"
-    ),  # as where files cannot be locked
+    "aimdo-staged": lambda: aimdo.configure(pinned_limit="64MiB"),  # only staging
+    "aimdo-no-file-locks": lambda: None,
+    "aimdo-1gib-locks": lambda: None,
     "aimdo-no-lease": lambda: None,
 }
 

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
+from benchmarks import page_locking
 from benchmarks.ballast import GIB, Ballast
 from benchmarks.processes import EndedError, Process
 
@@ -13,9 +14,12 @@ WAITING_WORKERS = 8
 SHARED_OPTIONS = ("check", "simulated", "timed", "depth", "routing", "llama_bench")
 
 
-def _start(run, stack):
+def _start(run, stack, options):
     log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))  # noqa: SIM115
-    worker = Process("benchmarks.worker", run, allocator=run.allocator or "native", stderr=log)
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    variables = {} if options.simulated else page_locking.variables_for(run, folder)
+    allocator = run.allocator or "native"
+    worker = Process("benchmarks.worker", run, allocator=allocator, stderr=log, **variables)
     stack.enter_context(worker).tell("load")
     return worker
 
@@ -41,7 +45,7 @@ def measure(runs, options):
 
         def in_turns(batch):
             with ExitStack() as stack:
-                workers = [_start(run, stack) for run in batch]
+                workers = [_start(run, stack, options) for run in batch]
                 for worker in workers:  # so that no import disturbs a timing
                     with suppress(EndedError):
                         worker.hear()

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 
 import aimdo
-from benchmarks import gauges, offloaders
+from benchmarks import gauges, offloaders, page_locking
 from benchmarks.gauges import GB, Timer
 from benchmarks.processes import serve
 from benchmarks.runs import Run
@@ -83,6 +83,8 @@ def _time_steps(function, job):
             "verdict": after.verdict,
         }
         figures |= work.more_figures(model, timer, figures)
+    if job.run.offloader in page_locking.DRIVERS and not job.simulated:
+        figures |= page_locking.pin_batches()
     return figures | {"digests": sorted(timer.digests)}
 
 

@@ -16,8 +16,6 @@ from torch import nn
 import aimdo
 from support.models import MIB, input_for, save, stack, streaming, write_safetensors
 
-LOCKS_FILES = os.environ["AIMDO_BACKEND"] != "rocm"
-
 
 class Loaded:
     """A plain stack, its checkpoint, and an empty stack."""
@@ -70,18 +68,21 @@ def test_weights_stream_from_the_file(build, pinned_limit, caplog):
         run.check(4)
     figures = aimdo.stats(run.model)
     locked = figures.pinned_host_bytes >= figures.weight_bytes - figures.resident_bytes
-    assert locked == (pinned_limit is None and LOCKS_FILES)
-    assert caplog.text.count("does not page-lock") == (pinned_limit is None and not LOCKS_FILES)
+    assert locked == (pinned_limit is None)
+    assert "page-lock" not in caplog.text
     assert all(isinstance(p, nn.Parameter) and p.requires_grad for p in run.model.parameters())
 
 
 @pytest.mark.sim
-def test_refusal_to_lock_the_file_costs_only_time(build, card, caplog):
+@pytest.mark.parametrize("call", ["lock_read_only", "lock_host"])
+def test_file_that_cannot_be_locked_streams_from_locked_copies(build, card, caplog, call):
     run = build().offload()
-    card.fail("lock_host", times=1000)
-    run.check(4)
-    assert aimdo.stats(run.model).pinned_host_bytes == 0
-    assert caplog.text.count("does not page-lock") == 1
+    card.fail(call, times=1000)
+    with streaming(run.model):
+        run.check(4)
+    figures = aimdo.stats(run.model)
+    assert figures.pinned_host_bytes >= figures.weight_bytes - figures.resident_bytes > 0
+    assert "page-lock" not in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])

@@ -34,7 +34,7 @@ DEFAULTS = {
 }
 MACHINES = {
     "rocm": {"version": 70253211, "gfx": 0x1201, "lossy_ns": 2_000_000},
-    "cuda": {"version": 13000},
+    "cuda": {"version": 13000, "locks_read_only": not WINDOWS},
 }
 TORCH_CALLS = {
     "torch_init": (),
@@ -56,7 +56,8 @@ TORCH_CALLS = {
 
 class State(ctypes.Structure):
     _fields_ = counters(
-        "version gfx integrated no_virtual_memory tcc wrong_luid lossy_ns stubborn_leak "
+        "version gfx integrated no_virtual_memory tcc wrong_luid locks_read_only locked_offset "
+        "lossy_ns stubborn_leak "
         "phantom_bytes budget_bytes dedicated_bytes desktop_bytes usage_lags address_bytes "
         "shared_pages misplaced_unmap other_gpu_hidden unjoined own_bytes peak_spilled_bytes "
         "pool_reserved_bytes pool_used_bytes spent_address_bytes blocking_uploads lagging_bytes"

@@ -71,6 +71,9 @@ class SimCard(Card):
     def fail(self, call="", after=0, times=1, code=999):
         self.controls.aimdo_sim_fail(call.encode(), after, times, code)
 
+    def limit_locks(self, size):
+        self.controls.aimdo_sim_limit_locks(size)
+
     def delay_uploads(self, seconds):
         stream = self.context.transfers().copy_stream
         self.controls.aimdo_sim_delay_stream(stream, int(seconds * 1e9))
@@ -80,6 +83,7 @@ class SimCard(Card):
 
     def reset(self):
         self.fail(times=0)
+        self.limit_locks(0)
         self.delay_refusals(0)
         self.delay_uploads(0)
         self.give_back()

@@ -14,7 +14,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 8
+#define AIMDO_ABI_VERSION 9
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -37,7 +37,7 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_LOCK_REFUSED = 4,
     AIMDO_NOTICE_NO_STAGING = 8,
     AIMDO_NOTICE_NO_SYSTEM_BUDGET = 16,
-    AIMDO_NOTICE_FILE_NOT_LOCKED = 32,
+    AIMDO_NOTICE_LOCK_LIMIT = 32,
     AIMDO_NOTICE_PAGEOUT_STALLED = 64,
     AIMDO_NOTICE_NO_VIRTUAL_MEMORY = 128,
     AIMDO_NOTICE_LOCKED_COPY_FAILED = 256,
@@ -267,16 +267,24 @@ AIMDO_EXPORT int aimdo_host_lock(aimdo_device *device, void *address, uint64_t s
 /* Whoever locked the span that starts there. No queued copy may be reading it. */
 AIMDO_EXPORT int aimdo_host_unlock(aimdo_device *device, void *address);
 
-typedef struct aimdo_host_mapping {
-    uint64_t locked;  /* so it must be unmapped, even if it has no address */
-    uint64_t address; /* for kernels. 0 if the limit, the RAM or the driver refuses */
-} aimdo_host_mapping;
+/* ---- Page-locked memory for kernels to read, under the transfer plan's limit ---- */
 
-/* Page-locks whole pages, under the transfer plan's limit, for kernels to read. */
-AIMDO_EXPORT void aimdo_host_map(aimdo_device *device, void *address, uint64_t size,
-                                 aimdo_host_mapping *made);
-/* Fences. */
-AIMDO_EXPORT int aimdo_host_unmap(aimdo_device *device, void *address, uint64_t size);
+typedef struct aimdo_locked_block {
+    void *address;
+    uint64_t on_device; /* 0 if kernels cannot read it */
+    uint64_t locked_bytes;
+    aimdo_host_buffer *buffer; /* NULL if the memory is the driver's own */
+} aimdo_locked_block;
+
+/* The most that may be locked beside torch's share, staging included. UINT64_MAX while neither the
+ * driver nor the system has shown a limit. */
+AIMDO_EXPORT uint64_t aimdo_driver_lock_limit_bytes(aimdo_device *device);
+/* All zeros if a limit, the RAM or the driver refuses. */
+AIMDO_EXPORT void aimdo_locked_block_create(aimdo_device *device, uint64_t size,
+                                            aimdo_locked_block *block);
+/* It keeps its bytes. The driver's own memory stays locked until it is freed. Both fence. */
+AIMDO_EXPORT int aimdo_locked_block_unlock(aimdo_device *device, aimdo_locked_block *block);
+AIMDO_EXPORT int aimdo_locked_block_free(aimdo_device *device, aimdo_locked_block *block);
 
 /* ---- Copies, to and from a file that the caller has open ---- */
 
@@ -337,8 +345,6 @@ AIMDO_EXPORT void aimdo_file_after_fork(aimdo_file *file);
 AIMDO_EXPORT void aimdo_file_copy_aside(aimdo_file *file);
 /* Its `aimdo_file_safety`. */
 AIMDO_EXPORT int aimdo_file_safety_of(const aimdo_file *file);
-/* Where the driver will not page-lock its pages, a weight that streams gets a locked copy. */
-AIMDO_EXPORT void aimdo_file_allow_locked_copies(aimdo_file *file);
 /* After the guard, for a caller who has no use for the handle: it is closed if many are open. */
 AIMDO_EXPORT void aimdo_file_spare_handle(aimdo_file *file);
 AIMDO_EXPORT void aimdo_file_close(aimdo_file *file);
@@ -433,7 +439,8 @@ AIMDO_EXPORT void aimdo_weights_describe_pass(aimdo_weights *set, aimdo_pass *pa
 /* Starts to upload some of the weights with homes below `end` that have never been uploaded. A
  * hint. Returns 1 if more are left. */
 AIMDO_EXPORT int aimdo_weights_preload(aimdo_weights *set, uint64_t end);
-/* Unlocks the host pages of weights that no longer stream. */
+/* Call after a pass. Unlocks the host pages of weights that no longer stream, and those that
+ * exceed the driver's limit. */
 AIMDO_EXPORT int aimdo_weights_settle(aimdo_weights *set);
 /* Lets go of host memory and of all pages that are not leased. Leases stay valid. Fences. */
 AIMDO_EXPORT int aimdo_weights_close(aimdo_weights *set);

@@ -5,9 +5,9 @@
 #include "residency/evict.h"
 #include "residency/measure.h"
 #include "residency/recovery.h"
-#include "transfer/locked_copy.h"
-#include "transfer/pagelock.h"
+#include "transfer/lock_limit.h"
 #include "transfer/transfer.h"
+#include "transfer/unlocking.h"
 
 #define MIN_PAGE_BYTES (2U << 20U)
 
@@ -92,15 +92,16 @@ int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *pla
     transfer *engine = device->transfer;
     uint64_t staging_bytes = least(plan->staging_bytes, plan->pinned_limit_bytes);
     driver_scope scope = transfer_enter(engine);
-    engine->pinned_limit_bytes = plan->pinned_limit_bytes;
+    /* Others may since have let go of what they had locked. */
+    bool is_idle = !engine->sets && !engine->locked_bytes;
+    if (is_idle || plan->pinned_limit_bytes != engine->lock_limits.setting_bytes)
+        lock_limit_forget_refusal(engine);
+    engine->lock_limits.setting_bytes = plan->pinned_limit_bytes;
     engine->ring.planned_bytes = plan->ring_bytes;
     engine->ring.page_bytes = plan->ring_page_bytes;
     int status = ring_apply_plan(&engine->ring);
     if (status == AIMDO_OK) status = upload_resize_staging(&engine->uploads, staging_bytes);
-    uint64_t lockable_bytes = plan->pinned_limit_bytes - staging_bytes;
-    if (status == AIMDO_OK && engine->locked_bytes > lockable_bytes)
-        status = locked_copies_release(engine, lockable_bytes);
-    if (status == AIMDO_OK) status = pagelock_release_down_to(engine, lockable_bytes);
+    if (status == AIMDO_OK) status = unlock_to_setting(engine);
     transfer_leave(engine, scope);
     return status;
 }

@@ -65,6 +65,7 @@ static void identify(driver_device *device, int id) {
                    attribute(CU_ATTRIBUTE_CAPABILITY_MINOR, id));
     device->integrated = attribute(CU_ATTRIBUTE_INTEGRATED, id);
     device->compute_only = attribute(CU_ATTRIBUTE_TCC_DRIVER, id);
+    device->locks_read_only = attribute(CU_ATTRIBUTE_READ_ONLY_LOCKS, id);
     device->free_source = follows_ram(device) ? "system RAM" : "cuMemGetInfo";
     if (!ON_WINDOWS || device->compute_only) return;
 
@@ -158,7 +159,7 @@ static int allocate(uint64_t size, uint64_t *address) { return cuda.cuMemAlloc_v
 static int free_allocation(uint64_t address) { return cuda.cuMemFree_v2(address); }
 
 static int lock_host(void *address, uint64_t size) {
-    return cuda.cuMemHostRegister_v2(address, size, CU_HOST_PORTABLE);
+    return cuda.cuMemHostRegister_v2(address, size, CU_HOST_PORTABLE + CU_HOST_MAPPED);
 }
 
 static int lock_read_only(void *address, uint64_t size) {
@@ -172,7 +173,7 @@ static int locate_locked(void *address, uint64_t *on_device) {
 static int unlock_host(void *address) { return cuda.cuMemHostUnregister(address); }
 
 static int allocate_locked(uint64_t size, void **address) {
-    return cuda.cuMemHostAlloc(address, size, 0);
+    return cuda.cuMemHostAlloc(address, size, CU_HOST_MAPPED);
 }
 
 static int free_locked(void *address) { return cuda.cuMemFreeHost(address); }

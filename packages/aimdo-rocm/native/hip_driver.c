@@ -218,6 +218,8 @@ const driver_table driver = {
     .free = free_allocation,
     .lock_host = hip_lock_host,
     .unlock_host = hip_unlock_host,
+    /* Whenever Linux moves a registered page, all of the process's queues stop. */
+    .prefers_allocate_locked = true,
     .locate_locked = hip_locate_locked,
     .allocate_locked = hip_allocate_locked,
     .free_locked = hip_free_locked,

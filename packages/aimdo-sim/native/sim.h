@@ -22,6 +22,8 @@ typedef struct aimdo_sim_info {
     uint64_t loose_locks;
     uint64_t call_count;
     uint64_t second_capacity_bytes, second_used_bytes, second_call_count;
+    uint64_t lock_limit_bytes, refused_locks;
+    uint64_t allocated_host_bytes; /* of what is locked, the driver's own memory */
 } aimdo_sim_info;
 
 typedef struct aimdo_sim_graph aimdo_sim_graph;
@@ -49,6 +51,8 @@ AIMDO_EXPORT void aimdo_sim_free(uint64_t bytes);
 AIMDO_EXPORT void aimdo_sim_delay_refusals(uint64_t delay_ns);
 /* After `skipped` good calls of the table's entry `call` (or of any, for ""), `count` fail. */
 AIMDO_EXPORT void aimdo_sim_fail(const char *call, uint64_t skipped, uint64_t count, int code);
+/* The most host memory that can be page-locked, by whatever call. 0 for no limit. */
+AIMDO_EXPORT void aimdo_sim_limit_locks(uint64_t bytes);
 AIMDO_EXPORT void aimdo_sim_set_capturing(int capturing);
 AIMDO_EXPORT void *aimdo_sim_create_stream(void);
 /* Each copy on the stream starts this late. */

@@ -60,7 +60,7 @@ static int open_device(driver_device *device) {
     device->virtual_memory = true;
     device->granularity_bytes = GRANULARITY_BYTES;
     device->free_source = "the simulator";
-    device->compute_only = true;
+    device->compute_only = device->locks_read_only = true;
     memcpy(device->name, NAME, sizeof NAME);
     return sim_end(device->ordinal <= (sim.second_capacity_bytes > 0) ? DRIVER_OK
                                                                       : SIM_NO_SUCH_DEVICE);

@@ -148,6 +148,10 @@ int sim_unmap_page(uint64_t address, uint64_t size) {
 
 static int add_locked(const void *address, uint64_t size) {
     if (sim_classify_host(address, size) != HOST_PAGEABLE) return SIM_ALREADY_LOCKED;
+    if (sim.lock_limit_bytes && sim.locked_host_bytes + size > sim.lock_limit_bytes) {
+        sim.refused_locks++;
+        return DRIVER_OUT_OF_MEMORY;
+    }
     int code = add_span(&locked_spans, (uintptr_t)address, size);
     if (code == DRIVER_OK) sim.locked_host_bytes += size;
     return code;
@@ -164,7 +168,8 @@ static int lock_span(void *address, uint64_t size, sim_host_kind kind) {
     int code = sim_begin("lock_host");
     if (code) return code;
     sim.loose_locks += ((uintptr_t)address | size) % os_page_bytes() != 0;
-    code = add_locked(address, size);
+    if (kind == HOST_LOCKED_FILE) code = sim_failure_of("lock_read_only");
+    if (code == DRIVER_OK) code = add_locked(address, size);
     if (code == DRIVER_OK) spans_find(&locked_spans, (uintptr_t)address, size)->tag = kind;
     return sim_end(code);
 }
@@ -190,19 +195,25 @@ int sim_locate_locked(void *address, uint64_t *on_device) {
 int sim_allocate_locked(uint64_t size, void **address) {
     int code = sim_begin("allocate_locked");
     if (code) return code;
-    void *allocated = malloc(size);
-    code = allocated ? add_locked(allocated, size) : DRIVER_OUT_OF_MEMORY;
-    if (code)
-        free(allocated);
-    else
-        *address = allocated;
-    return sim_end(code);
+    void *allocated = os_reserve(size);
+    if (!allocated) return sim_end(DRIVER_OUT_OF_MEMORY);
+    code = os_commit(allocated, size) ? add_locked(allocated, size) : DRIVER_OUT_OF_MEMORY;
+    if (code) {
+        os_unreserve(allocated, size);
+        return sim_end(code);
+    }
+    *address = allocated;
+    sim.allocated_host_bytes += size;
+    return sim_end(DRIVER_OK);
 }
 
 int sim_free_locked(void *address) {
     int code = sim_begin("free_locked");
     if (code) return code;
+    uint64_t before = sim.locked_host_bytes;
     code = remove_locked(address);
-    if (code == DRIVER_OK) free(address);
+    uint64_t size = before - sim.locked_host_bytes;
+    sim.allocated_host_bytes -= size;
+    if (size) os_unreserve(address, size);
     return sim_end(code);
 }

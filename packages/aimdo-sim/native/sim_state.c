@@ -97,6 +97,12 @@ void aimdo_sim_set_capacity(uint64_t bytes) {
     os_unlock(&sim_lock);
 }
 
+void aimdo_sim_limit_locks(uint64_t bytes) {
+    os_lock(&sim_lock);
+    sim.lock_limit_bytes = bytes;
+    os_unlock(&sim_lock);
+}
+
 void aimdo_sim_add_second_card(uint64_t bytes) {
     os_lock(&sim_lock);
     sim.second_capacity_bytes = bytes;

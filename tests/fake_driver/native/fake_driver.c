@@ -22,6 +22,13 @@ uint64_t fake_used_bytes(void) {
     return fake_describe().used_bytes + fake_driver.desktop_bytes + fake_driver.lagging_bytes;
 }
 
+os_budget fake_shared_budget(void) {
+    aimdo_sim_info info = fake_describe();
+    if (fake_driver.integrated) return (os_budget){0}; /* all of its memory is local */
+    return (os_budget){info.lock_limit_bytes ? info.lock_limit_bytes : 64 * GIB,
+                       info.locked_host_bytes};
+}
+
 void fake_count_own(int64_t bytes) {
     if (bytes < 0 && fake_driver.usage_lags) fake_driver.lagging_bytes -= (uint64_t)bytes;
     uint64_t own = fake_driver.own_bytes += (uint64_t)bytes;

@@ -28,10 +28,12 @@ static const bool ON_WINDOWS = false;
 typedef struct fake_state {
     /* What the machine is like. */
     _Atomic uint64_t version, gfx, integrated, no_virtual_memory, tcc, wrong_luid;
-    _Atomic uint64_t lossy_ns;      /* fresh mappings lose writes for this long */
-    _Atomic uint64_t stubborn_leak; /* unmapped memory stays taken, whatever is done about it */
-    _Atomic uint64_t phantom_bytes; /* reported as free on top of what is */
-    _Atomic uint64_t budget_bytes;  /* Windows' for this process; 0 for all that there is */
+    _Atomic uint64_t locks_read_only; /* NVIDIA's does on Linux, on most cards */
+    _Atomic uint64_t locked_offset;   /* from registered memory to its address on the device */
+    _Atomic uint64_t lossy_ns;        /* fresh mappings lose writes for this long */
+    _Atomic uint64_t stubborn_leak;   /* unmapped memory stays taken, whatever is done about it */
+    _Atomic uint64_t phantom_bytes;   /* reported as free on top of what is */
+    _Atomic uint64_t budget_bytes;    /* Windows' for this process; 0 for all that there is */
     _Atomic uint64_t dedicated_bytes;
     _Atomic uint64_t desktop_bytes;    /* graphics clients', which only the kernel counts */
     _Atomic uint64_t usage_lags;       /* the kernel goes on counting what is freed */
@@ -66,5 +68,6 @@ int fake_release_page(uint64_t handle);
 EXPORT uint64_t fake_used_bytes(void);
 EXPORT uint64_t fake_budget_bytes(void);
 EXPORT uint64_t fake_free_bytes(void);
+EXPORT os_budget fake_shared_budget(void);
 
 #endif

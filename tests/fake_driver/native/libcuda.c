@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/spans.h"
 #include "fake_driver.h"
 
 /* The header renames it to a version that CUDA 12 lacks. Drivers export both. */
@@ -74,6 +75,9 @@ API cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice devi
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_INTEGRATED:
         *value = (int)fake_driver.integrated;
+        break;
+    case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
+        *value = (int)fake_driver.locks_read_only;
         break;
     case CU_DEVICE_ATTRIBUTE_TCC_DRIVER:
         *value = (int)fake_driver.tcc;
@@ -259,24 +263,54 @@ API cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void
         pool && (used || attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) ? 0 : fake_violation());
 }
 
-API cuMemHostRegister(void *address, size_t size, unsigned flags) {
-    if (flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_READ_ONLY))
-        return RESULT(sim_lock_read_only(address, size));
-    return RESULT(flags == CU_MEMHOSTREGISTER_PORTABLE ? sim_lock_host(address, size)
-                                                       : fake_violation());
+/* Its header promises an address on the device only for memory that was locked with DEVICEMAP. */
+static os_mutex mapped_lock;
+static spans mapped;
+
+static CUresult note_mapped(int code, unsigned is_mapped, void *address, size_t size,
+                            bool registered) {
+    os_lock(&mapped_lock);
+    span *added = !code && is_mapped ? spans_add(&mapped, (uintptr_t)address, size) : NULL;
+    if (added) added->tag = registered;
+    os_unlock(&mapped_lock);
+    return RESULT(code);
 }
 
-API cuMemHostUnregister(void *address) { return RESULT(sim_unlock_host(address)); }
+static CUresult note_unmapped(int (*release)(void *), void *address) {
+    os_lock(&mapped_lock);
+    int code = release(address);
+    if (!code) spans_remove(&mapped, (uintptr_t)address);
+    os_unlock(&mapped_lock);
+    return RESULT(code);
+}
+
+API cuMemHostRegister(void *address, size_t size, unsigned flags) {
+    unsigned is_mapped = flags & (unsigned)CU_MEMHOSTREGISTER_DEVICEMAP;
+    if (flags - is_mapped == CU_MEMHOSTREGISTER_PORTABLE)
+        return note_mapped(sim_lock_host(address, size), is_mapped, address, size, true);
+    bool is_read_only = flags == CU_MEMHOSTREGISTER_PORTABLE + CU_MEMHOSTREGISTER_READ_ONLY;
+    return RESULT(is_read_only && fake_driver.locks_read_only ? sim_lock_read_only(address, size)
+                                                              : fake_violation());
+}
+
+API cuMemHostUnregister(void *address) { return note_unmapped(sim_unlock_host, address); }
 
 API cuMemHostGetDevicePointer(CUdeviceptr *on_device, void *address, unsigned flags) {
-    return RESULT(flags ? fake_violation() : sim_locate_locked(address, (uint64_t *)on_device));
+    int code = flags ? fake_violation() : sim_locate_locked(address, (uint64_t *)on_device);
+    os_lock(&mapped_lock);
+    const span *found = spans_find(&mapped, (uintptr_t)address, 1);
+    if (found && found->tag) *on_device += fake_driver.locked_offset;
+    os_unlock(&mapped_lock);
+    return code || found ? RESULT(code) : CUDA_ERROR_INVALID_VALUE;
 }
 
 API cuMemHostAlloc(void **address, size_t size, unsigned flags) {
-    return RESULT(flags ? fake_violation() : sim_allocate_locked(size, address));
+    if (flags && flags != CU_MEMHOSTALLOC_DEVICEMAP) return RESULT(fake_violation());
+    int code = sim_allocate_locked(size, address);
+    return note_mapped(code, flags, *address, size, false);
 }
 
-API cuMemFreeHost(void *address) { return RESULT(sim_free_locked(address)); }
+API cuMemFreeHost(void *address) { return note_unmapped(sim_free_locked, address); }
 
 /* ---- Streams, events and captures ---- */
 

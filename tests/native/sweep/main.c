@@ -198,16 +198,19 @@ static void run_model(aimdo_file *file) {
     STEP(aimdo_vbar_destroy(vbar));
 }
 
-static void map_for_kernels(void *host) {
+static void map_for_kernels(void) {
     const uint64_t size = MIB / 64;
-    aimdo_host_mapping mapped;
+    aimdo_locked_block block;
     STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0, PAGE_BYTES, 0, size}));
-    aimdo_host_map(device, host, 2 * size, &mapped);
-    REQUIRE(!mapped.locked && !mapped.address);
-    aimdo_host_map(device, host, size, &mapped);
-    REQUIRE(!mapped.address || memcmp((void *)mapped.address, bytes, size) == 0);
+    aimdo_locked_block_create(device, 2 * size, &block);
+    REQUIRE(!block.address && !block.locked_bytes);
+    aimdo_locked_block_create(device, size, &block);
+    if (block.address) memcpy(block.address, bytes, size);
+    REQUIRE(!block.on_device || memcmp((void *)block.on_device, bytes, size) == 0);
     STEP(aimdo_transfer_order(device, NULL, NULL));
-    if (mapped.locked) STEP(aimdo_host_unmap(device, host, size));
+    STEP(aimdo_locked_block_unlock(device, &block));
+    REQUIRE(!block.address || memcmp(block.address, bytes, size) == 0);
+    STEP(aimdo_locked_block_free(device, &block));
 }
 
 static void copy_around(const aimdo_file *file) {
@@ -230,7 +233,7 @@ static void copy_around(const aimdo_file *file) {
     STEP(aimdo_copy_pageable_to_device(device, bytes + 1, WEIGHT_BYTES, info.address, NULL));
     REQUIRE(memcmp((void *)info.address, bytes + 1, WEIGHT_BYTES) == 0);
     REQUIRE(ftruncate(scratch, 0) == 0);
-    map_for_kernels(host);
+    map_for_kernels();
     STEP(aimdo_host_buffer_shrink(buffer, 0));
     aimdo_host_buffer_destroy(buffer);
     STEP(aimdo_vbar_destroy(vbar));

@@ -34,6 +34,7 @@ typedef struct driver_device {
     bool integrated;            /* its memory is, or is carved out of, system RAM */
     bool compute_only;          /* the system's video memory manager has no say in it */
     bool skips_small_carve_out; /* unless that is all its memory, it uses only system RAM */
+    bool locks_read_only;       /* it has `lock_read_only` */
     bool shares_addresses;      /* reservations take from the few that allocations need */
     unsigned defect; /* 0, or the notice that says why virtual memory is not even tried */
     os_adapter_id id;
@@ -95,7 +96,8 @@ typedef struct driver_table {
     int (*unlock_host)(void *address);
     int (*allocate_locked)(uint64_t size, void **address);
     int (*free_locked)(void *address);
-    bool locks_break_captures; /* so they give that answer during any */
+    bool locks_break_captures;    /* so they give that answer during any */
+    bool prefers_allocate_locked; /* to `lock_host`, where the caller has the choice */
     /* Where kernels find locked memory: not at the host's own address on every system. */
     int (*locate_locked)(void *address, uint64_t *on_device);
     /* Optional. As `lock_host`, for a shared mapping of a file that cannot be written. */

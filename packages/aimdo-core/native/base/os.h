@@ -182,8 +182,11 @@ typedef struct os_budget {
     uint64_t allowed_bytes, used_bytes;
 } os_budget;
 
+/* The GPU's own, or the RAM that it can reach. */
+typedef enum os_memory_kind { OS_LOCAL_MEMORY, OS_SHARED_MEMORY } os_memory_kind;
+
 void os_adapter_find(const os_adapter_id *id, os_adapter *adapter);
-bool os_adapter_budget(const os_adapter *adapter, os_budget *reading);
+bool os_adapter_budget(const os_adapter *adapter, os_memory_kind kind, os_budget *reading);
 /* Of its dedicated memory, what all programs use. False if the system does not say. */
 bool os_adapter_usage(const os_adapter_id *id, uint64_t *used_bytes);
 

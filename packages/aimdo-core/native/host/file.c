@@ -152,8 +152,6 @@ int aimdo_file_page_out_view(aimdo_file *file) {
     return view && os_page_out_mapping(view, file->opened.size);
 }
 
-void aimdo_file_allow_locked_copies(aimdo_file *file) { file->copies_may_be_locked = true; }
-
 void aimdo_file_spare_handle(aimdo_file *file) {
     if (!file->path) return; /* no mapping holds it */
     uint64_t most = file->safety == AIMDO_FILE_UNGUARDED

@@ -23,7 +23,6 @@ struct aimdo_file {
     os_file system;
     os_file_state opened;
     bool handle_closed, handle_counted;
-    atomic_bool copies_may_be_locked;
     os_mutex lock; /* guards these three, and is held while they are copied */
     void *mapping; /* shared, and of all of it */
     aimdo_file_view *views;

@@ -36,7 +36,7 @@ static int64_t room_in_ram(const aimdo_device *device, uint64_t reported_bytes) 
  * count tells how far over we are. */
 static int64_t room_in_system_budget(aimdo_device *device) {
     os_budget system;
-    if (!os_adapter_budget(&device->adapter, &system)) return INT64_MAX;
+    if (!os_adapter_budget(&device->adapter, OS_LOCAL_MEMORY, &system)) return INT64_MAX;
     budget *ours = &device->budget;
     uint64_t slack = least(system.allowed_bytes / BUDGET_PER_SPILL_SLACK, MAX_SPILL_SLACK_BYTES);
     uint64_t others = system.used_bytes - least(system.used_bytes, ours->held_bytes);

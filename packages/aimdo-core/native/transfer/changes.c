@@ -74,7 +74,7 @@ static int invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
     if (weight->home.signature) weight->stale = (stale_parts){.signature = weight->home.signature};
     weight->home.signature = 0;
     stale_mark(&weight->stale, weight->host.size, begin, end);
-    weight->streamed_before = weight->locked_copy_is_current = false;
+    weight->streamed_before = weight->copy_is_current = false;
     return status;
 }
 

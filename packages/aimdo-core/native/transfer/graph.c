@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "transfer/graph_reads.h"
-#include "transfer/locked_copy.h"
 #include "transfer/transfer.h"
+#include "transfer/unlocking.h"
 
 int aimdo_graph_create(aimdo_device *device, aimdo_graph **created) {
     aimdo_graph *graph = calloc(1, sizeof *graph);
@@ -22,7 +22,7 @@ int aimdo_graph_close(aimdo_graph *graph) {
     aimdo_graph_end_recording(graph);
     driver_scope scope = transfer_enter(engine);
     graph_outdate(graph, "it has been reset");
-    int status = locked_copies_release(engine, UINT64_MAX);
+    int status = unlock_unread_copies(engine);
     transfer_leave(engine, scope);
     return status;
 }

@@ -1,7 +1,9 @@
 #include "transfer/home.h"
 
 #include "residency/fault.h"
+#include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
+#include "transfer/unlocking.h"
 
 void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset,
                    uint64_t begin, uint64_t end) {
@@ -13,13 +15,15 @@ void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
         weight->speculative = true;
         weight->set->speculative_bytes += weight->host.size;
     }
-    host_source source = weight->host;
+    bool from_copy = locked_copy_stands_for_file(weight);
+    host_source source = from_copy ? (host_source){.address = weight->copy.address} : weight->host;
     source.size = end - begin;
     if (source.file)
         source.file_offset += begin;
     else
         source.address += begin;
     locked_part locked = source.size == weight->host.size ? weight->locked : (locked_part){0};
+    if (from_copy) locked = (locked_part){.address = source.address, .size = source.size};
     weight->set->uploaded_bytes += source.size;
     engine->uploaded_bytes += source.size;
     /* Where the device's memory is RAM, the system's cache would be a second copy. */
@@ -32,8 +36,17 @@ void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
 }
 
 void weight_note_streaming(aimdo_weight *weight) {
-    if (weight->streamed_before) pagelock_weight(weight);
+    bool first_time = !weight->streamed_before;
     weight->streamed_before = true;
+    if (first_time) return;
+    transfer *engine = weight->set->transfer;
+    bool was_refused = engine->lock_limits.refused;
+    pagelock_weight(weight);
+    /* If the file cannot be read, the upload will say so. */
+    if (weight->host.file && weight->lock_refused && locked_copy_make(weight))
+        locked_copy_fill(weight);
+    /* At once, since another thread may be pinning a batch. */
+    if (engine->lock_limits.refused && !was_refused) unlock_excess(engine);
 }
 
 bool home_awaits_fence(const aimdo_weight *weight) {

@@ -213,9 +213,10 @@ static int64_t pin_rows(transfer *engine, aimdo_weight *weight, void *stream, le
         return result;
     }
     if (result < 0 || route == ROUTE_ROWS_IF_CAPTURED) return result;
-    if (!locked_copy_make(weight)) return pin_for_use(engine, weight, stream, ROUTE_ANY);
+    if (!locked_copy_make_for_kernels(weight))
+        return pin_for_use(engine, weight, stream, ROUTE_ANY);
     int status = locked_copy_fill(weight);
-    return status == AIMDO_OK ? (int64_t)(uintptr_t)weight->locked_copy : status;
+    return status == AIMDO_OK ? (int64_t)weight->copy.on_device : status;
 }
 
 static int64_t pin(aimdo_weight *weight, void *stream, lease_route route, bool captured) {

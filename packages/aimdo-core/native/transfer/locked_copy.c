@@ -2,67 +2,66 @@
 
 #include <string.h>
 
+#include "base/thread_pool.h"
 #include "host/file_check.h"
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
-#include "transfer/pagelock.h"
-
-static void count_locked(aimdo_weight *weight, int64_t bytes) {
-    weight->set->locked_bytes += (uint64_t)bytes;
-    weight->set->transfer->locked_bytes += (uint64_t)bytes;
-}
+#include "transfer/locked_block.h"
 
 bool locked_copy_make(aimdo_weight *weight) {
-    if (weight->locked_copy) return true;
-    if (!pagelock_has_room(weight->set->transfer, weight->host.size)) return false;
-    void *copy = NULL;
-    int code;
-    RETRY(code, driver.allocate_locked(weight->host.size, &copy));
-    if (code != DRIVER_OK) return false;
-    weight->locked_copy = copy;
-    weight->locked_copy_was_filled = weight->locked_copy_is_current = false;
-    count_locked(weight, (int64_t)weight->host.size);
+    if (weight->copy.address) return true;
+    if (!locked_block_create(weight->set->transfer, weight->host.size, &weight->copy)) return false;
+    weight->copy_was_filled = weight->copy_is_current = false;
+    weight->set->locked_bytes += weight->copy.locked_bytes;
     return true;
 }
 
-static int copy_source(host_source source, char *destination) {
-    if (!source.file) {
-        memcpy(destination, source.address, source.size);
-        return AIMDO_OK;
-    }
-    int status = file_read(source.file, source.file_offset, source.size, destination);
-    return status == AIMDO_OK ? file_check_unchanged(source.file) : status;
+uint64_t locked_copy_make_for_kernels(aimdo_weight *weight) {
+    return locked_copy_make(weight) ? weight->copy.on_device : 0;
 }
 
-int locked_copy_fill(aimdo_weight *weight) {
-    if (weight->locked_copy_is_current) return AIMDO_OK;
-    int status = weight->locked_copy_was_filled ? transfer_fence(weight->set->transfer) : AIMDO_OK;
-    if (status == AIMDO_OK) status = copy_source(weight->host, weight->locked_copy);
-    weight->locked_copy_was_filled = true;
-    weight->locked_copy_is_current = status == AIMDO_OK;
-    return status;
-}
-
-int locked_copy_release(aimdo_weight *weight) {
-    if (!weight->locked_copy || lease_is_held(weight)) return AIMDO_OK;
-    int status = transfer_fence(weight->set->transfer);
-    if (status == AIMDO_OK) status = graphs_lose(weight, PLACE_LOCKED_COPY, WHY_UNLOCKED);
-    if (status != AIMDO_OK) return status;
-    int code;
-    RETRY(code, driver.free_locked(weight->locked_copy));
-    if (code != DRIVER_OK) return check_driver(code, "free page-locked memory");
-    weight->locked_copy = NULL;
-    count_locked(weight, -(int64_t)weight->host.size);
+static int copy_part(const host_source *source, uint64_t begin, uint64_t size, char *memory) {
+    if (source->file)
+        return file_read(source->file, source->file_offset + begin, size, memory + begin);
+    memcpy(memory + begin, source->address + begin, size);
     return AIMDO_OK;
 }
 
-int locked_copies_release(transfer *engine, uint64_t bytes) {
-    int status = AIMDO_OK;
-    for (aimdo_weights *set = engine->sets; set; set = set->next) {
-        for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++) {
-            if (!set->weights[i]->graph_reads || engine->locked_bytes > bytes)
-                status = locked_copy_release(set->weights[i]);
-        }
-    }
+static bool copy_piece(const thread_pool_job *job, uint64_t begin, uint64_t size) {
+    return copy_part(job->context, begin, size, job->memory) == AIMDO_OK;
+}
+
+static int copy_source(const host_source *source, char *memory) {
+    thread_pool_job job = {copy_piece, memory, source, .size = source->size};
+    thread_pool_start(&job);
+    /* A second try, on this thread, which is also the one that must know why it fails. */
+    int status = thread_pool_finish(&job) ? AIMDO_OK : copy_part(source, 0, source->size, memory);
+    return status == AIMDO_OK && source->file ? file_check_unchanged(source->file) : status;
+}
+
+int locked_copy_fill(aimdo_weight *weight) {
+    if (weight->copy_is_current) return AIMDO_OK;
+    int status = weight->copy_was_filled ? transfer_fence(weight->set->transfer) : AIMDO_OK;
+    if (status == AIMDO_OK) status = copy_source(&weight->host, weight->copy.address);
+    weight->copy_was_filled = true;
+    weight->copy_is_current = status == AIMDO_OK;
+    return status;
+}
+
+bool locked_copy_stands_for_file(const aimdo_weight *weight) {
+    return weight->host.file && weight->copy.address && weight->copy_is_current;
+}
+
+bool locked_copy_is_unread(const aimdo_weight *weight) {
+    return !weight->graph_reads && (weight->embedding || !locked_copy_stands_for_file(weight));
+}
+
+int locked_copy_release(aimdo_weight *weight) {
+    uint64_t size = weight->copy.locked_bytes;
+    if (!size || lease_is_held(weight)) return AIMDO_OK;
+    int status = transfer_fence(weight->set->transfer);
+    if (status == AIMDO_OK) status = graphs_lose(weight, PLACE_LOCKED_COPY, WHY_UNLOCKED);
+    if (status == AIMDO_OK) status = locked_block_free(weight->set->transfer, &weight->copy);
+    if (status == AIMDO_OK) weight->set->locked_bytes -= size;
     return status;
 }

@@ -3,11 +3,9 @@
 
 #include <string.h>
 
-#include "host/file_check.h"
 #include "transfer/graph_reads.h"
-
-#define RAM_PER_RESERVE 32
-#define RAM_FRESH_NS 100000000U
+#include "transfer/lock_limit.h"
+#include "transfer/locked_copy.h"
 
 static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
     return round_up(weight->host.size - inner_bytes, os_page_bytes());
@@ -36,67 +34,28 @@ static void lock_edges(aimdo_weight *weight) {
     count_locked(weight, (int64_t)size);
 }
 
-/* Locking may take RAM, if the pages are a file's, and keeps the system from reclaiming it. What
- * we have locked of its cache, it still counts as available. */
-static bool claim_ram(transfer *engine, uint64_t bytes) {
-    if (os_now_ns() - engine->ram_measured_at_ns > RAM_FRESH_NS) {
-        uint64_t kept = (engine->device->ram_bytes / RAM_PER_RESERVE) + engine->locked_file_bytes;
-        engine->lockable_ram_bytes = (int64_t)os_available_ram_bytes() - (int64_t)kept;
-        engine->ram_measured_at_ns = os_now_ns();
-    }
-    bool enough = engine->lockable_ram_bytes >= (int64_t)bytes;
-    if (enough)
-        engine->lockable_ram_bytes -= (int64_t)bytes;
-    else
-        device_notice(engine->device, AIMDO_NOTICE_RAM_SHORT);
-    return enough;
-}
-
-bool pagelock_has_room(transfer *engine, uint64_t bytes) {
-    uint64_t total = engine->locked_bytes + engine->uploads.planned_bytes + bytes;
-    return total <= engine->pinned_limit_bytes && claim_ram(engine, bytes);
-}
-
-static int lock_copy(aimdo_weight *weight, uint64_t lead, uint64_t size) {
-    host_source host = weight->host;
-    char *copy = os_reserve(size);
-    if (!copy) return DRIVER_OUT_OF_MEMORY;
-    bool filled = os_commit(copy, size) &&
-                  file_read(host.file, host.file_offset, host.size, copy + lead) == AIMDO_OK &&
-                  file_check_unchanged(host.file) == AIMDO_OK;
-    int code = filled ? driver.lock_host(copy, size) : DRIVER_OUT_OF_MEMORY;
-    if (code == DRIVER_OK)
-        weight->locked = (locked_part){copy, size, .of_copy = true, .reserved = true};
-    else
-        os_unreserve(copy, size);
-    return code;
-}
-
+/* A refusal says nothing of the driver's limit: some file systems' pages cannot be locked. */
 static void lock_file(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
+    const driver_device *hardware = &engine->device->hardware;
     host_source host = weight->host;
     uint64_t lead = host.file_offset % OS_MAPPING_ALIGNMENT;
     uint64_t size = round_up(lead + host.size, os_page_bytes());
-    if (host.file->runs) return; /* no one mapping holds it */
     /* On an integrated GPU, what is worth the RAM is worth keeping resident. */
-    if (engine->device->hardware.integrated || !pagelock_has_room(engine, size)) return;
-    void *mapped = NULL;
+    if (hardware->integrated) return;
+    /* No one mapping holds a joined file. */
+    weight->lock_refused = !hardware->locks_read_only || host.file->runs;
+    if (weight->lock_refused || !lock_limit_has_room(engine, size)) return;
     bool of_copy = file_is_copied(host.file);
-    if (driver.lock_read_only)
-        mapped = file_map(host.file, host.file_offset - lead, lead + host.size);
+    void *mapped = file_map(host.file, host.file_offset - lead, lead + host.size);
     int code = mapped ? driver.lock_read_only(mapped, size) : DRIVER_OUT_OF_MEMORY;
-    if (code == DRIVER_OK)
-        weight->locked = (locked_part){mapped, size, .of_copy = of_copy};
-    else if (mapped)
-        os_unmap(mapped, size);
-    if (code != DRIVER_OK && code != DRIVER_CAPTURING && host.file->copies_may_be_locked)
-        code = lock_copy(weight, lead, size);
     if (code == DRIVER_OK) {
+        weight->locked = (locked_part){mapped, size, .of_copy = of_copy};
         count_locked(weight, (int64_t)size);
         return;
     }
+    if (mapped) os_unmap(mapped, size);
     weight->lock_refused = code != DRIVER_CAPTURING;
-    if (weight->lock_refused) device_notice(engine->device, AIMDO_NOTICE_FILE_NOT_LOCKED);
 }
 
 static void lock_memory(aimdo_weight *weight) {
@@ -108,10 +67,11 @@ static void lock_memory(aimdo_weight *weight) {
     if (end <= begin) return;
     uint64_t size = end - begin;
     uint64_t needed = size + (driver.unlocked_uploads_block ? edges_bytes(weight, size) : 0);
-    if (!pagelock_has_room(engine, needed)) return;
+    if (!lock_limit_has_room(engine, needed)) return;
 
     int code = driver.lock_host((void *)begin, size);
-    if (code == DRIVER_CAPTURING) return;
+    if (code == DRIVER_OUT_OF_MEMORY) lock_limit_note_refusal(engine);
+    if (code == DRIVER_CAPTURING || code == DRIVER_OUT_OF_MEMORY) return;
     if (code != DRIVER_OK) {
         weight->lock_refused = true;
         device_notice(engine->device, AIMDO_NOTICE_LOCK_REFUSED);
@@ -126,7 +86,7 @@ void pagelock_weight(aimdo_weight *weight) {
     /* Those pages now belong to the file's writer. */
     if (weight->host.file && file_is_copied(weight->host.file) && !weight->locked.of_copy)
         pagelock_release(weight);
-    if (weight->locked.size || weight->lock_refused) return;
+    if (weight->locked.size || weight->lock_refused || locked_copy_stands_for_file(weight)) return;
     (weight->host.file ? lock_file : lock_memory)(weight);
 }
 
@@ -137,7 +97,7 @@ bool pagelock_whole(aimdo_weight *weight) {
         return locked->size && (locked->of_copy || !file_is_copied(weight->host.file));
     if (!locked->size || weight->locked_by_owner) return weight->locked_by_owner;
     if (!locked->edges &&
-        pagelock_has_room(weight->set->transfer, edges_bytes(weight, locked->size)))
+        lock_limit_has_room(weight->set->transfer, edges_bytes(weight, locked->size)))
         lock_edges(weight);
     return locked->edges != NULL;
 }
@@ -160,17 +120,7 @@ int pagelock_release(aimdo_weight *weight) {
     if (locked->edges) os_unreserve(locked->edges, size);
     locked->edges = NULL;
     status = unlock(weight, locked->address, locked->size);
-    if (status == AIMDO_OK && weight->host.file)
-        (locked->reserved ? os_unreserve : os_unmap)((void *)locked->address, locked->size);
+    if (status == AIMDO_OK && weight->host.file) os_unmap((void *)locked->address, locked->size);
     if (status == AIMDO_OK) locked->size = 0;
-    return status;
-}
-
-int pagelock_release_down_to(transfer *engine, uint64_t bytes) {
-    int status = AIMDO_OK;
-    for (aimdo_weights *set = engine->sets; set; set = set->next) {
-        for (uint64_t i = 0; i < set->count && engine->locked_bytes > bytes && !status; i++)
-            status = pagelock_release(set->weights[i]);
-    }
     return status;
 }

@@ -9,13 +9,10 @@
 
 #include "transfer/transfer.h"
 
-/* Under the limit, and in RAM. It is then counted as taken. */
-bool pagelock_has_room(transfer *engine, uint64_t bytes);
 void pagelock_weight(aimdo_weight *weight);
 /* The same. Returns whether an upload then reads nothing but page-locked memory. */
 bool pagelock_whole(aimdo_weight *weight);
 /* Unlocking waits for the uploads. */
 int pagelock_release(aimdo_weight *weight);
-int pagelock_release_down_to(transfer *engine, uint64_t bytes);
 
 #endif

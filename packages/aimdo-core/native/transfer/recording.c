@@ -7,6 +7,7 @@
 #include "transfer/home.h"
 #include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
+#include "transfer/unlocking.h"
 
 /* Where a graph can upload it from, or 0. */
 static unsigned lock_for_graph(aimdo_weight *weight) {
@@ -73,7 +74,7 @@ void aimdo_graph_end_recording(aimdo_graph *graph) {
         if (graph->outdated) graph_drop_owed(graph);
         graph_unpin(graph);
         if (!engine->recorder.has_forked) graph_return_ring(graph);
-        locked_copies_release(engine, UINT64_MAX);
+        unlock_unread_copies(engine);
     }
     transfer_leave(engine, scope);
 }
@@ -116,7 +117,7 @@ static int capture_upload(recorder *self, graph_read *read, ring_slot *slot, voi
     locked_part locked = weight->locked;
     if (read->place == PLACE_LOCKED_COPY || weight->host.file) {
         source.address = read->place == PLACE_LOCKED_COPY
-                             ? weight->locked_copy
+                             ? weight->copy.address
                              : locked.address + (weight->host.file_offset % OS_MAPPING_ALIGNMENT);
         locked = (locked_part){.address = source.address, .size = source.size};
     }
@@ -188,10 +189,9 @@ int64_t recording_pin(aimdo_weight *weight, void *stream, lease_route route) {
         pin_ring(engine, graph, 1);
     weight->set->recording = self->number;
     int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
-    if (signature == 0 && route >= ROUTE_ROWS && locked_copy_make(weight))
-        return graph_add_read(graph, weight, PLACE_LOCKED_COPY)
-                   ? (int64_t)(uintptr_t)weight->locked_copy
-                   : fail_to_remember(graph);
+    if (signature == 0 && route >= ROUTE_ROWS && locked_copy_make_for_kernels(weight))
+        return graph_add_read(graph, weight, PLACE_LOCKED_COPY) ? (int64_t)weight->copy.on_device
+                                                                : fail_to_remember(graph);
     int64_t address = signature == 0 && route != ROUTE_HOME ? pin_slot(engine, weight, stream) : 0;
     if (address) return address;
     if (signature == 0) signature = home_force(weight);

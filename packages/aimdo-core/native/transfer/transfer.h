@@ -18,14 +18,23 @@ typedef struct lease_record {
     bool lasting; /* beyond one operation */
 } lease_record;
 
+/* See lock_limit.h. */
+typedef struct lock_limits {
+    uint64_t setting_bytes;
+    bool refused;
+    uint64_t ceiling_bytes;   /* since then */
+    uint64_t proven_bytes;    /* beside this much, torch's share has been seen to fit */
+    aimdo_locked_block trial; /* of that share */
+    uint64_t measured_at_ns, system_bytes;
+    int64_t ram_left_bytes;
+} lock_limits;
+
 typedef struct transfer {
     os_mutex lock;
     aimdo_device *device;
     aimdo_weights *sets; /* the open ones */
-    uint64_t pinned_limit_bytes, locked_bytes, uploaded_bytes;
-    uint64_t locked_file_bytes;
-    int64_t lockable_ram_bytes; /* see pagelock.c */
-    uint64_t ram_measured_at_ns;
+    uint64_t locked_bytes, locked_file_bytes, uploaded_bytes;
+    lock_limits lock_limits;
     lease_record *leases;
     uint64_t lease_count, lease_capacity, leases_granted;
     uint64_t granted_at_upload; /* as the latest one began */

@@ -28,8 +28,7 @@ typedef struct locked_part {
     const char *address;
     uint64_t size;
     char *edges;
-    bool of_copy;  /* its pages are a copy's, which no writer of the file can reach */
-    bool reserved; /* and are from `os_reserve` */
+    bool of_copy; /* its pages are a copy's, which no writer of the file can reach */
 } locked_part;
 
 /* One weight's bytes at one place on the device. All zeros is "no copy". */

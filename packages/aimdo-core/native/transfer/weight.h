@@ -2,6 +2,7 @@
 #ifndef AIMDO_WEIGHT_H
 #define AIMDO_WEIGHT_H
 
+#include "residency/fault.h"
 #include "transfer/stale.h"
 #include "transfer/stall.h"
 #include "transfer/upload.h"
@@ -12,15 +13,16 @@ struct aimdo_weight {
     host_source host;
     locked_part locked;
     uint64_t offset;
-    device_copy home;  /* its copy in the VBAR */
-    char *locked_copy; /* see locked_copy.h */
-    bool locked_copy_was_filled, locked_copy_is_current;
+    device_copy home;        /* its copy in the VBAR */
+    aimdo_locked_block copy; /* see locked_copy.h */
+    bool copy_was_filled, copy_is_current;
     unsigned graph_reads;
     uint64_t last_use;
     unsigned mispredictions; /* a score, which right guesses wear down */
     bool embedding, on_demand;
     bool speculative; /* prefetched, and never yet used */
-    bool locked_by_owner, lock_refused;
+    bool locked_by_owner;
+    bool lock_refused; /* where it lies */
     bool streamed_before;
     bool repeats;        /* its latest use came soon after the one before */
     bool resent;         /* and it had left the ring by then */
@@ -49,5 +51,11 @@ struct aimdo_weights {
     uint64_t count, capacity;
     aimdo_weight **weights; /* each lasts as long as the set, since the forecast names them */
 };
+
+static inline bool weight_is_resident(const aimdo_weight *weight) {
+    int64_t signature = weight->home.signature ? weight->home.signature : weight->stale.signature;
+    return vbar_peek(weight->set->vbar, weight->offset, weight->host.size, signature) ==
+           RANGE_INTACT;
+}
 
 #endif

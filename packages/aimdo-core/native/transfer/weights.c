@@ -8,8 +8,8 @@
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
 #include "transfer/locked_copy.h"
-#include "transfer/pagelock.h"
 #include "transfer/transfer.h"
+#include "transfer/unlocking.h"
 
 static void free_set(aimdo_weights *set) {
     for (uint64_t i = 0; i < set->count; i++) free(set->weights[i]);
@@ -77,17 +77,11 @@ int aimdo_weights_move(aimdo_weights *set, const uint64_t *offsets) {
     return result;
 }
 
-static bool is_resident(const aimdo_weight *weight) {
-    int64_t signature = weight->home.signature ? weight->home.signature : weight->stale.signature;
-    return vbar_peek(weight->set->vbar, weight->offset, weight->host.size, signature) ==
-           RANGE_INTACT;
-}
-
 uint64_t aimdo_weights_list_resident(aimdo_weights *set, uint8_t *resident) {
     uint64_t bytes = 0;
     os_lock(&set->transfer->lock);
     for (uint64_t i = 0; i < set->count; i++) {
-        bool intact = is_resident(set->weights[i]);
+        bool intact = weight_is_resident(set->weights[i]);
         if (intact) bytes += set->weights[i]->host.size;
         if (resident) resident[i] = intact;
     }
@@ -96,16 +90,8 @@ uint64_t aimdo_weights_list_resident(aimdo_weights *set, uint8_t *resident) {
 }
 
 int aimdo_weights_settle(aimdo_weights *set) {
-    int status = AIMDO_OK;
     driver_scope scope = transfer_enter(set->transfer);
-    for (uint64_t i = 0; i < set->count && set->locked_bytes && status == AIMDO_OK; i++) {
-        aimdo_weight *weight = set->weights[i];
-        if (!(weight->locked.size || weight->locked_copy) || weight->graph_reads ||
-            !is_resident(weight))
-            continue;
-        status = pagelock_release(weight);
-        if (status == AIMDO_OK) status = locked_copy_release(weight);
-    }
+    int status = unlock_unneeded(set);
     transfer_leave(set->transfer, scope);
     return status;
 }

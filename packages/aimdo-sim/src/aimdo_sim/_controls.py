@@ -18,6 +18,7 @@ _CONTROLS: Signatures = {
     "sim_free": (None, c_uint64),
     "sim_delay_refusals": (None, c_uint64),
     "sim_fail": (None, c_char_p, c_uint64, c_uint64, c_int),
+    "sim_limit_locks": (None, c_uint64),
     "sim_create_stream": (c_void_p,),
     "sim_delay_stream": (None, c_void_p, c_uint64),
     "sim_download": (c_int, c_void_p, c_uint64, c_uint64, c_void_p),
@@ -33,7 +34,8 @@ class SimInfo(ctypes.Structure):
     _fields_ = counters(
         "capacity_bytes used_bytes locked_host_bytes "
         "reservations fences violations injected_failures loose_locks call_count "
-        "second_capacity_bytes second_used_bytes second_call_count"
+        "second_capacity_bytes second_used_bytes second_call_count "
+        "lock_limit_bytes refused_locks allocated_host_bytes"
     )
 
 

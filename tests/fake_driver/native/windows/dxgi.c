@@ -10,10 +10,12 @@
 
 static fake_state *state;
 static uint64_t (*budget_bytes)(void);
+static os_budget (*shared_budget)(void);
 
 EXPORT void attach(void *library) {
     state = (fake_state *)GetProcAddress(library, "fake_driver");
     budget_bytes = (uint64_t (*)(void))(os_function)GetProcAddress(library, "fake_budget_bytes");
+    shared_budget = (os_budget (*)(void))(os_function)GetProcAddress(library, "fake_shared_budget");
 }
 
 static HRESULT WINAPI describe(IDXGIAdapter3 *self, DXGI_ADAPTER_DESC1 *description) {
@@ -25,7 +27,13 @@ static HRESULT WINAPI describe(IDXGIAdapter3 *self, DXGI_ADAPTER_DESC1 *descript
 static HRESULT WINAPI query(IDXGIAdapter3 *self, UINT node, DXGI_MEMORY_SEGMENT_GROUP group,
                             DXGI_QUERY_VIDEO_MEMORY_INFO *memory) {
     (void)self;
-    if (node != 0 || group != DXGI_MEMORY_SEGMENT_GROUP_LOCAL) return E_INVALIDARG;
+    if (node != 0) return E_INVALIDARG;
+    if (group == DXGI_MEMORY_SEGMENT_GROUP_NON_LOCAL) {
+        os_budget shared = shared_budget();
+        *memory = (DXGI_QUERY_VIDEO_MEMORY_INFO){.Budget = shared.allowed_bytes,
+                                                 .CurrentUsage = shared.used_bytes};
+        return S_OK;
+    }
     uint64_t own = state->own_bytes;
     uint64_t budget = budget_bytes();
     /* What has spilled is left out. */

@@ -22,8 +22,9 @@ void os_adapter_find(const os_adapter_id *id, os_adapter *adapter) {
     *adapter = (os_adapter){.spills = wsl, .dedicated_bytes = kernel_number(path, "")};
 }
 
-bool os_adapter_budget(const os_adapter *adapter, os_budget *reading) {
+bool os_adapter_budget(const os_adapter *adapter, os_memory_kind kind, os_budget *reading) {
     (void)adapter;
+    (void)kind;
     (void)reading;
     return false;
 }

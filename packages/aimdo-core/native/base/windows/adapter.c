@@ -39,16 +39,17 @@ void os_adapter_find(const os_adapter_id *id, os_adapter *adapter) {
     if (SUCCEEDED(IDXGIAdapter3_GetDesc1(found, &description)))
         adapter->dedicated_bytes = description.DedicatedVideoMemory;
     os_budget reading;
-    if (os_adapter_budget(adapter, &reading)) return;
+    if (os_adapter_budget(adapter, OS_LOCAL_MEMORY, &reading)) return;
     IDXGIAdapter3_Release(found);
     adapter->handle = NULL;
 }
 
-bool os_adapter_budget(const os_adapter *adapter, os_budget *reading) {
+bool os_adapter_budget(const os_adapter *adapter, os_memory_kind kind, os_budget *reading) {
+    DXGI_MEMORY_SEGMENT_GROUP group = kind == OS_LOCAL_MEMORY ? DXGI_MEMORY_SEGMENT_GROUP_LOCAL
+                                                              : DXGI_MEMORY_SEGMENT_GROUP_NON_LOCAL;
     IDXGIAdapter3 *found = adapter->handle;
     DXGI_QUERY_VIDEO_MEMORY_INFO memory;
-    if (!found || FAILED(IDXGIAdapter3_QueryVideoMemoryInfo(
-                      found, adapter->node, DXGI_MEMORY_SEGMENT_GROUP_LOCAL, &memory)))
+    if (!found || FAILED(IDXGIAdapter3_QueryVideoMemoryInfo(found, adapter->node, group, &memory)))
         return false;
     *reading = (os_budget){memory.Budget, memory.CurrentUsage};
     return true;

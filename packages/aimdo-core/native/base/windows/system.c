@@ -122,7 +122,10 @@ uint64_t os_total_ram_bytes(void) {
 }
 
 uint64_t os_available_ram_bytes(void) {
-    uint64_t available = memory_status().ullAvailPhys;
+    MEMORYSTATUSEX status = memory_status();
+    /* With a small page file, allocations fail at the commit limit while RAM is still free. */
+    uint64_t available = status.ullAvailPhys < status.ullAvailPageFile ? status.ullAvailPhys
+                                                                       : status.ullAvailPageFile;
     uint64_t total = os_total_ram_bytes();
     return available < total ? available : total;
 }

@@ -17,7 +17,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 8
+ABI_VERSION = 9
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -35,6 +35,10 @@ _ERRORS: dict[int, tuple[type[AimdoError], str]] = {
     OUTDATED: (CaptureError, "; capture the graph again"),
 }
 
+DRIVER_LOCKS_NO_MORE = (
+    "the driver page-locks only so much RAM, as under WSL, and torch needs a share of that, so "
+    "raising pinned_limit cannot help"
+)
 NOTICES = {
     1: "the driver would not map some memory, so the weights that needed it stream instead",
     2: "the driver would not take some memory back, so less is left for weights",
@@ -43,7 +47,7 @@ NOTICES = {
     16: "Windows' memory budget for this GPU cannot be read, as under WSL and in virtual machines, "
     "so aimdo goes by the driver's free memory. If steps turn slow, memory is spilling into RAM: "
     "raise aimdo.configure(headroom=...)",
-    32: "the driver does not page-lock this checkpoint, so threads read it, which is slower",
+    32: f"some weights are not page-locked, and stream more slowly: {DRIVER_LOCKS_NO_MORE}",
     64: "an allocation gave up waiting for a pageout callback, which may need the GIL or torch's "
     "allocator. The pages go once it has returned",
     128: "this GPU has no working virtual memory API, as on some vGPUs, so weights are held in "
@@ -63,7 +67,7 @@ NOTICES = {
     "limit that `ulimit -Hn` shows, or update torch",
 }
 # Once there is no staging, further refusals to lock tell nothing new.
-NO_STAGING, REFUSED_LOCKS = 8, 4 | 32
+REFUSED_LOCKS = 4 | 32
 CAUSES = (
     "asked to by its owner",
     "torch allocated",
@@ -128,8 +132,8 @@ class Access(IntEnum):
     IF_ROOM = 3  # nowhere, if it would stream
 
 
-class HostMapping(ctypes.Structure):
-    _fields_ = (("locked", c_uint64), ("address", c_uint64))
+class LockedBlock(ctypes.Structure):
+    _fields_ = counters("address on_device locked_bytes buffer")
 
 
 class WeightSpec(ctypes.Structure):
@@ -218,8 +222,10 @@ _SIGNATURES: Signatures = {
     "host_buffer_destroy": (None, _P),
     "host_lock": (c_int, _P, _P, _U),
     "host_unlock": (c_int, _P, _P),
-    "host_map": (None, _P, _P, _U, _P),
-    "host_unmap": (c_int, _P, _P, _U),
+    "driver_lock_limit_bytes": (_U, _P),
+    "locked_block_create": (None, _P, _U, _P),
+    "locked_block_unlock": (c_int, _P, _P),
+    "locked_block_free": (c_int, _P, _P),
     "copy_file_to_host": (c_int, _P, _P),
     "copy_host_to_file": (c_int, _P, _P),
     "copy_host_to_device": (c_int, _P, _P, _U, _U, _P),
@@ -238,7 +244,6 @@ _SIGNATURES: Signatures = {
     "file_after_fork": (None, _P),
     "file_copy_aside": (None, _P),
     "file_safety_of": (c_int, _P),
-    "file_allow_locked_copies": (None, _P),
     "file_spare_handle": (None, _P),
     "file_close": (None, _P),
     "file_view_create": (_P, _P, _U, _U),

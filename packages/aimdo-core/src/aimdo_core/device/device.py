@@ -77,7 +77,6 @@ class Device:
         self._demand = sizing.Demand()
         self._extra_headroom = 0  # on top of the setting
         self._blind_headroom = 0  # while hooks do not fire
-        self._muted_notices = 0
         info = self.info()
         self.total_bytes: int = info.total_bytes
         self.ram_bytes: int = info.ram_bytes
@@ -110,9 +109,18 @@ class Device:
         return int(self.library.aimdo_device_spare_bytes(self.handle))
 
     def lockable_bytes(self) -> int:
-        """What is left of `pinned_limit`, which may be less than nothing."""
+        """What is left under `pinned_limit` and the driver's, which may be less than nothing."""
         locked_bytes: int = self.transfers().pinned_host_bytes + self.plan.staging_bytes
-        return self.limits.pinned_limit - locked_bytes
+        return min(self.limits.pinned_limit, self._driver_lock_limit()) - locked_bytes
+
+    def _driver_lock_limit(self) -> int:
+        return int(self.library.aimdo_driver_lock_limit_bytes(self.handle))
+
+    def locking_advice(self) -> str:
+        """For when more should be page-locked."""
+        if self._driver_lock_limit() < self.limits.pinned_limit:
+            return native.DRIVER_LOCKS_NO_MORE
+        return "raise pinned_limit in aimdo.configure, if there is RAM to spare"
 
     def torch_bytes(self) -> int | None:
         """None while asking is unsafe: a pageout may need the GIL inside an allocation."""
@@ -208,10 +216,10 @@ class Device:
 
     def report_fallbacks(self) -> None:
         notices = self.library.aimdo_device_take_notices(self.handle)
-        if notices & native.NO_STAGING:
-            self._muted_notices = native.REFUSED_LOCKS
+        if notices & native.REFUSED_LOCKS and not self.transfers().staging_bytes:
+            notices &= ~native.REFUSED_LOCKS
         for bit, message in native.NOTICES.items() if notices else ():
-            if notices & bit & ~self._muted_notices:
+            if notices & bit:
                 warn_once(message)
 
     def has_ram_for(self, size: int) -> bool:

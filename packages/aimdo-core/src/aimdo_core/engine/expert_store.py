@@ -50,6 +50,8 @@ class ExpertStore:
         self._cache: weakref.ref[Cache] | None = None
         self._passes_fitting, self._patience = 0, PATIENCE_PASSES
         self._uploaded_bytes = 0
+        # Those that kernels no longer read, but whose sources the driver keeps page-locked.
+        self.left_in_driver_memory = weakref.WeakSet[Segment]()
 
     @property
     def pool(self) -> Cache | None:
@@ -74,7 +76,7 @@ class ExpertStore:
     def remove(self, segment: Segment) -> None:
         if cached := segment.cached:
             self.count_misses()
-            cached.unlock()
+            self._unlock(segment, cached)
             self._placer.add(segment)
             segment.cached = None
 
@@ -83,19 +85,23 @@ class ExpertStore:
             segment.cached.invalidate()
 
     def change_source(self, segment: Segment, source: Source) -> bool:
-        return False
+        """Only for the same stored bytes, on their way out of the driver's memory."""
+        cached, old = segment.cached, segment.source
+        if not cached or cached.locked or not old.in_driver_memory or source.unpack != old.unpack:
+            return False
+        cached.invalidate()
+        segment.seen_version = source.version()
+        segment.source, cached.source = source, source
+        return True
 
     def demand(self) -> sizing.Demand:
         staging_bytes = sizing.staging_for(cache.stored_bytes) if (cache := self.pool) else 0
         return sizing.Demand(least_staging_bytes=staging_bytes)
 
     def adapt_to_limits(self) -> None:
-        excess = -self._device.lockable_bytes()
         for _, cached in self._stacks():
             cached.refused = False
-            if cached.locked and excess > 0:
-                excess -= cached.locked.size
-                cached.unlock()
+        self._unlock_excess()
 
     def count_misses(self) -> None:
         """Waits for the device."""
@@ -213,31 +219,51 @@ class ExpertStore:
 
     # ---- Page-locking ----
 
+    def _unlock(self, segment: Segment, cached: CachedStack) -> None:
+        if segment.source.in_driver_memory:
+            self.left_in_driver_memory.add(segment)
+        cached.unlock()
+
+    def _unlock_excess(self) -> None:
+        excess = -self._device.lockable_bytes()
+        with lock:
+            for segment, cached in reversed(self._stacks() if excess > 0 else []):
+                if cached.locked and excess > 0:
+                    excess -= cached.locked.size
+                    self._unlock(segment, cached)
+
     def page_lock(self, exported: Container[int]) -> None:
         """Slow. Needs the model's lock, and not the devices'. The program may write to memory that
         has been `exported` to it, which must then stay the source."""
-        unlocked = [
+        cache, unlocked = self.pool, self._unlocked(exported)
+        if cache and unlocked:
+            background.catch_up()  # which unlocks earlier copies
+            total_bytes = sum(each.stored_bytes for each, _ in unlocked)
+            with (
+                ThreadPoolExecutor(COPYING_THREADS, "aimdo-copying") as workers,
+                Progress("page-locking experts", total_bytes) as progress,
+            ):
+                for segment, cached in unlocked:
+                    _page_lock(segment, cached, workers)
+                    progress.advance(segment.stored_bytes)
+        # The driver's limit may have been found, or have fallen.
+        if self._device.lockable_bytes() < 0 and not self._placer.graphs:
+            background.catch_up()
+            self._unlock_excess()
+        if cache and any(cached.refused for _, cached in unlocked):
+            from aimdo_core.experts.choosing import why_not_locked
+
+            warn_once(
+                "some routed experts are not page-locked, so their layers wait for the host, and "
+                f"cannot be captured in a graph: {why_not_locked(cache.kernels)}"
+            )
+
+    def _unlocked(self, exported: Container[int]) -> list[tuple[Segment, CachedStack]]:
+        return [
             (segment, cached)
             for segment, cached in self._stacks()
             if not (cached.locked or cached.refused or id(segment) in exported)
         ]
-        if not unlocked:
-            return
-        background.catch_up()  # which unlocks earlier copies
-        total_bytes = sum(each.stored_bytes for each, _ in unlocked)
-        with (
-            ThreadPoolExecutor(COPYING_THREADS, "aimdo-copying") as workers,
-            Progress("page-locking experts", total_bytes) as progress,
-        ):
-            for segment, cached in unlocked:
-                _page_lock(segment, cached, workers)
-                progress.advance(segment.stored_bytes)
-        if any(cached.refused for _, cached in unlocked):
-            warn_once(
-                "some routed experts are not page-locked, so their layers wait for the host, and "
-                "cannot be captured in a graph: raise aimdo.configure(pinned_limit=...) if there "
-                "is RAM for them"
-            )
 
 
 def _page_lock(segment: Segment, cached: CachedStack, workers: ThreadPoolExecutor) -> None:

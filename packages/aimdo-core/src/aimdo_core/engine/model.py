@@ -117,6 +117,7 @@ class Model(Client):
         self.placer.pointers.release_own()
         for store in reversed(self.stores):
             store.adapt_to_limits()
+        self._leave_driver_memory()
 
     def let_go_after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -164,6 +165,7 @@ class Model(Client):
             self.placer.unplaced.pop(segment, None)
             if not self.segments:
                 self.placer.unplace()
+        self._leave_driver_memory()
 
     def change_source(self, segment: Segment, source: Source) -> None:
         """For one with the same true bytes. Needs this model's lock."""
@@ -258,6 +260,7 @@ class Model(Client):
         if not self.placer.graphs:
             self.packing.before_pass()
         self._lock_experts()
+        self._leave_driver_memory()
         count, self._segment_count = self._segment_count, len(self.segments)
         if self.placer.replan_due or count != self._segment_count:
             background.catch_up()  # which vacates the homes of those that are gone
@@ -266,6 +269,20 @@ class Model(Client):
         """Not in the pass that routes them: one pass does not repay copying them."""
         if self.experts.pool and not self.device.is_capturing():
             self.when_free(lambda: self.experts.page_lock(self.exported))
+
+    def _leave_driver_memory(self) -> None:
+        """Moves the sources of experts that have been unlocked, since only freeing unlocks them."""
+        if self.experts.left_in_driver_memory and not self.device.is_capturing():
+            self.when_free(self._move_to_ordinary_ram)
+
+    def _move_to_ordinary_ram(self) -> None:
+        left = self.experts.left_in_driver_memory
+        for segment in [each for each in left if id(each) not in self.exported]:
+            is_read_there = segment.cached and segment.cached.locked
+            if segment.source.in_driver_memory and not is_read_there:
+                self.change_source(segment, segment.source.in_ordinary_ram())
+                background.catch_up()  # which frees it, before the next is copied
+            left.discard(segment)
 
     def _begin_pass(self, input_size: int | None) -> None:
         self.uses_left = len(self.segments) * (PASSES_PER_CALL if self.calls else 1)

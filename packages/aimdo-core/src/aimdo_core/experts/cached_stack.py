@@ -16,10 +16,10 @@ from aimdo_core.base.errors import CaptureError
 from aimdo_core.device.device import Device, Recording
 from aimdo_core.device.workspaces import allocating
 from aimdo_core.packing.packed_source import PackedSource
-from aimdo_core.sources.ram import Ram
 from aimdo_core.sources.source import Source
 
 from .cache import Cache, Stack
+from .choosing import reads_locked_memory, why_not_locked
 from .locked_copy import LockedCopy, lock_source
 from .reference import Kernels
 from .sending import Prefetch, Sender
@@ -62,11 +62,16 @@ class CachedStack:
 
     def lock(self, workers: Executor) -> tuple[LockedCopy | None, Source]:
         """Slow. Gives the source that goes with the copy, so that RAM holds the bytes once."""
-        source = self.source
-        locked = lock_source(self.binding.cache.device, source, workers)
-        if locked and isinstance(source, Ram):
-            return locked, Ram(locked.host, misalignment=source.misalignment)
-        return locked, source
+        cache, source = self.binding.cache, self.source
+        if not (
+            reads_locked_memory(cache.kernels, workers)
+            and (locked := lock_source(cache.device, source, workers))
+        ):
+            return None, source
+        held = source.held_in(locked.host)
+        if held.takes_ram:
+            held.in_driver_memory = locked.is_drivers
+        return locked, held
 
     def unlock(self) -> None:
         if self.locked:
@@ -241,7 +246,6 @@ def _recording_for(cache: Cache, locked: LockedCopy | None) -> Recording:
     if not cache.kernels.can_be_captured:
         raise CaptureError("a graph cannot hold routed experts without their Triton kernels")
     if not locked:
-        raise CaptureError(
-            "a graph reads routed experts only from page-locked RAM: raise pinned_limit"
-        )
+        why = why_not_locked(cache.kernels)
+        raise CaptureError(f"a graph reads routed experts only from page-locked RAM: {why}")
     return cache.device.recording

@@ -1,14 +1,18 @@
 """Chooses the cache's kernels. A compiler that is wrong for this GPU must not change a result."""
 
 import functools
+from concurrent.futures import Executor
 
 import torch
 
+from aimdo_core.base import background
 from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
 from aimdo_core.packing.unpacking import hard_example, if_it_works
+from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
+from .locked_copy import lock_source
 from .reference import Kernels
 from .table import Entries, Request, Table
 
@@ -16,6 +20,8 @@ SLICES, SLOTS = 7, 3
 # Misses, repeats, hits beside misses, and slices that push others out.
 _LISTS = ([1, 4, 1], [4, 6, 0, 1], [6, 6, 6, 2], [2, 6, 2, 2, 5], [0, 1, 2, 3, 4, 5, 6])
 _GROUPS = ([0, 0, 9, 9, 9, 10, 40], [5, 5, 5, 90, 90, 91, 91])
+
+_reads_locked_memory: dict[Kernels, bool] = {}
 
 
 def check(kernels: Kernels) -> None:
@@ -46,6 +52,39 @@ def check(kernels: Kernels) -> None:
             raise RuntimeError("they gave wrong bytes in a test")
     if not 0 < int(traffic[1]) < int(traffic[0]) == wanted * shape.size:
         raise RuntimeError("they kept nothing in a test")
+
+
+def reads_locked_memory(kernels: Kernels, workers: Executor) -> bool:
+    """Tries them on some, since under Windows and WSL it has another address on the device. False
+    too while none can be had."""
+    if kernels.read_host_memory and kernels not in _reads_locked_memory:
+        is_right = _gathers_from_locked_memory(kernels, workers)
+        if is_right is None:
+            return False
+        _reads_locked_memory[kernels] = is_right
+        background.catch_up()  # which unlocks it
+    return _reads_locked_memory.get(kernels, True)
+
+
+def why_not_locked(kernels: Kernels) -> str:
+    if _reads_locked_memory.get(kernels, True):
+        return kernels.device.locking_advice()
+    return "this GPU's kernels cannot read page-locked RAM correctly"
+
+
+@in_plain_mode
+def _gathers_from_locked_memory(kernels: Kernels, workers: Executor) -> bool | None:
+    """Past a cache that has no memory."""
+    device, raw = kernels.device, hard_example()
+    if not (locked := lock_source(device, Ram(raw), workers)):
+        return None
+    target, size = torch.zeros_like(raw, device=device.torch_device), len(raw) // SLICES
+    traffic = torch.zeros(2, dtype=torch.int64, device=kernels.table_device)
+    entries = Entries(Table(range(0, len(raw), size), 0, size, traffic), 0, SLICES, size)
+    request = Request(torch.arange(SLICES, dtype=torch.int32, device=target.device), False)
+    kernels.plan(entries, request, locked.address, target.data_ptr(), device.current_stream())
+    kernels.gather(entries, SLICES, target.data_ptr(), device.current_stream())
+    return torch.equal(target.cpu(), raw)
 
 
 def _in_triton(device: Device) -> Kernels:

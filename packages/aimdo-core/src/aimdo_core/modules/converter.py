@@ -155,7 +155,6 @@ class Converter:
             return
         # The program did not ask to run from the file, and `.cuda()` would have left it behind.
         file = span.extent.file
-        file.library.aimdo_file_allow_locked_copies(file.handle)
         if file.safety == Safety.UNGUARDED and file.fits_in_ram():
             warn_once(
                 f"weights that are mapped from {file.path.parent} are copied into RAM, because "

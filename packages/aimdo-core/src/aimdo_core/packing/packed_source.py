@@ -1,6 +1,7 @@
 """A weight's bytes, packed in RAM."""
 
 import contextlib
+import copy
 
 import torch
 
@@ -28,7 +29,13 @@ class PackedSource(Source):
         return self.rows * self.packed.shape.size
 
     def locate(self) -> Location:
-        return Location(self.packed.data.data_ptr())
+        return Location(self.packed.data.data_ptr(), page_locked=self.in_driver_memory)
+
+    def held_in(self, host: torch.Tensor) -> Source:
+        moved = copy.copy(self)
+        moved.packed, moved.in_driver_memory = copy.copy(self.packed), False
+        moved.packed.data = host
+        return moved
 
     @in_plain_mode
     def read(self) -> torch.Tensor:

@@ -44,12 +44,9 @@ def _upload(source: Source, device: Device) -> torch.Tensor:
     return raw
 
 
-def _download(
-    packed: torch.Tensor, rows: int, library: Library, staging: torch.Tensor | None
-) -> torch.Tensor:
+def _download(packed: torch.Tensor, library: Library, staging: torch.Tensor | None) -> torch.Tensor:
     size = len(packed)
-    # Rows are page-locked whole, so they need pages of their own.
-    if size < HUGE_PAGE_BYTES and rows == 1:
+    if size < HUGE_PAGE_BYTES:
         return packed.to("cpu", copy=True)
     host = bytes_in_huge_pages(library, size)
     if staging is None:
@@ -119,7 +116,7 @@ class _Packing:
                     result = layout.in_rows(*result, rows)
                 if not result or len(result[0]) > most_bytes:
                     return None
-                host = _download(result[0], rows, device.library, lane.staging)
+                host = _download(result[0], device.library, lane.staging)
         finally:
             self._lanes.append(lane)
         source.check_unchanged()

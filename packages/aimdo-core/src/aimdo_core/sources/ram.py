@@ -21,7 +21,12 @@ class Ram(Source):
         self._page_locked = not private and host.is_pinned()
 
     def locate(self) -> Location:
-        return Location(self.host.data_ptr(), page_locked=self._page_locked)
+        return Location(
+            self.host.data_ptr(), page_locked=self._page_locked or self.in_driver_memory
+        )
+
+    def held_in(self, host: torch.Tensor) -> Source:
+        return Ram(host, misalignment=self.misalignment)
 
     def read(self) -> torch.Tensor:
         return self.host

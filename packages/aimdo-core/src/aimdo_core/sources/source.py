@@ -37,6 +37,8 @@ class Source(ABC):
     rows: int | None = None  # the parts that can be unpacked alone
     # Whether it takes RAM that the system cannot reclaim.
     takes_ram = True
+    # Whether that RAM is the driver's own, which stays page-locked until it is freed.
+    in_driver_memory = False
 
     @property
     def stored_bytes(self) -> int:
@@ -59,6 +61,19 @@ class Source(ABC):
 
     def read_stored(self, begin: int, size: int, destination: int) -> None:
         ctypes.memmove(destination, self.locate().start + begin, size)
+
+    def held_in(self, host: torch.Tensor) -> Source:
+        """The source to use once `host` has the stored bytes, so that RAM holds them once."""
+        return self
+
+    def in_ordinary_ram(self) -> Source:
+        import torch
+
+        from aimdo_core.torch_compat.plain_mode import in_plain_mode
+
+        host = in_plain_mode(torch.empty)(self.stored_bytes, dtype=torch.uint8, device="cpu")
+        self.read_stored(0, len(host), host.data_ptr())
+        return self.held_in(host)
 
     def upload(self, device: Device, address: int, begin: int = 0, size: int | None = None) -> None:
         """Queues a copy of the stored bytes on the current stream, past the ring."""

@@ -147,7 +147,8 @@ def may_come_free(before: TransferInfo, device: Device, own_leases: int = 0) -> 
 
 
 def no_room_in_a_graph(weights: list[Weight]) -> ExhaustedError:
-    return _no_room(weights, "a graph streams only from page-locked RAM, so raise pinned_limit, ")
+    advice = weights[0].model.device.locking_advice()
+    return _no_room(weights, f"a graph streams only from page-locked RAM ({advice}). Otherwise ")
 
 
 def _no_room(weights: list[Weight], remedy: str = "") -> ExhaustedError:

@@ -1,0 +1,26 @@
+/* Callers' page-locked memory, which kernels read. It shares the limit with the weights. */
+#include "transfer/locked_block.h"
+#include "transfer/unlocking.h"
+
+void aimdo_locked_block_create(aimdo_device *device, uint64_t size, aimdo_locked_block *block) {
+    driver_scope scope = transfer_enter(device->transfer);
+    if (!locked_block_create(device->transfer, size, block)) unlock_excess(device->transfer);
+    transfer_leave(device->transfer, scope);
+}
+
+static int after_fence(aimdo_device *device, aimdo_locked_block *block,
+                       int (*release)(transfer *, aimdo_locked_block *)) {
+    driver_scope scope = transfer_enter(device->transfer);
+    int status = block->locked_bytes ? transfer_fence(device->transfer) : AIMDO_OK;
+    if (status == AIMDO_OK) status = release(device->transfer, block);
+    transfer_leave(device->transfer, scope);
+    return status;
+}
+
+int aimdo_locked_block_unlock(aimdo_device *device, aimdo_locked_block *block) {
+    return after_fence(device, block, locked_block_unlock);
+}
+
+int aimdo_locked_block_free(aimdo_device *device, aimdo_locked_block *block) {
+    return after_fence(device, block, locked_block_free);
+}

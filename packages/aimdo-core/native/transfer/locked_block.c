@@ -1,0 +1,58 @@
+#include "transfer/locked_block.h"
+
+#include "transfer/lock_limit.h"
+
+/* On an H100's host this makes 10 GB/s, and cuMemHostAlloc 1.2. */
+static int lock_own_memory(uint64_t size, aimdo_locked_block *block) {
+    aimdo_host_buffer *buffer = NULL;
+    if (aimdo_host_buffer_create(size, &buffer) != AIMDO_OK) return DRIVER_UNKNOWN_ERROR;
+    void *address = aimdo_host_buffer_address(buffer);
+    int code = aimdo_host_buffer_grow(buffer, size, 0) == AIMDO_OK ? driver.lock_host(address, size)
+                                                                   : DRIVER_UNKNOWN_ERROR;
+    if (code == DRIVER_OK)
+        *block = (aimdo_locked_block){.address = address, .buffer = buffer};
+    else
+        aimdo_host_buffer_destroy(buffer);
+    return code;
+}
+
+bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
+    *block = (aimdo_locked_block){0};
+    size = round_up(size, os_page_bytes());
+    if (!lock_limit_has_room(engine, size)) return false;
+    int code = driver.prefers_allocate_locked ? DRIVER_UNKNOWN_ERROR : lock_own_memory(size, block);
+    if (code != DRIVER_OK && code != DRIVER_OUT_OF_MEMORY)
+        RETRY(code, driver.allocate_locked(size, &block->address));
+    if (code != DRIVER_OK) {
+        block->address = NULL;
+        if (code != DRIVER_CAPTURING) lock_limit_note_refusal(engine);
+        return false;
+    }
+    block->locked_bytes = size;
+    engine->locked_bytes += size;
+    RETRY(code, driver.locate_locked(block->address, &block->on_device));
+    if (code != DRIVER_OK) block->on_device = 0;
+    return true;
+}
+
+static int give_back(transfer *engine, aimdo_locked_block *block) {
+    int code = DRIVER_OK;
+    if (block->locked_bytes)
+        RETRY(code, (block->buffer ? driver.unlock_host : driver.free_locked)(block->address));
+    if (code != DRIVER_OK) return check_driver(code, "give back page-locked memory");
+    engine->locked_bytes -= block->locked_bytes;
+    block->locked_bytes = block->on_device = 0;
+    return AIMDO_OK;
+}
+
+int locked_block_unlock(transfer *engine, aimdo_locked_block *block) {
+    return block->buffer ? give_back(engine, block) : AIMDO_OK;
+}
+
+int locked_block_free(transfer *engine, aimdo_locked_block *block) {
+    int status = give_back(engine, block);
+    if (status != AIMDO_OK) return status;
+    if (block->buffer) aimdo_host_buffer_destroy(block->buffer);
+    *block = (aimdo_locked_block){0};
+    return AIMDO_OK;
+}

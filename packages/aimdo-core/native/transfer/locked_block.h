@@ -1,0 +1,14 @@
+/* Fresh page-locked memory, which counts against the limit. All of this needs the transfer lock. */
+#ifndef AIMDO_LOCKED_BLOCK_H
+#define AIMDO_LOCKED_BLOCK_H
+
+#include "transfer/transfer.h"
+
+/* Whole pages. False, and all zeros, if the limit, the RAM or the driver refuses. */
+bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block);
+/* For these two, nothing queued may read it. The driver's own memory stays locked until it is
+ * freed. A failure leaves the block as it was. */
+int locked_block_unlock(transfer *engine, aimdo_locked_block *block);
+int locked_block_free(transfer *engine, aimdo_locked_block *block);
+
+#endif

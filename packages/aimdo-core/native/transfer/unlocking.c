@@ -1,0 +1,82 @@
+#include "transfer/unlocking.h"
+
+#include "transfer/lock_limit.h"
+#include "transfer/locked_block.h"
+#include "transfer/locked_copy.h"
+#include "transfer/pagelock.h"
+
+static int unlock_weight(aimdo_weight *weight) {
+    int status = pagelock_release(weight);
+    return status == AIMDO_OK ? locked_copy_release(weight) : status;
+}
+
+/* `bytes` includes staging, which is worth more than any weight's lock. */
+static int unlock_down_to(transfer *engine, uint64_t bytes, unsigned most_graph_reads) {
+    bytes -= least(bytes, engine->uploads.planned_bytes);
+    int status = AIMDO_OK;
+    for (aimdo_weights *set = engine->sets; set; set = set->next) {
+        for (uint64_t i = 0; i < set->count && engine->locked_bytes > bytes && !status; i++) {
+            if (set->weights[i]->graph_reads <= most_graph_reads)
+                status = unlock_weight(set->weights[i]);
+        }
+    }
+    return status;
+}
+
+int unlock_to_setting(transfer *engine) {
+    int status = unlock_down_to(engine, engine->lock_limits.setting_bytes, 0);
+    return status ? status : unlock_down_to(engine, engine->lock_limits.setting_bytes, UINT32_MAX);
+}
+
+int unlock_excess(transfer *engine) {
+    if (engine->recorder.graph || aimdo_capture_active()) return AIMDO_OK;
+    return unlock_down_to(engine, lock_limit_of_driver(engine), 0);
+}
+
+/* WSL has a low limit and no budget that tells of it. Weights that fit just below it would meet no
+ * refusal, and torch would. */
+static void try_share(transfer *engine) {
+    lock_limits *limits = &engine->lock_limits;
+    const os_adapter *adapter = &engine->device->adapter;
+    if (!adapter->spills || adapter->handle || limits->refused ||
+        engine->locked_bytes <= limits->proven_bytes)
+        return;
+    uint64_t share = lock_limit_share_of(lock_limit_held_bytes(engine));
+    limits->proven_bytes = engine->locked_bytes + (share / 4);
+    if (locked_block_free(engine, &limits->trial) != AIMDO_OK) return;
+    uint64_t setting = limits->setting_bytes;
+    limits->setting_bytes = UINT64_MAX; /* it is torch's, and passes */
+    locked_block_create(engine, share, &limits->trial);
+    limits->setting_bytes = setting;
+    locked_block_free(engine, &limits->trial);
+}
+
+static bool needs_no_lock(const aimdo_weight *weight) {
+    return (weight->locked.size || weight->copy.address) && !weight->graph_reads &&
+           weight_is_resident(weight);
+}
+
+int unlock_unneeded(aimdo_weights *set) {
+    int status = AIMDO_OK;
+    for (uint64_t i = 0; i < set->count && set->locked_bytes && status == AIMDO_OK; i++) {
+        aimdo_weight *weight = set->weights[i];
+        if (needs_no_lock(weight))
+            status = unlock_weight(weight);
+        else if (!weight->embedding && locked_copy_is_unread(weight))
+            status = locked_copy_release(weight);
+    }
+    if (status != AIMDO_OK) return status;
+    try_share(set->transfer);
+    return unlock_excess(set->transfer);
+}
+
+int unlock_unread_copies(transfer *engine) {
+    int status = AIMDO_OK;
+    for (aimdo_weights *set = engine->sets; set; set = set->next) {
+        for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++) {
+            if (locked_copy_is_unread(set->weights[i]))
+                status = locked_copy_release(set->weights[i]);
+        }
+    }
+    return status;
+}
