@@ -8,7 +8,6 @@
 #include <stdint.h>
 #include <string.h>
 
-#define EXPORT __attribute__((visibility("default")))
 #ifndef MOST_LOCKED_BYTES
 #define MOST_LOCKED_BYTES SIZE_MAX
 #endif
@@ -74,11 +73,13 @@ static int get_attribute(int *value, int name, int device) {
 
 /* torch imports these two by name. They take the driver's own arguments, and give its codes. The
  * thread's context must be current already. */
-EXPORT int cudaHostAlloc(void **address, size_t size, unsigned flags) {
+/* NOLINTBEGIN(misc-use-internal-linkage): the dynamic linker finds them */
+int cudaHostAlloc(void **address, size_t size, unsigned flags) {
     return take("cuMemHostAlloc", (void *)address, address, size, flags);
 }
 
-EXPORT int cudaFreeHost(void *address) { return release("cuMemFreeHost", address); }
+int cudaFreeHost(void *address) { return release("cuMemFreeHost", address); }
+/* NOLINTEND(misc-use-internal-linkage) */
 
 /* aimdo looks the driver's functions up. The tail call keeps RTLD_NEXT relative to the caller. */
 void *dlsym(void *library, const char *name) {

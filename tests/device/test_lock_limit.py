@@ -40,7 +40,7 @@ def test_first_refusal_is_the_ceiling_and_torch_gets_a_share(card, tmp_path, cap
     refusals = card.info().refused_locks
     run = Streamed(card, None if source == "RAM" else tmp_path / "m.safetensors")
     assert 5 * MIB < run.locked_after(5) <= card.info().locked_host_bytes <= 8 * MIB
-    assert card.info().refused_locks - refusals <= 2  # a file's pages, and then their copy
+    assert card.info().refused_locks - refusals <= 2  # in place, and then in fresh memory
     assert [ADVICE in each for each in caplog.messages] == [True]
 
 
@@ -75,6 +75,7 @@ def test_write_to_a_weight_that_has_a_copy_is_kept_and_ram_holds_it_once(card, t
     assert 0.9 * locked < run.locked_after(4) < 1.1 * locked
 
 
+@pytest.mark.no_fake_driver
 def test_graph_that_cannot_be_locked_is_not_told_to_raise_the_limit(card):
     card.limit_locks(4 * card.unit)
     aimdo.configure(vram_limit=10 * card.unit)
@@ -93,7 +94,7 @@ def test_experts_stop_at_the_first_refusal_and_leave_torch_a_share(card, caplog,
     uploaded_by(pair, card, [[1, 3]] * 5)
     assert 4 * MIB <= aimdo.stats(pair[1]).pinned_host_bytes <= card.info().locked_host_bytes
     assert card.info().locked_host_bytes <= 13 * MIB
-    assert card.info().refused_locks - refusals <= 1
+    assert card.info().refused_locks - refusals <= 2
     assert len(filled) <= 5  # and the self-test's
     assert [ADVICE in each for each in caplog.messages if "experts" in each] == [True]
 

@@ -30,8 +30,8 @@ int hip_lock_host(void *address, uint64_t size) {
     if (aimdo_capture_active()) return DRIVER_CAPTURING;
     uintptr_t begin = (uintptr_t)address;
     os_lock(&lock);
-    int code = overlaps_locked(begin, begin + size) ? HIP_ALREADY_LOCKED : DRIVER_OUT_OF_MEMORY;
-    if (code != HIP_ALREADY_LOCKED && spans_add(&locked, begin, size)) {
+    int code = overlaps_locked(begin, begin + size) ? DRIVER_ALREADY_LOCKED : DRIVER_OUT_OF_MEMORY;
+    if (code != DRIVER_ALREADY_LOCKED && spans_add(&locked, begin, size)) {
         code = cleared(hip.hipHostRegister(address, size, HIP_HOST_PORTABLE));
         if (code != DRIVER_OK) spans_remove(&locked, begin);
     }

@@ -5,6 +5,15 @@
 #include "transfer/pagelock.h"
 #include "transfer/unlocking.h"
 
+static locked_part locked_part_of(const aimdo_weight *weight, uint64_t begin, uint64_t size) {
+    if (locked_copy_stands_for_file(weight))
+        return (locked_part){(const char *)weight->copy.address + begin, size, .of_copy = true};
+    locked_part locked = size == weight->host.size ? weight->locked : (locked_part){0};
+    if (weight->host.file && locked.size)
+        locked.address += weight->host.file_offset % OS_MAPPING_ALIGNMENT;
+    return locked;
+}
+
 void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset,
                    uint64_t begin, uint64_t end) {
     transfer *engine = weight->set->transfer;
@@ -15,15 +24,13 @@ void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
         weight->speculative = true;
         weight->set->speculative_bytes += weight->host.size;
     }
-    bool from_copy = locked_copy_stands_for_file(weight);
-    host_source source = from_copy ? (host_source){.address = weight->copy.address} : weight->host;
+    host_source source = weight->host;
     source.size = end - begin;
     if (source.file)
         source.file_offset += begin;
     else
         source.address += begin;
-    locked_part locked = source.size == weight->host.size ? weight->locked : (locked_part){0};
-    if (from_copy) locked = (locked_part){.address = source.address, .size = source.size};
+    locked_part locked = locked_part_of(weight, begin, source.size);
     weight->set->uploaded_bytes += source.size;
     engine->uploaded_bytes += source.size;
     /* Where the device's memory is RAM, the system's cache would be a second copy. */

@@ -16,13 +16,10 @@ static int lock_own_memory(uint64_t size, aimdo_locked_block *block) {
     return code;
 }
 
-bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
-    *block = (aimdo_locked_block){0};
-    size = round_up(size, os_page_bytes());
-    if (!lock_limit_has_room(engine, size)) return false;
+static bool create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
     int code = driver.prefers_allocate_locked ? DRIVER_UNKNOWN_ERROR : lock_own_memory(size, block);
-    if (code != DRIVER_OK && code != DRIVER_OUT_OF_MEMORY)
-        RETRY(code, driver.allocate_locked(size, &block->address));
+    for (int i = 0; i < DRIVER_TRIES && code != DRIVER_OK && code != DRIVER_OUT_OF_MEMORY; i++)
+        code = driver.allocate_locked(size, &block->address);
     if (code != DRIVER_OK) {
         block->address = NULL;
         if (code != DRIVER_CAPTURING) lock_limit_note_refusal(engine);
@@ -33,6 +30,12 @@ bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *bl
     RETRY(code, driver.locate_locked(block->address, &block->on_device));
     if (code != DRIVER_OK) block->on_device = 0;
     return true;
+}
+
+bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
+    *block = (aimdo_locked_block){0};
+    size = round_up(size, os_page_bytes());
+    return lock_limit_has_room(engine, size) && create(engine, size, block);
 }
 
 static int give_back(transfer *engine, aimdo_locked_block *block) {
@@ -55,4 +58,12 @@ int locked_block_free(transfer *engine, aimdo_locked_block *block) {
     if (block->buffer) aimdo_host_buffer_destroy(block->buffer);
     *block = (aimdo_locked_block){0};
     return AIMDO_OK;
+}
+
+bool locked_block_try(transfer *engine, uint64_t size) {
+    aimdo_locked_block *trial = &engine->lock_limits.trial;
+    bool made = locked_block_free(engine, trial) == AIMDO_OK &&
+                create(engine, round_up(size, os_page_bytes()), trial);
+    locked_block_free(engine, trial);
+    return made;
 }

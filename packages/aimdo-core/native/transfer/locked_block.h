@@ -6,6 +6,8 @@
 
 /* Whole pages. False, and all zeros, if the limit, the RAM or the driver refuses. */
 bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block);
+/* Makes one and frees it, beyond the user's limit, to learn whether the driver has that much. */
+bool locked_block_try(transfer *engine, uint64_t size);
 /* For these two, nothing queued may read it. The driver's own memory stays locked until it is
  * freed. A failure leaves the block as it was. */
 int locked_block_unlock(transfer *engine, aimdo_locked_block *block);

@@ -5,6 +5,7 @@
 
 #include "transfer/graph_reads.h"
 #include "transfer/lock_limit.h"
+#include "transfer/locked_block.h"
 #include "transfer/locked_copy.h"
 
 static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
@@ -58,6 +59,18 @@ static void lock_file(aimdo_weight *weight) {
     weight->lock_refused = code != DRIVER_CAPTURING;
 }
 
+/* Drivers give several codes when they have no more to lock. HIP's is "invalid value". */
+static void note_refusal(aimdo_weight *weight, int code, uint64_t size) {
+    transfer *engine = weight->set->transfer;
+    if (code == DRIVER_OUT_OF_MEMORY) {
+        lock_limit_note_refusal(engine);
+    } else if (code == DRIVER_ALREADY_LOCKED || code == DRIVER_NOT_SUPPORTED ||
+               locked_block_try(engine, size)) {
+        weight->lock_refused = true;
+        device_notice(engine->device, AIMDO_NOTICE_LOCK_REFUSED);
+    }
+}
+
 static void lock_memory(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
     /* The first byte stays outside, so that its owner can still copy the whole weight. */
@@ -70,11 +83,8 @@ static void lock_memory(aimdo_weight *weight) {
     if (!lock_limit_has_room(engine, needed)) return;
 
     int code = driver.lock_host((void *)begin, size);
-    if (code == DRIVER_OUT_OF_MEMORY) lock_limit_note_refusal(engine);
-    if (code == DRIVER_CAPTURING || code == DRIVER_OUT_OF_MEMORY) return;
     if (code != DRIVER_OK) {
-        weight->lock_refused = true;
-        device_notice(engine->device, AIMDO_NOTICE_LOCK_REFUSED);
+        if (code != DRIVER_CAPTURING) note_refusal(weight, code, size);
         return;
     }
     weight->locked = (locked_part){.address = (const char *)begin, .size = size};

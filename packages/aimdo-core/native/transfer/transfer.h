@@ -24,7 +24,7 @@ typedef struct lock_limits {
     bool refused;
     uint64_t ceiling_bytes;   /* since then */
     uint64_t proven_bytes;    /* beside this much, torch's share has been seen to fit */
-    aimdo_locked_block trial; /* of that share */
+    aimdo_locked_block trial; /* kept only if it could not be freed */
     uint64_t measured_at_ns, system_bytes;
     int64_t ram_left_bytes;
 } lock_limits;

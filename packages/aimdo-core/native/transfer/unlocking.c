@@ -43,12 +43,7 @@ static void try_share(transfer *engine) {
         return;
     uint64_t share = lock_limit_share_of(lock_limit_held_bytes(engine));
     limits->proven_bytes = engine->locked_bytes + (share / 4);
-    if (locked_block_free(engine, &limits->trial) != AIMDO_OK) return;
-    uint64_t setting = limits->setting_bytes;
-    limits->setting_bytes = UINT64_MAX; /* it is torch's, and passes */
-    locked_block_create(engine, share, &limits->trial);
-    limits->setting_bytes = setting;
-    locked_block_free(engine, &limits->trial);
+    if (os_available_ram_bytes() > 2 * share) locked_block_try(engine, share);
 }
 
 static bool needs_no_lock(const aimdo_weight *weight) {

@@ -216,13 +216,8 @@ static int queue_directly(const uploader *uploads, const device_copy *copy, lock
 static int queue_whole(uploader *uploads, const device_copy *copy, locked_part locked) {
     host_source source = copy->source;
     if (source.file && !locked.size) return queue_unlocked(uploads, copy, 0, source.size);
-    int code;
-    if (source.file) {
-        const char *mapped = locked.address + (source.file_offset % OS_MAPPING_ALIGNMENT);
-        code = queue_piece(uploads, copy->destination, mapped, source.size);
-    } else {
-        code = queue_directly(uploads, copy, locked);
-    }
+    int code = source.file ? queue_piece(uploads, copy->destination, locked.address, source.size)
+                           : queue_directly(uploads, copy, locked);
     bool again = code && locked.size && !uploads->captured;
     return again ? queue_again_unlocked(uploads, copy, 0, source.size) : code;
 }

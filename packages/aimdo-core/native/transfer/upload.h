@@ -23,7 +23,8 @@ typedef struct host_source {
 } host_source;
 
 /* The page-locked part of a source, and optionally a locked copy of what lies before it followed
- * by what lies after it. For a file: a mapping of all of the extent, from an aligned offset. */
+ * by what lies after it. For a file: all of the extent. A weight keeps its mapping here, from an
+ * aligned offset, and an upload is given the extent's own start. */
 typedef struct locked_part {
     const char *address;
     uint64_t size;
