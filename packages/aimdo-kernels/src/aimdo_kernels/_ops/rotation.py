@@ -31,7 +31,8 @@ def rotated(x: tl.tensor, GROUP: tl.constexpr, T: tl.constexpr) -> tl.tensor:
     index, and then makes them the first."""
     for stage in tl.static_range(3):
         if 1 << 4 * stage < GROUP:
-            x = _stage(x, GROUP, min(16, GROUP >> 4 * stage), T, stage == 0)
+            # Before Triton 3.6, `min` of two constants is no constant.
+            x = _stage(x, GROUP, 16 if GROUP >> 4 * stage > 4 else 4, T, stage == 0)
     return x
 
 
