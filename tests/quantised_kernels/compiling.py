@@ -14,7 +14,7 @@ from unittest.mock import MagicMock
 import torch
 import triton
 
-from aimdo_kernels import _support
+from aimdo_kernels import _ops, _support
 from aimdo_kernels._check import cases
 from aimdo_kernels._runtime import calls, targets
 
@@ -76,6 +76,8 @@ def main(gpus, sizes, *names):
         for name in names or calls.plans:
             for case in cases_of(name, size):
                 for index, target in enumerate(map(targets.Target, gpus.split(","))):
+                    if name not in _ops.operations_on([target]):
+                        continue
                     driver.get_current_target.return_value = _support.triton_target(target)
                     driver.get_current_device.return_value = index
                     targets.target_of = lambda device, target=target: target

@@ -1,4 +1,5 @@
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -6,9 +7,21 @@ import torch
 
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, storage_at
 
+collect_ignore = [] if os.getenv("TRITONS") else ["test_tritons.py"]  # see ci/test-tritons
 # They could not run, and take long to import.
 if not os.getenv("TRITON_INTERPRET") and os.environ["AIMDO_BACKEND"] == "sim":
-    collect_ignore = ["test_back_end.py", "test_launch_cache.py", "test_operations.py"]
+    collect_ignore += ["test_back_end.py", "test_fallbacks.py"]
+    collect_ignore += ["test_launch_cache.py", "test_operations.py"]
+
+
+@pytest.fixture(autouse=True)
+def nothing_withdrawn():
+    """Or a broken kernel would pass, with the reference in its place."""
+    yield
+    if withdrawing := sys.modules.get("aimdo_kernels._runtime.withdrawing"):
+        withdrawn = withdrawing.withdrawn.copy()
+        withdrawing.withdrawn.clear()
+        assert withdrawn == {}
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def test_work_in_place_still_tells_autograd_and_refuses_an_overlap(device, plann
     q, near, k = (memory[start:][:16].view(1, 2, 1, 8) for start in (0, 8, 32))
     for count in (2, 4):
         kernels.apply_rope_(q, k, freqs)
-        assert (memory._version, planned.call_count) == (count, 2)
+        assert (memory._version, planned.call_count) == (count, 3)  # k's kernel is loaded first
     with pytest.raises(aimdo.UsageError, match="overlap"):
         kernels.apply_rope_(q, near, freqs)
 

@@ -87,7 +87,7 @@ if not _TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if not (_find_spec("torch") and _find_spec("triton")):
             raise _errors.BackendError(f"{name} needs torch and Triton: install both")
-        from . import _ops
+        from ._integrations import fallbacks
 
-        globals()[name] = function = _ops.function(name)
+        globals()[name] = function = fallbacks.function(name)
         return function

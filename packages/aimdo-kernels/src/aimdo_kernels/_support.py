@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from aimdo_core.torch_compat.triton_support import refusal, summary_of
+
 from ._runtime import targets
 
 
@@ -47,11 +49,13 @@ def support() -> Support:
     gpus = list(dict.fromkeys(map(targets.target_of, targets.devices())))
     names = tuple(target.name for target in gpus)
     try:
+        if reason := refusal(*names):
+            return Support(reason=reason, targets=names)
         from . import _ops
 
         probe(gpus)
     except Exception as error:  # Triton's compilers and loaders raise every kind
-        detail = f"{type(error).__name__}: {str(error).strip()[-300:]}"
+        detail = summary_of(error)
         reason = (
             f"this Triton cannot run a kernel on {' and '.join(names)} ({detail}): install the one "
             "that came with your torch, and a C compiler. RDNA 2 needs a Triton before 3.9"

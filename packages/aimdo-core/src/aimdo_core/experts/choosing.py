@@ -11,6 +11,7 @@ from aimdo_core.packing import format as layout
 from aimdo_core.packing.unpacking import hard_example, if_it_works
 from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
+from aimdo_core.torch_compat.triton_support import require_triton
 
 from .locked_copy import lock_source
 from .reference import Kernels
@@ -88,6 +89,7 @@ def _gathers_from_locked_memory(kernels: Kernels, workers: Executor) -> bool | N
 
 
 def _in_triton(device: Device) -> Kernels:
+    require_triton(device.torch_device)
     from . import kernels
 
     built = kernels.Kernels(device)

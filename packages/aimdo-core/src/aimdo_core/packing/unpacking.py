@@ -12,6 +12,7 @@ from aimdo_core.torch_compat.current_device import on_gpu
 from aimdo_core.torch_compat.internals import current_device_getter
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_at
+from aimdo_core.torch_compat.triton_support import REMEDY, require_triton, summary_of
 
 from . import format as layout
 
@@ -59,6 +60,7 @@ def _in_torch(shape: layout.Shape) -> layout.Launch:
 
 
 def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Unpacker:
+    require_triton(device.torch_device)
     from .kernel import launcher
 
     ordinal, current = device.ordinal, current_device_getter()
@@ -94,11 +96,10 @@ def if_it_works(build: Callable[[], Result], warning: str) -> Result | None:
     except torch.OutOfMemoryError:  # no fault of the kernels', and not to be remembered
         raise
     except Exception as error:  # Triton's compilers fail in many ways
-        remedy = "Triton needs a C compiler, and must be a version that supports this GPU."
+        remedy = REMEDY
         if isinstance(error, ImportError):
             remedy = "Install triton; on Windows, triton-windows."
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        warn_once(f"{warning.format(reason)}. {remedy}")
+        warn_once(f"{warning.format(summary_of(error))}. {remedy}")
         return None
 
 

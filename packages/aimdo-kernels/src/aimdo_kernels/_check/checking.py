@@ -1,6 +1,5 @@
 """Compares each operation with its reference: comfy-kitchen's eager back end, or gguf's."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -8,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from aimdo_core.torch_compat.triton_support import summary_of
+
 from .._integrations import kitchen
+from .._integrations.fallbacks import OUTSIDE_THE_REGISTRY, package_for
 from .._ops.gemm import NAMES as PRODUCTS
 from .._runtime.calls import plans
 from .cases import SIZES, Case, cases_of
@@ -36,35 +38,10 @@ def tolerance_of(name: str, arguments: dict[str, Any]) -> float:
     return TOLERANCE if name in PRODUCTS or "rope" in name or "adaln" in name else 0
 
 
-def _fp8_product(
-    input: Tensor,
-    weight: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype = torch.bfloat16,
-) -> Tensor:
-    """torch has none for most of the GPUs that ours is for."""
-    product = input.float() @ weight.float() * (scale_a * scale_b)
-    return (product if bias is None else product + bias).to(out_dtype)
-
-
-def _gguf_values(data: Tensor, kind: str, dtype: torch.dtype, compute_dtype: torch.dtype) -> Tensor:
-    gguf = importlib.import_module("gguf")
-    values = gguf.dequantize(data.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[kind])
-    return torch.as_tensor(values, dtype=compute_dtype).to(data.device, dtype)
-
-
-def _package_for(name: str) -> str:
-    return {"dequantize_gguf": "gguf", "scaled_mm_v2": "torch"}.get(name, "comfy_kitchen")
-
-
 def reference_for(name: str) -> Callable[..., Any]:
-    own: dict[str, Callable[..., Any]] = {
-        "dequantize_gguf": _gguf_values,
-        "scaled_mm_v2": _fp8_product,
-    }
-    return own.get(name) or kitchen.module().registry.get_implementation(name, backend="eager")
+    if name in OUTSIDE_THE_REGISTRY:
+        return OUTSIDE_THE_REGISTRY[name]
+    return kitchen.module().registry.get_implementation(name, backend="eager")  # type: ignore[no-any-return]
 
 
 def _numbers(name: str, result: Any) -> list[Tensor]:
@@ -101,11 +78,11 @@ def check(case: Case) -> Outcome:
         arguments = arguments | {"compute_dtype": torch.float32}
     try:
         ours = plans[name](**copied(arguments))()
-        if not find_spec(package := _package_for(name)):
+        if not find_spec(package := package_for(name)):
             return Outcome(case.label, None, f"it runs; to check it, install {package}")
         error = difference(name, ours, reference_for(name)(**copied(arguments)))
     except Exception as failure:  # Triton's compilers and loaders raise every kind
-        return Outcome(case.label, False, f"{type(failure).__name__}: {str(failure)[-300:]}")
+        return Outcome(case.label, False, summary_of(failure))
     most = tolerance_of(name, arguments)
     detail = f"differs by {error:.1e}, where {most:g} is allowed" if error else "exact"
     return Outcome(case.label, error <= most, detail)

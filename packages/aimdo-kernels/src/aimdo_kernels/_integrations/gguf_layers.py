@@ -11,6 +11,7 @@ from aimdo_core.base.patching import Patch
 from aimdo_core.torch_compat.plain_tensors import bare
 
 from .._runtime.calls import Declined, plans
+from .._runtime.withdrawing import Withdrawn
 
 
 def _dequantised(data: Any, kind: Any, *dtypes: Any) -> torch.Tensor | None:
@@ -18,10 +19,12 @@ def _dequantised(data: Any, kind: Any, *dtypes: Any) -> torch.Tensor | None:
     if kind is None or torch.compiler.is_compiling():
         return None
     try:
-        work = plans["dequantize_gguf"](bare(data), kind.name, *dtypes)
+        return plans["dequantize_gguf"](bare(data), kind.name, *dtypes)()  # type: ignore[no-any-return]
     except Declined:
         return None
-    return work()  # type: ignore[no-any-return]
+    except Withdrawn as error:
+        error.warn()
+        return None
 
 
 def _diffusers_forward(stock: Callable[..., Any], layer: Any, inputs: torch.Tensor) -> Any:

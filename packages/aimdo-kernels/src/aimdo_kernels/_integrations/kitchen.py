@@ -11,6 +11,7 @@ import torch
 from aimdo_core.base.patching import Patch, install
 
 from .._runtime import targets
+from .._runtime.withdrawing import Withdrawn
 from .._support import Support
 
 NAME = "aimdo"
@@ -35,6 +36,9 @@ def plan(name: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Work | st
         return plans[name](*args, **kwargs)
     except (Declined, TypeError) as reason:  # a later version may pass more arguments
         return str(reason)
+    except Withdrawn as error:
+        error.warn()
+        return str(error)
 
 
 def _is_no_faster(name: str, kwargs: Mapping[str, Any]) -> bool:
@@ -74,7 +78,12 @@ def _should_multiply(device: torch.device) -> bool:
 
 def _multiply_fp8(stock: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
     work = plan(FP8_PRODUCT, (input, *args), kwargs) if _should_multiply(input.device) else ""
-    return stock(input, *args, **kwargs) if isinstance(work, str) else work()
+    if not isinstance(work, str):
+        try:
+            return work()
+        except Withdrawn as error:
+            error.warn()
+    return stock(input, *args, **kwargs)
 
 
 def register(support: Support) -> None:
@@ -82,13 +91,13 @@ def register(support: Support) -> None:
     if support.reason:
         registry.mark_unavailable(NAME, support.reason)
         return
-    from .. import _ops
+    from . import fallbacks
 
     names = [name for name in support.operations if name not in (FP8_PRODUCT, "dequantize_gguf")]
     constrain = module("constraints").FunctionConstraints
     registry.register(
         NAME,
-        SimpleNamespace(**{name: _ops.function(name) for name in names}),
+        SimpleNamespace(**{name: fallbacks.function(name) for name in names}),
         {name: constrain(call_rules=(functools.partial(_rule, name),)) for name in names},
     )
     priority = list(registry.selection_state()[0])

@@ -14,6 +14,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from aimdo_core.base.errors import DriverError
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
@@ -30,6 +31,7 @@ from .._runtime.calls import (
     power_of_two,
 )
 from .._runtime.launch_cache import mark_dirty, replay_only_if, tracked
+from .._runtime.withdrawing import Withdrawn
 from .numerics import jit, read, rounded, write
 
 MAX_WIDTH, ELEMENTS_PER_PROGRAM, ELEMENTS_PER_WARP = 1024, 1024, 256
@@ -163,7 +165,9 @@ def _need_writable(written: Sequence[Tensor], others: Sequence[Tensor]) -> None:
             need(are_apart(x, y), "tensors that are changed must not overlap others")
 
 
-def _plan_tensor(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> One:
+def _plan_tensor(
+    x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form
+) -> Callable[..., Tensor]:
     need_tensor("x", x, FLOATS)
     need_tensor("freqs_cis", freqs, FLOATS, x)
     need((x.ndim, freqs.ndim) == (4, 6), "x must have 4 axes, and freqs_cis 6")
@@ -175,7 +179,8 @@ def _plan_tensor(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> 
         freqs = freqs[:, :, : x.shape[2]]
     sizes = zip(freqs.shape[:3], x.shape, strict=False)
     need(all(size in (1, whole) for size, whole in sizes), "freqs_cis must broadcast over x")
-    if form.epsilon is not None:
+    if form.epsilon is not None or gains is not None:
+        need(isinstance(form.epsilon, (int, float)), "epsilon must be a number")
         need_tensor("scale", gains, FLOATS, x)
         need(getattr(gains, "shape", None) == (width,), "a scale must have the size of a head")
     # The heads are along the axis over which the angles stay the same.
@@ -187,7 +192,7 @@ def _plan_tensor(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> 
     heads_at_once = min(power_of_two(heads), ELEMENTS_PER_PROGRAM // block)
     need_programs(programs := batch * tokens * ceil_div(heads, heads_at_once))
 
-    def run() -> Tensor:
+    def run(programs: int = programs) -> Tensor:
         out = x if form.in_place else tracked(torch.empty_like(x))
         angles = freqs if freqs.stride()[3:] == (4, 2, 1) else freqs.contiguous()
         angles = angles.expand(*x.shape[:3], pairs, 2, 2)
@@ -198,7 +203,7 @@ def _plan_tensor(x: Tensor, freqs: Tensor, gains: Tensor | None, form: Form) -> 
             *(x.stride(3), out.stride(3), width, pairs, heads_at_once, block, form.split),
             num_warps=max(1, heads_at_once * block // ELEMENTS_PER_WARP),
         )
-        if form.in_place:
+        if form.in_place and programs:
             mark_dirty(x)
         return out
 
@@ -222,9 +227,20 @@ def _plan_two(
 ) -> Two:
     k_gains = q_gains if k_gains is None else k_gains
     first, second = _plan_tensor(q, freqs, q_gains, form), _plan_tensor(k, freqs, k_gains, form)
-    if form.in_place:
-        _need_writable([q, k], [each for each in (freqs, q_gains, k_gains) if each is not None])
-    return lambda: (first(), second())
+    if not form.in_place:
+        return lambda: (first(), second())
+    _need_writable([q, k], [each for each in (freqs, q_gains, k_gains) if each is not None])
+
+    def run() -> tuple[Tensor, Tensor]:
+        # Once q has turned, the next back end would turn it again. So k's kernel is loaded first.
+        second(programs=0)
+        first()
+        try:
+            return q, second()
+        except Withdrawn as error:
+            raise DriverError(f"q was rotated in place, but k could not be: {error}") from error
+
+    return run
 
 
 def _apply_one(form: Form, /, x: Tensor, freqs_cis: Tensor) -> One:

@@ -238,7 +238,8 @@ def need_rows(x: Tensor, width: int, group: int | None = None) -> None:
     need(x.ndim >= 1, "it must have at least one axis")
     need(width < 1 << 30, "its rows are too long")
     if group is not None:
-        need(group in GROUP_SIZES, "the rotation's group size must be a power of 4, up to 4096")
+        is_known = isinstance(group, int) and group in GROUP_SIZES
+        need(is_known, "the rotation's group size must be a power of 4, up to 4096")
         need(width % group == 0, "the rotation's group size must divide the length of a row")
     need_programs(x.numel() // x.shape[-1] * ceil_div(width, _block_for(width, group)))
 

@@ -21,6 +21,7 @@ from aimdo_core.torch_compat.plain_tensors import bare
 
 from . import launch_cache
 from .targets import INTERPRETED
+from .withdrawing import start, withdrawable
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -43,7 +44,7 @@ class Declined(UsageError):
 def operation(
     plan: Callable[Arguments, Callable[[], Result]],
 ) -> Callable[Arguments, Result]:
-    plans[plan.__name__] = planner = functools.wraps(plan)(launch_cache.cached(plan))
+    plans[plan.__name__] = planner = functools.wraps(plan)(launch_cache.cached(withdrawable(plan)))
 
     @functools.wraps(plan)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -107,11 +108,15 @@ def noise_for(shape: torch.Size, x: torch.Tensor, seed: int | None) -> torch.Ten
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """The first argument is a tensor. Offloaded ones are leased, and must only be read."""
+    """The first argument is a tensor. Offloaded ones are leased, and must only be read.
+
+    With no programs, it only compiles and loads the kernel.
+    """
     device = arguments[0].device
     given = [bare(each) if isinstance(each, torch.Tensor) else each for each in arguments]
     is_current = device.type == "cpu" or device.index == torch.cuda.current_device()
     with _ON_THIS_DEVICE if is_current else torch.cuda.device(device):
         # A fused multiply and add would skip a rounding that the reference makes.
-        built = launching.launch(kernel[programs,], *given, enable_fp_fusion=False, **options)
-    launch_cache.note_launch(built if is_current else None, programs, given)
+        built = launching.launch(start, kernel, programs, *given, enable_fp_fusion=False, **options)
+    if programs:
+        launch_cache.note_launch(built if is_current else None, programs, given)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from aimdo_core.torch_compat.triton_support import target_name
+
 # Triton reads this as it is imported.
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
@@ -58,12 +60,7 @@ def _family_of(target: Target) -> Family:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    if INTERPRETED:
-        return Target("sm_86")
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return Target(properties.gcnArchName.partition(":")[0])
-    return Target(f"sm_{properties.major}{properties.minor}")
+    return Target("sm_86" if INTERPRETED else target_name(device))
 
 
 def devices() -> list[torch.device]:
