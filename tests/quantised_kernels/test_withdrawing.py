@@ -113,12 +113,16 @@ def test_self_test_of_the_expert_cache_compiles_all_of_its_kernels():
     script = """if True:
         import aimdo
         from aimdo_core.device.registry import open_device
-        from aimdo_core.experts import choosing, kernels
-        ours, tried = kernels.Kernels(open_device(aimdo.backend(), None)), set()
-        stock = kernels.Launcher.__call__
-        kernels.Launcher.__call__ = lambda self, *args: (tried.add(self), stock(self, *args))
-        choosing.check(ours)
+        from unittest.mock import Mock
+        from aimdo_core.experts import choosing, kernels, reference
+        device, tried = open_device(aimdo.backend(), None), set()
+        ours, spy = kernels.Kernels(device), Mock(wraps=reference.Kernels(device))
+        spy.device, spy.table_device = device, ours.table_device
+        choosing.check(spy)
+        kernels.Launcher.__call__ = lambda self, *args: tried.add(self)
+        for name, args, _ in spy.method_calls:
+            getattr(ours, name)(*args)
         assert tried == {each for each in vars(ours).values() if type(each) is kernels.Launcher}
     """
-    result = run_python("-c", script, TRITON_INTERPRET="1")
+    result = run_python("-c", script)
     assert result.returncode == 0, result.stderr[-3000:]
