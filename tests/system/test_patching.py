@@ -62,6 +62,20 @@ def test_patch_waits_for_its_module_goes_on_once_and_comes_off(library, name):
     assert patch not in patching.installed()
 
 
+def test_class_that_has_only_new_still_takes_its_arguments():
+    kind = type("Number", (int,), {})
+    patch = Patch(":__init__", lambda stock, *given: stock(*given), owner=kind)
+    patching.install([patch])
+    assert (kind(3), patch in patching.installed()) == (3, True)
+    patching.remove([patch])
+    assert "__init__" not in vars(kind)
+
+
+def test_immutable_class_is_left_alone():
+    patching.install([patch := Patch("builtins:int.bit_length", patching.skip)])
+    assert patch not in patching.installed()
+
+
 def test_patch_that_is_removed_while_it_waits_never_goes_on(library):
     patching.remove([library.patch("part:function")])
     assert library.load().function() == ""

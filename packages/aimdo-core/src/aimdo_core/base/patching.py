@@ -14,6 +14,7 @@ from .errors import warn_once
 from .imports import when_imported
 
 Function = Callable[..., Any]
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which an extension may give its classes
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +112,8 @@ def _report(patch: Patch) -> None:
 
 def _apply(patch: Patch, owner: object) -> None:
     name = re.split("[:.]", patch.target)[-1]
-    if (held := inspect.getattr_static(owner, name, None)) is None:
+    is_immutable = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE
+    if (held := inspect.getattr_static(owner, name, None)) is None or is_immutable:
         _report(patch)
         return
     holder = next((each for each in getattr(owner, "__mro__", ()) if name in vars(each)), owner)
@@ -119,7 +121,9 @@ def _apply(patch: Patch, owner: object) -> None:
     if any(each.exclusive or each.wrapper is patch.wrapper for each in earlier):
         return
     is_described = isinstance(held, (classmethod, staticmethod))
-    patched, disable = wrap(held.__func__ if is_described else getattr(owner, name), patch.wrapper)
+    stock = held.__func__ if is_described else getattr(owner, name)
+    # Once it is overridden, that refuses the arguments which it used to ignore.
+    patched, disable = wrap(skip if stock is object.__init__ else stock, patch.wrapper)
     function = weakref.ref(patched)
     record = _Installed(patch, owner, name, vars(owner).get(name), disable)
     try:
