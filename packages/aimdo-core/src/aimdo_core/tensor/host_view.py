@@ -7,7 +7,7 @@ so every write reaches the weight. And moving it to the CPU copies, as it does f
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -35,7 +35,9 @@ class HostView(WeightView):
         return _run(func, args, kwargs or {})
 
     def _snapshot(self) -> torch.Tensor:
-        return self if self._weight.model.device.torch_device == self.device else self.clone()
+        weight = self._weight
+        is_here = weight.is_pending or weight.model.device.torch_device == self.device
+        return self if is_here else self.clone()
 
     def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return torch.Tensor.cpu(self._snapshot(), *args, **kwargs)
@@ -62,6 +64,11 @@ class HostView(WeightView):
         return copy.deepcopy(wrap_like(self, self._weight.host_view(self)), memo)
 
 
+def is_pending(tensor: object) -> TypeGuard[HostView]:
+    """Whether it is a loader's CPU tensor, whose memory has been freed before it is offloaded."""
+    return type(tensor) is HostView and tensor._weight.is_pending
+
+
 def _lay_over(view: HostView, storage: torch.UntypedStorage) -> None:
     with internals.without_python_dispatch(), internals.inference_mode(False):
         internals.set_storage(view, bytes_of(storage))
@@ -76,9 +83,9 @@ def host_view_of(weight: Weight, plain: torch.Tensor) -> HostView:
     return view
 
 
-def unread_view_of(weight: Weight, template: torch.Tensor) -> HostView:
+def unread_view_of(weight: Weight, template: torch.Tensor, offset: int | None = None) -> HostView:
     """For a weight that stays in its file until an operator reads this."""
-    view: HostView = blank(HostView, template, "cpu")
+    view: HostView = blank(HostView, template, "cpu", offset)
     view._weight = weight
     internals.forbid_writable_pointers(view)
     return view

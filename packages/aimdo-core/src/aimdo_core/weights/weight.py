@@ -72,8 +72,8 @@ class Recent:
 
 class Weight:
     __slots__ = (
-        "__weakref__", "_exposed", "cast_of", "model", "name", "raw", "role", "segment", "shared",
-        "size", "state", "tried", "write_lock",
+        "__weakref__", "_exposed", "cast_of", "is_pending", "model", "name", "raw", "role",
+        "segment", "shared", "size", "state", "tried", "write_lock",
     )  # fmt: skip
 
     def __init__(
@@ -93,6 +93,7 @@ class Weight:
         if views:
             segment.packable = all(view.dtype in packing.DTYPES for view in views)
             segment.slices = slices_in(bare(views[0]), self.size)
+        self.is_pending = False  # it stands for a loader's CPU tensor, and is not offloaded yet
         self.tried = False  # its layer has run with an ordinary copy, and did no harm to it
         # Held from the reading of bytes that are to be changed, until they are written back.
         self.write_lock = threading.RLock()
@@ -190,9 +191,10 @@ class Weight:
         self.model.remove(self.segment)
 
     def move_to(self, model: Model, name: str) -> None:
-        """On the same device."""
+        """On the same device, unless it is pending."""
         self.model.remove(self.segment)
         self.model, self.name, self.segment.name = model, name, name
+        self.is_pending = False
         model.add(self.segment)
 
     # ---- On the device ----
