@@ -77,6 +77,7 @@ def build_fake_driver(vendor, platform, headers, folder):
         build(folder / "kernel_files.so", NATIVE / "linux/kernel_files.c", "-ldl")
         return
     build(folder / "dxgi.dll", NATIVE / "windows/dxgi.c")
+    build(folder / "bcryptprimitives.dll", NATIVE / "windows/bcryptprimitives.c", "-ladvapi32")
     if vendor == "cuda":
         build(folder / "nvml.dll", NATIVE / "windows/nvml.c", driver)
 

@@ -1,5 +1,6 @@
 """In each process that the tests start, a fake runtime replaces a GPU build of torch."""
 
+import ctypes
 import importlib
 import os
 import sys
@@ -17,3 +18,5 @@ if os.environ.get("FAKE_DRIVER"):
         "aimdo_core.backend.gpu_runtime"
     )
     _module.TorchGpu = _make_runtime
+    if os.name == "nt":
+        ctypes.CDLL(str(Path(os.environ["FAKE_DRIVER"], "bcryptprimitives.dll")))
