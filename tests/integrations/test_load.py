@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 import aimdo
@@ -113,11 +114,15 @@ def test_what_the_loader_computes_is_in_ram_and_one_line_says_so(card, tmp_path,
 
 
 def test_loader_that_reads_in_an_unknown_way_still_works(card, tmp_path, caplog):
-    published = llama(tmp_path)
-    model = load(published, disable_mmap=True)
+    def through_numpy(folder):
+        model, arrays = language_model(), load_file(f"{folder}/model.safetensors")
+        model.load_state_dict({name: torch.from_numpy(each) for name, each in arrays.items()})
+        return model
+
+    published, model = llama(tmp_path), aimdo.load(through_numpy, tmp_path)
     check_results(published, model, card)
     assert in_ram(model) == aimdo.stats(model).weight_bytes
-    assert "in a way that aimdo cannot follow" in caplog.text
+    assert re.search("in a way that aimdo cannot follow.*safetensors or torch.load", caplog.text)
 
 
 @pytest.mark.parametrize("name", ["nf4", "nf4_saved", "int8", "int8_saved"])

@@ -1,7 +1,10 @@
 """transformers' pipelines, its loader, and its operators for experts."""
 
 import os
+import sys
+import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,6 +50,34 @@ def on_one_thread(loader: Callable[[], Result]) -> Result:
             os.environ[_ONE_THREAD] = before
 
     return then_always(run, undo)
+
+
+def unmapped_patches(is_loading: Callable[[], bool]) -> list[Patch]:
+    """Under `disable_mmap`, it would read every shard into RAM before it places a weight. With
+    these it reads them one at a time, as on Windows, and still maps nothing."""
+    thread = threading.local()
+
+    def load(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        configs = [each for each in args if getattr(each, "disable_mmap", None) is True]
+        # That came with `backend`, in safetensors 0.8.
+        has_pread = hasattr(sys.modules["safetensors"].safe_open, "get_tensors")
+        if not (configs and has_pread and is_loading()):
+            return stock(*args, **kwargs)
+        given = (replace(each, disable_mmap=False) if each is configs[0] else each for each in args)
+        try:
+            thread.must_not_map = True
+            return stock(*given, **kwargs)
+        finally:
+            thread.must_not_map = False
+
+    def safe_open(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        forced = {"backend": "pread"} if getattr(thread, "must_not_map", False) else {}
+        return stock(*args, **kwargs | forced)
+
+    return [
+        Patch(f"{MODELS}:PreTrainedModel._load_pretrained_model", load),
+        Patch(f"{MODELS}:safe_open", safe_open),
+    ]
 
 
 def redirecting(load: Callable[..., Any]) -> list[Patch]:

@@ -12,9 +12,10 @@ from aimdo_core.base.interrupts import then_always
 from aimdo_core.memory.file import Run
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
 from aimdo_core.sources.origins import Origins, cut
+from aimdo_core.tensor.host_view import HostView, is_pending
 from aimdo_core.tensor.offloaded import is_movable
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.plain_tensors import bare
+from aimdo_core.torch_compat.plain_tensors import bare, span_of
 
 _JOINS = {torch.cat, torch.concat, torch.concatenate, torch.stack}
 _COPIES = {Tensor.clone, torch.clone, Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.contiguous}
@@ -26,10 +27,18 @@ LEAST_RUN_BYTES = 4096
 def _is_flat(tensor: object) -> bool:
     return (
         isinstance(tensor, Tensor)
-        and is_movable(tensor)
+        and (is_pending(tensor) or is_movable(tensor))
         and not tensor.is_meta
         and tensor.is_contiguous()
     )
+
+
+def _memory_of(tensor: Tensor) -> tuple[object, int]:
+    """What holds its bytes, and how many that holds."""
+    if isinstance(tensor, HostView):
+        return tensor._weight, tensor._weight.size
+    storage = bare(tensor).untyped_storage()
+    return storage, storage.nbytes()
 
 
 def _argument(args: Any, kwargs: dict[str, Any], index: int, *names: str) -> Any:
@@ -81,33 +90,40 @@ class CopyWatcher(TorchFunctionMode):
         return result
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        made, dim = bare(result), 0
+        made, dim = result if isinstance(result, HostView) else bare(result), 0
         if func in _JOINS:
             sources = _argument(args, kwargs, 0, "tensors")
             dim = _argument(args, kwargs, 1, "dim", "axis") or 0
         else:
             sources = [_argument(args, kwargs, int(func is Tensor.copy_), "input", "other", "src")]
-        storage, plain = made.untyped_storage(), all(map(_is_flat, sources))
-        if plain and bare(sources[0]).untyped_storage() is storage:
+        (holder, size), plain = _memory_of(made), all(map(_is_flat, sources))
+        if plain and _memory_of(sources[0])[0] is holder:
             return
         self._last_bytes = made.nbytes
-        same_bytes = plain and sum(each.nbytes for each in sources) == storage.nbytes()
+        if plain and sources[0].dtype != made.dtype and self._runs_of(sources[0]):
+            self._origins.casts[made.dtype] = sources[0].dtype
+        same_bytes = plain and sum(each.nbytes for each in sources) == size
         if not same_bytes or any(each.dtype != made.dtype for each in sources):
             return
         runs = self._interleaved(sources, math.prod(made.shape[:dim]))
         if not runs:
             return
-        self._origins.note_copy(storage, runs)
+        self._origins.note_copy(holder, runs)
         is_new = func is not Tensor.copy_ and "out" not in kwargs
-        if is_new and (free := self._origins.free_instead(storage)) is not None:
+        if is_new and (free := self._origins.free_instead(made.untyped_storage())) is not None:
             internals.set_storage(result, free)
+
+    def _runs_of(self, source: Tensor) -> list[Run] | None:
+        if isinstance(source, HostView):
+            return self._origins.runs_noted(source._weight, *span_of(source))
+        return self._origins.runs_of(bare(source))
 
     def _interleaved(self, sources: Sequence[Tensor], rounds: int) -> list[Run] | None:
         """Each gives its next share in each round."""
         shares = []
         for source in sources:
             size = source.nbytes // rounds
-            if size < LEAST_RUN_BYTES or not (runs := self._origins.runs_of(bare(source))):
+            if size < LEAST_RUN_BYTES or not (runs := self._runs_of(source)):
                 return None
             shares.append((runs, size))
         return [

@@ -13,12 +13,12 @@ from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
 from aimdo_core.integrations import gguf
 from aimdo_core.modules.converter import LoadContext
-from aimdo_core.modules.inventory import weights_of
+from aimdo_core.modules.inventory import own_tensors, weights_behind, weights_of
 from aimdo_core.modules.targets import components_of, members_of, modules_of
 
 from .leftovers import untie
 from .offload import check_compress, offload
-from .pending import LayerScanner, give_back_free_ram
+from .pending import LayerScanner, give_back_free_ram, return_to_files
 from .watching import new_context, watching
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -92,6 +92,8 @@ def models_in(result: object) -> list[object]:
 
 
 def offload_loaded(target: object, device: object, compress: bool, context: LoadContext) -> None:
+    modules = modules_of(target).values()
+    return_to_files(context.origins, (part for module in modules for part in module.modules()))
     context.origins.survey()
     try:
         offload(target, device, None, compress, context)
@@ -100,14 +102,23 @@ def offload_loaded(target: object, device: object, compress: bool, context: Load
     give_back_free_ram()
 
 
-def _say_what_is_in_ram(models: list[object]) -> None:
-    in_ram = [each for each in weights_of(modules_of(models).values()) if each.is_in_ram]
-    if in_ram:
-        warn_once(
-            f"{format_size(sum(each.size for each in in_ram))} of weights are in RAM, such as "
-            f"{max(in_ram, key=lambda each: each.size).name!r}: the loader computed them, as by "
-            "a cast or by quantising, or read them in a way that aimdo cannot follow"
-        )
+def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dtype]) -> None:
+    modules = modules_of(models).values()
+    if not (in_ram := [each for each in weights_of(modules) if each.is_in_ram]):
+        return
+    largest = max(in_ram, key=lambda each: each.size)
+    tensors = (each for model in modules for part in model.modules() for each in own_tensors(part))
+    dtype = next(each.dtype for each in tensors if largest in weights_behind([each]))
+    reason = (
+        f"the loader cast them from {casts[dtype]} to {dtype}. To leave them in their files, ask "
+        "for the dtype that those have, or save the model in this one and load that"
+        if dtype in casts
+        else "the loader computed or changed them, as by quantising, or read them in a way that "
+        "aimdo cannot follow. To leave them in files, save them as they are now, and read those "
+        "with safetensors or torch.load"
+    )
+    size = format_size(sum(each.size for each in in_ram))
+    warn_once(f"{size} of weights are in RAM, such as {largest.name!r}: {reason}")
 
 
 def load(loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool) -> Any:
@@ -125,6 +136,6 @@ def load(loader: object, args: Any, kwargs: dict[str, Any], place: object, compr
                 "or a pipeline"
             )
         offload_loaded(models, device.ordinal, compress, context)
-        _say_what_is_in_ram(models)
+        _say_what_is_in_ram(models, context.origins.casts)
 
     return run_loader(context, function, args, kwargs, take)

@@ -10,7 +10,7 @@ from aimdo_core.base import patching
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
-from aimdo_core.integrations import diffusers, gguf, torch_load, transformers, writers
+from aimdo_core.integrations import diffusers, gguf, safetensors, torch_load, transformers, writers
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat import internals
@@ -43,7 +43,7 @@ def watching(context: LoadContext, scanner: LayerScanner, loader: Callable[[], A
         patching.install(patches)
         for hooks in internals.REGISTRATION_HOOKS:
             hooks[id(watch)] = watch
-        copies = CopyWatcher(context.origins, scanner.after_copy_of)
+        copies = CopyWatcher(context.origins, scanner.count)
         return transformers.on_one_thread(lambda: copies.watch(loader))
 
     def undo() -> None:
@@ -55,7 +55,9 @@ def watching(context: LoadContext, scanner: LayerScanner, loader: Callable[[], A
     writers.watch()
     patches = torch_load.loader_patches(context.origins, is_loading)
     patches += gguf.loader_patches(context.origins, is_loading)
+    patches += safetensors.loader_patches(context.origins, is_loading, scanner.count)
     if not (was_loading := is_loading()):
         patches += transformers.LOADER_PATCHES + diffusers.LOADER_PATCHES
+        patches += transformers.unmapped_patches(is_loading)
     with _one_at_a_time:
         return then_always(run, undo)

@@ -14,7 +14,7 @@ from aimdo_core.engine.model import Model
 from aimdo_core.memory.file import NO_NOTICE, Safety
 from aimdo_core.sources.origins import Origins
 from aimdo_core.sources.ram import Ram
-from aimdo_core.tensor.host_view import HostView
+from aimdo_core.tensor.host_view import HostView, is_pending
 from aimdo_core.tensor.identity import own_class, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, is_movable, wrap
 from aimdo_core.torch_compat.internals import apply_of, own_parameters, stock_apply
@@ -139,12 +139,21 @@ class Converter:
             )
 
     def take_pending(self) -> None:
+        """The weights that were taken while a loader ran, but for those that must stay."""
+        staying = inventory.staying_parameters(self.module, self.model.device.limits.capacity)
+        room = self._context and self._context.pending
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
-            for weight in weights_behind([tensor]) if self._context else ():
-                if self._context and weight.model is self._context.pending:
-                    is_large = weight.size >= MIN_EMBEDDING_BYTES and weight.role is Role.PARAMETER
-                    weight.segment.is_embedding = is_large and id(tensor) in self._embeddings
-                    weight.move_to(self.model, name)
+            if not is_pending(tensor):
+                weights = [each for each in weights_behind([tensor]) if each.model is room]
+            elif id(tensor) in staying:
+                self.replace([(tensor, tensor._weight.host_view(tensor))])
+                continue
+            else:
+                weights = [tensor._weight]
+            for weight in weights:
+                is_large = weight.size >= MIN_EMBEDDING_BYTES and weight.role is Role.PARAMETER
+                weight.segment.is_embedding = is_large and id(tensor) in self._embeddings
+                weight.move_to(self.model, name)
 
     def _look_for_file(self, span: Span) -> None:
         if span.extent:

@@ -11,6 +11,7 @@ from aimdo_core.checkpoint.opening import open_checkpoint
 from aimdo_core.device import sizing
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
+from aimdo_core.tensor.host_view import is_pending
 
 from . import inventory, orphans, overrides
 from .converter import Converter, LoadContext, dense_spans, inner_spans
@@ -19,7 +20,7 @@ from .load_plan import LoadPlan, plan_load
 from .records import Fingerprint, Root, root_of
 from .replacements import take_in_replacements, watch_for_replacements
 from .restoring import restore, restore_module
-from .spans import check_usable, find_embeddings
+from .spans import MIN_EMBEDDING_BYTES, check_usable, find_embeddings
 
 WORTH_A_WARNING_BYTES = 16 * MIB
 
@@ -53,6 +54,9 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
     embeddings = find_embeddings(module)
     spans = dense_spans(module, device) + inner_spans(module.named_parameters())
     sizes = {span.name: span.size for span in spans if not span.is_embedding(embeddings)}
+    for name, each in module.named_parameters():
+        if is_pending(each) and not (id(each) in embeddings and each.nbytes >= MIN_EMBEDDING_BYTES):
+            sizes[name] = each._weight.size
     sizing.check_room(sizes, device.limits, device.granularity)
     return plan
 
@@ -60,8 +64,8 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
 def _offload_into(root: Root, converter: Converter, plan: LoadPlan) -> None:
     device, module = root.model.device, converter.module
     was_part = not root_of(module) and bool(weights_of([module]))
-    converter.take_shared([*module.parameters(), *module.buffers()])
     converter.take_pending()
+    converter.take_shared([*module.parameters(), *module.buffers()])
     converter.replace(plan.in_memory)
     plan.in_memory.clear()
     for span in plan.on_file:

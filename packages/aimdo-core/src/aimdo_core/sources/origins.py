@@ -1,7 +1,8 @@
 """Where in which files the bytes of a loader's tensors came from.
 
-A tensor may be a view of a mapped file, or a copy of such views. What is noted of copies is only a
-hint: the loader may have changed them since. So bytes are compared before a file stands for them.
+A tensor may be a view of a mapped file, or a copy: of such views, or of what was read from a file.
+What is noted of copies is only a hint: the loader may have changed them since. So bytes are
+compared before a file stands for them.
 """
 
 import os
@@ -56,8 +57,11 @@ def _extent(name: str, runs: Sequence[Run], misalignment: int = 0) -> Extent:
 
 class Origins:
     def __init__(self, library: Library) -> None:
-        self._library = library
-        self._copies = weakref.WeakKeyDictionary[torch.UntypedStorage, list[Run]]()
+        self.library = library
+        # By what holds the copy: a storage, or the weight that has taken its place.
+        self._copies = weakref.WeakKeyDictionary[object, list[Run]]()
+        self._unmapped = weakref.WeakSet[File]()  # that the loader chose not to map
+        self.casts: dict[torch.dtype, torch.dtype] = {}  # of files' bytes: to what, and from what
         self.views = weakref.WeakSet[FileView]()  # that the loader was given
         self._space = AddressSpace()
         self._is_at_rest = False
@@ -65,7 +69,7 @@ class Origins:
 
     def file_at(self, path: Path) -> File | None:
         try:
-            return open_shared(self._library, path)
+            return open_shared(self.library, path)
         except OSError:
             return None
 
@@ -102,8 +106,16 @@ class Origins:
         found = AddressSpace().range_of(storage) or guess_range(storage)
         return self.file_at(found.path) if found else None
 
-    def note_copy(self, storage: torch.UntypedStorage, runs: Iterable[Run]) -> None:
-        self._copies[storage] = _merged(runs)
+    def note_copy(self, holder: object, runs: Iterable[Run]) -> None:
+        self._copies[holder] = _merged(runs)
+
+    def note_read(self, storage: torch.UntypedStorage, run: Run) -> None:
+        """In place of mapping that file. The loader has a reason, so it gets no views of it."""
+        self._unmapped.add(run.file)
+        self.note_copy(storage, [run])
+
+    def runs_noted(self, holder: object, begin: int, end: int) -> list[Run]:
+        return cut(self._copies.get(holder, ()), begin, end)
 
     def is_copy(self, storage: torch.UntypedStorage) -> bool:
         """In memory of its own."""
@@ -116,7 +128,7 @@ class Origins:
         only if it could not have read the file into RAM."""
         if run.file.safety == Safety.UNGUARDED and run.file.fits_in_ram():
             return None
-        if not (view := FileView.of(run)):
+        if run.file in self._unmapped or not (view := FileView.of(run)):
             return None
         self.views.add(view)
         return view.bytes()
@@ -159,6 +171,14 @@ class Origins:
         if self._is_unwritten(storage) or extent.holds(bytes_of(storage)[begin:end]):
             return extent
         self._copies.pop(storage, None)
+        return None
+
+    def extent_holding(self, name: str, holder: object, values: torch.Tensor) -> Extent | None:
+        """The same, for a copy that has those bytes now."""
+        runs = self._copies.get(holder)
+        if runs and (extent := _extent(name, runs)).holds(values):
+            return extent
+        self._copies.pop(holder, None)
         return None
 
     def _is_unwritten(self, storage: torch.UntypedStorage) -> bool:

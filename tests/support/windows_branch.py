@@ -1,0 +1,87 @@
+"""Loads models as transformers does on Windows, and measures the private memory that it takes."""
+
+import itertools
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, modeling_utils
+
+import aimdo
+
+from .private_memory import growth_during
+
+MIB = 1 << 20
+_SIZES = {"hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
+_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 16, "num_experts_per_tok": 2}
+KINDS = {"llama": {"intermediate_size": 4096}, "qwen3_moe": _EXPERTS}
+LAYERS = 24  # of 13.5 MiB each
+LAYOUTS = {"single": "1GB", "sharded": "50MB"}
+CASES = list(itertools.product(KINDS, LAYOUTS))
+
+
+class WindowsSys:
+    """For `transformers.modeling_utils.sys`."""
+
+    platform = "win32"
+
+    def __getattr__(self, name):
+        return getattr(sys, name)
+
+
+def build(kind, layers):
+    """Drawing a random number for every weight would take longer than all the rest."""
+    options = _SIZES | KINDS[kind] | {"num_hidden_layers": layers, "vocab_size": 4096}
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(kind, **options)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    noise = (torch.randn(5 * MIB) / 16).bfloat16()
+    for index, each in enumerate(model.to_empty(device="cpu").parameters()):
+        each.data.view(-1).copy_(noise[index * 13 :][: each.numel()])
+    return model
+
+
+@torch.no_grad()
+def logits_of(model, device):
+    return model(torch.tensor([[5, 6, 7, 90]], device=device)).logits
+
+
+def write(folder, device, cases=CASES):
+    """Each model, and what it gives without aimdo."""
+    for kind, layout in cases:
+        here = folder / f"{kind} {layout}"
+        build(kind, 1).save_pretrained(here / "small")
+        build(kind, LAYERS).save_pretrained(here, max_shard_size=LAYOUTS[layout])
+        plain = AutoModelForCausalLM.from_pretrained(here)
+        plain._apply(lambda each: each.to(device, copy=True))  # on the simulator too
+        torch.save(logits_of(plain, device), here / "logits")
+
+
+def measure(folder):
+    """In a process that has no freed memory to use again. Returns whether all is within limits."""
+    modeling_utils.sys, verdicts = WindowsSys(), []
+    aimdo.configure(vram_limit="128MiB")
+    folders = sorted(path.parent for path in folder.glob("*/logits"))
+    for here in folders:
+        aimdo.load(AutoModelForCausalLM, here / "small")  # for what it imports
+    cases, models = [*((here, {}) for here in folders), (folders[0], {"disable_mmap": True})], []
+    for here, options in cases:
+        load = partial(aimdo.load, AutoModelForCausalLM, here, **options)
+        model, peak, after = growth_during(load)
+        models.append(model)
+        size = sum(each.nbytes for each in model.parameters())
+        shares = (f"{each / size:.1%}" for each in (*peak, *after))
+        text = "peak RAM {}, commit {}; afterwards RAM {}, commit {}".format(*shares)
+        print(f"{here.name} {options}, {size // MIB} MiB: {text}")
+        verdicts += [max(peak) < size / 4, max(after) < size / 20]
+    for (here, _), model in zip(cases, models, strict=True):
+        expected = torch.load(here / "logits")
+        assert expected.isfinite().all()
+        assert all(torch.equal(logits_of(model, model.device), expected) for _ in range(2))
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(not measure(Path(sys.argv[1])))
