@@ -3,9 +3,7 @@
 This also runs under Wine, so it may import only what ci/requirements-windows.txt has.
 """
 
-import builtins
 import gc
-import io
 import os
 import shutil
 import sys
@@ -283,6 +281,24 @@ def test_loader_may_use_a_weight_that_was_freed(card, path, name):
     assert share_in_ram(checked(card, loader(afterwards=action), path)) == in_ram / LAYERS
 
 
+@pytest.mark.gpu
+def test_loader_may_move_freed_weights_to_the_gpu(card, path):
+    """As `transformers.pipeline` does."""
+    assert share_in_ram(checked(card, loader(afterwards=lambda model: model.cuda()), path)) == 0
+
+
+def test_loader_that_fails_does_not_read_its_model_into_ram(card, path):
+    def fail(model):
+        kept.append(model[0].weight)
+        raise KeyError
+
+    kept = []
+    with pytest.raises(KeyError):
+        aimdo.load(loader(afterwards=fail), path)
+    assert not kept[0]._weight.is_in_ram
+    assert torch.equal(kept[0], load_file(path)["0"])
+
+
 def test_what_the_loader_keeps_is_ordinary_and_holds_no_file(card, path):
     def keep(model):
         kept["read"] = load_file(path, backend="pread")["0"]
@@ -336,7 +352,7 @@ def test_other_threads_read_as_ever(card, path):
 
 def all_that_is_patched():
     owners = (safe_open, safetensors.torch, modeling_utils, modeling_utils.PreTrainedModel)
-    return [dict(vars(owner)) for owner in owners], builtins.open, io.open
+    return [dict(vars(owner)) for owner in owners]
 
 
 @pytest.mark.parametrize("name", ["get_tensor", "load_file", "open"])

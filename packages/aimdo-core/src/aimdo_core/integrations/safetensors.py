@@ -4,9 +4,12 @@ Windows charges a copy-on-write mapping to the commit limit, so we put none in t
 library reads as it would have. We note where each tensor came from, so that it can be freed.
 """
 
+import itertools
 import os
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,6 +26,9 @@ from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
 from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat.plain_tensors import span_of
 
+# Our own frames, safetensors', and a few of the loader's.
+CALLERS_SEARCHED = 8
+
 
 class _Slice:
     """For `get_slice`'s result, whose class has no name to patch it by."""
@@ -37,15 +43,24 @@ class _Slice:
         return self._read(lambda: self._stock[index], index)
 
 
-def _first_byte(entry: Entry, index: Any) -> int | None:
-    """Of that part of it, if the part has no gaps."""
+def _run_of(entry: Entry, index: Any = ...) -> Run | None:
+    """That part of it, unless the part has gaps."""
+    file, offset, size = entry.extent.file, entry.extent.offset, entry.extent.size
     if index is ...:
-        return 0
+        return Run(file, offset, size)
     try:
         part = torch.empty(entry.shape, dtype=entry.dtype, device="meta")[index]
-    except (IndexError, TypeError, ValueError):  # safetensors has its own rules
+    except (IndexError, TypeError, ValueError):  # safetensors will say what is wrong
         return None
-    return span_of(part)[0] if part.is_contiguous() else None
+    begin, end = span_of(part)
+    return Run(file, offset + begin, end - begin) if part.is_contiguous() and end <= size else None
+
+
+def _files_that_callers_name() -> Iterator[str | os.PathLike[str]]:
+    """Innermost first."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), CALLERS_SEARCHED):
+        paths = [each for each in frame.f_locals.values() if isinstance(each, (str, Path))]
+        yield from filter(os.path.isfile, paths)
 
 
 class _Reads:
@@ -56,7 +71,6 @@ class _Reads:
         self._thread = threading.get_ident()
         # By the id of each `safe_open`, which takes neither attributes nor weak references.
         self._open: dict[int, dict[str, Entry]] = {}
-        self._last_opened: str | None = None
 
     def _entries(self, path: str | os.PathLike[str]) -> dict[str, Entry]:
         """Nothing, for a file that the library reads and we cannot."""
@@ -69,24 +83,23 @@ class _Reads:
         if self._is_loading() and threading.get_ident() == self._thread:
             self._before_read(size)
 
-    def _note(self, entry: Entry, tensor: object, index: Any = ...) -> None:
-        if not isinstance(tensor, torch.Tensor) or tensor.nbytes < MIN_WEIGHT_BYTES:
-            return
-        storage, begin, extent = tensor.untyped_storage(), _first_byte(entry, index), entry.extent
-        if begin is not None and tensor.nbytes == storage.nbytes() <= extent.size - begin:
-            self._origins.note_read(storage, Run(extent.file, extent.offset + begin, tensor.nbytes))
+    def _note(self, tensor: object, run: Run | None) -> None:
+        if run and run.size >= MIN_WEIGHT_BYTES and isinstance(tensor, torch.Tensor):
+            storage = tensor.untyped_storage()
+            if storage.nbytes() == run.size:
+                self._origins.note_read(storage, run)
 
     def _read_one(self, entry: Entry, read: Callable[[], Any], index: Any = ...) -> Any:
-        self._make_room(entry.extent.size)
-        tensor = read()
-        self._note(entry, tensor, index)
+        run = _run_of(entry, index)
+        self._make_room(run.size if run else 0)
+        self._note(tensor := read(), run)
         return tensor
 
     def _read_all(self, entries: dict[str, Entry], read: Callable[[], Any]) -> Any:
         self._make_room(sum(entry.extent.size for entry in entries.values()))
         tensors = read()
         for name in entries.keys() & tensors.keys():
-            self._note(entries[name], tensors[name])
+            self._note(tensors[name], _run_of(entries[name]))
         return tensors
 
     # ---- safe_open ----
@@ -115,16 +128,14 @@ class _Reads:
 
     # ---- load(open(path, "rb").read()) ----
 
-    def open(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        opened = stock(*args, **kwargs)
-        if self._is_loading() and getattr(opened, "mode", "") == "rb" and type(opened.name) is str:
-            self._last_opened = opened.name
-        return opened
-
-    def load_bytes(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Bytes do not tell where they came from, so the last file to be opened is our guess."""
-        path, read = self._last_opened, partial(stock, *args, **kwargs)
-        return self._read_all(self._entries(path), read) if path and self._is_loading() else read()
+    def from_bytes(self, stock: Any, named: list[tuple[str, object]]) -> Any:
+        """Bytes do not tell where they came from. So we guess at a file with the same tensors,
+        where the alternative is to patch `open` for every library in the process."""
+        names = dict(named).keys()
+        for path in _files_that_callers_name() if self._is_loading() else ():
+            if (entries := self._entries(path)).keys() == names:
+                return self._read_all(entries, partial(stock, named))
+        return stock(named)
 
 
 def loader_patches(
@@ -138,7 +149,5 @@ def loader_patches(
         Patch("safetensors:safe_open.get_tensor", reads.get_tensor),
         Patch("safetensors:safe_open.get_slice", reads.get_slice),
         Patch("safetensors:safe_open.get_tensors", reads.get_tensors),
-        Patch("safetensors.torch:_view2torch", reads.load_bytes),
-        Patch("builtins:open", reads.open),
-        Patch("io:open", reads.open),
+        Patch("safetensors.torch:_view2torch", reads.from_bytes),
     ]

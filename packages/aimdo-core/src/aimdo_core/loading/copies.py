@@ -100,7 +100,8 @@ class CopyWatcher(TorchFunctionMode):
         if plain and _memory_of(sources[0])[0] is holder:
             return
         self._last_bytes = made.nbytes
-        if plain and sources[0].dtype != made.dtype and self._runs_of(sources[0]):
+        is_cast = plain and sources[0].dtype != made.dtype
+        if is_cast and made.dtype not in self._origins.casts and self._runs_of(sources[0]):
             self._origins.casts[made.dtype] = sources[0].dtype
         same_bytes = plain and sum(each.nbytes for each in sources) == size
         if not same_bytes or any(each.dtype != made.dtype for each in sources):

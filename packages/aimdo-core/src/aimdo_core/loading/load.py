@@ -69,6 +69,9 @@ def run_loader(
     try:
         result = _call(context, scanner, function, args, kwargs)
         waiting = take(result)
+    except BaseException:
+        scanner.freed.clear()  # or the model that the traceback holds would be read into RAM
+        raise
     finally:
         untie(context, scanner, modules_of(waiting).values() if waiting else ())
     return result
