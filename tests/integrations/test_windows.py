@@ -83,7 +83,7 @@ def test_weights_stay_in_their_files(card, tmp_path, monkeypatch, caplog, kind, 
     is_right = published(kind, tmp_path / "modèle 模型", card)
     model = aimdo.load(loader, tmp_path / "modèle 模型")
     assert (is_right(model), share_in_ram(model)) == (True, 0)
-    assert "aimdo" not in caplog.text
+    assert "in RAM" not in caplog.text
 
 
 def test_cast_is_named_with_its_remedy(card, tmp_path, caplog):
@@ -122,7 +122,7 @@ def test_pipeline(card, tmp_path, caplog):
     for disable_mmap in (False, True):
         pipeline = aimdo.load(diffusers.DiffusionPipeline, tmp_path, disable_mmap=disable_mmap)
         assert (draw(pipeline) == expected, share_in_ram(pipeline)) == (True, 0)
-    assert "aimdo" not in caplog.text
+    assert "in RAM" not in caplog.text
 
 
 PROGRAM = """

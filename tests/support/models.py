@@ -67,7 +67,7 @@ def write_safetensors(path, header, data=b""):
 
 
 def save(tensors, path):
-    """Without the safetensors package, which the platform tests do not have."""
+    """Without the safetensors package, which most platform tests do not have."""
     names = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
     header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, tensor in tensors.items():
