@@ -56,7 +56,8 @@ def moved(model, card):
 @pytest.mark.slow
 def test_models_take_little_private_memory_at_any_time(card, tmp_path):
     windows_branch.write(tmp_path, card.device)
-    result = run_python("-m", "support.windows_branch", tmp_path, HF_DEACTIVATE_ASYNC_LOAD="0")
+    variables = {"HF_DEACTIVATE_ASYNC_LOAD": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    result = run_python("-m", "support.windows_branch", tmp_path, **variables)
     shutil.rmtree(tmp_path)
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-3000:]
