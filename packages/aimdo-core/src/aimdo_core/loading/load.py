@@ -111,11 +111,12 @@ def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dty
         return
     largest = max(in_ram, key=lambda each: each.size)
     tensors = (each for model in modules for part in model.modules() for each in own_tensors(part))
-    dtype = next(each.dtype for each in tensors if largest in weights_behind([each]))
+    # None if it is attached to a tensor, as a quantiser's scales are.
+    dtype = next((each.dtype for each in tensors if largest in weights_behind([each])), None)
     reason = (
         f"the loader cast them from {casts[dtype]} to {dtype}. To leave them in their files, ask "
         "for the dtype that those have, or save the model in this one and load that"
-        if dtype in casts
+        if dtype and dtype in casts
         else "the loader computed or changed them, as by quantising, or read them in a way that "
         "aimdo cannot follow. To leave them in files, save them as they are now, and read those "
         "with safetensors or torch.load"
