@@ -106,6 +106,7 @@ def gemm(
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     IN_16_BITS: tl.constexpr,
+    IS_AMD: tl.constexpr,
     PER_COLUMN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -127,9 +128,16 @@ def gemm(
 
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if IS_INTEGER else tl.float32)
     for start in range(0, K, BLOCK_K):
-        left = _tile(a, start + a_lanes, K, BLOCK_K)
-        right = _tile(b, start // PER_BYTE + b_lanes, K // PER_BYTE, BLOCK_K // PER_BYTE)
-        a, b = a + BLOCK_K, b + BLOCK_K // PER_BYTE
+        if IS_AMD:
+            # LLVM would step an offset that starts below 0, and add a constant that wraps it at 32
+            # bits. The grid has one axis, so this shift is 0, but it hides the steps from LLVM.
+            shift = tl.program_id(1)
+            a_tile, b_tile = a + (start << shift), b + (start // PER_BYTE << shift)
+        else:
+            a_tile, b_tile = a, b
+            a, b = a + BLOCK_K, b + BLOCK_K // PER_BYTE
+        left = _tile(a_tile, start + a_lanes, K, BLOCK_K)
+        right = _tile(b_tile, start // PER_BYTE + b_lanes, K // PER_BYTE, BLOCK_K // PER_BYTE)
         if IS_INTEGER:
             if FORM == "int4":
                 right = unpack_nibbles(right, True)
@@ -233,7 +241,8 @@ def multiply(
     if form == "int4" and m >= MANY_ROWS:
         form, b = "int8", _unpacked(b)
     gates_stride = 0 if gates is None else gates.stride(0)
-    family = targets.target_of(a.device).family
+    target = targets.target_of(a.device)
+    family = target.family
     # A residual takes as many registers as the sums do, and only Hopper has them to spare.
     is_crowded = residual is not None and family is not Family.HOPPER
     tile = tile_for(family, m, a.dtype, is_crowded or form in ("widened fp8", "awq"))
@@ -245,7 +254,7 @@ def multiply(
         *(gemm, ceil_div(m, tile.rows) * ceil_div(n, tile.columns)),
         *(a, b, out, *vectors, residual, gates),
         *(m, n, a.stride(0), b.stride(0), gates_stride or None),
-        *(k, form, *mantissas, group, math.gcd(group, tile.depth), in_16_bits),
+        *(k, form, *mantissas, group, math.gcd(group, tile.depth), in_16_bits, target.is_amd),
         *(int(scales[1].numel() > 1), *tile[:3]),
         num_warps=tile.warps,
         num_stages=tile.stages,
