@@ -1,0 +1,1 @@
+"""Executes the product's Triton kernels as AMD instructions, with no GPU."""
