@@ -5,15 +5,12 @@ import importlib
 import re
 from pathlib import Path
 
-import pytest
 from triton import JITFunction
 
 from aimdo_kernels._ops import gemm
 
 from .operations import NAMES, kernels_of
 from .test_packing_and_experts import EXPERT_KERNELS, PACKING_KERNELS
-
-pytestmark = pytest.mark.slow
 
 PACKAGES = Path(__file__).parents[2] / "packages"
 IMPORTS_TRITON = re.compile(r"^(import|from) (triton\b|.*\bjit\b)", re.MULTILINE)
