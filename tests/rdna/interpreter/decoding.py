@@ -15,7 +15,7 @@ _VECTOR_DECODERS = {
     r"v_dot(2c?_f32_f16|4c?_i32_i8)$": vector.dot,
     r"v_fma_mix": vector.mixed_fma,
     r"v_pk_": vector.packed,
-    r"[sv]_cvt_[fiu]\d+_([fiu]\d+|ubyte\d)$": vector.convert,
+    r"[sv]_cvt_(hi_)?[fiu]\d+_([fiu]\d+|ubyte\d)$": vector.convert,
     r"v_|s_\w+_f(16|32)$": vector.arithmetic,
 }
 

@@ -105,6 +105,8 @@ def convert(instruction):
     if instruction.verb.startswith("cvt_ubyte"):
         shift = 8 * int(instruction.verb[-1])
         return _elementwise(instruction, lambda x: x >> shift & 255, texts, [U32])
+    if instruction.verb == "cvt_hi":
+        instruction.modifiers["src0_sel"] = "WORD_1"
     function = OPERATIONS["mov"] if result.kind == "f" else lambda x: saturated(x, result)
     return _elementwise(instruction, function, texts, instruction.types[1:])
 
