@@ -159,7 +159,8 @@ os_function os_symbol(void *library, const char *name);
 void os_library_path(void *library, char *path, size_t size);
 
 /* These change pointers in the loaded modules whose file names start with one of the
- * NULL-terminated `prefixes`, and return how many. The first looks in writable data, by value. */
+ * NULL-terminated `prefixes`, or whose os_library_path() is one, and return how many. The first
+ * looks in writable data, by value. */
 int os_rebind_data(const char *const *prefixes, os_function from, os_function to);
 int os_rebind_import(const char *const *prefixes, const char *name, os_function to);
 

@@ -117,7 +117,9 @@ static int visit_module(struct dl_phdr_info *module, size_t size, void *argument
     const char *slash = strrchr(module->dlpi_name, '/');
     const char *name = slash ? slash + 1 : module->dlpi_name;
     const char *const *prefix = job->prefixes;
-    while (*prefix && strncmp(name, *prefix, strlen(*prefix)) != 0) prefix++;
+    while (*prefix && strncmp(name, *prefix, strlen(*prefix)) != 0 &&
+           strcmp(module->dlpi_name, *prefix) != 0)
+        prefix++;
     if (!*prefix) return 0;
 
     /* RELRO is listed as writable, but the loader has since protected its whole pages. */
