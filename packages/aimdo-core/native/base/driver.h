@@ -87,6 +87,9 @@ typedef struct driver_table {
     int (*map_page)(uint64_t address, uint64_t size, uint64_t handle);
     int (*unmap_page)(uint64_t address, uint64_t size);
     int (*enable_page)(const driver_device *device, uint64_t address, uint64_t size);
+    /* Optional. Whether `map_page` would now wait for work on the default stream. It is never asked
+     * during a capture. */
+    bool (*maps_would_wait)(void);
 
     /* In place of all those, where they do not work. Hooks do not see them. */
     int (*allocate)(uint64_t size, uint64_t *address);
