@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "residency/evict.h"
+#include "residency/map_wait.h"
 #include "residency/measure.h"
 #include "residency/page.h"
 #include "residency/pageout.h"
@@ -84,6 +85,14 @@ static int64_t absent_bytes(range pages) {
     return (int64_t)(count * pages.vbar->page_bytes);
 }
 
+/* Whether it can be mapped with no eviction. */
+static bool is_spare(range pages) {
+    aimdo_device *device = pages.vbar->device;
+    if (budget_is_stale(&device->budget)) measure_budget(device);
+    return pages.end <= pages.vbar->watermark &&
+           absent_bytes(pages) <= budget_spare_bytes(&device->budget, 0);
+}
+
 /* The two ways of making room differ in whom they may displace, and in what counts as room. */
 typedef struct urgency {
     bool obeys_watermark;
@@ -121,6 +130,22 @@ static bool evict_more_by_force(range pages) {
 
 static const urgency BY_RANK = {true, make_room_by_rank, evict_more_by_rank};
 static const urgency BY_FORCE = {false, make_room_by_force, evict_more_by_force};
+
+/* Not if it may be refused, or has to evict, which waits for the whole device in any case. */
+static bool would_wait(range pages, const urgency *how) {
+    return pages.vbar->reserved && !pages.vbar->closed && absent_bytes(pages) &&
+           map_wait_is_due() && (!how->obeys_watermark || is_spare(pages));
+}
+
+bool vbar_bring_in_if_spare(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    range pages = pages_of(vbar, offset, size);
+    if (!absent_bytes(pages)) return true;
+    if (vbar->closed || !is_spare(pages) || map_wait_is_due()) return false;
+    for (uint64_t i = pages.first; i < pages.end; i++) {
+        if (vbar->pages[i].state == PAGE_ABSENT && page_bring_in(vbar, i)) return false;
+    }
+    return true;
+}
 
 /* The pages are pinned. Returns the driver's code, or its "out of memory" for our own refusal. */
 static int map_range(range pages, const urgency *how) {
@@ -194,6 +219,7 @@ static int64_t fault(range pages, const urgency *how) {
     if (signature || refused) return signature;
 
     driver_scope scope = device_begin_resize(device);
+    if (would_wait(pages, how)) scope = map_wait(device, scope);
     signature = back_range(pages, how);
     device_end_resize(device, scope);
     return signature;
@@ -206,6 +232,18 @@ int64_t aimdo_vbar_fault(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
 
 int64_t vbar_force(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
     return fault(pages_of(vbar, offset, size), &BY_FORCE);
+}
+
+bool vbar_fault_would_wait(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
+    range pages = pages_of(vbar, offset, size);
+    os_lock(&vbar->device->state);
+    bool maps = pages.end <= vbar->watermark && !signature_of(pages);
+    os_unlock(&vbar->device->state);
+    if (!maps) return false;
+    driver_scope scope = device_begin_resize(vbar->device);
+    bool waits = would_wait(pages, &BY_RANK);
+    device_end_resize(vbar->device, scope);
+    return waits;
 }
 
 int64_t vbar_pin_resident(aimdo_vbar *vbar, uint64_t offset, uint64_t size) {
