@@ -9,6 +9,7 @@
 #include "transfer/home.h"
 #include "transfer/lease_table.h"
 #include "transfer/locked_copy.h"
+#include "transfer/map_ahead.h"
 #include "transfer/recording.h"
 
 /* A call starts with host work, and with a full ring the bus would sit that out. So only this part
@@ -30,7 +31,7 @@ static bool send_home(aimdo_weight *weight) {
     return true;
 }
 
-/* False if it has to wait for room in the ring, or for the workers. */
+/* False if it has to wait for room in the ring, for the workers, or to map. */
 static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     aimdo_vbar *vbar = weight->set->vbar;
     uint64_t size = weight->host.size;
@@ -43,7 +44,7 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
         return false;
     if (presence == RANGE_MAY_STAY) {
         if (home_awaits_fence(weight)) return true; /* a guess is not worth one */
-        if (upload_is_backlogged(&engine->uploads)) return false;
+        if (upload_is_backlogged(&engine->uploads) || map_would_wait(weight)) return false;
         if (send_home(weight)) return true;
     }
     if (ring_bytes_for(weight) > engine->ring.planned_bytes) return true;
@@ -107,7 +108,7 @@ int aimdo_weights_preload(aimdo_weights *set, uint64_t end) {
             backlogged = !set->transfer->uploads.staging_refused;
             break;
         }
-        backlogged = upload_is_backlogged(&set->transfer->uploads);
+        backlogged = upload_is_backlogged(&set->transfer->uploads) || map_would_wait(weight);
         if (!backlogged && !preload_weight(weight)) break;
     }
     transfer_leave(set->transfer, scope);
@@ -231,7 +232,7 @@ static int64_t pin(aimdo_weight *weight, void *stream, lease_route route, bool c
 
 static int64_t acquire(aimdo_weight *weight, void *stream, lease_route route) {
     transfer *engine = weight->set->transfer;
-    driver_scope scope = transfer_enter(engine);
+    driver_scope scope = map_ahead(weight, transfer_enter(engine));
     bool captured = driver.is_capturing(stream);
     int64_t result = prepare_lease(weight, captured);
     if (result == AIMDO_OK) result = pin(weight, stream, route, captured);
