@@ -90,6 +90,7 @@ typedef struct hip_properties {
     X(hipMemcpyHtoDAsync, uint64_t, const void *, size_t, void *)                                  \
     X(hipMemcpyDtoHAsync, void *, uint64_t, size_t, void *)                                        \
     X(hipStreamCreateWithFlags, void **, unsigned)                                                 \
+    X(hipStreamQuery, void *)                                                                      \
     X(hipStreamSynchronize, void *)                                                                \
     X(hipStreamBeginCapture, void *, int)                                                          \
     X(hipStreamEndCapture, void *, void **)                                                        \
@@ -143,6 +144,8 @@ uint64_t hip_truly_free_bytes(const driver_device *device, uint64_t reported_byt
 int hip_reserve(uint64_t size, uint64_t *address);
 int hip_unreserve(uint64_t address, uint64_t size);
 void hip_after_unmap(uint64_t address, uint64_t size);
+/* Has that follow everybody's unmaps. Returns the pointers rebound. */
+int hip_hook_unmaps(void);
 /* Somebody else has used up this much address space, or may. */
 void hip_count_addresses(uint64_t size);
 void hip_drain_addresses(void);

@@ -146,6 +146,12 @@ static int map_page(uint64_t address, uint64_t size, uint64_t handle) {
     return cleared(hip.hipMemMap(address, size, 0, handle, 0));
 }
 
+/* Before HIP 7.14, a mapping is a command on the default stream, which the caller waits for. */
+static bool maps_would_wait(void) {
+    return hip.version < HIP_RELEASE(7, 14) &&
+           cleared(hip.hipStreamQuery(NULL)) == DRIVER_NOT_READY;
+}
+
 static int allocate(uint64_t size, uint64_t *address) {
     return cleared(hip.hipMalloc((void **)address, size));
 }
@@ -214,6 +220,7 @@ const driver_table driver = {
     .map_page = map_page,
     .unmap_page = hip_unmap_page,
     .enable_page = hip_enable_page,
+    .maps_would_wait = maps_would_wait,
     .allocate = allocate,
     .free = free_allocation,
     .lock_host = hip_lock_host,

@@ -110,7 +110,8 @@ int hip_install_hooks(void) {
     static const char *const MODULES[] = {"libc10_hip", "libtorch_hip", "c10_hip", "torch_hip",
                                           NULL};
     if (!hip.library) return 0;
-    return os_rebind_import(MODULES, "hipStreamEndCapture", (os_function)hook_end_capture) +
+    return hip_hook_unmaps() +
+           os_rebind_import(MODULES, "hipStreamEndCapture", (os_function)hook_end_capture) +
            os_rebind_import(MODULES, "hipStreamBeginCapture", (os_function)hook_begin_capture) +
            os_rebind_import(MODULES, "hipFree", (os_function)hook_free) +
            os_rebind_import(MODULES, "hipFreeAsync", (os_function)hook_free_async) +

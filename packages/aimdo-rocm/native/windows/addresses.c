@@ -100,6 +100,8 @@ void hip_after_unmap(uint64_t address, uint64_t size) {
     (void)size;
 }
 
+int hip_hook_unmaps(void) { return 0; }
+
 void hip_count_addresses(uint64_t size) {
     os_lock(&lock);
     spent_bytes += size;
