@@ -34,6 +34,15 @@ class Without:
         return re.sub(r"\W+", "_", f"without {self.name}") + ".dll"
 
 
+def run_logged(command, variables, folder):
+    """Returns the exit code and the output."""
+    # Not a pipe: Wine's own DXGI starts a desktop process, which would hold it open.
+    log = folder / "log"
+    with log.open("w") as file:
+        result = subprocess.run(command, env=variables, stdout=file, stderr=file, timeout=120)
+    return result.returncode, log.read_text(errors="replace")
+
+
 def _launch(function, options, environment, folder, mutant):
     variables = os.environ | environment | {"FAKE_DRIVER_OPTIONS": json.dumps(options)}
     variables["FAKE_DRIVER_ROOT"] = str(folder)
@@ -41,12 +50,7 @@ def _launch(function, options, environment, folder, mutant):
     if SYSTEM == "linux":
         variables["LD_PRELOAD"] = str(Path(os.environ["FAKE_DRIVER"], "kernel_files.so"))
     arguments = [function.__module__, function.__name__, mutant.library_name if mutant else ""]
-    command = [sys.executable, "-m", __name__, *arguments]
-    # Not a pipe: Wine's own DXGI starts a desktop process, which would hold it open.
-    log = folder / "log"
-    with log.open("w") as file:
-        result = subprocess.run(command, env=variables, stdout=file, stderr=file, timeout=120)
-    return result.returncode, log.read_text(errors="replace")
+    return run_logged([sys.executable, "-m", __name__, *arguments], variables, folder)
 
 
 def scenario(*mutants, vendor=None, system=None, options=({},), **environment):
@@ -77,9 +81,20 @@ def scenario(*mutants, vendor=None, system=None, options=({},), **environment):
             code, log = _launch(function, chosen, environment, tmp_path, mutant)
             assert code == (PROMISE_BROKEN if mutant else 0), log
 
+        test.body = function  # for tests/real_hip
         return test
 
     return decorate
+
+
+def perform(rig, module, name):
+    try:
+        getattr(importlib.import_module(module), name)(rig)
+        rig.check_no_misuse()
+    except (AssertionError, AimdoError):
+        sys.excepthook(*sys.exc_info())
+        sys.stderr.flush()
+        os._exit(PROMISE_BROKEN)  # in this state, an orderly exit may crash
 
 
 def main(module, name, mutant):
@@ -88,14 +103,7 @@ def main(module, name, mutant):
         vars(plugin)["_library_path"] = Path(os.environ["FAKE_DRIVER"], mutant)
     from .rig import Rig
 
-    rig = Rig()
-    try:
-        getattr(importlib.import_module(module), name)(rig)
-        rig.check_no_misuse()
-    except (AssertionError, AimdoError):
-        sys.excepthook(*sys.exc_info())
-        sys.stderr.flush()
-        os._exit(PROMISE_BROKEN)  # in this state, an orderly exit may crash
+    perform(Rig(), module, name)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,13 @@ from types import SimpleNamespace
 import aimdo
 from aimdo_core.device import neighbours
 
+from .hip_calls import BLOCKING
 from .rig import GIB, MIB, PAGE, Weights, refusal
 from .scenario import Without, scenario
 
 HIP_6 = {"version": 60342134}
+# The fake takes page-locking to end a capture on versions that nobody has seen do otherwise.
+NEVER_RUN = {"version": 71700000}
 # For tests that map a great deal.
 RDNA_3 = {"gfx": 0x1100, "lossy_ns": 0}
 
@@ -309,6 +312,7 @@ def test_nothing_is_registered_twice(rig):
 @scenario(
     Without("waiting out captures", "hip_host.c", "aimdo_capture_active()", "0"),
     vendor="rocm",
+    options=[NEVER_RUN, {}],
 )
 def test_streaming_beside_a_capture_does_not_invalidate_it(rig):
     weights, stream = Weights(rig), rig.controls.aimdo_sim_create_stream()
@@ -324,9 +328,11 @@ def test_streaming_beside_a_capture_does_not_invalidate_it(rig):
     vendor="rocm",
 )
 def test_default_stream_is_capturing_when_it_says_so_with_an_error(rig):
-    weights = Weights(rig)
-    with rig.capture(), refusal("no fixed address for a graph"):
+    weights, stream = Weights(rig), rig.hip.create_stream(BLOCKING)
+    assert rig.runtime.torch.torch_begin_capture(stream) == 0
+    with refusal("no fixed address for a graph"):
         weights.arrive_intact()
+    assert rig.runtime.torch.torch_end_capture(stream) == 0
 
 
 # ---- Addresses under WSL ----

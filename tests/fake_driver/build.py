@@ -59,10 +59,12 @@ def build_fake_driver(vendor, platform, headers, folder):
         build(paths["torch"], NATIVE / "cudart.c", driver)
         build(paths["c10"], NATIVE / "c10_cuda.c", driver)
     else:
-        hip = [NATIVE / "hip_runtime.c", NATIVE / "hip_memory.c", *simulator]
-        build(driver, *hip)
-        build(paths["driver_7"], *hip)
-        build(paths["driver_5"], *hip, "-DWITHOUT_R0600")
+        hip = [*(NATIVE / f"hip_{part}.c" for part in ("runtime", "memory", "waits")), *simulator]
+        for role, flags in {"driver": [], "driver_7": [], "driver_5": ["-DWITHOUT_R0600"]}.items():
+            hsa = [paths[role].with_name(f"libhsa_for_{role}.so")] if system == "linux" else []
+            if hsa:
+                build(*hsa, NATIVE / "hip_hsa.c")
+            build(paths[role], *hip, *hsa, *flags)
         build(paths["decoy_7"], NATIVE / "decoy.c")
         build(paths["decoy_6"], NATIVE / "decoy.c")
         # One library has each of the two kinds of ELF import entry.

@@ -42,14 +42,17 @@ TORCH_CALLS = {
     "torch_malloc_async": (c_uint64,),
     "torch_allocate": (c_void_p, c_uint64, c_int, c_void_p),
     "torch_free": (c_uint64, c_int, c_void_p),
+    "torch_trim": (),
     "torch_create": (c_uint64, c_void_p),
     "torch_release": (c_uint64,),
     "torch_reserve": (c_uint64, c_void_p),
     "torch_map": (c_uint64, c_uint64, c_uint64),
+    "torch_unmap": (c_uint64, c_uint64),
     "torch_pin": (c_uint64, c_uint64),
     "torch_begin_capture": (c_void_p,),
     "torch_begin_branch": (c_void_p,),
     "torch_end_capture": (c_void_p,),
+    "torch_keep_capture": (c_void_p, c_void_p),
     "torch_launch_graph": (c_void_p,),
 }
 
@@ -74,17 +77,22 @@ def load(path):
     return ctypes.CDLL(str(path), handle=handle)
 
 
+def torch_calls_of(libraries):
+    calls = types.SimpleNamespace()
+    for library in libraries:
+        for name in filter(lambda name: hasattr(library, name), TORCH_CALLS):
+            getattr(library, name).argtypes = TORCH_CALLS[name]
+            setattr(calls, name, getattr(library, name))
+    return calls
+
+
 class FakeDriverRuntime(HostCompute):
     def __init__(self):
         self.vendor = vendor = os.environ["AIMDO_BACKEND"]
         options = DEFAULTS | MACHINES[vendor] | json.loads(os.getenv("FAKE_DRIVER_OPTIONS", "{}"))
         folder, names = Path(os.environ["FAKE_DRIVER"]), library_names(vendor, WINDOWS)
         libraries = [load(folder / names[role]) for role in options[f"{vendor}_libraries"]]
-        self.torch = types.SimpleNamespace()
-        for library in libraries:
-            for name in filter(lambda name: hasattr(library, name), TORCH_CALLS):
-                getattr(library, name).argtypes = TORCH_CALLS[name]
-                setattr(self.torch, name, getattr(library, name))
+        self.torch = torch_calls_of(libraries)
 
         self.controls = next(each for each in libraries if hasattr(each, "fake_free"))
         self.controls.fake_free.argtypes = [c_uint64]

@@ -112,7 +112,7 @@ uintptr_t memory_behind(const void *address) {
     const page *found = fake_driver.shared_pages ? mapped_at(address) : NULL;
     uintptr_t behind = (uintptr_t)address - (found ? found->address - found->reservation : 0);
     os_unlock(&lock);
-    return behind;
+    return behind & ~REGISTERED_BIT;
 }
 
 /* Stands for a kernel's write to that address, or with NULL to the pool's newest memory. */
@@ -144,6 +144,7 @@ API hipMallocAsync(void **address, size_t size, hipStream_t stream) {
 }
 
 API hipFree(void *address) {
+    await_any_kernel();
     if (plugin_is_calling()) return answer(fake_free_real((uintptr_t)address));
     return answer(fake_free_address((uintptr_t)address, false));
 }
@@ -163,6 +164,30 @@ API hipMemPoolGetAttribute(hipMemPool_t pool, hipMemPoolAttr attribute, void *va
     *(uint64_t *)value = reserved ? fake_driver.pool_reserved_bytes : fake_driver.pool_used_bytes;
     return answer(
         pool && (reserved || attribute == hipMemPoolAttrUsedMemCurrent) ? 0 : fake_violation());
+}
+
+/* ROCm 7.2 to 7.12 leave the CPU's mapping of the page behind. */
+static void unmap_in_hsa(page *unmapped) {
+    bool leaks = !ON_WINDOWS && release_is(702, 712);
+    unmapped->state = leaks || fake_driver.stubborn_leak ? LEFT_BEHIND : UNMAPPED;
+#ifndef _WIN32
+    if (leaks) hsa_amd_vmem_unmap((void *)unmapped->address, unmapped->size);
+#endif
+}
+
+/* The pool's idle memory goes as one page would, by a route that passes no call of HIP's. */
+API hipMemPoolTrimTo(hipMemPool_t pool, size_t kept_bytes) {
+    if (!pool || kept_bytes) return answer(fake_violation());
+    uint64_t size = fake_driver.pool_reserved_bytes - fake_driver.pool_used_bytes;
+    page *idle = size ? malloc(sizeof *idle) : NULL;
+    if (!idle) return answer(size ? hipErrorOutOfMemory : 0);
+    fake_driver.pool_reserved_bytes -= size;
+    os_lock(&lock);
+    *idle = (page){size, (uintptr_t)os_reserve(size), .released = true, .next = pages};
+    pages = idle;
+    unmap_in_hsa(idle);
+    reclaim();
+    return unlock_and_answer(0);
 }
 
 API hipMemGetAllocationGranularity(size_t *size, const hipMemAllocationProp *properties,
@@ -252,6 +277,7 @@ API hipMemRetainAllocationHandle(hipMemGenericAllocationHandle_t *handle, void *
 API hipMemMap(void *address, size_t size, size_t offset, hipMemGenericAllocationHandle_t handle,
               unsigned long long flags) {
     if (offset || flags) return answer(hipErrorInvalidValue);
+    if (release_is(0, 713)) await_kernel_on(NULL);
     /* A failure goes unreported. */
     if (sim_map_page((uintptr_t)address, size, handle->size)) return answer(0);
     os_lock(&lock);
@@ -260,6 +286,7 @@ API hipMemMap(void *address, size_t size, size_t offset, hipMemGenericAllocation
     while ((uintptr_t)address - within->address >= within->size) within = within->next;
     handle->reservation = within->address;
     handle->address = (uintptr_t)address;
+    handle->enabled_at_ns = 0;
     handle->state = MAPPED;
     return unlock_and_answer(0);
 }
@@ -276,7 +303,8 @@ API hipMemSetAccess(void *address, size_t size, const hipMemAccessDesc *access, 
         if (next->state == MAPPED && next->reservation == found->reservation && next->size != size)
             code = hipErrorInvalidValue;
     }
-    if (!code) code = sim_enable_page(NULL, (uintptr_t)address, size);
+    if (code || found->enabled_at_ns) return unlock_and_answer(code);
+    code = sim_enable_page(NULL, (uintptr_t)address, size);
     if (!code) found->enabled_at_ns = os_now_ns();
     return unlock_and_answer(code);
 }
@@ -292,6 +320,10 @@ static void harm_first_page(const page *unmapped) {
 API hipMemUnmap(void *address, size_t size) {
     /* The real one crashes, as it asks the other GPU about access. */
     if (ON_WINDOWS && release_is(714, 715) && !fake_driver.other_gpu_hidden) fake_violation();
+    if (release_is(0, 713))
+        await_kernel_on(NULL);
+    else
+        await_any_kernel();
     os_lock(&lock);
     page *found = mapped_at(address);
     /* HIP 6 crashes. */
@@ -302,7 +334,6 @@ API hipMemUnmap(void *address, size_t size) {
     /* From 7.14, a failure reads as if nothing had been mapped. */
     if (code) return unlock_and_answer(release_is(0, 713) ? code : hipErrorInvalidValue);
     harm_first_page(found);
-    found->state = LEFT_BEHIND;
-    if (!ON_WINDOWS) os_commit(address, size);
+    unmap_in_hsa(found);
     return unlock_and_answer(0);
 }

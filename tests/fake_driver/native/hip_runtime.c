@@ -1,13 +1,15 @@
 /* Errors, devices, host memory, streams and captures. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/spans.h"
 #include "fake_hip.h"
 
 static _Thread_local hipError_t last_error;
 static _Thread_local int current_device;
 static _Thread_local hipStreamCaptureMode capture_mode;
-static _Atomic(hipStream_t) capturing;
+static _Atomic(hipStream_t) capturing, blocking_stream;
 static atomic_bool capture_invalidated;
 /* A stream whose capture has ended in an error keeps its status. */
 static _Atomic(hipStream_t) stuck;
@@ -32,7 +34,9 @@ EXPORT int fake_thread_is_untouched(void) {
 
 hipError_t answer(int code) {
     if (last_error) fake_violation();
-    if (code != hipSuccess && code != hipErrorNotReady) last_error = (hipError_t)code;
+    /* HIP 6 keeps the result of every call, be it success or "not ready". */
+    if (release_is(0, 699) || (code != hipSuccess && code != hipErrorNotReady))
+        last_error = (hipError_t)code;
     return (hipError_t)code;
 }
 
@@ -115,10 +119,13 @@ API hipDeviceGetPCIBusId(char *id, int size, int device) {
 
 /* ---- Captures ---- */
 
-/* Whatever the thread's mode. */
 static int break_capture(void) {
     capture_invalidated = true;
     return hipErrorStreamCaptureUnsupported;
+}
+
+static bool locking_breaks_capture(void) {
+    return capturing && !(is_well_known() && capture_mode == hipStreamCaptureModeRelaxed);
 }
 
 API hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
@@ -150,14 +157,20 @@ API hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
 }
 
 API hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) {
-    if (!stream && capturing) return answer(hipErrorStreamCaptureImplicit);
+    if (!stream && capturing && (capturing == blocking_stream || !is_well_known()))
+        return answer(hipErrorStreamCaptureImplicit);
     *status =
         stream && stream == capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
     if (stream && stream == stuck) *status = stuck_status;
     return answer(0);
 }
 
-API hipDeviceSynchronize(void) { return answer(capturing ? break_capture() : sim_synchronize()); }
+/* Whatever the thread's mode. */
+API hipDeviceSynchronize(void) {
+    if (capturing) return answer(break_capture());
+    await_any_kernel();
+    return answer(sim_synchronize());
+}
 
 /* ---- Host memory ---- */
 
@@ -168,31 +181,63 @@ static sim_host_kind classify(const void *address, size_t size) {
     return kind;
 }
 
+static os_mutex lock;
+static spans registered;
+
+static uint64_t start_of_registration(const void *address) {
+    os_lock(&lock);
+    const span *found = spans_find(&registered, (uintptr_t)address, 1);
+    uint64_t start = found ? found->address : 0;
+    os_unlock(&lock);
+    return start;
+}
+
 API hipHostRegister(void *address, size_t size, unsigned flags) {
-    if (capturing) return answer(break_capture());
+    if (locking_breaks_capture()) return answer(break_capture());
     if (flags != hipHostRegisterPortable) return answer(fake_violation());
     int code = sim_lock_host(address, size);
+    os_lock(&lock);
+    if (!code) spans_add(&registered, (uintptr_t)address, size);
+    os_unlock(&lock);
     if (code != SIM_ALREADY_LOCKED) return answer(code ? hipErrorInvalidValue : 0);
     fake_violation();
     return answer(0);
 }
 
 API hipHostUnregister(void *address) {
-    return answer(capturing ? break_capture() : sim_unlock_host(address));
+    if (locking_breaks_capture()) return answer(break_capture());
+    uint64_t start = start_of_registration(address);
+    /* The real one aborts. */
+    if (start && start != (uintptr_t)address) return answer(fake_violation());
+    await_any_kernel();
+    os_lock(&lock);
+    int code = sim_unlock_host(address);
+    if (!code) spans_remove(&registered, start);
+    os_unlock(&lock);
+    return answer(code);
+}
+
+/* The real runtime's own switch, which has it do as under a kernel with none. */
+static bool has_shared_virtual_memory(void) {
+    const char *setting = getenv("HSA_USE_SVM"); /* NOLINT(concurrency-mt-unsafe) */
+    return !setting || strcmp(setting, "0") != 0;
 }
 
 API hipHostGetDevicePointer(void **on_device, void *address, unsigned flags) {
-    *on_device = address;
+    bool differs = start_of_registration(address) && !has_shared_virtual_memory();
+    *on_device = (void *)((uintptr_t)address | (differs ? REGISTERED_BIT : 0));
     return answer(flags || classify(address, 1) == HOST_PAGEABLE ? hipErrorInvalidValue : 0);
 }
 
 API hipHostMalloc(void **address, size_t size, unsigned flags) {
-    if (capturing) return answer(break_capture());
+    if (locking_breaks_capture()) return answer(break_capture());
     return answer(flags ? fake_violation() : sim_allocate_locked(size, address));
 }
 
 API hipHostFree(void *address) {
-    return answer(capturing ? break_capture() : sim_free_locked(address));
+    if (locking_breaks_capture()) return answer(break_capture());
+    await_any_kernel();
+    return answer(sim_free_locked(address));
 }
 
 /* ---- Streams and events ---- */
@@ -200,10 +245,12 @@ API hipHostFree(void *address) {
 API hipMemcpyHtoDAsync(hipDeviceptr_t destination, const void *source, size_t size,
                        hipStream_t stream) {
     if (loses_writes(destination)) return answer(0);
-    bool blocks = classify(source, size) == HOST_PAGEABLE;
+    bool pageable = classify(source, size) == HOST_PAGEABLE;
     int code = sim_upload(memory_behind(destination), source, size, stream);
-    if (blocks) {
-        fake_driver.blocking_uploads++;
+    /* HIP 7.2 has a buffer for small ones. They count all the same, since they block HIP 6. */
+    fake_driver.blocking_uploads += pageable;
+    if (pageable && (size > MIB || ON_WINDOWS || !release_is(702, 702))) {
+        await_kernel_on(stream);
         aimdo_sim_wait_for_stream(stream);
     }
     return answer(code);
@@ -214,11 +261,17 @@ API hipMemcpyDtoHAsync(void *destination, hipDeviceptr_t source, size_t size, hi
 }
 
 API hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
-    return answer(flags == hipStreamNonBlocking ? sim_create_stream((void **)stream)
-                                                : fake_violation());
+    bool blocking = flags != hipStreamNonBlocking;
+    if (blocking && plugin_is_calling()) return answer(fake_violation());
+    int code = sim_create_stream((void **)stream);
+    if (!code && blocking) blocking_stream = *stream;
+    return answer(code);
 }
 
-API hipStreamSynchronize(hipStream_t stream) { return answer(sim_wait_for_stream(stream)); }
+API hipStreamSynchronize(hipStream_t stream) {
+    await_kernel_on(stream);
+    return answer(sim_wait_for_stream(stream));
+}
 
 API hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
     return answer(flags ? fake_violation() : sim_order_after_event(stream, event));
@@ -232,12 +285,18 @@ API hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
 API hipEventDestroy(hipEvent_t event) { return answer(sim_destroy_event(event)); }
 
 API hipEventRecord(hipEvent_t event, hipStream_t stream) {
+    note_event(event, stream);
     return answer(sim_record_event(event, stream));
 }
 
-API hipEventQuery(hipEvent_t event) { return answer(sim_query_event(event)); }
+API hipEventQuery(hipEvent_t event) {
+    return answer(follows_kernel(event) ? hipErrorNotReady : sim_query_event(event));
+}
 
-API hipEventSynchronize(hipEvent_t event) { return answer(sim_wait_for_event(event)); }
+API hipEventSynchronize(hipEvent_t event) {
+    if (follows_kernel(event)) await_any_kernel();
+    return answer(sim_wait_for_event(event));
+}
 
 API hipEventElapsedTime(float *ms, hipEvent_t start, hipEvent_t end) {
     return answer(sim_elapsed_ms(ms, start, end));

@@ -5,7 +5,11 @@ EXPORT int torch_begin_capture(hipStream_t stream) {
     return (int)hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal);
 }
 
+EXPORT int torch_keep_capture(hipStream_t stream, hipGraph_t *graph) {
+    return (int)hipStreamEndCapture(stream, graph);
+}
+
 EXPORT int torch_end_capture(hipStream_t stream) {
     hipGraph_t graph = NULL;
-    return (int)hipStreamEndCapture(stream, &graph);
+    return torch_keep_capture(stream, &graph);
 }
