@@ -71,7 +71,7 @@ def test_which_calls_wait_for_queued_work(rig):
         check_wait(kernel, waits, rig.hip.call, "hipMemcpyHtoDAsync", address, host, size, None)
 
 
-@scenario(**MACHINES)
+@scenario(**MACHINES, DEBUG_HIP_MEM_POOL_VMHEAP="1")
 def test_which_frees_give_nothing_back(rig):
     leaks = (7, 2) <= rig.hip.release < (7, 13)
     for kind in (NativeTensor, AsyncTensor, ExpandableTensor):

@@ -1,4 +1,4 @@
-"""On ROCm 7.2, what torch unmaps is not freed either. tests/real_hip shares the first test."""
+"""What HIP 7 does to torch's own memory on Linux. tests/real_hip shares the first two tests."""
 
 import ctypes
 import os
@@ -12,16 +12,17 @@ from .rig import GIB, MIB
 from .scenario import Without, scenario
 
 TENSOR_BYTES = 64 * MIB
+MACHINE = {
+    "vendor": "rocm",
+    "system": "linux",
+    "options": {"gfx": 0x1100, "lossy_ns": 0},
+    "AIMDO_SIM_VRAM": "512MiB",
+    "AIMDO_HEADROOM": "32MiB",
+    "DEBUG_HIP_MEM_POOL_VMHEAP": "1",
+}
 
 
-@scenario(
-    Without("hooking HSA", "hip_hooks.c", "hip_hook_unmaps()", "0"),
-    vendor="rocm",
-    system="linux",
-    options={"gfx": 0x1100, "lossy_ns": 0},
-    AIMDO_SIM_VRAM="256MiB",
-    AIMDO_HEADROOM="32MiB",
-)
+@scenario(Without("hooking HSA", "hip_hooks.c", "hip_hook_unmaps()", "0"), **MACHINE)
 def test_memory_that_torch_frees_comes_back_to_the_weights(rig):
     # These are older than the hooks, as when torch has been at work before aimdo starts.
     kinds = NativeTensor, AsyncTensor, ExpandableTensor
@@ -33,6 +34,23 @@ def test_memory_that_torch_frees_comes_back_to_the_weights(rig):
         assert rig.used_bytes <= used - TENSOR_BYTES, tensor
         rig.poll()
         assert rig.fill(vbar) >= held + TENSOR_BYTES, tensor
+
+
+@scenario(
+    Without("room for the pool", "linux/machine.c", "if (pool_maps_chunks())", "if (0)"),
+    Without("room for two more chunks", "allocator/pressure.c", "(2 * chunk_bytes)", "0"),
+    **MACHINE,
+)
+def test_pool_never_runs_out_while_weights_could_give_way(rig):
+    vbar, torch = aimdo.VBAR(GIB), rig.runtime.torch
+    for size in (256 * MIB, 100 * MIB, 64 * MIB):
+        rig.poll()
+        rig.fill(vbar)
+        tensor = AsyncTensor(torch, size)
+        assert 0 < vbar.resident_bytes <= rig.used_bytes - size
+        assert torch.torch_free(tensor.address, tensor.ordered, None) == 0
+        if size > 128 * MIB:  # so that the next finds little that is idle, and the last much
+            assert torch.torch_trim() == 0
 
 
 @scenario(

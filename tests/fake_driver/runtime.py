@@ -90,6 +90,8 @@ class FakeDriverRuntime(HostCompute):
     def __init__(self):
         self.vendor = vendor = os.environ["AIMDO_BACKEND"]
         options = DEFAULTS | MACHINES[vendor] | json.loads(os.getenv("FAKE_DRIVER_OPTIONS", "{}"))
+        # Most tests have less memory than a few chunks of HIP 7's pool, so they get its older one.
+        os.environ.setdefault("DEBUG_HIP_MEM_POOL_VMHEAP", "0")
         folder, names = Path(os.environ["FAKE_DRIVER"]), library_names(vendor, WINDOWS)
         libraries = [load(folder / names[role]) for role in options[f"{vendor}_libraries"]]
         self.torch = torch_calls_of(libraries)

@@ -1,5 +1,6 @@
 """Eviction, refill, and the hooks of torch's three allocators."""
 
+import ctypes
 import os
 
 import aimdo
@@ -9,7 +10,17 @@ from drivers.rig import GIB, MIB, PAGE, Weights
 
 from .scenario import HEADROOM_BYTES, VRAM_BYTES, scenario
 
+POOL_RESERVED_CURRENT = 5
+# HIP 7 keeps one when it is trimmed.
+POOL_CHUNK_BYTES = 32 * MIB
+
 test_frees = scenario()(shared.test_memory_that_torch_frees_comes_back_to_the_weights)
+
+
+@scenario()
+def test_pool_never_runs_out(rig):
+    shared.test_pool_never_runs_out_while_weights_could_give_way(rig)
+    assert rig.controls.gpu_refusal_count() == 0 or rig.hip.release < (7, 0)
 
 
 @scenario()
@@ -29,6 +40,12 @@ def test_evictions_and_refills_lose_neither_memory_nor_bytes(rig):
     assert rig.warnings == []
 
 
+def pool_reserved_bytes(hip):
+    pool, value = hip.make("hipDeviceGetMemPool", hip.ordinal), ctypes.c_uint64()
+    hip.call("hipMemPoolGetAttribute", pool, POOL_RESERVED_CURRENT, ctypes.byref(value))
+    return value.value
+
+
 def check_weights_give_way_and_return(rig, kind):
     vbar, size, content = aimdo.VBAR(GIB), 256 * MIB, os.urandom(MIB)
     held = rig.fill(vbar)
@@ -42,7 +59,9 @@ def check_weights_give_way_and_return(rig, kind):
         assert rig.hip.read(tensor.address + size - MIB, MIB) == content[::-1]
         tensor.free()
         rig.poll()
-        assert rig.fill(vbar) == held
+        kept = pool_reserved_bytes(rig.hip)
+        assert kept <= POOL_CHUNK_BYTES
+        assert rig.fill(vbar) == held - kept
     assert rig.hip.read(vbar.address, MIB) == content
     assert rig.warnings == []
 

@@ -26,6 +26,8 @@ bool loses_writes(const void *address);
 uintptr_t memory_behind(const void *address);
 /* For itself, and not on torch's behalf. */
 bool plugin_is_calling(void);
+/* For one of the real runtime's own switches. */
+bool is_switched_off(const char *variable);
 /* For calls that do not depend on the current device. */
 void any_device_will_do(bool now);
 /* Whether this version has been run, or lies between two that have. */

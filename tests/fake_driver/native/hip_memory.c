@@ -10,6 +10,7 @@
 
 /* Reservations are aligned to this, and to nothing larger. */
 #define SKEW_BYTES 65536U
+#define POOL_CHUNK_BYTES (32 * MIB)
 #define WINDOWS_ADDRESS_BYTES (240 * GIB)
 
 typedef struct ihipMemGenericAllocationHandle {
@@ -134,11 +135,27 @@ API hipMalloc(void **address, size_t size) {
     return answer(fake_allocate(size));
 }
 
+static bool pool_maps_chunks(void) {
+    return !ON_WINDOWS && !release_is(0, 699) && !is_switched_off("DEBUG_HIP_MEM_POOL_VMHEAP");
+}
+
+/* At its worst: what is idle lies in the wrong places. The real one does not survive a failure. */
+static int allocate_chunks(uint64_t size) {
+    uint64_t taken = ((size / POOL_CHUNK_BYTES) + 2) * POOL_CHUNK_BYTES;
+    if (fake_allocate(taken)) {
+        fake_violation();
+        return hipErrorOutOfMemory;
+    }
+    fake_driver.pool_reserved_bytes += taken;
+    fake_driver.pool_used_bytes += size;
+    return 0;
+}
+
 API hipMallocAsync(void **address, size_t size, hipStream_t stream) {
     (void)stream;
     *address = (void *)sim_token_for(size);
     uint64_t before = fake_driver.pool_reserved_bytes;
-    int code = fake_allocate_pooled(size);
+    int code = pool_maps_chunks() ? allocate_chunks(size) : fake_allocate_pooled(size);
     if (fake_driver.pool_reserved_bytes > before) pool_grew_at_ns = os_now_ns();
     return answer(code);
 }
@@ -185,7 +202,7 @@ API hipMemPoolTrimTo(hipMemPool_t pool, size_t kept_bytes) {
     os_lock(&lock);
     *idle = (page){size, (uintptr_t)os_reserve(size), .released = true, .next = pages};
     pages = idle;
-    unmap_in_hsa(idle);
+    if (pool_maps_chunks()) unmap_in_hsa(idle);
     reclaim();
     return unlock_and_answer(0);
 }

@@ -17,6 +17,11 @@ static _Atomic(hipStreamCaptureStatus) stuck_status;
 
 bool plugin_is_calling(void) { return capture_mode == hipStreamCaptureModeRelaxed; }
 
+bool is_switched_off(const char *variable) {
+    const char *setting = getenv(variable); /* NOLINT(concurrency-mt-unsafe) */
+    return setting && strcmp(setting, "0") == 0;
+}
+
 void any_device_will_do(bool now) { sim_entered = now || current_device == SIM_ORDINAL; }
 
 /* Other programs show only here, so that a plugin has to ask DXGI. */
@@ -217,14 +222,9 @@ API hipHostUnregister(void *address) {
     return answer(code);
 }
 
-/* The real runtime's own switch, which has it do as under a kernel with none. */
-static bool has_shared_virtual_memory(void) {
-    const char *setting = getenv("HSA_USE_SVM"); /* NOLINT(concurrency-mt-unsafe) */
-    return !setting || strcmp(setting, "0") != 0;
-}
-
 API hipHostGetDevicePointer(void **on_device, void *address, unsigned flags) {
-    bool differs = start_of_registration(address) && !has_shared_virtual_memory();
+    /* That is as under a kernel with no shared virtual memory. */
+    bool differs = start_of_registration(address) && is_switched_off("HSA_USE_SVM");
     *on_device = (void *)((uintptr_t)address | (differs ? REGISTERED_BIT : 0));
     return answer(flags || classify(address, 1) == HOST_PAGEABLE ? hipErrorInvalidValue : 0);
 }

@@ -9,6 +9,7 @@
 /* The offsets below are the doorbells'. */
 static uint64_t unused_offset = 1U << 20U;
 static uint64_t used_bytes;
+static _Atomic int refusal_count;
 static buffer *buffers;
 
 static void note_cpu_mapping(uint64_t offset, uint64_t size) {
@@ -73,7 +74,10 @@ buffer *buffer_wrap(uint64_t address, uint64_t size, void *host) {
 }
 
 buffer *buffer_create(uint64_t address, uint64_t size, bool in_vram) {
-    if (in_vram && size > buffers_free_bytes()) return NULL;
+    if (in_vram && size > buffers_free_bytes()) {
+        refusal_count++;
+        return NULL;
+    }
     buffer *added = buffer_wrap(address, size, gpu.memory + unused_offset);
     added->offset = unused_offset;
     added->in_vram = in_vram;
@@ -87,6 +91,8 @@ void buffer_release(buffer *self) {
     if (!self->references) gpu_fault("a second release of a buffer");
     self->references--;
 }
+
+int gpu_refusal_count(void) { return refusal_count; }
 
 uint64_t gpu_used_bytes(void) {
     pthread_mutex_lock(&gpu_lock);

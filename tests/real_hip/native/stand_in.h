@@ -21,6 +21,8 @@
 /* ---- Controls, for rig.py ---- */
 
 EXPORT uint64_t gpu_used_bytes(void);
+/* How many buffers have found no room. */
+EXPORT int gpu_refusal_count(void);
 /* Meanwhile a fill stands for a long kernel: it holds up its own queue, and no other. */
 EXPORT void gpu_hold_fills(int held);
 /* At once, and through the page table, as a kernel of the program's own would. */

@@ -108,6 +108,32 @@ static int allocate_for_graph(aimdo_device *device, allocation request) {
     return code;
 }
 
+static int find_room(void *arguments) {
+    const allocation *room = arguments;
+    aimdo_device *device = device_find(room->ordinal);
+    driver_scope scope = device_begin_resize(device);
+    device->cause = AIMDO_CAUSE_ALLOCATION;
+    measure_budget(device);
+    evict_to_budget(device, room->size - least(room->size, device->budget.headroom_bytes));
+    bool found = device->budget.free_bytes >= (int64_t)room->size;
+    device_end_resize(device, scope);
+    return found ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
+}
+
+/* For a pool that cannot be left to fail and try again. Its idle memory may be of no use, so the
+ * most that it can take has to be free beforehand: whole chunks, and one more at either end. */
+static int secure_room(aimdo_device *device, uint64_t size) {
+    uint64_t chunk_bytes = device->hardware.pool_chunk_bytes;
+    if (!chunk_bytes || size > device->hardware.total_bytes) return DRIVER_OK;
+    allocation room = {device->hardware.ordinal, size + (2 * chunk_bytes), .attempt = find_room};
+    room.arguments = &room;
+    os_lock(&device->state);
+    int64_t sure_bytes = lesser((int64_t)device->budget.headroom_bytes, device->budget.free_bytes);
+    os_unlock(&device->state);
+    return (int64_t)room.size <= sure_bytes || find_room(&room) == DRIVER_OK ? DRIVER_OK
+                                                                             : retry(device, &room);
+}
+
 int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool) {
     aimdo_device *device = device_find(request.ordinal);
     int planned = planner_allocate(device, request.size, stream, request.address);
@@ -120,6 +146,8 @@ int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_
     if (!device || aimdo_capture_active() || !read_pool(request.ordinal, &reserved, &used))
         return pressure_allocate(&request);
 
+    /* With nothing left to evict, the pool has its try, as it would without us. */
+    if (secure_room(device, request.size) == DRIVER_UNKNOWN_ERROR) return refuse(&request);
     request.growth_bytes = request.size - least(request.size, reserved - least(used, reserved));
     /* A fragmented pool grows although it seemed to have room. */
     bool grew = reserved > atomic_exchange(&device->pool_bytes, reserved);

@@ -1,4 +1,9 @@
-/* What HIP does not tell on Linux: the desktop's memory, and the files that pages hold open. */
+/* What HIP does not tell on Linux: the desktop's memory, the files that pages hold open, and how
+ * its pool grows. */
+#define _GNU_SOURCE
+#include <stdlib.h>
+#include <string.h>
+
 #include "../hip_api.h"
 #include "device/device.h"
 
@@ -6,6 +11,9 @@
 #define LEAST_BYTES_PER_FILE (2U << 20U)
 #define USUAL_BYTES_PER_FILE (16U << 20U)
 #define OTHER_FILES 256U
+/* From ROCm 7.0, the stream-ordered pool maps chunks of this size. When there is no room for one,
+ * it corrupts its own lists, and a later call crashes. */
+#define POOL_CHUNK_BYTES (32U << 20U)
 /* The kernel goes on counting freed memory for a while. This bound is a guess: two polls. */
 #define LAG_NS 500000000U
 
@@ -28,6 +36,12 @@ static void allow_a_file_per_page(driver_device *device) {
         device->defect = AIMDO_NOTICE_FEW_OPEN_FILES;
 }
 
+static bool pool_maps_chunks(void) {
+    /* HIP's own switch for its older pool. */
+    const char *setting = secure_getenv("DEBUG_HIP_MEM_POOL_VMHEAP");
+    return hip.version >= HIP_RELEASE(7, 0) && !(setting && strcmp(setting, "0") == 0);
+}
+
 void hip_survey_machine(driver_device *device) {
     os_adapter adapter;
     os_adapter_find(&device->id, &adapter);
@@ -36,6 +50,7 @@ void hip_survey_machine(driver_device *device) {
     /* amdgpu serves an APU from system RAM if that is the larger. */
     device->skips_small_carve_out = true;
     allow_a_file_per_page(device);
+    if (pool_maps_chunks()) device->pool_chunk_bytes = POOL_CHUNK_BYTES;
     if (device->integrated || !adapter.dedicated_bytes) return;
     desktops[device->ordinal] =
         (desktop){.card_bytes = adapter.dedicated_bytes, .reported_bytes = UINT64_MAX};
