@@ -32,7 +32,7 @@ def _launch(module, name, environment, folder):
 
 
 def scenario(exit_code=0, **environment):
-    """The test gets a RealRig. It may be one of tests/drivers."""
+    """The test gets a RealRig. It may be a scenario already, from here or from tests/drivers."""
 
     def decorate(function):
         pytest = sys.modules.get("pytest")
@@ -45,6 +45,7 @@ def scenario(exit_code=0, **environment):
             code, log = _launch(function.__module__, function.__name__, environment, tmp_path)
             assert code == exit_code, log
 
+        test.body = function
         return test
 
     return decorate

@@ -10,6 +10,7 @@ from aimdo_core.memory.file import File
 from drivers.hip_calls import LongKernel
 from drivers.hip_tensors import NativeTensor
 from drivers.rig import MIB, PAGE, Weights
+from drivers.test_locking import stream_in_passes
 
 from .scenario import scenario
 
@@ -39,15 +40,23 @@ def test_weights_of_odd_sizes_stream_to_two_streams(rig):
     assert rig.warnings == []
 
 
+test_without_shared_virtual_memory = scenario(HSA_USE_SVM="0")(
+    test_weights_of_odd_sizes_stream_to_two_streams
+)
+
+
 @scenario()
-def test_weights_stream_from_a_file(rig):
+def test_weights_of_a_file_stream_from_locked_copies(rig):
     hosts = [ctypes.create_string_buffer(os.urandom(MIB), MIB) for _ in range(8)]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "weights")
         path.write_bytes(b"".join(hosts))
         before = used_at_start(rig)
         opened = File(rig.library, path)
-        assert Weights(rig, hosts=hosts, file=opened).arrive_intact(4, rig.create_stream())
+        weights = Weights(rig, hosts=hosts, file=opened)
+        stream_in_passes(rig, weights, 3)
+        assert weights.locked_bytes == 8 * MIB
+        assert weights.arrive_intact(2, rig.create_stream())
     check_only_the_ring_is_held(rig, before)
 
 
