@@ -32,11 +32,10 @@ typedef struct driver_device {
     uint64_t total_bytes;
     uint64_t granularity_bytes; /* a power of two; the core raises it to 2 MiB */
     uint64_t settle_ns;         /* fresh mappings lose what is written for this long */
-    uint64_t
-        pool_chunk_bytes; /* 0, unless a stream-ordered pool that grows by these must not fail */
-    bool virtual_memory;  /* as it claims; the core tries it */
-    bool integrated;      /* its memory is, or is carved out of, system RAM */
-    bool compute_only;    /* the system's video memory manager has no say in it */
+    uint64_t pool_chunk_bytes;  /* of a stream-ordered pool that must never fail; else 0 */
+    bool virtual_memory;        /* as it claims; the core tries it */
+    bool integrated;            /* its memory is, or is carved out of, system RAM */
+    bool compute_only;          /* the system's video memory manager has no say in it */
     bool skips_small_carve_out; /* unless that is all its memory, it uses only system RAM */
     bool locks_read_only;       /* it has `lock_read_only` */
     bool shares_addresses;      /* reservations take from the few that allocations need */
