@@ -25,6 +25,7 @@ AVAILABLE = {
     "gpu": BACKEND != "sim" and not HAS_FAKE_DRIVER,
     "fake_driver": HAS_FAKE_DRIVER,
     "no_fake_driver": not HAS_FAKE_DRIVER,
+    "real_hip": bool(os.getenv("REAL_HIP")),
     "toolchains": bool(os.getenv("TOOLS")),
     "comfyui": bool(os.getenv("COMFYUI_TREE")),
     "kernels": bool(os.getenv("TRITON_INTERPRET")) or (BACKEND != "sim" and not HAS_FAKE_DRIVER),

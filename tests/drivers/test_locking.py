@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from aimdo_core.backend.native import WeightSpec
+from aimdo_core.backend.native import LockedBlock, WeightSpec
 from aimdo_core.memory.file import File
 
 from .rig import MIB, Weights
@@ -60,6 +60,19 @@ def test_kernels_are_given_the_devices_address_of_host_memory(rig):
 
 
 @scenario(
+    Without("hipHostMalloc", "hip_driver.c", "allocate_locked = true", "allocate_locked = false"),
+    vendor="rocm",
+)
+def test_hip_is_asked_for_fresh_memory_and_registers_none(rig):
+    block = LockedBlock()
+    Weights(rig)  # for its limit
+    rig.library.aimdo_locked_block_create(rig.device.handle, 8 * MIB, ctypes.byref(block))
+    assert rig.info.allocated_host_bytes == rig.info.locked_host_bytes == 8 * MIB
+    rig.library.call("locked_block_free", rig.device.handle, ctypes.byref(block))
+    assert rig.info.locked_host_bytes == 0
+
+
+@scenario(
     Without("the shared budget", "transfer/lock_limit.c", "!shared.allowed_bytes", "true"),
     system="windows",
 )
@@ -80,7 +93,7 @@ def test_windows_budget_is_kept_with_no_refusal_and_followed_when_it_falls(rig):
 
 
 @scenario(
-    Without("trying torchs share", "transfer/unlocking.c", "try_share(engine);", ""),
+    Without("trying torchs share", "transfer/unlocking.c", "try_share(set->transfer);", ""),
     system="linux",
 )
 def test_limit_is_found_under_wsl_even_if_the_weights_fit_just_below_it(rig):

@@ -1,7 +1,7 @@
 /* Page-locked host memory.
  *
- * HIP does not notice when memory is registered twice, so we do. And these calls invalidate a
- * graph capture whatever the thread's mode, so none is made during one. */
+ * HIP does not notice when memory is registered twice, so we do. And on versions that we have not
+ * run, these calls may invalidate a graph capture, so none is made during one. */
 #include "aimdo.h"
 #include "base/spans.h"
 #include "hip_api.h"
