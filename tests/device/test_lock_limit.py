@@ -2,6 +2,9 @@
 
 import copy
 import os
+import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from aimdo_core.engine.model import models_on
 from aimdo_core.experts import choosing, locked_copy
 from support.graphs import Reader, capturing
 from support.mixtures import Mixture, inputs, short_of_room, uploaded_by
-from support.models import input_for, save, stack
+from support.models import input_for, run_python, save, stack
 
 MIB = 1 << 20
 ADVICE = "raising pinned_limit cannot help"
@@ -158,3 +161,54 @@ def test_kernels_are_tried_on_locked_memory_at_its_address_on_the_device(
     assert ["cannot read page-locked RAM" in each for each in caplog.messages] == [True] * (
         not is_right
     )
+
+
+def bytes_kept_from_children():
+    found = re.findall(
+        r"^Size: +(\d+) kB\n(?:.*\n)*?VmFlags:(.*)",
+        Path("/proc/self/smaps").read_text(),
+        re.MULTILINE,
+    )
+    return sum(1024 * int(size) for size, flags in found if "dc" in flags.split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.parametrize("kind", ["dense", "experts"])
+def test_forked_worker_gets_no_copy_of_the_copies_of_a_file(card, tmp_path, kind):
+    """Linux copies page-locked memory at the fork, for each of a DataLoader's workers."""
+    before, path = bytes_kept_from_children(), tmp_path / "m.safetensors"
+    if kind == "dense":
+        card.fail("lock_read_only", times=1000)
+        (run := Streamed(card, path)).locked_after(3)
+        model = run.model
+    else:
+        aimdo.configure(vram_limit=16 * card.unit)
+        plain = Mixture(card)
+        model = aimdo.offload(Mixture(card).to("meta"), checkpoint=save(plain.state_dict(), path))
+        uploaded_by((plain, model), card, [[1, 3]] * 3)
+    assert bytes_kept_from_children() - before >= aimdo.stats(model).pinned_host_bytes > 24 * MIB
+
+
+FORKING = """
+import os, sys, aimdo
+from support import cards, mixtures
+card = cards.open_card()
+card.fail("lock_host", times=10**6 * (sys.argv[1] == "allocated"))
+pair = mixtures.short_of_room(mixtures.Mixture(card), card)
+mixtures.uploaded_by(pair, card, [[1, 3]] * 3)
+if not os.fork():
+    try:
+        print(pair[1].layers[0].up[1].tolist() == pair[0].layers[0].up[1].tolist(), flush=True)
+    except aimdo.UsageError as error:
+        print(error, flush=True)
+    os._exit(0)
+sys.exit(bool(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.no_fake_driver
+@pytest.mark.parametrize(("memory", "seen"), [("own", "True"), ("allocated", "a forked process")])
+def test_forked_worker_that_reads_a_routed_expert_does_not_crash(memory, seen):
+    result = run_python("-c", FORKING, memory)
+    assert (result.returncode, result.stdout.startswith(seen)) == (0, True), result

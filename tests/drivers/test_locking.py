@@ -66,7 +66,7 @@ def test_kernels_are_given_the_devices_address_of_host_memory(rig):
 def test_hip_is_asked_for_fresh_memory_and_registers_none(rig):
     block = LockedBlock()
     Weights(rig)  # for its limit
-    rig.library.aimdo_locked_block_create(rig.device.handle, 8 * MIB, ctypes.byref(block))
+    rig.library.aimdo_locked_block_create(rig.device.handle, 8 * MIB, 0, ctypes.byref(block))
     assert rig.info.allocated_host_bytes == rig.info.locked_host_bytes == 8 * MIB
     rig.library.call("locked_block_free", rig.device.handle, ctypes.byref(block))
     assert rig.info.locked_host_bytes == 0

@@ -279,8 +279,9 @@ typedef struct aimdo_locked_block {
 /* The most that may be locked beside torch's share, staging included. UINT64_MAX while neither the
  * driver nor the system has shown a limit. */
 AIMDO_EXPORT uint64_t aimdo_driver_lock_limit_bytes(aimdo_device *device);
-/* All zeros if a limit, the RAM or the driver refuses. */
-AIMDO_EXPORT void aimdo_locked_block_create(aimdo_device *device, uint64_t size,
+/* All zeros if a limit, the RAM or the driver refuses. A forked child lacks the memory if it is
+ * only a copy, or the driver's own. */
+AIMDO_EXPORT void aimdo_locked_block_create(aimdo_device *device, uint64_t size, int is_only_a_copy,
                                             aimdo_locked_block *block);
 /* It keeps its bytes. The driver's own memory stays locked until it is freed. Both fence. */
 AIMDO_EXPORT int aimdo_locked_block_unlock(aimdo_device *device, aimdo_locked_block *block);

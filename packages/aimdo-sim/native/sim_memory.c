@@ -202,6 +202,7 @@ int sim_allocate_locked(uint64_t size, void **address) {
         os_unreserve(allocated, size);
         return sim_end(code);
     }
+    os_keep_from_children(allocated, size); /* as AMD's runtime does */
     *address = allocated;
     sim.allocated_host_bytes += size;
     return sim_end(DRIVER_OK);

@@ -202,9 +202,9 @@ static void map_for_kernels(void) {
     const uint64_t size = MIB / 64;
     aimdo_locked_block block;
     STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0, PAGE_BYTES, 0, size}));
-    aimdo_locked_block_create(device, 2 * size, &block);
+    aimdo_locked_block_create(device, 2 * size, 1, &block);
     REQUIRE(!block.address && !block.locked_bytes);
-    aimdo_locked_block_create(device, size, &block);
+    aimdo_locked_block_create(device, size, 1, &block);
     if (block.address) memcpy(block.address, bytes, size);
     REQUIRE(!block.on_device || memcmp((void *)block.on_device, bytes, size) == 0);
     STEP(aimdo_transfer_order(device, NULL, NULL));

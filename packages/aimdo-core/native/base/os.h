@@ -54,6 +54,8 @@ bool os_decommit(void *address, size_t size);
 void os_unreserve(void *address, size_t size);
 /* A hint. They are several times quicker to fill and to page-lock. */
 void os_prefer_huge_pages(void *address, size_t size);
+/* A forked child then lacks these pages. Linux would copy them at once if they are page-locked. */
+void os_keep_from_children(void *address, size_t size);
 
 /* Zeros at first, and the same memory in each of this user's processes that gives the name. It is
  * never unmapped. NULL on failure. */

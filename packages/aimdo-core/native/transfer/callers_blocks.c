@@ -2,9 +2,13 @@
 #include "transfer/locked_block.h"
 #include "transfer/unlocking.h"
 
-void aimdo_locked_block_create(aimdo_device *device, uint64_t size, aimdo_locked_block *block) {
+void aimdo_locked_block_create(aimdo_device *device, uint64_t size, int is_only_a_copy,
+                               aimdo_locked_block *block) {
     driver_scope scope = transfer_enter(device->transfer);
-    if (!locked_block_create(device->transfer, size, block)) unlock_excess(device->transfer);
+    if (!locked_block_create(device->transfer, size, block))
+        unlock_excess(device->transfer);
+    else if (is_only_a_copy)
+        os_keep_from_children(block->address, block->locked_bytes);
     transfer_leave(device->transfer, scope);
 }
 

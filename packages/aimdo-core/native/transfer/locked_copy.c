@@ -11,6 +11,7 @@
 bool locked_copy_make(aimdo_weight *weight) {
     if (weight->copy.address) return true;
     if (!locked_block_create(weight->set->transfer, weight->host.size, &weight->copy)) return false;
+    os_keep_from_children(weight->copy.address, weight->copy.locked_bytes);
     weight->copy_was_filled = weight->copy_is_current = false;
     weight->set->locked_bytes += weight->copy.locked_bytes;
     return true;

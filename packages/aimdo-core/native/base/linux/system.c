@@ -135,6 +135,8 @@ void os_unreserve(void *address, size_t size) { munmap(address, size); }
 
 void os_prefer_huge_pages(void *address, size_t size) { madvise(address, size, MADV_HUGEPAGE); }
 
+void os_keep_from_children(void *address, size_t size) { madvise(address, size, MADV_DONTFORK); }
+
 void *os_share_memory(const char *name, size_t size) {
     char path[256];
     (void)snprintf(path, sizeof path, "/dev/shm/%s-%u", name, (unsigned)geteuid());

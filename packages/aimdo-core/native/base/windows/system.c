@@ -143,6 +143,12 @@ void os_unreserve(void *address, size_t size) {
     VirtualFree(address, 0, MEM_RELEASE);
 }
 
+/* There is no fork. */
+void os_keep_from_children(void *address, size_t size) {
+    (void)address;
+    (void)size;
+}
+
 /* They need a privilege, and cannot be committed in part. */
 void os_prefer_huge_pages(void *address, size_t size) {
     (void)address;

@@ -223,7 +223,7 @@ _SIGNATURES: Signatures = {
     "host_lock": (c_int, _P, _P, _U),
     "host_unlock": (c_int, _P, _P),
     "driver_lock_limit_bytes": (_U, _P),
-    "locked_block_create": (None, _P, _U, _P),
+    "locked_block_create": (None, _P, _U, c_int, _P),
     "locked_block_unlock": (c_int, _P, _P),
     "locked_block_free": (c_int, _P, _P),
     "copy_file_to_host": (c_int, _P, _P),

@@ -20,11 +20,14 @@ PIECE_BYTES = 16 * MIB
 class _Memory:
     """It is freed once no tensor views it."""
 
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, device: Device, source: Source) -> None:
         self.block = native.LockedBlock()
         free = partial(_release, device, "locked_block_free", self.block)
         background.after_collection(self, free)  # first, so that an interrupt cannot lose it
-        device.library.aimdo_locked_block_create(device.handle, size, ctypes.byref(self.block))
+        size, is_only_a_copy = source.stored_bytes, not source.takes_ram
+        device.library.aimdo_locked_block_create(
+            device.handle, size, is_only_a_copy, ctypes.byref(self.block)
+        )
 
 
 def _release(device: Device, how: str, block: native.LockedBlock) -> None:
@@ -57,7 +60,7 @@ def lock_source(device: Device, source: Source, workers: Executor) -> LockedCopy
     size = source.stored_bytes
     if size > device.lockable_bytes() or not device.has_ram_for(size):
         return None
-    memory = _Memory(device, size)
+    memory = _Memory(device, source)
     if not memory.block.on_device:
         return None
     locked = LockedCopy(device, memory, size)

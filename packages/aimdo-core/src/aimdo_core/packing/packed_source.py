@@ -46,6 +46,8 @@ class PackedSource(Source):
         with contextlib.suppress(RuntimeError, UsageError):
             check_not_forked()
             return host.copy_(self.packed.unpacked_on(self._device)[: self.size])
+        if self.in_driver_memory:
+            check_not_forked()
         return host.copy_(self.packed.unpacked_on_host()[: self.size])
 
     def raw(self) -> Source:

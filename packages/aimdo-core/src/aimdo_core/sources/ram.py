@@ -2,6 +2,7 @@
 
 import torch
 
+from aimdo_core.device.registry import check_not_forked
 from aimdo_core.torch_compat.internals import inference_mode, version_of
 
 from .source import Location, Source
@@ -29,6 +30,8 @@ class Ram(Source):
         return Ram(host, misalignment=self.misalignment)
 
     def read(self) -> torch.Tensor:
+        if self.in_driver_memory:
+            check_not_forked()
         return self.host
 
     def version(self) -> int:

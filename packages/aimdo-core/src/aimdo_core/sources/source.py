@@ -37,7 +37,8 @@ class Source(ABC):
     rows: int | None = None  # the parts that can be unpacked alone
     # Whether it takes RAM that the system cannot reclaim.
     takes_ram = True
-    # Whether that RAM is the driver's own, which stays page-locked until it is freed.
+    # Whether that RAM is the driver's own, which stays page-locked until it is freed, and which a
+    # forked child lacks.
     in_driver_memory = False
 
     @property
