@@ -43,6 +43,15 @@ static int release(const char *name, void *address) {
     return code;
 }
 
+/* As the CUDA runtime does for a new thread, such as the one on which a DataLoader pins. */
+static void have_context(void) {
+    void *context = NULL;
+    ((int (*)(void **))in_driver("cuCtxGetCurrent"))(&context);
+    if (context) return;
+    ((int (*)(void **, int))in_driver("cuDevicePrimaryCtxRetain"))(&context, 0);
+    ((int (*)(void *))in_driver("cuCtxSetCurrent"))(context);
+}
+
 /* `address` holds the span's once the call has been made with `first`. */
 static int take(const char *name, void *first, void *const *address, size_t size, unsigned flags) {
     pthread_mutex_lock(&lock);
@@ -71,10 +80,10 @@ static int get_attribute(int *value, int name, int device) {
     return code;
 }
 
-/* torch imports these two by name. They take the driver's own arguments, and give its codes. The
- * thread's context must be current already. */
+/* torch imports these two by name. They take the driver's own arguments, and give its codes. */
 /* NOLINTBEGIN(misc-use-internal-linkage): the dynamic linker finds them */
 int cudaHostAlloc(void **address, size_t size, unsigned flags) {
+    have_context();
     return take("cuMemHostAlloc", (void *)address, address, size, flags);
 }
 
