@@ -17,7 +17,7 @@ NO_BUDGET = "budget for this GPU cannot be read"
     Without(
         "the DXGI budget",
         "residency/measure.c",
-        "!os_adapter_budget(&device->adapter, &system)",
+        "!os_adapter_budget(&device->adapter, OS_LOCAL_MEMORY, &system)",
         "1",
     ),
     system="windows",

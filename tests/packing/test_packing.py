@@ -252,9 +252,9 @@ def test_downloads_go_through_staging_that_is_small_beside_the_model(
 ):
     sizes, download = set(), packer._download
 
-    def measure(packed, rows, library, staging):
+    def measure(packed, library, staging):
         sizes.add(0 if staging is None else len(staging))
-        return download(packed, rows, library, staging)
+        return download(packed, library, staging)
 
     monkeypatch.setattr(packer, "_download", measure)
     aimdo.configure(pinned_limit=pinned_limit)

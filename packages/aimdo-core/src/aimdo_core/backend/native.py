@@ -133,7 +133,7 @@ class Access(IntEnum):
 
 
 class LockedBlock(ctypes.Structure):
-    _fields_ = counters("address on_device locked_bytes buffer")
+    _fields_ = (("address", c_void_p), *counters("on_device locked_bytes"), ("buffer", c_void_p))
 
 
 class WeightSpec(ctypes.Structure):

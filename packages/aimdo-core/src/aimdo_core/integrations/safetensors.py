@@ -4,9 +4,9 @@ Windows charges a copy-on-write mapping to the commit limit, so we put none in t
 library reads as it would have. We note where each tensor came from, so that it can be freed.
 """
 
+import inspect
 import itertools
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -58,7 +58,9 @@ def _run_of(entry: Entry, index: Any = ...) -> Run | None:
 
 def _files_that_callers_name() -> Iterator[str | os.PathLike[str]]:
     """Innermost first."""
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), CALLERS_SEARCHED):
+    for frame, _ in itertools.islice(
+        traceback.walk_stack(inspect.currentframe()), CALLERS_SEARCHED
+    ):
         paths = [each for each in frame.f_locals.values() if isinstance(each, (str, Path))]
         yield from filter(os.path.isfile, paths)
 
