@@ -26,7 +26,7 @@ from formats import (
     wide_llama,
 )
 from support.models import MIB, run_python, streaming
-from zoo import flux_pipeline, language_model
+from zoo import draw, flux_pipeline, language_model
 
 pytestmark = pytest.mark.usefixtures("no_cpu_repacking")
 
@@ -210,11 +210,6 @@ def test_model_outlives_its_files_and_can_be_saved_over_them(card, tmp_path):
 
 @torch.no_grad()
 def test_pipeline(card, tmp_path, caplog):
-    def draw(pipeline):
-        pipeline.set_progress_bar_config(disable=True)
-        size, generator = {"height": 16, "width": 16}, torch.Generator().manual_seed(0)
-        return pipeline("a cat", num_inference_steps=2, generator=generator, **size)[0][0].tobytes()
-
     flux_pipeline().save_pretrained(tmp_path)
     aimdo.configure(vram_limit="8MiB")
     pipeline = aimdo.load(diffusers.DiffusionPipeline, tmp_path, device_map="cuda")

@@ -110,12 +110,8 @@ def test_linked_snapshot_may_be_overwritten(card, tmp_path):
 
 @torch.no_grad()
 def test_pipeline(card, tmp_path, caplog):
-    from zoo import diffusers, flux_pipeline  # the other tests serve where there is no diffusers
-
-    def draw(pipeline):
-        pipeline.set_progress_bar_config(disable=True)
-        size, generator = {"height": 16, "width": 16}, torch.Generator().manual_seed(0)
-        return pipeline("a cat", num_inference_steps=1, generator=generator, **size)[0][0].tobytes()
+    # The other tests serve where there is no diffusers.
+    from zoo import diffusers, draw, flux_pipeline
 
     (plain := flux_pipeline()).save_pretrained(tmp_path)
     expected = draw(plain.to(card.device))

@@ -49,3 +49,10 @@ def flux_pipeline():
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def draw(pipeline):
+    """The bytes of a small image."""
+    pipeline.set_progress_bar_config(disable=True)
+    size, generator = {"height": 16, "width": 16}, torch.Generator().manual_seed(0)
+    return pipeline("a cat", num_inference_steps=2, generator=generator, **size)[0][0].tobytes()

@@ -1,7 +1,6 @@
 /* Copies between a caller's file, host memory and device memory. */
 #include <stdlib.h>
 
-#include "base/thread_pool.h"
 #include "host/file_check.h"
 #include "transfer/transfer.h"
 
@@ -11,22 +10,10 @@ static aimdo_file file_of(const aimdo_file_span *span) {
     return (aimdo_file){.system = {(intptr_t)span->handle}};
 }
 
-static int read_part(const aimdo_file_span *source, uint64_t begin, uint64_t size, char *memory) {
-    aimdo_file file = file_of(source);
-    int status = file_read(&file, source->offset + begin, size, memory + begin);
-    if (source->cold) os_file_uncache(file.system, source->offset + begin, size);
-    return status;
-}
-
-static bool read_piece(const thread_pool_job *job, uint64_t begin, uint64_t size) {
-    return read_part(job->context, begin, size, job->memory) == AIMDO_OK;
-}
-
 int aimdo_copy_file_to_host(const aimdo_file_span *source, void *destination) {
-    thread_pool_job job = {read_piece, destination, source, .size = source->size};
-    thread_pool_start(&job);
-    /* A second try, on this thread, which is also the one that must know why it fails. */
-    return thread_pool_finish(&job) ? AIMDO_OK : read_part(source, 0, source->size, destination);
+    aimdo_file file = file_of(source);
+    return host_source_read(&(host_source){NULL, source->size, &file, source->offset, source->cold},
+                            destination);
 }
 
 int aimdo_copy_host_to_file(const aimdo_file_span *destination, const void *source) {

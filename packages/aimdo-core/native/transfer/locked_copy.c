@@ -1,8 +1,5 @@
 #include "transfer/locked_copy.h"
 
-#include <string.h>
-
-#include "base/thread_pool.h"
 #include "host/file_check.h"
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
@@ -21,29 +18,11 @@ uint64_t locked_copy_make_for_kernels(aimdo_weight *weight) {
     return locked_copy_make(weight) ? weight->copy.on_device : 0;
 }
 
-static int copy_part(const host_source *source, uint64_t begin, uint64_t size, char *memory) {
-    if (source->file)
-        return file_read(source->file, source->file_offset + begin, size, memory + begin);
-    memcpy(memory + begin, source->address + begin, size);
-    return AIMDO_OK;
-}
-
-static bool copy_piece(const thread_pool_job *job, uint64_t begin, uint64_t size) {
-    return copy_part(job->context, begin, size, job->memory) == AIMDO_OK;
-}
-
-static int copy_source(const host_source *source, char *memory) {
-    thread_pool_job job = {copy_piece, memory, source, .size = source->size};
-    thread_pool_start(&job);
-    /* A second try, on this thread, which is also the one that must know why it fails. */
-    int status = thread_pool_finish(&job) ? AIMDO_OK : copy_part(source, 0, source->size, memory);
-    return status == AIMDO_OK && source->file ? file_check_unchanged(source->file) : status;
-}
-
 int locked_copy_fill(aimdo_weight *weight) {
     if (weight->copy_is_current) return AIMDO_OK;
     int status = weight->copy_was_filled ? transfer_fence(weight->set->transfer) : AIMDO_OK;
-    if (status == AIMDO_OK) status = copy_source(&weight->host, weight->copy.address);
+    if (status == AIMDO_OK) status = host_source_read(&weight->host, weight->copy.address);
+    if (status == AIMDO_OK && weight->host.file) status = file_check_unchanged(weight->host.file);
     weight->copy_was_filled = true;
     weight->copy_is_current = status == AIMDO_OK;
     return status;

@@ -7,20 +7,11 @@
 #define AIMDO_UPLOAD_H
 
 #include "device/device.h"
-#include "host/file.h"
+#include "transfer/host_source.h"
 
 /* Eight read the page cache at about 30 GB/s, which is less than a fast bus carries. */
 #define MAX_WORKERS 16
 #define SLOTS_PER_WORKER 2
-
-/* In memory, or else in a file. */
-typedef struct host_source {
-    const char *address;
-    uint64_t size;
-    aimdo_file *file;
-    uint64_t file_offset;
-    bool cold; /* what is read need not stay in the system's cache */
-} host_source;
 
 /* The page-locked part of a source, and optionally a locked copy of what lies before it followed
  * by what lies after it. For a file: all of the extent. A weight keeps its mapping here, from an

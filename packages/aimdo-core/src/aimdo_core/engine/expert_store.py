@@ -227,7 +227,7 @@ class ExpertStore:
     def _unlock_excess(self) -> None:
         excess = -self._device.lockable_bytes()
         with lock:
-            for segment, cached in reversed(self._stacks() if excess > 0 else []):
+            for segment, cached in reversed(self._stacks()):
                 if cached.locked and excess > 0:
                     excess -= cached.locked.size
                     self._unlock(segment, cached)
@@ -235,35 +235,36 @@ class ExpertStore:
     def page_lock(self, exported: Container[int]) -> None:
         """Slow. Needs the model's lock, and not the devices'. The program may write to memory that
         has been `exported` to it, which must then stay the source."""
-        cache, unlocked = self.pool, self._unlocked(exported)
-        if cache and unlocked:
-            background.catch_up()  # which unlocks earlier copies
-            total_bytes = sum(each.stored_bytes for each, _ in unlocked)
-            with (
-                ThreadPoolExecutor(COPYING_THREADS, "aimdo-copying") as workers,
-                Progress("page-locking experts", total_bytes) as progress,
-            ):
-                for segment, cached in unlocked:
-                    _page_lock(segment, cached, workers)
-                    progress.advance(segment.stored_bytes)
-        # The driver's limit may have been found, or have fallen.
-        if self._device.lockable_bytes() < 0 and not self._placer.graphs:
-            background.catch_up()
-            self._unlock_excess()
-        if cache and any(cached.refused for _, cached in unlocked):
-            from aimdo_core.experts.choosing import why_not_locked
-
-            warn_once(
-                "some routed experts are not page-locked, so their layers wait for the host, and "
-                f"cannot be captured in a graph: {why_not_locked(cache.kernels)}"
-            )
-
-    def _unlocked(self, exported: Container[int]) -> list[tuple[Segment, CachedStack]]:
-        return [
+        unlocked = [
             (segment, cached)
             for segment, cached in self._stacks()
             if not (cached.locked or cached.refused or id(segment) in exported)
         ]
+        if unlocked:
+            _page_lock_all(unlocked)
+        # The driver's limit may have been found, or have fallen.
+        if self._device.lockable_bytes() < 0 and not self._placer.graphs:
+            background.catch_up()
+            self._unlock_excess()
+
+
+def _page_lock_all(stacks: list[tuple[Segment, CachedStack]]) -> None:
+    from aimdo_core.experts.choosing import why_not_locked
+
+    background.catch_up()  # which unlocks earlier copies
+    total_bytes = sum(each.stored_bytes for each, _ in stacks)
+    with (
+        ThreadPoolExecutor(COPYING_THREADS, "aimdo-copying") as workers,
+        Progress("page-locking experts", total_bytes) as progress,
+    ):
+        for segment, cached in stacks:
+            _page_lock(segment, cached, workers)
+            progress.advance(segment.stored_bytes)
+    if refused := next((cached for _, cached in stacks if cached.refused), None):
+        warn_once(
+            "some routed experts are not page-locked, so their layers wait for the host, and "
+            f"cannot be captured in a graph: {why_not_locked(refused.binding.cache.kernels)}"
+        )
 
 
 def _page_lock(segment: Segment, cached: CachedStack, workers: ThreadPoolExecutor) -> None:

@@ -63,10 +63,9 @@ class CachedStack:
     def lock(self, workers: Executor) -> tuple[LockedCopy | None, Source]:
         """Slow. Gives the source that goes with the copy, so that RAM holds the bytes once."""
         cache, source = self.binding.cache, self.source
-        if not (
-            reads_locked_memory(cache.kernels, workers)
-            and (locked := lock_source(cache.device, source, workers))
-        ):
+        if not reads_locked_memory(cache.kernels, workers):
+            return None, source
+        if not (locked := lock_source(cache.device, source, workers)):
             return None, source
         held = source.held_in(locked.host)
         if held.takes_ram:
