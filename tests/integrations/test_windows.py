@@ -28,6 +28,7 @@ from aimdo_core.tensor.host_view import HostView
 from support import windows_branch
 from support.interrupts import interrupt_at
 from support.models import MIB, run_python, streaming, wait_until
+from support.private_memory import growth_during
 from support.windows_branch import logits_of
 
 LAYERS = 6
@@ -248,6 +249,18 @@ def test_each_read_is_freed_while_the_loader_runs(card, path, name, kind):
     freed = []
     assert share_in_ram(checked(card, loader(READS[name], look, kind), path)) == 0
     assert freed == [True] * LAYERS
+
+
+def test_what_the_loader_freed_last_goes_back_to_the_system(card, path):
+    def with_scratch(path):
+        model = loader()(path)
+        # Two, since the first to be freed may set off a purge that was due.
+        [torch.ones(64 * MIB, dtype=torch.uint8) for _ in range(2)].clear()
+        return model
+
+    aimdo.load(loader(), path)  # for what it imports
+    _, _, after = growth_during(lambda: aimdo.load(with_scratch, path))
+    assert max(after) < 16 * MIB
 
 
 @pytest.mark.parametrize("name", CHANGED)

@@ -20,7 +20,7 @@ _EXPERTS = {"moe_intermediate_size": 1024, "num_experts": 4, "num_experts_per_to
 KINDS = {"llama": {"intermediate_size": 4096}, "qwen3_moe": _EXPERTS}
 LAYOUTS = {"single": "1GB", "sharded": "50MB"}
 CASES, LAYERS = list(itertools.product(KINDS, LAYOUTS)), 24  # of 13.5 MiB each
-if sys.platform == "win32":  # where torch's allocator keeps about 10 MiB, and commits 32 at a time
+if sys.platform == "win32":  # Wine's heap keeps about 10 MiB of what was freed
     CASES, LAYERS = [("llama", "single"), ("qwen3_moe", "sharded")], 48
 
 

@@ -16,9 +16,10 @@ from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import own_tensors, weights_behind, weights_of
 from aimdo_core.modules.targets import components_of, members_of, modules_of
 
+from .freed_ram import give_back_freed_ram
 from .leftovers import untie
 from .offload import check_compress, offload
-from .pending import LayerScanner, give_back_free_ram, return_to_files
+from .pending import LayerScanner, return_to_files
 from .watching import new_context, watching
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -102,7 +103,7 @@ def offload_loaded(target: object, device: object, compress: bool, context: Load
         offload(target, device, None, compress, context)
     finally:
         context.origins.forget_survey()
-    give_back_free_ram()
+    give_back_freed_ram()
 
 
 def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dtype]) -> None:

@@ -3,8 +3,6 @@
 The loader must not notice: each still reports the device that it was put on.
 """
 
-import ctypes
-import platform
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,6 +22,8 @@ from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import other_holders
 from aimdo_core.weights.weight import Weight
 
+from .freed_ram import trim_heap
+
 # Looking at every layer takes about as long as copying this much, for each so many of them.
 BYTES_PER_SCAN, LAYERS_PER_SCAN = 16 * MIB, 512
 
@@ -41,12 +41,6 @@ def return_to_files(origins: Origins, layers: Iterable[nn.Module]) -> None:
             with weight.write_lock, model.lock:
                 if extent := origins.extent_holding(weight.name, weight, weight.read()):
                     model.change_source(segment, extent)
-
-
-def give_back_free_ram() -> None:
-    """glibc keeps freed tensors of up to 32 MiB, which came to two thirds of a mixture's size."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_alone(tensor: torch.Tensor) -> bool:
@@ -87,7 +81,7 @@ class LayerScanner:
                 self._leave_in_files(tensors)
             for layer in filter(_has_weights_on_gpu, layers):
                 self._offload(layer)
-        give_back_free_ram()
+        trim_heap()
 
     def _copies_in(self, layers: list[nn.Module]) -> list[list[torch.Tensor]]:
         """For each copy of a file's bytes that only layers hold, the tensors that share it."""
