@@ -29,7 +29,7 @@ from support import windows_branch
 from support.interrupts import interrupt_at
 from support.models import MIB, run_python, streaming, wait_until
 from support.private_memory import growth_during
-from support.windows_branch import logits_of
+from support.windows_branch import logits_of, moved
 
 LAYERS = 6
 
@@ -44,11 +44,6 @@ def as_on_windows(card, monkeypatch):
 def share_in_ram(target):
     weights = weights_of(modules_of(target).values())
     return sum(each.size * each.is_in_ram for each in weights) / sum(each.size for each in weights)
-
-
-def moved(model, card):
-    """The simulator's device is the CPU, where moving would leave it as the library aligned it."""
-    return model._apply(lambda each: each.to(card.device, copy=True))
 
 
 # ---- The libraries' own loaders ----
@@ -67,7 +62,7 @@ def test_models_take_little_private_memory_at_any_time(card, tmp_path):
 def published(kind, folder, card, **options):
     """Returns what checks a model against the plain one."""
     windows_branch.build(kind, 1).save_pretrained(folder, max_shard_size="5MB")
-    plain = moved(AutoModelForCausalLM.from_pretrained(folder, **options), card)
+    plain = moved(AutoModelForCausalLM.from_pretrained(folder, **options), card.device)
     expected = logits_of(plain, card.device)
     aimdo.configure(vram_limit="20MiB")
     return lambda model: torch.equal(logits_of(model, card.device), expected)
@@ -232,7 +227,7 @@ def loader(read=READS["get_tensor"], afterwards=lambda model: None, kind=nn.Para
 
 @torch.no_grad()
 def checked(card, load_model, path):
-    plain, model = moved(load_model(path), card), aimdo.load(load_model, path)
+    plain, model = moved(load_model(path), card.device), aimdo.load(load_model, path)
     x = torch.randn(2, 512, device=card.device)
     with streaming(model):
         assert all(torch.equal(model(x), plain(x)) for _ in range(3))

@@ -42,7 +42,6 @@ def _on_windows():
 
 
 def _on_linux():
-    """The heap's freed pages do not count, since Windows would have taken them back."""
     status, maps = (Path("/proc/self", name).read_text() for name in ("status", "maps"))
     ram = int(re.search(r"RssAnon:\s+(\d+) kB", status)[1]) << 10
     views = re.findall(r"(?m)^(\w+)-(\w+) rw-p \S+ \S+ [1-9]", maps)

@@ -45,6 +45,11 @@ def build(kind, layers):
     return model
 
 
+def moved(model, device):
+    """The simulator's device is the CPU, where moving would leave it as the library aligned it."""
+    return model._apply(lambda each: each.to(device, copy=True))
+
+
 @torch.no_grad()
 def logits_of(model, device):
     return model(torch.tensor([[5, 6, 7, 90]], device=device)).logits
@@ -56,8 +61,7 @@ def write(folder, device):
         here = folder / f"{kind} {layout}"
         build(kind, 1).save_pretrained(here / "small")
         build(kind, LAYERS).save_pretrained(here, max_shard_size=LAYOUTS[layout])
-        plain = AutoModelForCausalLM.from_pretrained(here)
-        plain._apply(lambda each: each.to(device, copy=True))  # on the simulator too
+        plain = moved(AutoModelForCausalLM.from_pretrained(here), device)
         torch.save(logits_of(plain, device), here / "logits")
 
 

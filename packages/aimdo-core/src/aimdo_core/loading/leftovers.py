@@ -10,7 +10,7 @@ from torch import nn
 from aimdo_core.memory.file import Safety
 from aimdo_core.memory.file_view import view_behind
 from aimdo_core.modules.converter import LoadContext
-from aimdo_core.modules.inventory import own_tensors
+from aimdo_core.modules.inventory import tensors_of
 from aimdo_core.tensor.host_view import HostView, is_pending
 from aimdo_core.tensor.identity import swap_tensor, wrap_like
 from aimdo_core.tensor.offloaded import is_movable
@@ -28,7 +28,7 @@ def _bytes_for_others(weight: Weight) -> torch.Tensor:
 
 def untie(context: LoadContext, scanner: LayerScanner, waiting: Iterable[nn.Module]) -> None:
     """Models that are `waiting` to be offloaded keep what a writer cannot reach unannounced."""
-    theirs = [each for model in waiting for part in model.modules() for each in own_tensors(part)]
+    theirs = tensors_of(waiting)
     spared = {view_behind(bare(each).untyped_storage()) for each in theirs if is_movable(each)}
     views = context.origins.views
     for view in spared:

@@ -13,7 +13,7 @@ from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
 from aimdo_core.integrations import gguf
 from aimdo_core.modules.converter import LoadContext
-from aimdo_core.modules.inventory import own_tensors, weights_behind, weights_of
+from aimdo_core.modules.inventory import tensors_of, weights_behind
 from aimdo_core.modules.targets import components_of, members_of, modules_of
 
 from .freed_ram import give_back_freed_ram
@@ -107,11 +107,10 @@ def offload_loaded(target: object, device: object, compress: bool, context: Load
 
 
 def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dtype]) -> None:
-    modules = modules_of(models).values()
-    if not (in_ram := [each for each in weights_of(modules) if each.is_in_ram]):
+    tensors = tensors_of(modules_of(models).values())
+    if not (in_ram := [each for each in weights_behind(tensors) if each.is_in_ram]):
         return
     largest = max(in_ram, key=lambda each: each.size)
-    tensors = (each for model in modules for part in model.modules() for each in own_tensors(part))
     # None if it is attached to a tensor, as a quantiser's scales are.
     dtype = next((each.dtype for each in tensors if largest in weights_behind([each])), None)
     reason = (

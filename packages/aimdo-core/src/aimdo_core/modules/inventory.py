@@ -109,9 +109,13 @@ def weights_behind(tensors: Iterable[torch.Tensor | None]) -> list[Weight]:
     return list(dict.fromkeys(t._weight for t in found if isinstance(t, OffloadedTensor)))
 
 
-def weights_of(modules: Iterable[nn.Module]) -> list[Weight]:
+def tensors_of(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
     parts = (part for module in modules for part in module.modules())
-    return weights_behind(tensor for part in parts for tensor in own_tensors(part))
+    return [tensor for part in parts for tensor in own_tensors(part)]
+
+
+def weights_of(modules: Iterable[nn.Module]) -> list[Weight]:
+    return weights_behind(tensors_of(modules))
 
 
 def _unmovable(module: nn.Module) -> set[int]:
