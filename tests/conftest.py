@@ -3,12 +3,13 @@
 import functools
 import gc
 import os
+import platform
 import sys
 
 os.environ.setdefault("AIMDO_BACKEND", "sim")
 os.environ["AIMDO_SIM_VRAM"] = "1GiB"
-for _name in ("AIMDO_VRAM_LIMIT", "AIMDO_HEADROOM", "AIMDO_PINNED_LIMIT", "AIMDO_SETTLE_MS"):
-    os.environ.pop(_name, None)
+for _name in ("VRAM_LIMIT", "HEADROOM", "PINNED_LIMIT", "SETTLE_MS", "SPILL"):
+    os.environ.pop(f"AIMDO_{_name}", None)
 
 import pytest  # noqa: E402
 
@@ -20,9 +21,11 @@ from aimdo_core.base import errors  # noqa: E402
 BACKEND, HAS_FAKE_DRIVER = os.environ["AIMDO_BACKEND"], bool(os.getenv("FAKE_DRIVER"))
 MANY_MODULES = 50
 MACHINE = (BACKEND, "windows" if os.name == "nt" else "linux")
+SIM_COUNTS_TENSORS = (sys.platform, platform.machine()) == ("linux", "x86_64")
 AVAILABLE = {
     "sim": BACKEND == "sim" or HAS_FAKE_DRIVER,
     "gpu": BACKEND != "sim" and not HAS_FAKE_DRIVER,
+    "spills": not HAS_FAKE_DRIVER and (BACKEND != "sim" or SIM_COUNTS_TENSORS),
     "fake_driver": HAS_FAKE_DRIVER,
     "no_fake_driver": not HAS_FAKE_DRIVER,
     "real_hip": bool(os.getenv("REAL_HIP")),
@@ -99,7 +102,7 @@ def card(request):
     card.reset()
     aimdo.stats()  # or the poll may be freeing a model, and hold what that refers to, as we collect
     gc.collect()
-    aimdo.configure(vram_limit=None, headroom=None, pinned_limit=None)
+    aimdo.configure(vram_limit=None, headroom=None, pinned_limit=None, spill=None)
     card.check_clean()
     if len(sys.modules) > module_count + MANY_MODULES:
         gc.freeze()  # as after collection, for what libraries import on first use

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -68,6 +68,15 @@ class SimCard(Card):
         finally:
             self.runtime.free(size)
 
+    @contextmanager
+    def counting_tensors(self):
+        """Outside a model's calls too, as a GPU does."""
+        self.controls.aimdo_sim_count_this_thread(True)
+        try:
+            yield
+        finally:
+            self.controls.aimdo_sim_count_this_thread(False)
+
     def fail(self, call="", after=0, times=1, code=999):
         self.controls.aimdo_sim_fail(call.encode(), after, times, code)
 
@@ -115,6 +124,7 @@ class FakeDriverCard(SimCard):
 class GpuCard(Card):
     # Large enough that libraries' workspaces and the allocators' rounding do not matter.
     unit = 16 * MIB
+    counting_tensors = nullcontext
 
     def __init__(self, context):
         super().__init__(context)
@@ -129,7 +139,7 @@ class GpuCard(Card):
     def free_bytes(self):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0]
+        return self.context.free_bytes()
 
     def take(self, size):
         address = ctypes.c_uint64()

@@ -6,6 +6,7 @@
 #ifndef AIMDO_H
 #define AIMDO_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #ifdef _WIN32
@@ -14,7 +15,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 9
+#define AIMDO_ABI_VERSION 10
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -46,6 +47,8 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_UNMAPS_WRONGLY = 2048,
     AIMDO_NOTICE_UNMAP_CRASHES = 4096,
     AIMDO_NOTICE_FEW_OPEN_FILES = 8192,
+    AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL = 16384,
+    AIMDO_NOTICE_SYSTEM_PAGES = 32768,
 } aimdo_notice;
 
 /* Who wanted the memory that an eviction freed. */
@@ -286,6 +289,64 @@ AIMDO_EXPORT void aimdo_locked_block_create(aimdo_device *device, uint64_t size,
 /* It keeps its bytes. The driver's own memory stays locked until it is freed. Both fence. */
 AIMDO_EXPORT int aimdo_locked_block_unlock(aimdo_device *device, aimdo_locked_block *block);
 AIMDO_EXPORT int aimdo_locked_block_free(aimdo_device *device, aimdo_locked_block *block);
+
+/* ---- Spilling: torch's allocations in page-locked RAM ---- */
+
+typedef struct aimdo_spill_info {
+    uint64_t lent_bytes;   /* which torch has been given, and has not freed */
+    uint64_t locked_bytes; /* that, and what is kept for reuse */
+    /* Running totals. */
+    uint64_t overflowed_bytes; /* for want of VRAM, and not on request */
+    uint64_t piece_bytes;      /* of that, pieces of expandable segments, which are never "lent" */
+    uint64_t refusals;         /* for want of RAM */
+    uint64_t captures;
+} aimdo_spill_info;
+
+/* Of a c10::DataPtr: the address, and the two words by which it is freed. */
+#define AIMDO_DATA_POINTER_WORDS 3
+
+typedef struct aimdo_move {
+    uint64_t *storage, *other; /* the data pointers of a storage, and of its new memory */
+    uint64_t size, to_ram;
+} aimdo_move;
+
+/* The process's other Python threads, by the system's numbers. */
+typedef struct aimdo_threads {
+    const uint64_t *ids;
+    uint64_t count;
+} aimdo_threads;
+
+/* Turns a dispatch key on or off for the calling thread. It takes no lock, so a hook may call it.
+ */
+typedef void (*aimdo_key_setter)(uint16_t key, bool included);
+
+/* The most RAM that may be lent. With 0, as at first, allocations fail when VRAM has no room. */
+AIMDO_EXPORT void aimdo_spill_set_limit(aimdo_device *device, uint64_t limit_bytes);
+/* A thread's allocations overflow only while it runs a model, or is watched. */
+AIMDO_EXPORT void aimdo_thread_set_in_call(int in_call);
+AIMDO_EXPORT int aimdo_thread_runs_a_model(void);
+/* A watched thread has that key. It is watched from its first overflow, until it says otherwise. */
+AIMDO_EXPORT void aimdo_spill_set_key(aimdo_key_setter set, uint16_t key);
+AIMDO_EXPORT void aimdo_spill_watch_thread(int watched);
+/* The thread's next allocation is in RAM, or fails. */
+AIMDO_EXPORT void aimdo_spill_ask_for_ram(int asked);
+/* Unlocks weights, if RAM or the limit on locks has no room for that much more. Fences only then.
+ */
+AIMDO_EXPORT int aimdo_spill_make_lockable(aimdo_device *device, uint64_t size);
+AIMDO_EXPORT int aimdo_spill_is_in_ram(aimdo_device *device, uint64_t address);
+AIMDO_EXPORT void aimdo_spill_describe(aimdo_device *device, aimdo_spill_info *info);
+/* What torch could allocate if every weight gave way, but neither the ring nor the headroom. It may
+ * be less than nothing. */
+AIMDO_EXPORT int64_t aimdo_spill_room_bytes(aimdo_device *device);
+/* Frees the RAM that is kept for reuse. Fences. */
+AIMDO_EXPORT void aimdo_spill_trim(aimdo_device *device);
+/* Returns a figure that stays the same until one of them runs, or 0 if they do not sleep. */
+AIMDO_EXPORT uint64_t aimdo_threads_await_sleep(const aimdo_threads *threads);
+/* Copies each storage to its new memory, and swaps the two: all, or none. Call it with the GIL, and
+ * from one thread at a time. It fences, unless the threads are as they were at `fenced_at`, since
+ * when the caller has fenced, and has queued nothing that uses those storages. */
+AIMDO_EXPORT int aimdo_spill_move(aimdo_device *device, const aimdo_move *moves, uint64_t count,
+                                  const aimdo_threads *threads, uint64_t fenced_at);
 
 /* ---- Copies, to and from a file that the caller has open ---- */
 

@@ -27,6 +27,7 @@ enum {
     HIP_POOL_RESERVED_CURRENT = 5,
     HIP_POOL_USED_CURRENT = 7,
 };
+#define HIP_HOST_NON_COHERENT 0x80000000U
 
 /* HIP's own, which is not ROCm's: ROCm 10.2 carries HIP 7.17. */
 #define HIP_RELEASE(major, minor) (((major) * 10000000) + ((minor) * 100000))
@@ -128,6 +129,7 @@ int hip_lock_host(void *address, uint64_t size);
 int hip_unlock_host(void *address);
 int hip_locate_locked(void *address, uint64_t *on_device);
 int hip_allocate_locked(uint64_t size, void **address);
+int hip_allocate_for_tensors(uint64_t size, void **address);
 int hip_free_locked(void *address);
 
 /* hip_pages.c */

@@ -229,6 +229,7 @@ const driver_table driver = {
     .prefers_allocate_locked = true,
     .locate_locked = hip_locate_locked,
     .allocate_locked = hip_allocate_locked,
+    .allocate_for_tensors = hip_allocate_for_tensors,
     .free_locked = hip_free_locked,
     .create_stream = create_stream,
     .wait_for_stream = wait_for_stream,

@@ -28,7 +28,7 @@ static int attempt(void *opaque) {
 
 static allocation allocation_for(request *pending) {
     return (allocation){current_ordinal(), pending->size, pending->size,  true,
-                        attempt,           pending,       pending->result};
+                        attempt, pending, .address = pending->result};
 }
 
 static int call_malloc(const request *pending) {
@@ -46,6 +46,7 @@ static int call_create(const request *pending) {
 static int hook_malloc(void **address, size_t size) {
     request pending = {call_malloc, (void *)address, .size = size};
     allocation wanted = allocation_for(&pending);
+    wanted.is_cached = true;
     return pressure_allocate(&wanted);
 }
 
@@ -76,6 +77,7 @@ static int hook_create(uint64_t *handle, size_t size, const hip_allocation *prop
     request pending = {call_create, handle, size, .properties = properties, .flags = flags};
     allocation wanted = allocation_for(&pending);
     wanted.address = NULL;
+    wanted.is_cached = wanted.is_piece = true;
     if (!properties || properties->location_type != HIP_LOCATION_DEVICE) wanted.ordinal = -1;
     return pressure_allocate(&wanted);
 }

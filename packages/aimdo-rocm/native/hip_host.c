@@ -49,8 +49,16 @@ int hip_unlock_host(void *address) {
     return DRIVER_OK;
 }
 
-int hip_allocate_locked(uint64_t size, void **address) {
-    return aimdo_capture_active() ? DRIVER_CAPTURING : cleared(hip.hipHostMalloc(address, size, 0));
+static int allocate(uint64_t size, void **address, unsigned flags) {
+    if (aimdo_capture_active()) return DRIVER_CAPTURING;
+    return cleared(hip.hipHostMalloc(address, size, flags));
+}
+
+int hip_allocate_locked(uint64_t size, void **address) { return allocate(size, address, 0); }
+
+/* Coarse-grained, as VRAM is. On the default kind, hardware atomics on floats do nothing. */
+int hip_allocate_for_tensors(uint64_t size, void **address) {
+    return allocate(size, address, HIP_HOST_NON_COHERENT);
 }
 
 int hip_free_locked(void *address) {

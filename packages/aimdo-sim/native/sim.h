@@ -44,6 +44,12 @@ AIMDO_EXPORT void aimdo_sim_provoke(int ordinal);
 /* An allocation with an address, which is good only for freeing, unless it is a planner's. */
 AIMDO_EXPORT int aimdo_sim_malloc(uint64_t *address, uint64_t bytes, int ordered, void *stream);
 AIMDO_EXPORT int aimdo_sim_free_address(uint64_t address, int ordered, void *stream);
+/* From now on, large CPU tensors take the device's memory if they are made in a model's call, or by
+ * a watched thread. False if torch's allocator cannot be hooked. */
+AIMDO_EXPORT int aimdo_sim_count_tensors(void);
+/* The same for all that this thread makes. */
+AIMDO_EXPORT void aimdo_sim_count_this_thread(int counted);
+AIMDO_EXPORT int aimdo_sim_is_counted(uint64_t address);
 /* As another process allocates: unseen. */
 AIMDO_EXPORT int aimdo_sim_allocate_unseen(uint64_t bytes);
 AIMDO_EXPORT void aimdo_sim_free(uint64_t bytes);

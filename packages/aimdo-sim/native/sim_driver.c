@@ -14,11 +14,11 @@ static bool capturing;
 static int attempt(void *bytes) { return aimdo_sim_allocate_unseen(*(uint64_t *)bytes); }
 
 int aimdo_sim_allocate(uint64_t bytes) {
-    return pressure_allocate(&(allocation){0, bytes, bytes, true, attempt, &bytes, NULL});
+    return pressure_allocate(&(allocation){0, bytes, bytes, true, attempt, &bytes, .address = NULL});
 }
 
 void aimdo_sim_provoke(int ordinal) {
-    pressure_allocate(&(allocation){ordinal, 0, 0, true, attempt, &(uint64_t){0}, NULL});
+    pressure_allocate(&(allocation){ordinal, 0, 0, true, attempt, &(uint64_t){0}, .address = NULL});
 }
 
 static bool has_no_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes) {
@@ -29,7 +29,7 @@ static bool has_no_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_by
 
 int aimdo_sim_malloc(uint64_t *address, uint64_t bytes, int ordered, void *stream) {
     *address = sim_token_for(bytes);
-    allocation request = {0, bytes, bytes, true, attempt, &bytes, address};
+    allocation request = {0, bytes, bytes, true, attempt, &bytes, .address = address};
     return ordered ? pressure_allocate_pooled(request, stream, has_no_pool)
                    : pressure_allocate(&request);
 }

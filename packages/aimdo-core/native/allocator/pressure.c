@@ -1,6 +1,7 @@
 #include "allocator/pressure.h"
 
 #include "allocator/ledger.h"
+#include "allocator/overflow.h"
 #include "allocator/planner.h"
 #include "device/graph_memory.h"
 #include "residency/evict.h"
@@ -11,6 +12,10 @@
 
 /* With evictions that gain nothing, since another thread takes the room back. */
 #define PATIENCE_NS 5000000000ULL
+/* torch packs tensors into segments up to this size, and libraries' lasting workspaces are no
+ * larger. RAM would slow those for good, so they may take the headroom and the ring. */
+#define MAX_SMALL_BYTES (32ULL << 20U)
+#define HEADROOM_PER_SMALL 8
 
 int aimdo_hooks_install(void) {
     static os_mutex installing;
@@ -78,10 +83,100 @@ static int retry(aimdo_device *device, const allocation *request) {
     return code;
 }
 
+/* Needs `state`. */
+static int64_t room_beside_ring(const aimdo_device *device, uint64_t headroom_bytes) {
+    const aimdo_vbar *ring = device->scratch;
+    uint64_t unmapped = ring ? (ring->page_count - ring->resident_count) * ring->page_bytes : 0;
+    return device->budget.free_bytes - (int64_t)(headroom_bytes + unmapped);
+}
+
+int64_t aimdo_spill_room_bytes(aimdo_device *device) {
+    driver_scope scope = device_begin_resize(device);
+    measure_budget(device);
+    os_lock(&device->state);
+    int64_t room = room_beside_ring(device, device->budget.headroom_bytes);
+    room += (int64_t)evict_possible_bytes(device);
+    os_unlock(&device->state);
+    device_end_resize(device, scope);
+    return room;
+}
+
+/* While tensors spill every weight streams, so evicting the ring would only cost a fence. Half of
+ * the headroom covers what Python cannot foresee, such as the allocator's rounding. */
+static bool fits_beside_ring(aimdo_device *device, const allocation *request) {
+    driver_scope scope = device_begin_resize(device);
+    device->cause = AIMDO_CAUSE_ALLOCATION;
+    measure_budget(device);
+    evict_ranked_to_budget(device, request->growth_bytes);
+    os_lock(&device->state);
+    int64_t room = room_beside_ring(device, device->budget.headroom_bytes / 2);
+    os_unlock(&device->state);
+    device_end_resize(device, scope);
+    return room >= (int64_t)request->growth_bytes;
+}
+
+static bool prefers_ram(aimdo_device *device, const allocation *request) {
+    if (request->size > device->hardware.total_bytes) return true;
+    if (!overflow_is_watched() || !request->growth_bytes) return false;
+    os_lock(&device->state);
+    uint64_t small = least(MAX_SMALL_BYTES, device->budget.headroom_bytes / HEADROOM_PER_SMALL);
+    os_unlock(&device->state);
+    return request->size > small && !fits_beside_ring(device, request);
+}
+
+static bool is_over_budget(aimdo_device *device, const allocation *request) {
+    os_lock(&device->state);
+    bool over = device->budget.free_bytes < (int64_t)request->growth_bytes;
+    os_unlock(&device->state);
+    return over && request->growth_bytes;
+}
+
+/* Whether to fail first, so that torch empties its cache. Pieces do not tell a second attempt from
+ * a new request, so they get one refusal in each call. */
+static _Thread_local uint64_t refused_bytes, refused_in_call;
+
+static bool lets_cache_go_first(const allocation *request) {
+    bool is_again = refused_bytes == request->size && refused_in_call == running_call_number();
+    if (!request->is_cached || overflow_is_watched() || is_again) return false;
+    refused_bytes = request->size;
+    refused_in_call = running_call_number();
+    return true;
+}
+
+static int take_vram(aimdo_device *device, const allocation *request) {
+    int code = request->attempt(request->arguments);
+    if (code == DRIVER_OUT_OF_MEMORY) code = retry(device, request);
+    if (code != DRIVER_OK) return code;
+    if (!request->is_piece) refused_bytes = 0;
+    if (request->address) ledger_add(device, *request->address, request->size);
+    /* It may have taken more than it said, as a fragmented pool does. */
+    if (request->measure) poll_device(device, AIMDO_CAUSE_ALLOCATION);
+    return code;
+}
+
+static int take_vram_or_ram(aimdo_device *device, const allocation *request) {
+    /* Windows would not fail, but page whatever it likes, weights too. */
+    bool would_page = device->adapter.spills && is_over_budget(device, request);
+    int code = would_page ? DRIVER_OUT_OF_MEMORY : take_vram(device, request);
+    if (code != DRIVER_OUT_OF_MEMORY || lets_cache_go_first(request)) return code;
+    if (overflow_rescue(device, request)) return DRIVER_OK;
+    if (!would_page) return code;
+    device_notice(device, AIMDO_NOTICE_SYSTEM_PAGES);
+    return take_vram(device, request);
+}
+
+static int lend(aimdo_device *device, const allocation *request) {
+    return overflow_lend(device, request) ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
+}
+
 int pressure_allocate(const allocation *request) {
     aimdo_device *device = device_find(request->ordinal);
-    if (!device || request->size > device->hardware.total_bytes)
-        return request->attempt(request->arguments);
+    if (!device) return request->attempt(request->arguments);
+    if (overflow_is_asked()) return lend(device, request);
+    bool may_overflow = overflow_is_allowed(device, request);
+    if (may_overflow && prefers_ram(device, request) && overflow_rescue(device, request))
+        return DRIVER_OK;
+    if (request->size > device->hardware.total_bytes) return request->attempt(request->arguments);
 
     atomic_fetch_add(&device->hook_calls, 1);
     if (request->measure || ledger_would_overflow(device, request->size)) {
@@ -89,13 +184,7 @@ int pressure_allocate(const allocation *request) {
         make_room(device, request);
         if (pageout_await(device, before) == PAGEOUT_FAILED) return refuse(request);
     }
-    int code = request->attempt(request->arguments);
-    if (code == DRIVER_OUT_OF_MEMORY) code = retry(device, request);
-    if (code != DRIVER_OK) return code;
-    if (request->address) ledger_add(device, *request->address, request->size);
-    /* It may have taken more than it said, as a fragmented pool does. */
-    if (request->measure) poll_device(device, AIMDO_CAUSE_ALLOCATION);
-    return code;
+    return (may_overflow ? take_vram_or_ram : take_vram)(device, request);
 }
 
 /* It takes addresses alone, and only they show how much the graph will need. */
@@ -136,6 +225,7 @@ static int secure_room(aimdo_device *device, uint64_t size) {
 
 int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool) {
     aimdo_device *device = device_find(request.ordinal);
+    if (device && overflow_is_asked()) return lend(device, &request);
     int planned = planner_allocate(device, request.size, stream, request.address);
     if (planned) return planned == AIMDO_PAGEOUT_FAILED ? refuse(&request) : DRIVER_OK;
     if (device && graph_memory_is_recorded(device, stream))
@@ -173,7 +263,7 @@ int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *ar
 }
 
 bool pressure_takes_free(uint64_t address, void *stream) {
-    if (planner_free(address, stream)) return true;
+    if (planner_free(address, stream) || overflow_take_back(address)) return true;
     ledger_remove(address);
     return false;
 }

@@ -14,20 +14,22 @@ typedef struct allocation {
     int (*attempt)(void *arguments);
     void *arguments;
     uint64_t *address; /* where the attempt puts it; NULL for memory that has none yet */
+    bool is_cached;    /* if it fails, its caller empties a cache and asks again */
+    bool is_piece;     /* of an expandable segment */
+    int (*attempt_in_ram)(void *arguments); /* for a piece, if the driver can */
 } allocation;
 
 /* Reads a stream-ordered pool's figures, or returns false. */
 typedef bool (*pool_reader)(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes);
 
 /* Makes room, then attempts the allocation, again and again while it is out of memory and
- * evicting gains something. Returns the last attempt's code. */
+ * evicting gains something. Then it may overflow into RAM. Returns the driver's code. */
 int pressure_allocate(const allocation *request);
 /* The same for a stream-ordered pool, which serves nearly every request from what it has. */
 int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool);
 /* Call when a graph's launch found no memory for its allocations, and so ran nothing. */
 int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *arguments);
-/* Call before a free. True if the memory was a planner's, so that the driver must not hear of it.
- */
+/* Call before a free. True if the memory was ours, so that the driver must not hear of it. */
 bool pressure_takes_free(uint64_t address, void *stream);
 /* Call when somebody else has mapped memory, and is about to use it. */
 void pressure_settle(int ordinal);

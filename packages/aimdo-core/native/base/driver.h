@@ -104,6 +104,8 @@ typedef struct driver_table {
     int (*free_locked)(void *address);
     bool locks_break_captures;    /* so they give that answer during any */
     bool prefers_allocate_locked; /* to `lock_host`, where the caller has the choice */
+    /* Optional. In place of both, for memory that kernels write to, with atomics too. */
+    int (*allocate_for_tensors)(uint64_t size, void **address);
     /* Where kernels find locked memory: not at the host's own address on every system. */
     int (*locate_locked)(void *address, uint64_t *on_device);
     /* Optional. As `lock_host`, for a shared mapping of a file that cannot be written. */

@@ -31,6 +31,9 @@ void os_wake_all(os_cond *cond);
 os_thread *os_thread_start(void (*run)(void *), void *argument);
 void os_thread_join(os_thread *thread);
 unsigned os_cpu_count(void);
+/* For a thread of this process, by the system's number. False if it waits, or is gone. `progress`
+ * stays the same for as long as it does not run. */
+bool os_thread_is_running(uint64_t id, uint64_t *progress);
 /* Makes each thread of the process pass a memory fence. The first must have returned true. */
 bool os_can_fence_all_threads(void);
 void os_fence_all_threads(void);

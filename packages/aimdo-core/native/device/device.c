@@ -7,6 +7,7 @@
 
 static _Thread_local bool fences_waived, is_recording;
 static atomic_int captures;
+static atomic_uint_fast64_t capture_count;
 static _Atomic(aimdo_device *) devices[MAX_DEVICES];
 
 aimdo_device *device_find(int ordinal) {
@@ -39,6 +40,7 @@ uint64_t aimdo_thread_number(void) {
 
 void device_capture_begins(void) {
     atomic_fetch_add(&captures, 1);
+    atomic_fetch_add(&capture_count, 1);
     aimdo_hazard_revoke();
     /* Lets any fence that has already started finish. */
     for (int ordinal = 0; ordinal < MAX_DEVICES; ordinal++) {
@@ -50,6 +52,8 @@ void device_capture_begins(void) {
 }
 
 void device_capture_ends(void) { atomic_fetch_sub(&captures, 1); }
+
+uint64_t device_capture_count(void) { return atomic_load(&capture_count); }
 
 int aimdo_capture_active(void) { return atomic_load(&captures) > 0; }
 

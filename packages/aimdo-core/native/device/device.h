@@ -16,6 +16,7 @@
 #include "base/spans.h"
 #include "base/status.h"
 #include "device/budget.h"
+#include "device/spill_state.h"
 
 #define MAX_DEVICES 64
 
@@ -55,6 +56,7 @@ struct aimdo_device {
     struct transfer *transfer;
     pageouts pageouts;
     graph_memory graph_memory;
+    spill_state spill;
     atomic_uint notices;
     atomic_bool hooks_trusted;
     atomic_bool quiescent; /* see device_quiesce() */
@@ -73,6 +75,8 @@ void device_end_resize(aimdo_device *device, driver_scope scope);
 /* A fence would end a graph capture, so there is none between these, on any device. */
 void device_capture_begins(void);
 void device_capture_ends(void);
+/* Of those that have begun so far. */
+uint64_t device_capture_count(void);
 /* Fences before a capture. Evictions then need no fence, until work may be queued on a page that
  * has been unpinned. A lease that is being captured queues none. */
 void device_quiesce(aimdo_device *device);

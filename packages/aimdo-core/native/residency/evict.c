@@ -132,13 +132,25 @@ int evict_scratch(aimdo_device *device) {
     return status;
 }
 
-void evict_to_budget(aimdo_device *device, uint64_t foreign_bytes) {
+uint64_t evict_possible_bytes(const aimdo_device *device) {
+    uint64_t bytes = 0;
+    for (const aimdo_vbar *vbar = device->top; vbar; vbar = vbar->below) {
+        for (uint64_t i = vbar->floor; vbar->resident_count && i < vbar->page_count; i++)
+            bytes += page_is_idle(&vbar->pages[i]) ? vbar->page_bytes : 0;
+    }
+    return bytes;
+}
+
+void evict_ranked_to_budget(aimdo_device *device, uint64_t foreign_bytes) {
     os_lock(&device->state);
     recovery_observe(device, foreign_bytes);
     int64_t spare = budget_spare_bytes(&device->budget, foreign_bytes);
     os_unlock(&device->state);
     evict_ranked(device, spare < 0 ? (uint64_t)-spare : 0, NULL, 0);
+}
 
+void evict_to_budget(aimdo_device *device, uint64_t foreign_bytes) {
+    evict_ranked_to_budget(device, foreign_bytes);
     /* The ring is needed again at once, so it does not make way for mere headroom. */
     os_lock(&device->state);
     bool desperate = budget_under_limit_bytes(&device->budget) < 0 ||

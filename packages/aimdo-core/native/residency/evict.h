@@ -26,6 +26,10 @@ void evict_ranked(aimdo_device *device, uint64_t bytes, const aimdo_vbar *last,
 int evict_scratch(aimdo_device *device);
 /* Makes the budget hold once somebody else has allocated `foreign_bytes`. */
 void evict_to_budget(aimdo_device *device, uint64_t foreign_bytes);
+/* The same, as far as it can without the ring. */
+void evict_ranked_to_budget(aimdo_device *device, uint64_t foreign_bytes);
+/* Needs `state` alone. What ranked VBARs could give. */
+uint64_t evict_possible_bytes(const aimdo_device *device);
 /* After a real failure to allocate. False once nothing is left to evict. */
 bool evict_anything(aimdo_device *device, uint64_t bytes);
 /* Needs no lock. Waits for the pages that brief pins keep above a watermark. Returns whether the

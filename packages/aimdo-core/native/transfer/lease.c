@@ -232,6 +232,7 @@ static int64_t pin(aimdo_weight *weight, void *stream, lease_route route, bool c
 
 static int64_t acquire(aimdo_weight *weight, void *stream, lease_route route) {
     transfer *engine = weight->set->transfer;
+    running_note_use();
     driver_scope scope = map_ahead(weight, transfer_enter(engine));
     bool captured = driver.is_capturing(stream);
     int64_t result = prepare_lease(weight, captured);

@@ -1,6 +1,8 @@
 #include "transfer/lock_limit.h"
 
 #define RAM_PER_RESERVE 32
+/* Spilled tensors cannot be unlocked when RAM turns short, so they leave more. */
+#define RAM_PER_SPILL_RESERVE 16
 #define FRESH_NS 100000000U
 /* Enough for a DataLoader's batches in flight. */
 #define MAX_SHARE_BYTES (1ULL << 30U)
@@ -10,7 +12,21 @@ uint64_t lock_limit_share_of(uint64_t total_bytes) {
 }
 
 uint64_t lock_limit_held_bytes(const transfer *engine) {
-    return engine->locked_bytes + engine->uploads.staging_bytes;
+    return engine->locked_bytes + engine->uploads.staging_bytes + engine->device->spill.locked_bytes;
+}
+
+uint64_t lock_limit_set_aside_bytes(const transfer *engine) {
+    return engine->uploads.planned_bytes + engine->device->spill.locked_bytes;
+}
+
+/* What we have locked of the system's cache, it still counts as available. */
+static int64_t ram_left_bytes(const transfer *engine, uint64_t ram_per_reserve) {
+    uint64_t kept = (engine->device->ram_bytes / ram_per_reserve) + engine->locked_file_bytes;
+    return (int64_t)os_available_ram_bytes() - (int64_t)kept;
+}
+
+int64_t lock_limit_spillable_bytes(const transfer *engine) {
+    return ram_left_bytes(engine, RAM_PER_SPILL_RESERVE);
 }
 
 /* Windows charges page-locking to the GPU's budget of shared memory. An integrated GPU has none. */
@@ -30,9 +46,7 @@ static uint64_t read_system_limit(const transfer *engine) {
 static void measure(transfer *engine) {
     lock_limits *limits = &engine->lock_limits;
     if (os_now_ns() - limits->measured_at_ns <= FRESH_NS) return;
-    /* What we have locked of the system's cache, it still counts as available. */
-    uint64_t kept = (engine->device->ram_bytes / RAM_PER_RESERVE) + engine->locked_file_bytes;
-    limits->ram_left_bytes = (int64_t)os_available_ram_bytes() - (int64_t)kept;
+    limits->ram_left_bytes = ram_left_bytes(engine, RAM_PER_RESERVE);
     limits->system_bytes = read_system_limit(engine);
     limits->measured_at_ns = os_now_ns();
 }
@@ -54,7 +68,7 @@ uint64_t aimdo_driver_lock_limit_bytes(aimdo_device *device) {
 
 bool lock_limit_has_room(transfer *engine, uint64_t bytes) {
     lock_limits *limits = &engine->lock_limits;
-    uint64_t total = engine->locked_bytes + engine->uploads.planned_bytes + bytes;
+    uint64_t total = engine->locked_bytes + lock_limit_set_aside_bytes(engine) + bytes;
     if (total > limits->setting_bytes) return false;
     if (total > lock_limit_of_driver(engine)) {
         device_notice(engine->device, AIMDO_NOTICE_LOCK_LIMIT);

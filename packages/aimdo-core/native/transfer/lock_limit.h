@@ -9,6 +9,10 @@
 uint64_t lock_limit_share_of(uint64_t total_bytes);
 /* What is locked now, staging included. */
 uint64_t lock_limit_held_bytes(const transfer *engine);
+/* For staging and for spilled tensors, which are worth more than any weight's lock. */
+uint64_t lock_limit_set_aside_bytes(const transfer *engine);
+/* What RAM has room for. It alone needs no lock. */
+int64_t lock_limit_spillable_bytes(const transfer *engine);
 /* For that, as the driver and the system have it. UINT64_MAX if they have shown none. */
 uint64_t lock_limit_of_driver(transfer *engine);
 /* The RAM is then counted as taken. */

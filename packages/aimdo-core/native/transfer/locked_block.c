@@ -16,20 +16,43 @@ static int lock_own_memory(uint64_t size, aimdo_locked_block *block) {
     return code;
 }
 
-static bool create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
-    int code = driver.prefers_allocate_locked ? DRIVER_UNKNOWN_ERROR : lock_own_memory(size, block);
+int locked_memory_create(uint64_t size, locked_allocator special, aimdo_locked_block *block) {
+    locked_allocator allocate = special ? special : driver.allocate_locked;
+    bool is_drivers = special || driver.prefers_allocate_locked;
+    int code = is_drivers ? DRIVER_UNKNOWN_ERROR : lock_own_memory(size, block);
     for (int i = 0; i < DRIVER_TRIES && code != DRIVER_OK && code != DRIVER_OUT_OF_MEMORY; i++)
-        code = driver.allocate_locked(size, &block->address);
+        code = allocate(size, &block->address);
     if (code != DRIVER_OK) {
         block->address = NULL;
-        if (code != DRIVER_CAPTURING) lock_limit_note_refusal(engine);
-        return false;
+        return code;
     }
     block->locked_bytes = size;
-    engine->locked_bytes += size;
     RETRY(code, driver.locate_locked(block->address, &block->on_device));
     if (code != DRIVER_OK) block->on_device = 0;
-    return true;
+    return DRIVER_OK;
+}
+
+static int unlock_memory(aimdo_locked_block *block) {
+    int code = DRIVER_OK;
+    if (block->locked_bytes)
+        RETRY(code, (block->buffer ? driver.unlock_host : driver.free_locked)(block->address));
+    if (code == DRIVER_OK) block->locked_bytes = block->on_device = 0;
+    return code;
+}
+
+int locked_memory_release(aimdo_locked_block *block) {
+    int code = unlock_memory(block);
+    if (code != DRIVER_OK) return code;
+    if (block->buffer) aimdo_host_buffer_destroy(block->buffer);
+    *block = (aimdo_locked_block){0};
+    return DRIVER_OK;
+}
+
+static bool create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
+    int code = locked_memory_create(size, NULL, block);
+    if (code == DRIVER_OK) engine->locked_bytes += size;
+    if (code != DRIVER_OK && code != DRIVER_CAPTURING) lock_limit_note_refusal(engine);
+    return code == DRIVER_OK;
 }
 
 bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
@@ -38,26 +61,19 @@ bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *bl
     return lock_limit_has_room(engine, size) && create(engine, size, block);
 }
 
-static int give_back(transfer *engine, aimdo_locked_block *block) {
-    int code = DRIVER_OK;
-    if (block->locked_bytes)
-        RETRY(code, (block->buffer ? driver.unlock_host : driver.free_locked)(block->address));
-    if (code != DRIVER_OK) return check_driver(code, "give back page-locked memory");
-    engine->locked_bytes -= block->locked_bytes;
-    block->locked_bytes = block->on_device = 0;
-    return AIMDO_OK;
+static int give_back(transfer *engine, aimdo_locked_block *block, int (*how)(aimdo_locked_block *)) {
+    uint64_t size = block->locked_bytes;
+    int status = check_driver(how(block), "give back page-locked memory");
+    if (status == AIMDO_OK) engine->locked_bytes -= size;
+    return status;
 }
 
 int locked_block_unlock(transfer *engine, aimdo_locked_block *block) {
-    return block->buffer ? give_back(engine, block) : AIMDO_OK;
+    return block->buffer ? give_back(engine, block, unlock_memory) : AIMDO_OK;
 }
 
 int locked_block_free(transfer *engine, aimdo_locked_block *block) {
-    int status = give_back(engine, block);
-    if (status != AIMDO_OK) return status;
-    if (block->buffer) aimdo_host_buffer_destroy(block->buffer);
-    *block = (aimdo_locked_block){0};
-    return AIMDO_OK;
+    return give_back(engine, block, locked_memory_release);
 }
 
 bool locked_block_try(transfer *engine, uint64_t size) {

@@ -1,8 +1,16 @@
-/* Fresh page-locked memory, which counts against the limit. All of this needs the transfer lock. */
+/* Fresh page-locked memory. */
 #ifndef AIMDO_LOCKED_BLOCK_H
 #define AIMDO_LOCKED_BLOCK_H
 
 #include "transfer/transfer.h"
+
+typedef int (*locked_allocator)(uint64_t size, void **address);
+
+/* These two count nothing, need no lock, and return the driver's code. `special` may be NULL. */
+int locked_memory_create(uint64_t size, locked_allocator special, aimdo_locked_block *block);
+int locked_memory_release(aimdo_locked_block *block);
+
+/* ---- Blocks that count against the limit, and need the transfer lock ---- */
 
 /* Whole pages. False, and all zeros, if the limit, the RAM or the driver refuses. */
 bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block);

@@ -33,7 +33,8 @@ typedef struct transfer {
     os_mutex lock;
     aimdo_device *device;
     aimdo_weights *sets; /* the open ones */
-    uint64_t locked_bytes, locked_file_bytes, uploaded_bytes;
+    uint64_t locked_bytes, uploaded_bytes;
+    atomic_uint_fast64_t locked_file_bytes; /* which hooks read */
     lock_limits lock_limits;
     lease_record *leases;
     uint64_t lease_count, lease_capacity, leases_granted;

@@ -10,9 +10,9 @@ static int unlock_weight(aimdo_weight *weight) {
     return status == AIMDO_OK ? locked_copy_release(weight) : status;
 }
 
-/* `bytes` includes staging, which is worth more than any weight's lock. */
+/* `bytes` includes what is set aside. */
 static int unlock_down_to(transfer *engine, uint64_t bytes, unsigned most_graph_reads) {
-    bytes -= least(bytes, engine->uploads.planned_bytes);
+    bytes -= least(bytes, lock_limit_set_aside_bytes(engine));
     int status = AIMDO_OK;
     for (aimdo_weights *set = engine->sets; set; set = set->next) {
         for (uint64_t i = 0; i < set->count && engine->locked_bytes > bytes && !status; i++) {
@@ -31,6 +31,18 @@ int unlock_to_setting(transfer *engine) {
 int unlock_excess(transfer *engine) {
     if (engine->recorder.graph || aimdo_capture_active()) return AIMDO_OK;
     return unlock_down_to(engine, lock_limit_of_driver(engine), 0);
+}
+
+int aimdo_spill_make_lockable(aimdo_device *device, uint64_t size) {
+    transfer *engine = device->transfer;
+    driver_scope scope = transfer_enter(engine);
+    uint64_t most = least(engine->lock_limits.setting_bytes, lock_limit_of_driver(engine));
+    uint64_t held = engine->locked_bytes + lock_limit_set_aside_bytes(engine);
+    int64_t ram = lock_limit_spillable_bytes(engine);
+    most = least(most, ram < 0 ? held - least(held, (uint64_t)-ram) : held + (uint64_t)ram);
+    int status = unlock_down_to(engine, most - least(most, size), 0);
+    transfer_leave(engine, scope);
+    return status;
 }
 
 /* WSL has a low limit and no budget that tells of it. Weights that fit just below it would meet no

@@ -7,9 +7,14 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from aimdo_core.backend.runtime import Kernel, UseStream
+from aimdo_core.backend.tensor_memory import TensorMemory
 
 if TYPE_CHECKING:
     import torch
+
+
+class _Uncounted(TensorMemory):
+    pass
 
 
 class HostCompute:
@@ -23,6 +28,9 @@ class HostCompute:
 
     def side_stream(self, ordinal: int) -> UseStream:
         return nullcontext
+
+    def tensor_memory(self, ordinal: int, unused_stream: int) -> TensorMemory:
+        return _Uncounted()
 
     def skew_for(self, misalignment: int) -> int:
         """`.to("cpu")` leaves a tensor where it is, such as at an odd place in a mapped file."""

@@ -6,14 +6,29 @@ import torch
 
 from aimdo_core.backend.native import Library, declare
 from aimdo_core.backend.runtime import parse_device
+from aimdo_core.backend.tensor_memory import TensorMemory
 from aimdo_core.base.errors import UsageError
 
 from ._controls import power_on
 from ._host_compute import HostCompute
 
 
+class _Counted(TensorMemory):
+    """See native/sim_tensors.c."""
+
+    def __init__(self, controls: Library) -> None:
+        self._controls = controls
+
+    def is_vram(self, address: int) -> bool:
+        return bool(self._controls.aimdo_sim_is_counted(address))
+
+    def is_exhaustion(self, error: RuntimeError) -> bool:
+        return "DefaultCPUAllocator: can't allocate memory" in str(error)
+
+
 class SimRuntime(HostCompute):
-    """CPU tensors take none of the device's memory, so `allocate` stands in for torch's own."""
+    """Only large tensors take the device's memory, and only while a model runs. `allocate` stands
+    in for the rest of torch's, and for its cache."""
 
     def __init__(self) -> None:
         self._cached_bytes = self._live_bytes = 0
@@ -40,9 +55,17 @@ class SimRuntime(HostCompute):
                 "sim_allocate": (c_int, c_uint64),
                 "sim_provoke": (None, c_int),
                 "sim_set_capturing": (None, c_int),
+                "sim_count_tensors": (c_int,),
+                "sim_count_this_thread": (None, c_int),
+                "sim_is_counted": (c_int, c_uint64),
             },
         )
         power_on(library)
+
+    def tensor_memory(self, ordinal: int, unused_stream: int) -> TensorMemory:
+        if ordinal == 0 and self.controls.aimdo_sim_count_tensors():
+            return _Counted(self.controls)
+        return super().tensor_memory(ordinal, unused_stream)
 
     def provoke_allocation(self, ordinal: int, unused_stream: int) -> None:
         self.controls.aimdo_sim_provoke(ordinal)

@@ -151,6 +151,7 @@ def configure(
     vram_limit: int | str | _Unchanged | None = ...,
     headroom: int | str | _Unchanged | None = ...,
     pinned_limit: int | str | _Unchanged | None = ...,
+    spill: bool | _Unchanged | None = ...,
 ) -> None:
     """Changes settings for every device, at once. Give bytes, "12GiB", or None for the default.
 
@@ -159,8 +160,15 @@ def configure(
             a share of the device, such as "80%".
         headroom: the device memory that it leaves free.
         pinned_limit: the most host memory that it page-locks for a device, staging included.
+        spill: whether activations and caches go to RAM when VRAM is short. With False, only
+            weights give way, and torch then runs out of memory as it would by itself.
     """
-    given = {"vram_limit": vram_limit, "headroom": headroom, "pinned_limit": pinned_limit}
+    given = {
+        "vram_limit": vram_limit,
+        "headroom": headroom,
+        "pinned_limit": pinned_limit,
+        "spill": spill,
+    }
     _registry.configure(
         {
             name: None if value is None else _settings.parse(name, value, name)

@@ -10,6 +10,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -74,6 +75,24 @@ os_thread *os_thread_start(void (*run)(void *), void *argument) {
 void os_thread_join(os_thread *thread) {
     pthread_join(thread->id, NULL);
     free(thread);
+}
+
+/* A thread's clock, as the kernel's MAKE_THREAD_CPUCLOCK names it. */
+enum { CLOCK_ID_SHIFT = 3, SCHEDULED_TIME_OF_THREAD = 6 };
+
+bool os_thread_is_running(uint64_t id, uint64_t *progress) {
+    struct timespec used = {0};
+    clock_gettime((clockid_t)((~(uint32_t)id << CLOCK_ID_SHIFT) | SCHEDULED_TIME_OF_THREAD), &used);
+    *progress = ((uint64_t)used.tv_sec * NS_PER_SECOND) + (uint64_t)used.tv_nsec;
+    char text[64];
+    (void)snprintf(text, sizeof text, "/proc/self/task/%u/stat", (unsigned)id);
+    int file = open(text, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    ssize_t size = read(file, text, sizeof text - 1);
+    close(file);
+    text[size > 0 ? size : 0] = '\0';
+    const char *after_name = strrchr(text, ')');
+    return after_name && after_name[1] && (after_name[2] == 'R' || after_name[2] == 'D');
 }
 
 unsigned os_cpu_count(void) {

@@ -58,6 +58,29 @@ void os_thread_join(os_thread *thread) {
     free(thread);
 }
 
+/* ntdll's SYSTEM_THREAD_INFORMATION. Threads' times advance only with the clock's tick. */
+typedef struct thread_figures {
+    int64_t times[3];
+    ULONG wait_time;
+    void *start_address, *process, *thread;
+    LONG priorities[2];
+    ULONG context_switches, state, wait_reason;
+} thread_figures;
+typedef LONG(WINAPI *query_thread)(HANDLE, int, void *, ULONG, ULONG *);
+enum { THREAD_FIGURES = 40, THREAD_TERMINATED = 4, THREAD_WAITING = 5 };
+
+bool os_thread_is_running(uint64_t id, uint64_t *progress) {
+    query_thread query =
+        (query_thread)os_symbol(os_loaded_library("ntdll.dll"), "NtQueryInformationThread");
+    HANDLE thread = OpenThread(THREAD_QUERY_INFORMATION, FALSE, (DWORD)id);
+    thread_figures figures = {0};
+    bool known = thread && query(thread, THREAD_FIGURES, &figures, sizeof figures, NULL) >= 0;
+    if (thread) CloseHandle(thread);
+    /* If nothing is known, it may have run. */
+    *progress = known ? figures.context_switches : GetTickCount64();
+    return known && figures.state != THREAD_WAITING && figures.state != THREAD_TERMINATED;
+}
+
 unsigned os_cpu_count(void) {
     DWORD count = GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
     return count ? count : 1;

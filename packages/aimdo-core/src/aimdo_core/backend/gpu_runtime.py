@@ -9,6 +9,7 @@ import torch
 from aimdo_core.base.errors import BackendError, UsageError
 from aimdo_core.torch_compat import internals
 
+from .gpu_memory import GpuMemory
 from .native import Library
 from .runtime import Kernel, UseStream, parse_device
 
@@ -73,6 +74,9 @@ class TorchGpu:
     def empty_cache(self) -> None:
         if not self._is_capturing():  # which cudaMallocAsync would spoil, and others ignore
             torch.cuda.empty_cache()
+
+    def tensor_memory(self, ordinal: int, unused_stream: int) -> GpuMemory:
+        return GpuMemory(self, ordinal, unused_stream)
 
     def skew_for(self, misalignment: int) -> int:
         return 0

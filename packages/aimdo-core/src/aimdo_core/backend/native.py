@@ -17,7 +17,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 9
+ABI_VERSION = 10
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -65,6 +65,10 @@ NOTICES = {
     8192: "this GPU has no working virtual memory API, since HIP 7.14 needs more open files than "
     "this process may have. Models run as usual, but an aimdo.VBAR never has room: raise the "
     "limit that `ulimit -Hn` shows, or update torch",
+    16384: "this driver cannot put expandable segments in RAM, so tensors cannot begin to spill: "
+    "take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF",
+    32768: "no more RAM can be page-locked for tensors to spill to, so the system pages VRAM "
+    "instead, which is much slower",
 }
 # Once there is no staging, further refusals to lock tell nothing new.
 REFUSED_LOCKS = 4 | 32
@@ -134,6 +138,18 @@ class Access(IntEnum):
 
 class LockedBlock(ctypes.Structure):
     _fields_ = (("address", c_void_p), *counters("on_device locked_bytes"), ("buffer", c_void_p))
+
+
+class SpillInfo(ctypes.Structure):
+    _fields_ = counters("lent_bytes locked_bytes overflowed_bytes piece_bytes refusals captures")
+
+
+class Move(ctypes.Structure):
+    _fields_ = counters("storage other size to_ram")
+
+
+class Threads(ctypes.Structure):
+    _fields_ = (("ids", ctypes.POINTER(c_uint64)), *counters("count"))
 
 
 class WeightSpec(ctypes.Structure):
@@ -226,6 +242,17 @@ _SIGNATURES: Signatures = {
     "locked_block_create": (None, _P, _U, c_int, _P),
     "locked_block_unlock": (c_int, _P, _P),
     "locked_block_free": (c_int, _P, _P),
+    "spill_set_limit": (None, _P, _U),
+    "thread_set_in_call": (None, c_int),
+    "thread_runs_a_model": (c_int,),
+    "spill_set_key": (None, _P, ctypes.c_uint16),
+    "spill_watch_thread": (None, c_int),
+    "spill_ask_for_ram": (None, c_int),
+    "spill_make_lockable": (c_int, _P, _U),
+    "spill_is_in_ram": (c_int, _P, _U),
+    "spill_describe": (None, _P, _P),
+    "spill_room_bytes": (c_int64, _P),
+    "spill_trim": (None, _P),
     "copy_file_to_host": (c_int, _P, _P),
     "copy_host_to_file": (c_int, _P, _P),
     "copy_host_to_device": (c_int, _P, _P, _U, _U, _P),
@@ -294,6 +321,13 @@ _SIGNATURES: Signatures = {
 }
 
 
+# No other thread may begin an operator during these.
+_WITH_GIL: Signatures = {
+    "threads_await_sleep": (_U, _P),
+    "spill_move": (c_int, _P, _P, _U, _P, _U),
+}
+
+
 def declare(library: ctypes.CDLL, signatures: Signatures) -> None:
     for name, (result, *arguments) in signatures.items():
         function = getattr(library, f"aimdo_{name}")
@@ -324,6 +358,8 @@ class Library(ctypes.CDLL):
         self.pin_range, self.unpin_range = with_gil.aimdo_range_pin, with_gil.aimdo_range_unpin
         self.pin_weight, self.unpin_weight = with_gil.aimdo_weight_pin, with_gil.aimdo_weight_unpin
         self.pin_range.restype = self.pin_weight.restype = c_int64
+        declare(with_gil, _WITH_GIL)
+        self.await_sleep, self.move = with_gil.aimdo_threads_await_sleep, with_gil.aimdo_spill_move
         names = ("acquire", "acquire_at_home", "acquire_rows", "acquire_if_room")  # by `Access`
         self.acquire = [getattr(self, f"aimdo_weight_{name}") for name in names]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from aimdo_core.base.errors import UsageError
 
 from .native import Library
+from .tensor_memory import TensorMemory
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +52,8 @@ class Runtime(Protocol):
     def idle_cache_bytes(self, ordinal: int) -> int: ...
 
     def empty_cache(self) -> None: ...
+
+    def tensor_memory(self, ordinal: int, unused_stream: int) -> TensorMemory: ...
 
     def skew_for(self, misalignment: int) -> int:
         """How far past an aligned address a host tensor that was that far past one lies, after

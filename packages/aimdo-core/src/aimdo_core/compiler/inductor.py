@@ -15,6 +15,7 @@ import torch
 
 from aimdo_core.base.errors import warn_once
 from aimdo_core.base.patching import Patch
+from aimdo_core.spilling import interception, operators, spiller
 from aimdo_core.tensor.launching import (
     KERNEL_ALIGNMENT,
     launch,
@@ -92,19 +93,32 @@ class _Launching:
         self._target, self._launcher = target, launcher
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._launcher(self._target, *args, **kwargs)
+        return self._launch(self._target, *args, **kwargs)
+
+    def _launch(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not interception.is_on():
+            return self._launcher(kernel, *args, **kwargs)
+        kind = operators.kernel_named(str(id(kernel)))
+        return spiller.launch(kind, functools.partial(self._launcher, kernel), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._target, name)
         if callable(member):
-            member = vars(self)[name] = functools.partial(self._launcher, member)
+            member = vars(self)[name] = functools.partial(self._launch, member)
         return member
 
 
 def _reinterpret(stock: Any, tensor: torch.Tensor, size: Any, stride: Any, skip: int = 0) -> Any:
     if type(tensor) is OffloadedTensor:
         return reinterpreted(tensor, size, stride, skip)
-    return stock(tensor, size, stride, skip)
+    return spiller.launch(operators.VIEW, stock, tensor, size, stride, skip)
+
+
+def _allocate(stock: Any, size: Any, stride: Any, dtype: torch.dtype) -> Any:
+    if not interception.is_on():
+        return stock(size, stride, dtype)
+    kind = operators.allocation_of(elements_spanned(size, stride) * dtype.itemsize)
+    return spiller.launch(kind, stock, size, stride, dtype)
 
 
 def _align(stock: Any, tensor: torch.Tensor) -> Any:
@@ -122,6 +136,8 @@ _HELPERS: dict[str, Callable[[Any], Any]] = {
     "extern_kernels": _Launching,
     "reinterpret_tensor": lambda stock: functools.partial(_reinterpret, stock),
     "copy_if_misaligned": lambda stock: functools.partial(_align, stock),
+    "empty_strided_cuda": lambda stock: functools.partial(_allocate, stock),
+    "empty_strided_cpu": lambda stock: functools.partial(_allocate, stock),
 }
 
 
@@ -152,7 +168,7 @@ def _accepting(
 
     @never_compiled
     def call(inputs: list[Any]) -> Any:
-        if OffloadedTensor not in map(type, inputs):
+        if OffloadedTensor not in map(type, inputs) and not interception.is_on():
             return plain(inputs)
         for place in written:
             if type(inputs[place]) is OffloadedTensor:

@@ -20,6 +20,7 @@ from .client import Client
 from .history import History
 from .pageouts import Pageouts
 from .settings import Limits
+from .spill import Spilling
 from .workspaces import Workspaces
 
 # Optional copies leave this part of the RAM free.
@@ -73,6 +74,7 @@ class Device:
         self.history = History(self)
         self.show_progress: Callable[[], None] | None = None  # of a first pass
         self.recording: Recording | None = None
+        self.spilling: Spilling | None = None  # from its first model on
         self.virtual_memory = bool(self.traits().virtual_memory)
         self._demand = sizing.Demand()
         self._extra_headroom = 0  # on top of the setting
@@ -163,6 +165,9 @@ class Device:
         self.replan()
         for client in self.clients:
             client.adapt_to_limits()
+        # With a limit of nothing, it would not count what it refuses.
+        spillable_bytes = max(self.limits.pinned_limit, 1) if self.limits.spill else 0
+        self.library.aimdo_spill_set_limit(self.handle, spillable_bytes)
         headroom = self.limits.headroom + self._extra_headroom
         self.library.call("device_set_budget", self.handle, self.limits.vram_limit, headroom)
 
@@ -183,6 +188,8 @@ class Device:
     def client_left(self) -> None:
         self.replan()
         self.rest_ring()
+        if self.spilling:
+            self.spilling.rest()
 
     def replan(self, grown: Callable[[], sizing.Demand] | None = None) -> None:
         """Sizes the ring and staging for the clients that there are now. Giving the demand of one

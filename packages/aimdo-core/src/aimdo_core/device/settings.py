@@ -5,11 +5,11 @@ import os
 from dataclasses import dataclass
 from fractions import Fraction
 
-from aimdo_core.base.errors import UsageError
+from aimdo_core.base.errors import ArgumentTypeError, UsageError
 from aimdo_core.base.sizes import MAX_BYTES, MIB, parse_percentage, parse_size
 
 NAMES = ("vram_limit", "headroom", "pinned_limit")
-# Bytes, or a share of the device.
+# Bytes, a share of the device, or a switch.
 Value = int | Fraction
 
 # Covers what no hook sees: kernels being loaded, library handles, local memory. Half would gain
@@ -33,10 +33,15 @@ class Limits:
     headroom: int
     pinned_limit: int
     capacity: int  # the most that aimdo could ever hold there
+    spill: bool
 
 
 def parse(setting: str, value: object, name: str) -> Value:
     """`name` says in an error whose value this was."""
+    if setting == "spill":
+        if not isinstance(value, bool):
+            raise ArgumentTypeError(f"spill={value!r} is neither True nor False: pass one of those")
+        return value
     if setting == "vram_limit" and isinstance(value, str) and "%" in value:
         return parse_percentage(value, name)
     return parse_size(value, name)
@@ -68,6 +73,7 @@ def resolve(
         headroom=values.get("headroom", max(headroom, blind_headroom)),
         pinned_limit=values.get("pinned_limit", int(ram_bytes * DEFAULT_PINNED_SHARE)),
         capacity=capacity,
+        spill=bool(values["spill"]) if "spill" in values else _switch("AIMDO_SPILL"),
     )
 
 
@@ -84,8 +90,12 @@ def settle_ns() -> int | None:
     )
 
 
-def virtual_memory_wanted() -> bool:
-    text = os.environ.get("AIMDO_VIRTUAL_MEMORY", "").strip()
+def _switch(variable: str) -> bool:
+    text = os.environ.get(variable, "").strip()
     if text not in ("", "0", "1"):
-        raise UsageError(f"AIMDO_VIRTUAL_MEMORY={text!r} is unknown: give 0 to do without it, or 1")
+        raise UsageError(f"{variable}={text!r} is unknown: give 0 to do without it, or 1")
     return text != "0"
+
+
+def virtual_memory_wanted() -> bool:
+    return _switch("AIMDO_VIRTUAL_MEMORY")

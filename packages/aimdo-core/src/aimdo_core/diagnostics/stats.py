@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from aimdo_core.base import background
 from aimdo_core.base.sizes import format_size
+from aimdo_core.device import spill
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import open_devices
 from aimdo_core.engine.model import Model, models_on
@@ -37,6 +38,7 @@ class Stats:
     lacking_bytes: int = 0
     expert_hit_rate: float | None = None
     expert_bytes_per_pass: int = 0
+    spilled_bytes: int = 0
 
     def __str__(self) -> str:
         rows = [f"{label:17}{value:>10}" for label, value in table_of(self)]
@@ -50,6 +52,7 @@ def table_of(figures: Stats) -> list[tuple[str, str]]:
         **({"Saved by packing": figures.saved_bytes} if figures.saved_bytes else {}),
         **({"Not offloaded": figures.kept_bytes} if figures.kept_bytes else {}),
         "VRAM held": figures.vram_bytes,
+        **({"Tensors in RAM": figures.spilled_bytes} if figures.spilled_bytes else {}),
         "Page-locked RAM": figures.pinned_host_bytes,
         "Uploaded so far": figures.uploaded_bytes,
         "Evicted so far": figures.evicted_bytes,
@@ -70,6 +73,16 @@ def _of_device(device: Device) -> Counter[str]:
     figures["uploaded_bytes"] = transfers.uploaded_bytes + device.bypassed_bytes
     figures["stall_ns"] = transfers.stall_ns
     return figures
+
+
+def _of_spilling(device: Device) -> Counter[str]:
+    """Tensors belong to no model, so each model is given its device's."""
+    figures = device.spilling.figures() if device.spilling else spill.Figures()
+    return Counter(
+        spilled_bytes=figures.spilled_bytes,
+        pinned_host_bytes=figures.locked_bytes,
+        stall_ns=int(figures.waited_seconds * 1e9),
+    )
 
 
 def _kept(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, int]]:
@@ -113,6 +126,8 @@ def collect(target: object) -> Stats:
             kept = _kept(modules.items() if offloaded else ())
         limit = verdict.judge(models)
         traffic = [cache.meter.recent for model in models if (cache := model.experts.pool)]
+    devices = open_devices() if target is None else {model.device for model in models}
+    parts += map(_of_spilling, devices)
     read_bytes = sum(each.read_bytes for each in traffic)
     missed_bytes = sum(each.missed_bytes for each in traffic)
     figures = sum(parts, Counter[str]())

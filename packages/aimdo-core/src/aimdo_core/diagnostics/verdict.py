@@ -9,6 +9,7 @@ from aimdo_core.engine.model import Model
 
 # Even a perfect overlap waits for the first weights of a pass.
 NEGLIGIBLE_STALL = 0.05
+_GRAVITY = {"fits": 0, "spill": 2}
 
 
 class Verdict(NamedTuple):
@@ -31,6 +32,8 @@ def judge_pass(timed: Pass, absent_bytes: int) -> Verdict:
 
 
 def judge_model(model: Model) -> Verdict:
+    if model.spilled.peak_bytes:
+        return Verdict("spill", model.spilled.peak_bytes)
     placement, cache = model.placement, model.experts.pool
     if cache and cache.is_short() and cache.meter.recent.missed_bytes:
         absent_bytes = placement.size - placement.resident_bytes() if placement else 0
@@ -46,9 +49,9 @@ def judge_model(model: Model) -> Verdict:
 
 
 def judge(models: Iterable[Model]) -> Verdict:
-    """Of those that do not fit, the one that has waited longest speaks for all."""
+    """One that spills speaks for all, or else the one that has waited longest for weights."""
     verdicts = [(judge_model(model), model.placer.totals()["stall_ns"]) for model in models]
-    known = [(each.name != "fits", stall_ns, each) for each, stall_ns in verdicts if each.name]
+    known = [(_GRAVITY.get(each.name, 1), ns, each) for each, ns in verdicts if each.name]
     return max(known)[2] if known else Verdict()
 
 
@@ -60,4 +63,6 @@ def in_words(name: str | None, lacking_bytes: int) -> str:
         "compute": "limited by compute. Streaming keeps up, so more VRAM would gain little.",
         "bus": f"limited by the bus. {more}",
         "disk": f"limited by the disk, or by reading it. {more}",
+        "spill": "limited by VRAM, which has no room for all activations and caches. Up to "
+        f"{format_size(lacking_bytes)} of them were in RAM in the last pass.",
     }[name]

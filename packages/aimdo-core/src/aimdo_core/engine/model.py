@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aimdo_core.base import background
+from aimdo_core.base.errors import AimdoError
 from aimdo_core.base.interrupts import if_free
-from aimdo_core.device import sizing
+from aimdo_core.device import sizing, spill
 from aimdo_core.device.client import Client
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
@@ -66,6 +67,7 @@ class Model(Client):
         self.lock = threading.RLock()
         self.segments, self._trimmer = Segments(), CacheTrimmer(device)
         with lock:
+            self._spilling, self.spilled = _spilling_on(device), spill.Pass()
             self.activity = Activity(device)
             self.placer = Placer(device, self.segments, self.activity)
             self.dense = DenseStore(self.placer, self._trimmer)
@@ -214,15 +216,22 @@ class Model(Client):
             if self.placement and not (self.segments.learning or self.placement.is_short()):
                 tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)
+        self._spilling.enter_call(self.spilled)
 
     def leave_call(self) -> None:
         """May be repeated."""
         check_not_forked()
+        self._spilling.leave_call(self.spilled)
         with lock:
             tickets.end_turn(self)
             self.calls.discard(threading.get_ident())
             self.placer.pointers.release_own()
             self._end_pass()
+
+    def explain_failure(self, error: BaseException) -> None:
+        """Adds to torch's lack of memory why tensors did not spill."""
+        if isinstance(error, RuntimeError) and not isinstance(error, AimdoError):
+            self._spilling.explain(error)
 
     def next_pass(self) -> None:
         """Ends a pass for a model that is used through its parts, or that loops inside a call."""
@@ -288,6 +297,7 @@ class Model(Client):
         self.uses_left = len(self.segments) * (PASSES_PER_CALL if self.calls else 1)
         if not self.device.is_capturing():
             self.activity.begin_pass()
+            self._spilling.begin_pass(self.spilled)
             for store in self.stores:
                 store.begin_pass(input_size)
 
@@ -308,6 +318,13 @@ class Model(Client):
             if self.experts.pool:
                 device.wait()
         device.report_fallbacks()
+
+
+def _spilling_on(device: Device) -> spill.Spilling:
+    from aimdo_core.spilling.spiller import Spiller  # needs torch
+
+    device.spilling = device.spilling or Spiller(device)
+    return device.spilling
 
 
 def models_on(device: Device) -> list[Model]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from aimdo_core.base.patching import Patch
+from aimdo_core.spilling import interception, operators, spiller
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.weights.pointers import launch
@@ -96,6 +97,9 @@ def _specialisation(kernel: Any, given: dict[str, Any]) -> Hashable | None:
 
 @never_compiled
 def _run(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if interception.is_on():
+        again = functools.partial(_run, stock, kernel)
+        return spiller.launch(operators.kernel_named(str(id(kernel))), again, *args, **kwargs)
     if not any(isinstance(each, OffloadedTensor) for each in (*args, *kwargs.values())):
         return stock(kernel, *args, **kwargs)
     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs

@@ -19,6 +19,7 @@ from aimdo_core.integrations import (
     compressed_tensors,
     diffusers,
     distributed,
+    free_memory,
     fsdp,
     transformers,
     triton,
@@ -38,7 +39,7 @@ _SWITCHES = diffusers.switch_patches(lambda pipeline: offload(pipeline))
 PATCHES = (
     *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
     *(*distributed.PATCHES, *fsdp.PATCHES, *triton.PATCHES, *_SWITCHES),
-    *(*cuda_graphs.PATCHES, *inductor.PATCHES),
+    *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES),
 )
 
 

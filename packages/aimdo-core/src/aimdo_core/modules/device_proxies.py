@@ -183,6 +183,9 @@ class DeviceProxies:
             placement = model.placement
             with preloading(placement) if placement and has_grown else nullcontext():
                 yield
+        except RuntimeError as error:
+            model.explain_failure(error)
+            raise
         finally:
             model.leave_call()
 

@@ -51,6 +51,8 @@ def _after_failure(model: Model, outermost: bool, caching: bool, error: BaseExce
         from_torch = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, AimdoError)
         if outermost and from_torch:
             model.device.note_out_of_memory()
+    if outermost:
+        model.explain_failure(error)
 
 
 @never_compiled

@@ -13,10 +13,9 @@ import torch
 from aimdo_core.base.sizes import round_down
 from aimdo_core.engine.layout import ALIGNMENT
 from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.arguments import map_tensors
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.plain_tensors import span_of
-
-from .operators import map_tensors
 
 _aten = torch.ops.aten
 # The products choose in their backward pass. tests/tensor/test_every_operator.py looks for others.

@@ -9,6 +9,7 @@ import torch
 
 from aimdo_core.engine.lease import Lease
 from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.arguments import map_tensors, tensors_in
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import (
@@ -25,7 +26,7 @@ from . import reshaping, slices, writes
 from .fetch import fetched
 from .host_view import HostView
 from .offloaded import OffloadedTensor, plain_at, reshaping_refused, weights_viewed_by, wrap
-from .operators import Window, map_tensors, one_place_at_a_time, tensors_in
+from .operators import Window, one_place_at_a_time
 from .subclasses import SubclassProxy, as_class_being_made
 from .traits import Traits, traits_of
 from .views import view_of

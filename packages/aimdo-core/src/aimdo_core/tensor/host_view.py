@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 import torch
 
 from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.arguments import map_tensors, tensors_in
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import bytes_of, geometry_of, span_of, view_like
@@ -21,7 +22,6 @@ from aimdo_core.weights.weight import Weight
 from .composites import past_own_key, serve_at_own_key
 from .identity import wrap_like
 from .offloaded import WeightView, blank, reshaping_refused
-from .operators import map_tensors, tensors_in
 from .reshaping import geometry_after
 from .traits import traits_of
 

@@ -1,13 +1,11 @@
-"""An operator's arguments: the tensors among them, and the memory that stands for those."""
+"""An operator's arguments: their places, and the memory that stands for weights."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from aimdo_core.torch_compat import internals
 
-Kind = TypeVar("Kind", bound=torch.Tensor)
 Place = tuple[int, str]  # an argument's position and name
 
 
@@ -30,17 +28,6 @@ def argument_at(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
     return args[place[0]] if place[0] < len(args) else kwargs.get(place[1])
 
 
-def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
-    """Operators nest tensors only in lists, and torch's general pytree walk is much slower."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([map_tensors(change, item) for item in value])
-    if type(value) is dict and value:
-        return {name: map_tensors(change, item) for name, item in value.items()}
-    return value
-
-
 def one_place_at_a_time(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a multi-tensor operator with the same kernel, but not on all of a model at once."""
     names = [argument.name for argument in internals.schema_of(func).arguments]
@@ -56,9 +43,3 @@ def one_place_at_a_time(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for place in range(len(args[0]))
     ]
     return None if results[0] is None else [tensor for (tensor,) in results]
-
-
-def tensors_in(value: Any, kind: type[Kind]) -> list[Kind]:
-    tensors: list[torch.Tensor] = []
-    map_tensors(tensors.append, value)
-    return [tensor for tensor in tensors if isinstance(tensor, kind)]

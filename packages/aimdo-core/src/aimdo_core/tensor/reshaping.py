@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from aimdo_core.torch_compat.arguments import map_tensors
 from aimdo_core.torch_compat.plain_tensors import geometry_of, tensor_like
 
 from .offloaded import OffloadedTensor, WeightView, replacement_for, wrap
-from .operators import map_tensors
 
 
 def geometry_after(func: Any, tensor: WeightView, args: Any, kwargs: dict[str, Any]) -> Any:

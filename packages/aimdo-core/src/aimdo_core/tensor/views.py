@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from aimdo_core.torch_compat.arguments import map_tensors
 from aimdo_core.torch_compat.plain_tensors import geometry_of
 
 from .geometry import geometry_token, remembered_view
 from .offloaded import OffloadedTensor, wrap
-from .operators import map_tensors
 
 _CONSTANTS = {int, bool, type(None), torch.dtype, tuple}
 

@@ -13,6 +13,7 @@ import torch
 from aimdo_core.base.interrupts import holding
 from aimdo_core.base.sizes import KIB, round_down, round_up
 from aimdo_core.engine.layout import ALIGNMENT
+from aimdo_core.torch_compat.arguments import tensors_in
 from aimdo_core.torch_compat.plain_tensors import (
     as_words,
     bytes_at,
@@ -25,7 +26,7 @@ from aimdo_core.weights.leasing import run_if_room
 from aimdo_core.weights.weight import Weight
 
 from .offloaded import OffloadedTensor, weights_viewed_by
-from .operators import Window, tensors_in
+from .operators import Window
 
 Span = tuple[int, int]
 # As the core notes what is stale.

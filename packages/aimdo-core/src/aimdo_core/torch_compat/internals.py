@@ -4,6 +4,7 @@ They are bound as this module is imported, so a torch that lacks any gives one e
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -17,7 +18,7 @@ from aimdo_core.base.errors import BackendError
 _missing: list[str] = []
 
 
-def _unsupported(names: list[str]) -> BackendError:
+def unsupported(names: list[str]) -> BackendError:
     return BackendError(
         f"torch {torch.__version__} lacks {', '.join(names)}, which aimdo relies on. It needs "
         "torch 2.8 or later; if yours is newer than this aimdo, update aimdo or go back a torch."
@@ -64,6 +65,9 @@ storage_identity: Callable[[torch.UntypedStorage], int] = attrgetter(
 )
 tensor_identity: Callable[[Tensor], int] = attrgetter(_attribute(Tensor, "_cdata"))
 is_alias_of = _bind("_C._is_alias_of")
+has_storage = _bind("_C._has_storage")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter(_attribute(Tensor, "_base"))
+SHARE_WITH_PROCESS = _attribute(torch.UntypedStorage, "_share_cuda_")
 holders_of = _bind("Tensor._use_count")
 storage_holders = _bind("_C._storage_Use_Count")
 swap_implementations = _bind("_C._swap_tensor_impl")
@@ -80,9 +84,9 @@ forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
 OPEN_ARCHIVE = _attribute(torch.serialization, "_open_zipfile_writer")
 
 
-def own_storage(storage: torch.UntypedStorage) -> None:
-    """One that comes from a weak reference would dangle if its last tensor went meanwhile."""
-    if fix := getattr(storage, "_fix_weakref", None):
+def own(found: torch.UntypedStorage | Tensor) -> None:
+    """One that comes from a weak reference would dangle if C++ let go of it meanwhile."""
+    if fix := getattr(found, "_fix_weakref", None):
         fix()
 
 
@@ -94,6 +98,13 @@ DispatchKey, DispatchKeySet = _bind("_C.DispatchKey"), _bind("_C.DispatchKeySet"
 dispatch_keys_of = _bind("_C._dispatch_keys")
 parse_dispatch_key = _bind("_C._dispatch_key_parse")
 excluding_dispatch_key = _bind("_C._SetExcludeDispatchKeyGuard")
+excluding_dispatch_keys = _bind("_C._ExcludeDispatchKeyGuard")
+is_key_included = _bind("_C._dispatch_tls_is_dispatch_key_included")
+is_key_excluded = _bind("_C._dispatch_tls_is_dispatch_key_excluded")
+operator_names = _bind("_C._dispatch_get_all_op_names")
+# `torch.library.Library` takes ten times as long to register a kernel.
+dispatch_library = _bind("_C._dispatch_library")
+frame_above = sys._getframe
 no_torch_function = _bind("_C._disabled_torch_function_impl")
 without_tracing_modes = _bind("utils._python_dispatch._disable_current_modes")
 without_function_modes = _bind("_C.DisableTorchFunction")
@@ -185,7 +196,7 @@ flatten_rnn_weights = _bind("nn.RNNBase._init_flat_weights")
 rnn_weight_names = attrgetter(_used_by(flatten_rnn_weights, "_flat_weights_names"))
 
 if _missing:
-    raise _unsupported(_missing)
+    raise unsupported(_missing)
 
 # ---- Those that only builds with torch.distributed have ----
 
@@ -203,7 +214,7 @@ def buckets_of(tensors: list[Tensor], bucket_bytes: int) -> list[list[int]]:
 
 def _gpu_call(name: str) -> Any:
     if not hasattr(torch._C, name):
-        raise _unsupported([f"torch._C.{name}"])
+        raise unsupported([f"torch._C.{name}"])
     return getattr(torch._C, name)
 
 
@@ -214,6 +225,16 @@ def raw_stream_getter() -> Callable[[int], int]:
 
 def current_device_getter() -> Callable[[], int]:
     return _gpu_call("_cuda_getDevice")  # type: ignore[no-any-return]
+
+
+def allocator_settings() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()["allocator_settings"]  # type: ignore[no-untyped-call,no-any-return]
+
+
+def set_allocator_settings(text: str) -> None:
+    """Options that it leaves out go back to their defaults."""
+    newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    (newer or _gpu_call("_cuda_cudaCachingAllocator_set_allocator_settings"))(text)
 
 
 def forbid_data_access(storage: torch.UntypedStorage, message: str) -> None:

@@ -60,6 +60,12 @@ def _device(device: DeviceView) -> Iterator[str]:
     yield "<h3>Stalls: the share of time spent waiting for weights</h3>"
     yield charts.stalls(device.samples)
 
+    if (spilled := device.spilled).moved_bytes:
+        sizes = (spilled.spilled_bytes, spilled.locked_bytes, spilled.moved_bytes)
+        heads = ("In RAM now", "RAM held for them", "Moved so far", "Waited so far")
+        yield "<h3>Activations and caches that spill</h3>"
+        yield _table(heads, [(*map(format_size, sizes), f"{spilled.waited_seconds:.2f} s")])
+
     events = device.evictions[-LISTED_EVICTIONS:]
     shown = f": the last {len(events)}" if len(events) < len(device.evictions) else ""
     yield f"<h3>Evictions{shown}</h3>"

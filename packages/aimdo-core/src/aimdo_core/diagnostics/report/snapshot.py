@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from aimdo_core.backend.native import CAUSES
+from aimdo_core.device import spill
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.history import Sample
 from aimdo_core.device.registry import open_devices
@@ -45,6 +46,7 @@ class DeviceView:
     samples: list[Sample]
     evictions: list[Eviction]
     models: list[ModelView]
+    spilled: spill.Figures
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def _view_device(device: Device) -> DeviceView:
     name = f"Device {device.ordinal}: {device.traits().name.decode(errors='replace')}"
     models = [view for view in map(_view_model, models_on(device)) if view.layers]
     models.sort(key=lambda view: -sum(layer.size for layer in view.layers))
-    return DeviceView(name, device.total_bytes, samples, _evictions(samples), models)
+    spilled = device.spilling.figures() if device.spilling else spill.Figures()
+    return DeviceView(name, device.total_bytes, samples, _evictions(samples), models, spilled)
 
 
 def take() -> Snapshot:

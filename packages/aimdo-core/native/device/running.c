@@ -1,0 +1,31 @@
+/* Whether a thread is running an offloaded model, which is when its allocations may overflow. */
+#include "aimdo.h"
+#include "base/os.h"
+#include "device/spill_state.h"
+
+/* Nothing marks the end of a backward pass, or of a method such as a VAE's `decode`. This is longer
+ * than their slowest stretch with no weight in it. */
+#define AFTER_USE_NS 10000000000ULL
+
+static _Thread_local bool in_call;
+static _Thread_local uint64_t used_at_ns, call_number;
+
+void aimdo_thread_set_in_call(int now_in_call) {
+    in_call = now_in_call != 0;
+    call_number += in_call;
+    used_at_ns = 0;
+}
+
+void running_note_use(void) {
+    if (!in_call) used_at_ns = os_now_ns();
+}
+
+bool running_a_call(void) { return in_call; }
+
+bool running_a_model(void) {
+    return in_call || (used_at_ns && os_now_ns() - used_at_ns < AFTER_USE_NS);
+}
+
+int aimdo_thread_runs_a_model(void) { return running_a_model(); }
+
+uint64_t running_call_number(void) { return call_number; }

@@ -1,0 +1,27 @@
+/* What the layers below the allocator know of tensors in RAM. See allocator/overflow.h. */
+#ifndef AIMDO_SPILL_STATE_H
+#define AIMDO_SPILL_STATE_H
+
+#include <stdatomic.h>
+
+#include "base/spans.h"
+
+typedef struct spill_state {
+    atomic_uint_fast64_t limit_bytes;  /* 0 if tensors may not spill */
+    atomic_uint_fast64_t locked_bytes; /* lent or idle; it counts against the limit on locks */
+    /* The rest is guarded by `state`. */
+    spans lent; /* by the address that kernels use; each owner is a block */
+    struct ram_block *idle;
+    uint64_t lent_bytes, overflowed_bytes, piece_bytes, refusals;
+    void *streams[2]; /* of moves, by aimdo_move.to_ram */
+} spill_state;
+
+/* The calling thread has leased a weight. */
+void running_note_use(void);
+/* Whether it runs a model: in a call, or since it has just used the weights of one. */
+bool running_a_model(void);
+bool running_a_call(void);
+/* Counts its calls. */
+uint64_t running_call_number(void);
+
+#endif

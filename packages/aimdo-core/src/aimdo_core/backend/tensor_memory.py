@@ -1,0 +1,41 @@
+"""What spilling needs to know of torch's allocator on one device."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from aimdo_core.base.interrupts import Result
+
+
+class TensorMemory(Protocol):
+    """A class that inherits from this is an allocator with no cache."""
+
+    # Freed memory then serves only tensors of its size, until the cache is emptied.
+    caches_blocks: bool = False
+
+    def is_vram(self, address: int) -> bool:
+        """For a tensor's that is not in RAM in its stead."""
+        return False
+
+    def idle_bytes(self) -> int:
+        return 0
+
+    def past_cache(self, allocate: Callable[[], Result]) -> Result:
+        """Its allocation gets no VRAM that torch has cached, and leaves none of its own there."""
+        return allocate()
+
+    def stop_splitting(self) -> None:
+        """Gives each large tensor a segment to itself, so that its VRAM is free when it moves."""
+        return
+
+    def resume_splitting(self) -> None:
+        return
+
+    def scattered(self) -> list[range]:
+        """The segments from before then whose tensors keep much more VRAM than they use."""
+        return []
+
+    def has_graphs(self) -> bool:
+        return False
+
+    def is_exhaustion(self, error: RuntimeError) -> bool:
+        return False

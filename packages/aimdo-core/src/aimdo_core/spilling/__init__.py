@@ -1,0 +1,1 @@
+"""Moves tensors other than weights to RAM while VRAM is short, and back."""

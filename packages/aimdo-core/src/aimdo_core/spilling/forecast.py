@@ -1,0 +1,157 @@
+"""Learns from earlier blocks and passes what an operator allocates, and when a tensor is next used.
+
+Time is counted in large operators. A *context* names the last few of those, and a *site* names an
+operand's place in a context. Neither depends on sizes, so a growing cache keeps its site. A wrong
+guess only costs time.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from aimdo_core.torch_compat.arguments import tensors_in
+
+from .tracking import Tracked
+
+# Enough to tell a block's operators apart, and few enough to recur in the next block.
+CONTEXT_LENGTH = 3
+# Longer than a token of a large language model.
+REMEMBERED_STEPS = 1024
+MOST_ENTRIES = 4096
+# Of its largest operand, for an operator that has not been seen: as a cast to float32 takes.
+GUESSED_GROWTH = 2
+
+
+class Need(NamedTuple):
+    results: tuple[int, ...] = ()
+    temporary_bytes: int = 0
+    is_known: bool = False
+
+
+class Call(NamedTuple):
+    """An operator with its arguments, exactly and but for their lengths."""
+
+    exact: Hashable
+    alike: Hashable
+    largest_bytes: int
+
+
+class Step(NamedTuple):
+    time: int
+    context: int
+    work: float
+    spare_bytes: int
+
+
+class Idleness(NamedTuple):
+    steps: int
+    ends_in_use: bool
+
+
+def describe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    tensors = tensors_in((args, kwargs), torch.Tensor)
+    shapes = [() if each.is_nested else tuple(each.shape) for each in tensors]
+    given = (*args, *kwargs.values())
+    types = [each for each in given if isinstance(each, (torch.dtype, torch.device))]
+    forms = [
+        (each.dtype, each.layout is torch.strided and each.is_contiguous()) for each in tensors
+    ]
+    numbers = [tuple(each) if type(each) is list else (each,) for each in given]
+    lengths = [each for group in numbers for each in group if type(each) is int]
+    largest = max((each.numel() * each.element_size() for each in tensors), default=0)
+    alike = (name, *types, *forms, *(shape[-1:] for shape in shapes))
+    return Call((alike, *shapes, *lengths), alike, max(largest, 1))
+
+
+def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:
+    if len(table) >= MOST_ENTRIES:
+        del table[next(iter(table))]
+    table[key] = value
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self.now = self.context = 0
+        self._names = deque[str](maxlen=CONTEXT_LENGTH)
+        self._steps = deque[Step](maxlen=REMEMBERED_STEPS)
+        self._needs: dict[Hashable, tuple[Need, int]] = {}
+        self._idleness: dict[int, Idleness] = {}
+        # By context and site: what moves behind that operator. Coming back takes spare room too.
+        self._leaving: set[tuple[int, int]] = set()
+        self._returning: dict[tuple[int, int], int] = {}
+
+    # ---- Operators ----
+
+    def need_of(self, call: Call) -> Need | None:
+        if known := self._needs.get(call.exact):
+            return known[0]
+        if not (known := self._needs.get(call.alike)):
+            return None
+        need, scale = known[0], call.largest_bytes / known[1]
+        return Need(tuple(int(size * scale) for size in need.results), int(need[1] * scale))
+
+    def note_need(self, call: Call, results: list[int], temporary_bytes: int) -> None:
+        for key in (call.exact, call.alike):
+            _remember(self._needs, key, (Need(tuple(results), temporary_bytes, True), call[2]))
+
+    def begin_step(self, name: str) -> None:
+        self._names.append(name)
+        self.now, self.context = self.now + 1, hash(tuple(self._names))
+
+    def note_spare(self, work: float, spare_bytes: int) -> None:
+        self._steps.append(Step(self.now, self.context, work, spare_bytes))
+
+    # ---- Tensors ----
+
+    def note_use(self, tracked: Tracked, place: int) -> None:
+        if tracked.site and tracked.last_use < self.now:
+            _remember(self._idleness, tracked.site, Idleness(self.now - tracked.last_use, True))
+        tracked.last_use, tracked.site = self.now, hash((self.context, place))
+
+    def note_death(self, tracked: Tracked) -> None:
+        if tracked.site:
+            _remember(self._idleness, tracked.site, Idleness(self.now - tracked.last_use, False))
+
+    def worth_of_moving(self, tracked: Tracked) -> float:
+        """For how long that makes room, for each crossing of the bus. So of a cache that is read in
+        a cycle, the part that was read last goes, and the rest stays for good."""
+        age = self.now - tracked.last_use
+        idleness = self._idleness.get(tracked.site)
+        if not idleness or idleness.steps < age:
+            return age
+        return (idleness.steps - age + 1) * (1 if idleness.ends_in_use else 2)
+
+    # ---- Moves behind long operators ----
+
+    def _steps_since_use(self, tracked: Tracked) -> list[Step]:
+        """The latest first."""
+        return [step for step in reversed(self._steps) if tracked.last_use < step.time < self.now]
+
+    def note_late_departure(self, tracked: Tracked) -> None:
+        longest = max(self._steps_since_use(tracked), key=lambda step: step.work, default=None)
+        if longest and longest.work:
+            self._leaving.add((longest.context, tracked.site))
+
+    def note_late_return(self, tracked: Tracked) -> None:
+        best, least = None, None
+        for step in self._steps_since_use(tracked):
+            least = step.spare_bytes if least is None else min(least, step.spare_bytes)
+            if least < tracked.size:
+                break
+            if best is None or step.work > best[0].work:
+                best = step, step.spare_bytes - least
+        if best:
+            _remember(self._returning, (best[0].context, tracked.site), best[1])
+
+    def should_leave(self, tracked: Tracked) -> bool:
+        return (self.context, tracked.site) in self._leaving
+
+    def should_return(self, tracked: Tracked, spare_bytes: int) -> bool:
+        margin = self._returning.get((self.context, tracked.site))
+        return margin is not None and spare_bytes >= tracked.size + margin
+
+    def begin_pass(self) -> None:
+        """The next may have room for what the last had to spill."""
+        self._leaving.clear()

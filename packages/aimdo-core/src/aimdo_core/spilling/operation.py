@@ -1,0 +1,173 @@
+"""Runs one operator while VRAM is short. It runs once, with its own kernels, wherever its operands
+are: all that is done here only makes it faster."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.arguments import map_tensors, tensors_in
+from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
+from aimdo_core.torch_compat.storage_layout import address_of
+
+from .forecast import GUESSED_GROWTH, Need, describe
+from .moves import Move
+from .operators import Kind, Reading, work_of
+from .room import SEGMENT_STEP_BYTES, Room
+from .tracking import MIN_BYTES, Tracked
+
+
+class Operation:
+    """`plan` and `finish` need the spiller's lock, and `run` comes between them without it."""
+
+    def __init__(self, room: Room, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
+        self._room, self._kind, self._args, self._kwargs = room, kind, args, kwargs
+        self._tensors = tensors_in((args, kwargs), Tensor)
+        self._tracked = {id(t): each for t in self._tensors if (each := room.tracker.track(t))}
+        self.operands = list(dict.fromkeys(self._tracked.values()))
+        self._copies: dict[Tracked, torch.UntypedStorage] = {}
+        self._moves: list[Move] = []
+        self._fenced_at = 0
+        self._need: Need | None = None
+        self._had_room = False
+        if kind.reading is not Reading.NOT_AT_ALL:
+            self._call = describe(kind.name, args, kwargs)
+            self._need = room.forecast.need_of(self._call)
+        if kind.allocated_bytes:
+            self._need = Need((kind.allocated_bytes,) * (kind.allocated_bytes >= MIN_BYTES))
+
+    # ---- Before ----
+
+    def plan(self) -> None:
+        kind, room = self._kind, self._room
+        if kind.reading is Reading.NOT_AT_ALL or self._only_aliases():
+            return
+        if not self.operands and not (self._need and any(self._need[:2])):
+            return
+        room.forecast.begin_step(kind.name)
+        guess = () if kind.writes else (GUESSED_GROWTH * max(self._sizes_read(), default=0),)
+        need = self._need or Need(guess)
+        in_ram = [each for each in self.operands if each.in_ram]
+        wanted = [each for each in in_ram if self._is_wanted_in_vram(each)]
+        for tracked in in_ram:
+            room.forecast.note_late_return(tracked)
+        sizes = [*(each.size for each in wanted), *need.results, need.temporary_bytes]
+        spare_bytes = room.make([size for size in sizes if size], self.operands)
+        self._had_room = spare_bytes >= 0
+        self._fetch(wanted)
+        for place, tracked in enumerate(self.operands):
+            room.forecast.note_use(tracked, place)
+        spare_bytes -= self._begin_moves(spare_bytes)
+        room.forecast.note_spare(work_of(kind, self._tensors), spare_bytes)
+
+    def _only_aliases(self) -> bool:
+        """As `to` does if nothing changes."""
+        is_free = self._need is not None and not any(self._need[:2])
+        return is_free and self._kind.reading is Reading.ONCE and not self._kind.writes
+
+    def _sizes_read(self, tracked: Tracked | None = None) -> list[int]:
+        chosen = (t for t in self._tensors if tracked in (None, self._tracked.get(id(t))))
+        return [each.numel() * each.element_size() for each in chosen if id(each) in self._tracked]
+
+    def _is_wanted_in_vram(self, tracked: Tracked) -> bool:
+        """What is written in place stays, so only a cache's new rows cross the bus."""
+        reading, read_bytes = self._kind.reading, sum(self._sizes_read(tracked))
+        if reading is Reading.UNKNOWN:
+            return tracked.may_move(is_operand=True)
+        if self._kind.writes or not self._may_substitute():
+            return False
+        if reading is Reading.ONCE:
+            return read_bytes > 2 * tracked.size  # it is broadcast
+        return reading is Reading.OFTEN or 2 * read_bytes >= tracked.size
+
+    def _may_substitute(self) -> bool:
+        is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in self._tensors)
+        is_seen = internals.dispatch_mode_count() or internals.forward_ad_is_on()
+        return not (is_recorded or is_seen)
+
+    def _fetch(self, wanted: list[Tracked]) -> None:
+        """torch's own operators get a copy for the moment. It need not be written back, and the
+        operand itself cannot move: an extension that has its address may be the caller."""
+        room = self._room
+        if self._kind.reading is Reading.UNKNOWN:
+            room.bring_back([each for each in wanted if room.has_for(each.size)], self.operands)
+            return
+        for tracked in wanted:
+            if room.has_for(tracked.size) and (storage := tracked.storage()) is not None:
+                self._copies[tracked] = copy = room.mover.allocate(tracked.size)
+                room.note_taken(address_of(copy))
+                bytes_of(copy).copy_(bytes_of(storage))
+                room.mover.moved_bytes += tracked.size
+
+    def _begin_moves(self, spare_bytes: int) -> int:
+        """Those that this operator can hide. Returns the VRAM that they take."""
+        room, forecast = self._room, self._room.forecast
+        is_plain = all(type(each) in (Tensor, nn.Parameter) for each in self._tensors)
+        if self._kind.reading is Reading.UNKNOWN or not is_plain or internals.dispatch_mode_count():
+            return 0  # it could write to anything
+        leaving, returning, taken_bytes = [], [], 0
+        for tracked in sorted(room.tracker, key=lambda each: each.last_use):
+            if tracked in self.operands:
+                continue
+            if not tracked.in_ram and forecast.should_leave(tracked) and tracked.may_move():
+                leaving.append(tracked)
+            elif tracked.in_ram and forecast.should_return(tracked, spare_bytes - taken_bytes):
+                returning += [tracked] * tracked.may_move()
+                taken_bytes = sum(each.size for each in returning)
+        if returning:
+            room.empty_cache()
+        self._moves = room.prepare(leaving, to_ram=True) + room.prepare(returning, to_ram=False)
+        if self._moves:
+            self._fenced_at = room.mover.fence()
+        return taken_bytes
+
+    # ---- During ----
+
+    def run(self, call: Callable[..., Any]) -> Any:
+        if self._copies:
+            args, kwargs = map_tensors(self._substitute, (self._args, self._kwargs))
+            result = call(*args, **kwargs)
+            copies = {address_of(each) for each in self._copies.values()}
+            outputs = filter(internals.has_storage, tensors_in(result, Tensor))
+            if not any(address_of(each.untyped_storage()) in copies for each in outputs):
+                return result
+            # It only made a view, which must be of the operand itself.
+        return call(*self._args, **self._kwargs)
+
+    def _substitute(self, tensor: Tensor) -> Tensor:
+        tracked = self._tracked.get(id(tensor))
+        copy = self._copies.get(tracked) if tracked else None
+        return tensor if copy is None else tensor_like(tensor, copy)
+
+    # ---- After ----
+
+    def finish(self, result: Any, overflowed_bytes: int) -> list[Tracked]:
+        """Returns what it made."""
+        room = self._room
+        if self._moves:
+            room.note_moved(room.mover.commit(self._moves, self._fenced_at, []))
+        for tracked, copy in self._copies.items():
+            address = address_of(copy)
+            room.note_freed(address, tracked.size, in_ram=room.mover.is_in_ram(address))
+        self._moves, self._copies = [], {}
+        outputs = (room.tracker.track(each, is_new=True) for each in tensors_in(result, Tensor))
+        made = [each for each in dict.fromkeys(outputs) if each and each not in self.operands]
+        if self._kind.reading is Reading.NOT_AT_ALL:
+            return made
+        for place, tracked in enumerate(made):
+            room.forecast.note_use(tracked, -1 - place)
+        if made or self.operands or overflowed_bytes:
+            temporary_bytes = self._temporary_bytes(made, overflowed_bytes)
+            room.forecast.note_need(self._call, [each.size for each in made], temporary_bytes)
+        return made
+
+    def _temporary_bytes(self, made: list[Tracked], overflowed_bytes: int) -> int:
+        """Only an overflow shows them."""
+        need = self._need or Need()
+        if need.is_known and self._had_room:
+            return need.temporary_bytes + overflowed_bytes
+        in_ram = sum(each.size for each in made if each.in_ram)
+        unexplained = overflowed_bytes - in_ram - len(made) * SEGMENT_STEP_BYTES
+        return max(need.temporary_bytes, unexplained)

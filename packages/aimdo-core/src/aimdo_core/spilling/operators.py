@@ -1,0 +1,70 @@
+"""How an operator reads its operands, which decides what it costs to leave one in RAM."""
+
+from enum import Enum, auto
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from aimdo_core.torch_compat import internals
+
+
+class Reading(Enum):
+    NOT_AT_ALL = auto()  # a view
+    ONCE = auto()  # so RAM costs it no more than a copy would
+    SEVERAL_TIMES = auto()  # as a norm does
+    OFTEN = auto()  # a product or attention, which would be 30 to 100 times slower
+    UNKNOWN = auto()  # not one of torch's own. It may also write to them, or keep them
+
+
+class Kind(NamedTuple):
+    name: str
+    reading: Reading
+    writes: bool = False  # in place, or to `out`
+    allocated_bytes: int = 0  # if that is known beforehand
+
+
+# What compilers do with no operator.
+VIEW = Kind("view", Reading.NOT_AT_ALL)
+
+
+def kernel_named(name: str) -> Kind:
+    return Kind(name, Reading.UNKNOWN, writes=True)
+
+
+def allocation_of(size: int) -> Kind:
+    return Kind("allocation", Reading.SEVERAL_TIMES, allocated_bytes=size)
+
+
+# Their schemas say that they return views, which they do only if they can.
+_MAY_COPY = {"contiguous", "flatten", "reshape", "reshape_as", "ravel", "to"}
+_ONCE = {
+    *_MAY_COPY,
+    *("_to_copy", "type_as", "clone", "cat", "concat", "concatenate", "stack", "dropout"),
+    *("index", "index_select", "gather", "embedding", "sum", "mean", "equal", "pad"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros"),
+}
+_OFTEN = ("attention", "conv", "linear", "matmul", "mm", "einsum")
+
+
+@cache
+def kind_of(operator: Any) -> Kind:
+    schema = internals.schema_of(operator)
+    name = schema.name.partition("::")[2]
+    if operator.namespace != "aten":
+        reading = Reading.UNKNOWN
+    elif torch.Tag.pointwise in operator.tags or name in _ONCE:
+        reading = Reading.ONCE
+    elif operator.is_view or torch.Tag.inplace_view in operator.tags or name == "_unsafe_view":
+        reading = Reading.NOT_AT_ALL
+    else:
+        is_product = any(word in name for word in _OFTEN)
+        reading = Reading.OFTEN if is_product else Reading.SEVERAL_TIMES
+    return Kind(str(operator), reading, schema.is_mutable)
+
+
+def work_of(kind: Kind, tensors: list[torch.Tensor]) -> float:
+    """Only good for telling which of two operators takes longer."""
+    if kind.reading is not Reading.OFTEN or len(tensors) < 2 or not tensors[0].numel():
+        return 0
+    return tensors[0].numel() * tensors[1].numel() / (tensors[0].shape or (1,))[-1]

@@ -1,0 +1,281 @@
+"""Begins and ends spilling on one device.
+
+Nothing is watched until an allocation finds no VRAM. The core then serves that from RAM, and turns
+on the dispatch key by which the thread's next operators arrive here.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from aimdo_core.backend import native
+from aimdo_core.base import background, patching
+from aimdo_core.base.sizes import format_size
+from aimdo_core.device.device import Device
+from aimdo_core.device.spill import Figures, Pass
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.out_of_memory import OPENING
+from aimdo_core.torch_compat.storage_layout import key_setter
+
+from . import interception, tracking
+from .operation import Operation
+from .operators import Kind, kind_of
+from .room import Room
+from .tracking import Tracked
+
+# Page-locking is slow, so RAM is kept for this long after it was last needed.
+LINGER_SECONDS = 10.0
+_EXPLAINED = "\naimdo: "
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.passes: list[Pass] = []  # of its calls, the innermost last
+        self.stream: int | None = None
+
+
+_thread = _Thread()
+_spillers: list[Spiller] = []
+_active: list[Spiller] = []  # from their first overflow until they rest
+
+
+class Spiller:
+    def __init__(self, device: Device) -> None:
+        self._device, self._library = device, device.library
+        self._memory = device.runtime.tensor_memory(device.ordinal, device.transfers().copy_stream)
+        self._room = Room(device, self._memory)
+        self._lock = threading.RLock()
+        self._pass = Pass()
+        self._seen = native.SpillInfo()  # as we last knew it
+        self._refusals = 0  # as the pass began
+        self._needed_at = 0.0
+        self._stream = 0
+        self._is_scattered = False
+        self._unseen_at: object = None
+        self._read_in_ram: list[Tracked] = []  # by the program's own last operator
+        interception.serve(_handle)
+        patching.install(tracking.PATCHES)
+        self._library.aimdo_spill_set_key(key_setter(), int(interception.KEY))
+        _spillers.append(self)
+        background.watch(self._poll, lambda: None)
+
+    def _info(self) -> native.SpillInfo:
+        return self._library.describe(native.SpillInfo, "spill_describe", self._device.handle)
+
+    # ---- Passes ----
+
+    def begin_pass(self, record: Pass) -> None:
+        self._pass = record
+        self._room.begin_pass()
+        record.peak_bytes = 0
+
+    def enter_call(self, record: Pass) -> None:
+        _thread.passes.append(record)
+        self._library.aimdo_thread_set_in_call(True)
+        info = self._info()
+        self._refusals = info.refusals
+        if (record.was_short or info.lent_bytes) and not self._device.is_capturing():
+            with self._lock:
+                self._start()
+                self._room.cache_has_ram |= bool(info.lent_bytes)
+            self._library.aimdo_spill_watch_thread(True)
+
+    def leave_call(self, record: Pass) -> None:
+        """May be repeated."""
+        if record not in _thread.passes:
+            return
+        self._library.aimdo_thread_set_in_call(len(_thread.passes) > 1)
+        _thread.passes.remove(record)
+        if self in _active or self._info().overflowed_bytes != self._seen.overflowed_bytes:
+            with self._lock, interception.unseen():
+                self._catch_up(None)
+                record.was_short = self._room.was_short
+            _let_thread_go()
+        if _thread.passes:
+            self._pass = _thread.passes[-1]
+
+    def _start(self) -> None:
+        self._needed_at = time.monotonic()
+        if self in _active:
+            return
+        interception.serve(_handle)
+        self._memory.stop_splitting()
+        self._room.tracker.graphs_may_read = self._memory.has_graphs()
+        self._stream, self._is_scattered = self._device.current_stream(), True
+        _active.append(self)
+
+    def has_tensors_in_ram(self) -> bool:
+        with self._lock:
+            return any(each.in_ram for each in self._room.tracker)
+
+    def _poll(self) -> bool:
+        if self in _active and time.monotonic() - self._needed_at > LINGER_SECONDS:
+            self.rest()
+        return False
+
+    def rest(self) -> None:
+        """Gives back the RAM that is not in use. With none in use, torch allocates as it did."""
+        with self._lock:
+            self._library.aimdo_spill_trim(self._device.handle)
+            if self in _active and not self.has_tensors_in_ram():
+                _active.remove(self)
+                self._memory.resume_splitting()
+
+    # ---- Operators ----
+
+    def _catch_up(self, position: object) -> None:
+        """With what has happened since the last operator that we saw."""
+        info, room = self._info(), self._room
+        if info.captures != self._seen.captures:  # a graph keeps the addresses that it read
+            room.tracker.fix_all()
+            room.tracker.graphs_may_read = self in _active
+        if info.overflowed_bytes != self._seen.overflowed_bytes:
+            self._start()
+            # We may be inside the operator that overflowed, and cannot know what it has read.
+            self._unseen_at, room.cache_has_ram, room.was_short = position, True, True
+        room.may_move = position is None or position != self._unseen_at
+        has_pieces = info.piece_bytes != self._seen.piece_bytes
+        self._is_scattered |= has_pieces
+        self._seen = info
+        room.tidy()
+        self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
+        if self._is_scattered and room.may_move and position is not None:
+            self._is_scattered, self._unseen_at = False, None
+            room.search()
+            room.compact(self._memory.scattered())
+
+    def is_concerned(self, args: tuple[Any, ...]) -> bool:
+        if self not in _active and self._info().overflowed_bytes == self._seen.overflowed_bytes:
+            return False
+        first = args[0] if args else None
+        is_elsewhere = type(first) is torch.Tensor and first.device != self._device.torch_device
+        return not (is_elsewhere and len(_spillers) > 1) and not self._device.is_capturing()
+
+    def run(self, kind: Kind, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        with self._lock:
+            self._catch_up(_callers_position())
+            operation = Operation(self._room, kind, args, kwargs)
+            # A block is safe to reuse only on the stream that it was allocated for.
+            is_aside = self._device.current_stream() != self._stream or "record_stream" in kind.name
+            for tracked in operation.operands if is_aside else ():
+                tracked.fix()
+            self._return_what_was_read(operation.operands)
+            if not is_aside:
+                operation.plan()
+            before = self._info().overflowed_bytes
+        result = operation.run(call)
+        with self._lock:
+            info = self._info()
+            for tracked in operation.finish(result, info.overflowed_bytes - before):
+                if is_aside:
+                    tracked.fix()
+            self._room.cache_has_ram |= info.overflowed_bytes != self._seen.overflowed_bytes
+            self._seen.overflowed_bytes = info.overflowed_bytes
+            self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
+            if self._room.was_short or info.lent_bytes:
+                self._needed_at = time.monotonic()
+        return result
+
+    def _return_what_was_read(self, operands: list[Tracked]) -> None:
+        """Between passes nothing can be foreseen, and room is likely."""
+        read, room = self._read_in_ram, self._room
+        is_between = not self._library.aimdo_thread_runs_a_model()
+        self._read_in_ram = [each for each in operands if each.in_ram and is_between]
+        for tracked in read:
+            if tracked.in_ram and tracked.may_move() and room.has_for(2 * tracked.size):
+                room.empty_cache()
+                room.bring_back([tracked], [])
+
+    def make_room(self, size: int) -> None:
+        """For weights, once no other weight can give way."""
+        if not self._device.limits.spill or not self._library.aimdo_thread_runs_a_model():
+            return
+        with self._lock, interception.unseen(), internals.without_function_modes():
+            self._start()
+            self._catch_up(_callers_position())
+            self._room.make([size], [])
+            self._device.runtime.empty_cache()
+        self._library.aimdo_spill_watch_thread(True)
+
+    # ---- For people ----
+
+    def figures(self) -> Figures:
+        mover = self._room.mover
+        if self._info().lent_bytes and not self._device.is_capturing():
+            with self._lock:
+                self._room.empty_cache()
+        info = self._info()
+        moved_bytes = mover.moved_bytes + info.overflowed_bytes
+        return Figures(info.lent_bytes, info.locked_bytes, moved_bytes, mover.waited_seconds)
+
+    def explain(self, error: RuntimeError) -> None:
+        if not self._memory.is_exhaustion(error) or _EXPLAINED in str(error):
+            return
+        reason = self._why_nothing_spilled()
+        error.args = (f"{error}{_EXPLAINED}{reason}",) if reason else error.args
+        if not isinstance(error, torch.OutOfMemoryError):  # the simulator's
+            raise torch.OutOfMemoryError(f"{OPENING} {error}") from None
+
+    def _why_nothing_spilled(self) -> str | None:
+        info, limits = self._info(), self._device.limits
+        if not limits.spill:
+            return "Every weight has given way, and with spill=False other tensors do not."
+        if self._device.is_capturing():
+            return (
+                "Tensors cannot spill to RAM while a graph is captured: run this without a graph, "
+                "or on a smaller input."
+            )
+        if info.refusals == self._refusals:
+            return None
+        return (
+            f"RAM has no room for it either: {format_size(info.lent_bytes)} has spilled "
+            f"there, {format_size(self._library.aimdo_available_ram_bytes())} is available, and "
+            f"pinned_limit is {format_size(limits.pinned_limit)}. Free some RAM, raise that limit, "
+            "or use a smaller input."
+        )
+
+
+def _callers_position() -> object:
+    """The instruction of the program's that has led here."""
+    frame = internals.frame_above(1)
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return id(frame), frame.f_code, frame.f_lasti
+
+
+def _let_thread_go() -> None:
+    """Unless it runs a model, or the program may yet read what is in RAM."""
+    library = _spillers[0]._library
+    is_needed = library.aimdo_thread_runs_a_model() and _active
+    if not is_needed and not any(each.has_tensors_in_ram() for each in _active):
+        library.aimdo_spill_watch_thread(False)
+
+
+def _run(kind: Kind, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if not (internals.transform_is_on() or internals.compile_context()):
+        for spiller in _spillers:
+            if spiller.is_concerned(args):
+                return spiller.run(kind, call, args, kwargs)
+    return call(*args, **kwargs)
+
+
+def _handle(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = _run(kind_of(operator), operator, args, kwargs)
+    if not _thread.passes:
+        _let_thread_go()
+    return result
+
+
+@never_compiled
+def launch(kind: Kind, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For what reaches tensors' memory with no operator, as a compiler's kernel does."""
+    if not interception.is_on():
+        return call(*args, **kwargs)
+    with interception.unseen():
+        return _run(kind, call, args, kwargs)

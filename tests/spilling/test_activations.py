@@ -1,0 +1,176 @@
+"""A pass whose activations do not fit gives the plain model's bits."""
+
+import pytest
+import torch
+from torch import nn
+
+import aimdo
+from aimdo_core.spilling import interception, spiller
+from support.spilling import WIDTH, Block, Skips, in_ram, moved_bytes, on_small_card, rows_for
+
+pytestmark = pytest.mark.spills
+
+
+def random_input(card, units=2):
+    return torch.randn(rows_for(card, units), WIDTH).to(card.device)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_idle_tensors_give_way_from_the_middle_of_the_first_pass(card, mode):
+    x, seen = random_input(card), []
+    model = Skips(visit=lambda kept: seen.append([in_ram(card, each) for each in kept]))
+    expected = on_small_card(card, model, lambda model: model(x), 14)
+    for _ in range(2):
+        with mode():
+            assert torch.equal(model(x), expected)
+        assert 4 <= sum(seen[-1]) <= 10
+        assert aimdo.stats(model).verdict == "spill"
+    assert seen[1][0], "it was made before memory ran short, and has been idle longest"
+    assert aimdo.stats().spilled_bytes == 0
+
+
+def test_nothing_is_watched_while_there_is_room(card):
+    x, watched = random_input(card), []
+    model = Skips(visit=lambda kept: watched.append(interception.is_on()))
+    on_small_card(card, model, lambda model: model(x), 14)
+    with torch.no_grad():
+        model(x[:8])
+        model(x)
+        assert not interception.is_on()
+        card.give_back()
+        model(x)
+        model(x)
+    assert watched[1:] == [False, True, True, False]
+    assert aimdo.stats(model).verdict == "fits"
+
+
+def test_later_blocks_make_room_beforehand(card):
+    x, model = random_input(card), nn.Sequential(*(Block() for _ in range(4)))
+    expected = on_small_card(card, model, lambda model: model(x), 21)
+    with torch.no_grad():
+        assert torch.equal(model(x), expected)
+        overflowed, moved = card.context.spilling._info().overflowed_bytes, moved_bytes(card)
+        assert torch.equal(model(x), expected)
+    assert card.context.spilling._info().overflowed_bytes == overflowed
+    assert 0 < moved_bytes(card) - moved <= 4 * 4 * x.nbytes
+
+
+def test_tensors_leave_and_return_behind_other_operators(card, monkeypatch):
+    from aimdo_core.spilling.operation import Operation
+
+    x, model = random_input(card), nn.Sequential(*(Block() for _ in range(4)))
+    expected = on_small_card(card, model, lambda model: model(x), 21)
+    hidden, finish = [], Operation.finish
+
+    def noting(operation, *arguments):
+        hidden.extend(move.to_ram for move in operation._moves)
+        return finish(operation, *arguments)
+
+    monkeypatch.setattr(Operation, "finish", noting)
+    with torch.no_grad():
+        assert torch.equal(model(x), expected)
+    assert hidden.count(True) >= 2
+    assert hidden.count(False) >= 2
+
+
+@pytest.mark.parametrize("free_units", [3, 10])
+def test_operator_larger_than_the_card_runs(card, free_units):
+    x, model = random_input(card), Block()
+    expected = on_small_card(card, model, lambda model: model(x), free_units)
+    with torch.no_grad():
+        for _ in range(2):
+            assert torch.equal(model(x), expected)
+
+
+def test_convolutions_keep_their_kernels(card):
+    """cuDNN takes another one if it cannot have its workspace."""
+    side = int((card.unit // 32) ** 0.5)
+    layers = (nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.Upsample(scale_factor=2))
+    model = nn.Sequential(*layers, nn.Conv2d(32, 32, 3, padding=1)).bfloat16()
+    x = torch.randn(1, 32, side, side).to(card.device, torch.bfloat16)
+    expected = on_small_card(card, model, lambda model: model(x), 10)
+    with torch.no_grad():
+        assert torch.equal(model(x), expected)
+    assert aimdo.stats().verdict == "spill"
+
+
+def test_random_numbers_are_drawn_once(card):
+    x, model = random_input(card), nn.Sequential(Skips(6), nn.Dropout(), Skips(6), nn.Dropout())
+
+    def run(model):
+        torch.manual_seed(1)
+        return model(x)
+
+    expected = on_small_card(card, model, run, 6)
+    with torch.no_grad():
+        assert torch.equal(run(model), expected)
+
+
+def test_gradients_are_the_plain_models(card):
+    x, model = random_input(card), nn.Sequential(Block(), Block())
+
+    def run(model):
+        with torch.enable_grad():
+            model(x).square().mean().backward()
+        return [each.grad.cpu() for each in model.parameters()]
+
+    expected = on_small_card(card, model, run, 20)
+    assert all(map(torch.equal, run(model), expected))
+    assert moved_bytes(card)
+
+
+def test_method_other_than_forward_spills(card):
+    class Codec(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decoder = Skips()
+
+        def decode(self, x):
+            return self.decoder(x).clamp(-1, 1)
+
+    x, model = random_input(card), Codec()
+    expected = on_small_card(card, model, lambda model: model.decode(x), 14)
+    with torch.no_grad(), card.counting_tensors():
+        assert torch.equal(model.decode(x), expected)
+    assert aimdo.stats(model).verdict == "spill"
+
+
+def test_weights_get_room_from_tensors(card):
+    x = random_input(card)
+    model = nn.Sequential(Skips(), nn.Linear(WIDTH, 8))
+    table = nn.Linear(WIDTH, rows_for(card, 6))
+    model[0].head, outputs = table, []
+    model[0].register_forward_pre_hook(
+        lambda skips, _: setattr(skips, "visit", lambda kept: outputs.append(skips.head(x[:1])))
+    )
+    expected = on_small_card(card, model, lambda model: model(x), 8)
+    with torch.no_grad():
+        assert torch.equal(model(x), expected)
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiled_code_spills(card, untimed_kernels):
+    x, model = random_input(card), Skips(8)
+    try:
+        expected = on_small_card(card, model, lambda model: torch.compile(model)(x), 10)
+        compiled = torch.compile(model)
+        with torch.no_grad():
+            assert torch.equal(compiled(x), expected)
+            overflowed = card.context.spilling._info().overflowed_bytes
+            assert torch.equal(compiled(x), expected)
+        assert aimdo.stats().verdict == "spill"
+        assert card.context.spilling._info().overflowed_bytes == overflowed
+    finally:
+        torch.compiler.reset()
+
+
+def test_ram_goes_back_when_it_is_no_longer_needed(card, monkeypatch):
+    x, model = random_input(card), Skips()
+    on_small_card(card, model, lambda model: model(x), 14)
+    with torch.no_grad():
+        model(x)
+    assert card.context.spilling.figures().locked_bytes
+    monkeypatch.setattr(spiller, "LINGER_SECONDS", 0)
+    card.context.spilling._poll()
+    assert not card.context.spilling.figures().locked_bytes

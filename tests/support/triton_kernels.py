@@ -1,0 +1,8 @@
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def negate(tensor, BLOCK: tl.constexpr):  # noqa: N803
+    at = tensor + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(at, -tl.load(at))
