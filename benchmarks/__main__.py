@@ -23,6 +23,7 @@ def make_parser():
     add("--tables", action="store_true", help="rewrite the docs' tables from results.csv")
     add("--json", type=Path, help="also write every figure to this file")
     add("--depth", type=int, nargs=2, help="FLUX's blocks of each kind, or others' layers in all")
+    add("--first-step", action="store_true", help="give offloaders no step to warm up in")
     add("--routing", help="the mixture's recorded routing, which is made if the file is missing")
     add("--llama-bench", default="llama-bench", help="llama.cpp's program")
     return parser
@@ -61,6 +62,8 @@ def main():
         parser.error("name a case: --list shows them")
     if options.record and (not options.timed or options.depth):
         parser.error("--record takes only full-size runs on a GPU")
+    if options.record and options.first_step:
+        parser.error("--record takes only steps after warm-up")
     if options.jobs != 1 and not (options.check and options.jobs > 1):
         parser.error("--jobs needs --check, since a timed run needs the card to itself")
     options.depth = options.depth or (FULL_DEPTH if options.timed else CHECK_DEPTH)

@@ -36,6 +36,7 @@ SCALES = {"set_up_growth": 1.25, "pass_growth": 1.25}
 IN_COMFYUI = {"seconds/baseline": 0.8, "lora_seconds/baseline": 0.8}
 IN_COMFYUI |= {"start_seconds/baseline": 0.5, "switch_seconds/baseline": 0.5}
 KEEPS_UP = {"seconds/baseline": 1.05, "lora_seconds/baseline": 1.05}
+LONG_PROMPT = {"prompt_seconds/plain": 1.5, "seconds/floor": 1.15, "seconds/peer": 1}
 FLUX_PEERS = ("comfy-aimdo", "mmgp", "cache-dit", "diffusers-group")
 
 CASES = [
@@ -56,6 +57,9 @@ CASES = [
     case("flux.graph/aimdo/12", {"seconds/floor": 1.10}),
     case("flux.lora/aimdo/12", {"seconds/plain": 1.15}),
     case("video.step/aimdo/12", {"seconds/plain": 1.05}),
+    case("video.frames_81/aimdo/8", {"seconds/plain": 1.2}),
+    case("video.frames_161/aimdo/8", {"seconds/plain": 1.5}),
+    case("vae.decode/aimdo/third"),
     case("pipeline.prompt/aimdo/16", {"seconds/peer": 1}),
     case("pipeline.prompt/diffusers-group/16"),
     case("pipeline.prompt/diffusers-model/16"),
@@ -78,6 +82,10 @@ CASES = [
     case("llama.generate/accelerate/12"),
     case("llama.generate/aimdo-packed/12", {"seconds/baseline": 0.667}, "llama.generate/aimdo/12"),
     case("llama.long_context/aimdo/12"),
+    case("llama.context_32k/aimdo/8", LONG_PROMPT),
+    case("llama.context_32k/offloaded-cache/8"),
+    case("llama.context_64k/aimdo/8"),
+    case("llama.context_64k/offloaded-cache/8"),
     case("llama.step/aimdo/whole", {"seconds/plain": 1.05}),
     case("llama.graph/aimdo/whole", {"seconds/plain": 1.02}),
     case("llama.graph/aimdo/12", {"seconds/floor": 1.10}),
@@ -104,6 +112,8 @@ CASES = [
     case("comfyui.gguf/aimdo/8", {"seconds/baseline": 0.8}, "comfyui.gguf/comfy-aimdo/8"),
     case("comfyui.gguf/aimdo-kernels/8", {"seconds/baseline": 0.8}, "comfyui.gguf/comfy-aimdo/8"),
     case("comfyui.gguf/comfy-aimdo/8"),
+    case("comfyui.wan/aimdo/third"),
+    case("comfyui.wan/comfy-aimdo/third"),
     case("vbar.fault/aimdo/whole", {"seconds/peer": 0.25}),
     case("vbar.fault/comfy-aimdo/whole"),
     case("packing.kernel/aimdo/whole", {"copy_over_slowest_rate": 1.667}),
@@ -112,7 +122,8 @@ CASES = [
     *(case(f"scale.{what}/aimdo/whole", SCALES) for what in ("layers", "pages", "models")),
     case("scale.recording/aimdo/whole", {"share_of_time": 0.01}),
 ]
-KNOWN_TO_FAIL = {"formats.nf4/diffusers-group/6"}  # it runs out of memory as it loads
+# Peers that may run out of memory, which is then their result.
+KNOWN_TO_FAIL = {"formats.nf4/diffusers-group/6", "comfyui.wan/comfy-aimdo/third"}
 
 
 def _matches(pattern, with_peers):

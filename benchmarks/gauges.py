@@ -2,13 +2,15 @@
 
 import hashlib
 import statistics
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
 GB = 1e9
+SAMPLE_SECONDS = 0.2  # rare enough to cost nothing in a step that takes seconds
 
 
 def ram_bytes(field):
@@ -38,6 +40,28 @@ def reset_peak_vram(device):
 
 def peak_vram_bytes(device):
     return torch.cuda.max_memory_allocated() if device == "cuda" else 0
+
+
+def vram_bytes(device):
+    return torch.cuda.memory_allocated() if device == "cuda" else 0
+
+
+@contextmanager
+def sampling(read):
+    """Yields a list that fills with its values, for what is gone once a step has ended."""
+    values, done = [read()], threading.Event()
+
+    def sample():
+        while not done.wait(SAMPLE_SECONDS):
+            values.append(read())
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield values
+    finally:
+        done.set()
+        thread.join()
 
 
 def bus_gb_per_second(sources):
@@ -87,7 +111,7 @@ class Timer:
         self.host_seconds = time.perf_counter() - started
         # The whole device, so that a prefetch for the next step is not had for free.
         self.synchronize()
-        seconds = time.perf_counter() - started
+        seconds = self.whole_seconds = time.perf_counter() - started
         if isinstance(output, tuple):
             output, seconds = output
         self.digests.add(digest(output))

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import aimdo
+
 
 def diffusers_group(model, card_gib):
     """In a pipeline the rest is by leaf, since block level leaves a text encoder in one group."""
@@ -24,6 +26,12 @@ def device_map(model, card_gib):
     room = {0: torch.cuda.mem_get_info()[0] - (512 << 20), "cpu": "64GiB"}
     places = accelerate.infer_auto_device_map(model, room, model._no_split_modules)
     return accelerate.dispatch_model(model, places)
+
+
+def offloaded_cache(model, card_gib):
+    """aimdo has the weights, and transformers moves the KV cache."""
+    model.generation_config.cache_implementation = "offloaded"
+    return aimdo.offload(model)
 
 
 def cache_dit(model, card_gib):
@@ -109,4 +117,5 @@ PEERS = {
     "diffusers-group": diffusers_group,
     "diffusers-model": lambda pipeline, card_gib: pipeline.enable_model_cpu_offload(),
     "mmgp": mmgp,
+    "offloaded-cache": offloaded_cache,
 }

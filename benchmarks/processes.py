@@ -48,7 +48,9 @@ class Process:
         for line in self.process.stdout:
             if line.startswith('{"answer"'):
                 return json.loads(line)["answer"]
-            if line.strip():
+            if line.startswith('{"note"'):
+                print(json.loads(line)["note"], flush=True)
+            elif line.strip():
                 print(line, end="", file=self.log, flush=True)
         raise EndedError(f"{self.name} ended with {self.process.wait()}")
 
@@ -61,6 +63,11 @@ def ask_all(processes, *call):
     for process in processes:
         process.tell(*call)
     return [process.hear() for process in processes]
+
+
+def note(text):
+    """The worker's side. This is shown at once, and the log only after a failure."""
+    print(f"\n{json.dumps({'note': text})}", flush=True)
 
 
 def serve(subject, patience_seconds=None):

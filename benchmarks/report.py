@@ -13,7 +13,9 @@ def verdict(label, value, most):
 def _floor(own, plain, best_bus):
     """Nothing can beat the resident model, nor move what cannot fit faster than the bus."""
     if "missed_gb" not in own:
-        crossing = (plain["peak_vram_gb"] - own["free_gb"]) / own["bus_gb_per_second"]
+        # After a long prompt the peak is the prompt's, so a token says what it reads.
+        needed_gb = plain.get("read_gb", plain["peak_vram_gb"])
+        crossing = (needed_gb - own["free_gb"]) / own["bus_gb_per_second"]
         return {"floor_seconds": max(plain["seconds"], crossing)}
     # A mixture moves only its misses. One slow sample of the bus would flatter it.
     crossing = own["missed_gb"] / best_bus
@@ -81,6 +83,8 @@ def show(outcome, check):
         print(f"{run}: outputs {outputs}{streamed}", flush=True)
         return right
     ratios = [f"{outcome.value(f'seconds/{name}'):.3f} x {name}" for name in outcome.references]
+    if "prompt_seconds" in outcome.figures:
+        ratios.append(f"prompt {outcome.value('prompt_seconds/plain'):.3f} x plain")
     print(f"\n{run}:", ", ".join([*ratios, f"outputs {outputs}"]))
     figures = (
         f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value!r}"

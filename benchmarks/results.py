@@ -13,6 +13,7 @@ SOURCE = ["case", "gpu", "bus_gb_per_second", "commit"]
 FIGURES = [
     *("seconds", "plain_seconds", "baseline_seconds", "over_floor"),
     *("start_seconds", "added_ram_gb", "private_ram_gb", "miss_rate"),
+    *("prompt_seconds", "plain_prompt_seconds"),
 ]
 
 
@@ -34,6 +35,7 @@ def current_commit():
 def _row(outcome, commit):
     figures = outcome.figures | {"over_floor": outcome.value("seconds/floor")}
     figures |= {f"{name}_seconds": each["seconds"] for name, each in outcome.references.items()}
+    figures["plain_prompt_seconds"] = outcome.references.get("plain", {}).get("prompt_seconds")
     row = {name: f"{figures[name]:.4g}" for name in FIGURES if figures.get(name) is not None}
     source = (outcome.case.run, figures["gpu"], f"{figures['bus_gb_per_second']:.0f}", commit)
     return row | dict(zip(SOURCE, map(str, source), strict=True))

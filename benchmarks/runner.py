@@ -8,10 +8,12 @@ from contextlib import ExitStack, suppress
 from benchmarks import page_locking
 from benchmarks.ballast import GIB, Ballast
 from benchmarks.processes import EndedError, Process
+from benchmarks.runs import THIRD
 
 # Imports take longer than many runs do, so they overlap. A waiting worker takes about 1 GB of RAM.
 WAITING_WORKERS = 8
-SHARED_OPTIONS = ("check", "simulated", "timed", "depth", "routing", "llama_bench")
+SHARED_OPTIONS = ("check", "simulated", "timed", "depth", "first_step", "routing", "llama_bench")
+EARLY_FIGURES = ("seconds", "prompt_seconds", "first_step_seconds", "activations_gb")
 
 
 def _start(run, stack, options):
@@ -30,16 +32,25 @@ def _finish(run, worker, settings):
     with suppress(EndedError, BrokenPipeError):
         figures = worker.ask("measure", settings)
         if worker.finish() == 0:
-            print(f"  ran {run} in {time.monotonic() - started:.0f} s", flush=True)
+            # Its report may wait for a peer, and a run may be cut short before that.
+            early = [f"{name}={figures[name]:.4g}" for name in EARLY_FIGURES if name in figures]
+            print(f"  ran {run} in {time.monotonic() - started:.0f} s", *early, flush=True)
             return figures
     worker.log.seek(0)
     print(f"{run} failed:\n{worker.log.read()[-3000:]}", flush=True)
     return None
 
 
+def card_bytes(run, plain, whole_bytes):
+    """A third is sized by the plain run's figures, with room for the context that it had."""
+    if run.card_gib != THIRD:
+        return run.card_gib * GIB
+    return whole_bytes + round(1e9 * (plain["activations_gb"] / 3 - plain["free_gb"]))
+
+
 def measure(runs, options):
     """Yields each run with its figures."""
-    ballast = Ballast() if options.timed else None
+    ballast, measured = Ballast() if options.timed else None, {}
     with tempfile.TemporaryDirectory() as folder:
         settings = {name: getattr(options, name) for name in SHARED_OPTIONS} | {"folder": folder}
 
@@ -50,9 +61,15 @@ def measure(runs, options):
                     with suppress(EndedError):
                         worker.hear()
                 for run, worker in zip(batch, workers, strict=True):
+                    plain = measured.get(run.plain)
+                    if ballast and run.card_gib == THIRD and not plain:
+                        print(f"{run} has no plain run to size its card by", flush=True)
+                        yield run, None
+                        continue
                     if ballast:
-                        ballast.leave(run.card_gib * GIB)
-                    yield run, _finish(run, worker, settings)
+                        ballast.leave(card_bytes(run, plain, ballast.free_bytes))
+                    measured[run] = _finish(run, worker, settings)
+                    yield run, measured[run]
 
         if options.jobs > 1:
             with ThreadPoolExecutor(options.jobs) as pool:

@@ -8,13 +8,15 @@ ALLOCATORS = {
     "async": "backend:cudaMallocAsync",
     "expandable": "expandable_segments:True",
 }
+THIRD = "third"  # a card that leaves a third of what the plain run's activations took
+NAMED_CARDS = {"whole": 0, THIRD: THIRD}
 PROBES = {path.stem for path in Path(__file__).with_name("probes").glob("*.py")}
 
 
 class Run(NamedTuple):
     workload: str  # "module.function", in workloads/ or probes/
     offloader: str
-    card_gib: int  # 0 for the whole card
+    card_gib: int | str  # 0 for the whole card, or THIRD
     allocator: str = ""  # torch's or ComfyUI's default, unless one is named
 
     @classmethod
@@ -22,7 +24,8 @@ class Run(NamedTuple):
         workload, offloader, card, *allocator = name.split("/", 3)
         if not set(allocator) <= set(ALLOCATORS):
             raise ValueError(f"the allocators are {', '.join(ALLOCATORS)}")
-        return cls(workload, offloader, 0 if card == "whole" else int(card), *allocator)
+        card_gib = NAMED_CARDS[card] if card in NAMED_CARDS else int(card)
+        return cls(workload, offloader, card_gib, *allocator)
 
     def __str__(self):
         parts = (self.workload, self.offloader, str(self.card_gib or "whole"), self.allocator)

@@ -85,16 +85,25 @@ FLOOR = {"Time/floor": _figure("over_floor", ".2f")}
 START = {"Start (s)": _figure("start_seconds", ".1f")}
 RAM = {"Added RAM (GB)": _figure("added_ram_gb", ".1f")}
 MISSES = {"Misses": _figure("miss_rate", ".0%")}
+OVER_PLAIN = {
+    "Time/plain": lambda row: f"{float(row['seconds']) / float(row['plain_seconds']):.2f}"
+}
+PROMPT = {
+    "Prompt (s)": _figure("prompt_seconds", ".2f"),
+    "Plain (s)": _figure("plain_prompt_seconds", ".2f"),
+}
 RATIO = {"Ratio": lambda row: f"{float(row['seconds']) / float(row['baseline_seconds']):.2f}"}
-STEPS = "flux.[!s]* flux.small video pipeline formats.gguf formats.fp8 formats.nf4 kernels"
+STEPS = "flux.[!s]* flux.small video.step pipeline formats.gguf formats.fp8 formats.nf4 kernels"
 # Each has its cases, and its columns.
 TABLES = {
     "flux": (_named("flux.step", with_peers=True), STEP | FLOOR | START | RAM),
     "settings": ([str(case.run) for case in cases.CASES if _is_setting(case)], RATIO),
-    "comfyui": (_named("comfyui", with_peers=True), STEP | PLAIN | START),
+    "comfyui": (_named("comfyui.[!w]*", with_peers=True), STEP | PLAIN | START),
     "steps": (_named(f"{STEPS} mixture.prompt"), STEP | PLAIN | FLOOR | PEER),
-    "tokens": (_named("llama experts"), TOKENS | PLAIN | FLOOR | PEER),
+    "tokens": (_named("llama.[!c]* experts"), TOKENS | PLAIN | FLOOR | PEER),
     "mixture": (_named("mixture.[!p]*"), TOKENS | PLAIN | FLOOR | MISSES | PEER),
+    "spilling": (_named("video.frames_* vae comfyui.wan"), STEP | PLAIN | OVER_PLAIN | PEER),
+    "contexts": (_named("llama.context_*"), PROMPT | TOKENS | PLAIN | FLOOR | PEER),
 }
 
 
@@ -112,7 +121,7 @@ def table(name):
     names, columns = TABLES[name]
     rows = [recorded[case] for case in names if case in recorded]
     gpus, case = set(map(_gpu, rows)), {"Case": lambda row: f"`{row['case']}`"}
-    if len(gpus) > 1:
+    if len(gpus) != 1:
         return _markdown(rows, case | {"GPU": _gpu} | columns)
     return _markdown(rows, {f"Case ({gpus.pop()})": case["Case"]} | columns)
 

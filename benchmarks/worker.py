@@ -14,7 +14,7 @@ import torch
 import aimdo
 from benchmarks import gauges, offloaders, page_locking
 from benchmarks.gauges import GB, Timer
-from benchmarks.processes import serve
+from benchmarks.processes import note, serve
 from benchmarks.runs import Run
 
 PAIRED_STEPS = 25
@@ -36,20 +36,36 @@ def _plain_beside(function, job, warm_up):
     return timer
 
 
+def _first_step(work, timer, job):
+    """Returns its figures. Sampling here leaves the later steps undisturbed."""
+    if not (work.spills and job.run.is_ours):
+        timer.step()
+        return {"first_step_seconds": timer.whole_seconds}
+    with gauges.sampling(lambda: getattr(aimdo.stats(), "spilled_bytes", 0)) as spilled:
+        timer.step()
+    seconds, spilled_gb = timer.whole_seconds, max(spilled) / GB
+    note(f"  {job.run}: the first step took {seconds:.2f} s, and spilled {spilled_gb:.1f} GB")
+    return {"first_step_seconds": seconds, "spilled_gb": spilled_gb}
+
+
 def _time_steps(function, job):
     """A job's figures. Times and bytes are for one pass, which is a token when decoding."""
     figures, work = gauges.machine(job.device), function(job)
     warm_up, steps = work.warm_up_steps, work.timed_steps
     if not job.timed:
         warm_up, steps = min(warm_up, CHECK_WARM_UP_STEPS), min(steps, CHECK_TIMED_STEPS)
+    if job.first_step and job.run.offloader != "plain":
+        warm_up, steps = 0, 1
     place = offloaders.prepare(job)
     gc.collect()  # or the imports' garbage may be collected on our time
     ram, started = gauges.Ram(), time.perf_counter()
     model = place(work)
     figures["place_seconds"], placed_ram = time.perf_counter() - started, ram.private_bytes()
     gauges.reset_peak_vram(job.device)
+    placed_vram = gauges.vram_bytes(job.device)
     timer = _timer(work, model, job)
-    timer.steps(min(1, warm_up))
+    if warm_up:
+        figures |= _first_step(work, timer, job)
     figures["start_seconds"], first = time.perf_counter() - started, aimdo.stats()
     if later := timer.steps(warm_up - 1):
         figures["second_step_seconds"] = later[0]
@@ -68,6 +84,9 @@ def _time_steps(function, job):
         "added_ram_gb": added_ram / GB,
         "private_ram_gb": ram.private_bytes() / GB,
     }
+    figures |= work.figures
+    if job.run.offloader == "plain":
+        figures["activations_gb"] = figures["peak_vram_gb"] - placed_vram / GB
     if after.weight_bytes:
         figures |= {
             "weights_gb": after.weight_bytes / GB,
@@ -103,7 +122,8 @@ class Worker:
         job.device = "cpu" if job.simulated else "cuda"
         if self.run.times_itself:
             # In this order, since a context of ours would take room from a program that it starts.
-            return self.function(job) | gauges.machine(job.device)
+            figures = self.function(job)
+            return gauges.machine(job.device) | figures
         return _time_steps(self.function, job)
 
 

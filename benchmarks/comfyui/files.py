@@ -1,4 +1,4 @@
-"""Flux models with random weights, where a ComfyUI with that base folder looks for them."""
+"""Flux and Wan models with random weights, where a ComfyUI with that base folder looks for them."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -34,10 +34,25 @@ def flux_layers(width, doubles, singles, text_width=4096):
     return layers, norms
 
 
+def wan_layers(width, blocks):
+    """As `flux_layers`, but for the projection of time, which is larger than the pool."""
+    inner = width * 27 // 10
+    layers = {"text_embedding.0": (width, 4096), "time_embedding.0": (width, 256)}
+    layers |= dict.fromkeys(("text_embedding.2", "time_embedding.2"), (width, width))
+    layers, norms = layers | {"head.head": (64, width)}, []
+    for block in (f"blocks.{i}" for i in range(blocks)):
+        layers |= {f"{block}.ffn.0": (inner, width), f"{block}.ffn.2": (width, inner)}
+        norms.append(f"{block}.norm3")
+        for attention in (f"{block}.self_attn", f"{block}.cross_attn"):
+            layers |= {f"{attention}.{name}": (width, width) for name in "qkvo"}
+            norms += [f"{attention}.norm_{name}" for name in "qk"]
+    return layers, norms
+
+
 class Files:
-    def __init__(self, folder, *shape, seed=0):
+    def __init__(self, folder, *shape, seed=0, describe=flux_layers):
         self.folder = folder
-        self.layers, self.norms = flux_layers(*shape)
+        self.layers, self.norms = describe(*shape)
         generator = torch.Generator().manual_seed(seed)
         size = min(
             POOL_ELEMENTS, 64 * max(rows * columns for rows, columns in self.layers.values())
@@ -60,11 +75,14 @@ class Files:
     def save(self, tensors, name):
         save_file(tensors, self.path(f"{name}.safetensors"))
 
-    def tensors(self):
-        tensors = {f"{norm}.scale": 1 + self.draw(128) for norm in self.norms}
+    def linears(self):
+        tensors = {}
         for name, size in self.layers.items():
             tensors |= {f"{name}.weight": self.draw(*size), f"{name}.bias": self.draw(size[0])}
         return tensors
+
+    def tensors(self):
+        return {f"{norm}.scale": 1 + self.draw(128) for norm in self.norms} | self.linears()
 
     def write_plain(self, name, dtype=torch.bfloat16):
         tensors = {key: tensor.to(dtype) for key, tensor in self.tensors().items()}
@@ -120,13 +138,31 @@ def write_model(folder, shape, name):
         files.write_plain(name)
 
 
-def write_models(folder, shape, names):
+def _missing(folder, names):
     """Leaves only those, since all of them together would fill the RAM."""
-    names = {*names, "lora"}
+    names = set(names)
     for path in list(folder.glob("models/*/*")):
         if (name := path.name.removesuffix(".safetensors")) in names:
             names.remove(name)
         else:
             path.unlink()
+    return names
+
+
+def write_models(folder, shape, names):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(write_model, folder, shape), names))
+        list(pool.map(partial(write_model, folder, shape), _missing(folder, {*names, "lora"})))
+
+
+def write_wan(folder, width, blocks):
+    if not _missing(folder, ["wan"]):
+        return
+    files = Files(folder, width, blocks, describe=wan_layers)
+    shapes = {"patch_embedding.weight": (width, 16, 1, 2, 2), "patch_embedding.bias": (width,)}
+    shapes |= {"time_projection.1.bias": (6 * width,), "head.modulation": (1, 2, width)}
+    for i in range(blocks):
+        shapes |= {f"blocks.{i}.modulation": (1, 6, width), f"blocks.{i}.norm3.bias": (width,)}
+    tensors = files.linears() | {name: files.draw(*shape) for name, shape in shapes.items()}
+    tensors |= {f"{norm}.weight": 1 + files.draw(width) for norm in files.norms}
+    tensors["time_projection.1.weight"] = torch.cat([files.draw(width, width) for _ in range(6)])
+    files.save(tensors, "diffusion_models/wan")

@@ -26,6 +26,11 @@ def hit_microseconds(index):
     return min(timeit.repeat(hit, number=5000, repeat=200)) * 200
 
 
+def draw(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
 class Measure:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -35,10 +40,12 @@ class Measure:
         return {"required": {"model": ("MODEL",), **numbers}}
 
     def run(self, model, turn, side, steps):
-        generator, device, times = torch.Generator().manual_seed(0), model.load_device, []
-        shapes = [(1, 16, side, side), (1, 4 * side, 4096), (1, 768)]
-        noise, text, pooled = (torch.randn(shape, generator=generator) for shape in shapes)
-        prompt = [[text, {"pooled_output": pooled}]]
+        noise, text, pooled = draw((1, 16, side, side), (1, 4 * side, 4096), (1, 768))
+        result = self.sample(model, noise, [[text, {"pooled_output": pooled}]], steps)
+        return {"ui": {"result": [result]}}
+
+    def sample(self, model, noise, prompt, steps):
+        device, times = model.load_device, []
 
         def note_step(*_):
             if device.type == "cuda":
@@ -60,7 +67,7 @@ class Measure:
             seed=0,
         )
         assert latent.isfinite().all()
-        result = {
+        return {
             "digest": hashlib.sha256(latent.cpu().numpy().tobytes()).hexdigest(),
             "times": times,
             "resident_bytes": model.loaded_size(),
@@ -70,7 +77,24 @@ class Measure:
             and "aimdo_comfyui" in comfy_aimdo.control.__file__,
             "allocator": torch.cuda.get_allocator_backend() if device.type == "cuda" else None,
         }
-        return {"ui": {"result": [result]}}
+
+
+class MeasureVideo(Measure):
+    """Also reports the room that it found, and the most that activations took."""
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        numbers = dict.fromkeys(("frames", "height", "width", "steps"), ("INT", {}))
+        return {"required": {"model": ("MODEL",), **numbers}}
+
+    def run(self, model, frames, height, width, steps):
+        noise, text = draw((1, 16, frames, height, width), (1, 512, 4096))
+        on_gpu = model.load_device.type == "cuda"
+        free_bytes = torch.cuda.mem_get_info()[0] if on_gpu else 0
+        result = self.sample(model, noise, [[text, {}]], steps)
+        # What torch still holds now is weights.
+        taken = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if on_gpu else 0
+        return {"ui": {"result": [result | {"free_bytes": free_bytes, "activation_bytes": taken}]}}
 
 
 class MeasureHit:
@@ -86,4 +110,4 @@ class MeasureHit:
         }
 
 
-NODE_CLASS_MAPPINGS = {"Measure": Measure, "MeasureHit": MeasureHit}
+NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (Measure, MeasureVideo, MeasureHit)}

@@ -87,7 +87,10 @@ class Server:
     def run(self, **nodes):
         """Returns the result of the node named `out`."""
         outcome = self.outcome(self.queue(**nodes))
-        assert outcome["status"]["status_str"] == "success", self.log[-6000:]
+        # Last, since after running out of memory the log ends in a long summary.
+        error = dict(outcome["status"]["messages"]).get("execution_error", {})
+        cause = f"{error.get('exception_type')}: {error.get('exception_message')}"
+        assert outcome["status"]["status_str"] == "success", f"{self.log[-6000:]}\n{cause}"
         return outcome["outputs"]["out"]["result"][0]
 
     def sample(self, model, adapted, side, steps):
@@ -97,9 +100,17 @@ class Server:
             lora = {"model": [model, 0], "lora_name": "lora.safetensors", "strength_model": 1.0}
             nodes["lora"] = ("LoraLoaderModelOnly", lora)
         inputs = {"model": [list(nodes)[-1], 0], "turn": self.turns, "side": side, "steps": steps}
+        return self._timed(**nodes, out=("Measure", inputs))
+
+    def sample_video(self, model, size, steps):
+        inputs = dict(zip(("frames", "height", "width"), size, strict=True))
+        inputs |= {"model": [model, 0], "steps": steps}
+        return self._timed(**{model: loader(model)}, out=("MeasureVideo", inputs))
+
+    def _timed(self, **nodes):
         self.ask("queue")  # which waits for it to start
         asked_at = time.time()
-        result = self.run(**nodes, out=("Measure", inputs))
+        result = self.run(**nodes)
         return result | {"times": [at - asked_at for at in result["times"]]}
 
     def hit_microseconds(self):

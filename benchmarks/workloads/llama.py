@@ -10,20 +10,22 @@ import torch
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
 
 from benchmarks.gauges import GB
-from benchmarks.workloads.parts import Workload, fill, repeatable_attention, replaying
+from benchmarks.workloads.parts import Workload, fill, home, repeatable_attention, replaying
 
 LAYERS = 32
 CONFIG = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+CONFIG |= {"max_position_embeddings": 1 << 17}
 TINY = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
 PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, TOKENS_PER_STEP = 128, 32, 5, 4
 CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
+TOKENS_AFTER_CONTEXT = 10  # enough for a median that leaves out the change from the prompt
 
 
-def build(layers, tiny):
+def build(layers, tiny, device="cpu"):
     config = CONFIG | (TINY if tiny else {}) | {"num_hidden_layers": min(LAYERS, layers)}
     with accelerate.init_empty_weights():
         model = LlamaForCausalLM(LlamaConfig(**config, eos_token_id=None))
-    return fill(model)
+    return fill(model, device)
 
 
 def tokens(model, count, device):
@@ -89,6 +91,42 @@ def long_context(job):
     set_up = partial(_generate, COMPARED_TOKENS, job.device)
     work = Workload(model, grow_cache, set_up=set_up, warm_up_steps=0, timed_steps=1)
     return work
+
+
+def _read_bytes(model, prompt_tokens):
+    """By one token: the KV cache, and every weight but the embedding table."""
+    config, table = model.config, model.get_input_embeddings().weight
+    row_bytes = 2 * config.num_key_value_heads * config.head_dim * table.element_size()
+    cache_bytes = config.num_hidden_layers * prompt_tokens * row_bytes
+    return sum(each.nbytes for each in model.parameters()) - table.nbytes + cache_bytes
+
+
+def _context(job, prompt_tokens):
+    """A step is one call of generate(), whose prompt and tokens are timed apart."""
+    model = build(sum(job.depth), job.simulated, home(job))
+    prompt = tokens(model, prompt_tokens if job.timed else PROMPT_TOKENS, job.device)
+    figures = {"read_gb": _read_bytes(model, prompt.shape[1]) / GB}
+    options = {"output_logits": True, "return_dict_in_generate": True}
+
+    @repeatable_attention()
+    def answer(model):
+        clock, started = Clock(), time.perf_counter()
+        output = model.generate(
+            prompt, max_new_tokens=TOKENS_AFTER_CONTEXT, streamer=clock, **options
+        )
+        figures["prompt_seconds"] = clock.times[1] - started  # the first is the prompt itself
+        figures.setdefault("first_prompt_seconds", figures["prompt_seconds"])
+        return torch.stack(output.logits), clock.token_seconds
+
+    return Workload(model, answer, warm_up_steps=1, timed_steps=1, spills=True, figures=figures)
+
+
+def context_32k(job):
+    return _context(job, 1 << 15)
+
+
+def context_64k(job):
+    return _context(job, 1 << 16)
 
 
 def _decoding(job, wrap):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -22,6 +22,8 @@ class Workload:
     timed_steps: int = 9
     passes: int = 1  # in a step
     host_bound: bool = False
+    spills: bool = False  # more than the weights must give way
+    figures: dict = field(default_factory=dict)  # its own, which a step may change
     more_figures: Callable = lambda model, timer, figures: {}  # runs last, and only on aimdo
 
 
@@ -39,6 +41,11 @@ def fill(model, device="cpu"):
             values += 1
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=False))
     return model.eval()
+
+
+def home(job):
+    """Where to fill a large model: the plain run saves the time of a copy in RAM."""
+    return job.device if job.run.offloader == "plain" else "cpu"
 
 
 def draw(device, **shapes):

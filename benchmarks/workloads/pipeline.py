@@ -4,10 +4,10 @@ from itertools import cycle
 
 import accelerate
 import torch
-from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, FluxPipeline
+from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
 from transformers import BertTokenizer, CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
-from benchmarks.workloads import flux
+from benchmarks.workloads import flux, vae
 from benchmarks.workloads.parts import Workload, fill
 
 PROMPTS = ["a cat", "a dog", "a cat a dog"]
@@ -26,17 +26,9 @@ def _build(depth, tiny):
     with accelerate.init_empty_weights():
         clip = CLIPTextModel(CLIPTextConfig(**clip))
         t5 = T5EncoderModel(T5Config(**t5, **TINY_T5 if tiny else T5))
-        vae = AutoencoderKL(
-            down_block_types=["DownEncoderBlock2D"] * 4,
-            up_block_types=["UpDecoderBlock2D"] * 4,
-            block_out_channels=[32] * 4 if tiny else [128, 256, 512, 512],
-            layers_per_block=2,
-            latent_channels=16,
-            shift_factor=0.1159,
-        )
     t5.tie_weights()
     transformer = flux.build(list(map(min, depth, DEPTH)), tiny)
-    parts = (fill(vae), fill(clip), tokenizer, fill(t5), tokenizer, transformer)
+    parts = (vae.build(tiny), fill(clip), tokenizer, fill(t5), tokenizer, transformer)
     pipeline = FluxPipeline(FlowMatchEulerDiscreteScheduler(), *parts)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import cases, report, results, tables
+from benchmarks import cases, report, results, runner, tables
 from benchmarks.runs import Run
 from support.models import run_python
 
@@ -90,6 +90,32 @@ def test_simulators_timings_are_never_recorded(benchmarks):
 )
 def test_all_must_run_and_aimdo_must_be_right_and_within_its_bounds(changes, passes):
     assert all(report.show(outcome, check=False) for outcome in outcomes(changes)) == passes
+
+
+def test_a_third_leaves_that_share_of_the_activations_beside_the_context():
+    [case] = cases.select(["vae.decode/aimdo/third"], with_peers=False)
+    plain = {"activations_gb": 15.0, "free_gb": 79.5}
+    assert runner.card_bytes(case.run, plain, 80 * 10**9) == 5.5e9
+
+
+@pytest.mark.parametrize(
+    ("change", "passes"),
+    [({}, True), ({"prompt_seconds": 3.1}, False), ({"seconds": 0.24}, False)],
+)
+def test_long_prompt_is_judged_apart_from_its_tokens(change, passes, results_copy):
+    """A token reads 10 GB more than the card holds, so its floor is 0.2 s, whatever the peak."""
+    [case] = cases.select(["llama.context_32k/aimdo/8"], with_peers=False)
+    usual = {"gpu": "NVIDIA X", "bus_gb_per_second": 50.0, "free_gb": 8.0, "digests": ["right"]}
+    usual |= {"peak_vram_gb": 25.0, "read_gb": 18.0}
+    measured = {
+        case.run.plain: usual | {"seconds": 0.025, "prompt_seconds": 2.0},
+        case.run: usual | {"seconds": 0.22, "prompt_seconds": 2.5} | change,
+    }
+    outcome = report.Outcome(case, measured)
+    assert report.show(outcome, check=False) == passes
+    if passes:
+        results.record(outcome, "1234567")
+        assert "| 2.50 | 2.00 | 4.55 | 40 | 1.10 |" in tables.table("contexts")
 
 
 def test_recording_replaces_only_its_own_rows(results_copy):
