@@ -1,9 +1,9 @@
 """Real libraries' caches and activations on a card that is too small for them."""
 
-import diffusers
 import pytest
 import torch
 import transformers
+from diffusers import AutoencoderKL
 from torch import nn
 from torch.nn import functional
 
@@ -35,14 +35,20 @@ def test_generation_whose_cache_outgrows_the_card(card, options):
 
     def run(model):
         output = model.generate(prompt, max_new_tokens=4, **wanted, **options)
-        places.append([in_ram(card, each.keys) for each in output.past_key_values.layers])
+        places.append(
+            [
+                in_ram(card, each)
+                for layer in output.past_key_values.layers
+                for each in (layer.keys, layer.values)
+            ]
+        )
         return torch.stack(output.logits).cpu()
 
     model, places = llama(), []
     expected = on_small_card(card, model, run, 16)
     with card.counting_tensors():
         assert torch.equal(run(model), expected)
-    assert 1 <= sum(places[1]) < LAYERS
+    assert 1 <= sum(places[1]) <= 12
 
 
 class HandWritten(nn.Module):
@@ -82,11 +88,9 @@ def test_cache_keeps_what_fits_and_only_its_new_rows_are_written_back(card):
 
 
 def test_untiled_vae_decodes_in_a_third_of_its_peak(card):
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "block_out_channels": [16] * 3}
-    vae = diffusers.AutoencoderKL(
-        up_block_types=["UpDecoderBlock2D"] * 3, norm_num_groups=4, **blocks
-    ).eval()
-    side = int((card.unit // 256) ** 0.5)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "block_out_channels": [64] * 3}
+    vae = AutoencoderKL(up_block_types=["UpDecoderBlock2D"] * 3, norm_num_groups=4, **blocks).eval()
+    side = int((card.unit // 1024) ** 0.5)
     latents = torch.randn(1, 4, side, side).to(card.device)
     expected = on_small_card(card, vae, lambda vae: vae.decode(latents).sample, 7)
     with torch.no_grad(), card.counting_tensors():

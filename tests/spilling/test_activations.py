@@ -6,13 +6,18 @@ from torch import nn
 
 import aimdo
 from aimdo_core.spilling import interception, spiller
-from support.spilling import WIDTH, Block, Skips, in_ram, moved_bytes, on_small_card, rows_for
+from support.spilling import (
+    WIDTH,
+    Block,
+    Skips,
+    in_ram,
+    moved_bytes,
+    on_small_card,
+    random_input,
+    rows_for,
+)
 
 pytestmark = pytest.mark.spills
-
-
-def random_input(card, units=2):
-    return torch.randn(rows_for(card, units), WIDTH).to(card.device)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -45,21 +50,21 @@ def test_nothing_is_watched_while_there_is_room(card):
 
 
 def test_later_blocks_make_room_beforehand(card):
-    x, model = random_input(card), nn.Sequential(*(Block() for _ in range(4)))
-    expected = on_small_card(card, model, lambda model: model(x), 21)
+    x, model = random_input(card, 4), nn.Sequential(*(Block() for _ in range(3)))
+    expected = on_small_card(card, model, lambda model: model(x), 35)
     with torch.no_grad():
         assert torch.equal(model(x), expected)
         overflowed, moved = card.context.spilling._info().overflowed_bytes, moved_bytes(card)
         assert torch.equal(model(x), expected)
     assert card.context.spilling._info().overflowed_bytes == overflowed
-    assert 0 < moved_bytes(card) - moved <= 4 * 4 * x.nbytes
+    assert 0 < moved_bytes(card) - moved <= 3 * 6 * x.nbytes
 
 
 def test_tensors_leave_and_return_behind_other_operators(card, monkeypatch):
     from aimdo_core.spilling.operation import Operation
 
-    x, model = random_input(card), nn.Sequential(*(Block() for _ in range(4)))
-    expected = on_small_card(card, model, lambda model: model(x), 21)
+    x, model = random_input(card, 4), nn.Sequential(*(Block() for _ in range(3)))
+    expected = on_small_card(card, model, lambda model: model(x), 35)
     hidden, finish = [], Operation.finish
 
     def noting(operation, *arguments):
@@ -68,7 +73,8 @@ def test_tensors_leave_and_return_behind_other_operators(card, monkeypatch):
 
     monkeypatch.setattr(Operation, "finish", noting)
     with torch.no_grad():
-        assert torch.equal(model(x), expected)
+        for _ in range(2):
+            assert torch.equal(model(x), expected)
     assert hidden.count(True) >= 2
     assert hidden.count(False) >= 2
 

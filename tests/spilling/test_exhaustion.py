@@ -4,17 +4,18 @@ import pytest
 import torch
 
 import aimdo
-from support.spilling import WIDTH, Skips, on_small_card, rows_for
+from support.spilling import WIDTH, Skips, on_small_card, random_input
 
 pytestmark = pytest.mark.spills
 
 
 @pytest.fixture
 def job(card):
-    x, model = torch.randn(rows_for(card, 2), WIDTH).to(card.device), Skips()
-    expected = on_small_card(card, model, lambda model: model(x), 14)
+    held = {"x": random_input(card), "model": Skips()}
+    held["expected"] = on_small_card(card, held["model"], lambda model: model(held["x"]), 14)
     with torch.no_grad():
-        yield lambda: torch.equal(model(x), expected)
+        yield lambda: torch.equal(held["model"](held["x"]), held["expected"])
+    held.clear()
 
 
 def test_only_weights_give_way_if_spilling_is_off(job):

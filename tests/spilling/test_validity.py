@@ -14,7 +14,7 @@ import aimdo
 from aimdo_core.spilling import interception
 from aimdo_core.torch_compat.plain_tensors import bytes_at
 from aimdo_core.torch_compat.storage_layout import address_of
-from support.spilling import WIDTH, Skips, in_ram, on_small_card, rows_for
+from support.spilling import WIDTH, Skips, in_ram, on_small_card, random_input
 
 pytestmark = [pytest.mark.spills, pytest.mark.usefixtures("no_gradients")]
 
@@ -23,11 +23,6 @@ pytestmark = [pytest.mark.spills, pytest.mark.usefixtures("no_gradients")]
 def no_gradients():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def x(card):
-    return torch.randn(rows_for(card, 2), WIDTH).to(card.device)
 
 
 def through_pointer(address, like):
@@ -41,7 +36,8 @@ def agree(card, x, model, **options):
     assert aimdo.stats().verdict == "spill"
 
 
-def test_native_code_reads_and_writes_it_in_ram(card, x):
+def test_native_code_reads_and_writes_it_in_ram(card):
+    x = random_input(card)
     spilled = []
 
     def visit(kept):
@@ -53,7 +49,8 @@ def test_native_code_reads_and_writes_it_in_ram(card, x):
     assert min(spilled[1:]) >= 4
 
 
-def test_views_follow_it(card, x):
+def test_views_follow_it(card):
+    x = random_input(card)
     views = []
 
     def each(kept):
@@ -67,7 +64,8 @@ def test_views_follow_it(card, x):
 
 
 @pytest.mark.parametrize("how", ["tensor", "storage", "dlpack"])
-def test_pointer_that_was_taken_before_stays_valid(card, x, how):
+def test_pointer_that_was_taken_before_stays_valid(card, how):
+    x = random_input(card)
     held = []
 
     def each(kept):
@@ -82,8 +80,9 @@ def test_pointer_that_was_taken_before_stays_valid(card, x, how):
     agree(card, x, Skips(visit=lambda kept: held.clear()), each=each)
 
 
-def test_tensor_that_an_extension_holds_stays_where_it_is(card, x):
+def test_tensor_that_an_extension_holds_stays_where_it_is(card):
     """An extension may take its argument's pointer, and then call operators."""
+    x = random_input(card)
     addresses = []
 
     def each(kept):
@@ -94,7 +93,8 @@ def test_tensor_that_an_extension_holds_stays_where_it_is(card, x):
     agree(card, x, Skips(visit=lambda kept: addresses.clear()), each=each)
 
 
-def test_custom_operator_gets_it_in_vram_and_may_write_to_it(card, x):
+def test_custom_operator_gets_it_in_vram_and_may_write_to_it(card):
+    x = random_input(card)
     places = []
     with torch.library._scoped_library("aimdo_spill_test", "DEF") as library:
         library.define("bump(Tensor x) -> ()")
@@ -104,7 +104,8 @@ def test_custom_operator_gets_it_in_vram_and_may_write_to_it(card, x):
     assert not any(places)
 
 
-def test_other_thread_reads_and_writes_while_it_moves(card, x):
+def test_other_thread_reads_and_writes_while_it_moves(card):
+    x = random_input(card)
     shared, counts, stop = [], [], threading.Event()
 
     def work():
@@ -132,7 +133,9 @@ def test_other_thread_reads_and_writes_while_it_moves(card, x):
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_tensors_are_whole_after_a_failure_and_return_when_they_are_used(card, x, error):
+def test_tensors_are_whole_after_a_failure_and_return_when_they_are_used(card, error):
+    x = random_input(card)
+
     def run(model):
         def fail(kept):
             found.extend(kept)
@@ -156,7 +159,9 @@ def test_tensors_are_whole_after_a_failure_and_return_when_they_are_used(card, x
     assert all(map(torch.equal, kept, expected))
 
 
-def test_torch_behaves_as_usual_while_it_is_watched(card, x):
+def test_torch_behaves_as_usual_while_it_is_watched(card):
+    x = random_input(card)
+
     class Plain(torch.Tensor):
         pass
 
@@ -185,7 +190,8 @@ def test_torch_behaves_as_usual_while_it_is_watched(card, x):
 
 
 @pytest.mark.gpu
-def test_triton_kernel_reads_and_writes_it(card, x):
+def test_triton_kernel_reads_and_writes_it(card):
+    x = random_input(card)
     from support.triton_kernels import negate
 
     def visit(kept):
@@ -196,7 +202,9 @@ def test_triton_kernel_reads_and_writes_it(card, x):
 
 
 @pytest.mark.gpu
-def test_tensor_that_a_graph_reads_stays_where_it_is(card, x):
+def test_tensor_that_a_graph_reads_stays_where_it_is(card):
+    x = random_input(card)
+
     def run(model):
         model.state, graph = x.clone(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -211,7 +219,8 @@ def test_tensor_that_a_graph_reads_stays_where_it_is(card, x):
 
 
 @pytest.mark.gpu
-def test_another_stream_reads_and_writes_it(card, x):
+def test_another_stream_reads_and_writes_it(card):
+    x = random_input(card)
     side = torch.cuda.Stream()
 
     def each(kept):

@@ -16,6 +16,10 @@ def rows_for(card, units=1):
     return units * card.unit // (4 * WIDTH)
 
 
+def random_input(card, units=2):
+    return torch.randn(rows_for(card, units), WIDTH).to(card.device)
+
+
 class Block(nn.Module):
     """Its peak is 11 times its input, of which no operator needs more than 8."""
 

@@ -86,8 +86,8 @@ static int attempt_create_in_ram(void *opaque) {
 
 static int hook_alloc(uint64_t *address, size_t size) {
     arguments call = {.result = address, .size = size};
-    return pressure_allocate(
-        &(allocation){current_ordinal(), size, size, true, attempt_alloc, &call, address, .is_cached = true});
+    return pressure_allocate(&(allocation){current_ordinal(), size, size, true, attempt_alloc,
+                                           &call, address, .is_cached = true});
 }
 
 static int hook_create(uint64_t *handle, size_t size, const cu_allocation *properties,
@@ -95,7 +95,9 @@ static int hook_create(uint64_t *handle, size_t size, const cu_allocation *prope
     arguments call = {.result = handle, .size = size, .properties = properties, .flags = flags};
     bool on_device = properties && properties->location_type == CU_LOCATION_DEVICE;
     int ordinal = on_device ? properties->location_id : -1;
-    return pressure_allocate(&(allocation){ordinal, size, size, true, attempt_create, &call, .is_cached = true, .is_piece = true, .attempt_in_ram = attempt_create_in_ram});
+    return pressure_allocate(&(allocation){ordinal, size, size, true, attempt_create, &call,
+                                           .is_cached = true, .is_piece = true,
+                                           .attempt_in_ram = attempt_create_in_ram});
 }
 
 static bool read_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes) {
@@ -115,9 +117,9 @@ static void *null_as_per_thread(void *stream) {
 
 static int hook_alloc_async(uint64_t *address, size_t size, void *stream) {
     arguments call = {.result = address, .size = size, .stream = stream};
-    return pressure_allocate_pooled(
-        (allocation){current_ordinal(), size, size, true, attempt_alloc_async, &call, .address = address},
-        legacy_as_null(stream), read_pool);
+    return pressure_allocate_pooled((allocation){current_ordinal(), size, size, true,
+                                                 attempt_alloc_async, &call, .address = address},
+                                    legacy_as_null(stream), read_pool);
 }
 
 static int hook_alloc_per_thread(uint64_t *address, size_t size, void *stream) {

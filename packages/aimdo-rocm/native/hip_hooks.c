@@ -27,8 +27,9 @@ static int attempt(void *opaque) {
 }
 
 static allocation allocation_for(request *pending) {
-    return (allocation){current_ordinal(), pending->size, pending->size,  true,
-                        attempt, pending, .address = pending->result};
+    return (allocation){
+        current_ordinal(),         pending->size, pending->size, true, attempt, pending,
+        .address = pending->result};
 }
 
 static int call_malloc(const request *pending) {

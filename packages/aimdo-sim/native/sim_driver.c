@@ -14,7 +14,8 @@ static bool capturing;
 static int attempt(void *bytes) { return aimdo_sim_allocate_unseen(*(uint64_t *)bytes); }
 
 int aimdo_sim_allocate(uint64_t bytes) {
-    return pressure_allocate(&(allocation){0, bytes, bytes, true, attempt, &bytes, .address = NULL});
+    return pressure_allocate(
+        &(allocation){0, bytes, bytes, true, attempt, &bytes, .address = NULL});
 }
 
 void aimdo_sim_provoke(int ordinal) {

@@ -110,8 +110,8 @@ void aimdo_spill_trim(aimdo_device *device) {
 }
 
 static bool has_room(aimdo_device *device, uint64_t size) {
-    return size <= device->spill.limit_bytes - least(device->spill.limit_bytes,
-                                                     device->spill.locked_bytes) &&
+    return size <= device->spill.limit_bytes -
+                       least(device->spill.limit_bytes, device->spill.locked_bytes) &&
            lock_limit_spillable_bytes(device->transfer) >= (int64_t)size;
 }
 

@@ -83,11 +83,14 @@ static int retry(aimdo_device *device, const allocation *request) {
     return code;
 }
 
-/* Needs `state`. */
-static int64_t room_beside_ring(const aimdo_device *device, uint64_t headroom_bytes) {
+/* Both need `resize`. */
+static uint64_t owed_to_ring(const aimdo_device *device) {
     const aimdo_vbar *ring = device->scratch;
-    uint64_t unmapped = ring ? (ring->page_count - ring->resident_count) * ring->page_bytes : 0;
-    return device->budget.free_bytes - (int64_t)(headroom_bytes + unmapped);
+    return ring ? (ring->page_count - ring->resident_count) * ring->page_bytes : 0;
+}
+
+static int64_t room_beside_ring(const aimdo_device *device, uint64_t headroom_bytes) {
+    return device->budget.free_bytes - (int64_t)(headroom_bytes + owed_to_ring(device));
 }
 
 int64_t aimdo_spill_room_bytes(aimdo_device *device) {
@@ -107,7 +110,7 @@ static bool fits_beside_ring(aimdo_device *device, const allocation *request) {
     driver_scope scope = device_begin_resize(device);
     device->cause = AIMDO_CAUSE_ALLOCATION;
     measure_budget(device);
-    evict_ranked_to_budget(device, request->growth_bytes);
+    evict_ranked_to_budget(device, request->growth_bytes + owed_to_ring(device));
     os_lock(&device->state);
     int64_t room = room_beside_ring(device, device->budget.headroom_bytes / 2);
     os_unlock(&device->state);

@@ -12,7 +12,8 @@ uint64_t lock_limit_share_of(uint64_t total_bytes) {
 }
 
 uint64_t lock_limit_held_bytes(const transfer *engine) {
-    return engine->locked_bytes + engine->uploads.staging_bytes + engine->device->spill.locked_bytes;
+    return engine->locked_bytes + engine->uploads.staging_bytes +
+           engine->device->spill.locked_bytes;
 }
 
 uint64_t lock_limit_set_aside_bytes(const transfer *engine) {

@@ -61,7 +61,8 @@ bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *bl
     return lock_limit_has_room(engine, size) && create(engine, size, block);
 }
 
-static int give_back(transfer *engine, aimdo_locked_block *block, int (*how)(aimdo_locked_block *)) {
+static int give_back(transfer *engine, aimdo_locked_block *block,
+                     int (*how)(aimdo_locked_block *)) {
     uint64_t size = block->locked_bytes;
     int status = check_driver(how(block), "give back page-locked memory");
     if (status == AIMDO_OK) engine->locked_bytes -= size;

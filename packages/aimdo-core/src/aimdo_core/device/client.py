@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Protocol
 
 from .sizing import Demand
+from .spill import Pass
 
 
 class Client(Protocol):
@@ -19,6 +20,10 @@ class Client(Protocol):
     def figures(self) -> Counter[str]:
         """By the names of the fields of `Stats`."""
         return Counter()
+
+    def pass_within(self, module: object) -> Pass | None:
+        """Its own, if that is its module."""
+        return None
 
     def adapt_to_limits(self) -> None:
         """They have changed, and the device is about to evict down to them."""

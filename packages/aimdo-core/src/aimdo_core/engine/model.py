@@ -115,6 +115,9 @@ class Model(Client):
     def sizes_to_hold(self) -> dict[str, int]:
         return {segment.name: segment.size for segment in self.segments.whole()}
 
+    def pass_within(self, module: object) -> spill.Pass | None:
+        return self.spilled if self.module and self.module() is module else None
+
     def adapt_to_limits(self) -> None:
         self.placer.pointers.release_own()
         for store in reversed(self.stores):

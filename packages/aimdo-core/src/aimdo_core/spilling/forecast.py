@@ -7,6 +7,7 @@ guess only costs time.
 
 from collections import deque
 from collections.abc import Hashable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,7 @@ def describe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     forms = [
         (each.dtype, each.layout is torch.strided and each.is_contiguous()) for each in tensors
     ]
-    numbers = [tuple(each) if type(each) is list else (each,) for each in given]
+    numbers = [each if type(each) in (list, tuple) else (each,) for each in given]
     lengths = [each for group in numbers for each in group if type(each) is int]
     largest = max((each.numel() * each.element_size() for each in tensors), default=0)
     alike = (name, *types, *forms, *(shape[-1:] for shape in shapes))
@@ -134,16 +135,18 @@ class Forecast:
         if longest and longest.work:
             self._leaving.add((longest.context, tracked.site))
 
-    def note_late_return(self, tracked: Tracked) -> None:
-        best, least = None, None
-        for step in self._steps_since_use(tracked):
-            least = step.spare_bytes if least is None else min(least, step.spare_bytes)
-            if least < tracked.size:
-                break
-            if best is None or step.work > best[0].work:
-                best = step, step.spare_bytes - least
-        if best:
-            _remember(self._returning, (best[0].context, tracked.site), best[1])
+    def note_late_return(self, tracked: Tracked, place: int) -> None:
+        """One that is needed again must have lasting room, or it would only push another out."""
+        after = self._idleness.get(hash((self.context, place)))
+        is_last_use = after is not None and not after.ends_in_use
+        steps = self._steps_since_use(tracked)
+        roomy = list(takewhile(lambda step: step.spare_bytes >= tracked.size, steps))
+        if not roomy or not (is_last_use or roomy == steps):
+            return
+        longest = max(roomy, key=lambda step: step.work)
+        counted = (step for step in roomy if step.time >= longest.time or not is_last_use)
+        margin = longest.spare_bytes - min(step.spare_bytes for step in counted)
+        _remember(self._returning, (longest.context, tracked.site), margin)
 
     def should_leave(self, tracked: Tracked) -> bool:
         return (self.context, tracked.site) in self._leaving

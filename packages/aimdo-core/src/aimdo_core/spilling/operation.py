@@ -49,10 +49,10 @@ class Operation:
         room.forecast.begin_step(kind.name)
         guess = () if kind.writes else (GUESSED_GROWTH * max(self._sizes_read(), default=0),)
         need = self._need or Need(guess)
-        in_ram = [each for each in self.operands if each.in_ram]
-        wanted = [each for each in in_ram if self._is_wanted_in_vram(each)]
-        for tracked in in_ram:
-            room.forecast.note_late_return(tracked)
+        wanted = [each for each in self.operands if each.in_ram and self._is_wanted_in_vram(each)]
+        for place, tracked in enumerate(self.operands):
+            if tracked.in_ram:
+                room.forecast.note_late_return(tracked, place)
         sizes = [*(each.size for each in wanted), *need.results, need.temporary_bytes]
         spare_bytes = room.make([size for size in sizes if size], self.operands)
         self._had_room = spare_bytes >= 0

@@ -92,9 +92,9 @@ class Room:
         shares = self._memory.caches_blocks and max(sizes, default=0) < OWN_SEGMENT_BYTES
         return sum(sizes) - self._free_bytes() - (self._memory.idle_bytes() if shares else 0)
 
-    def search(self) -> None:
+    def search(self) -> object:
         self._has_searched = True
-        self.tracker.search()
+        return self.tracker.search()
 
     def _movable(self, operands: list[Tracked]) -> list[Tracked]:
         if self._ram_is_full or not self.may_move:

@@ -37,7 +37,6 @@ _EXPLAINED = "\naimdo: "
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.passes: list[Pass] = []  # of its calls, the innermost last
-        self.stream: int | None = None
 
 
 _thread = _Thread()
@@ -137,6 +136,7 @@ class Spiller:
             room.tracker.graphs_may_read = self in _active
         if info.overflowed_bytes != self._seen.overflowed_bytes:
             self._start()
+            self._is_scattered |= not room.was_short  # as the pass has gone so far
             # We may be inside the operator that overflowed, and cannot know what it has read.
             self._unseen_at, room.cache_has_ram, room.was_short = position, True, True
         room.may_move = position is None or position != self._unseen_at
@@ -144,11 +144,20 @@ class Spiller:
         self._is_scattered |= has_pieces
         self._seen = info
         room.tidy()
-        self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
         if self._is_scattered and room.may_move and position is not None:
             self._is_scattered, self._unseen_at = False, None
-            room.search()
+            self._find_pass(room.search())
             room.compact(self._memory.scattered())
+        self._note_peak(info)
+
+    def _note_peak(self, info: native.SpillInfo) -> None:
+        if _thread.passes or not self._is_scattered:  # or we do not know yet whose it is
+            self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
+
+    def _find_pass(self, module: object) -> None:
+        """For a method other than `forward`, which marks none."""
+        found = (client.pass_within(module) for client in list(self._device.clients))
+        self._pass = _thread.passes[-1] if _thread.passes else next(filter(None, found), self._pass)
 
     def is_concerned(self, args: tuple[Any, ...]) -> bool:
         if self not in _active and self._info().overflowed_bytes == self._seen.overflowed_bytes:
@@ -177,7 +186,7 @@ class Spiller:
                     tracked.fix()
             self._room.cache_has_ram |= info.overflowed_bytes != self._seen.overflowed_bytes
             self._seen.overflowed_bytes = info.overflowed_bytes
-            self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
+            self._note_peak(info)
             if self._room.was_short or info.lent_bytes:
                 self._needed_at = time.monotonic()
         return result
@@ -210,6 +219,8 @@ class Spiller:
         if self._info().lent_bytes and not self._device.is_capturing():
             with self._lock:
                 self._room.empty_cache()
+        if not self._device.clients:
+            self.rest()
         info = self._info()
         moved_bytes = mover.moved_bytes + info.overflowed_bytes
         return Figures(info.lent_bytes, info.locked_bytes, moved_bytes, mover.waited_seconds)
@@ -217,12 +228,12 @@ class Spiller:
     def explain(self, error: RuntimeError) -> None:
         if not self._memory.is_exhaustion(error) or _EXPLAINED in str(error):
             return
-        reason = self._why_nothing_spilled()
+        reason = self.why_nothing_spilled()
         error.args = (f"{error}{_EXPLAINED}{reason}",) if reason else error.args
         if not isinstance(error, torch.OutOfMemoryError):  # the simulator's
             raise torch.OutOfMemoryError(f"{OPENING} {error}") from None
 
-    def _why_nothing_spilled(self) -> str | None:
+    def why_nothing_spilled(self) -> str | None:
         info, limits = self._info(), self._device.limits
         if not limits.spill:
             return "Every weight has given way, and with spill=False other tensors do not."

@@ -147,9 +147,9 @@ class Tracker:
         for tracked in self:
             tracked.fix()
 
-    def search(self) -> None:
-        """Takes in what the running modules can reach, which was made before we looked."""
-        waiting, seen = _locals_of_modules(), set[int]()
+    def search(self) -> nn.Module | None:
+        """Takes in what the running modules can reach, and returns the outermost of those."""
+        (waiting, outermost), seen = _locals_of_modules(), set[int]()
         for each in waiting:  # which grows, so that the nearest come first
             if id(each) in seen or issubclass(type(each), _NOT_SEARCHED):
                 continue
@@ -158,6 +158,7 @@ class Tracker:
                 self.track(each)
             elif len(waiting) < MOST_SEARCHED:
                 waiting += filter(gc.is_tracked, gc.get_referents(each))
+        return outermost
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -165,19 +166,19 @@ def _is_dense(tensor: Tensor) -> bool:
     return not is_special and internals.has_storage(tensor)
 
 
-def _locals_of_modules() -> list[Any]:
+def _locals_of_modules() -> tuple[list[Any], nn.Module | None]:
     """Of this thread's outermost method of a module, and of all that it has called."""
     found: list[Any] = []
-    count = 0
+    count, outermost = 0, None
     frame: FrameType | None = internals.frame_above(0).f_back
     while frame:
         if frame.f_code.co_argcount and frame.f_globals is not globals():
             named = frame.f_locals
             found += named.values()
-            if issubclass(type(named.get(frame.f_code.co_varnames[0])), nn.Module):
-                count = len(found)
+            if issubclass(type(first := named.get(frame.f_code.co_varnames[0])), nn.Module):
+                count, outermost = len(found), first
             # Before Python 3.13 this is a snapshot, which would keep what the frame lets go of.
             if type(named) is dict and sys.getrefcount(named) <= 3 and not frame.f_trace:
                 named.clear()
         frame = frame.f_back
-    return found[:count]
+    return found[:count], outermost

@@ -160,7 +160,8 @@ def _no_room(weights: list[Weight], remedy: str = "") -> ExhaustedError:
     size = format_size(sum(weight.size for weight in weights))
     limited = device.limits.vram_limit < device.total_bytes
     remedy += f"raise vram_limit ({format_size(device.limits.vram_limit)}), " if limited else ""
+    reason = device.spilling.why_nothing_spilled() if device.spilling else None
     return device_exhausted(
         f"no room on the device for {names} ({size}), even with every other weight evicted: "
-        f"{remedy}free some tensors, or unpin VBAR ranges"
+        f"{remedy}free some tensors, or unpin VBAR ranges" + (f". {reason}" if reason else "")
     )
