@@ -30,7 +30,7 @@ def test_idle_tensors_give_way_from_the_middle_of_the_first_pass(card, mode):
             assert torch.equal(model(x), expected)
         assert 4 <= sum(seen[-1]) <= 10
         assert aimdo.stats(model).verdict == "spill"
-    assert seen[1][0], "it was made before memory ran short, and has been idle longest"
+    assert any(seen[1][:2]), "they were made before memory ran short, and have been idle longest"
     assert aimdo.stats().spilled_bytes == 0
 
 

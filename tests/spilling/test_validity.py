@@ -133,7 +133,7 @@ def test_other_thread_reads_and_writes_while_it_moves(card):
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_tensors_are_whole_after_a_failure_and_return_when_they_are_used(card, error):
+def test_tensors_are_whole_after_a_failure_and_return_when_there_is_room(card, error):
     x = random_input(card)
 
     def run(model):
@@ -151,9 +151,9 @@ def test_tensors_are_whole_after_a_failure_and_return_when_they_are_used(card, e
     kept = run(model)
     assert aimdo.stats().spilled_bytes >= 4 * x.nbytes
     assert "Tensors in RAM" in str(aimdo.stats(model))
-    card.give_back()
     assert all(map(torch.equal, kept, expected))
-    x.sum()
+    card.give_back()
+    torch.ones(1)
     assert not any(in_ram(card, each) for each in kept)
     assert (aimdo.stats().spilled_bytes, interception.is_on()) == (0, False)
     assert all(map(torch.equal, kept, expected))

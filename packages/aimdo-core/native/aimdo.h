@@ -330,6 +330,12 @@ AIMDO_EXPORT void aimdo_spill_set_key(aimdo_key_setter set, uint16_t key);
 AIMDO_EXPORT void aimdo_spill_watch_thread(int watched);
 /* The thread's next allocation is in RAM, or fails. */
 AIMDO_EXPORT void aimdo_spill_ask_for_ram(int asked);
+/* Until it says 0, the thread's large allocations are made of pages of this size, which are kept
+ * for the next when they are freed. It vouches that all are for the stream that the last were for,
+ * or else it has released those. */
+AIMDO_EXPORT void aimdo_spill_use_pages(uint64_t page_bytes);
+/* Those that are idle. Fences. */
+AIMDO_EXPORT void aimdo_spill_release_pages(aimdo_device *device);
 /* Unlocks weights, if RAM or the limit on locks has no room for that much more. Fences only then.
  */
 AIMDO_EXPORT int aimdo_spill_make_lockable(aimdo_device *device, uint64_t size);

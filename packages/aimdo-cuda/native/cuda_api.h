@@ -112,6 +112,7 @@ typedef int (*cu_alloc_async)(uint64_t *, size_t, void *);
 typedef int (*cu_free)(uint64_t);
 typedef int (*cu_free_async)(uint64_t, void *);
 typedef int (*cu_create)(uint64_t *, size_t, const cu_allocation *, uint64_t);
+typedef int (*cu_set_access)(uint64_t, size_t, const cu_access *, size_t);
 typedef int (*cu_begin_capture)(void *, int);
 typedef int (*cu_end_capture)(void *, void **);
 typedef int (*cu_launch_graph)(void *, void *);

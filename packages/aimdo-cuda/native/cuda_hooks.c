@@ -19,6 +19,7 @@ enum {
     FREE_ASYNC,
     FREE_PER_THREAD,
     CREATE,
+    SET_ACCESS,
     BEGIN_CAPTURE,
     END_CAPTURE,
     LAUNCH_GRAPH,
@@ -98,6 +99,12 @@ static int hook_create(uint64_t *handle, size_t size, const cu_allocation *prope
     return pressure_allocate(&(allocation){ordinal, size, size, true, attempt_create, &call,
                                            .is_cached = true, .is_piece = true,
                                            .attempt_in_ram = attempt_create_in_ram});
+}
+
+static int hook_set_access(uint64_t address, size_t size, const cu_access *access, size_t count) {
+    int code = ((cu_set_access)originals[SET_ACCESS])(address, size, access, count);
+    pressure_settle(current_ordinal());
+    return code;
 }
 
 static bool read_pool(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes) {
@@ -182,6 +189,7 @@ int cuda_install_hooks(void) {
         [FREE_ASYNC] = {"cuMemFreeAsync", (os_function)hook_free_async, false},
         [FREE_PER_THREAD] = {"cuMemFreeAsync", (os_function)hook_free_per_thread, true},
         [CREATE] = {"cuMemCreate", (os_function)hook_create, false},
+        [SET_ACCESS] = {"cuMemSetAccess", (os_function)hook_set_access, false},
         [BEGIN_CAPTURE] = {"cuStreamBeginCapture", (os_function)hook_begin_capture, false},
         [END_CAPTURE] = {"cuStreamEndCapture", (os_function)hook_end_capture, false},
         [LAUNCH_GRAPH] = {"cuGraphLaunch", (os_function)hook_launch_graph, false},

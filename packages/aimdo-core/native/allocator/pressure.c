@@ -3,6 +3,7 @@
 #include "allocator/ledger.h"
 #include "allocator/overflow.h"
 #include "allocator/planner.h"
+#include "allocator/tensor_room.h"
 #include "device/graph_memory.h"
 #include "residency/evict.h"
 #include "residency/measure.h"
@@ -12,10 +13,6 @@
 
 /* With evictions that gain nothing, since another thread takes the room back. */
 #define PATIENCE_NS 5000000000ULL
-/* torch packs tensors into segments up to this size, and libraries' lasting workspaces are no
- * larger. RAM would slow those for good, so they may take the headroom and the ring. */
-#define MAX_SMALL_BYTES (32ULL << 20U)
-#define HEADROOM_PER_SMALL 8
 
 int aimdo_hooks_install(void) {
     static os_mutex installing;
@@ -83,74 +80,22 @@ static int retry(aimdo_device *device, const allocation *request) {
     return code;
 }
 
-/* Both need `resize`. */
-static uint64_t owed_to_ring(const aimdo_device *device) {
-    const aimdo_vbar *ring = device->scratch;
-    return ring ? (ring->page_count - ring->resident_count) * ring->page_bytes : 0;
-}
-
-static int64_t room_beside_ring(const aimdo_device *device, uint64_t headroom_bytes) {
-    return device->budget.free_bytes - (int64_t)(headroom_bytes + owed_to_ring(device));
-}
-
-int64_t aimdo_spill_room_bytes(aimdo_device *device) {
-    driver_scope scope = device_begin_resize(device);
-    measure_budget(device);
-    os_lock(&device->state);
-    int64_t room = room_beside_ring(device, device->budget.headroom_bytes);
-    room += (int64_t)evict_possible_bytes(device);
-    os_unlock(&device->state);
-    device_end_resize(device, scope);
-    return room;
-}
-
-/* While tensors spill every weight streams, so evicting the ring would only cost a fence. Half of
- * the headroom covers what Python cannot foresee, such as the allocator's rounding. */
-static bool fits_beside_ring(aimdo_device *device, const allocation *request) {
-    driver_scope scope = device_begin_resize(device);
-    device->cause = AIMDO_CAUSE_ALLOCATION;
-    measure_budget(device);
-    evict_ranked_to_budget(device, request->growth_bytes + owed_to_ring(device));
-    os_lock(&device->state);
-    int64_t room = room_beside_ring(device, device->budget.headroom_bytes / 2);
-    os_unlock(&device->state);
-    device_end_resize(device, scope);
-    return room >= (int64_t)request->growth_bytes;
-}
-
-static bool prefers_ram(aimdo_device *device, const allocation *request) {
-    if (request->size > device->hardware.total_bytes) return true;
-    if (!overflow_is_watched() || !request->growth_bytes) return false;
-    os_lock(&device->state);
-    uint64_t small = least(MAX_SMALL_BYTES, device->budget.headroom_bytes / HEADROOM_PER_SMALL);
-    os_unlock(&device->state);
-    return request->size > small && !fits_beside_ring(device, request);
-}
-
-static bool is_over_budget(aimdo_device *device, const allocation *request) {
-    os_lock(&device->state);
-    bool over = device->budget.free_bytes < (int64_t)request->growth_bytes;
-    os_unlock(&device->state);
-    return over && request->growth_bytes;
-}
-
-/* Whether to fail first, so that torch empties its cache. Pieces do not tell a second attempt from
- * a new request, so they get one refusal in each call. */
-static _Thread_local uint64_t refused_bytes, refused_in_call;
-
-static bool lets_cache_go_first(const allocation *request) {
-    bool is_again = refused_bytes == request->size && refused_in_call == running_call_number();
-    if (!request->is_cached || overflow_is_watched() || is_again) return false;
-    refused_bytes = request->size;
-    refused_in_call = running_call_number();
-    return true;
-}
+/* It failed on this thread, so that torch would empty its cache and ask again. */
+static _Thread_local uint64_t refused_bytes;
+/* Of the pieces that torch has made and not yet mapped. */
+static _Thread_local uint64_t run_bytes;
 
 static int take_vram(aimdo_device *device, const allocation *request) {
+    if (request->size > device->hardware.total_bytes) return request->attempt(request->arguments);
+    atomic_fetch_add(&device->hook_calls, 1);
+    if (request->measure || ledger_would_overflow(device, request->size)) {
+        pageout_tally before = pageout_take_tally(device);
+        make_room(device, request);
+        if (pageout_await(device, before) == PAGEOUT_FAILED) return refuse(request);
+    }
     int code = request->attempt(request->arguments);
     if (code == DRIVER_OUT_OF_MEMORY) code = retry(device, request);
     if (code != DRIVER_OK) return code;
-    if (!request->is_piece) refused_bytes = 0;
     if (request->address) ledger_add(device, *request->address, request->size);
     /* It may have taken more than it said, as a fragmented pool does. */
     if (request->measure) poll_device(device, AIMDO_CAUSE_ALLOCATION);
@@ -158,13 +103,18 @@ static int take_vram(aimdo_device *device, const allocation *request) {
 }
 
 static int take_vram_or_ram(aimdo_device *device, const allocation *request) {
-    /* Windows would not fail, but page whatever it likes, weights too. */
-    bool would_page = device->adapter.spills && is_over_budget(device, request);
-    int code = would_page ? DRIVER_OUT_OF_MEMORY : take_vram(device, request);
-    if (code != DRIVER_OUT_OF_MEMORY || lets_cache_go_first(request)) return code;
-    if (overflow_rescue(device, request)) return DRIVER_OK;
-    if (!would_page) return code;
-    device_notice(device, AIMDO_NOTICE_SYSTEM_PAGES);
+    bool is_tried = tensor_room_secure(device, request);
+    int code = is_tried ? take_vram(device, request) : DRIVER_OUT_OF_MEMORY;
+    if (code != DRIVER_OUT_OF_MEMORY) return code;
+    if (request->is_cached && !overflow_is_watched() && refused_bytes != request->size) {
+        refused_bytes = request->size;
+        return code;
+    }
+    /* torch crashes if it gets more pieces for one tensor than it has addresses for. */
+    bool is_endless = request->is_piece && run_bytes >= device->hardware.total_bytes;
+    if (!is_endless && overflow_rescue(device, request)) return DRIVER_OK;
+    if (is_tried || is_endless) return code;
+    if (device->adapter.spills) device_notice(device, AIMDO_NOTICE_SYSTEM_PAGES);
     return take_vram(device, request);
 }
 
@@ -176,18 +126,13 @@ int pressure_allocate(const allocation *request) {
     aimdo_device *device = device_find(request->ordinal);
     if (!device) return request->attempt(request->arguments);
     if (overflow_is_asked()) return lend(device, request);
-    bool may_overflow = overflow_is_allowed(device, request);
-    if (may_overflow && prefers_ram(device, request) && overflow_rescue(device, request))
-        return DRIVER_OK;
-    if (request->size > device->hardware.total_bytes) return request->attempt(request->arguments);
-
-    atomic_fetch_add(&device->hook_calls, 1);
-    if (request->measure || ledger_would_overflow(device, request->size)) {
-        pageout_tally before = pageout_take_tally(device);
-        make_room(device, request);
-        if (pageout_await(device, before) == PAGEOUT_FAILED) return refuse(request);
-    }
-    return (may_overflow ? take_vram_or_ram : take_vram)(device, request);
+    if (!overflow_is_allowed(device, request)) return take_vram(device, request);
+    int code = tensor_room_take_pages(device, request) ? DRIVER_OK : take_vram_or_ram(device, request);
+    if (request->is_piece)
+        run_bytes = code == DRIVER_OK ? run_bytes + request->size : 0;
+    else if (code == DRIVER_OK)
+        refused_bytes = 0;
+    return code;
 }
 
 /* It takes addresses alone, and only they show how much the graph will need. */
@@ -228,6 +173,7 @@ static int secure_room(aimdo_device *device, uint64_t size) {
 
 int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_pool) {
     aimdo_device *device = device_find(request.ordinal);
+    request.stream = (const void *const *)&stream;
     if (device && overflow_is_asked()) return lend(device, &request);
     int planned = planner_allocate(device, request.size, stream, request.address);
     if (planned) return planned == AIMDO_PAGEOUT_FAILED ? refuse(&request) : DRIVER_OK;
@@ -268,10 +214,11 @@ int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *ar
 bool pressure_takes_free(uint64_t address, void *stream) {
     if (planner_free(address, stream) || overflow_take_back(address)) return true;
     ledger_remove(address);
-    return false;
+    return tensor_room_take_back(address, stream);
 }
 
 void pressure_settle(int ordinal) {
+    refused_bytes = run_bytes = 0;
     aimdo_device *device = device_find(ordinal);
     if (device) device_settle(device);
 }

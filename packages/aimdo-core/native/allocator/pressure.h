@@ -17,6 +17,7 @@ typedef struct allocation {
     bool is_cached;    /* if it fails, its caller empties a cache and asks again */
     bool is_piece;     /* of an expandable segment */
     int (*attempt_in_ram)(void *arguments); /* for a piece, if the driver can */
+    const void *const *stream; /* if it is stream-ordered */
 } allocation;
 
 /* Reads a stream-ordered pool's figures, or returns false. */
@@ -31,7 +32,8 @@ int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_
 int pressure_launch_again(int ordinal, int (*attempt)(void *arguments), void *arguments);
 /* Call before a free. True if the memory was ours, so that the driver must not hear of it. */
 bool pressure_takes_free(uint64_t address, void *stream);
-/* Call when somebody else has mapped memory, and is about to use it. */
+/* Call when somebody else has mapped memory, and is about to use it. That ends a run of
+ * pieces. */
 void pressure_settle(int ordinal);
 
 #endif

@@ -8,11 +8,10 @@
 #define AFTER_USE_NS 10000000000ULL
 
 static _Thread_local bool in_call;
-static _Thread_local uint64_t used_at_ns, call_number;
+static _Thread_local uint64_t used_at_ns;
 
 void aimdo_thread_set_in_call(int now_in_call) {
     in_call = now_in_call != 0;
-    call_number += in_call;
     used_at_ns = 0;
 }
 
@@ -27,5 +26,3 @@ bool running_a_model(void) {
 }
 
 int aimdo_thread_runs_a_model(void) { return running_a_model(); }
-
-uint64_t running_call_number(void) { return call_number; }

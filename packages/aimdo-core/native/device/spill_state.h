@@ -9,6 +9,8 @@
 typedef struct spill_state {
     atomic_uint_fast64_t limit_bytes;  /* 0 if tensors may not spill */
     atomic_uint_fast64_t locked_bytes; /* lent or idle; it counts against the limit on locks */
+    struct tensor_pages *pages;                 /* guarded by `resize` */
+    atomic_uint_fast64_t pages_begin, pages_end; /* their addresses */
     /* The rest is guarded by `state`. */
     spans lent; /* by the address that kernels use; each owner is a block */
     struct ram_block *idle;
@@ -21,7 +23,5 @@ void running_note_use(void);
 /* Whether it runs a model: in a call, or since it has just used the weights of one. */
 bool running_a_model(void);
 bool running_a_call(void);
-/* Counts its calls. */
-uint64_t running_call_number(void);
 
 #endif

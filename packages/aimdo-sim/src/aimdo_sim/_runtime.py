@@ -16,6 +16,8 @@ from ._host_compute import HostCompute
 class _Counted(TensorMemory):
     """See native/sim_tensors.c."""
 
+    page_bytes = 2 << 20
+
     def __init__(self, controls: Library) -> None:
         self._controls = controls
 

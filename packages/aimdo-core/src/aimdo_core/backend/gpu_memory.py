@@ -6,11 +6,14 @@ from collections.abc import Callable
 import torch
 
 from aimdo_core.base.interrupts import Result, then_always
+from aimdo_core.base.sizes import MIB
 from aimdo_core.torch_compat import internals
 
 from .runtime import Runtime
 from .tensor_memory import TensorMemory
 
+# Mapping one costs about the same whatever its size.
+PAGE_BYTES = 32 * MIB
 # The least that torch takes. Expandable segments map and unmap 20 MiB at a time, which is slow.
 _WHOLE_SEGMENTS = "expandable_segments:False,max_split_size_mb:21"
 
@@ -23,6 +26,10 @@ class GpuMemory(TensorMemory):
         self._runtime, self._ordinal = runtime, ordinal
         self._stream = torch.cuda.ExternalStream(unused_stream, ordinal)  # type: ignore[no-untyped-call]
         self.caches_blocks = torch.cuda.get_allocator_backend() == "native"
+        # Another GPU's kernels could not reach them, as they can the driver's own allocations.
+        others = (each for each in runtime.ordinals() if each != ordinal)
+        if not any(torch.cuda.can_device_access_peer(each, ordinal) for each in others):
+            self.page_bytes = PAGE_BYTES
 
     def is_vram(self, address: int) -> bool:
         return True

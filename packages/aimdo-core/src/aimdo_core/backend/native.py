@@ -248,6 +248,8 @@ _SIGNATURES: Signatures = {
     "spill_set_key": (None, _P, ctypes.c_uint16),
     "spill_watch_thread": (None, c_int),
     "spill_ask_for_ram": (None, c_int),
+    "spill_use_pages": (None, _U),
+    "spill_release_pages": (None, _P),
     "spill_make_lockable": (c_int, _P, _U),
     "spill_is_in_ram": (c_int, _P, _U),
     "spill_describe": (None, _P, _P),

@@ -11,6 +11,8 @@ class TensorMemory(Protocol):
 
     # Freed memory then serves only tensors of its size, until the cache is emptied.
     caches_blocks: bool = False
+    # Of the pages that large tensors may be made of, or 0: see native/allocator/tensor_pages.h.
+    page_bytes: int = 0
 
     def is_vram(self, address: int) -> bool:
         """For a tensor's that is not in RAM in its stead."""

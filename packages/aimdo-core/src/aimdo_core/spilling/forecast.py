@@ -14,7 +14,7 @@ import torch
 
 from aimdo_core.torch_compat.arguments import tensors_in
 
-from .tracking import Tracked
+from .tracking import MIN_BYTES, Tracked
 
 # Enough to tell a block's operators apart, and few enough to recur in the next block.
 CONTEXT_LENGTH = 3
@@ -46,6 +46,14 @@ class Step(NamedTuple):
     spare_bytes: int
 
 
+class Occasion(NamedTuple):
+    """Every layer's cache has the same site, and only its age tells it from the others."""
+
+    context: int
+    site: int
+    age: int
+
+
 class Idleness(NamedTuple):
     steps: int
     ends_in_use: bool
@@ -72,6 +80,10 @@ def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:
     table[key] = value
 
 
+def _occasion(step: Step, tracked: Tracked) -> Occasion:
+    return Occasion(step.context, tracked.site, step.time - tracked.last_use)
+
+
 class Forecast:
     def __init__(self) -> None:
         self.now = self.context = 0
@@ -79,9 +91,9 @@ class Forecast:
         self._steps = deque[Step](maxlen=REMEMBERED_STEPS)
         self._needs: dict[Hashable, tuple[Need, int]] = {}
         self._idleness: dict[int, Idleness] = {}
-        # By context and site: what moves behind that operator. Coming back takes spare room too.
-        self._leaving: set[tuple[int, int]] = set()
-        self._returning: dict[tuple[int, int], int] = {}
+        # What moves behind an operator, if there is at most or at least so much room to spare.
+        self._leaving: dict[Occasion, int] = {}
+        self._returning: dict[Occasion, int] = {}
 
     # ---- Operators ----
 
@@ -91,7 +103,9 @@ class Forecast:
         if not (known := self._needs.get(call.alike)):
             return None
         need, scale = known[0], call.largest_bytes / known[1]
-        return Need(tuple(int(size * scale) for size in need.results), int(need[1] * scale))
+        sizes = [int(size * scale) for size in (need.temporary_bytes, *need.results)]
+        temporary_bytes, *results = (size * (size >= MIN_BYTES) for size in sizes)
+        return Need(tuple(filter(None, results)), temporary_bytes)
 
     def note_need(self, call: Call, results: list[int], temporary_bytes: int) -> None:
         for key in (call.exact, call.alike):
@@ -133,7 +147,7 @@ class Forecast:
     def note_late_departure(self, tracked: Tracked) -> None:
         longest = max(self._steps_since_use(tracked), key=lambda step: step.work, default=None)
         if longest and longest.work:
-            self._leaving.add((longest.context, tracked.site))
+            _remember(self._leaving, _occasion(longest, tracked), longest.spare_bytes)
 
     def note_late_return(self, tracked: Tracked, place: int) -> None:
         """One that is needed again must have lasting room, or it would only push another out."""
@@ -144,15 +158,21 @@ class Forecast:
         if not roomy or not (is_last_use or roomy == steps):
             return
         longest = max(roomy, key=lambda step: step.work)
+        if is_last_use and not longest.work:  # nothing would hide it
+            return
         counted = (step for step in roomy if step.time >= longest.time or not is_last_use)
         margin = longest.spare_bytes - min(step.spare_bytes for step in counted)
-        _remember(self._returning, (longest.context, tracked.site), margin)
+        _remember(self._returning, _occasion(longest, tracked), margin)
 
-    def should_leave(self, tracked: Tracked) -> bool:
-        return (self.context, tracked.site) in self._leaving
+    def _now_for(self, tracked: Tracked) -> Occasion:
+        return Occasion(self.context, tracked.site, self.now - tracked.last_use)
+
+    def should_leave(self, tracked: Tracked, spare_bytes: int) -> bool:
+        then = self._leaving.get(self._now_for(tracked))
+        return then is not None and spare_bytes < then + tracked.size // 2
 
     def should_return(self, tracked: Tracked, spare_bytes: int) -> bool:
-        margin = self._returning.get((self.context, tracked.site))
+        margin = self._returning.get(self._now_for(tracked))
         return margin is not None and spare_bytes >= tracked.size + margin
 
     def begin_pass(self) -> None:

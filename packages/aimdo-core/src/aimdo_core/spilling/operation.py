@@ -26,6 +26,9 @@ class Operation:
         self._room, self._kind, self._args, self._kwargs = room, kind, args, kwargs
         self._tensors = tensors_in((args, kwargs), Tensor)
         self._tracked = {id(t): each for t in self._tensors if (each := room.tracker.track(t))}
+        self.arguments = list(dict.fromkeys(self._tracked.values()))
+        read = self._tensors[: kind.read_count]
+        self._tracked = {id(t): self._tracked[id(t)] for t in read if id(t) in self._tracked}
         self.operands = list(dict.fromkeys(self._tracked.values()))
         self._copies: dict[Tracked, torch.UntypedStorage] = {}
         self._moves: list[Move] = []
@@ -44,18 +47,18 @@ class Operation:
         kind, room = self._kind, self._room
         if kind.reading is Reading.NOT_AT_ALL or self._only_aliases():
             return
-        if not self.operands and not (self._need and any(self._need[:2])):
+        if not self.arguments and not (self._need and any(self._need[:2])):
             return
         room.forecast.begin_step(kind.name)
-        guess = () if kind.writes else (GUESSED_GROWTH * max(self._sizes_read(), default=0),)
+        guess = () if kind.writes else (GUESSED_GROWTH * self._call.largest_bytes,)
         need = self._need or Need(guess)
         wanted = [each for each in self.operands if each.in_ram and self._is_wanted_in_vram(each)]
         for place, tracked in enumerate(self.operands):
             if tracked.in_ram:
                 room.forecast.note_late_return(tracked, place)
         sizes = [*(each.size for each in wanted), *need.results, need.temporary_bytes]
-        spare_bytes = room.make([size for size in sizes if size], self.operands)
-        self._had_room = spare_bytes >= 0
+        self._had_room = room.make([size for size in sizes if size], self.operands)
+        spare_bytes = room.spare_bytes() - sum(sizes)
         self._fetch(wanted)
         for place, tracked in enumerate(self.operands):
             room.forecast.note_use(tracked, place)
@@ -67,19 +70,18 @@ class Operation:
         is_free = self._need is not None and not any(self._need[:2])
         return is_free and self._kind.reading is Reading.ONCE and not self._kind.writes
 
-    def _sizes_read(self, tracked: Tracked | None = None) -> list[int]:
-        chosen = (t for t in self._tensors if tracked in (None, self._tracked.get(id(t))))
-        return [each.numel() * each.element_size() for each in chosen if id(each) in self._tracked]
-
     def _is_wanted_in_vram(self, tracked: Tracked) -> bool:
         """What is written in place stays, so only a cache's new rows cross the bus."""
-        reading, read_bytes = self._kind.reading, sum(self._sizes_read(tracked))
+        reading = self._kind.reading
+        views = [each for each in self._tensors if self._tracked.get(id(each)) is tracked]
+        read_bytes = sum(each.numel() * each.element_size() for each in views)
         if reading is Reading.UNKNOWN:
             return tracked.may_move(is_operand=True)
         if self._kind.writes or not self._may_substitute():
             return False
         if reading is Reading.ONCE:
-            return read_bytes > 2 * tracked.size  # it is broadcast
+            repeats = max(each.numel() for each in self._tensors) // max(views[0].numel(), 1)
+            return read_bytes * repeats > 2 * tracked.size  # it is broadcast, or expanded
         return reading is Reading.OFTEN or 2 * read_bytes >= tracked.size
 
     def _may_substitute(self) -> bool:
@@ -92,10 +94,12 @@ class Operation:
         operand itself cannot move: an extension that has its address may be the caller."""
         room = self._room
         if self._kind.reading is Reading.UNKNOWN:
-            room.bring_back([each for each in wanted if room.has_for(each.size)], self.operands)
+            room.bring_back(
+                [each for each in wanted if room.spare_bytes() >= each.size], self.operands
+            )
             return
         for tracked in wanted:
-            if room.has_for(tracked.size) and (storage := tracked.storage()) is not None:
+            if room.spare_bytes() >= tracked.size and (storage := tracked.storage()) is not None:
                 self._copies[tracked] = copy = room.mover.allocate(tracked.size)
                 room.note_taken(address_of(copy))
                 bytes_of(copy).copy_(bytes_of(storage))
@@ -109,9 +113,13 @@ class Operation:
             return 0  # it could write to anything
         leaving, returning, taken_bytes = [], [], 0
         for tracked in sorted(room.tracker, key=lambda each: each.last_use):
-            if tracked in self.operands:
+            if tracked in self.arguments:
                 continue
-            if not tracked.in_ram and forecast.should_leave(tracked) and tracked.may_move():
+            if (
+                not tracked.in_ram
+                and forecast.should_leave(tracked, spare_bytes)
+                and tracked.may_move()
+            ):
                 leaving.append(tracked)
             elif tracked.in_ram and forecast.should_return(tracked, spare_bytes - taken_bytes):
                 returning += [tracked] * tracked.may_move()
@@ -153,12 +161,12 @@ class Operation:
             room.note_freed(address, tracked.size, in_ram=room.mover.is_in_ram(address))
         self._moves, self._copies = [], {}
         outputs = (room.tracker.track(each, is_new=True) for each in tensors_in(result, Tensor))
-        made = [each for each in dict.fromkeys(outputs) if each and each not in self.operands]
+        made = [each for each in dict.fromkeys(outputs) if each and each not in self.arguments]
         if self._kind.reading is Reading.NOT_AT_ALL:
             return made
         for place, tracked in enumerate(made):
             room.forecast.note_use(tracked, -1 - place)
-        if made or self.operands or overflowed_bytes:
+        if made or self.arguments or overflowed_bytes:
             temporary_bytes = self._temporary_bytes(made, overflowed_bytes)
             room.forecast.note_need(self._call, [each.size for each in made], temporary_bytes)
         return made

@@ -22,6 +22,7 @@ class Kind(NamedTuple):
     reading: Reading
     writes: bool = False  # in place, or to `out`
     allocated_bytes: int = 0  # if that is known beforehand
+    read_count: int | None = None  # of its tensors; the rest only lend their form
 
 
 # What compilers do with no operator.
@@ -42,7 +43,6 @@ _ONCE = {
     *_MAY_COPY,
     *("_to_copy", "type_as", "clone", "cat", "concat", "concatenate", "stack", "dropout"),
     *("index", "index_select", "gather", "embedding", "sum", "mean", "equal", "pad"),
-    *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros"),
 }
 _OFTEN = ("attention", "conv", "linear", "matmul", "mm", "einsum")
 
@@ -60,7 +60,10 @@ def kind_of(operator: Any) -> Kind:
     else:
         is_product = any(word in name for word in _OFTEN)
         reading = Reading.OFTEN if is_product else Reading.SEVERAL_TIMES
-    return Kind(str(operator), reading, schema.is_mutable)
+    if name.endswith("_like") or name.startswith("new_"):
+        return Kind(str(operator), Reading.ONCE, schema.is_mutable, read_count=0)
+    read_count = 1 if name in ("type_as", "to", "reshape_as") else None
+    return Kind(str(operator), reading, schema.is_mutable, read_count=read_count)
 
 
 def work_of(kind: Kind, tensors: list[torch.Tensor]) -> float:

@@ -14,6 +14,7 @@ from .tracking import Tracked, Tracker
 
 # torch's native allocator gives a tensor of this size a segment to itself, rounded to the second.
 OWN_SEGMENT_BYTES, SEGMENT_STEP_BYTES = 10 * MIB, 2 * MIB
+PAGES_PER_TENSOR = 4  # at least, as in native/allocator/tensor_pages.c
 
 
 class Room:
@@ -23,6 +24,7 @@ class Room:
         self.tracker = Tracker(device.torch_device, self._is_in_ram)
         self._cached: dict[int, int] = {}  # the sizes of blocks that torch keeps idle, by address
         self.cache_has_ram = False  # which torch would hand out as if it were VRAM
+        self._paged_bytes = PAGES_PER_TENSOR * memory.page_bytes
         self.may_move = True
         self.begin_pass()
 
@@ -40,7 +42,7 @@ class Room:
         for tracked in self.tracker.take_dead():
             self.forecast.note_death(tracked)
             self.note_freed(tracked.address, tracked.size, in_ram=tracked.in_ram)
-        if self.cache_has_ram:
+        if self.cache_has_ram and self._memory.caches_blocks:
             self.empty_cache()
 
     def note_taken(self, address: int) -> None:
@@ -50,51 +52,59 @@ class Room:
         if in_ram:
             self.cache_has_ram = True
         elif self._memory.caches_blocks:
-            self._cached[address] = round_up(size, SEGMENT_STEP_BYTES)
+            self._cached[address] = self._rounded(size)
 
     def empty_cache(self) -> None:
-        if self._memory.caches_blocks:
+        # Emptying a pool waits for the device, and its gaps may be all that it has.
+        if self._memory.caches_blocks or self._memory.idle_bytes() > self._paged_bytes:
             self._device.runtime.empty_cache()
         self._cached.clear()
         self.cache_has_ram = False
 
-    def _free_bytes(self) -> int:
-        free_bytes: int = self._device.library.aimdo_spill_room_bytes(self._device.handle)
-        return free_bytes + (0 if self._memory.caches_blocks else self._memory.idle_bytes())
+    def _rounded(self, size: int) -> int:
+        is_paged = 0 < self._paged_bytes <= size
+        return round_up(size, self._memory.page_bytes if is_paged else SEGMENT_STEP_BYTES)
 
-    def _uncached(self, sizes: list[int]) -> int:
-        wanted = Counter(round_up(size, SEGMENT_STEP_BYTES) for size in sizes)
-        return sum((wanted - Counter(self._cached.values())).elements())
+    def _free_bytes(self) -> int:
+        return int(self._device.library.aimdo_spill_room_bytes(self._device.handle))
+
+    def _lacking(self, sizes: list[int], *, cache_is_empty: bool = False) -> int:
+        uncached = Counter(map(self._rounded, sizes)) - Counter(self._cached.values())
+        if not uncached and not cache_is_empty:
+            return 0
+        # What is left in the cache then serves only small tensors, as a pool's memory does.
+        if self._memory.caches_blocks:
+            is_shared = cache_is_empty and max(sizes, default=0) < OWN_SEGMENT_BYTES
+        else:
+            is_shared = not 0 < self._paged_bytes <= max(sizes, default=0)
+        idle_bytes = self._memory.idle_bytes() if is_shared else 0
+        return sum(uncached.elements()) - self._free_bytes() - idle_bytes
+
+    def spare_bytes(self) -> int:
+        return self._free_bytes() + sum(self._cached.values())
 
     # ---- Making room ----
 
-    def make(self, sizes: list[int], operands: list[Tracked]) -> int:
-        """For those allocations, the most important first. Returns the bytes that are then to
-        spare, or less than nothing if some of them will overflow."""
-        free_bytes = self._free_bytes()
-        if self._uncached(sizes) <= max(free_bytes, 0):
-            return max(free_bytes + sum(self._cached.values()) - sum(sizes), 0)
+    def make(self, sizes: list[int], operands: list[Tracked]) -> bool:
+        """For those allocations, the most important first. False if some will overflow."""
+        if self._lacking(sizes) <= 0:
+            return True
         self.was_short = True
         self.empty_cache()
         wanted = list(sizes)
-        while (lacking := self._lacking(wanted)) > 0 and wanted:
+        while wanted and (lacking := self._lacking(wanted, cache_is_empty=True)) > 0:
             movable = self._movable(operands)
             if sum(each.size for each in movable) < lacking and not self._has_searched:
                 self.search()
             elif sum(each.size for each in movable) < lacking:
                 wanted.pop()
             elif not self.send_to_ram(self._choose(movable, lacking)):
-                break
-        return -lacking - sum(sizes) + sum(wanted)
+                return False
+        return wanted == sizes
 
-    def _lacking(self, sizes: list[int]) -> int:
-        # What a small tensor leaves goes only to other small ones.
-        shares = self._memory.caches_blocks and max(sizes, default=0) < OWN_SEGMENT_BYTES
-        return sum(sizes) - self._free_bytes() - (self._memory.idle_bytes() if shares else 0)
-
-    def search(self) -> object:
+    def search(self) -> None:
         self._has_searched = True
-        return self.tracker.search()
+        self.tracker.search()
 
     def _movable(self, operands: list[Tracked]) -> list[Tracked]:
         if self._ram_is_full or not self.may_move:
@@ -155,5 +165,11 @@ class Room:
         inside = [each for each in self._movable([]) if any(each.address in at for at in segments)]
         self.send_to_ram(inside)
 
-    def has_for(self, size: int) -> bool:
-        return self._free_bytes() + sum(self._cached.values()) >= size
+    def bring_all_back(self) -> None:
+        """If they fit, so that spilling can end."""
+        in_ram = [each for each in self.tracker if each.in_ram]
+        if not in_ram or sum(self._rounded(each.size) for each in in_ram) > self.spare_bytes():
+            return
+        if movable := [each for each in in_ram if each.may_move()]:
+            self.empty_cache()
+            self.bring_back(movable, [])

@@ -27,7 +27,6 @@ from . import interception, tracking
 from .operation import Operation
 from .operators import Kind, kind_of
 from .room import Room
-from .tracking import Tracked
 
 # Page-locking is slow, so RAM is kept for this long after it was last needed.
 LINGER_SECONDS = 10.0
@@ -54,10 +53,9 @@ class Spiller:
         self._seen = native.SpillInfo()  # as we last knew it
         self._refusals = 0  # as the pass began
         self._needed_at = 0.0
-        self._stream = 0
+        self._stream = self._noted_bytes = 0
         self._is_scattered = False
         self._unseen_at: object = None
-        self._read_in_ram: list[Tracked] = []  # by the program's own last operator
         interception.serve(_handle)
         patching.install(tracking.PATCHES)
         self._library.aimdo_spill_set_key(key_setter(), int(interception.KEY))
@@ -89,15 +87,25 @@ class Spiller:
         """May be repeated."""
         if record not in _thread.passes:
             return
+        is_concerned = self.is_concerned(())
+        if is_concerned:
+            with self._lock, interception.unseen(), internals.without_function_modes():
+                self._finish_call(record)
         self._library.aimdo_thread_set_in_call(len(_thread.passes) > 1)
         _thread.passes.remove(record)
-        if self in _active or self._info().overflowed_bytes != self._seen.overflowed_bytes:
-            with self._lock, interception.unseen():
-                self._catch_up(None)
-                record.was_short = self._room.was_short
+        if is_concerned or interception.is_on():
             _let_thread_go()
-        if _thread.passes:
-            self._pass = _thread.passes[-1]
+
+    def _finish_call(self, record: Pass) -> None:
+        self._catch_up(None)
+        record.was_short = self._room.was_short
+        if len(_thread.passes) > 1:
+            return
+        if self._device.current_stream() == self._stream:
+            self._room.bring_all_back()
+        if record.was_short:
+            self._room.empty_cache()
+        self._library.aimdo_spill_release_pages(self._device.handle)
 
     def _start(self) -> None:
         self._needed_at = time.monotonic()
@@ -121,6 +129,7 @@ class Spiller:
     def rest(self) -> None:
         """Gives back the RAM that is not in use. With none in use, torch allocates as it did."""
         with self._lock:
+            self._library.aimdo_spill_release_pages(self._device.handle)
             self._library.aimdo_spill_trim(self._device.handle)
             if self in _active and not self.has_tensors_in_ram():
                 _active.remove(self)
@@ -146,18 +155,21 @@ class Spiller:
         room.tidy()
         if self._is_scattered and room.may_move and position is not None:
             self._is_scattered, self._unseen_at = False, None
-            self._find_pass(room.search())
+            room.search()
             room.compact(self._memory.scattered())
         self._note_peak(info)
 
     def _note_peak(self, info: native.SpillInfo) -> None:
-        if _thread.passes or not self._is_scattered:  # or we do not know yet whose it is
-            self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
-
-    def _find_pass(self, module: object) -> None:
-        """For a method other than `forward`, which marks none."""
-        found = (client.pass_within(module) for client in list(self._device.clients))
-        self._pass = _thread.passes[-1] if _thread.passes else next(filter(None, found), self._pass)
+        if _thread.passes:
+            self._pass = _thread.passes[-1]
+        elif not self._library.aimdo_thread_runs_a_model():
+            return
+        elif info.lent_bytes != self._noted_bytes:  # a method other than `forward` marks no pass
+            module = tracking.running_modules()[0]
+            found = (client.pass_within(module) for client in list(self._device.clients))
+            self._pass = next(filter(None, found), self._pass)
+        self._noted_bytes = info.lent_bytes
+        self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
 
     def is_concerned(self, args: tuple[Any, ...]) -> bool:
         if self not in _active and self._info().overflowed_bytes == self._seen.overflowed_bytes:
@@ -167,39 +179,32 @@ class Spiller:
         return not (is_elsewhere and len(_spillers) > 1) and not self._device.is_capturing()
 
     def run(self, kind: Kind, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        with self._lock:
-            self._catch_up(_callers_position())
-            operation = Operation(self._room, kind, args, kwargs)
-            # A block is safe to reuse only on the stream that it was allocated for.
-            is_aside = self._device.current_stream() != self._stream or "record_stream" in kind.name
-            for tracked in operation.operands if is_aside else ():
-                tracked.fix()
-            self._return_what_was_read(operation.operands)
-            if not is_aside:
-                operation.plan()
-            before = self._info().overflowed_bytes
-        result = operation.run(call)
-        with self._lock:
-            info = self._info()
-            for tracked in operation.finish(result, info.overflowed_bytes - before):
-                if is_aside:
+        # A block is safe to reuse only on the stream that it was allocated for.
+        is_aside = self._device.current_stream() != self._stream or "record_stream" in kind.name
+        try:
+            self._library.aimdo_spill_use_pages(0 if is_aside else self._memory.page_bytes)
+            with self._lock:
+                self._catch_up(_callers_position())
+                operation = Operation(self._room, kind, args, kwargs)
+                if not is_aside:
+                    if not self._library.aimdo_thread_runs_a_model():
+                        self._room.bring_all_back()
+                    operation.plan()
+                before = self._info().overflowed_bytes
+            result = operation.run(call)
+            with self._lock:
+                info = self._info()
+                made = operation.finish(result, info.overflowed_bytes - before)
+                for tracked in (*operation.arguments, *made) if is_aside else ():
                     tracked.fix()
-            self._room.cache_has_ram |= info.overflowed_bytes != self._seen.overflowed_bytes
-            self._seen.overflowed_bytes = info.overflowed_bytes
-            self._note_peak(info)
-            if self._room.was_short or info.lent_bytes:
-                self._needed_at = time.monotonic()
-        return result
-
-    def _return_what_was_read(self, operands: list[Tracked]) -> None:
-        """Between passes nothing can be foreseen, and room is likely."""
-        read, room = self._read_in_ram, self._room
-        is_between = not self._library.aimdo_thread_runs_a_model()
-        self._read_in_ram = [each for each in operands if each.in_ram and is_between]
-        for tracked in read:
-            if tracked.in_ram and tracked.may_move() and room.has_for(2 * tracked.size):
-                room.empty_cache()
-                room.bring_back([tracked], [])
+                self._room.cache_has_ram |= info.overflowed_bytes != self._seen.overflowed_bytes
+                self._seen.overflowed_bytes = info.overflowed_bytes
+                self._note_peak(info)
+                if self._room.was_short or info.lent_bytes:
+                    self._needed_at = time.monotonic()
+            return result
+        finally:
+            self._library.aimdo_spill_use_pages(0)
 
     def make_room(self, size: int) -> None:
         """For weights, once no other weight can give way."""
@@ -210,6 +215,7 @@ class Spiller:
             self._catch_up(_callers_position())
             self._room.make([size], [])
             self._device.runtime.empty_cache()
+            self._library.aimdo_spill_release_pages(self._device.handle)
         self._library.aimdo_spill_watch_thread(True)
 
     # ---- For people ----
@@ -277,9 +283,12 @@ def _run(kind: Kind, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 
 
 def _handle(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _thread.passes:
+        return _run(kind_of(operator), operator, args, kwargs)
+    # autograd's threads are given the key, of which the core knows nothing.
+    _spillers[0]._library.aimdo_spill_watch_thread(True)
     result = _run(kind_of(operator), operator, args, kwargs)
-    if not _thread.passes:
-        _let_thread_go()
+    _let_thread_go()
     return result
 
 

@@ -147,9 +147,9 @@ class Tracker:
         for tracked in self:
             tracked.fix()
 
-    def search(self) -> nn.Module | None:
-        """Takes in what the running modules can reach, and returns the outermost of those."""
-        (waiting, outermost), seen = _locals_of_modules(), set[int]()
+    def search(self) -> None:
+        """Takes in what the running modules can reach, which was made before we looked."""
+        waiting, seen = running_modules()[1], set[int]()
         for each in waiting:  # which grows, so that the nearest come first
             if id(each) in seen or issubclass(type(each), _NOT_SEARCHED):
                 continue
@@ -158,7 +158,6 @@ class Tracker:
                 self.track(each)
             elif len(waiting) < MOST_SEARCHED:
                 waiting += filter(gc.is_tracked, gc.get_referents(each))
-        return outermost
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -166,8 +165,8 @@ def _is_dense(tensor: Tensor) -> bool:
     return not is_special and internals.has_storage(tensor)
 
 
-def _locals_of_modules() -> tuple[list[Any], nn.Module | None]:
-    """Of this thread's outermost method of a module, and of all that it has called."""
+def running_modules() -> tuple[nn.Module | None, list[Any]]:
+    """The outermost whose method this thread is in, and the locals from there inwards."""
     found: list[Any] = []
     count, outermost = 0, None
     frame: FrameType | None = internals.frame_above(0).f_back
@@ -181,4 +180,4 @@ def _locals_of_modules() -> tuple[list[Any], nn.Module | None]:
             if type(named) is dict and sys.getrefcount(named) <= 3 and not frame.f_trace:
                 named.clear()
         frame = frame.f_back
-    return found[:count], outermost
+    return outermost, found[:count]
