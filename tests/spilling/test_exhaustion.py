@@ -1,5 +1,7 @@
 """When tensors cannot spill, torch's error says why, and the next pass is right."""
 
+import os
+
 import pytest
 import torch
 
@@ -60,18 +62,27 @@ def test_driver_that_locks_no_more_ends_in_an_error(card, job):
     assert job()
 
 
-def test_tensor_larger_than_ram_is_refused_at_once(card):
+def test_tensor_larger_than_ram_is_refused(card):
+    """Expandable segments ask for it a piece at a time, so its size is not known."""
     size = card.context.ram_bytes + card.context.total_bytes
+    is_expandable = "expandable_segments:True" in os.getenv("PYTORCH_CUDA_ALLOC_CONF", "")
     model = aimdo.offload(Skips(1, lambda kept: kept[0].new_empty(size, dtype=torch.uint8)))
-    with pytest.raises(torch.OutOfMemoryError, match="RAM has no room"):
+    with pytest.raises(torch.OutOfMemoryError, match="allocate" if is_expandable else "RAM has no"):
         model(torch.ones(1, WIDTH, device=card.device))
     assert card.context.spilling.figures().locked_bytes == 0
 
 
-def test_programs_own_allocation_still_fails_between_calls(card, job):
+def test_programs_own_allocation_overflows_only_after_a_call_that_was_short(card, job):
+    def allocate():
+        with card.counting_tensors():
+            return torch.ones(40 * card.unit, dtype=torch.uint8, device=card.device)
+
+    small = aimdo.offload(Skips(1))
     assert job()
-    with card.counting_tensors(), pytest.raises(RuntimeError, match="memory"):
-        torch.empty(40 * card.unit, dtype=torch.uint8, device=card.device)
+    assert allocate().all()
+    small(torch.ones(1, WIDTH, device=card.device))
+    with pytest.raises(RuntimeError, match="memory"):
+        allocate()
 
 
 @pytest.mark.gpu

@@ -51,16 +51,19 @@ def test_native_code_reads_and_writes_it_in_ram(card):
 
 def test_views_follow_it(card):
     x = random_input(card)
-    views = []
+    views, spilled = [], []
 
     def each(kept):
-        views[len(kept) - 1 :] = [kept[-1][1::2].t()]
+        views.append(kept[-1][1::2].t())
         views[0].add_(1)
         views[len(kept) // 2].neg_()
 
-    model = Skips(visit=lambda kept: views.append(sum(in_ram(card, each) for each in views)))
-    agree(card, x, model, each=each)
-    assert views[-1] >= 4
+    def visit(kept):
+        spilled.append(sum(in_ram(card, each) for each in views))
+        views.clear()
+
+    agree(card, x, Skips(visit=visit), each=each)
+    assert spilled[-1] >= 4
 
 
 @pytest.mark.parametrize("how", ["tensor", "storage", "dlpack"])

@@ -324,6 +324,10 @@ typedef void (*aimdo_key_setter)(uint16_t key, bool included);
 AIMDO_EXPORT void aimdo_spill_set_limit(aimdo_device *device, uint64_t limit_bytes);
 /* A thread's allocations overflow only while it runs a model, or is watched. */
 AIMDO_EXPORT void aimdo_thread_set_in_call(int in_call);
+/* Or for a while after this, since what a call returns may fill the card. */
+AIMDO_EXPORT void aimdo_thread_linger(void);
+/* Ends that while for every thread, as when a model has gone. */
+AIMDO_EXPORT void aimdo_threads_stop_lingering(void);
 AIMDO_EXPORT int aimdo_thread_runs_a_model(void);
 /* A watched thread has that key. It is watched from its first overflow, until it says otherwise. */
 AIMDO_EXPORT void aimdo_spill_set_key(aimdo_key_setter set, uint16_t key);

@@ -113,6 +113,7 @@ static int take_vram_or_ram(aimdo_device *device, const allocation *request) {
     /* torch crashes if it gets more pieces for one tensor than it has addresses for. */
     bool is_endless = request->is_piece && run_bytes >= device->hardware.total_bytes;
     if (!is_endless && overflow_rescue(device, request)) return DRIVER_OK;
+    if (is_endless) device_notice(device, AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL);
     if (is_tried || is_endless) return code;
     if (device->adapter.spills) device_notice(device, AIMDO_NOTICE_SYSTEM_PAGES);
     return take_vram(device, request);

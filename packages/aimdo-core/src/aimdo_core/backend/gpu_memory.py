@@ -1,6 +1,7 @@
 """torch's three allocators, as spilling needs them."""
 
 import gc
+import re
 from collections.abc import Callable
 
 import torch
@@ -14,12 +15,10 @@ from .tensor_memory import TensorMemory
 
 # Mapping one costs about the same whatever its size.
 PAGE_BYTES = 32 * MIB
-# The least that torch takes. Expandable segments map and unmap 20 MiB at a time, which is slow.
-_WHOLE_SEGMENTS = "expandable_segments:False,max_split_size_mb:21"
 
 
 class GpuMemory(TensorMemory):
-    _settings: str | None = None  # the program's own, which are those of every device
+    _settings: str | None = None  # the program's others, which are those of every device
     _users: set[int] = set()  # noqa: RUF012
 
     def __init__(self, runtime: Runtime, ordinal: int, unused_stream: int) -> None:
@@ -48,20 +47,30 @@ class GpuMemory(TensorMemory):
         # Setting a stream sets the device too.
         return then_always(aside, lambda: list(map(torch.cuda.set_stream, (own, current))))
 
-    def stop_splitting(self) -> None:
-        if self.caches_blocks and GpuMemory._settings is None:
-            settings = internals.allocator_settings()
+    def begin_spilling(self) -> None:
+        """Only a whole segment can be served from RAM, so expandable ones are turned off.
+
+        `max_split_size_mb` would be useful too, but must never change while tensors live: torch
+        then frees a segment of which only a part is idle."""
+        settings = internals.allocator_settings() if self.caches_blocks else {}
+        if settings.get("expandable_segments"):
             given = next(text for name, text in settings.items() if name.endswith("_CONF"))
-            expandable = f"expandable_segments:{settings['expandable_segments']}"
-            GpuMemory._settings = ",".join(filter(None, (given, expandable)))
-            internals.set_allocator_settings(_WHOLE_SEGMENTS)
+            GpuMemory._settings = re.sub(r",?\s*expandable_segments\s*:\s*\w+", "", given).strip(
+                ", "
+            )
+            self._set_expandable(False)
         self._users.add(self._ordinal)
 
-    def resume_splitting(self) -> None:
+    def end_spilling(self) -> None:
         self._users.discard(self._ordinal)
         if GpuMemory._settings is not None and not self._users:
-            internals.set_allocator_settings(GpuMemory._settings)
+            self._set_expandable(True)
             GpuMemory._settings = None
+
+    def _set_expandable(self, is_on: bool) -> None:
+        internals.set_allocator_settings(
+            ",".join(filter(None, (self._settings, f"expandable_segments:{is_on}")))
+        )
 
     def scattered(self) -> list[range]:
         """Any part of an expandable one may be RAM."""
@@ -69,7 +78,9 @@ class GpuMemory(TensorMemory):
         return [
             range(each["address"], each["address"] + each["total_size"])
             for each in segments
-            if each["is_expandable"] or 8 * each["allocated_size"] < 7 * each["total_size"]
+            if each["is_expandable"]
+            or each["total_size"] - each["allocated_size"]
+            > max(PAGE_BYTES, each["total_size"] // 4)
         ]
 
     def has_graphs(self) -> bool:

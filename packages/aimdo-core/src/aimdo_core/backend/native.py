@@ -65,7 +65,7 @@ NOTICES = {
     8192: "this GPU has no working virtual memory API, since HIP 7.14 needs more open files than "
     "this process may have. Models run as usual, but an aimdo.VBAR never has room: raise the "
     "limit that `ulimit -Hn` shows, or update torch",
-    16384: "this driver cannot put expandable segments in RAM, so tensors cannot begin to spill: "
+    16384: "an expandable segment could not be put in RAM, so tensors cannot begin to spill: "
     "take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF",
     32768: "no more RAM can be page-locked for tensors to spill to, so the system pages VRAM "
     "instead, which is much slower",
@@ -244,6 +244,8 @@ _SIGNATURES: Signatures = {
     "locked_block_free": (c_int, _P, _P),
     "spill_set_limit": (None, _P, _U),
     "thread_set_in_call": (None, c_int),
+    "thread_linger": (None,),
+    "threads_stop_lingering": (None,),
     "thread_runs_a_model": (c_int,),
     "spill_set_key": (None, _P, ctypes.c_uint16),
     "spill_watch_thread": (None, c_int),

@@ -9,7 +9,7 @@ from aimdo_core.base.interrupts import Result
 class TensorMemory(Protocol):
     """A class that inherits from this is an allocator with no cache."""
 
-    # Freed memory then serves only tensors of its size, until the cache is emptied.
+    # It then keeps freed segments, and splits them for smaller tensors.
     caches_blocks: bool = False
     # Of the pages that large tensors may be made of, or 0: see native/allocator/tensor_pages.h.
     page_bytes: int = 0
@@ -25,15 +25,14 @@ class TensorMemory(Protocol):
         """Its allocation gets no VRAM that torch has cached, and leaves none of its own there."""
         return allocate()
 
-    def stop_splitting(self) -> None:
-        """Gives each large tensor a segment to itself, so that its VRAM is free when it moves."""
+    def begin_spilling(self) -> None:
         return
 
-    def resume_splitting(self) -> None:
+    def end_spilling(self) -> None:
         return
 
     def scattered(self) -> list[range]:
-        """The segments from before then whose tensors keep much more VRAM than they use."""
+        """The segments whose tensors keep much more VRAM than they use."""
         return []
 
     def has_graphs(self) -> bool:

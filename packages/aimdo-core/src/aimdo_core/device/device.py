@@ -189,6 +189,7 @@ class Device:
         self.replan()
         self.rest_ring()
         if self.spilling:
+            self.library.aimdo_threads_stop_lingering()
             self.spilling.rest()
 
     def replan(self, grown: Callable[[], sizing.Demand] | None = None) -> None:

@@ -36,10 +36,10 @@ class Views:
         with self._lock:
             storages = list(self._storages)
         if storages:  # or torch may not be there
-            from aimdo_core.torch_compat.internals import own_storage
+            from aimdo_core.torch_compat.internals import own
 
             for storage in storages:
-                own_storage(storage)
+                own(storage)
         return storages
 
     def before_closing(self) -> None:

@@ -125,7 +125,7 @@ class Operation:
                 returning += [tracked] * tracked.may_move()
                 taken_bytes = sum(each.size for each in returning)
         if returning:
-            room.empty_cache()
+            room.make([each.size for each in returning], self.arguments)
         self._moves = room.prepare(leaving, to_ram=True) + room.prepare(returning, to_ram=False)
         if self._moves:
             self._fenced_at = room.mover.fence()

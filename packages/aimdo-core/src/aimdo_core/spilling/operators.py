@@ -70,4 +70,9 @@ def work_of(kind: Kind, tensors: list[torch.Tensor]) -> float:
     """Only good for telling which of two operators takes longer."""
     if kind.reading is not Reading.OFTEN or len(tensors) < 2 or not tensors[0].numel():
         return 0
-    return tensors[0].numel() * tensors[1].numel() / (tensors[0].shape or (1,))[-1]
+    if any(each.is_nested for each in tensors):
+        return 0
+    first, second = tensors[:2]
+    if "attention" in kind.name and second.dim() > 1:
+        return 2 * first.numel() * second.shape[-2]
+    return first.numel() * second.numel() / (first.shape or (1,))[-1]

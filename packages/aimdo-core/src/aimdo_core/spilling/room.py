@@ -14,6 +14,8 @@ from .tracking import Tracked, Tracker
 
 # torch's native allocator gives a tensor of this size a segment to itself, rounded to the second.
 OWN_SEGMENT_BYTES, SEGMENT_STEP_BYTES = 10 * MIB, 2 * MIB
+# Emptying the cache for smaller ones would cost more than they waste.
+LARGE_BLOCK_BYTES = 128 * MIB
 PAGES_PER_TENSOR = 4  # at least, as in native/allocator/tensor_pages.c
 
 
@@ -55,9 +57,7 @@ class Room:
             self._cached[address] = self._rounded(size)
 
     def empty_cache(self) -> None:
-        # Emptying a pool waits for the device, and its gaps may be all that it has.
-        if self._memory.caches_blocks or self._memory.idle_bytes() > self._paged_bytes:
-            self._device.runtime.empty_cache()
+        self._device.runtime.empty_cache()
         self._cached.clear()
         self.cache_has_ram = False
 
@@ -80,6 +80,15 @@ class Room:
         idle_bytes = self._memory.idle_bytes() if is_shared else 0
         return sum(uncached.elements()) - self._free_bytes() - idle_bytes
 
+    def _would_split(self, sizes: list[int]) -> bool:
+        """The rest of that block would be lost for as long as the tensor lives."""
+        wanted, cached = Counter(map(self._rounded, sizes)), Counter(self._cached.values())
+        unused = list(cached - wanted)
+        chosen = (
+            min((each for each in unused if each > size), default=0) for size in wanted - cached
+        )
+        return any(block >= LARGE_BLOCK_BYTES for block in chosen)
+
     def spare_bytes(self) -> int:
         return self._free_bytes() + sum(self._cached.values())
 
@@ -88,9 +97,13 @@ class Room:
     def make(self, sizes: list[int], operands: list[Tracked]) -> bool:
         """For those allocations, the most important first. False if some will overflow."""
         if self._lacking(sizes) <= 0:
+            if self._would_split(sizes):
+                self.empty_cache()
             return True
         self.was_short = True
         self.empty_cache()
+        if 0 < self._lacking(sizes, cache_is_empty=True) <= self._memory.idle_bytes():
+            self.compact(operands)
         wanted = list(sizes)
         while wanted and (lacking := self._lacking(wanted, cache_is_empty=True)) > 0:
             movable = self._movable(operands)
@@ -160,10 +173,10 @@ class Room:
     def bring_back(self, tensors: list[Tracked], operands: list[Tracked]) -> bool:
         return bool(tensors) and self._move_now(tensors, operands, to_ram=False)
 
-    def compact(self, segments: list[range]) -> None:
-        """Empties those of torch's segments, which are mostly gaps."""
-        inside = [each for each in self._movable([]) if any(each.address in at for at in segments)]
-        self.send_to_ram(inside)
+    def compact(self, operands: list[Tracked]) -> None:
+        """Empties those of torch's segments that have large gaps."""
+        segments, movable = self._memory.scattered(), self._movable(operands)
+        self.send_to_ram([each for each in movable if any(each.address in at for at in segments)])
 
     def bring_all_back(self) -> None:
         """If they fit, so that spilling can end."""

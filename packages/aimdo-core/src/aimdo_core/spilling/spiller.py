@@ -93,6 +93,8 @@ class Spiller:
                 self._finish_call(record)
         self._library.aimdo_thread_set_in_call(len(_thread.passes) > 1)
         _thread.passes.remove(record)
+        if is_concerned and record.was_short:
+            self._library.aimdo_thread_linger()
         if is_concerned or interception.is_on():
             _let_thread_go()
 
@@ -112,7 +114,7 @@ class Spiller:
         if self in _active:
             return
         interception.serve(_handle)
-        self._memory.stop_splitting()
+        self._memory.begin_spilling()
         self._room.tracker.graphs_may_read = self._memory.has_graphs()
         self._stream, self._is_scattered = self._device.current_stream(), True
         _active.append(self)
@@ -133,7 +135,7 @@ class Spiller:
             self._library.aimdo_spill_trim(self._device.handle)
             if self in _active and not self.has_tensors_in_ram():
                 _active.remove(self)
-                self._memory.resume_splitting()
+                self._memory.end_spilling()
 
     # ---- Operators ----
 
@@ -149,27 +151,27 @@ class Spiller:
             # We may be inside the operator that overflowed, and cannot know what it has read.
             self._unseen_at, room.cache_has_ram, room.was_short = position, True, True
         room.may_move = position is None or position != self._unseen_at
-        has_pieces = info.piece_bytes != self._seen.piece_bytes
-        self._is_scattered |= has_pieces
+        piece_bytes = info.piece_bytes - self._seen.piece_bytes
+        self._is_scattered |= piece_bytes > 0
         self._seen = info
         room.tidy()
         if self._is_scattered and room.may_move and position is not None:
             self._is_scattered, self._unseen_at = False, None
             room.search()
-            room.compact(self._memory.scattered())
-        self._note_peak(info)
+            room.compact([])
+        self._note_peak(info.lent_bytes + piece_bytes)
 
-    def _note_peak(self, info: native.SpillInfo) -> None:
+    def _note_peak(self, size: int) -> None:
         if _thread.passes:
             self._pass = _thread.passes[-1]
         elif not self._library.aimdo_thread_runs_a_model():
             return
-        elif info.lent_bytes != self._noted_bytes:  # a method other than `forward` marks no pass
+        elif size != self._noted_bytes:  # a method other than `forward` marks no pass
             module = tracking.running_modules()[0]
             found = (client.pass_within(module) for client in list(self._device.clients))
             self._pass = next(filter(None, found), self._pass)
-        self._noted_bytes = info.lent_bytes
-        self._pass.peak_bytes = max(self._pass.peak_bytes, info.lent_bytes)
+        self._noted_bytes = size
+        self._pass.peak_bytes = max(self._pass.peak_bytes, size)
 
     def is_concerned(self, args: tuple[Any, ...]) -> bool:
         if self not in _active and self._info().overflowed_bytes == self._seen.overflowed_bytes:
@@ -199,7 +201,7 @@ class Spiller:
                     tracked.fix()
                 self._room.cache_has_ram |= info.overflowed_bytes != self._seen.overflowed_bytes
                 self._seen.overflowed_bytes = info.overflowed_bytes
-                self._note_peak(info)
+                self._note_peak(info.lent_bytes)
                 if self._room.was_short or info.lent_bytes:
                     self._needed_at = time.monotonic()
             return result

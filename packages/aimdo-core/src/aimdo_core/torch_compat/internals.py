@@ -228,7 +228,7 @@ def current_device_getter() -> Callable[[], int]:
 
 
 def allocator_settings() -> dict[str, Any]:
-    return torch.cuda.memory._snapshot()["allocator_settings"]  # type: ignore[no-untyped-call,no-any-return]
+    return torch.cuda.memory._snapshot()["allocator_settings"]  # type: ignore[no-any-return]
 
 
 def set_allocator_settings(text: str) -> None:

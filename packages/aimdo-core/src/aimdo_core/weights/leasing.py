@@ -111,7 +111,7 @@ def _lease_unless_materialised(weights: list[Weight]) -> Leases:
 
 def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
     """Together, once they have room. If it raises, the caller must abandon the operation."""
-    before, deadline, has_spilled = None, 0.0, False
+    before, deadline, shares = None, 0.0, [4, 1]  # pages and gaps may take more than the weights
     while True:
         leases: Leases = {}
         for weight in weights:
@@ -131,9 +131,8 @@ def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
         if before is None:
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
-        elif not has_spilled and device.spilling:
-            has_spilled = True
-            device.spilling.make_room(sum(weight.size for weight in weights))
+        elif shares and device.spilling:
+            device.spilling.make_room(shares.pop() * sum(weight.size for weight in weights))
         elif not may_come_free(before, device, len(leases)) or time.monotonic() > deadline:
             raise _no_room(weights)
         else:

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture
+def card(card):
+    """On a GPU, large enough that a pool's chunks and the pages of tensors do not matter."""
+    card.unit *= 1 if card.device.type == "cpu" else 4
+    return card
