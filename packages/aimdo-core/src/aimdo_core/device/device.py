@@ -188,6 +188,8 @@ class Device:
     def client_left(self) -> None:
         self.replan()
         self.rest_ring()
+        if not self.is_capturing():
+            self.workspaces.drop()
         if self.spilling:
             self.library.aimdo_threads_stop_lingering()
             self.spilling.rest()
