@@ -306,18 +306,19 @@ typedef struct aimdo_spill_info {
 #define AIMDO_DATA_POINTER_WORDS 3
 
 typedef struct aimdo_move {
-    uint64_t *storage, *other; /* the data pointers of a storage, and of its new memory */
-    uint64_t size, to_ram;
+    uint64_t storage; /* the address of its data pointer */
+    uint64_t other;   /* the same for its new memory */
+    uint64_t size;
+    uint64_t to_ram;
 } aimdo_move;
 
 /* The process's other Python threads, by the system's numbers. */
 typedef struct aimdo_threads {
-    const uint64_t *ids;
+    uint64_t *ids;
     uint64_t count;
 } aimdo_threads;
 
-/* Turns a dispatch key on or off for the calling thread. It takes no lock, so a hook may call it.
- */
+/* Turns a dispatch key on or off for this thread. It takes no lock, so a hook may call it. */
 typedef void (*aimdo_key_setter)(uint16_t key, bool included);
 
 /* The most RAM that may be lent. With 0, as at first, allocations fail when VRAM has no room. */
@@ -340,15 +341,14 @@ AIMDO_EXPORT void aimdo_spill_ask_for_ram(int asked);
 AIMDO_EXPORT void aimdo_spill_use_pages(uint64_t page_bytes);
 /* Those that are idle. Fences. */
 AIMDO_EXPORT void aimdo_spill_release_pages(aimdo_device *device);
-/* Unlocks weights, if RAM or the limit on locks has no room for that much more. Fences only then.
- */
+/* Unlocks weights if RAM or the limit on locks has no room for that much, and fences only then. */
 AIMDO_EXPORT int aimdo_spill_make_lockable(aimdo_device *device, uint64_t size);
 AIMDO_EXPORT int aimdo_spill_is_in_ram(aimdo_device *device, uint64_t address);
 AIMDO_EXPORT void aimdo_spill_describe(aimdo_device *device, aimdo_spill_info *info);
 /* What torch could allocate if every weight gave way, but neither the ring nor the headroom. It may
  * be less than nothing. */
 AIMDO_EXPORT int64_t aimdo_spill_room_bytes(aimdo_device *device);
-/* Frees the RAM that is kept for reuse. Fences. */
+/* Frees the RAM that is kept for reuse. Fences. Other threads may allocate meanwhile. */
 AIMDO_EXPORT void aimdo_spill_trim(aimdo_device *device);
 /* Returns a figure that stays the same until one of them runs, or 0 if they do not sleep. */
 AIMDO_EXPORT uint64_t aimdo_threads_await_sleep(const aimdo_threads *threads);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "allocator/overflow.h"
+#include "allocator/pressure.h"
 #include "base/spans.h"
 #include "sim.h"
 

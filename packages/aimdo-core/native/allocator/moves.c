@@ -36,8 +36,8 @@ uint64_t aimdo_threads_await_sleep(const aimdo_threads *threads) {
 }
 
 static int queue_copy(aimdo_device *device, const aimdo_move *move) {
-    uint64_t from = move->storage[0];
-    uint64_t to = move->other[0];
+    uint64_t from = *(const uint64_t *)move->storage;
+    uint64_t to = *(const uint64_t *)move->other;
     void *in_ram = overflow_locate(device, move->to_ram ? to : from, move->size);
     if (!in_ram) return fail(AIMDO_MISUSE, "neither side of a move is in RAM");
     void **stream = &device->spill.streams[move->to_ram != 0];
@@ -71,9 +71,9 @@ int aimdo_spill_move(aimdo_device *device, const aimdo_move *moves, uint64_t cou
     if (status == AIMDO_OK) status = copy_all(device, moves, count);
     for (uint64_t i = 0; i < count && status == AIMDO_OK; i++) {
         uint64_t kept[AIMDO_DATA_POINTER_WORDS];
-        memcpy(kept, moves[i].storage, sizeof kept);
-        memcpy(moves[i].storage, moves[i].other, sizeof kept);
-        memcpy(moves[i].other, kept, sizeof kept);
+        memcpy(kept, (void *)moves[i].storage, sizeof kept);
+        memcpy((void *)moves[i].storage, (void *)moves[i].other, sizeof kept);
+        memcpy((void *)moves[i].other, kept, sizeof kept);
     }
     return status;
 }

@@ -66,12 +66,14 @@ static void put_idle(aimdo_device *device, ram_block *block) {
     os_unlock(&device->state);
 }
 
-/* The smallest within those sizes, once no queued kernel uses it. */
+/* The smallest within those sizes, once no queued kernel uses it. Needs `blocks`, as do the
+ * functions that make and release them. */
 static ram_block *take_idle(aimdo_device *device, uint64_t least_bytes, uint64_t most_bytes) {
     ram_block **best = NULL;
     os_lock(&device->state);
     for (ram_block **link = &device->spill.idle; *link; link = &(*link)->next) {
-        uint64_t size = (*link)->memory.locked_bytes;
+        /* One that kernels cannot reach is only waiting to be released. */
+        uint64_t size = (*link)->memory.on_device ? (*link)->memory.locked_bytes : 0;
         if (size < least_bytes || size > most_bytes) continue;
         best = link;
         most_bytes = size;
@@ -105,7 +107,10 @@ static bool release_one(aimdo_device *device) {
 }
 
 void aimdo_spill_trim(aimdo_device *device) {
-    while (release_one(device)) {
+    for (bool released = true; released;) {
+        os_lock(&device->spill.blocks);
+        released = release_one(device);
+        os_unlock(&device->spill.blocks);
     }
 }
 
@@ -135,9 +140,11 @@ static ram_block *create(aimdo_device *device, uint64_t size) {
 
 static ram_block *obtain(aimdo_device *device, uint64_t size) {
     uint64_t block_bytes = block_bytes_for(size);
+    os_lock(&device->spill.blocks);
     ram_block *block = take_idle(device, size, MOST_WASTE * block_bytes);
     if (!block) block = create(device, block_bytes);
     while (!block && release_one(device)) block = create(device, block_bytes);
+    os_unlock(&device->spill.blocks);
     return block;
 }
 
@@ -148,7 +155,7 @@ static void count(aimdo_device *device, uint64_t *figure, uint64_t amount) {
 }
 
 bool overflow_lend(aimdo_device *device, const allocation *request) {
-    bool may_fit = request->address && request->size <= device->ram_bytes;
+    bool may_fit = request->address && request->size && request->size <= device->ram_bytes;
     ram_block *block = may_fit ? obtain(device, request->size) : NULL;
     if (!block) {
         count(device, &device->spill.refusals, 1);
@@ -156,14 +163,13 @@ bool overflow_lend(aimdo_device *device, const allocation *request) {
     }
     ever_lent = true;
     os_lock(&device->state);
-    span *lent = block->memory.on_device
-                     ? spans_add(&device->spill.lent, block->memory.on_device, request->size)
-                     : NULL;
+    span *lent = spans_add(&device->spill.lent, block->memory.on_device, request->size);
     if (lent) {
         lent->owner = (uintptr_t)block;
         device->spill.lent_bytes += request->size;
         *request->address = lent->address;
     }
+    device->spill.refusals += !lent;
     os_unlock(&device->state);
     if (!lent) put_idle(device, block);
     return lent != NULL;
@@ -206,8 +212,9 @@ bool overflow_take_back(uint64_t address) {
 
 void *overflow_locate(aimdo_device *device, uint64_t address, uint64_t size) {
     os_lock(&device->state);
-    const span *lent = spans_find(&device->spill.lent, address, size);
-    char *found = lent ? ((ram_block *)lent->owner)->memory.address : NULL;
+    const span *lent = spans_find(&device->spill.lent, address, 1);
+    bool is_whole = lent && size <= lent->address + lent->size - address;
+    char *found = is_whole ? ((ram_block *)lent->owner)->memory.address : NULL;
     if (found) found += address - lent->address;
     os_unlock(&device->state);
     return found;

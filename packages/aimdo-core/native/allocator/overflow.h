@@ -5,7 +5,7 @@
 #ifndef AIMDO_OVERFLOW_H
 #define AIMDO_OVERFLOW_H
 
-#include "allocator/pressure.h"
+#include "allocator/allocation.h"
 #include "device/device.h"
 
 /* Whether this thread's request may go to RAM. */
@@ -20,7 +20,7 @@ bool overflow_lend(aimdo_device *device, const allocation *request);
 bool overflow_rescue(aimdo_device *device, const allocation *request);
 /* False if that was not lent. */
 bool overflow_take_back(uint64_t address);
-/* The host's address for those bytes, or NULL if they are not in RAM. */
+/* The host's address for those bytes, or NULL unless they all lie in one allocation in RAM. */
 void *overflow_locate(aimdo_device *device, uint64_t address, uint64_t size);
 
 #endif

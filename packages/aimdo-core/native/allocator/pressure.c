@@ -3,6 +3,7 @@
 #include "allocator/ledger.h"
 #include "allocator/overflow.h"
 #include "allocator/planner.h"
+#include "allocator/tensor_pages.h"
 #include "allocator/tensor_room.h"
 #include "device/graph_memory.h"
 #include "residency/evict.h"
@@ -33,7 +34,11 @@ static bool relieve(aimdo_device *device, uint64_t size) {
     int64_t shortfall = (int64_t)size - device->budget.free_bytes;
     int64_t share = (int64_t)(size / 8) + 1;
     uint64_t evicted_before = device->evicted_bytes;
-    bool evicted = evict_anything(device, (uint64_t)(shortfall > share ? shortfall : share));
+    uint64_t wanted = (uint64_t)(shortfall > share ? shortfall : share);
+    /* Pages that are kept for tensors cost the least to lose. */
+    uint64_t idle = tensor_pages_idle_bytes(device);
+    tensor_pages_shed(device, wanted);
+    bool evicted = tensor_pages_idle_bytes(device) < idle || evict_anything(device, wanted);
     if (!evicted && !pageout_is_due(device)) evicted = measure_await_room(device, size);
     device_end_resize(device, scope);
     return evicted || evict_await_unpin(device, evicted_before);
@@ -115,7 +120,9 @@ static int take_vram_or_ram(aimdo_device *device, const allocation *request) {
     if (!is_endless && overflow_rescue(device, request)) return DRIVER_OK;
     if (is_endless) device_notice(device, AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL);
     if (is_tried || is_endless) return code;
-    if (device->adapter.spills) device_notice(device, AIMDO_NOTICE_SYSTEM_PAGES);
+    if (device->adapter.spills)
+        device_notice(device, request->is_piece ? AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL
+                                                : AIMDO_NOTICE_SYSTEM_PAGES);
     return take_vram(device, request);
 }
 
@@ -128,7 +135,8 @@ int pressure_allocate(const allocation *request) {
     if (!device) return request->attempt(request->arguments);
     if (overflow_is_asked()) return lend(device, request);
     if (!overflow_is_allowed(device, request)) return take_vram(device, request);
-    int code = tensor_room_take_pages(device, request) ? DRIVER_OK : take_vram_or_ram(device, request);
+    int code =
+        tensor_room_take_pages(device, request) ? DRIVER_OK : take_vram_or_ram(device, request);
     if (request->is_piece)
         run_bytes = code == DRIVER_OK ? run_bytes + request->size : 0;
     else if (code == DRIVER_OK)
@@ -186,8 +194,14 @@ int pressure_allocate_pooled(allocation request, void *stream, pool_reader read_
     if (!device || aimdo_capture_active() || !read_pool(request.ordinal, &reserved, &used))
         return pressure_allocate(&request);
 
-    /* With nothing left to evict, the pool has its try, as it would without us. */
-    if (secure_room(device, request.size) == DRIVER_UNKNOWN_ERROR) return refuse(&request);
+    bool may_avoid_pool =
+        device->hardware.pool_chunk_bytes && overflow_is_allowed(device, &request);
+    if (may_avoid_pool && tensor_room_take_pages(device, &request)) return DRIVER_OK;
+    int secured = secure_room(device, request.size);
+    if (secured == DRIVER_UNKNOWN_ERROR) return refuse(&request);
+    /* Only if RAM cannot serve either does the pool have its try, as it would without us. */
+    if (secured == DRIVER_OUT_OF_MEMORY && may_avoid_pool && overflow_rescue(device, &request))
+        return DRIVER_OK;
     request.growth_bytes = request.size - least(request.size, reserved - least(used, reserved));
     /* A fragmented pool grows although it seemed to have room. */
     bool grew = reserved > atomic_exchange(&device->pool_bytes, reserved);

@@ -3,22 +3,7 @@
 #ifndef AIMDO_PRESSURE_H
 #define AIMDO_PRESSURE_H
 
-#include <stdbool.h>
-#include <stdint.h>
-
-typedef struct allocation {
-    int ordinal;
-    uint64_t size;
-    uint64_t growth_bytes; /* what it takes from the device: less than `size` if a pool helps */
-    bool measure;          /* false only if neither it nor its pool has taken any since */
-    int (*attempt)(void *arguments);
-    void *arguments;
-    uint64_t *address; /* where the attempt puts it; NULL for memory that has none yet */
-    bool is_cached;    /* if it fails, its caller empties a cache and asks again */
-    bool is_piece;     /* of an expandable segment */
-    int (*attempt_in_ram)(void *arguments); /* for a piece, if the driver can */
-    const void *const *stream; /* if it is stream-ordered */
-} allocation;
+#include "allocator/allocation.h"
 
 /* Reads a stream-ordered pool's figures, or returns false. */
 typedef bool (*pool_reader)(int ordinal, uint64_t *reserved_bytes, uint64_t *used_bytes);

@@ -10,12 +10,14 @@
 typedef struct tensor_page {
     uint64_t handle;
     uint64_t run; /* the pages of the tensor that begins here */
-    bool mapped, used;
+    bool mapped, enabled, used;
 } tensor_page;
 
 typedef struct tensor_pages {
     uint64_t address, page_bytes, count, mapped_count, used_count;
+    uint64_t unreleased; /* the handle of a page that the driver would not take back, or 0 */
     bool is_ordered;
+    bool needs_fence; /* work on other streams may still use the idle ones */
     const void *stream;
     tensor_page pages[];
 } tensor_pages;
@@ -24,9 +26,11 @@ static _Thread_local uint64_t vouched_page_bytes;
 
 void aimdo_spill_use_pages(uint64_t page_bytes) { vouched_page_bytes = page_bytes; }
 
+/* Where addresses are few, the pages' would be all that torch has for the rest. */
 bool tensor_pages_serve(const aimdo_device *device, uint64_t size) {
+    const driver_device *hardware = &device->hardware;
     return vouched_page_bytes && size >= MIN_PAGES * vouched_page_bytes &&
-           device->hardware.virtual_memory;
+           size <= hardware->total_bytes && hardware->virtual_memory && !hardware->shares_addresses;
 }
 
 static tensor_pages *open_pages(aimdo_device *device) {
@@ -48,7 +52,7 @@ static tensor_pages *open_pages(aimdo_device *device) {
 
 static void close_if_empty(aimdo_device *device) {
     tensor_pages *self = device->spill.pages;
-    if (!self || self->mapped_count) return;
+    if (!self || self->mapped_count || self->unreleased) return;
     if (driver.unreserve(self->address, self->count * self->page_bytes) != DRIVER_OK) return;
     device->spill.pages_end = 0;
     device->spill.pages = NULL;
@@ -85,38 +89,44 @@ static place find_place(const tensor_pages *self, uint64_t count) {
     return best;
 }
 
+static bool fence(tensor_pages *self) {
+    if (device_fence() != AIMDO_OK) return false;
+    self->needs_fence = false;
+    return true;
+}
+
+static bool unmap_page(tensor_pages *self, uint64_t index, uint64_t *handle) {
+    int code;
+    RETRY(code, driver.unmap_page(self->address + (index * self->page_bytes), self->page_bytes));
+    if (code != DRIVER_OK) return false;
+    self->pages[index].mapped = self->pages[index].enabled = false;
+    self->mapped_count--;
+    *handle = self->pages[index].handle;
+    return true;
+}
+
 /* The last idle one, so that the rest stay together. The device has been fenced. */
 static bool unmap_idle(tensor_pages *self, uint64_t *handle) {
     for (uint64_t i = self->count; i-- > 0;) {
-        tensor_page *page = &self->pages[i];
-        if (!page->mapped || page->used) continue;
-        int code;
-        RETRY(code, driver.unmap_page(self->address + (i * self->page_bytes), self->page_bytes));
-        if (code != DRIVER_OK) return false;
-        page->mapped = false;
-        self->mapped_count--;
-        *handle = page->handle;
-        return true;
+        if (self->pages[i].mapped && !self->pages[i].used) return unmap_page(self, i, handle);
     }
     return false;
 }
 
-static void release_page(aimdo_device *device, uint64_t handle) {
-    int code;
-    RETRY(code, driver.release_page(handle));
+/* After a failure, that page must be released before another is unmapped or made. */
+static bool release_page(aimdo_device *device, uint64_t handle) {
+    int code = DRIVER_OK;
+    if (handle) RETRY(code, driver.release_page(handle));
     if (code != DRIVER_OK) device_notice(device, AIMDO_NOTICE_RELEASE_FAILED);
+    device->spill.pages->unreleased = code == DRIVER_OK ? 0 : handle;
+    return code == DRIVER_OK;
 }
 
 static bool map_page(aimdo_device *device, uint64_t index, uint64_t handle) {
     tensor_pages *self = device->spill.pages;
-    uint64_t address = self->address + (index * self->page_bytes);
     int code;
-    RETRY(code, driver.map_page(address, self->page_bytes, handle));
-    if (code == DRIVER_OK) {
-        RETRY(code, driver.enable_page(&device->hardware, address, self->page_bytes));
-        int undone;
-        if (code != DRIVER_OK) RETRY(undone, driver.unmap_page(address, self->page_bytes));
-    }
+    RETRY(code,
+          driver.map_page(self->address + (index * self->page_bytes), self->page_bytes, handle));
     if (code != DRIVER_OK) {
         release_page(device, handle);
         return false;
@@ -127,6 +137,17 @@ static bool map_page(aimdo_device *device, uint64_t index, uint64_t handle) {
     return true;
 }
 
+static bool enable_page(aimdo_device *device, uint64_t index) {
+    tensor_pages *self = device->spill.pages;
+    uint64_t address = self->address + (index * self->page_bytes);
+    uint64_t handle = 0;
+    int code;
+    RETRY(code, driver.enable_page(&device->hardware, address, self->page_bytes));
+    self->pages[index].enabled = code == DRIVER_OK;
+    if (code != DRIVER_OK && unmap_page(self, index, &handle)) release_page(device, handle);
+    return code == DRIVER_OK;
+}
+
 static void set_used(tensor_pages *self, uint64_t first, uint64_t count, bool used) {
     for (uint64_t i = first; i < first + count; i++) self->pages[i].used = used;
     self->pages[first].run = used ? count : 0;
@@ -134,17 +155,25 @@ static void set_used(tensor_pages *self, uint64_t first, uint64_t count, bool us
 
 static bool fill(aimdo_device *device, place where, uint64_t count, uint64_t reused) {
     tensor_pages *self = device->spill.pages;
-    if (reused && device_fence() != AIMDO_OK) return false;
-    for (uint64_t i = where.first; i < where.first + count; i++) {
-        if (self->pages[i].mapped) continue;
-        uint64_t handle = 0;
-        bool obtained = reused ? unmap_idle(self, &handle)
-                               : !driver.create_page(&device->hardware, self->page_bytes, &handle);
-        reused -= reused > 0;
-        if (!obtained || !map_page(device, i, handle)) return false;
+    if (!release_page(device, self->unreleased)) return false;
+    if ((reused || self->needs_fence) && !fence(self)) return false;
+    bool filled = true;
+    bool is_fresh = false;
+    for (uint64_t i = where.first; i < where.first + count && filled; i++) {
+        if (self->pages[i].enabled) continue;
+        if (!self->pages[i].mapped) {
+            uint64_t handle = 0;
+            filled = reused ? unmap_idle(self, &handle)
+                            : !driver.create_page(&device->hardware, self->page_bytes, &handle);
+            reused -= reused > 0;
+            filled = filled && map_page(device, i, handle);
+        }
+        filled = filled && enable_page(device, i);
+        is_fresh |= filled;
     }
-    if (where.missing) device_settle(device);
-    return true;
+    /* After a failure too, since the next tensor may get those that were mapped. */
+    if (is_fresh) device_settle(device);
+    return filled;
 }
 
 static uint64_t pages_in(const tensor_pages *self, int64_t bytes) {
@@ -157,6 +186,8 @@ uint64_t tensor_pages_take(aimdo_device *device, uint64_t size, int64_t spare_by
     if (!self) return 0;
     uint64_t count = round_up(size, self->page_bytes) / self->page_bytes;
     uint64_t idle = self->mapped_count - self->used_count;
+    const void *handle = stream ? *stream : NULL;
+    self->needs_fence |= idle && handle != self->stream;
     place where = find_place(self, count);
     bool taken = where.missing != UINT64_MAX && count <= idle + pages_in(self, room_bytes);
     if (taken) {
@@ -171,16 +202,18 @@ uint64_t tensor_pages_take(aimdo_device *device, uint64_t size, int64_t spare_by
     }
     self->used_count += count;
     self->is_ordered = stream != NULL;
-    self->stream = stream ? *stream : NULL;
+    self->stream = handle;
     return self->address + (where.first * self->page_bytes);
 }
 
 void tensor_pages_shed(aimdo_device *device, uint64_t bytes) {
     tensor_pages *self = device->spill.pages;
-    if (bytes && tensor_pages_idle_bytes(device) && device_fence() == AIMDO_OK) {
+    if (!self || !release_page(device, self->unreleased)) return;
+    if (bytes && tensor_pages_idle_bytes(device) && fence(self)) {
         uint64_t handle = 0;
-        for (uint64_t shed = 0; shed < bytes && unmap_idle(self, &handle); shed += self->page_bytes)
-            release_page(device, handle);
+        uint64_t shed = 0;
+        while (shed < bytes && unmap_idle(self, &handle) && release_page(device, handle))
+            shed += self->page_bytes;
     }
     close_if_empty(device);
 }
@@ -192,18 +225,29 @@ void aimdo_spill_release_pages(aimdo_device *device) {
     device_end_resize(device, scope);
 }
 
-bool tensor_pages_take_back(aimdo_device *device, uint64_t address, const void *stream,
-                            bool is_watched) {
-    if (address >= device->spill.pages_end || address < device->spill.pages_begin) return false;
-    driver_scope scope = device_begin_resize(device);
+static bool holds(const aimdo_device *device, uint64_t address) {
+    return address < device->spill.pages_end && address >= device->spill.pages_begin;
+}
+
+static void take_back(aimdo_device *device, uint64_t address, const void *stream, bool is_watched) {
     tensor_pages *self = device->spill.pages;
     uint64_t first = (address - self->address) / self->page_bytes;
     uint64_t count = self->pages[first].run;
     set_used(self, first, count, false);
     self->used_count -= count;
     /* Otherwise the program is emptying torch's cache, or another stream may be using it. */
-    bool is_kept = self->is_ordered ? is_watched && stream == self->stream : vouched_page_bytes != 0;
-    if (!is_kept) tensor_pages_shed(device, UINT64_MAX);
+    if (stream == self->stream && (self->is_ordered ? is_watched : vouched_page_bytes != 0)) return;
+    self->needs_fence = true;
+    tensor_pages_shed(device, UINT64_MAX);
+}
+
+bool tensor_pages_take_back(aimdo_device *device, uint64_t address, const void *stream,
+                            bool is_watched) {
+    if (!holds(device, address)) return false;
+    driver_scope scope = device_begin_resize(device);
+    /* Another thread may have been giving those addresses back, and the driver reusing them. */
+    bool is_ours = holds(device, address);
+    if (is_ours) take_back(device, address, stream, is_watched);
     device_end_resize(device, scope);
-    return true;
+    return is_ours;
 }

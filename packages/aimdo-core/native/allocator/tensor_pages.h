@@ -1,8 +1,8 @@
 /* VRAM for large tensors while memory is short, in pages that go from one tensor to the next.
  *
- * The driver takes about 5 ms for each GB that is freed and allocated again, which a full card needs
- * for every other operator: it made a video model half as slow again. All that is served from here
- * is for one stream, so reuse needs no fence. All here but the last needs `resize`. */
+ * The driver takes about 5 ms for each GB that is freed and allocated again, which a full card
+ * needs for every other operator: it made a video model half as slow again. All that is served from
+ * here is for one stream, so reuse needs no fence. All here but the last needs `resize`. */
 #ifndef AIMDO_TENSOR_PAGES_H
 #define AIMDO_TENSOR_PAGES_H
 

@@ -65,7 +65,8 @@ static bool secure(aimdo_device *device, const allocation *request, bool asks_ne
     bool fits = lacking <= (int64_t)tensor_pages_idle_bytes(device);
     if (fits && lacking > 0) tensor_pages_shed(device, (uint64_t)lacking);
     if (!fits && asks_neighbours)
-        fits = measure_await_room(device, (uint64_t)(free_beyond(device, 0) + lacking) + owed_to_ring(device));
+        fits = measure_await_room(device, (uint64_t)(free_beyond(device, 0) + lacking) +
+                                              owed_to_ring(device));
     device_end_resize(device, scope);
     return fits;
 }
@@ -81,14 +82,17 @@ bool tensor_room_take_pages(aimdo_device *device, const allocation *request) {
     ever_paged = true;
     driver_scope scope = begin(device);
     uint64_t idle = tensor_pages_idle_bytes(device);
-    evict_ranked_to_budget(device, request->size - least(request->size, idle) + owed_to_ring(device));
+    evict_ranked_to_budget(device,
+                           request->size - least(request->size, idle) + owed_to_ring(device));
     uint64_t reserve = reserve_bytes(device);
-    *request->address = tensor_pages_take(device, request->size, free_beyond(device, 2 * reserve),
-                                          free_beyond(device, reserve / 2), request->stream);
+    uint64_t address = tensor_pages_take(device, request->size, free_beyond(device, 2 * reserve),
+                                         free_beyond(device, reserve / 2), request->stream);
     measure_budget(device);
     device_end_resize(device, scope);
-    if (*request->address) ledger_add(device, *request->address, request->size);
-    return *request->address != 0;
+    if (!address) return false;
+    ledger_add(device, address, request->size);
+    *request->address = address;
+    return true;
 }
 
 bool tensor_room_take_back(uint64_t address, const void *stream) {

@@ -1,12 +1,12 @@
 /* How much VRAM tensors may have while they could spill instead.
  *
- * They get all that weights hold. They do not get the ring, since every weight then streams, nor the
- * last of the headroom: on a full card, launches fail. And Windows would not refuse them, but page
- * whatever it likes. */
+ * They get all that weights hold. They do not get the ring, since every weight then streams, nor
+ * the last of the headroom: on a full card, launches fail. And Windows would not refuse them, but
+ * page whatever it likes. */
 #ifndef AIMDO_TENSOR_ROOM_H
 #define AIMDO_TENSOR_ROOM_H
 
-#include "allocator/pressure.h"
+#include "allocator/allocation.h"
 #include "device/device.h"
 
 /* Makes room for it, or returns false. */

@@ -1,7 +1,7 @@
 /* The per-device context, and the locks.
  *
- * Lock order: the GIL, torch's allocator lock, the planners' or the transfer lock, `resize`,
- * `state`.
+ * Lock order: the GIL, torch's allocator lock, the planners' or the transfer lock, spilling's
+ * `blocks`, `resize`, `state`.
  * - `state` guards page tables, ranks and the budget. It is never held across a driver call, and
  *   it is all that a resident fault takes.
  * - `resize` is held by whoever maps or unmaps, across the fence that an eviction needs. Only

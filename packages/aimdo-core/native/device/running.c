@@ -26,7 +26,9 @@ bool running_a_call(void) { return in_call; }
 
 void aimdo_threads_stop_lingering(void) { stopped_at_ns = os_now_ns(); }
 
-static bool is_recent(uint64_t at_ns) { return at_ns > stopped_at_ns && os_now_ns() - at_ns < AFTER_USE_NS; }
+static bool is_recent(uint64_t at_ns) {
+    return at_ns > stopped_at_ns && os_now_ns() - at_ns < AFTER_USE_NS;
+}
 
 int aimdo_thread_runs_a_model(void) { return in_call || is_recent(used_at_ns); }
 

@@ -4,18 +4,22 @@
 
 #include <stdatomic.h>
 
+#include "base/os.h"
 #include "base/spans.h"
 
 typedef struct spill_state {
     atomic_uint_fast64_t limit_bytes;  /* 0 if tensors may not spill */
     atomic_uint_fast64_t locked_bytes; /* lent or idle; it counts against the limit on locks */
-    struct tensor_pages *pages;                 /* guarded by `resize` */
+    struct tensor_pages *pages;        /* guarded by `resize` */
     atomic_uint_fast64_t pages_begin, pages_end; /* their addresses */
+    /* Held to take, make or release a block, across the fence. Otherwise a block that one thread is
+     * releasing would be neither idle nor gone, and another would be refused for want of it. */
+    os_mutex blocks;
+    void *streams[2]; /* by aimdo_move.to_ram; only the one thread that is moving uses them */
     /* The rest is guarded by `state`. */
     spans lent; /* by the address that kernels use; each owner is a block */
     struct ram_block *idle;
     uint64_t lent_bytes, overflowed_bytes, piece_bytes, refusals;
-    void *streams[2]; /* of moves, by aimdo_move.to_ram */
 } spill_state;
 
 /* The calling thread has leased a weight. */

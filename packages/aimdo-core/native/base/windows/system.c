@@ -70,8 +70,8 @@ typedef LONG(WINAPI *query_thread)(HANDLE, int, void *, ULONG, ULONG *);
 enum { THREAD_FIGURES = 40, THREAD_TERMINATED = 4, THREAD_WAITING = 5 };
 
 bool os_thread_is_running(uint64_t id, uint64_t *progress) {
-    query_thread query =
-        (query_thread)os_symbol(os_loaded_library("ntdll.dll"), "NtQueryInformationThread");
+    FARPROC found = GetProcAddress(GetModuleHandleW(L"ntdll.dll"), "NtQueryInformationThread");
+    query_thread query = (query_thread)(os_function)found;
     HANDLE thread = OpenThread(THREAD_QUERY_INFORMATION, FALSE, (DWORD)id);
     thread_figures figures = {0};
     bool known = thread && query(thread, THREAD_FIGURES, &figures, sizeof figures, NULL) >= 0;
