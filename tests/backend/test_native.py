@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import re
 import subprocess
-from ctypes import c_char, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import c_char, c_char_p, c_int, c_int64, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 import pytest
@@ -23,9 +23,11 @@ C_TYPES = {
     c_char_p: "const char *",
     c_int: "int",
     c_int64: "int64_t",
+    c_uint16: "uint16_t",
     c_uint32: "uint32_t",
     c_uint64: "uint64_t",
     c_void_p: "void *",
+    ctypes.POINTER(c_uint64): "void *",
 }
 # The arguments, counted from 1, that are native._FAST_U: a uint64 passed as a pointer, for speed.
 FAST_ARGUMENTS = {
@@ -120,6 +122,8 @@ def test_functions_have_the_headers_types(card):
         if name.startswith("aimdo_") and function.argtypes is not None:
             claims |= function_claims(name, function.restype, *function.argtypes)
     assert set(claims) >= {f"aimdo_{name}" for name in native._SIGNATURES | _controls._CONTROLS}
+    for function in (library.await_sleep, library.move):
+        claims |= function_claims(function.__name__, function.restype, *function.argtypes)
     # These declare no arguments: callers pass a reference to a Range.
     for function in (library.pin_range, library.unpin_range):
         claims |= function_claims(function.__name__, function.restype, c_void_p)

@@ -155,7 +155,9 @@ class Rig(BaseRig):
 class Weights:
     """Host buffers, leased through the transfer engine as a model's weights are."""
 
-    def __init__(self, rig, count=8, hosts=None, streaming=True, file=None, vbar=None):
+    def __init__(
+        self, rig, count=8, hosts=None, streaming=True, file=None, vbar=None, pinned_limit=GIB
+    ):
         """A `file` holds the same bytes as the hosts, end to end, and is read in their place."""
         self.rig, library = rig, rig.library
         self.hosts = hosts or [
@@ -164,7 +166,7 @@ class Weights:
         self.vbar = vbar or aimdo.VBAR(len(self.hosts) * PAGE)
         if streaming:
             rig.evict(self.vbar)
-        plan = TransferPlan(4 * MIB, PAGE, MIB, GIB)
+        plan = TransferPlan(4 * MIB, PAGE, MIB, pinned_limit)
         library.check(library.aimdo_transfer_set_plan(rig.device.handle, ctypes.byref(plan)))
         specs = (WeightSpec * len(self.hosts))(
             *((ctypes.addressof(host), len(host), i * PAGE) for i, host in enumerate(self.hosts))

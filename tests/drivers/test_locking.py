@@ -68,6 +68,7 @@ def test_hip_is_asked_for_fresh_memory_and_registers_none(rig):
     Weights(rig)  # for its limit
     rig.library.aimdo_locked_block_create(rig.device.handle, 8 * MIB, 0, ctypes.byref(block))
     assert rig.info.allocated_host_bytes == rig.info.locked_host_bytes == 8 * MIB
+    assert rig.state.non_coherent_bytes == 0
     rig.library.call("locked_block_free", rig.device.handle, ctypes.byref(block))
     assert rig.info.locked_host_bytes == 0
 

@@ -85,6 +85,7 @@ def check_plain_allocations_serve(rig, cause="no working virtual memory"):
     assert resident.arrive_intact(2)
     assert streaming.arrive_intact(3)
     assert resident.vbar.resident_bytes == resident.vbar.size
+    rig.library.aimdo_thread_set_in_call(False)  # or so large a tensor would spill
     rig.runtime.allocate(rig.device.total_bytes - 12 * MIB)
     assert resident.vbar.resident_bytes < 12 * MIB
     assert resident.arrive_intact(2)

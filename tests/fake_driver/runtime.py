@@ -63,7 +63,8 @@ class State(ctypes.Structure):
         "lossy_ns stubborn_leak "
         "phantom_bytes budget_bytes dedicated_bytes desktop_bytes usage_lags address_bytes "
         "shared_pages misplaced_unmap other_gpu_hidden unjoined own_bytes peak_spilled_bytes "
-        "pool_reserved_bytes pool_used_bytes spent_address_bytes blocking_uploads lagging_bytes"
+        "pool_reserved_bytes pool_used_bytes spent_address_bytes blocking_uploads lagging_bytes "
+        "host_page_bytes non_coherent_bytes"
     )
 
 

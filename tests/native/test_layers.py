@@ -17,7 +17,8 @@ pytestmark = pytest.mark.tooling
 
 # Lowest first. Each is a folder or a file at the top of native/.
 LAYERS = ["aimdo", "base", "device", "host", "residency", "transfer", "allocator", "setup"]
-SIM_LAYERS = ["sim", "sim_state", "sim_memory", "sim_graphs", "sim_streams", "sim_driver"]
+SIM_PARTS = ["state", "memory", "graphs", "streams", "driver", "tensors"]
+SIM_LAYERS = ["sim", *(f"sim_{part}" for part in SIM_PARTS)]
 
 
 def name_of(path, root):

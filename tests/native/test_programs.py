@@ -21,6 +21,7 @@ NO_LOCKING = """#include <inttypes.h>
 #include "base/os.h"
 #define os_lock(mutex)
 #define os_unlock(mutex)"""
+OWN_LOCK = "(&(os_mutex){0})"
 FENCE = Without("the fence", "device/device.c", "RETRY(code, driver.synchronize());", "code = 0;")
 RING_ORDER = Without("the ring's event", "transfer/ring.c", "if (slot->was_read)", "if (0)")
 UPLOAD_ORDER = Without(
@@ -35,6 +36,16 @@ DETACHING = Without(
     "detaching", "base/linux/detach.c", "os_remap_view(view, (os_file){file}, 0)", "1"
 )
 UNDOING = Without("undoing", "residency/fault.c", "        drop_pins(pages);\n        note", "note")
+REUSE_ORDER = Without(
+    "the fence before reuse", "allocator/overflow.c", "aimdo_device_wait(device)", "AIMDO_OK"
+)
+MOVE_ORDER = Without(
+    "the fence before a move", "allocator/moves.c", "aimdo_device_wait(device)", "AIMDO_OK"
+)
+PAGE_ORDER = Without(
+    "the fence between streams", "allocator/tensor_pages.c", " || self->needs_fence", ""
+)
+BLOCKS = Without("the lock on blocks", "allocator/overflow.c", "(&device->spill.blocks)", OWN_LOCK)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +65,9 @@ def launch(tmp_path_factory):
 
 @pytest.mark.parametrize("flavour", ["thread", "address", *COUNTED])
 @pytest.mark.parametrize(
-    "arguments", [("stress", 1), ("stress", 2, "plain"), ("residency", 1), ("edges",)], ids=str
+    "arguments",
+    [("stress", 1), ("stress", 2, "plain"), ("residency", 1), ("edges",), ("spill", 1)],
+    ids=str,
 )
 def test_holds(launch, flavour, arguments):
     result = launch(flavour, *arguments)
@@ -86,6 +99,23 @@ def test_any_call_may_fail(launch, tmp_path, flavour, kind, fewest, how, backing
     assert int(result.stdout) >= fewest
 
 
+@pytest.mark.parametrize("flavour", ["address", *COUNTED])
+@pytest.mark.parametrize("how", ["once", "lasting"])
+@pytest.mark.parametrize(
+    ("life", "kind", "fewest"),
+    [
+        ("spilling", "driver", 30),
+        ("spilling", "host", 8),
+        ("paging", "driver", 50),
+        ("paging", "host", 1),
+    ],
+)
+def test_any_call_may_fail_while_tensors_spill(launch, tmp_path, flavour, life, kind, fewest, how):
+    result = launch(flavour, "sweep", kind, how, life, tmp_path / "file")
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) >= fewest
+
+
 @pytest.mark.parametrize(
     ("mutant", "flavour", "name", "symptom"),
     [
@@ -97,6 +127,10 @@ def test_any_call_may_fail(launch, tmp_path, flavour, kind, fewest, how, backing
         (RING_ORDER, "address", "stress", "memcmp"),
         (UPLOAD_ORDER, "address", "stress", "memcmp"),
         (EDIT_ORDER, "address", "stress", "memcmp"),
+        (REUSE_ORDER, "address", "spill", "failed: seen == 1"),
+        (MOVE_ORDER, "address", "spill", "failed: *(char *)storage[0] == written"),
+        (PAGE_ORDER, "address", "spill", "failed: seen == 1"),
+        (BLOCKS, "address", "spill", "failed: is_in_ram(during_trim)"),
         (LOCK, "thread", "stress", "data race"),
     ],
     ids=lambda value: getattr(value, "name", value),

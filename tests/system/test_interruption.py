@@ -131,6 +131,7 @@ def test_ctrl_c_outside_a_call_leaves_no_pin(card):
 
 @pytest.mark.allocates
 def test_exhaustion_inside_a_pass_is_torchs_error_and_leaves_no_pin(card):
+    aimdo.configure(spill=False)
     run = Runner(card, 16)
     run.step()
 

@@ -46,6 +46,8 @@ typedef struct fake_state {
     _Atomic uint64_t own_bytes; /* taken by this process */
     _Atomic uint64_t peak_spilled_bytes, pool_reserved_bytes, pool_used_bytes;
     _Atomic uint64_t spent_address_bytes, blocking_uploads, lagging_bytes;
+    _Atomic uint64_t host_page_bytes;    /* of pages that are in RAM, on NVIDIA */
+    _Atomic uint64_t non_coherent_bytes; /* of host memory on which all atomics work, on AMD */
 } fake_state;
 
 EXPORT extern fake_state fake_driver;

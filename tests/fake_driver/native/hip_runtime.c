@@ -187,7 +187,7 @@ static sim_host_kind classify(const void *address, size_t size) {
 }
 
 static os_mutex lock;
-static spans registered;
+static spans registered, non_coherent;
 
 static uint64_t start_of_registration(const void *address) {
     os_lock(&lock);
@@ -231,13 +231,23 @@ API hipHostGetDevicePointer(void **on_device, void *address, unsigned flags) {
 
 API hipHostMalloc(void **address, size_t size, unsigned flags) {
     if (locking_breaks_capture()) return answer(break_capture());
-    return answer(flags ? fake_violation() : sim_allocate_locked(size, address));
+    if (flags && flags != hipHostMallocNonCoherent) return answer(fake_violation());
+    os_lock(&lock);
+    int code = sim_allocate_locked(size, address);
+    if (!code && flags && spans_add(&non_coherent, (uintptr_t)*address, size))
+        fake_driver.non_coherent_bytes += size;
+    os_unlock(&lock);
+    return answer(code);
 }
 
 API hipHostFree(void *address) {
     if (locking_breaks_capture()) return answer(break_capture());
     await_any_kernel();
-    return answer(sim_free_locked(address));
+    os_lock(&lock);
+    int code = sim_free_locked(address);
+    if (!code) fake_driver.non_coherent_bytes -= spans_remove(&non_coherent, (uintptr_t)address);
+    os_unlock(&lock);
+    return answer(code);
 }
 
 /* ---- Streams and events ---- */

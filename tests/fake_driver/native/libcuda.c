@@ -167,8 +167,23 @@ API cuMemAddressFree(CUdeviceptr address, size_t size) {
     return RESULT(sim_unreserve(address, size));
 }
 
+/* Marks the handle of a page in RAM. The rest is its size. */
+static const uint64_t HOST_PAGE = 1ULL << 62U;
+
+static int create_on_host(uint64_t *handle, size_t size, const CUmemAllocationProp *page) {
+    if (page->type != CU_MEM_ALLOCATION_TYPE_PINNED || page->location.id || size % SIM_PAGE_BYTES)
+        return fake_violation();
+    if (ON_WINDOWS) return CUDA_ERROR_NOT_SUPPORTED;
+    if (fake_driver.version < 12020) return CUDA_ERROR_INVALID_VALUE;
+    fake_driver.host_page_bytes += size;
+    *handle = HOST_PAGE + size;
+    return CUDA_SUCCESS;
+}
+
 static CUresult create(CUmemGenericAllocationHandle *handle, size_t size,
                        const CUmemAllocationProp *page, unsigned long long flags) {
+    if (!flags && page->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA)
+        return RESULT(create_on_host((uint64_t *)handle, size, page));
     if (flags || !describes_ours(page)) return RESULT(fake_violation());
     return RESULT(fake_create_page(size, (uint64_t *)handle));
 }
@@ -178,20 +193,30 @@ API cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAl
     return create(handle, size, page, flags);
 }
 
-API cuMemRelease(CUmemGenericAllocationHandle handle) { return RESULT(fake_release_page(handle)); }
+API cuMemRelease(CUmemGenericAllocationHandle handle) {
+    if (handle < HOST_PAGE) return RESULT(fake_release_page(handle));
+    fake_driver.host_page_bytes -= handle - HOST_PAGE;
+    return CUDA_SUCCESS;
+}
 
 API cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
              unsigned long long flags) {
-    return RESULT(offset || flags ? fake_violation() : sim_map_page(address, size, handle));
+    return RESULT(offset || flags ? fake_violation()
+                                  : sim_map_page(address, size, handle % HOST_PAGE));
 }
 
 API cuMemUnmap(CUdeviceptr address, size_t size) { return RESULT(sim_unmap_page(address, size)); }
 
-API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+static CUresult set_access(CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
+                           size_t count) {
     bool ours = count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                 access->location.id == SIM_ORDINAL &&
                 access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return RESULT(ours ? sim_enable_page(NULL, address, size) : fake_violation());
+}
+
+API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+    return set_access(address, size, access, count);
 }
 
 API cuMemAlloc(CUdeviceptr *address, size_t size) {
@@ -408,6 +433,7 @@ API cuGetProcAddress(const char *name, void **function, int version, cuuint64_t 
         {"cuMemFree", (os_function)release, NULL},
         {"cuMemFreeAsync", (os_function)release_pooled, (os_function)release_per_thread},
         {"cuMemCreate", (os_function)create, NULL},
+        {"cuMemSetAccess", (os_function)set_access, NULL},
         {"cuStreamBeginCapture", (os_function)begin_capture, NULL},
         {"cuStreamEndCapture", (os_function)end_capture, NULL},
         {"cuGraphLaunch", (os_function)launch_graph, NULL},

@@ -70,7 +70,7 @@ static bool read_no_pool(int ordinal, uint64_t *reserved, uint64_t *used) {
 static void hooks_pass_on_what_is_not_ours(void) {
     int attempts = 0;
     uint64_t calls = described(device).hook_calls;
-    allocation request = {UNOPENED, MIB, MIB, true, count_attempt, &attempts, NULL};
+    allocation request = {UNOPENED, MIB, MIB, true, count_attempt, &attempts, .address = NULL};
     REQUIRE(pressure_allocate(&request) == DRIVER_OK);
     REQUIRE(pressure_allocate_pooled(request, NULL, read_no_pool) == DRIVER_OK);
     pressure_settle(UNOPENED);

@@ -1,13 +1,14 @@
 /* Lives a whole life cycle again and again, with its Nth call of one kind failing, for every N.
  * Each step must give the right result or a typed error, and must then work when tried again.
  *
- * Usage: sweep driver|host|file once|lasting mapped|plain SCRATCH_FILE */
+ * Usage: sweep driver|host|file once|lasting mapped|plain|spilling|paging SCRATCH_FILE */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/status.h"
 #include "sabotage.h"
 
 enum { WEIGHTS = 4, WEIGHT_BYTES = 70000, FILE_BYTES = WEIGHTS * WEIGHT_BYTES, QUIET_ROUNDS = 12 };
@@ -276,6 +277,114 @@ static void live(void) {
     require_nothing_left();
 }
 
+static aimdo_spill_info spilled(void) {
+    aimdo_spill_info info;
+    aimdo_spill_describe(device, &info);
+    return info;
+}
+
+/* The card is full. To torch, every failure is a lack of memory. */
+static int overflow(uint64_t *address, uint64_t size) {
+    aimdo_spill_info before = spilled();
+    int code = aimdo_sim_malloc(address, size, 0, NULL);
+    aimdo_spill_info after = spilled();
+    REQUIRE(after.lent_bytes == before.lent_bytes + (code ? 0 : size));
+    if (code == DRIVER_OK) return AIMDO_OK;
+    REQUIRE(code == DRIVER_OUT_OF_MEMORY && after.refusals > before.refusals);
+    return fail(kind == KIND_HOST ? AIMDO_EXHAUSTED : AIMDO_DRIVER_FAILED, "it did not overflow");
+}
+
+typedef uint64_t data_pointer[AIMDO_DATA_POINTER_WORDS];
+
+/* The first goes to RAM as the second leaves it: both, or neither. */
+static int trade_places(data_pointer *storages, data_pointer *others) {
+    aimdo_move moves[] = {{(uintptr_t)storages[0], (uintptr_t)others[0], WEIGHT_BYTES, 1},
+                          {(uintptr_t)storages[1], (uintptr_t)others[1], WEIGHT_BYTES, 0}};
+    data_pointer expected[2][2];
+    memcpy(expected[0], others, sizeof *expected);
+    memcpy(expected[1], storages, sizeof *expected);
+    int status = aimdo_spill_move(device, moves, 2, &(aimdo_threads){0}, 0);
+    REQUIRE(memcmp(storages, expected[status != AIMDO_OK], sizeof *expected) == 0);
+    REQUIRE(memcmp(others, expected[status == AIMDO_OK], sizeof *expected) == 0);
+    for (int i = 0; i < 2; i++) REQUIRE(!memcmp((void *)storages[i][0], bytes + i, WEIGHT_BYTES));
+    return status;
+}
+
+static void live_spilling(void) {
+    aimdo_vbar *vbar = NULL;
+    aimdo_vbar_info vram;
+    STEP(aimdo_device_set_budget(device, UINT64_MAX, 0));
+    STEP(aimdo_vbar_create(device, PAGE_BYTES, PAGE_BYTES, &vbar));
+    STEP(aimdo_vbar_hold(vbar, 0, PAGE_BYTES));
+    aimdo_vbar_describe(vbar, &vram);
+    REQUIRE(aimdo_sim_allocate_unseen(8 * MIB - PAGE_BYTES) == DRIVER_OK);
+    aimdo_spill_set_limit(device, 2 * PAGE_BYTES);
+    aimdo_thread_set_in_call(1);
+
+    data_pointer storages[] = {{vram.address, 1, 2}, {0, 3, 4}};
+    data_pointer others[] = {{0, 5, 6}, {vram.address + MIB, 7, 8}};
+    STEP(overflow(storages[1], WEIGHT_BYTES));
+    STEP(overflow(others[0], WEIGHT_BYTES));
+    if (failures) return;
+    for (int i = 0; i < 2; i++) memcpy((void *)storages[i][0], bytes + i, WEIGHT_BYTES);
+    STEP(trade_places(storages, others));
+    /* One block is used again, and then both make way for a larger one. */
+    REQUIRE(aimdo_sim_free_address(others[1][0], 0, NULL) == DRIVER_OK);
+    STEP(overflow(others[1], MIB));
+    REQUIRE(memcmp((void *)storages[0][0], bytes, WEIGHT_BYTES) == 0);
+    REQUIRE(aimdo_sim_free_address(others[1][0], 0, NULL) == DRIVER_OK);
+    REQUIRE(aimdo_sim_free_address(storages[0][0], 0, NULL) == DRIVER_OK);
+    STEP(overflow(others[1], PAGE_BYTES + 1));
+    REQUIRE(aimdo_sim_free_address(others[1][0], 0, NULL) == DRIVER_OK);
+    aimdo_spill_trim(device);
+    STEP(aimdo_vbar_destroy(vbar));
+
+    sabotage(kind, 0, 0);
+    aimdo_spill_watch_thread(0);
+    aimdo_spill_trim(device);
+    aimdo_sim_free(8 * MIB - PAGE_BYTES);
+    REQUIRE(spilled().lent_bytes == 0 && spilled().locked_bytes == 0);
+    require_nothing_left();
+}
+
+/* If pages fail, the driver or RAM serves. The driver's addresses here are good only for freeing.
+ */
+static int take_pages(uint64_t *address, uint64_t page_count) {
+    uint64_t size = page_count * PAGE_BYTES;
+    if (aimdo_sim_malloc(address, size, 0, NULL) != DRIVER_OK)
+        return fail(kind == KIND_HOST ? AIMDO_EXHAUSTED : AIMDO_DRIVER_FAILED, "it was refused");
+    for (uint64_t at = 0; at < size && !sim_size_of_token(*address); at += PAGE_BYTES)
+        *(uint64_t *)(*address + at) = *address + at;
+    return AIMDO_OK;
+}
+
+static void free_pages(uint64_t address, uint64_t page_count) {
+    for (uint64_t at = 0; at < page_count * PAGE_BYTES && !sim_size_of_token(address);
+         at += PAGE_BYTES)
+        REQUIRE(*(uint64_t *)(address + at) == address + at);
+    REQUIRE(aimdo_sim_free_address(address, 0, NULL) == DRIVER_OK);
+}
+
+/* The card has nine pages, so the third tensor takes the first one's to other addresses. */
+static void live_paging(void) {
+    uint64_t tensors[3] = {0};
+    STEP(aimdo_device_set_budget(device, UINT64_MAX, 0));
+    aimdo_spill_set_limit(device, UINT64_MAX);
+    aimdo_thread_set_in_call(1);
+    aimdo_spill_use_pages(PAGE_BYTES);
+    for (int i = 0; i < 2; i++) STEP(take_pages(&tensors[i], 4));
+    free_pages(tensors[0], 4);
+    STEP(take_pages(&tensors[2], 5));
+    free_pages(tensors[2], 5);
+    aimdo_spill_use_pages(0);
+    free_pages(tensors[1], 4);
+
+    sabotage(kind, 0, 0);
+    aimdo_spill_release_pages(device);
+    aimdo_spill_trim(device);
+    require_nothing_left();
+}
+
 /* A device opens once in a process. Returns whether the failure was reached. */
 static bool open_in_a_child(uint64_t skipped) {
     enum { UNREACHED = 2 };
@@ -312,14 +421,18 @@ int main(int count, char **arguments) {
     aimdo_sim_set_capacity(8 * MIB);
     if (plain) aimdo_forgo_virtual_memory();
 
-    for (uint64_t skipped = 0; open_in_a_child(skipped);) skipped++;
+    void (*life)(void) = live;
+    if (strcmp(arguments[3], "spilling") == 0) life = live_spilling;
+    if (strcmp(arguments[3], "paging") == 0) life = live_paging;
+    if (life == live_paging) aimdo_sim_set_capacity(9 * PAGE_BYTES);
+    for (uint64_t skipped = 0; life == live && open_in_a_child(skipped);) skipped++;
     REQUIRE(aimdo_device_open(0, &device) == AIMDO_OK);
     /* The number of calls varies with timing, so one round without a failure is not the end. */
     uint64_t skipped = 0;
     for (int quiet = 0; quiet < QUIET_ROUNDS && !failures; skipped++) {
         uint64_t before = sabotaged_so_far();
         sabotage(kind, skipped, lasting ? FOREVER : 1);
-        live();
+        life();
         quiet = sabotaged_so_far() == before ? quiet + 1 : 0;
         if (failures) (void)fprintf(stderr, "after %llu good calls\n", (unsigned long long)skipped);
     }
