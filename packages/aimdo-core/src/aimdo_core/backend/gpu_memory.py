@@ -15,6 +15,7 @@ from .tensor_memory import TensorMemory
 
 # Mapping one costs about the same whatever its size.
 PAGE_BYTES = 32 * MIB
+_EXPANDABLE = re.compile(r",?\s*expandable_segments\s*:\s*\w+")
 
 
 class GpuMemory(TensorMemory):
@@ -52,12 +53,9 @@ class GpuMemory(TensorMemory):
 
         `max_split_size_mb` would be useful too, but must never change while tensors live: torch
         then frees a segment of which only a part is idle."""
-        settings = internals.allocator_settings() if self.caches_blocks else {}
-        if settings.get("expandable_segments"):
-            given = next(text for name, text in settings.items() if name.endswith("_CONF"))
-            GpuMemory._settings = re.sub(r",?\s*expandable_segments\s*:\s*\w+", "", given).strip(
-                ", "
-            )
+        given, is_expandable = internals.allocator_settings() if self.caches_blocks else ("", False)
+        if is_expandable:
+            GpuMemory._settings = _EXPANDABLE.sub("", given).strip(", ")
             self._set_expandable(False)
         self._users.add(self._ordinal)
 

@@ -23,7 +23,7 @@ _KEYS = internals.DispatchKeySet(KEY)
 # torch makes a subclass from their results, which it cannot once Python has seen those.
 _UNSEEN = {"aten::alias", "aten::detach", "aten::empty.memory_format", "aten::lift_fresh"}
 # torch's own, which take objects that Python cannot pass back, or no memory to speak of.
-_UNSEEN_LIBRARIES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "profiler"}
+_UNSEEN_LIBRARIES = {*internals.COLLECTIVE_LIBRARIES, "profiler"}
 
 _libraries: dict[str, Any] = {}
 _served = set(_UNSEEN)

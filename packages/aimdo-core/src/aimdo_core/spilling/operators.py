@@ -41,7 +41,16 @@ def allocation_of(size: int) -> Kind:
 _MAY_COPY = {"contiguous", "flatten", "reshape", "reshape_as", "ravel", "to"}
 _ONCE = {
     *_MAY_COPY,
-    *("_to_copy", "type_as", "clone", "cat", "concat", "concatenate", "stack", "dropout"),
+    *(
+        internals.HIDDEN_COPY,
+        "type_as",
+        "clone",
+        "cat",
+        "concat",
+        "concatenate",
+        "stack",
+        "dropout",
+    ),
     *("index", "index_select", "gather", "embedding", "sum", "mean", "equal", "pad"),
 }
 _OFTEN = ("attention", "conv", "linear", "matmul", "mm", "einsum")
@@ -55,7 +64,9 @@ def kind_of(operator: Any) -> Kind:
         reading = Reading.UNKNOWN
     elif torch.Tag.pointwise in operator.tags or name in _ONCE:
         reading = Reading.ONCE
-    elif operator.is_view or torch.Tag.inplace_view in operator.tags or name == "_unsafe_view":
+    elif (
+        operator.is_view or torch.Tag.inplace_view in operator.tags or name == internals.HIDDEN_VIEW
+    ):
         reading = Reading.NOT_AT_ALL
     else:
         is_product = any(word in name for word in _OFTEN)

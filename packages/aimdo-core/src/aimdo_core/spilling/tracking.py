@@ -24,7 +24,7 @@ from aimdo_core.torch_compat.storage_layout import address_of
 MIN_BYTES = MIB
 # Bounds the search, which may stray into the program's data.
 MOST_SEARCHED = 200_000
-_FIXED = "_aimdo_address_is_known"
+_FIXED = "aimdo_address_is_known"
 # These take an address for one launch, and do not keep it.
 _LAUNCHERS = ("triton.", f"{internals.INDUCTOR.rpartition('.')[0]}.")
 _NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, CodeType, str, int)

@@ -94,6 +94,14 @@ def own(found: torch.UntypedStorage | Tensor) -> None:
 
 MULTI_TENSOR_PREFIXES = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 
+HIDDEN_COPY, HIDDEN_VIEW = "_to_copy", "_unsafe_view"
+COLLECTIVE_LIBRARIES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+# By system: the library, and c10::impl::tls_set_dispatch_key_included as its compiler names it.
+KEY_SETTERS = {
+    "posix": ("libc10.so", "_ZN3c104impl29tls_set_dispatch_key_includedENS_11DispatchKeyEb"),
+    "nt": ("c10.dll", "?tls_set_dispatch_key_included@impl@c10@@YAXW4DispatchKey@2@_N@Z"),
+}
+
 DispatchKey, DispatchKeySet = _bind("_C.DispatchKey"), _bind("_C.DispatchKeySet")
 dispatch_keys_of = _bind("_C._dispatch_keys")
 parse_dispatch_key = _bind("_C._dispatch_key_parse")
@@ -227,8 +235,11 @@ def current_device_getter() -> Callable[[], int]:
     return _gpu_call("_cuda_getDevice")  # type: ignore[no-any-return]
 
 
-def allocator_settings() -> dict[str, Any]:
-    return torch.cuda.memory._snapshot()["allocator_settings"]  # type: ignore[no-any-return]
+def allocator_settings() -> tuple[str, bool]:
+    """The native allocator's, as they were last given; and whether its segments are expandable."""
+    settings = torch.cuda.memory._snapshot()["allocator_settings"]
+    given = next(text for name, text in settings.items() if name.endswith("_CONF"))
+    return given, settings["expandable_segments"]
 
 
 def set_allocator_settings(text: str) -> None:

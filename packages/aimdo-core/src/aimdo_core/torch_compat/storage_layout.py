@@ -12,10 +12,6 @@ _WORD_BYTES = 8
 _PROBE_BYTES = 4096
 # In a StorageImpl, the size follows the address, its deleter, the deleter's context and the device.
 _WORDS_TO_SIZE = 4
-_KEY_SETTERS = {
-    "posix": ("libc10.so", "_ZN3c104impl29tls_set_dispatch_key_includedENS_11DispatchKeyEb"),
-    "nt": ("c10.dll", "?tls_set_dispatch_key_included@impl@c10@@YAXW4DispatchKey@2@_N@Z"),
-}
 
 
 @cache
@@ -41,7 +37,7 @@ def address_of(storage: torch.UntypedStorage) -> int:
 def key_setter() -> ctypes.c_void_p:
     """The function that turns a dispatch key on for the calling thread."""
     _data_pointer_offset()  # so that a torch which differs says so now, and not within a pass
-    name, symbol = _KEY_SETTERS[os.name]
+    name, symbol = internals.KEY_SETTERS[os.name]
     # It is loaded, so its name is enough wherever the package keeps it.
     library = ctypes.CDLL(name)
     if not hasattr(library, symbol):
