@@ -41,7 +41,7 @@ def _first_step(work, timer, job):
     if not (work.spills and job.run.is_ours):
         timer.step()
         return {"first_step_seconds": timer.whole_seconds}
-    with gauges.sampling(lambda: getattr(aimdo.stats(), "spilled_bytes", 0)) as spilled:
+    with gauges.sampling(lambda: aimdo.stats().spilled_bytes) as spilled:
         timer.step()
     seconds, spilled_gb = timer.whole_seconds, max(spilled) / GB
     note(f"  {job.run}: the first step took {seconds:.2f} s, and spilled {spilled_gb:.1f} GB")
