@@ -2,8 +2,9 @@
 
 #include <stdlib.h>
 
-/* So rounding wastes at most a fifth. */
+/* A cache has many tensors of one size, and would lose much of the card to rounding. */
 #define MIN_PAGES 4
+#define BYTES_PER_WASTE 8
 /* Enough that the gaps between tensors never leave none long enough. */
 #define ADDRESSES_PER_BYTE 2
 
@@ -30,6 +31,7 @@ void aimdo_spill_use_pages(uint64_t page_bytes) { vouched_page_bytes = page_byte
 bool tensor_pages_serve(const aimdo_device *device, uint64_t size) {
     const driver_device *hardware = &device->hardware;
     return vouched_page_bytes && size >= MIN_PAGES * vouched_page_bytes &&
+           round_up(size, vouched_page_bytes) - size <= size / BYTES_PER_WASTE &&
            size <= hardware->total_bytes && hardware->virtual_memory && !hardware->shares_addresses;
 }
 

@@ -16,7 +16,7 @@ from .tracking import Tracked, Tracker
 OWN_SEGMENT_BYTES, SEGMENT_STEP_BYTES = 10 * MIB, 2 * MIB
 # Emptying the cache for smaller ones would cost more than they waste.
 LARGE_BLOCK_BYTES = 128 * MIB
-PAGES_PER_TENSOR = 4  # at least, as in native/allocator/tensor_pages.c
+MIN_PAGES, BYTES_PER_WASTE = 4, 8  # as in native/allocator/tensor_pages.c
 
 
 class Room:
@@ -26,7 +26,6 @@ class Room:
         self.tracker = Tracker(device.torch_device, self._is_in_ram)
         self._cached: dict[int, int] = {}  # the sizes of blocks that torch keeps idle, by address
         self.cache_has_ram = False  # which torch would hand out as if it were VRAM
-        self._paged_bytes = PAGES_PER_TENSOR * memory.page_bytes
         self.may_move = True
         self.begin_pass()
 
@@ -61,9 +60,14 @@ class Room:
         self._cached.clear()
         self.cache_has_ram = False
 
+    def _is_paged(self, size: int) -> bool:
+        page_bytes = self._memory.page_bytes
+        return 0 < MIN_PAGES * page_bytes <= size and -size % page_bytes <= size / BYTES_PER_WASTE
+
     def _rounded(self, size: int) -> int:
-        is_paged = 0 < self._paged_bytes <= size
-        return round_up(size, self._memory.page_bytes if is_paged else SEGMENT_STEP_BYTES)
+        return round_up(
+            size, self._memory.page_bytes if self._is_paged(size) else SEGMENT_STEP_BYTES
+        )
 
     def _free_bytes(self) -> int:
         return int(self._device.library.aimdo_spill_room_bytes(self._device.handle))
@@ -76,7 +80,7 @@ class Room:
         if self._memory.caches_blocks:
             is_shared = cache_is_empty and max(sizes, default=0) < OWN_SEGMENT_BYTES
         else:
-            is_shared = not 0 < self._paged_bytes <= max(sizes, default=0)
+            is_shared = not any(map(self._is_paged, sizes))
         idle_bytes = self._memory.idle_bytes() if is_shared else 0
         return sum(uncached.elements()) - self._free_bytes() - idle_bytes
 
@@ -102,7 +106,8 @@ class Room:
             return True
         self.was_short = True
         self.empty_cache()
-        if 0 < self._lacking(sizes, cache_is_empty=True) <= self._memory.idle_bytes():
+        lacking = self._lacking(sizes, cache_is_empty=True)
+        if lacking > 0 and self._memory.idle_bytes() >= max(lacking, LARGE_BLOCK_BYTES):
             self.compact(operands)
         wanted = list(sizes)
         while wanted and (lacking := self._lacking(wanted, cache_is_empty=True)) > 0:
