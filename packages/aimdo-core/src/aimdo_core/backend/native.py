@@ -45,7 +45,7 @@ NOTICES = {
     4: "the system would not page-lock some weights, so they stream more slowly",
     8: "no page-locked staging could be set up, so uploads are several times slower",
     16: "Windows' memory budget for this GPU cannot be read, as under WSL and in virtual machines, "
-    "so aimdo goes by the driver's free memory. If steps turn slow, memory is spilling into RAM: "
+    "so aimdo goes by the driver's free memory. If steps turn slow, the system is paging VRAM: "
     "raise aimdo.configure(headroom=...)",
     32: f"some weights are not page-locked, and stream more slowly: {DRIVER_LOCKS_NO_MORE}",
     64: "an allocation gave up waiting for a pageout callback, which may need the GIL or torch's "
