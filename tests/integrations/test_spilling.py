@@ -1,5 +1,7 @@
 """Real libraries' caches and activations on a card that is too small for them."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import aimdo
+from aimdo_core.torch_compat.storage_layout import address_of
 from support.spilling import in_ram, moved_bytes, on_small_card
 
 pytestmark = pytest.mark.spills
@@ -49,6 +52,39 @@ def test_generation_whose_cache_outgrows_the_card(card, options):
     with card.counting_tensors():
         assert torch.equal(run(model), expected)
     assert 1 <= sum(places[1]) <= 12
+
+
+@torch.no_grad()
+def test_growing_cache_keeps_its_old_rows_in_ram_and_its_copies_apart(card):
+    prompt = torch.randint(0, 64, (2 * card.unit // (1 << 20), 96)).to(card.device)
+
+    def run(model):
+        cache = transformers.DynamicCache(config=model.config)
+        step = lambda cache, at: model(prompt[:, at : at + 1], past_key_values=cache).logits.cpu()  # noqa: E731
+        model(prompt, past_key_values=cache)
+        outputs = [step(cache, at) for at in range(3)]
+        before, moved = places(cache), moved_bytes(card) if card.context.spilling else 0
+        outputs.append(step(cache, 3))
+        steady.append((before, places(cache), card.context.spilling and moved_bytes(card) - moved))
+
+        twin = copy.copy(cache)
+        twin.layers = list(map(copy.copy, cache.layers))
+        outputs += [step(cache, 4), step(twin, 5), step(cache, 6)]
+        longer = [layer.keys for layer in cache.layers]
+        cache.crop(-2)
+        outputs.append(step(cache, 7))
+        return [*outputs, *(each.cpu().clone() for each in longer)]
+
+    def places(cache):
+        held = (each for layer in cache.layers for each in (layer.keys, layer.values))
+        return [address_of(each.untyped_storage()) for each in held if in_ram(card, each)]
+
+    model, steady = llama(), []
+    expected = on_small_card(card, model, run, 18)
+    assert all(map(torch.equal, run(model), expected))
+    before, after, moved = steady[1]
+    assert (after, moved) == (before, 0)
+    assert 4 <= len(after) <= 12
 
 
 class HandWritten(nn.Module):

@@ -1,4 +1,4 @@
-"""transformers' pipelines, its loader, and its operators for experts."""
+"""transformers' pipelines, its loader, its growing cache, and its operators for experts."""
 
 import os
 import sys
@@ -12,8 +12,11 @@ import torch
 from aimdo_core.base.interrupts import Result, then_always
 from aimdo_core.base.patching import Patch, skip
 from aimdo_core.modules.targets import is_task_pipeline
+from aimdo_core.spilling import interception
+from aimdo_core.spilling.appending import appended, is_in_ram
 from aimdo_core.tensor.operators import Slicing
 from aimdo_core.tensor.special import SPECIAL_OPERATORS
+from aimdo_core.torch_compat.compile_guards import starts_no_graph
 
 MODELS = "transformers.modeling_utils"
 
@@ -26,6 +29,20 @@ def send_inputs_to(target: object, device: torch.device) -> None:
     if is_task_pipeline(target):
         vars(target)["device"] = device
 
+
+@starts_no_graph
+def _update_cache(stock: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Attention still gets what `torch.cat` made."""
+    if torch.compiler.is_dynamo_compiling() or not interception.is_on():
+        return stock(layer, *args, **kwargs)
+    held = vars(layer)
+    spilled = {name: held[name] for name in ("keys", "values") if is_in_ram(held.get(name))}
+    result = stock(layer, *args, **kwargs)
+    held.update({name: appended(old, held[name]) for name, old in spilled.items()})
+    return result
+
+
+PATCHES = (Patch("transformers.cache_utils:DynamicLayer.update", _update_cache),)
 
 # It would first allocate room on the device for the whole model.
 LOADER_PATCHES = [Patch(f"{MODELS}:caching_allocator_warmup", skip)]

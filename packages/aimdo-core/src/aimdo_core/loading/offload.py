@@ -38,7 +38,7 @@ from aimdo_core.torch_compat.internals import inference_mode
 _SWITCHES = diffusers.switch_patches(lambda pipeline: offload(pipeline))
 PATCHES = (
     *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
-    *(*distributed.PATCHES, *fsdp.PATCHES, *triton.PATCHES, *_SWITCHES),
+    *(*distributed.PATCHES, *fsdp.PATCHES, *transformers.PATCHES, *triton.PATCHES, *_SWITCHES),
     *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES),
 )
 

@@ -20,6 +20,10 @@ from .tracking import MIN_BYTES, Tracked
 CONTEXT_LENGTH = 3
 # Longer than a token of a large language model.
 REMEMBERED_STEPS = 1024
+# A small GPU does about five times this many multiplications while a byte crosses its bus.
+WORK_PER_BYTE = 200
+# In its own size. A layer's keys and values may each be copied while the others are still there.
+LASTING_MARGIN = 2
 MOST_ENTRIES = 4096
 # Of its largest operand, for an operator that has not been seen: as a cast to float32 takes.
 GUESSED_GROWTH = 2
@@ -44,6 +48,9 @@ class Step(NamedTuple):
     context: int
     work: float
     spare_bytes: int
+
+    def hides(self, tracked: Tracked) -> bool:
+        return self.work >= WORK_PER_BYTE * tracked.size
 
 
 class Occasion(NamedTuple):
@@ -146,7 +153,7 @@ class Forecast:
 
     def note_late_departure(self, tracked: Tracked) -> None:
         longest = max(self._steps_since_use(tracked), key=lambda step: step.work, default=None)
-        if longest and longest.work:
+        if longest and longest.hides(tracked):
             _remember(self._leaving, _occasion(longest, tracked), longest.spare_bytes)
 
     def note_late_return(self, tracked: Tracked, place: int) -> None:
@@ -158,10 +165,11 @@ class Forecast:
         if not roomy or not (is_last_use or roomy == steps):
             return
         longest = max(roomy, key=lambda step: step.work)
-        if is_last_use and not longest.work:  # nothing would hide it
+        if is_last_use and not longest.hides(tracked):
             return
         counted = (step for step in roomy if step.time >= longest.time or not is_last_use)
         margin = longest.spare_bytes - min(step.spare_bytes for step in counted)
+        margin += 0 if is_last_use else LASTING_MARGIN * tracked.size
         _remember(self._returning, _occasion(longest, tracked), margin)
 
     def _now_for(self, tracked: Tracked) -> Occasion:

@@ -41,18 +41,18 @@ class Mover:
     def is_in_ram(self, address: int) -> bool:
         return bool(self._library.aimdo_spill_is_in_ram(self._device.handle, address))
 
-    def prepare(self, tracked: Tracked, *, to_ram: bool) -> Move | None:
+    def try_allocating(self, size: int, *, in_ram: bool) -> torch.UntypedStorage | None:
         """None if there is no room there."""
         began = time.perf_counter()
         try:
-            other = self._in_ram(tracked.size) if to_ram else self.allocate(tracked.size)
+            other = self._in_ram(size) if in_ram else self.allocate(size)
         except RuntimeError as error:
             if not self._memory.is_exhaustion(error):
                 raise
             return None
         finally:
             self.waited_seconds += time.perf_counter() - began
-        return Move(tracked, to_ram, other) if self.is_in_ram(address_of(other)) == to_ram else None
+        return other if self.is_in_ram(address_of(other)) == in_ram else None
 
     def allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device=self._device.torch_device)  # type: ignore[no-untyped-call]

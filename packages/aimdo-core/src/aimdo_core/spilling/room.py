@@ -1,7 +1,8 @@
 """Makes room in VRAM: from torch's cache first, and then from the tensors that are worth least."""
 
 from collections import Counter
-from collections.abc import Iterable
+
+import torch
 
 from aimdo_core.backend.tensor_memory import TensorMemory
 from aimdo_core.base.sizes import MIB, round_up
@@ -148,18 +149,22 @@ class Room:
             self.forecast.note_late_departure(tracked)
         return chosen
 
-    def prepare(self, tensors: Iterable[Tracked], *, to_ram: bool) -> list[Move]:
-        moves = []
-        for tracked in tensors:
-            if not self.may_move or (to_ram and self._ram_is_full):
-                break
-            if move := self.mover.prepare(tracked, to_ram=to_ram):
-                self.note_taken(address_of(move.other))
-                moves.append(move)
-            else:
-                self._ram_is_full |= to_ram
-                self.cache_has_ram = True
-        return moves
+    def try_allocating(self, size: int, *, in_ram: bool) -> torch.UntypedStorage | None:
+        if in_ram and self._ram_is_full:
+            return None
+        if (storage := self.mover.try_allocating(size, in_ram=in_ram)) is None:
+            self._ram_is_full |= in_ram
+            self.cache_has_ram = True
+        else:
+            self.note_taken(address_of(storage))
+        return storage
+
+    def prepare(self, tensors: list[Tracked], *, to_ram: bool) -> list[Move]:
+        return [
+            Move(tracked, to_ram, other)
+            for tracked in (tensors if self.may_move else ())
+            if (other := self.try_allocating(tracked.size, in_ram=to_ram)) is not None
+        ]
 
     def note_moved(self, moves: list[Move]) -> None:
         for move in moves:

@@ -216,9 +216,29 @@ class Spiller:
             self._start()
             self._catch_up(_callers_position())
             self._room.make([size], [])
+            self._room.forecast.begin_step("weights")
+            self._room.forecast.note_spare(0, 0)  # or what left would return, and leave again
             self._device.runtime.empty_cache()
             self._library.aimdo_spill_release_pages(self._device.handle)
         self._library.aimdo_spill_watch_thread(True)
+
+    # ---- Caches that append ----
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """In RAM."""
+        with self._lock:
+            tracked = self._room.tracker.track(tensor)
+        return bool(tracked and tracked.in_ram and self._device.current_stream() == self._stream)
+
+    def allocate_in_ram(self, size: int) -> torch.UntypedStorage | None:
+        with self._lock:
+            return self._room.try_allocating(size, in_ram=True)
+
+    def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One that was made unseen."""
+        with self._lock:
+            self._room.tracker.track(tensor, is_new=True)
+        return tensor
 
     # ---- For people ----
 
@@ -258,6 +278,14 @@ class Spiller:
             f"pinned_limit is {format_size(limits.pinned_limit)}. Free some RAM, raise that limit, "
             "or use a smaller input."
         )
+
+
+def holding(tensor: torch.Tensor) -> Spiller | None:
+    """The one that has it in RAM, if this thread may work on it there."""
+    for spiller in _active if interception.is_on() else ():
+        if spiller.is_concerned((tensor,)) and spiller.holds(tensor):
+            return spiller
+    return None
 
 
 def _callers_position() -> object:
