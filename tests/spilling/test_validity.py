@@ -14,26 +14,13 @@ import aimdo
 from aimdo_core.spilling import interception
 from aimdo_core.torch_compat.plain_tensors import bytes_at
 from aimdo_core.torch_compat.storage_layout import address_of
-from support.spilling import WIDTH, Skips, in_ram, on_small_card, random_input
+from support.spilling import WIDTH, Skips, agree, in_ram, on_small_card, random_input
 
 pytestmark = [pytest.mark.spills, pytest.mark.usefixtures("no_gradients")]
 
 
-@pytest.fixture
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
 def through_pointer(address, like):
     return bytes_at(address, like.nbytes, like.device).view(like.dtype).view_as(like)
-
-
-def agree(card, x, model, **options):
-    expected = on_small_card(card, model, lambda model: model(x, **options), 14)
-    for _ in range(2):
-        assert torch.equal(model(x, **options), expected)
-    assert aimdo.stats().verdict == "spill"
 
 
 def test_native_code_reads_and_writes_it_in_ram(card):

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import platform
+import sys
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -38,6 +40,8 @@ class SimCard(Card):
     # Sizes in pressure tests are multiples of this.
     unit = MIB
     pools_addresses = False
+    # Whether a test may leave too little room for tensors. The simulator must count them for that.
+    can_be_crowded = (sys.platform, platform.machine()) == ("linux", "x86_64")
 
     def __init__(self, context):
         super().__init__(context)
@@ -107,6 +111,8 @@ class SimCard(Card):
 
 
 class FakeDriverCard(SimCard):
+    can_be_crowded = False
+
     def __init__(self, context):
         super().__init__(context)
         self.pools_addresses = (self.runtime.vendor, os.name) == ("rocm", "nt")
@@ -125,6 +131,7 @@ class GpuCard(Card):
     # Large enough that libraries' workspaces and the allocators' rounding do not matter.
     unit = 16 * MIB
     counting_tensors = nullcontext
+    can_be_crowded = not os.getenv("PYTEST_XDIST_WORKER")
 
     def __init__(self, context):
         super().__init__(context)

@@ -66,6 +66,13 @@ def on_small_card(card, model, run, free_units):
     return expected
 
 
+def agree(card, x, model, **options):
+    expected = on_small_card(card, model, lambda model: model(x, **options), 14)
+    for _ in range(2):
+        assert torch.equal(model(x, **options), expected)
+    assert aimdo.stats().verdict == "spill"
+
+
 def in_ram(card, tensor):
     from aimdo_core.torch_compat.storage_layout import address_of
 
@@ -75,3 +82,27 @@ def in_ram(card, tensor):
 
 def moved_bytes(card):
     return card.context.spilling.figures().moved_bytes
+
+
+def put_in_ram(card, flat_bytes):
+    """A copy, at the start of a storage that is large enough to be tracked."""
+    storage = card.context.spilling._room.mover._in_ram(max(len(flat_bytes), 1 << 20))
+    copied = torch.empty(0, dtype=torch.uint8, device=card.device).set_(storage)
+    assert in_ram(card, copied)
+    return copied[: len(flat_bytes)].copy_(flat_bytes)
+
+
+def watched(card, action):
+    """Does it as a model would whose last pass was short of memory."""
+    from aimdo_core.device.spill import Pass
+    from aimdo_core.engine.model import _spilling_on
+    from aimdo_core.spilling import interception
+
+    spiller, record = _spilling_on(card.context), Pass()
+    record.was_short = True
+    spiller.enter_call(record)
+    try:
+        assert interception.is_on()
+        return action()
+    finally:
+        spiller.leave_call(record)

@@ -11,6 +11,7 @@ from aimdo_core.sources.ram import Ram
 from aimdo_core.tensor.offloaded import is_dense, wrap
 from aimdo_core.torch_compat.plain_tensors import bytes_of, view_like
 from aimdo_core.weights.weight import Weight
+from spilling import test_operators
 from support.models import run_python
 
 SAMPLES = 4
@@ -76,6 +77,8 @@ def compare_all():
                     unlike.add(operator.name)
     assert not unlike, unlike
     assert compared > 4000, compared
+    if card.can_be_crowded:
+        test_operators.compare_all(stride=40)
 
 
 @pytest.mark.tooling

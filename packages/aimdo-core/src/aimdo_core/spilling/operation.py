@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.arguments import map_tensors, tensors_in
-from aimdo_core.torch_compat.plain_tensors import bytes_of, tensor_like
+from aimdo_core.torch_compat.plain_tensors import bytes_of, other_holders, tensor_like
 from aimdo_core.torch_compat.storage_layout import address_of
 
 from .forecast import GUESSED_GROWTH, Need, describe
@@ -137,12 +137,16 @@ class Operation:
         if self._copies:
             args, kwargs = map_tensors(self._substitute, (self._args, self._kwargs))
             result = call(*args, **kwargs)
-            copies = {address_of(each) for each in self._copies.values()}
-            outputs = filter(internals.has_storage, tensors_in(result, Tensor))
-            if not any(address_of(each.untyped_storage()) in copies for each in outputs):
+            del args, kwargs
+            if not any(map(self._views_a_copy, tensors_in(result, Tensor))):
                 return result
             # It only made a view, which must be of the operand itself.
         return call(*self._args, **self._kwargs)
+
+    def _views_a_copy(self, output: Tensor) -> bool:
+        if not internals.has_storage(output):  # a sparse one may keep what it was made of
+            return any(map(other_holders, self._copies.values()))
+        return address_of(output.untyped_storage()) in map(address_of, self._copies.values())
 
     def _substitute(self, tensor: Tensor) -> Tensor:
         tracked = self._tracked.get(id(tensor))

@@ -22,7 +22,7 @@ class Kind(NamedTuple):
     reading: Reading
     writes: bool = False  # in place, or to `out`
     allocated_bytes: int = 0  # if that is known beforehand
-    read_count: int | None = None  # of its tensors; the rest only lend their form
+    read_count: int | None = None  # of its tensors; the rest are never copied
 
 
 # What compilers do with no operator.
@@ -53,6 +53,7 @@ _ONCE = {
     ),
     *("index", "index_select", "gather", "embedding", "sum", "mean", "equal", "pad"),
 }
+_NOT_AT_ALL = {internals.HIDDEN_VIEW, "is_set_to", "is_same_size", "is_pinned"}
 _OFTEN = ("attention", "conv", "linear", "matmul", "mm", "einsum")
 
 
@@ -64,16 +65,17 @@ def kind_of(operator: Any) -> Kind:
         reading = Reading.UNKNOWN
     elif torch.Tag.pointwise in operator.tags or name in _ONCE:
         reading = Reading.ONCE
-    elif (
-        operator.is_view or torch.Tag.inplace_view in operator.tags or name == internals.HIDDEN_VIEW
-    ):
+    elif operator.is_view or torch.Tag.inplace_view in operator.tags or name in _NOT_AT_ALL:
         reading = Reading.NOT_AT_ALL
     else:
         is_product = any(word in name for word in _OFTEN)
         reading = Reading.OFTEN if is_product else Reading.SEVERAL_TIMES
     if name.endswith("_like") or name.startswith("new_"):
         return Kind(str(operator), Reading.ONCE, schema.is_mutable, read_count=0)
-    read_count = 1 if name in ("type_as", "to", "reshape_as") else None
+    # Norms write to their running statistics, though their schemas do not say so.
+    has_statistics = any(each.name.startswith("running_") for each in schema.arguments)
+    is_norm = has_statistics and "backward" not in name
+    read_count = 1 if is_norm or name in ("type_as", "to", "reshape_as") else None
     return Kind(str(operator), reading, schema.is_mutable, read_count=read_count)
 
 
