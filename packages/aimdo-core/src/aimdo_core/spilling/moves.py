@@ -17,7 +17,7 @@ from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.device import Device
 from aimdo_core.torch_compat.storage_layout import address_of, data_pointer_at
 
-from .tracking import Tracked
+from .tracking import Tracked, moving
 
 
 class Move(NamedTuple):
@@ -75,6 +75,10 @@ class Mover:
 
     def commit(self, moves: list[Move], fenced_at: int, operands: list[Tracked]) -> list[Move]:
         """Returns those that took place. Each one's `other` is then the memory that it has left."""
+        with moving:
+            return self._commit(moves, fenced_at, operands)
+
+    def _commit(self, moves: list[Move], fenced_at: int, operands: list[Tracked]) -> list[Move]:
         threads = _other_threads()
         moves = [
             move
@@ -89,13 +93,15 @@ class Mover:
         for row, (move, storage) in zip(rows, held, strict=True):
             row.storage, row.other = data_pointer_at(storage), data_pointer_at(move.other)
             row.size, row.to_ram = move.tracked.size, move.to_ram
-        status = self._library.move(
-            self._device.handle, rows, len(rows), ctypes.byref(threads), fenced_at
-        )
-        self._library.check(status)
-        for move, storage in held:
-            move.tracked.in_ram, move.tracked.address = move.to_ram, address_of(storage)
-            self.moved_bytes += move.tracked.size
+
+        def note_places() -> None:
+            for move, storage in held:
+                address = address_of(storage)
+                move.tracked.in_ram, move.tracked.address = self.is_in_ram(address), address
+
+        arguments = (self._device.handle, rows, len(rows), ctypes.byref(threads), fenced_at)
+        self._library.check(then_always(lambda: self._library.move(*arguments), note_places))
+        self.moved_bytes += sum(move.tracked.size for move, _ in held)
         return [move for move, _ in held]
 
     def move_now(self, moves: list[Move], operands: list[Tracked]) -> list[Move]:

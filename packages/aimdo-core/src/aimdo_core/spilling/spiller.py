@@ -6,6 +6,7 @@ on the dispatch key by which the thread's next operators arrive here.
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import torch
 
 from aimdo_core.backend import native
 from aimdo_core.base import background, patching
+from aimdo_core.base.interrupts import if_free
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import Device
 from aimdo_core.device.spill import Figures, Pass
@@ -121,7 +123,8 @@ class Spiller:
 
     def has_tensors_in_ram(self) -> bool:
         with self._lock:
-            return any(each.in_ram for each in self._room.tracker)
+            # A storage that was resized has left RAM unseen.
+            return any(each.in_ram for each in self._room.tracker) and self._info().lent_bytes > 0
 
     def _poll(self) -> bool:
         if self in _active and time.monotonic() - self._needed_at > LINGER_SECONDS:
@@ -130,12 +133,15 @@ class Spiller:
 
     def rest(self) -> None:
         """Gives back the RAM that is not in use. With none in use, torch allocates as it did."""
-        with self._lock:
-            self._library.aimdo_spill_release_pages(self._device.handle)
-            self._library.aimdo_spill_trim(self._device.handle)
-            if self in _active and not self.has_tensors_in_ram():
-                _active.remove(self)
-                self._memory.end_spilling()
+        if_free(self._lock, self._rest)  # its holder may be waiting for the background thread
+
+    def _rest(self) -> None:
+        is_over = not self._info().lent_bytes  # asked first, as any thread may free a tensor
+        self._library.aimdo_spill_release_pages(self._device.handle)
+        self._library.aimdo_spill_trim(self._device.handle)
+        if self in _active and is_over:
+            self._memory.end_spilling()
+            _active.remove(self)
 
     # ---- Operators ----
 
@@ -203,7 +209,7 @@ class Spiller:
                 self._seen.overflowed_bytes = info.overflowed_bytes
                 self._note_peak(info.lent_bytes)
                 if self._room.was_short or info.lent_bytes:
-                    self._needed_at = time.monotonic()
+                    self._start()  # it may have come to rest during a long operator
             return result
         finally:
             self._library.aimdo_spill_use_pages(0)
@@ -248,7 +254,8 @@ class Spiller:
             with self._lock:
                 self._room.empty_cache()
         if not self._device.clients:
-            self.rest()
+            with self._lock:
+                self._rest()
         info = self._info()
         moved_bytes = mover.moved_bytes + info.overflowed_bytes
         return Figures(info.lent_bytes, info.locked_bytes, moved_bytes, mover.waited_seconds)
@@ -302,6 +309,17 @@ def _let_thread_go() -> None:
     is_needed = library.aimdo_thread_runs_a_model() and _active
     if not is_needed and not any(each.has_tensors_in_ram() for each in _active):
         library.aimdo_spill_watch_thread(False)
+
+
+def _after_fork() -> None:
+    """A loader's worker computes on the host, and may touch neither the device nor our locks."""
+    tracking.moving._at_fork_reinit()  # type: ignore[attr-defined]
+    if _spillers:
+        _spillers[0]._library.aimdo_spill_watch_thread(False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _run(kind: Kind, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -28,11 +29,17 @@ _FIXED = "aimdo_address_is_known"
 # These take an address for one launch, and do not keep it.
 _LAUNCHERS = ("triton.", f"{internals.INDUCTOR.rpartition('.')[0]}.")
 _NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, CodeType, str, int)
+_LOCALS_ARE_COPIED = sys.version_info < (3, 13)
+_USE_LOCALS = {"locals", "vars", "exec", "eval"}
+
+# Held from finding that a storage may move until it has, so that nobody is given the old address.
+moving = threading.RLock()
 
 
 def fix(storage: torch.UntypedStorage) -> None:
     """It never moves from now on. Its Python object lasts as long as it does."""
-    vars(storage)[_FIXED] = True
+    with moving:
+        vars(storage)[_FIXED] = True
 
 
 @never_compiled
@@ -52,6 +59,7 @@ PATCHES = tuple(
     Patch(f"torch:{target}", _give_address, _REQUIRED)
     for target in (
         "Tensor.data_ptr",
+        *["Tensor.const_data_ptr"] * hasattr(Tensor, "const_data_ptr"),  # older versions lack it
         "UntypedStorage.data_ptr",
         f"UntypedStorage.{internals.SHARE_WITH_PROCESS}",
     )
@@ -165,19 +173,27 @@ def _is_dense(tensor: Tensor) -> bool:
     return not is_special and internals.has_storage(tensor)
 
 
+def _may_look_into(frame: FrameType) -> bool:
+    """Looking rewrites the frame's one snapshot, which its code or a debugger may be using."""
+    is_in_use = frame.f_trace or not _USE_LOCALS.isdisjoint(frame.f_code.co_names)
+    return not (_LOCALS_ARE_COPIED and is_in_use)
+
+
 def running_modules() -> tuple[nn.Module | None, list[Any]]:
     """The outermost whose method this thread is in, and the locals from there inwards."""
     found: list[Any] = []
     count, outermost = 0, None
+    is_traced = callable(sys.gettrace()) or callable(sys.getprofile())
     frame: FrameType | None = internals.frame_above(0).f_back
     while frame:
-        if frame.f_code.co_argcount and frame.f_globals is not globals():
+        if frame.f_code.co_argcount and frame.f_globals is not globals() and _may_look_into(frame):
             named = frame.f_locals
             found += named.values()
             if issubclass(type(first := named.get(frame.f_code.co_varnames[0])), nn.Module):
                 count, outermost = len(found), first
-            # Before Python 3.13 this is a snapshot, which would keep what the frame lets go of.
-            if type(named) is dict and sys.getrefcount(named) <= 3 and not frame.f_trace:
+            # A snapshot would keep what the frame lets go of. After a tracer's call, though,
+            # Python writes it back to the frame.
+            if _LOCALS_ARE_COPIED and sys.getrefcount(named) <= 3 and not is_traced:
                 named.clear()
         frame = frame.f_back
     return outermost, found[:count]
