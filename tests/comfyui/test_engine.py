@@ -107,6 +107,43 @@ def test_ctrl_c_as_a_layer_is_leased_leaves_no_lease(card, x, function):
     assert torch.equal(patcher.load().step(client.promptly, x), expected)
 
 
+def test_ctrl_c_as_a_step_ends_still_ends_its_call(card, x):
+    def interrupt(frame, event, argument):
+        if (event, frame.f_code.co_name) == ("call", "leave_call"):
+            raise KeyboardInterrupt
+
+    patcher = DynamicPatcher(build(), card.device).load()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            patcher.step(lambda model, x: sys.setprofile(interrupt), x)
+    finally:
+        sys.setprofile(None)
+    assert not card.library.aimdo_thread_runs_a_model()
+
+
+@pytest.mark.spills
+def test_activations_that_outgrow_the_card_spill(card, x):
+    def with_skips(model, x):
+        kept = []
+        for layer in model:
+            with layer.tensors() as tensors:
+                x = client.apply(x, tensors)
+            kept.append(x.repeat(4 * card.unit // x.nbytes, 1))
+        return sum(kept)
+
+    model = build()
+    expected = sum(
+        resident_result(model[:count], x).repeat(4 * card.unit // x.nbytes, 1)
+        for count in range(1, LAYERS + 1)
+    )
+    patcher = DynamicPatcher(model, card.device).load()
+    aimdo.configure(headroom=card.unit)
+    card.leave_free(40 * card.unit)
+    for _ in range(2):
+        assert torch.equal(patcher.step(with_skips, x), expected)
+        assert aimdo.stats().verdict == "spill"
+
+
 def test_first_step_uploads_while_the_host_is_busy_and_uploads_nothing_twice(card, x):
     def stalling(model, x):
         x = client.promptly(model[:1], x)

@@ -178,16 +178,18 @@ class DeviceProxies:
             PackWhileShort.allow(model)
         has_grown, self._has_grown = self._has_grown, False
         try:
-            with model.lock:
-                model.enter_call(input_size)
-            placement = model.placement
-            with preloading(placement) if placement and has_grown else nullcontext():
-                yield
-        except RuntimeError as error:
+            try:
+                with model.lock:
+                    model.enter_call(input_size)
+                placement = model.placement
+                with preloading(placement) if placement and has_grown else nullcontext():
+                    yield
+            finally:
+                model.leave_call()
+        except BaseException as error:
+            model.leave_call()  # again, for an interrupt may have cut it short
             model.explain_failure(error)
             raise
-        finally:
-            model.leave_call()
 
     def may_hold(self, proxies: Iterable[DeviceProxy]) -> bool:
         """Only operators can measure its work, or read a part of it. Autograd would save it."""
