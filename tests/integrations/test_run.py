@@ -54,6 +54,20 @@ for turn_on in (diffusers.ModelMixin.enable_group_offload, diffusers.hooks.apply
     model = diffusers.FluxTransformer2DModel.from_pretrained(f"{folder}/image/transformer")
     turn_on(model, onload_device=torch.device("cuda"), offload_type="leaf_level")
     check(model)
+
+from support.cards import open_card
+card = open_card()
+if card.can_be_crowded:
+    tiles = (1, 1, 8, card.unit >> 17)  # which make each of the decoder's activations 4 units
+    pipe.vae.decoder.mid_block.attentions[0] = None  # which is slow at this size
+    paint = lambda: pipe(
+        "a cat", num_inference_steps=1, generator=generator.manual_seed(0), output_type="pt", **size
+    )[0]
+    pipe.vae.decoder.conv_in.register_forward_hook(lambda *seen: seen[2].repeat(tiles))
+    expected = paint()
+    aimdo.configure(headroom=card.unit, vram_limit="4MiB")
+    card.leave_free(6 * card.unit)
+    assert torch.equal(paint(), expected) and aimdo.stats(pipe).verdict == "spill"
 torch.save(results, f"{folder}/results")
 """
 

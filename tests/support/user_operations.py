@@ -10,7 +10,7 @@ import io
 import os
 import random
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -115,13 +115,21 @@ class Kept:
 
 @dataclass
 class PlainWorld:
-    device: torch.device
+    card: object
     compress: bool
     file: Path  # that the latest model was read from
     subjects: list = field(default_factory=list)
     kept: list = field(default_factory=list)
     optimisers: list = field(default_factory=list)
     graph: torch.Tensor | None = None
+
+    @property
+    def device(self):
+        return self.card.device
+
+    def crowded(self, subject, first):
+        """A plain model has the whole card."""
+        return nullcontext()
 
     def fill(self, model):
         """From the file, which has its values."""
@@ -175,6 +183,8 @@ class PlainWorld:
 
 
 class OffloadedWorld(PlainWorld):
+    was_crowded = False
+
     def fill(self, model):
         tied = model.head.weight is model.table.weight
         model.to("meta")
@@ -186,10 +196,35 @@ class OffloadedWorld(PlainWorld):
         return aimdo.load(loader, device=self.device, compress=self.compress)
 
     def interrupt(self, action, count):
-        modes = torchs_modes()
+        modes = self.modes()
         with suppress(KeyboardInterrupt), interrupt_at(count):
             action()
-        assert torchs_modes() == modes
+        assert self.modes() == modes
+
+    def modes(self):
+        """Spilling's dispatch key comes and goes with the tensors in RAM."""
+        return str(torchs_modes()).replace(", DeferredInit" * self.was_crowded, "")
+
+    @contextmanager
+    def crowded(self, subject, first):
+        """Leaves too little for a long pass. `first` runs with spilling off, and may fail."""
+        if not (subject.placed and self.card.can_be_crowded):
+            yield
+            return
+        unit, self.was_crowded = long_unit(self.card), True
+        aimdo.configure(headroom=unit)
+        held_bytes = aimdo.stats().vram_bytes
+        self.card.leave_free(max(12 * unit - held_bytes, 2 * unit))
+        try:
+            aimdo.configure(spill=False)
+            with suppress(torch.OutOfMemoryError):
+                first()
+            aimdo.configure(spill=None)
+            yield
+            assert aimdo.stats(subject.model).verdict == "spill" or held_bytes > 10 * unit
+        finally:
+            self.card.give_back()
+            aimdo.configure(headroom=None, spill=None)
 
     def place(self, model):
         return aimdo.offload(model, self.device, compress=self.compress)
@@ -570,6 +605,68 @@ def train(world, subject, dice):
     optimiser.step()
     optimiser.zero_grad(set_to_none=dice.pick([True, True, False]))
     return [output]
+
+
+# ---- Passes that outgrow the card ----
+
+
+def long_unit(card):
+    """On a GPU, large enough that a pool's chunks and the pages of tensors do not matter."""
+    return card.unit * (1 if card.device == CPU else 4)
+
+
+def long_forward(world, subject, dice, cache, midway=lambda: None):
+    """Hooks fill `cache` with 2 units for each layer, and mix it all into the output."""
+    model, device = subject.model, world.device_of(subject)
+    is_long = subject.placed and world.card.can_be_crowded
+    rows = 2 * long_unit(world.card) // (4 * WIDTH) if is_long else 64
+    start = dice.values((64, WIDTH), torch.float32, device)
+
+    def extend(layer, inputs, output):
+        x = cache[-1] if cache else start.repeat(rows // 64, 1)
+        cache.append(torch.tanh(x.roll(1, 0) + output[0, :WIDTH].float()))
+        if len(cache) == 2 * BLOCKS:
+            midway()
+
+    def attend(head, inputs, output):
+        mixed = functools.reduce(lambda x, each: torch.add(each, x, alpha=0.5), cache)
+        return output + (mixed @ model.mix[:, :8].float()).mean().to(output.dtype)
+
+    hooks = [layer.register_forward_hook(extend) for layer in model.layers]
+    hooks.append(model.head.register_forward_hook(attend))
+    try:
+        return forward(world, subject, dice)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@operation(3)
+def run_long(world, subject, dice):
+    cache, mode, seed = [], dice.pick(list(MODES)), dice.random()
+    actions = {
+        "nothing": lambda: None,
+        "a new limit": lambda: change_limit(world, subject, dice),
+        "addresses": lambda: [each.data_ptr() for each in cache],  # so they stay in RAM
+    }
+    if mode != "enable_grad":
+        actions["an edit of the cache"] = lambda: [edit(each[:64], dice) for each in cache[::3]]
+        actions["an edit of a weight"] = lambda: edit_data(world, subject, dice)
+        actions["an edit of what was kept"] = lambda: edit_kept(world, subject, dice)
+    if mode == "inference_mode":  # whose tensors only it may edit
+        del actions["an edit of the cache"]
+
+    def attempt():
+        long_forward(world, subject, Dice(seed), [])
+
+    first = dice.pick({"at once": lambda: None, "first with spill=False": torch.no_grad()(attempt)})
+    with world.crowded(subject, first), MODES[mode]():
+        if dice.pick({"whole": False, "after Ctrl-C": True}):
+            world.interrupt(attempt, dice.randrange(20_000))
+        output = backward(long_forward(world, subject, dice, cache, dice.pick(actions)))
+    if mode != "inference_mode" and dice.pick({"and keep": True, "and drop": False}):
+        world.keep("cache", {f"layer {n}": cache[n].detach()[:64] for n in (0, 3, 7)})
+    return [output, cache[1].detach()]
 
 
 # ---- Copies and moves ----

@@ -7,6 +7,8 @@ These variables make it longer, or narrow it down:
     DIFFERENTIAL_SECONDS  each test goes on to further seeds for this long.
     DIFFERENTIAL_ONLY     the operations to use, with commas. support/user_operations.py has them.
     DIFFERENTIAL_WITHOUT  the operations to leave out.
+
+Activations spill only if the test has the card to itself, so on a GPU run it without xdist too.
 """
 
 import gc
@@ -33,6 +35,7 @@ from support.user_operations import (
     PlainWorld,
     Subject,
     run,
+    run_long,
 )
 
 
@@ -103,9 +106,9 @@ def first_difference(got, want):
     return None
 
 
-def open_world(kind, script, device, folder):
+def open_world(kind, script, card, folder):
     model, file = Net(script.tied, script.dtype), Path(tempfile.mkdtemp(dir=folder), "model")
-    world = kind(device, compress=script.origin == "packed", file=file)
+    world = kind(card, compress=script.origin == "packed", file=file)
     world.limit(script.limit)
     if script.origin == "a checkpoint":
         save(dict((*model.named_parameters(), *model.named_buffers())), file)
@@ -146,11 +149,11 @@ def last_look(world):
     yield from world.everything()
 
 
-def play(script, kind, device, folder):
+def play(script, kind, card, folder):
     """What went wrong, if anything, and the steps up to there. As text, which keeps no model."""
     gc.collect()
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
-        worlds, log = [open_world(each, script, device, own) for each in (PlainWorld, kind)], []
+        worlds, log = [open_world(each, script, card, own) for each in (PlainWorld, kind)], []
         return compare(script, *worlds, log), log
 
 
@@ -186,7 +189,7 @@ def check(seed, script, *arguments):
 def test_any_sequence_gives_the_plain_models_bits(card, tmp_path, first_seed, record_property):
     deadline = time.monotonic() + SECONDS
     for count, seed in enumerate(itertools.count(first_seed, len(SEEDS)), 1):
-        check(seed, script_for(seed), OffloadedWorld, card.device, tmp_path)
+        check(seed, script_for(seed), OffloadedWorld, card, tmp_path)
         if time.monotonic() >= deadline:
             record_property("seeds", count)
             break
@@ -195,7 +198,7 @@ def test_any_sequence_gives_the_plain_models_bits(card, tmp_path, first_seed, re
 @pytest.mark.parametrize("seed", range(len(ORIGINS)), ids=ORIGINS)
 def test_models_stream_from_where_the_script_says(card, tmp_path, seed):
     script = replace(script_for(seed), tied=False, limit=LIMITS[0])
-    world = open_world(OffloadedWorld, script, card.device, tmp_path)
+    world = open_world(OffloadedWorld, script, card, tmp_path)
     for _ in range(2):
         before = aimdo.stats().uploaded_bytes
         run(world, world.subjects[0], Dice(0))
@@ -203,11 +206,21 @@ def test_models_stream_from_where_the_script_says(card, tmp_path, seed):
     assert (aimdo.stats().saved_bytes > 0) == (script.origin == "packed")
 
 
+@pytest.mark.spills
+@pytest.mark.parametrize("seed", range(len(ORIGINS)), ids=ORIGINS)
+def test_long_pass_spills(card, tmp_path, seed):
+    if not card.can_be_crowded:
+        pytest.skip("other workers share the GPU")
+    world = open_world(OffloadedWorld, script_for(seed), card, tmp_path)
+    run_long(world, world.subjects[0], Dice(seed))
+    assert aimdo.stats().verdict == "spill"
+
+
 def test_every_operation_agrees_between_two_plain_models(card, tmp_path):
     """Or a failure above might be the harness's, or a kernel's that is not deterministic."""
     steps = tuple((name, seed) for seed, name in enumerate(OPERATIONS))
     script = replace(script_for(0), steps=steps, look_every=8)
-    check(0, script, PlainWorld, card.device, tmp_path)
+    check(0, script, PlainWorld, card, tmp_path)
 
 
 def test_one_wrong_bit_is_found_and_traced_to_its_step(card, tmp_path):
@@ -218,4 +231,4 @@ def test_one_wrong_bit_is_found_and_traced_to_its_step(card, tmp_path):
     steps = (("run", 1), ("edit_data", 2), ("restore", 3), ("run", 4))
     script = replace(script_for(0), steps=steps, look_every=4)
     with pytest.raises(pytest.fail.Exception, match=r"Shortened: .* in 1 of .*\n +1 restore: .*$"):
-        check(0, script, FaultyWorld, card.device, tmp_path)
+        check(0, script, FaultyWorld, card, tmp_path)

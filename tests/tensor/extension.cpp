@@ -13,5 +13,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
         return over(dense.const_data_ptr(), dense).clone();
     });
     module.def("halve", [](const at::Tensor &t) { over(t.data_ptr(), t).mul_(0.5); });
+    module.def("add_later", [](const at::Tensor &t, int64_t count) {
+        void *address = t.data_ptr();
+        std::vector<at::Tensor> made{t.neg()};
+        for (int64_t i = 1; i < count; i++) made.push_back(made.back().sin());
+        over(address, t).add_(made.back());
+    });
     module.def("keep", [](const at::Tensor &t) { return over(t.data_ptr(), t); });
 }

@@ -9,6 +9,7 @@ from torch import nn
 
 import aimdo
 from support.models import MIB, plain_and_offloaded
+from support.spilling import Skips, agree, in_ram, random_input
 
 pytestmark = pytest.mark.no_fake_driver
 
@@ -116,6 +117,25 @@ def test_extension_may_keep_the_pointer(card, native, in_first_call):
             read(layer)
 
     assert run_both(card, lambda: Layer(read), prepare).kept_bytes == 12 * MIB
+
+
+@pytest.mark.spills
+@torch.no_grad()
+def test_extension_reads_and_writes_tensors_that_spill(card, native):
+    """`add_later` takes a pointer, and uses it after operators that leave no room."""
+
+    def visit(kept):
+        places.append([in_ram(card, each) for each in kept])
+        native.add_later(kept[-1], 8)
+        native.add_later(kept[0], 8)
+        for index in range(len(kept)):
+            native.halve(kept[index])
+            kept[index] = native.read(kept[index])
+
+    card.unit *= 1 if card.device.type == "cpu" else 4
+    places = []
+    agree(card, random_input(card), Skips(visit=visit))
+    assert sum(places[-1]) >= 4
 
 
 @pytest.mark.sim
