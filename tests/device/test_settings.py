@@ -72,7 +72,7 @@ def test_default_headroom_scales_down():
     assert resolve({"vram_limit": 32 * MIB}, 8 * GIB, GIB).headroom == MIB
 
 
-def test_default_headroom_doubles_where_allocations_spill():
+def test_default_headroom_doubles_where_the_system_pages_vram():
     assert resolve({}, 16 * GIB, GIB).headroom == 256 * MIB
-    assert resolve({}, 16 * GIB, GIB, spills=True).headroom == 512 * MIB
-    assert resolve({"headroom": 5}, 16 * GIB, GIB, spills=True).headroom == 5
+    assert resolve({}, 16 * GIB, GIB, is_paged=True).headroom == 512 * MIB
+    assert resolve({"headroom": 5}, 16 * GIB, GIB, is_paged=True).headroom == 5

@@ -353,7 +353,9 @@ def model_of(rig, size):
 
 
 @scenario(
-    Without("sparing addresses", "linux/machine.c", "addresses = adapter.spills", "addresses = 0"),
+    Without(
+        "sparing addresses", "linux/machine.c", "addresses = adapter.is_paged", "addresses = 0"
+    ),
     vendor="rocm",
     system="linux",
     options=WSL,

@@ -93,7 +93,7 @@ typedef struct aimdo_device_info {
 typedef struct aimdo_device_traits {
     uint64_t integrated;
     uint64_t virtual_memory; /* without it, only VBARs that hold a set of weights get any pages */
-    uint64_t spills;         /* allocations beyond its memory go to system RAM, and do not fail */
+    uint64_t is_paged;       /* allocations beyond its memory go to system RAM, and do not fail */
     uint64_t system_budget;  /* the system's budget for it is being followed */
     uint64_t settle_ns;
     uint64_t runtime_version; /* in the vendor's own encoding */

@@ -27,7 +27,7 @@ static int open_hardware(aimdo_device *device) {
     if (!hardware->compute_only) os_adapter_find(&hardware->id, &device->adapter);
     if (hardware->skips_small_carve_out && device->adapter.dedicated_bytes < hardware->total_bytes)
         device->adapter.dedicated_bytes = 0;
-    if (device->adapter.spills && !device->adapter.handle)
+    if (device->adapter.is_paged && !device->adapter.handle)
         device_notice(device, AIMDO_NOTICE_NO_SYSTEM_BUDGET);
     return AIMDO_OK;
 }

@@ -171,7 +171,7 @@ static void cache_goes_first_and_pieces_go_where_the_driver_can(void) {
 static void system_pages_only_if_nothing_can_be_locked(void) {
     uint64_t address = 0;
     allocation request = {0, MIB, MIB, true, grant, .address = &address};
-    device->adapter.spills = true;
+    device->adapter.is_paged = true;
     REQUIRE(pressure_allocate(&request) == DRIVER_OK && is_in_ram(address));
     REQUIRE(!aimdo_device_take_notices(device));
     uint64_t lent = address;
@@ -180,7 +180,7 @@ static void system_pages_only_if_nothing_can_be_locked(void) {
     REQUIRE(aimdo_device_take_notices(device) == AIMDO_NOTICE_SYSTEM_PAGES);
     request.growth_bytes = 0;
     REQUIRE(pressure_allocate(&request) == DRIVER_OK && !aimdo_device_take_notices(device));
-    device->adapter.spills = false;
+    device->adapter.is_paged = false;
     release(lent);
 }
 

@@ -120,7 +120,7 @@ static int take_vram_or_ram(aimdo_device *device, const allocation *request) {
     if (!is_endless && overflow_rescue(device, request)) return DRIVER_OK;
     if (is_endless) device_notice(device, AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL);
     if (is_tried || is_endless) return code;
-    if (device->adapter.spills)
+    if (device->adapter.is_paged)
         device_notice(device, request->is_piece ? AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL
                                                 : AIMDO_NOTICE_SYSTEM_PAGES);
     return take_vram(device, request);

@@ -177,13 +177,13 @@ typedef struct os_adapter_id {
 } os_adapter_id;
 
 typedef struct os_adapter {
-    bool spills;              /* allocations beyond VRAM go to system RAM, and do not fail */
+    bool is_paged;            /* allocations beyond VRAM go to system RAM, and do not fail */
     uint64_t dedicated_bytes; /* of its memory, what is not the system's RAM; 0 if not known */
     void *handle;             /* NULL if the system gives no budget for it */
     unsigned node;
 } os_adapter;
 
-/* For this process. The usage leaves out what has spilled. */
+/* For this process. The usage leaves out what it has paged out. */
 typedef struct os_budget {
     uint64_t allowed_bytes, used_bytes;
 } os_budget;

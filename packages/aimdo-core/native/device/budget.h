@@ -14,7 +14,7 @@ typedef struct budget {
     _Atomic uint64_t seen_bytes; /* see allocator/ledger.h; frees change it without `resize` */
     int64_t free_bytes;
     uint64_t measured_at_ns;
-    uint64_t others_bytes; /* what the rest of the process held, when last nothing had spilled */
+    uint64_t others_bytes; /* what the rest of the process held, when last nothing was paged out */
 } budget;
 
 /* These need the `state` lock. `foreign_bytes` is what somebody else is about to allocate. */

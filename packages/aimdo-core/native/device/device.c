@@ -132,7 +132,7 @@ void aimdo_device_identify(aimdo_device *device, aimdo_device_traits *traits) {
     *traits = (aimdo_device_traits){
         .integrated = hardware->integrated,
         .virtual_memory = hardware->virtual_memory,
-        .spills = device->adapter.spills,
+        .is_paged = device->adapter.is_paged,
         .system_budget = device->adapter.handle != NULL,
         .settle_ns = atomic_load(&device->settle_ns),
         .runtime_version = (uint64_t)hardware->runtime_version,

@@ -8,9 +8,9 @@
 #define SYSTEM_RAM_SHARE 16
 #define MIN_SYSTEM_RAM_BYTES (2ULL << 30U)
 #define MAX_SYSTEM_RAM_BYTES (8ULL << 30U)
-/* This close to the system's budget, something may have spilled. */
-#define BUDGET_PER_SPILL_SLACK 64
-#define MAX_SPILL_SLACK_BYTES (128ULL << 20U)
+/* This close to the system's budget, something may be paged out. */
+#define BUDGET_PER_PAGING_SLACK 64
+#define MAX_PAGING_SLACK_BYTES (128ULL << 20U)
 
 void measure_charge(aimdo_device *device, int64_t mapped_bytes) {
     device->budget.held_bytes += (uint64_t)mapped_bytes;
@@ -32,13 +32,13 @@ static int64_t room_in_ram(const aimdo_device *device, uint64_t reported_bytes) 
     return carved_left > 0 ? carved_left + (ram > 0 ? ram : 0) : ram;
 }
 
-/* The system's usage stops at its budget, because it leaves out what has spilled. There our own
- * count tells how far over we are. */
+/* The system's usage stops at its budget, because it leaves out what it has paged out. There our
+ * own count tells how far over we are. */
 static int64_t room_in_system_budget(aimdo_device *device) {
     os_budget system;
     if (!os_adapter_budget(&device->adapter, OS_LOCAL_MEMORY, &system)) return INT64_MAX;
     budget *ours = &device->budget;
-    uint64_t slack = least(system.allowed_bytes / BUDGET_PER_SPILL_SLACK, MAX_SPILL_SLACK_BYTES);
+    uint64_t slack = least(system.allowed_bytes / BUDGET_PER_PAGING_SLACK, MAX_PAGING_SLACK_BYTES);
     uint64_t others = system.used_bytes - least(system.used_bytes, ours->held_bytes);
     if (system.used_bytes + slack < system.allowed_bytes || others > ours->others_bytes)
         ours->others_bytes = others;

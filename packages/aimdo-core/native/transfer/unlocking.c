@@ -50,7 +50,7 @@ int aimdo_spill_make_lockable(aimdo_device *device, uint64_t size) {
 static void try_share(transfer *engine) {
     lock_limits *limits = &engine->lock_limits;
     const os_adapter *adapter = &engine->device->adapter;
-    if (!adapter->spills || adapter->handle || limits->refused ||
+    if (!adapter->is_paged || adapter->handle || limits->refused ||
         engine->locked_bytes <= limits->proven_bytes)
         return;
     uint64_t share = lock_limit_share_of(lock_limit_held_bytes(engine));

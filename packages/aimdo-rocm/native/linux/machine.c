@@ -46,7 +46,7 @@ void hip_survey_machine(driver_device *device) {
     os_adapter adapter;
     os_adapter_find(&device->id, &adapter);
     /* Under WSL, one pool of twice the VRAM serves both. */
-    device->shares_addresses = adapter.spills;
+    device->shares_addresses = adapter.is_paged;
     /* amdgpu serves an APU from system RAM if that is the larger. */
     device->skips_small_carve_out = true;
     allow_a_file_per_page(device);

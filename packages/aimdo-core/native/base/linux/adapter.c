@@ -19,7 +19,7 @@ void os_adapter_find(const os_adapter_id *id, os_adapter *adapter) {
 
     char path[KERNEL_LINE_BYTES];
     sysfs_path(id, "mem_info_vram_total", path);
-    *adapter = (os_adapter){.spills = wsl, .dedicated_bytes = kernel_number(path, "")};
+    *adapter = (os_adapter){.is_paged = wsl, .dedicated_bytes = kernel_number(path, "")};
 }
 
 bool os_adapter_budget(const os_adapter *adapter, os_memory_kind kind, os_budget *reading) {

@@ -30,7 +30,7 @@ void os_adapter_find(const os_adapter_id *id, os_adapter *adapter) {
     LUID luid;
     memcpy(&luid, id->luid, sizeof luid);
     IDXGIAdapter3 *found = adapter_with(luid);
-    *adapter = (os_adapter){.spills = true, .handle = found};
+    *adapter = (os_adapter){.is_paged = true, .handle = found};
     if (!found) return;
 
     /* In a set of linked GPUs, the mask's one bit is ours. */

@@ -96,7 +96,7 @@ class DeviceInfo(ctypes.Structure):
 
 class DeviceTraits(ctypes.Structure):
     _fields_ = (
-        *counters("integrated virtual_memory spills system_budget settle_ns runtime_version"),
+        *counters("integrated virtual_memory is_paged system_budget settle_ns runtime_version"),
         ("name", c_char * 256),
         ("architecture", c_char * 64),
         ("free_source", c_char * 32),

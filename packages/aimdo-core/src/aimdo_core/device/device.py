@@ -140,9 +140,9 @@ class Device:
     # ---- Limits ----
 
     def limits_under(self, chosen_settings: Settings) -> Limits:
-        ram_share, spills = self.ram_bytes // chosen_settings.device_count, self.traits().spills
+        ram_share, is_paged = self.ram_bytes // chosen_settings.device_count, self.traits().is_paged
         return settings.resolve(
-            chosen_settings.chosen, self.total_bytes, ram_share, spills, self._blind_headroom
+            chosen_settings.chosen, self.total_bytes, ram_share, is_paged, self._blind_headroom
         )
 
     def check_room_under(self, chosen_settings: Settings) -> None:

@@ -16,8 +16,8 @@ Value = int | Fraction
 # 1%, but a new thread's cuBLAS handle alone takes 64 MiB.
 MAX_DEFAULT_HEADROOM = 256 * MIB
 DEVICE_PER_HEADROOM = 32
-# Where allocations spill into RAM, none fails to warn us, and one spill costs seconds.
-HEADROOM_FACTOR_WITH_SPILLING = 2
+# Where the system pages VRAM, no allocation fails to warn us, and paging costs seconds.
+HEADROOM_FACTOR_WITH_PAGING = 2
 # Without hooks it must hold all that torch allocates between two polls.
 FREE_PER_BLIND_HEADROOM = 8
 MAX_SETTLE_MS = 1000
@@ -51,7 +51,7 @@ def resolve(
     chosen: dict[str, Value],
     device_bytes: int,
     ram_bytes: int,
-    spills: bool = False,
+    is_paged: bool = False,
     blind_headroom: int = 0,
 ) -> Limits:
     given = dict(chosen)
@@ -66,8 +66,8 @@ def resolve(
     limit = values.get("vram_limit", MAX_BYTES)
     capacity = min(limit, device_bytes)
     headroom = min(MAX_DEFAULT_HEADROOM, capacity // DEVICE_PER_HEADROOM)
-    if spills:
-        headroom *= HEADROOM_FACTOR_WITH_SPILLING
+    if is_paged:
+        headroom *= HEADROOM_FACTOR_WITH_PAGING
     return Limits(
         vram_limit=limit,
         headroom=values.get("headroom", max(headroom, blind_headroom)),

@@ -45,7 +45,7 @@ class Mover:
         """None if there is no room there."""
         began = time.perf_counter()
         try:
-            other = self._in_ram(size) if in_ram else self.allocate(size)
+            other = self._in_ram(size) if in_ram else self._allocate(size)
         except RuntimeError as error:
             if not self._memory.is_exhaustion(error):
                 raise
@@ -54,7 +54,7 @@ class Mover:
             self.waited_seconds += time.perf_counter() - began
         return other if self.is_in_ram(address_of(other)) == in_ram else None
 
-    def allocate(self, size: int) -> torch.UntypedStorage:
+    def _allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device=self._device.torch_device)  # type: ignore[no-untyped-call]
 
     def _in_ram(self, size: int) -> torch.UntypedStorage:
@@ -62,7 +62,7 @@ class Mover:
 
         def allocate() -> torch.UntypedStorage:
             ask(True)
-            return self.allocate(size)
+            return self._allocate(size)
 
         self._library.call("spill_make_lockable", self._device.handle, size)
         return then_always(lambda: self._memory.past_cache(allocate), lambda: ask(False))

@@ -99,9 +99,10 @@ class Operation:
             )
             return
         for tracked in wanted:
-            if room.spare_bytes() >= tracked.size and (storage := tracked.storage()) is not None:
-                self._copies[tracked] = copy = room.mover.allocate(tracked.size)
-                room.note_taken(address_of(copy))
+            if room.spare_bytes() < tracked.size or (storage := tracked.storage()) is None:
+                continue
+            if (copy := room.try_allocating(tracked.size, in_ram=False)) is not None:
+                self._copies[tracked] = copy
                 bytes_of(copy).copy_(bytes_of(storage))
                 room.mover.moved_bytes += tracked.size
 
@@ -161,8 +162,7 @@ class Operation:
         if self._moves:
             room.note_moved(room.mover.commit(self._moves, self._fenced_at, []))
         for tracked, copy in self._copies.items():
-            address = address_of(copy)
-            room.note_freed(address, tracked.size, in_ram=room.mover.is_in_ram(address))
+            room.note_freed(address_of(copy), tracked.size, in_ram=False)
         self._moves, self._copies = [], {}
         outputs = (room.tracker.track(each, is_new=True) for each in tensors_in(result, Tensor))
         made = [each for each in dict.fromkeys(outputs) if each and each not in self.arguments]
