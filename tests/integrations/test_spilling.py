@@ -62,7 +62,7 @@ def test_growing_cache_keeps_its_old_rows_in_ram_and_its_copies_apart(card):
         cache = transformers.DynamicCache(config=model.config)
         step = lambda cache, at: model(prompt[:, at : at + 1], past_key_values=cache).logits.cpu()  # noqa: E731
         model(prompt, past_key_values=cache)
-        outputs = [step(cache, at) for at in range(3)]
+        outputs = [step(cache, at) for at in range(5)]
         before, moved = places(cache), moved_bytes(card) if card.context.spilling else 0
         outputs.append(step(cache, 3))
         steady.append((before, places(cache), card.context.spilling and moved_bytes(card) - moved))

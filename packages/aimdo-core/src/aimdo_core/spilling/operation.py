@@ -12,6 +12,7 @@ from aimdo_core.torch_compat.arguments import map_tensors, tensors_in
 from aimdo_core.torch_compat.plain_tensors import bytes_of, other_holders, tensor_like
 from aimdo_core.torch_compat.storage_layout import address_of
 
+from .cutting import Cuttable, cuttable
 from .forecast import GUESSED_GROWTH, Need, describe
 from .moves import Move
 from .operators import Kind, Reading, work_of
@@ -35,6 +36,7 @@ class Operation:
         self._fenced_at = 0
         self._need: Need | None = None
         self._had_room = False
+        self._cuttable: Cuttable | None = None
         if kind.reading is not Reading.NOT_AT_ALL:
             self._call = describe(kind.name, args, kwargs)
             self._need = room.forecast.need_of(self._call)
@@ -53,13 +55,17 @@ class Operation:
         guess = () if kind.writes else (GUESSED_GROWTH * self._call.largest_bytes,)
         need = self._need or Need(guess)
         wanted = [each for each in self.operands if each.in_ram and self._is_wanted_in_vram(each)]
+        wanted.reverse()  # attention reads its queries once, and its keys and values often
         for place, tracked in enumerate(self.operands):
             if tracked.in_ram:
                 room.forecast.note_late_return(tracked, place)
         sizes = [*(each.size for each in wanted), *need.results, need.temporary_bytes]
         self._had_room = room.make([size for size in sizes if size], self.operands)
         spare_bytes = room.spare_bytes() - sum(sizes)
-        self._fetch(wanted)
+        if wanted and sum(each.size for each in wanted) > room.spare_bytes():
+            self._cuttable = cuttable(kind.name, self._args, self._kwargs)
+        if not (self._cuttable and room.cuts.get(self._cuttable.signature)):
+            self._fetch(wanted)
         for place, tracked in enumerate(self.operands):
             room.forecast.note_use(tracked, place)
         spare_bytes -= self._begin_moves(spare_bytes)
@@ -135,6 +141,17 @@ class Operation:
     # ---- During ----
 
     def run(self, call: Callable[..., Any]) -> Any:
+        cuttable, room = self._cuttable, self._room
+        if cuttable and (cut := room.cuts.get(cuttable.signature)):
+            return cuttable.run(call, cut)
+        result = self._run_whole(call)
+        if cuttable and cuttable.signature not in room.cuts and cuttable.is_telling(result):
+            self._copies = {}
+            room.empty_cache()
+            room.cuts[cuttable.signature] = cuttable.tried(call, result, room.spare_bytes() // 2)
+        return result
+
+    def _run_whole(self, call: Callable[..., Any]) -> Any:
         if self._copies:
             args, kwargs = map_tensors(self._substitute, (self._args, self._kwargs))
             result = call(*args, **kwargs)
@@ -164,6 +181,8 @@ class Operation:
         for tracked, copy in self._copies.items():
             room.note_freed(address_of(copy), tracked.size, in_ram=False)
         self._moves, self._copies = [], {}
+        if self._cuttable:
+            room.empty_cache()  # of its pieces
         outputs = (room.tracker.track(each, is_new=True) for each in tensors_in(result, Tensor))
         made = [each for each in dict.fromkeys(outputs) if each and each not in self.arguments]
         if self._kind.reading is Reading.NOT_AT_ALL:
@@ -178,6 +197,8 @@ class Operation:
     def _temporary_bytes(self, made: list[Tracked], overflowed_bytes: int) -> int:
         """Only an overflow shows them."""
         need = self._need or Need()
+        if self._cuttable:
+            return need.temporary_bytes
         if need.is_known and self._had_room:
             return need.temporary_bytes + overflowed_bytes
         in_ram = sum(each.size for each in made if each.in_ram)

@@ -1,6 +1,7 @@
 """Makes room in VRAM: from torch's cache first, and then from the tensors that are worth least."""
 
 from collections import Counter
+from collections.abc import Hashable
 
 import torch
 
@@ -9,6 +10,7 @@ from aimdo_core.base.sizes import MIB, round_up
 from aimdo_core.device.device import Device
 from aimdo_core.torch_compat.storage_layout import address_of
 
+from .cutting import Cut
 from .forecast import Forecast
 from .moves import Move, Mover
 from .tracking import Tracked, Tracker
@@ -27,6 +29,7 @@ class Room:
         self.tracker = Tracker(device.torch_device, self._is_in_ram)
         self._cached: dict[int, int] = {}  # the sizes of blocks that torch keeps idle, by address
         self.cache_has_ram = False  # which torch would hand out as if it were VRAM
+        self.cuts: dict[Hashable, Cut | None] = {}  # None if its bits differ
         self.may_move = True
         self.begin_pass()
 

@@ -112,6 +112,8 @@ is_key_excluded = _bind("_C._dispatch_tls_is_dispatch_key_excluded")
 operator_names = _bind("_C._dispatch_get_all_op_names")
 # `torch.library.Library` takes ten times as long to register a kernel.
 dispatch_library = _bind("_C._dispatch_library")
+attention_priorities = _bind("_C._get_sdp_priority_order")
+blas_library = _bind("_C._get_blas_preferred_backend")
 frame_above = sys._getframe
 no_torch_function = _bind("_C._disabled_torch_function_impl")
 without_tracing_modes = _bind("utils._python_dispatch._disable_current_modes")
