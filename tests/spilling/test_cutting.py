@@ -32,8 +32,9 @@ def cuts(card, monkeypatch):
     monkeypatch.setattr(
         cutting.Cuttable, "run", lambda *args: found.append(args[2].length) or run(*args)
     )
-    yield found
-    card.context.spilling._room.cuts.clear()
+    if card.context.spilling:  # what earlier tests have shown
+        card.context.spilling._room.cuts.clear()
+    return found
 
 
 def inputs(card, count, scale=1):

@@ -182,7 +182,7 @@ def test_torch_behaves_as_usual_while_it_is_watched(card):
 @pytest.mark.gpu
 def test_triton_kernel_reads_and_writes_it(card):
     x = random_input(card)
-    from support.triton_kernels import negate
+    from support.triton_layer import negate
 
     def visit(kept):
         for each in kept:

@@ -33,9 +33,9 @@ class Cut(NamedTuple):
 def _settings(device: torch.device) -> Hashable:
     """All else by which torch chooses these kernels."""
     gpu, matmul = torch.backends.cuda, torch.backends.cuda.matmul
-    kinds = ("flash", "mem_efficient", "cudnn", "math")
+    kinds = (gpu.flash_sdp_enabled, gpu.mem_efficient_sdp_enabled, gpu.cudnn_sdp_enabled)
     return (
-        *(getattr(gpu, f"{kind}_sdp_enabled")() for kind in kinds),
+        *(is_enabled() for is_enabled in kinds),
         *internals.attention_priorities(),
         getattr(matmul, "fp32_precision", None) or matmul.allow_tf32,
         matmul.allow_bf16_reduced_precision_reduction,
