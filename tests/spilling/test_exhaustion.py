@@ -62,6 +62,23 @@ def test_driver_that_locks_no_more_ends_in_an_error(card, job):
     assert job()
 
 
+@pytest.mark.sim
+def test_tensors_that_cannot_be_moved_stay_and_say_so_once(card, caplog):
+    def keep(kept):
+        held[:] = kept
+        card.give_back()
+        card.fail("upload", times=1000)
+
+    x, model, held = random_input(card), Skips(), []
+    expected = on_small_card(card, model, lambda model: model(x), 14)
+    model.visit = keep
+    with torch.no_grad():
+        assert torch.equal(model(x), expected)
+    card.fail(times=0)
+    assert aimdo.stats().spilled_bytes
+    assert caplog.text.count("stay where they are") == 1
+
+
 def test_tensor_larger_than_ram_is_refused(card):
     """Expandable segments ask for it a piece at a time, so its size is not known."""
     size = card.context.ram_bytes + card.context.total_bytes

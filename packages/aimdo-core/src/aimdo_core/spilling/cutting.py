@@ -32,7 +32,8 @@ class Cut(NamedTuple):
 
 def _settings(device: torch.device) -> Hashable:
     """All else by which torch chooses these kernels."""
-    gpu, matmul = torch.backends.cuda, torch.backends.cuda.matmul
+    gpu: Any = torch.backends.cuda
+    matmul = gpu.matmul
     kinds = (gpu.flash_sdp_enabled, gpu.mem_efficient_sdp_enabled, gpu.cudnn_sdp_enabled)
     return (
         *(is_enabled() for is_enabled in kinds),

@@ -13,6 +13,7 @@ import torch
 
 from aimdo_core.backend import native
 from aimdo_core.backend.tensor_memory import TensorMemory
+from aimdo_core.base.errors import warn_once
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.device import Device
 from aimdo_core.torch_compat.storage_layout import address_of, data_pointer_at
@@ -100,7 +101,11 @@ class Mover:
                 move.tracked.in_ram, move.tracked.address = self.is_in_ram(address), address
 
         arguments = (self._device.handle, rows, len(rows), ctypes.byref(threads), fenced_at)
-        self._library.check(then_always(lambda: self._library.move(*arguments), note_places))
+        if status := then_always(lambda: self._library.move(*arguments), note_places):
+            warn_once(
+                f"some tensors stay where they are, which is slow: {self._library.error(status)}"
+            )
+            return []
         self.moved_bytes += sum(move.tracked.size for move, _ in held)
         return [move for move, _ in held]
 

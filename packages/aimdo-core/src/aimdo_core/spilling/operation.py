@@ -1,5 +1,5 @@
-"""Runs one operator while VRAM is short. It runs once, with its own kernels, wherever its operands
-are: all that is done here only makes it faster."""
+"""Runs one operator while VRAM is short. It is right wherever its operands are, so all that is done
+here only makes it faster."""
 
 from collections.abc import Callable
 from typing import Any

@@ -16,6 +16,7 @@ import torch
 
 from aimdo_core.backend import native
 from aimdo_core.base import background, patching
+from aimdo_core.base.errors import AimdoError, logger
 from aimdo_core.base.interrupts import if_free
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import Device
@@ -90,9 +91,12 @@ class Spiller:
         if record not in _thread.passes:
             return
         is_concerned = self.is_concerned(())
-        if is_concerned:
-            with self._lock, interception.unseen(), internals.without_function_modes():
-                self._finish_call(record)
+        try:
+            if is_concerned:
+                with self._lock, interception.unseen(), internals.without_function_modes():
+                    self._finish_call(record)
+        except AimdoError as error:  # the tensors are whole, and the call has done its work
+            logger.debug("aimdo: spilled tensors stay in RAM: %s", error)
         self._library.aimdo_thread_set_in_call(len(_thread.passes) > 1)
         _thread.passes.remove(record)
         if is_concerned and record.was_short:
