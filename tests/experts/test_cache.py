@@ -83,7 +83,7 @@ def test_it_gives_way_before_dense_weights_do_and_grows_back(card):
     aimdo.configure(headroom=2 * card.unit)
     uploaded_by(pair, card, skewed([1, 2], 12))
     held = aimdo.stats(pair[1]).vram_bytes
-    with card.tensor(16 * card.unit):
+    with card.tensor(15 * card.unit):  # and one more for the slices that a pass gathers
         assert aimdo.stats(pair[1]).vram_bytes <= held - 12 * card.unit
         uploaded_by(pair, card, skewed([1, 2], 12) + [[1]] * 3)
         assert uploaded_by(pair, card, [[1]] * 3) == 0
