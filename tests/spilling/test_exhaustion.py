@@ -9,6 +9,8 @@ import aimdo
 from support.spilling import WIDTH, Skips, on_small_card, random_input
 
 pytestmark = pytest.mark.spills
+# Either a tensor or the next weight is the first to find no room. Both errors give its size.
+WHAT = r"(?s)out of memory.*(allocate [\d.]+ |no room on the device for .* \([\d.]+ )"
 
 
 @pytest.fixture
@@ -22,7 +24,7 @@ def job(card):
 
 def test_only_weights_give_way_if_spilling_is_off(job):
     aimdo.configure(spill=False)
-    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)out of memory.*allocate.*spill=False"):
+    with pytest.raises(torch.OutOfMemoryError, match=f"{WHAT}.*spill=False"):
         job()
     aimdo.configure(spill=None)
     assert job()
@@ -46,7 +48,7 @@ def test_variable_turns_it_off_unless_the_program_says_otherwise(job, monkeypatc
 @pytest.mark.parametrize("units", [0, 5])
 def test_limit_on_locked_ram_is_named(card, job, units):
     aimdo.configure(pinned_limit=units * card.unit)
-    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)allocate.*RAM has no.*pinned_limit"):
+    with pytest.raises(torch.OutOfMemoryError, match=f"{WHAT}.*RAM has no.*pinned_limit"):
         job()
     assert aimdo.stats().pinned_host_bytes <= units * card.unit
     aimdo.configure(pinned_limit=None)
