@@ -84,6 +84,8 @@ extern aimdo_sim_info sim;
 extern _Thread_local unsigned sim_card; /* the current one */
 /* Whether this thread has made the device current. The driver in front keeps it up to date. */
 extern _Thread_local bool sim_entered;
+/* Whether its calls are torch's own. Injected failures are meant for the core's. */
+extern _Thread_local bool sim_calls_for_torch;
 
 uint64_t sim_free_bytes(unsigned card);
 bool sim_take(unsigned card, uint64_t bytes);

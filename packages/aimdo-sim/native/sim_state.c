@@ -15,7 +15,7 @@ static struct {
 } failure;
 
 _Thread_local unsigned sim_card;
-_Thread_local bool sim_entered;
+_Thread_local bool sim_entered, sim_calls_for_torch;
 static _Atomic uint64_t own_counts[2];
 static _Atomic uint64_t *used_bytes[2] = {&own_counts[0], &own_counts[1]};
 
@@ -37,7 +37,7 @@ void sim_give(unsigned card, uint64_t bytes) {
 }
 
 static int next_failure(void) {
-    if (!failure.count) return DRIVER_OK;
+    if (!failure.count || sim_calls_for_torch) return DRIVER_OK;
     if (failure.skipped) {
         failure.skipped--;
         return DRIVER_OK;

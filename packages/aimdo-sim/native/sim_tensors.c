@@ -23,7 +23,9 @@ static int attempt(void *opaque) {
     const allocation *request = opaque;
     driver_scope scope;
     driver.enter(&device_find(0)->hardware, &scope);
+    sim_calls_for_torch = true;
     int code = sim_allocate(request->size, request->address);
+    sim_calls_for_torch = false;
     driver.leave(&device_find(0)->hardware, &scope);
     return code;
 }
@@ -32,8 +34,9 @@ static void give_back(uint64_t address) {
     if (pressure_takes_free(address, NULL)) return;
     driver_scope scope;
     driver.enter(&device_find(0)->hardware, &scope);
-    while (driver.free(address) != DRIVER_OK) { /* an injected failure was meant for the core */
-    }
+    sim_calls_for_torch = true;
+    driver.free(address);
+    sim_calls_for_torch = false;
     driver.leave(&device_find(0)->hardware, &scope);
 }
 
