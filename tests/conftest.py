@@ -109,6 +109,20 @@ def card(request):
 
 
 @pytest.fixture
+def large_units(card):
+    """On a GPU, large enough that a pool's chunks and the pages of tensors do not matter."""
+    card.unit *= 1 if card.device.type == "cpu" else 4
+
+
+@pytest.fixture
+def no_gradients():
+    import torch
+
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def no_cpu_repacking(monkeypatch):
     """On some CPUs bitsandbytes repacks its weights in the first pass, as it does on no GPU."""
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)

@@ -8,11 +8,7 @@ import aimdo
 from aimdo_core.weights.weight import State
 from support.models import input_for, plain_and_offloaded, stack
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def test_weight_is_shared_while_the_program_holds_its_memory_and_gone_once_restored(card):

@@ -20,7 +20,7 @@ from .client import Client
 from .history import History
 from .pageouts import Pageouts
 from .settings import Limits
-from .spill import Spilling
+from .spill import Figures, Spilling
 from .workspaces import Workspaces
 
 # Optional copies leave this part of the RAM free.
@@ -106,6 +106,9 @@ class Device:
     def free_bytes(self) -> int:
         """As the driver reports it."""
         return self.library.call("device_free_bytes", self.handle)
+
+    def spilled(self) -> Figures:
+        return self.spilling.figures() if self.spilling else Figures()
 
     def spare_bytes(self) -> int:
         return int(self.library.aimdo_device_spare_bytes(self.handle))

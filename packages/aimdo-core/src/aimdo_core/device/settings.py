@@ -36,12 +36,16 @@ class Limits:
     spill: bool
 
 
+def check_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name}={value!r} is neither True nor False: pass one of those")
+    return value
+
+
 def parse(setting: str, value: object, name: str) -> Value:
     """`name` says in an error whose value this was."""
     if setting == "spill":
-        if not isinstance(value, bool):
-            raise ArgumentTypeError(f"spill={value!r} is neither True nor False: pass one of those")
-        return value
+        return check_switch(setting, value)
     if setting == "vram_limit" and isinstance(value, str) and "%" in value:
         return parse_percentage(value, name)
     return parse_size(value, name)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from aimdo_core.base import background
 from aimdo_core.base.sizes import format_size
-from aimdo_core.device import spill
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import open_devices
 from aimdo_core.engine.model import Model, models_on
@@ -77,7 +76,7 @@ def _of_device(device: Device) -> Counter[str]:
 
 def _of_spilling(device: Device) -> Counter[str]:
     """Tensors belong to no model, so each model is given its device's."""
-    figures = device.spilling.figures() if device.spilling else spill.Figures()
+    figures = device.spilled()
     return Counter(
         spilled_bytes=figures.spilled_bytes,
         pinned_host_bytes=figures.locked_bytes,

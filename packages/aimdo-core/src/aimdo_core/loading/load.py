@@ -11,6 +11,7 @@ from aimdo_core.backend.discovery import backend
 from aimdo_core.base.errors import ArgumentTypeError, warn_once
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
+from aimdo_core.device.settings import check_switch
 from aimdo_core.integrations import gguf
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import tensors_of, weights_behind
@@ -18,7 +19,7 @@ from aimdo_core.modules.targets import components_of, members_of, modules_of
 
 from .freed_ram import give_back_freed_ram
 from .leftovers import untie
-from .offload import check_compress, offload
+from .offload import offload
 from .pending import LayerScanner, return_to_files
 from .watching import new_context, watching
 
@@ -127,7 +128,7 @@ def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dty
 
 def load(loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool) -> Any:
     function = _function_of(loader)
-    check_compress(compress)
+    check_switch("compress", compress)
     if place is None and (gpu := gpu_asked_for(kwargs.get("device_map"))):
         place = gpu.index
     device = open_device(backend(), place)

@@ -7,11 +7,12 @@ from torch import nn
 
 from aimdo_core.backend.discovery import backend
 from aimdo_core.base import patching
-from aimdo_core.base.errors import ArgumentTypeError, CheckpointError, UsageError, warn_once
+from aimdo_core.base.errors import CheckpointError, UsageError, warn_once
 from aimdo_core.checkpoint.opening import path_of
 from aimdo_core.compiler import cuda_graphs, inductor
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
+from aimdo_core.device.settings import check_switch
 from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.integrations import (
     accelerate,
@@ -43,13 +44,6 @@ PATCHES = (
 )
 
 
-def check_compress(compress: object) -> None:
-    if not isinstance(compress, bool):
-        raise ArgumentTypeError(
-            f"compress={compress!r} is neither True nor False: pass one of those"
-        )
-
-
 def _device_for(modules: Collection[nn.Module], requested: object) -> Device:
     homes = {weight.model.device for weight in weights_of(modules) if weight.offloaded}
     if requested is None and homes:
@@ -67,7 +61,7 @@ def offload(
     compress: object = False,
     context: LoadContext | None = None,
 ) -> None:
-    check_compress(compress)
+    check_switch("compress", compress)
     named, members = modules_of(target), dict(members_of(target)).values()
     modules = named.values()
     if checkpoint is not None and isinstance(target, (list, tuple)):

@@ -90,8 +90,8 @@ def _view_device(device: Device) -> DeviceView:
     name = f"Device {device.ordinal}: {device.traits().name.decode(errors='replace')}"
     models = [view for view in map(_view_model, models_on(device)) if view.layers]
     models.sort(key=lambda view: -sum(layer.size for layer in view.layers))
-    spilled = device.spilling.figures() if device.spilling else spill.Figures()
-    return DeviceView(name, device.total_bytes, samples, _evictions(samples), models, spilled)
+    evictions = _evictions(samples)
+    return DeviceView(name, device.total_bytes, samples, evictions, models, device.spilled())
 
 
 def take() -> Snapshot:
