@@ -12,8 +12,7 @@ import torch
 from aimdo_core.base.interrupts import Result, then_always
 from aimdo_core.base.patching import Patch, skip
 from aimdo_core.modules.targets import is_task_pipeline
-from aimdo_core.spilling import interception
-from aimdo_core.spilling.appending import appended, is_in_ram
+from aimdo_core.spilling import caches, interception
 from aimdo_core.tensor.operators import Slicing
 from aimdo_core.tensor.special import SPECIAL_OPERATORS
 from aimdo_core.torch_compat.compile_guards import starts_no_graph
@@ -30,19 +29,38 @@ def send_inputs_to(target: object, device: torch.device) -> None:
         vars(target)["device"] = device
 
 
+_CACHED = ("keys", "values")
+
+
 @starts_no_graph
 def _update_cache(stock: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Attention still gets what `torch.cat` made."""
     if torch.compiler.is_dynamo_compiling() or not interception.is_on():
         return stock(layer, *args, **kwargs)
     held = vars(layer)
-    spilled = {name: held[name] for name in ("keys", "values") if is_in_ram(held.get(name))}
+    spilled = {name: held[name] for name in _CACHED if caches.is_in_ram(held.get(name))}
     result = stock(layer, *args, **kwargs)
-    held.update({name: appended(old, held[name]) for name, old in spilled.items()})
+    held.update({name: caches.appended(old, held[name]) for name, old in spilled.items()})
     return result
 
 
-PATCHES = (Patch("transformers.cache_utils:DynamicLayer.update", _update_cache),)
+@starts_no_graph
+def _reorder_cache(stock: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or not interception.is_on():
+        return stock(layer, *args, **kwargs)
+    held = vars(layer)
+    names = [name for name in _CACHED if caches.may_reorder(held.get(name))]
+    spilled = {name: caches.Reordering(held[name]) for name in names}
+    held.update({name: each.copy for name, each in spilled.items()})
+    result = stock(layer, *args, **kwargs)
+    held.update({name: each.finish(held[name]) for name, each in spilled.items()})
+    return result
+
+
+PATCHES = (
+    Patch("transformers.cache_utils:DynamicLayer.update", _update_cache),
+    Patch("transformers.cache_utils:CacheLayerMixin.reorder_cache", _reorder_cache),
+)
 
 # It would first allocate room on the device for the whole model.
 LOADER_PATCHES = [Patch(f"{MODELS}:caching_allocator_warmup", skip)]

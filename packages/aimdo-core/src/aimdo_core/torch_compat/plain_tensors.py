@@ -115,6 +115,11 @@ def tensor_like(
             return _shaped_like(template, base, offset)
 
 
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """In which a NaN equals itself, and the two zeros differ."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
 def as_words(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """In the dtype that compares fastest. Both are flat uint8, and of one size."""
     is_even = not (first.data_ptr() % 8 or second.data_ptr() % 8 or len(first) % 8)

@@ -1,15 +1,16 @@
-"""Lets a cache that grows by `torch.cat` keep its old rows where they are in RAM.
+"""Lets a cache keep its unchanged rows where they are in RAM.
 
-Each result is a new tensor, all of which would have to be written back. So the cache keeps instead
-an equal one, in a block with room for more rows.
+Appending by `torch.cat` and reordering beams both make a new tensor, all of which would have to be
+written back. So the cache keeps instead an equal one, in the block that it had.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from aimdo_core.torch_compat.plain_tensors import other_holders
+from aimdo_core.torch_compat.plain_tensors import as_bits, other_holders
 
 from . import interception, spiller
 
@@ -56,3 +57,37 @@ def appended(old: Tensor, whole: Tensor) -> Tensor:
         result = whole.new_empty(0).set_(storage, 0, whole.shape, strides)
         result[..., kept:, :] = whole[..., kept:, :]
     return holder.adopt(result)
+
+
+class Reordering:
+    """Of one tensor, whose `copy` in VRAM takes its place meanwhile."""
+
+    def __init__(self, old: Tensor) -> None:
+        self._storage = old.untyped_storage()
+        self._form = old.shape, old.stride()
+        self.copy = old.clone(memory_format=torch.contiguous_format)
+
+    def finish(self, new: Tensor) -> Tensor:
+        """Equal to `new`. In the old one's block, unless that can still be read."""
+        copy = self.copy
+        is_alike = (new.shape, new.dtype, new.device) == (copy.shape, copy.dtype, copy.device)
+        if not is_alike or new is copy or new.requires_grad or other_holders(self._storage):
+            return new
+        # Beams share their prompt, so only their last rows differ.
+        differs = (as_bits(new) != as_bits(copy)).any(-1)
+        changed = differs.flatten(0, -2).any(0).nonzero().flatten().tolist()
+        with interception.unseen():
+            result = new.new_empty(0).set_(self._storage, 0, *self._form)
+            if changed:
+                rows = slice(changed[0], changed[-1] + 1)
+                result[..., rows, :] = new[..., rows, :]
+        return result
+
+
+def may_reorder(tensor: Any) -> bool:
+    """In other layouts than these, rows may overlap."""
+    if not is_in_ram(tensor) or tensor.dim() <= -ROWS or tensor.storage_offset():
+        return False
+    if tensor.is_complex() or not tensor.numel():
+        return False
+    return tensor.is_contiguous() or _capacity(tensor, tensor) > 0
