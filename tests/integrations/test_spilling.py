@@ -1,6 +1,7 @@
 """Real libraries' caches and activations on a card that is too small for them."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -23,6 +24,15 @@ def llama():
         num_hidden_layers=LAYERS, num_attention_heads=HEADS, eos_token_id=None, **sizes
     )
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def storages_in_ram(card, cache):
+    held = (each for layer in cache.layers for each in (layer.keys, layer.values))
+    return [each.untyped_storage() for each in held if in_ram(card, each)]
+
+
+def places_in_ram(card, cache):
+    return list(map(address_of, storages_in_ram(card, cache)))
 
 
 @pytest.mark.parametrize(
@@ -63,9 +73,11 @@ def test_growing_cache_keeps_its_old_rows_in_ram_and_its_copies_apart(card):
         step = lambda cache, at: model(prompt[:, at : at + 1], past_key_values=cache).logits.cpu()  # noqa: E731
         model(prompt, past_key_values=cache)
         outputs = [step(cache, at) for at in range(5)]
-        before, moved = places(cache), moved_bytes(card) if card.context.spilling else 0
+        before = places_in_ram(card, cache)
+        moved = moved_bytes(card) if card.context.spilling else 0
         outputs.append(step(cache, 3))
-        steady.append((before, places(cache), card.context.spilling and moved_bytes(card) - moved))
+        moved = card.context.spilling and moved_bytes(card) - moved
+        steady.append((before, places_in_ram(card, cache), moved))
 
         twin = copy.copy(cache)
         twin.layers = list(map(copy.copy, cache.layers))
@@ -75,16 +87,45 @@ def test_growing_cache_keeps_its_old_rows_in_ram_and_its_copies_apart(card):
         outputs.append(step(cache, 7))
         return [*outputs, *(each.cpu().clone() for each in longer)]
 
-    def places(cache):
-        held = (each for layer in cache.layers for each in (layer.keys, layer.values))
-        return [address_of(each.untyped_storage()) for each in held if in_ram(card, each)]
-
     model, steady = llama(), []
     expected = on_small_card(card, model, run, 18)
     assert all(map(torch.equal, run(model), expected))
     before, after, moved = steady[1]
     assert (after, moved) == (before, 0)
     assert 4 <= len(after) <= 12
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@torch.no_grad()
+def test_reordered_beams_stay_in_their_ram_unless_it_can_still_be_read(card, kind):
+    beams = 2 * card.unit // (1 << 20)
+    prompt = torch.randint(0, 64, (1, 96)).repeat(beams, 1).to(card.device)
+    tokens = torch.randint(0, 64, (7, beams, 1)).to(card.device)
+    orders = [torch.arange(beams).flip(0), torch.zeros(beams).long()] * 5
+
+    def run(model):
+        config, outputs = model.config, []
+        is_static = kind == "static"
+        cache = (transformers.StaticCache if is_static else transformers.DynamicCache)(
+            config=config, **{"max_cache_len": 108} if is_static else {}
+        )
+        model(prompt, past_key_values=cache)
+        for at, token in enumerate(tokens):
+            outputs.append(model(token, past_key_values=cache).logits.cpu())
+            if at == 3:
+                blocks[:] = map(weakref.ref, storages_in_ram(card, cache))
+            lasted.append([each() in storages_in_ram(card, cache) for each in blocks])
+            earlier = [layer.keys[1:] for layer in cache.layers] if at == 6 else []
+            cache.reorder_cache(orders[at].to(card.device))
+        kept = (*earlier, *(layer.values for layer in cache.layers))
+        return [*outputs, *(each.cpu().clone() for each in kept)]
+
+    model, blocks, lasted = llama(), [], []
+    expected = on_small_card(card, model, run, 22)
+    with card.counting_tensors():
+        assert all(map(torch.equal, run(model), expected))
+    assert 2 <= len(lasted[-1]) <= 12
+    assert all(lasted[-1])
 
 
 class HandWritten(nn.Module):
@@ -121,6 +162,19 @@ def test_cache_keeps_what_fits_and_only_its_new_rows_are_written_back(card):
         for at in range(6, 10):
             model(x, at)
     assert aimdo.stats().spilled_bytes == 0
+
+
+@torch.no_grad()
+def test_cache_leaves_a_large_head_its_room_from_one_token_to_the_next(card):
+    model = HandWritten(2 * card.unit // (4 * HEAD_WIDTH))
+    model.head = nn.Linear(HEAD_WIDTH, 12 * card.unit // (4 * HEAD_WIDTH), bias=False)
+    model.register_forward_hook(lambda model, _, x: model.head(x))
+    x, places = torch.randn(1, 1, HEAD_WIDTH).to(card.device), []
+    for expected in on_small_card(card, model, lambda model: [model(x, 0) for _ in range(8)], 24):
+        assert torch.equal(model(x, 0), expected)
+        places.append([address_of(each.untyped_storage()) for each in model.cache.values()])
+    assert places[3:] == places[3:4] * 5
+    assert 5 <= sum(in_ram(card, each) for each in model.cache.values()) <= 8
 
 
 def test_untiled_vae_decodes_in_a_third_of_its_peak(card):

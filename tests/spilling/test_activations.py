@@ -10,11 +10,14 @@ from support.spilling import (
     WIDTH,
     Block,
     Skips,
+    agree,
     in_ram,
     moved_bytes,
     on_small_card,
+    put_in_ram,
     random_input,
     rows_for,
+    watched,
 )
 
 pytestmark = pytest.mark.spills
@@ -35,8 +38,8 @@ def test_idle_tensors_give_way_from_the_middle_of_the_first_pass(card, mode):
 
 
 def test_nothing_is_watched_while_there_is_room(card):
-    x, watched = random_input(card), []
-    model = Skips(visit=lambda kept: watched.append(interception.is_on()))
+    x, seen = random_input(card), []
+    model = Skips(visit=lambda kept: seen.append(interception.is_on()))
     on_small_card(card, model, lambda model: model(x), 14)
     with torch.no_grad():
         model(x[:8])
@@ -45,7 +48,7 @@ def test_nothing_is_watched_while_there_is_room(card):
         card.give_back()
         model(x)
         model(x)
-    assert watched[1:] == [False, True, True, False]
+    assert seen[1:] == [False, True, True, False]
     assert aimdo.stats(model).verdict == "fits"
 
 
@@ -77,6 +80,50 @@ def test_tensors_leave_and_return_behind_other_operators(card, monkeypatch):
             assert torch.equal(model(x), expected)
     assert hidden.count(True) >= 2
     assert hidden.count(False) >= 2
+
+
+@pytest.mark.usefixtures("no_gradients")
+def test_tensor_leaves_while_an_operator_reads_another_from_ram(card, monkeypatch):
+    from aimdo_core.spilling.operation import Operation
+
+    def visit(kept):
+        for spilled in kept[6:10]:
+            kept.append(spilled.neg())
+            kept.append(kept[-1].sin())
+
+    x, hidden, finish = random_input(card), [], Operation.finish
+
+    def noting(operation, *arguments):
+        if any(each.in_ram for each in operation.operands):
+            hidden.extend(move.to_ram for move in operation._moves)
+        return finish(operation, *arguments)
+
+    monkeypatch.setattr(Operation, "finish", noting)
+    agree(card, x, Skips(visit=visit))
+    assert True in hidden
+
+
+@pytest.mark.usefixtures("no_gradients")
+@pytest.mark.parametrize(
+    ("read", "copies"),
+    [
+        (lambda x: x.t().contiguous(), 1),
+        (lambda x: x.new_ones(x.t().shape) + x.t(), 1),
+        (lambda x: x.t().neg(), 0),
+        (lambda x: x[:, ::2].contiguous(), 0),
+    ],
+    ids=["transposed", "added to rows", "in its own order", "every other"],
+)
+def test_tensor_in_ram_is_copied_first_only_to_be_read_across(card, read, copies):
+    x, model = random_input(card), aimdo.offload(Block())
+    with card.counting_tensors():
+        spilled = put_in_ram(card, x.flatten().view(torch.uint8)).view(x.dtype).view(x.shape)
+        mover = card.context.spilling._room.mover
+        before = mover.moved_bytes
+        result, moved = watched(card, lambda: (read(spilled), mover.moved_bytes))
+    assert torch.equal(result, read(x))
+    assert moved - before == copies * x.nbytes
+    del model
 
 
 @pytest.mark.parametrize("free_units", [3, 10])

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from aimdo_core.spilling import cutting
-from support.spilling import on_small_card
+from support.spilling import in_ram, on_small_card
 
 pytestmark = [pytest.mark.spills, pytest.mark.usefixtures("no_gradients")]
 HEADS, HEAD_WIDTH, TOKENS = 16, 64, 64
@@ -37,19 +37,19 @@ def cuts(card, monkeypatch):
     return found
 
 
-def inputs(card, count, scale=1):
-    """Their queries take eight units."""
-    shape = (8 * card.unit // (2 * TOKENS * WIDTH), TOKENS, HEAD_WIDTH)
+def inputs(card, count, scale=1, units=8):
+    """Their queries take that many units."""
+    shape = (units * card.unit // (2 * TOKENS * WIDTH), TOKENS, HEAD_WIDTH)
     return [(torch.randn(shape) * scale).to(card.device, torch.bfloat16) for _ in range(count)]
 
 
-def agree(card, model, xs, *mask):
+def agree(card, model, xs, *mask, free_units=5):
     def run(model):
         torch.manual_seed(0)
         outputs = (model(x, *mask) for x in xs)
         return [(each.stride(), each.cpu().clone()) for each in outputs]
 
-    expected = on_small_card(card, model.bfloat16(), run, 5)
+    expected = on_small_card(card, model.bfloat16(), run, free_units)
     for (stride, output), (wanted_stride, wanted) in zip(run(model), expected, strict=True):
         assert stride == wanted_stride
         assert torch.equal(output, wanted)
@@ -74,6 +74,28 @@ def test_cut_that_changes_a_bit_is_never_used(card, cuts, monkeypatch):
     monkeypatch.setattr(cutting.Cuttable, "_pieces", by_another_kernel)
     agree(card, Attention(), inputs(card, 2))
     assert not cuts
+
+
+def test_pieces_get_vram_before_the_result_does(card, cuts, monkeypatch):
+    """The result would fit, but leave none for them."""
+    pieces, places = cutting.Cuttable._pieces, []
+
+    def noting(cuttable, call, length):
+        def attend(*heads, **options):
+            places.extend(in_ram(card, each) for each in heads[:3] if cuts)
+            return call(*heads, **options)
+
+        return pieces(cuttable, attend, length)
+
+    def spill_values(layer, _, values):
+        torch.ones(values.shape, dtype=values.dtype, device=values.device)
+
+    monkeypatch.setattr(cutting.Cuttable, "_pieces", noting)
+    model = Attention()
+    model.layers[2].register_forward_hook(spill_values)
+    agree(card, model, inputs(card, 3, units=16), free_units=16)
+    assert len(cuts) == 2
+    assert places == [False] * 2 * 3 * HEADS
 
 
 def test_result_of_zeros_shows_nothing(card, cuts):

@@ -1,4 +1,5 @@
 // Takes tensors' pointers, as the kernels of quantised layers do.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -18,6 +19,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
         std::vector<at::Tensor> made{t.neg()};
         for (int64_t i = 1; i < count; i++) made.push_back(made.back().sin());
         over(address, t).add_(made.back());
+    });
+    module.def("halve_after", [](const at::Tensor &t, const std::string &name) {
+        void *address = t.data_ptr();
+        c10::Stack stack{t};
+        c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(stack);
+        TORCH_CHECK(address == t.data_ptr(), "it has moved");
+        over(address, t).mul_(0.5);
     });
     module.def("keep", [](const at::Tensor &t) { return over(t.data_ptr(), t); });
 }

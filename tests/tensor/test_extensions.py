@@ -120,9 +120,11 @@ def test_extension_may_keep_the_pointer(card, native, in_first_call):
 
 
 @pytest.mark.spills
+@pytest.mark.usefixtures("large_units")
 @torch.no_grad()
 def test_extension_reads_and_writes_tensors_that_spill(card, native):
-    """`add_later` takes a pointer, and uses it after operators that leave no room."""
+    """`add_later` takes a pointer, and uses it after operators that leave no room.
+    `halve_after` does so after a custom operator, for which Python's calls bring a tensor back."""
 
     def visit(kept):
         places.append([in_ram(card, each) for each in kept])
@@ -130,11 +132,14 @@ def test_extension_reads_and_writes_tensors_that_spill(card, native):
         native.add_later(kept[0], 8)
         for index in range(len(kept)):
             native.halve(kept[index])
+            native.halve_after(kept[index - 1], "aimdo_extension_test::bump")
             kept[index] = native.read(kept[index])
 
-    card.unit *= 1 if card.device.type == "cpu" else 4
     places = []
-    agree(card, random_input(card), Skips(visit=visit))
+    with torch.library._scoped_library("aimdo_extension_test", "DEF") as library:
+        library.define("bump(Tensor x) -> ()")
+        library.impl("bump", lambda x: (x.add_(1), None)[1], "CompositeExplicitAutograd")
+        agree(card, random_input(card), Skips(visit=visit))
     assert sum(places[-1]) >= 4
 
 

@@ -339,6 +339,9 @@ AIMDO_EXPORT void aimdo_spill_ask_for_ram(int asked);
  * for the next when they are freed. It vouches that all are for the stream that the last were for,
  * or else it has released those. */
 AIMDO_EXPORT void aimdo_spill_use_pages(uint64_t page_bytes);
+/* Whether an allocation of that size would be. */
+AIMDO_EXPORT int aimdo_spill_is_paged(const aimdo_device *device, uint64_t size,
+                                      uint64_t page_bytes);
 /* Those that are idle. Fences. */
 AIMDO_EXPORT void aimdo_spill_release_pages(aimdo_device *device);
 /* Unlocks weights if RAM or the limit on locks has no room for that much, and fences only then. */

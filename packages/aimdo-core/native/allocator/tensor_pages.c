@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 /* A cache has many tensors of one size, and would lose much of the card to rounding. */
-#define MIN_PAGES 4
+#define MIN_PAGES 2
 #define BYTES_PER_WASTE 8
 /* Enough that the gaps between tensors never leave none long enough. */
 #define ADDRESSES_PER_BYTE 2
@@ -28,11 +28,15 @@ static _Thread_local uint64_t vouched_page_bytes;
 void aimdo_spill_use_pages(uint64_t page_bytes) { vouched_page_bytes = page_bytes; }
 
 /* Where addresses are few, the pages' would be all that torch has for the rest. */
-bool tensor_pages_serve(const aimdo_device *device, uint64_t size) {
+int aimdo_spill_is_paged(const aimdo_device *device, uint64_t size, uint64_t page_bytes) {
     const driver_device *hardware = &device->hardware;
-    return vouched_page_bytes && size >= MIN_PAGES * vouched_page_bytes &&
-           round_up(size, vouched_page_bytes) - size <= size / BYTES_PER_WASTE &&
+    return page_bytes && size >= MIN_PAGES * page_bytes &&
+           round_up(size, page_bytes) - size <= size / BYTES_PER_WASTE &&
            size <= hardware->total_bytes && hardware->virtual_memory && !hardware->shares_addresses;
+}
+
+bool tensor_pages_serve(const aimdo_device *device, uint64_t size) {
+    return aimdo_spill_is_paged(device, size, vouched_page_bytes);
 }
 
 static tensor_pages *open_pages(aimdo_device *device) {

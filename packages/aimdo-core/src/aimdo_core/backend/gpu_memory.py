@@ -13,8 +13,10 @@ from aimdo_core.torch_compat import internals
 from .runtime import Runtime
 from .tensor_memory import TensorMemory
 
-# Mapping one costs about the same whatever its size.
-PAGE_BYTES = 32 * MIB
+# Mapping one costs the same whatever its size. Half of this made a video model 7% slower, and
+# twice this gained 1%.
+PAGE_BYTES = 64 * MIB
+LEAST_GAP_BYTES = 32 * MIB  # that is worth emptying a segment for
 _EXPANDABLE = re.compile(r",?\s*expandable_segments\s*:\s*\w+")
 
 
@@ -78,7 +80,7 @@ class GpuMemory(TensorMemory):
             for each in segments
             if each["is_expandable"]
             or each["total_size"] - each["allocated_size"]
-            > max(PAGE_BYTES, each["total_size"] // 4)
+            > max(LEAST_GAP_BYTES, each["total_size"] // 4)
         ]
 
     def has_graphs(self) -> bool:

@@ -251,6 +251,7 @@ _SIGNATURES: Signatures = {
     "spill_watch_thread": (None, c_int),
     "spill_ask_for_ram": (None, c_int),
     "spill_use_pages": (None, _U),
+    "spill_is_paged": (c_int, _P, _U, _U),
     "spill_release_pages": (None, _P),
     "spill_make_lockable": (c_int, _P, _U),
     "spill_is_in_ram": (c_int, _P, _U),

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.arguments import map_tensors
+from aimdo_core.torch_compat.plain_tensors import as_bits
 
 # By operator: the dimension, and how many of its first arguments may have it.
 _AXES = {"aten.scaled_dot_product_attention.default": (-3, 4), "aten.linear.default": (-2, 1)}
 _DROPOUT = 4  # the place of attention's argument
 # A result with fewer among its first values would be equal in any order of summation.
 SAMPLED, FEWEST_DISTINCT = 4096, 64
+MOST_PIECES = 256  # or the host would set the pace
 
 
 class Cut(NamedTuple):
@@ -28,6 +30,8 @@ class Cut(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
+    piece_bytes: int
+    result_bytes: int
 
 
 def _settings(device: torch.device) -> Hashable:
@@ -80,27 +84,33 @@ class Cuttable:
                 args[at] = args[at].narrow(self._dim, begin * share, count * share).clone()
             yield call(*args, **self._kwargs), begin * self._lengths[0] // self.length
 
-    def run(self, call: Callable[..., Any], cut: Cut) -> Tensor:
-        device = self._args[0].device
-        result = torch.empty_strided(cut.shape, cut.stride, dtype=cut.dtype, device=device)
+    def run(self, call: Callable[..., Any], cut: Cut, into: torch.UntypedStorage | None) -> Tensor:
+        options: dict[str, Any] = {"dtype": cut.dtype, "device": self._args[0].device}
+        if into is None:
+            result = torch.empty_strided(cut.shape, cut.stride, **options)
+        else:
+            result = torch.empty(0, **options).set_(into, 0, cut.shape, cut.stride)
         for piece, begin in self._pieces(call, cut.length):
             result.narrow(self._dim, begin, piece.shape[self._dim]).copy_(piece)
+            del piece  # before the next is made
         return result
 
     def is_telling(self, whole: Tensor) -> bool:
         first = whole.as_strided((min(SAMPLED, whole.numel()),), (1,)).cpu()
         return bool(first.isfinite().all()) and len(set(first.tolist())) >= FEWEST_DISTINCT
 
-    def tried(self, call: Callable[..., Any], whole: Tensor, room_bytes: int) -> Cut | None:
-        """None if its bits differ."""
-        sizes = (whole.nbytes, *(self._args[at].nbytes for at in self._lengths))
-        length = min(max(self.length * room_bytes // sum(sizes), 1), self.length - 1)
-        bits = getattr(torch, f"int{8 * whole.element_size()}")
+    def tried(self, call: Callable[..., Any], whole: Tensor, piece_bytes: int) -> Cut | None:
+        """None if its bits differ. The pieces are even, as a short one may get another kernel."""
+        size = whole.nbytes + sum(self._args[at].nbytes for at in self._lengths)
+        longest = max(self.length * piece_bytes // size, 1)
+        count = min(max(math.ceil(self.length / longest), 2), MOST_PIECES)
+        length = math.ceil(self.length / count)
         for piece, begin in self._pieces(call, length):
             wanted = whole.narrow(self._dim, begin, piece.shape[self._dim])
-            if not torch.equal(piece.view(bits), wanted.view(bits)):
+            if not torch.equal(as_bits(piece), as_bits(wanted)):
                 return None
-        return Cut(length, whole.shape, whole.stride(), whole.dtype)
+        sizes = size * length // self.length, whole.untyped_storage().nbytes()
+        return Cut(length, whole.shape, whole.stride(), whole.dtype, *sizes)
 
 
 def cuttable(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cuttable | None:

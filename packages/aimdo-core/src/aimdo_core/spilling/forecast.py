@@ -5,6 +5,7 @@ operand's place in a context. Neither depends on sizes, so a growing cache keeps
 guess only costs time.
 """
 
+import math
 from collections import deque
 from collections.abc import Hashable
 from itertools import takewhile
@@ -20,10 +21,12 @@ from .tracking import MIN_BYTES, Tracked
 CONTEXT_LENGTH = 3
 # Longer than a token of a large language model.
 REMEMBERED_STEPS = 1024
-# A small GPU does about five times this many multiplications while a byte crosses its bus.
-WORK_PER_BYTE = 200
-# In its own size. A layer's keys and values may each be copied while the others are still there.
-LASTING_MARGIN = 2
+# A small GPU does about this many multiplications while a byte crosses its bus.
+WORK_PER_BYTE = 1000
+# Of a move, for it to be worth making early.
+LEAST_HIDDEN = 0.2
+# In a tensor's own size, for it to return for good. The rest lets a cache grow.
+LASTING_ROOM = 1.5
 MOST_ENTRIES = 4096
 # Of its largest operand, for an operator that has not been seen: as a cast to float32 takes.
 GUESSED_GROWTH = 2
@@ -47,10 +50,16 @@ class Step(NamedTuple):
     time: int
     context: int
     work: float
+    read_bytes: int  # from RAM
     spare_bytes: int
 
-    def hides(self, tracked: Tracked) -> bool:
-        return self.work >= WORK_PER_BYTE * tracked.size
+    def returnable_bytes(self) -> float:
+        """What can cross the bus while it runs."""
+        return self.work / WORK_PER_BYTE
+
+    def leavable_bytes(self) -> float:
+        """The bus works both ways at once."""
+        return self.returnable_bytes() + self.read_bytes
 
 
 class Occasion(NamedTuple):
@@ -87,8 +96,8 @@ def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:
     table[key] = value
 
 
-def _occasion(step: Step, tracked: Tracked) -> Occasion:
-    return Occasion(step.context, tracked.site, step.time - tracked.last_use)
+def _occasion(context: int, time: int, tracked: Tracked) -> Occasion:
+    return Occasion(context, tracked.site, time - tracked.last_use)
 
 
 class Forecast:
@@ -100,7 +109,9 @@ class Forecast:
         self._idleness: dict[int, Idleness] = {}
         # What moves behind an operator, if there is at most or at least so much room to spare.
         self._leaving: dict[Occasion, int] = {}
-        self._returning: dict[Occasion, int] = {}
+        self._returning: dict[Occasion, int | None] = {}  # None if it hides no move
+        self._least_spare = [math.inf, math.inf]  # in the last pass, and in this one
+        self.owed_bytes = 0  # what weights have taken from tensors, and will in the next pass
 
     # ---- Operators ----
 
@@ -122,8 +133,9 @@ class Forecast:
         self._names.append(name)
         self.now, self.context = self.now + 1, hash(tuple(self._names))
 
-    def note_spare(self, work: float, spare_bytes: int) -> None:
-        self._steps.append(Step(self.now, self.context, work, spare_bytes))
+    def note_step(self, work: float, read_bytes: int, spare_bytes: int) -> None:
+        self._steps.append(Step(self.now, self.context, work, read_bytes, spare_bytes))
+        self._least_spare[-1] = min(self._least_spare[-1], spare_bytes)
 
     # ---- Tensors ----
 
@@ -152,12 +164,12 @@ class Forecast:
         return [step for step in reversed(self._steps) if tracked.last_use < step.time < self.now]
 
     def note_late_departure(self, tracked: Tracked) -> None:
-        longest = max(self._steps_since_use(tracked), key=lambda step: step.work, default=None)
-        if longest and longest.hides(tracked):
-            _remember(self._leaving, _occasion(longest, tracked), longest.spare_bytes)
+        longest = max(self._steps_since_use(tracked), key=Step.leavable_bytes, default=None)
+        if longest and longest.leavable_bytes() >= tracked.size * LEAST_HIDDEN:
+            occasion = _occasion(longest.context, longest.time, tracked)
+            _remember(self._leaving, occasion, longest.spare_bytes)
 
     def note_late_return(self, tracked: Tracked, place: int) -> None:
-        """One that is needed again must have lasting room, or it would only push another out."""
         after = self._idleness.get(hash((self.context, place)))
         is_last_use = after is not None and not after.ends_in_use
         steps = self._steps_since_use(tracked)
@@ -165,24 +177,31 @@ class Forecast:
         if not roomy or not (is_last_use or roomy == steps):
             return
         longest = max(roomy, key=lambda step: step.work)
-        if is_last_use and not longest.hides(tracked):
-            return
-        counted = (step for step in roomy if step.time >= longest.time or not is_last_use)
-        margin = longest.spare_bytes - min(step.spare_bytes for step in counted)
-        margin += 0 if is_last_use else LASTING_MARGIN * tracked.size
-        _remember(self._returning, _occasion(longest, tracked), margin)
-
-    def _now_for(self, tracked: Tracked) -> Occasion:
-        return Occasion(self.context, tracked.site, self.now - tracked.last_use)
+        occasion = _occasion(longest.context, longest.time, tracked)
+        if longest.returnable_bytes() >= tracked.size * LEAST_HIDDEN:
+            counted = (step for step in roomy if step.time >= longest.time or not is_last_use)
+            margin = longest.spare_bytes - min(step.spare_bytes for step in counted)
+            _remember(self._returning, occasion, margin)
+        elif not is_last_use:
+            _remember(self._returning, occasion, None)
 
     def should_leave(self, tracked: Tracked, spare_bytes: int) -> bool:
-        then = self._leaving.get(self._now_for(tracked))
+        then = self._leaving.get(_occasion(self.context, self.now, tracked))
         return then is not None and spare_bytes < then + tracked.size // 2
 
     def should_return(self, tracked: Tracked, spare_bytes: int) -> bool:
-        margin = self._returning.get(self._now_for(tracked))
-        return margin is not None and spare_bytes >= tracked.size + margin
+        """A move that nothing hides must be for good, or it would only push another tensor out."""
+        if (occasion := _occasion(self.context, self.now, tracked)) not in self._returning:
+            return False
+        if (margin := self._returning[occasion]) is not None:
+            return spare_bytes >= tracked.size + margin
+        lasting_bytes = min(spare_bytes, *self._least_spare) - self.owed_bytes
+        return lasting_bytes >= tracked.size * LASTING_ROOM
+
+    def note_return(self, tracked: Tracked) -> None:
+        self._least_spare = [each - tracked.size for each in self._least_spare]
 
     def begin_pass(self) -> None:
         """The next may have room for what the last had to spill."""
         self._leaving.clear()
+        self._least_spare = [self._least_spare[-1], math.inf]

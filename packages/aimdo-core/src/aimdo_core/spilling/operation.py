@@ -12,10 +12,10 @@ from aimdo_core.torch_compat.arguments import map_tensors, tensors_in
 from aimdo_core.torch_compat.plain_tensors import bytes_of, other_holders, tensor_like
 from aimdo_core.torch_compat.storage_layout import address_of
 
-from .cutting import Cuttable, cuttable
+from .cutting import Cut, Cuttable, cuttable
 from .forecast import GUESSED_GROWTH, Need, describe
 from .moves import Move
-from .operators import Kind, Reading, work_of
+from .operators import Kind, Reading, reads_across, work_of
 from .room import SEGMENT_STEP_BYTES, Room
 from .tracking import MIN_BYTES, Tracked
 
@@ -37,6 +37,8 @@ class Operation:
         self._need: Need | None = None
         self._had_room = False
         self._cuttable: Cuttable | None = None
+        self._cut: Cut | None = None
+        self._result_in_ram: torch.UntypedStorage | None = None  # of a cut
         if kind.reading is not Reading.NOT_AT_ALL:
             self._call = describe(kind.name, args, kwargs)
             self._need = room.forecast.need_of(self._call)
@@ -61,15 +63,26 @@ class Operation:
                 room.forecast.note_late_return(tracked, place)
         sizes = [*(each.size for each in wanted), *need.results, need.temporary_bytes]
         self._had_room = room.make([size for size in sizes if size], self.operands)
-        spare_bytes = room.spare_bytes() - sum(sizes)
-        if wanted and sum(each.size for each in wanted) > room.spare_bytes():
-            self._cuttable = cuttable(kind.name, self._args, self._kwargs)
-        if not (self._cuttable and room.cuts.get(self._cuttable.signature)):
+        spare_bytes = room.spare_bytes()
+        if wanted and sum(each.size for each in wanted) > spare_bytes:
+            self._plan_cut()
+        if not self._cut:
             self._fetch(wanted)
         for place, tracked in enumerate(self.operands):
             room.forecast.note_use(tracked, place)
+        spare_bytes -= sum(sizes)
         spare_bytes -= self._begin_moves(spare_bytes)
-        room.forecast.note_spare(work_of(kind, self._tensors), spare_bytes)
+        read = (each for each in self.operands if each.in_ram and not kind.writes)
+        read_bytes = sum(min(self._viewed_bytes(each), each.size) for each in read)
+        room.forecast.note_step(work_of(kind, self._tensors), read_bytes, spare_bytes)
+
+    def _plan_cut(self) -> None:
+        """The pieces need VRAM more than the result does, which is only written once."""
+        room = self._room
+        self._cuttable = cuttable(self._kind.name, self._args, self._kwargs)
+        self._cut = cut = room.cuts.get(self._cuttable.signature) if self._cuttable else None
+        if cut and not room.make([cut.piece_bytes, cut.result_bytes], self.operands):
+            self._result_in_ram = room.try_allocating(cut.result_bytes, in_ram=True)
 
     def _only_aliases(self) -> bool:
         """As `to` does if nothing changes."""
@@ -79,16 +92,22 @@ class Operation:
     def _is_wanted_in_vram(self, tracked: Tracked) -> bool:
         """What is written in place stays, so only a cache's new rows cross the bus."""
         reading = self._kind.reading
-        views = [each for each in self._tensors if self._tracked.get(id(each)) is tracked]
-        read_bytes = sum(each.numel() * each.element_size() for each in views)
         if reading is Reading.UNKNOWN:
             return tracked.may_move(is_operand=True)
         if self._kind.writes or not self._may_substitute():
             return False
-        if reading is Reading.ONCE:
-            repeats = max(each.numel() for each in self._tensors) // max(views[0].numel(), 1)
+        read_bytes = self._viewed_bytes(tracked)
+        view, largest = self._views_of(tracked)[0], max(self._tensors, key=Tensor.numel)
+        if reading is Reading.ONCE and not reads_across(self._kind, view, largest):
+            repeats = largest.numel() // max(view.numel(), 1)
             return read_bytes * repeats > 2 * tracked.size  # it is broadcast, or expanded
         return reading is Reading.OFTEN or 2 * read_bytes >= tracked.size
+
+    def _views_of(self, tracked: Tracked) -> list[Tensor]:
+        return [each for each in self._tensors if self._tracked.get(id(each)) is tracked]
+
+    def _viewed_bytes(self, tracked: Tracked) -> int:
+        return sum(each.numel() * each.element_size() for each in self._views_of(tracked))
 
     def _may_substitute(self) -> bool:
         is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in self._tensors)
@@ -105,11 +124,10 @@ class Operation:
             )
             return
         for tracked in wanted:
-            if room.spare_bytes() < tracked.size or (storage := tracked.storage()) is None:
+            if room.spare_bytes() < tracked.size:
                 continue
             if (copy := room.try_allocating(tracked.size, in_ram=False)) is not None:
                 self._copies[tracked] = copy
-                bytes_of(copy).copy_(bytes_of(storage))
                 room.mover.moved_bytes += tracked.size
 
     def _begin_moves(self, spare_bytes: int) -> int:
@@ -128,9 +146,14 @@ class Operation:
                 and tracked.may_move()
             ):
                 leaving.append(tracked)
-            elif tracked.in_ram and forecast.should_return(tracked, spare_bytes - taken_bytes):
-                returning += [tracked] * tracked.may_move()
-                taken_bytes = sum(each.size for each in returning)
+            elif (
+                tracked.in_ram
+                and forecast.should_return(tracked, spare_bytes - taken_bytes)
+                and tracked.may_move()
+            ):
+                returning.append(tracked)
+                forecast.note_return(tracked)
+                taken_bytes += tracked.size
         if returning:
             room.make([each.size for each in returning], self.arguments)
         self._moves = room.prepare(leaving, to_ram=True) + room.prepare(returning, to_ram=False)
@@ -142,17 +165,18 @@ class Operation:
 
     def run(self, call: Callable[..., Any]) -> Any:
         cuttable, room = self._cuttable, self._room
-        if cuttable and (cut := room.cuts.get(cuttable.signature)):
-            return cuttable.run(call, cut)
+        if cuttable and self._cut:
+            return cuttable.run(call, self._cut, self._result_in_ram)
         result = self._run_whole(call)
         if cuttable and cuttable.signature not in room.cuts and cuttable.is_telling(result):
             self._copies = {}
             room.empty_cache()
-            room.cuts[cuttable.signature] = cuttable.tried(call, result, room.spare_bytes() // 2)
+            room.cuts[cuttable.signature] = cuttable.tried(call, result, room.piece_bytes())
         return result
 
     def _run_whole(self, call: Callable[..., Any]) -> Any:
         if self._copies:
+            self._fill_copies()
             args, kwargs = map_tensors(self._substitute, (self._args, self._kwargs))
             result = call(*args, **kwargs)
             del args, kwargs
@@ -160,6 +184,11 @@ class Operation:
                 return result
             # It only made a view, which must be of the operand itself.
         return call(*self._args, **self._kwargs)
+
+    def _fill_copies(self) -> None:
+        """After the fence, so that other tensors leave meanwhile."""
+        for tracked, copy in self._copies.items():
+            bytes_of(copy).copy_(bytes_of(self._views_of(tracked)[0].untyped_storage()))
 
     def _views_a_copy(self, output: Tensor) -> bool:
         if not internals.has_storage(output):  # a sparse one may keep what it was made of
@@ -180,7 +209,7 @@ class Operation:
             room.note_moved(room.mover.commit(self._moves, self._fenced_at, []))
         for tracked, copy in self._copies.items():
             room.note_freed(address_of(copy), tracked.size, in_ram=False)
-        self._moves, self._copies = [], {}
+        self._moves, self._copies, self._result_in_ram = [], {}, None
         if self._cuttable:
             room.empty_cache()  # of its pieces
         outputs = (room.tracker.track(each, is_new=True) for each in tensors_in(result, Tensor))

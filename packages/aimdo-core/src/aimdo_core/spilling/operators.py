@@ -23,6 +23,7 @@ class Kind(NamedTuple):
     writes: bool = False  # in place, or to `out`
     allocated_bytes: int = 0  # if that is known beforehand
     read_count: int | None = None  # of its tensors; the rest are never copied
+    makes_rows: bool = False  # its result is contiguous, whatever its operands are
 
 
 # What compilers do with no operator.
@@ -76,7 +77,22 @@ def kind_of(operator: Any) -> Kind:
     has_statistics = any(each.name.startswith("running_") for each in schema.arguments)
     is_norm = has_statistics and "backward" not in name
     read_count = 1 if is_norm or name in ("type_as", "to", "reshape_as") else None
-    return Kind(str(operator), reading, schema.is_mutable, read_count=read_count)
+    makes_rows = name in _MAY_COPY - {"to"}
+    return Kind(str(operator), reading, schema.is_mutable, 0, read_count, makes_rows)
+
+
+def _long_dims(tensor: torch.Tensor) -> list[int]:
+    return [dim for dim in range(-tensor.dim(), 0) if tensor.shape[dim] > 1 and tensor.stride(dim)]
+
+
+def reads_across(kind: Kind, operand: torch.Tensor, largest: torch.Tensor) -> bool:
+    """As a transposition does, which in RAM takes 50 times as long as a copy."""
+    leader = operand if kind.makes_rows else largest
+    if leader.is_nested or leader.layout is not torch.strided:
+        return False
+    followed = min(_long_dims(leader), key=abs if kind.makes_rows else leader.stride, default=0)
+    dims = _long_dims(operand)
+    return followed in dims and followed != min(dims, key=operand.stride)
 
 
 def work_of(kind: Kind, tensors: list[torch.Tensor]) -> float:

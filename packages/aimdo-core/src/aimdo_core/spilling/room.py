@@ -19,7 +19,8 @@ from .tracking import Tracked, Tracker
 OWN_SEGMENT_BYTES, SEGMENT_STEP_BYTES = 10 * MIB, 2 * MIB
 # Emptying the cache for smaller ones would cost more than they waste.
 LARGE_BLOCK_BYTES = 128 * MIB
-MIN_PAGES, BYTES_PER_WASTE = 4, 8  # as in native/allocator/tensor_pages.c
+# Allocations may take half of the headroom, so a cut's pieces have room however full the card is.
+MOST_PIECE_BYTES, HEADROOM_PER_PIECE = 128 * MIB, 2
 
 
 class Room:
@@ -65,8 +66,10 @@ class Room:
         self.cache_has_ram = False
 
     def _is_paged(self, size: int) -> bool:
-        page_bytes = self._memory.page_bytes
-        return 0 < MIN_PAGES * page_bytes <= size and -size % page_bytes <= size / BYTES_PER_WASTE
+        device = self._device
+        return bool(
+            device.library.aimdo_spill_is_paged(device.handle, size, self._memory.page_bytes)
+        )
 
     def _rounded(self, size: int) -> int:
         return round_up(
@@ -76,7 +79,7 @@ class Room:
     def _free_bytes(self) -> int:
         return int(self._device.library.aimdo_spill_room_bytes(self._device.handle))
 
-    def _lacking(self, sizes: list[int], *, cache_is_empty: bool = False) -> int:
+    def _lacking(self, sizes: list[int], *, cache_is_empty: bool = True) -> int:
         uncached = Counter(map(self._rounded, sizes)) - Counter(self._cached.values())
         if not uncached and not cache_is_empty:
             return 0
@@ -100,39 +103,53 @@ class Room:
     def spare_bytes(self) -> int:
         return self._free_bytes() + sum(self._cached.values())
 
+    def piece_bytes(self) -> int:
+        return min(MOST_PIECE_BYTES, self._device.limits.headroom // HEADROOM_PER_PIECE)
+
     # ---- Making room ----
 
     def make(self, sizes: list[int], operands: list[Tracked]) -> bool:
         """For those allocations, the most important first. False if some will overflow."""
-        if self._lacking(sizes) <= 0:
+        if self._lacking(sizes, cache_is_empty=False) <= 0:
             if self._would_split(sizes):
                 self.empty_cache()
             return True
         self.was_short = True
         self.empty_cache()
-        lacking = self._lacking(sizes, cache_is_empty=True)
+        wanted, lacking = list(sizes), self._lacking(sizes)
         if lacking > 0 and self._memory.idle_bytes() >= max(lacking, LARGE_BLOCK_BYTES):
             self.compact(operands)
-        wanted = list(sizes)
-        while wanted and (lacking := self._lacking(wanted, cache_is_empty=True)) > 0:
-            movable = self._movable(operands)
-            if sum(each.size for each in movable) < lacking and not self._has_searched:
-                self.search()
-            elif sum(each.size for each in movable) < lacking:
+            lacking = self._lacking(sizes)
+        while wanted and lacking > 0:
+            movable = self._movable(operands, lacking)
+            if sum(each.size for each in movable) < lacking:
                 wanted.pop()
             elif not self.send_to_ram(self._choose(movable, lacking)):
                 return False
+            lacking = self._lacking(wanted)
         return wanted == sizes
+
+    def make_for_weights(self, size: int) -> None:
+        """They cannot use torch's cache, but may take the headroom if this is not enough."""
+        self.was_short, self.forecast.owed_bytes = True, max(self.forecast.owed_bytes, size)
+        self.empty_cache()
+        while (lacking := size - self._free_bytes()) > 0:
+            if not self.send_to_ram(self._choose(self._movable([], lacking), lacking)):
+                return
 
     def search(self) -> None:
         self._has_searched = True
         self.tracker.search()
 
-    def _movable(self, operands: list[Tracked]) -> list[Tracked]:
+    def _movable(self, operands: list[Tracked], wanted_bytes: int = 0) -> list[Tracked]:
         if self._ram_is_full or not self.may_move:
             return []
         idle = (each for each in self.tracker if not each.in_ram and each not in operands)
-        return [each for each in idle if each.may_move()]
+        movable = [each for each in idle if each.may_move()]
+        if self._has_searched or sum(each.size for each in movable) >= wanted_bytes:
+            return movable
+        self.search()
+        return self._movable(operands)
 
     def _choose(self, movable: list[Tracked], lacking: int) -> list[Tracked]:
         def worth(tracked: Tracked) -> float:
@@ -194,7 +211,8 @@ class Room:
     def bring_all_back(self) -> None:
         """If they fit, so that spilling can end."""
         in_ram = [each for each in self.tracker if each.in_ram]
-        if not in_ram or sum(self._rounded(each.size) for each in in_ram) > self.spare_bytes():
+        size = sum(self._rounded(each.size) for each in in_ram)
+        if not in_ram or size + self.forecast.owed_bytes > self.spare_bytes():
             return
         if movable := [each for each in in_ram if each.may_move()]:
             self.empty_cache()

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from aimdo_core.torch_compat.storage_layout import key_setter
 
 from . import interception, tracking
 from .operation import Operation
-from .operators import Kind, kind_of
+from .operators import Kind, Reading, kind_of
 from .room import Room
 
 # Page-locking is slow, so RAM is kept for this long after it was last needed.
@@ -143,6 +144,7 @@ class Spiller:
         is_over = not self._info().lent_bytes  # asked first, as any thread may free a tensor
         self._library.aimdo_spill_release_pages(self._device.handle)
         self._library.aimdo_spill_trim(self._device.handle)
+        self._room.forecast.owed_bytes = 0
         if self in _active and is_over:
             self._memory.end_spilling()
             _active.remove(self)
@@ -222,15 +224,12 @@ class Spiller:
         """For weights, once no other weight can give way."""
         if not self._device.limits.spill or not self._library.aimdo_thread_runs_a_model():
             return
+        self._library.aimdo_spill_watch_thread(True)
         with self._lock, interception.unseen(), internals.without_function_modes():
             self._start()
             self._catch_up(_callers_position())
-            self._room.make([size], [])
-            self._room.forecast.begin_step("weights")
-            self._room.forecast.note_spare(0, 0)  # or what left would return, and leave again
-            self._device.runtime.empty_cache()
+            self._room.make_for_weights(size)
             self._library.aimdo_spill_release_pages(self._device.handle)
-        self._library.aimdo_spill_watch_thread(True)
 
     # ---- Caches that append ----
 
@@ -299,11 +298,16 @@ def holding(tensor: torch.Tensor) -> Spiller | None:
     return None
 
 
-def _callers_position() -> object:
-    """The instruction of the program's that has led here."""
-    frame = internals.frame_above(1)
+def _caller() -> FrameType:
+    frame: FrameType = internals.frame_above(1)
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
+    return frame
+
+
+def _callers_position() -> object:
+    """The instruction of the program's that has led here."""
+    frame = _caller()
     return id(frame), frame.f_code, frame.f_lasti
 
 
@@ -335,11 +339,14 @@ def _run(kind: Kind, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 
 
 def _handle(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kind = kind_of(operator)
+    if kind.reading is Reading.UNKNOWN and not internals.is_calling(_caller(), operator):
+        kind = kind._replace(read_count=0)  # C++ has called it, and may have their addresses
     if _thread.passes:
-        return _run(kind_of(operator), operator, args, kwargs)
+        return _run(kind, operator, args, kwargs)
     # autograd's threads are given the key, of which the core knows nothing.
     _spillers[0]._library.aimdo_spill_watch_thread(True)
-    result = _run(kind_of(operator), operator, args, kwargs)
+    result = _run(kind, operator, args, kwargs)
     _let_thread_go()
     return result
 

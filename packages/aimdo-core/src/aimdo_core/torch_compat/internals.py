@@ -7,6 +7,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -146,6 +147,17 @@ _bind("autograd.forward_ad._current_level")
 
 def forward_ad_is_on() -> bool:
     return forward_ad._current_level >= 0
+
+
+_OPERATOR_CALLS = {
+    _bind(f"_ops.{kind}.__call__.__code__") for kind in ("OpOverload", "OpOverloadPacket")
+}
+
+
+def is_calling(frame: FrameType, operator: Any) -> bool:
+    """Whether that is the frame in which `torch.ops` hands this very operator to the dispatcher."""
+    called = frame.f_code in _OPERATOR_CALLS and frame.f_locals.get("self")
+    return called is operator or called is operator.overloadpacket
 
 
 # The classes for which optimisers pick their usual, multi-tensor kernels.

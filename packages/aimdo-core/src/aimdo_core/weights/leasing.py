@@ -11,7 +11,7 @@ from aimdo_core.backend.exhaustion import device_exhausted
 from aimdo_core.backend.native import Access, TransferInfo
 from aimdo_core.base.errors import AimdoError, ExhaustedError
 from aimdo_core.base.interrupts import Result
-from aimdo_core.base.sizes import format_size
+from aimdo_core.base.sizes import format_size, round_up
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.engine.held_leases import end_own_watches
@@ -111,7 +111,7 @@ def _lease_unless_materialised(weights: list[Weight]) -> Leases:
 
 def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
     """Together, once they have room. If it raises, the caller must abandon the operation."""
-    before, deadline, shares = None, 0.0, [4, 1]  # pages and gaps may take more than the weights
+    before, deadline, has_spilled = None, 0.0, False
     while True:
         leases: Leases = {}
         for weight in weights:
@@ -131,8 +131,9 @@ def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
         if before is None:
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
-        elif shares and device.spilling:
-            device.spilling.make_room(shares.pop() * sum(weight.size for weight in weights))
+        elif device.spilling and not has_spilled:
+            page_bytes, has_spilled = device.page_bytes(device.limits.capacity), True
+            device.spilling.make_room(sum(round_up(each.size, page_bytes) for each in weights))
         elif not may_come_free(before, device, len(leases)) or time.monotonic() > deadline:
             raise _no_room(weights)
         else:
