@@ -64,6 +64,7 @@ def test_generation_whose_cache_outgrows_the_card(card, options):
     assert 1 <= sum(places[1]) <= 12
 
 
+@pytest.mark.usefixtures("large_units")
 @torch.no_grad()
 def test_growing_cache_keeps_its_old_rows_in_ram_and_its_copies_apart(card):
     prompt = torch.randint(0, 64, (2 * card.unit // (1 << 20), 96)).to(card.device)

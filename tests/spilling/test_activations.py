@@ -115,15 +115,16 @@ def test_tensor_leaves_while_an_operator_reads_another_from_ram(card, monkeypatc
     ids=["transposed", "added to rows", "in its own order", "every other"],
 )
 def test_tensor_in_ram_is_copied_first_only_to_be_read_across(card, read, copies):
-    x, model = random_input(card), aimdo.offload(Block())
-    with card.counting_tensors():
-        spilled = put_in_ram(card, x.flatten().view(torch.uint8)).view(x.dtype).view(x.shape)
+    def act():
         mover = card.context.spilling._room.mover
+        spilled = put_in_ram(card, x.flatten().view(torch.uint8)).view(x.dtype).view(x.shape)
         before = mover.moved_bytes
-        result, moved = watched(card, lambda: (read(spilled), mover.moved_bytes))
+        return read(spilled), mover.moved_bytes - before
+
+    x = random_input(card)
+    result, moved = watched(card, act)
     assert torch.equal(result, read(x))
-    assert moved - before == copies * x.nbytes
-    del model
+    assert moved == copies * x.nbytes
 
 
 @pytest.mark.parametrize("free_units", [3, 10])

@@ -10,7 +10,9 @@ from support.spilling import WIDTH, Skips, on_small_card, random_input
 
 pytestmark = pytest.mark.spills
 # Either a tensor or the next weight is the first to find no room. Both errors give its size.
-WHAT = r"(?s)out of memory.*(allocate [\d.]+ |no room on the device for .* \([\d.]+ )"
+WHAT = (
+    r"(?s)out of memory.*((allocate|Requested +:) [\d.]+ |no room on the device for .* \([\d.]+ )"
+)
 
 
 @pytest.fixture

@@ -86,6 +86,7 @@ def test_two_threads_each_run_a_model_while_a_third_asks_for_figures(card, monke
             background.wait_for(card.context.spilling._poll)
             threading.Event().wait(0.005)
     assert [each.result() for each in runs] == [[True, True]] * 2
+    models[0](x[:1])  # one thread may have been reading a tensor as the other's last call ended
     assert aimdo.stats().spilled_bytes == 0
 
 
@@ -106,7 +107,9 @@ def test_ram_goes_back_after_a_tensor_that_no_operator_has_seen(card, monkeypatc
     x, held = random_input(card), []
     model = Skips(1, lambda kept: held.append(torch.empty(9 * card.unit, device=card.device)))
     on_small_card(card, model, lambda model: None, 14)
-    model(x)
+    for _ in range(2):  # with expandable segments, the first gets pieces that torch owns
+        held.clear()
+        model(x)
     assert in_ram(card, held[0])
     monkeypatch.setattr(spiller, "LINGER_SECONDS", 0)
     card.context.spilling._poll()
@@ -123,12 +126,13 @@ def test_copies_of_a_spilled_tensor_are_whole(card):
 
     def visit(kept):
         copiers = (copy.deepcopy, copy.copy, saved, lambda x: pickle.loads(pickle.dumps(x)))
-        places.extend(in_ram(card, each) for each in kept[:4])
-        kept[:4] = [copier(each[:]) for copier, each in zip(copiers, kept, strict=False)]
+        for at, copier in enumerate(copiers * 3):
+            copied.update([at % len(copiers)] * in_ram(card, kept[at]))
+            kept[at] = copier(kept[at][:])
 
-    places = []
+    copied = set()
     agree(card, random_input(card), Skips(visit=visit))
-    assert any(places)
+    assert len(copied) == 4
 
 
 @pytest.mark.parametrize("name", [name for name in dir(torch.Tensor) if name.endswith("data_ptr")])
