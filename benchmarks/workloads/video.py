@@ -27,7 +27,7 @@ def step(job):
     return Workload(_build(job, sum(job.depth), "cpu"), _forward(job, latents), timed_steps=5)
 
 
-def _at_720p(job, frames):
+def _at_720p(job, frames, warm_up_steps):
     """A step takes up to a minute. So one block warms the GPU's libraries, which is all the
     warm-up that the plain model needs, and a small card has no room to do that at full size."""
     latents = (1, 16, (frames + 3) // 4, 90, 160) if job.timed else TINY_LATENTS
@@ -36,13 +36,14 @@ def _at_720p(job, frames):
         _forward(job, latents if plain else TINY_LATENTS)(_build(job, 1, job.device).to(job.device))
     if not plain:
         torch.cuda.empty_cache()
-    steps = {"warm_up_steps": 0 if plain else 1, "timed_steps": 1}
+    steps = {"warm_up_steps": 0 if plain else warm_up_steps, "timed_steps": 1}
     return Workload(model, _forward(job, latents), spills=True, **steps)
 
 
 def frames_81(job):
-    return _at_720p(job, 81)
+    return _at_720p(job, 81, 1)
 
 
 def frames_161(job):
-    return _at_720p(job, 161)
+    """Beside so long a step, what the first one costs more is small."""
+    return _at_720p(job, 161, 0)
