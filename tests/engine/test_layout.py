@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import pytest
 
+from aimdo_core.device import sizing
 from aimdo_core.engine.layout import lay_out, unevenness
 
 MIB = 1 << 20
@@ -38,6 +39,15 @@ def test_every_watermark_streams_evenly_over_time(resident_share):
 def test_outsize_weights_go_first_and_unused_ones_last():
     offsets = lay_out([MIB, MIB, 9 * MIB, MIB], [0, 1, 1, 1], 4 * MIB, 2 * MIB).offsets
     assert (offsets[2], offsets[0]) == (0, 11 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "wanted"),
+    [([300] + [135] * 80, 135), ([300] + [135] * 8, 300), ([999, 200] + [135] * 80, 135),
+     ([300] * 5 + [135] * 800, 300), ([300, 135], 300), ([], 0)],
+)  # fmt: skip
+def test_ring_is_not_sized_by_a_few_weights_that_are_little_of_the_model(sizes, wanted):
+    assert sizing.demand_of(sizes).ordinary_bytes == wanted
 
 
 def test_slight_weights_go_before_the_ordinary_ones():

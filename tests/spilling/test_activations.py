@@ -1,5 +1,7 @@
 """A pass whose activations do not fit gives the plain model's bits."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -61,6 +63,19 @@ def test_later_blocks_make_room_beforehand(card):
         assert torch.equal(model(x), expected)
     assert card.context.spilling._info().overflowed_bytes == overflowed
     assert 0 < moved_bytes(card) - moved <= 3 * 6 * x.nbytes
+
+
+@pytest.mark.usefixtures("no_gradients")
+def test_room_is_made_only_once_for_a_small_input_after_a_large_one(card):
+    """A product's need is guessed from its largest operand, which is now its weight."""
+    x, model = random_input(card), nn.Linear(WIDTH, rows_for(card), bias=False)
+    aimdo.offload(model)
+    forecast, steps = card.context.spilling._room.forecast, []
+    for count in (2 * WIDTH, 1, 1):
+        before = forecast.now
+        watched(card, partial(model, x[:count].clone()))
+        steps.append(forecast.now - before)
+    assert steps[1:] == [1, 0]
 
 
 def test_tensors_leave_and_return_behind_other_operators(card, monkeypatch):

@@ -21,6 +21,8 @@ RING_PER_WEIGHT = 2.25
 RING_FOR_SMALL_WEIGHTS = 64 * MIB
 # An embedding table and an output head, or a pair of each.
 MAX_OUTSIZE_WEIGHTS = 4
+# So small a part of a model may cross the bus with nothing beside it, which leaves more for tensors.
+MODEL_PER_RARE_BYTES = 32
 
 # Two pieces for each worker. Copies near the bus's speed at 2 MiB, and reach it at 4.
 MAX_STAGING_BYTES = 64 * MIB
@@ -42,6 +44,16 @@ def largest_ordinary(sizes: Sequence[int]) -> int:
     return next(size for size in largest if size <= RING_PER_WEIGHT * largest[-1])
 
 
+def largest_frequent(sizes: Sequence[int]) -> int:
+    """Less the rare ones among the ordinary, which still fit in a ring that is sized by this."""
+    ordinary_bytes, rare_bytes = largest_ordinary(sizes), sum(sizes) // MODEL_PER_RARE_BYTES
+    *few, last = sorted(sizes, reverse=True)[: MAX_OUTSIZE_WEIGHTS + 1] or [0]
+    for size in few:
+        if size <= ordinary_bytes and (rare_bytes := rare_bytes - size) < 0:
+            return size
+    return last
+
+
 class Demand(NamedTuple):
     """What a client needs of the ring and of staging."""
 
@@ -52,7 +64,7 @@ class Demand(NamedTuple):
 
 
 def demand_of(sizes: Sequence[int]) -> Demand:
-    return Demand(largest_ordinary(sizes), sum(sizes))
+    return Demand(largest_frequent(sizes), sum(sizes))
 
 
 def greatest(demands: Sequence[Demand]) -> Demand:

@@ -109,7 +109,7 @@ class Forecast:
         self._idleness: dict[int, Idleness] = {}
         # What moves behind an operator, if there is at most or at least so much room to spare.
         self._leaving: dict[Occasion, int] = {}
-        self._returning: dict[Occasion, int | None] = {}  # None if it hides no move
+        self._returning: dict[Occasion, int] = {}
         self._least_spare = [math.inf, math.inf]  # in the last pass, and in this one
         self.owed_bytes = 0  # what weights have taken from tensors, and will in the next pass
 
@@ -128,6 +128,10 @@ class Forecast:
     def note_need(self, call: Call, results: list[int], temporary_bytes: int) -> None:
         for key in (call.exact, call.alike):
             _remember(self._needs, key, (Need(tuple(results), temporary_bytes, True), call[2]))
+
+    def note_needless(self, call: Call) -> None:
+        """That says nothing of larger calls."""
+        _remember(self._needs, call.exact, (Need(is_known=True), call.largest_bytes))
 
     def begin_step(self, name: str) -> None:
         self._names.append(name)
@@ -177,13 +181,10 @@ class Forecast:
         if not roomy or not (is_last_use or roomy == steps):
             return
         longest = max(roomy, key=lambda step: step.work)
-        occasion = _occasion(longest.context, longest.time, tracked)
         if longest.returnable_bytes() >= tracked.size * LEAST_HIDDEN:
             counted = (step for step in roomy if step.time >= longest.time or not is_last_use)
             margin = longest.spare_bytes - min(step.spare_bytes for step in counted)
-            _remember(self._returning, occasion, margin)
-        elif not is_last_use:
-            _remember(self._returning, occasion, None)
+            _remember(self._returning, _occasion(longest.context, longest.time, tracked), margin)
 
     def should_leave(self, tracked: Tracked, spare_bytes: int) -> bool:
         then = self._leaving.get(_occasion(self.context, self.now, tracked))
@@ -191,17 +192,18 @@ class Forecast:
 
     def should_return(self, tracked: Tracked, spare_bytes: int) -> bool:
         """A move that nothing hides must be for good, or it would only push another tensor out."""
-        if (occasion := _occasion(self.context, self.now, tracked)) not in self._returning:
-            return False
-        if (margin := self._returning[occasion]) is not None:
-            return spare_bytes >= tracked.size + margin
+        margin = self._returning.get(_occasion(self.context, self.now, tracked))
+        if margin is not None and spare_bytes >= tracked.size + margin:
+            return True
         lasting_bytes = min(spare_bytes, *self._least_spare) - self.owed_bytes
         return lasting_bytes >= tracked.size * LASTING_ROOM
 
-    def note_return(self, tracked: Tracked) -> None:
-        self._least_spare = [each - tracked.size for each in self._least_spare]
+    def note_return(self, size: int) -> None:
+        self._least_spare = [each - size for each in self._least_spare]
 
     def begin_pass(self) -> None:
-        """The next may have room for what the last had to spill."""
+        """The next may have room for what the last had to spill. And a cache that a token wants
+        back must not return behind the prompt's last block, or it would behind each of them."""
         self._leaving.clear()
+        self._steps.clear()
         self._least_spare = [self._least_spare[-1], math.inf]

@@ -152,8 +152,8 @@ class Operation:
                 and tracked.may_move()
             ):
                 returning.append(tracked)
-                forecast.note_return(tracked)
-                taken_bytes += tracked.size
+                forecast.note_return(room.rounded(tracked.size))
+                taken_bytes += room.rounded(tracked.size)
         if returning:
             room.make([each.size for each in returning], self.arguments)
         self._moves = room.prepare(leaving, to_ram=True) + room.prepare(returning, to_ram=False)
@@ -221,6 +221,8 @@ class Operation:
         if made or self.arguments or overflowed_bytes:
             temporary_bytes = self._temporary_bytes(made, overflowed_bytes)
             room.forecast.note_need(self._call, [each.size for each in made], temporary_bytes)
+        elif self._need and any(self._need[:2]):  # as a token's product is like its prompt's
+            room.forecast.note_needless(self._call)
         return made
 
     def _temporary_bytes(self, made: list[Tracked], overflowed_bytes: int) -> int:

@@ -58,7 +58,7 @@ class Room:
         if in_ram:
             self.cache_has_ram = True
         elif self._memory.caches_blocks:
-            self._cached[address] = self._rounded(size)
+            self._cached[address] = self.rounded(size)
 
     def empty_cache(self) -> None:
         self._device.runtime.empty_cache()
@@ -71,7 +71,7 @@ class Room:
             device.library.aimdo_spill_is_paged(device.handle, size, self._memory.page_bytes)
         )
 
-    def _rounded(self, size: int) -> int:
+    def rounded(self, size: int) -> int:
         return round_up(
             size, self._memory.page_bytes if self._is_paged(size) else SEGMENT_STEP_BYTES
         )
@@ -80,7 +80,7 @@ class Room:
         return int(self._device.library.aimdo_spill_room_bytes(self._device.handle))
 
     def _lacking(self, sizes: list[int], *, cache_is_empty: bool = True) -> int:
-        uncached = Counter(map(self._rounded, sizes)) - Counter(self._cached.values())
+        uncached = Counter(map(self.rounded, sizes)) - Counter(self._cached.values())
         if not uncached and not cache_is_empty:
             return 0
         # What is left in the cache then serves only small tensors, as a pool's memory does.
@@ -93,7 +93,7 @@ class Room:
 
     def _would_split(self, sizes: list[int]) -> bool:
         """The rest of that block would be lost for as long as the tensor lives."""
-        wanted, cached = Counter(map(self._rounded, sizes)), Counter(self._cached.values())
+        wanted, cached = Counter(map(self.rounded, sizes)), Counter(self._cached.values())
         unused = list(cached - wanted)
         chosen = (
             min((each for each in unused if each > size), default=0) for size in wanted - cached
@@ -211,7 +211,7 @@ class Room:
     def bring_all_back(self) -> None:
         """If they fit, so that spilling can end."""
         in_ram = [each for each in self.tracker if each.in_ram]
-        size = sum(self._rounded(each.size) for each in in_ram)
+        size = sum(self.rounded(each.size) for each in in_ram)
         if not in_ram or size + self.forecast.owed_bytes > self.spare_bytes():
             return
         if movable := [each for each in in_ram if each.may_move()]:
