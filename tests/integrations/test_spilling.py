@@ -145,6 +145,7 @@ class HandWritten(nn.Module):
         return x
 
 
+@pytest.mark.usefixtures("large_units")
 def test_cache_keeps_what_fits_and_only_its_new_rows_are_written_back(card):
     model = HandWritten(2 * card.unit // (4 * HEAD_WIDTH))
     x = torch.randn(1, 1, HEAD_WIDTH).to(card.device)
@@ -165,6 +166,7 @@ def test_cache_keeps_what_fits_and_only_its_new_rows_are_written_back(card):
     assert aimdo.stats().spilled_bytes == 0
 
 
+@pytest.mark.usefixtures("large_units")
 @torch.no_grad()
 def test_cache_leaves_a_large_head_its_room_from_one_token_to_the_next(card):
     model = HandWritten(2 * card.unit // (4 * HEAD_WIDTH))

@@ -21,7 +21,7 @@ RING_PER_WEIGHT = 2.25
 RING_FOR_SMALL_WEIGHTS = 64 * MIB
 # An embedding table and an output head, or a pair of each.
 MAX_OUTSIZE_WEIGHTS = 4
-# So small a part of a model may cross the bus with nothing beside it, which leaves more for tensors.
+# So little of a model may cross the bus with nothing beside it, which leaves tensors more room.
 MODEL_PER_RARE_BYTES = 32
 
 # Two pieces for each worker. Copies near the bus's speed at 2 MiB, and reach it at 4.

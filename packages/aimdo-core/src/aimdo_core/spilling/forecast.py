@@ -8,6 +8,7 @@ guess only costs time.
 import math
 from collections import deque
 from collections.abc import Hashable
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ REMEMBERED_STEPS = 1024
 WORK_PER_BYTE = 1000
 # Of a move, for it to be worth making early.
 LEAST_HIDDEN = 0.2
+HIDDEN_SAVING = 0.5  # of a crossing, when it is
 # In a tensor's own size, for it to return for good. The rest lets a cache grow.
 LASTING_ROOM = 1.5
 MOST_ENTRIES = 4096
@@ -46,12 +48,14 @@ class Call(NamedTuple):
     largest_bytes: int
 
 
-class Step(NamedTuple):
+@dataclass
+class Step:
     time: int
     context: int
     work: float
     read_bytes: int  # from RAM
     spare_bytes: int
+    leaving_bytes: int
 
     def returnable_bytes(self) -> float:
         """What can cross the bus while it runs."""
@@ -103,7 +107,7 @@ def _occasion(context: int, time: int, tracked: Tracked) -> Occasion:
 class Forecast:
     def __init__(self) -> None:
         self.now = self.context = 0
-        self._names = deque[str](maxlen=CONTEXT_LENGTH)
+        self._names = deque[Hashable](maxlen=CONTEXT_LENGTH)
         self._steps = deque[Step](maxlen=REMEMBERED_STEPS)
         self._needs: dict[Hashable, tuple[Need, int]] = {}
         self._idleness: dict[int, Idleness] = {}
@@ -133,12 +137,12 @@ class Forecast:
         """That says nothing of larger calls."""
         _remember(self._needs, call.exact, (Need(is_known=True), call.largest_bytes))
 
-    def begin_step(self, name: str) -> None:
+    def begin_step(self, name: Hashable) -> None:
         self._names.append(name)
         self.now, self.context = self.now + 1, hash(tuple(self._names))
 
-    def note_step(self, work: float, read_bytes: int, spare_bytes: int) -> None:
-        self._steps.append(Step(self.now, self.context, work, read_bytes, spare_bytes))
+    def note_step(self, work: float, read_bytes: int, spare_bytes: int, leaving: int) -> None:
+        self._steps.append(Step(self.now, self.context, work, read_bytes, spare_bytes, leaving))
         self._least_spare[-1] = min(self._least_spare[-1], spare_bytes)
 
     # ---- Tensors ----
@@ -159,19 +163,29 @@ class Forecast:
         idleness = self._idleness.get(tracked.site)
         if not idleness or idleness.steps < age:
             return age
-        return (idleness.steps - age + 1) * (1 if idleness.ends_in_use else 2)
+        crossings = 1 + idleness.ends_in_use - HIDDEN_SAVING * bool(self._hiding_step(tracked))
+        return 2 * (idleness.steps - age + 1) / crossings
 
     # ---- Moves behind long operators ----
 
     def _steps_since_use(self, tracked: Tracked) -> list[Step]:
         """The latest first."""
-        return [step for step in reversed(self._steps) if tracked.last_use < step.time < self.now]
+        since = takewhile(lambda step: step.time > tracked.last_use, reversed(self._steps))
+        return [step for step in since if step.time < self.now]
+
+    def _hiding_step(self, tracked: Tracked) -> Step | None:
+        """Behind which it could best have left, beside the others that do."""
+
+        def hidden_share(step: Step) -> float:
+            return step.leavable_bytes() / (step.leaving_bytes + tracked.size)
+
+        best = max(self._steps_since_use(tracked), key=hidden_share, default=None)
+        return best if best and hidden_share(best) >= LEAST_HIDDEN else None
 
     def note_late_departure(self, tracked: Tracked) -> None:
-        longest = max(self._steps_since_use(tracked), key=Step.leavable_bytes, default=None)
-        if longest and longest.leavable_bytes() >= tracked.size * LEAST_HIDDEN:
-            occasion = _occasion(longest.context, longest.time, tracked)
-            _remember(self._leaving, occasion, longest.spare_bytes)
+        if step := self._hiding_step(tracked):
+            step.leaving_bytes += tracked.size
+            _remember(self._leaving, _occasion(step.context, step.time, tracked), step.spare_bytes)
 
     def note_late_return(self, tracked: Tracked, place: int) -> None:
         after = self._idleness.get(hash((self.context, place)))

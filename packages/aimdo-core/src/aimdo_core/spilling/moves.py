@@ -69,7 +69,9 @@ class Mover:
         return then_always(lambda: self._memory.past_cache(allocate), lambda: ask(False))
 
     def fence(self) -> int:
-        """Lets a later `commit` run beside whatever this thread queues in between."""
+        """Lets a later `commit` run beside whatever this thread queues in between, unless another
+        thread has run since. So the long wait comes first: even our own poll wakes during one."""
+        self._device.wait()
         progress: int = self._library.await_sleep(ctypes.byref(_other_threads()))
         self._device.wait()
         return progress

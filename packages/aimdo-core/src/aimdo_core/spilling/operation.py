@@ -15,7 +15,7 @@ from aimdo_core.torch_compat.storage_layout import address_of
 from .cutting import Cut, Cuttable, cuttable
 from .forecast import GUESSED_GROWTH, Need, describe
 from .moves import Move
-from .operators import Kind, Reading, reads_across, work_of
+from .operators import Kind, Reading, reads_across, step_name, work_of
 from .room import SEGMENT_STEP_BYTES, Room
 from .tracking import MIN_BYTES, Tracked
 
@@ -53,7 +53,7 @@ class Operation:
             return
         if not self.arguments and not (self._need and any(self._need[:2])):
             return
-        room.forecast.begin_step(kind.name)
+        room.forecast.begin_step(step_name(kind, self._tensors))
         guess = () if kind.writes else (GUESSED_GROWTH * self._call.largest_bytes,)
         need = self._need or Need(guess)
         wanted = [each for each in self.operands if each.in_ram and self._is_wanted_in_vram(each)]
@@ -74,7 +74,10 @@ class Operation:
         spare_bytes -= self._begin_moves(spare_bytes)
         read = (each for each in self.operands if each.in_ram and not kind.writes)
         read_bytes = sum(min(self._viewed_bytes(each), each.size) for each in read)
-        room.forecast.note_step(work_of(kind, self._tensors), read_bytes, spare_bytes)
+        leaving_bytes = sum(move.tracked.size for move in self._moves if move.to_ram)
+        room.forecast.note_step(
+            work_of(kind, self._tensors), read_bytes, spare_bytes, leaving_bytes
+        )
 
     def _plan_cut(self) -> None:
         """The pieces need VRAM more than the result does, which is only written once."""

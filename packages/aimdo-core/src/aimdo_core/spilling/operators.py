@@ -1,5 +1,6 @@
 """How an operator reads its operands, which decides what it costs to leave one in RAM."""
 
+from collections.abc import Hashable
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
@@ -93,6 +94,12 @@ def reads_across(kind: Kind, operand: torch.Tensor, largest: torch.Tensor) -> bo
     followed = min(_long_dims(leader), key=abs if kind.makes_rows else leader.stride, default=0)
     dims = _long_dims(operand)
     return followed in dims and followed != min(dims, key=operand.stride)
+
+
+def step_name(kind: Kind, tensors: list[torch.Tensor]) -> Hashable:
+    """A block's products follow the same operators, and only their weights tell them apart."""
+    has_weight = kind.reading is Reading.OFTEN and len(tensors) > 1 and not tensors[1].is_nested
+    return (kind.name, *tensors[1].shape[:1]) if has_weight else kind.name
 
 
 def work_of(kind: Kind, tensors: list[torch.Tensor]) -> float:
