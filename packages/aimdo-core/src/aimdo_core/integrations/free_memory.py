@@ -6,7 +6,8 @@ Weights fill whatever is free, and give it up on demand. So it counts what they 
 from collections.abc import Callable
 from typing import Any
 
-from aimdo_core.backend.runtime import parse_device
+import torch
+
 from aimdo_core.base.patching import Patch
 from aimdo_core.device.device import lock
 from aimdo_core.device.registry import open_devices
@@ -16,7 +17,7 @@ from aimdo_core.engine.model import models_on
 def _with_weights(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[int, int]:
     free_bytes, total_bytes = stock(*args, **kwargs)
     asked = next(iter((*args, *kwargs.values())), None)
-    index = parse_device(asked, "cuda")
+    index = asked if isinstance(asked, int) or asked is None else torch.device(asked).index
     with lock:
         for device in open_devices():
             if (
