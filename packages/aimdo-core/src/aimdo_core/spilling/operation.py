@@ -51,7 +51,7 @@ class Operation:
         kind, room = self._kind, self._room
         if kind.reading is Reading.NOT_AT_ALL or self._only_aliases():
             return
-        if not self.arguments and not (self._need and any(self._need[:2])):
+        if not (self.arguments or self._is_expected_to_allocate()):
             return
         room.forecast.begin_step(step_name(kind, self._tensors))
         guess = () if kind.writes else (GUESSED_GROWTH * self._call.largest_bytes,)
@@ -87,9 +87,12 @@ class Operation:
         if cut and not room.make([cut.piece_bytes, cut.result_bytes], self.operands):
             self._result_in_ram = room.try_allocating(cut.result_bytes, in_ram=True)
 
+    def _is_expected_to_allocate(self) -> bool:
+        return self._need is not None and bool(self._need.results or self._need.temporary_bytes)
+
     def _only_aliases(self) -> bool:
         """As `to` does if nothing changes."""
-        is_free = self._need is not None and not any(self._need[:2])
+        is_free = self._need is not None and not self._is_expected_to_allocate()
         return is_free and self._kind.reading is Reading.ONCE and not self._kind.writes
 
     def _is_wanted_in_vram(self, tracked: Tracked) -> bool:
@@ -100,10 +103,11 @@ class Operation:
         if self._kind.writes or not self._may_substitute():
             return False
         read_bytes = self._viewed_bytes(tracked)
-        view, largest = self._views_of(tracked)[0], max(self._tensors, key=Tensor.numel)
-        if reading is Reading.ONCE and not reads_across(self._kind, view, largest):
-            repeats = largest.numel() // max(view.numel(), 1)
-            return read_bytes * repeats > 2 * tracked.size  # it is broadcast, or expanded
+        if reading is Reading.ONCE:
+            view, largest = self._views_of(tracked)[0], max(self._tensors, key=Tensor.numel)
+            if not reads_across(self._kind, view, largest):
+                repeats = largest.numel() // max(view.numel(), 1)
+                return read_bytes * repeats > 2 * tracked.size  # it is broadcast, or expanded
         return reading is Reading.OFTEN or 2 * read_bytes >= tracked.size
 
     def _views_of(self, tracked: Tracked) -> list[Tensor]:
@@ -155,8 +159,9 @@ class Operation:
                 and tracked.may_move()
             ):
                 returning.append(tracked)
-                forecast.note_return(room.rounded(tracked.size))
-                taken_bytes += room.rounded(tracked.size)
+                size = room.rounded(tracked.size)
+                forecast.note_return(size)
+                taken_bytes += size
         if returning:
             room.make([each.size for each in returning], self.arguments)
         self._moves = room.prepare(leaving, to_ram=True) + room.prepare(returning, to_ram=False)
@@ -224,7 +229,7 @@ class Operation:
         if made or self.arguments or overflowed_bytes:
             temporary_bytes = self._temporary_bytes(made, overflowed_bytes)
             room.forecast.note_need(self._call, [each.size for each in made], temporary_bytes)
-        elif self._need and any(self._need[:2]):  # as a token's product is like its prompt's
+        elif self._is_expected_to_allocate():  # as a token's product is like its prompt's
             room.forecast.note_needless(self._call)
         return made
 

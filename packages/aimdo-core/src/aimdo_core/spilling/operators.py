@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.plain_tensors import has_strides
 
 
 class Reading(Enum):
@@ -89,7 +90,7 @@ def _long_dims(tensor: torch.Tensor) -> list[int]:
 def reads_across(kind: Kind, operand: torch.Tensor, largest: torch.Tensor) -> bool:
     """As a transposition does, which in RAM takes 50 times as long as a copy."""
     leader = operand if kind.makes_rows else largest
-    if leader.is_nested or leader.layout is not torch.strided:
+    if not has_strides(leader):
         return False
     followed = min(_long_dims(leader), key=abs if kind.makes_rows else leader.stride, default=0)
     dims = _long_dims(operand)

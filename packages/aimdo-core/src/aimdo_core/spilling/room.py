@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
+from functools import cache
 
 import torch
 
@@ -152,6 +153,7 @@ class Room:
         return self._movable(operands)
 
     def _choose(self, movable: list[Tracked], lacking: int) -> list[Tracked]:
+        @cache  # it looks through every step since the tensor's last use
         def worth(tracked: Tracked) -> float:
             fit = min(1, lacking / tracked.size) * min(1, tracked.size / OWN_SEGMENT_BYTES)
             return self.forecast.worth_of_moving(tracked) * fit

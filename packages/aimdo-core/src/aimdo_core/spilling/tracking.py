@@ -18,7 +18,7 @@ from aimdo_core.base.patching import Patch
 from aimdo_core.base.sizes import MIB
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.torch_compat.plain_tensors import other_holders
+from aimdo_core.torch_compat.plain_tensors import has_strides, other_holders
 from aimdo_core.torch_compat.storage_layout import address_of
 
 # A move has a fixed cost of about what this much takes to cross the bus, several times over.
@@ -169,8 +169,7 @@ class Tracker:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided
-    return not is_special and internals.has_storage(tensor)
+    return has_strides(tensor) and not tensor.is_quantized and internals.has_storage(tensor)
 
 
 def _may_look_into(frame: FrameType) -> bool:

@@ -27,6 +27,10 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
     return alias
 
 
+def has_strides(tensor: torch.Tensor) -> bool:
+    return not tensor.is_nested and tensor.layout is torch.strided
+
+
 def other_holders(storage: torch.UntypedStorage) -> int:
     """How many tensors and slices keep it alive."""
     return int(internals.storage_holders(internals.storage_identity(storage))) - 1
