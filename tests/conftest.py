@@ -3,7 +3,6 @@
 import functools
 import gc
 import os
-import platform
 import sys
 
 os.environ.setdefault("AIMDO_BACKEND", "sim")
@@ -17,11 +16,11 @@ pytest.register_assert_rewrite("support")
 
 import aimdo  # noqa: E402
 from aimdo_core.base import errors  # noqa: E402
+from support import SIM_COUNTS_TENSORS  # noqa: E402
 
 BACKEND, HAS_FAKE_DRIVER = os.environ["AIMDO_BACKEND"], bool(os.getenv("FAKE_DRIVER"))
 MANY_MODULES = 50
 MACHINE = (BACKEND, "windows" if os.name == "nt" else "linux")
-SIM_COUNTS_TENSORS = (sys.platform, platform.machine()) == ("linux", "x86_64")
 AVAILABLE = {
     "sim": BACKEND == "sim" or HAS_FAKE_DRIVER,
     "gpu": BACKEND != "sim" and not HAS_FAKE_DRIVER,
@@ -110,8 +109,7 @@ def card(request):
 
 @pytest.fixture
 def large_units(card):
-    """On a GPU, large enough that a pool's chunks and the pages of tensors do not matter."""
-    card.unit *= 1 if card.device.type == "cpu" else 4
+    card.unit = card.large_unit
 
 
 @pytest.fixture

@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-import platform
-import sys
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -12,6 +10,7 @@ import aimdo
 from aimdo_core.device.registry import open_device
 from aimdo_sim._controls import describe
 from fake_driver.allocators import ALLOCATORS
+from support import SIM_COUNTS_TENSORS
 
 MIB = 1 << 20
 
@@ -38,10 +37,10 @@ class Card:
 
 class SimCard(Card):
     # Sizes in pressure tests are multiples of this.
-    unit = MIB
+    unit = large_unit = MIB
     pools_addresses = False
     # Whether a test may leave too little room for tensors. The simulator must count them for that.
-    can_be_crowded = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    can_be_crowded = SIM_COUNTS_TENSORS
 
     def __init__(self, context):
         super().__init__(context)
@@ -130,6 +129,8 @@ class FakeDriverCard(SimCard):
 class GpuCard(Card):
     # Large enough that libraries' workspaces and the allocators' rounding do not matter.
     unit = 16 * MIB
+    # Nor a pool's chunks and the pages of tensors.
+    large_unit = 4 * unit
     counting_tensors = nullcontext
     can_be_crowded = not os.getenv("PYTEST_XDIST_WORKER")
 

@@ -211,7 +211,7 @@ class OffloadedWorld(PlainWorld):
         if not (subject.placed and self.card.can_be_crowded):
             yield
             return
-        unit, self.was_crowded = long_unit(self.card), True
+        unit, self.was_crowded = self.card.large_unit, True
         aimdo.configure(headroom=unit)
         held_bytes = aimdo.stats().vram_bytes
         self.card.leave_free(max(12 * unit - held_bytes, 2 * unit))
@@ -610,16 +610,11 @@ def train(world, subject, dice):
 # ---- Passes that outgrow the card ----
 
 
-def long_unit(card):
-    """On a GPU, large enough that a pool's chunks and the pages of tensors do not matter."""
-    return card.unit * (1 if card.device == CPU else 4)
-
-
 def long_forward(world, subject, dice, cache, midway=lambda: None):
     """Hooks fill `cache` with 2 units for each layer, and mix it all into the output."""
     model, device = subject.model, world.device_of(subject)
     is_long = subject.placed and world.card.can_be_crowded
-    rows = 2 * long_unit(world.card) // (4 * WIDTH) if is_long else 64
+    rows = 2 * world.card.large_unit // (4 * WIDTH) if is_long else 64
     start = dice.values((64, WIDTH), torch.float32, device)
 
     def extend(layer, inputs, output):
