@@ -1,11 +1,11 @@
-"""Gives each run a process of its own, and a card of the size that it asks for."""
+"""Gives each run a process of its own, and as much VRAM and RAM as it asks for."""
 
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from benchmarks import page_locking
+from benchmarks import control_group, page_locking
 from benchmarks.ballast import GIB, Ballast
 from benchmarks.processes import EndedError, Process
 from benchmarks.runs import THIRD
@@ -21,7 +21,14 @@ def _start(run, stack, options):
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     variables = {} if options.simulated else page_locking.variables_for(run, folder)
     allocator = run.allocator or "native"
-    worker = Process("benchmarks.worker", run, allocator=allocator, stderr=log, **variables)
+    if run.ram_limit_gib:
+        variables["AIMDO_RAM_LIMIT"] = str(round(run.ram_limit_gib * GIB))
+    under = ()
+    if run.ram_gib and not options.check:
+        under = stack.enter_context(control_group.limited_to(round(run.ram_gib * GIB)))
+    worker = Process(
+        "benchmarks.worker", run, allocator=allocator, under=under, stderr=log, **variables
+    )
     stack.enter_context(worker).tell("load")
     return worker
 
@@ -68,6 +75,8 @@ def measure(runs, options):
                         continue
                     if ballast:
                         ballast.leave(card_bytes(run, plain, ballast.free_bytes))
+                    if run.ram_gib and not options.check:
+                        control_group.uncache(folder)
                     measured[run] = _finish(run, worker, settings)
                     yield run, measured[run]
 

@@ -92,6 +92,14 @@ def test_all_must_run_and_aimdo_must_be_right_and_within_its_bounds(changes, pas
     assert all(report.show(outcome, check=False) for outcome in outcomes(changes)) == passes
 
 
+def test_name_asks_for_ram_and_is_compared_with_a_plain_run_that_has_all():
+    run = Run.parse(name := "flux.step/aimdo/4/async/ram=8/ram-limit=0.5")
+    assert (run.ram_gib, run.ram_limit_gib, str(run)) == (8, 0.5, name)
+    assert str(run.plain) == "flux.step/plain/whole/async"
+    assert Run.parse("flux.step/mmgp/4/async/ram=8").is_peer_of(run)
+    assert not Run.parse("flux.step/mmgp/4/async").is_peer_of(run)
+
+
 def test_a_third_leaves_that_share_of_the_activations_beside_the_context():
     [case] = cases.select(["vae.decode/aimdo/third"], with_peers=False)
     plain = {"activations_gb": 15.0, "free_gb": 79.5}
