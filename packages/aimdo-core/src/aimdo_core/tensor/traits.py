@@ -65,6 +65,7 @@ def traits_of(func: Any) -> Traits:
     flags = [at for at in places if at[1] == "training"]
     # Older versions write its running statistics even when they are not training.
     has_hidden_write = func is torch.ops.aten.instance_norm.default
+    has_hidden_view = func is torch.ops.aten.type_as.default
     composite = internals.can_decompose(func) and func.namespace != "prim"
     written = tuple(dict.fromkeys([*declared, *unsure]))
     takes_lists = any(
@@ -84,7 +85,8 @@ def traits_of(func: Any) -> Traits:
     return Traits(
         composite=composite,
         view=func.is_view,
-        needs_decomposing=composite and bool(func.is_view or declared or has_hidden_write),
+        needs_decomposing=composite
+        and bool(func.is_view or declared or has_hidden_write or has_hidden_view),
         reshapes_in_place=reshapes_in_place,
         communicates="c10d" in func.namespace or func.namespace == "symm_mem",
         multi_tensor=func.__name__.startswith(internals.MULTI_TENSOR_PREFIXES)
