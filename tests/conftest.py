@@ -69,7 +69,7 @@ def weight_form(request, card, monkeypatch):
 
     monkeypatch.setattr(format, "DTYPES", {*format.DTYPES, torch.float32, torch.int8, torch.uint8})
     monkeypatch.setattr(packer, "MOST_PACKED_SHARE", 1.25)
-    monkeypatch.setattr(packing_policy.PackWhileShort, "_room", lambda *arguments: 0)
+    monkeypatch.setattr(packing_policy, "fits_unpacked", lambda model: False)
     monkeypatch.setattr(aimdo, "offload", functools.partial(aimdo.offload, compress=True))
     return "packed"
 

@@ -170,12 +170,25 @@ def test_tie_survives_the_saving_of_a_state_dict_that_is_in_its_file(card, tmp_p
     assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
 
 
-def test_model_keeps_its_dtype_and_says_what_that_costs(build, caplog):
-    run = build()
+def in_bfloat16(run):
     run.x = run.x.bfloat16()
     for each in (run.plain, run.model):
         each.bfloat16()
+    return run
+
+
+def test_model_keeps_its_dtype_and_its_weights_stay_in_the_file(build, caplog):
+    run = in_bfloat16(build())
     run.offload().check()
+    assert not any(layer.weight._weight.is_in_ram for layer in run.model)
+    assert not caplog.text
+
+
+def test_cast_that_the_device_makes_otherwise_is_kept_in_ram_and_says_so(
+    build, caplog, monkeypatch
+):
+    monkeypatch.setattr("aimdo_core.sources.casts._is_the_same_on", lambda *arguments: False)
+    in_bfloat16(build()).offload().check()
     assert "6.0 MiB of weights, such as '0.weight', are copied" in caplog.text
     assert "Build it as torch.float32" in caplog.text
 

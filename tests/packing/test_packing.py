@@ -11,7 +11,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.base.errors import ExhaustedError
-from aimdo_core.engine import packing_policy
+from aimdo_core.engine import forms, packing_policy
 from aimdo_core.packing import format, packer, unpacking
 from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
@@ -47,7 +47,7 @@ class Packing:
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(packing_policy, "PATIENCE_SECONDS_PER_BYTE", 0)
+    monkeypatch.setattr(forms, "PATIENCE_SECONDS_PER_BYTE", 0)
 
 
 def test_more_stays_and_the_rest_moves_packed(card):
@@ -266,7 +266,7 @@ def test_downloads_go_through_staging_that_is_small_beside_the_model(
 
 
 def test_threads_keep_running_while_the_form_changes(card, monkeypatch):
-    monkeypatch.setattr(packing_policy.PackWhileShort, "_has_lasted", lambda *arguments: True)
+    monkeypatch.setattr(forms.Patience, "has_run_out", lambda *arguments: True)
     run, shares, errors = Packing(card, "8MiB", stack(12).bfloat16()), set(), []
 
     def work():

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import aimdo
-from aimdo_core.engine import packing_policy
+from aimdo_core.engine import forms
 from aimdo_core.packing import packer
 from aimdo_core.packing.packed_source import PackedSource
 from support.models import MIB, Runner, stack
@@ -61,7 +61,7 @@ class Compressed:
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(packing_policy.PackWhileShort, "_has_lasted", lambda *arguments: True)
+    monkeypatch.setattr(forms.Patience, "has_run_out", lambda *arguments: True)
 
 
 @pytest.mark.usefixtures("impatient")

@@ -473,8 +473,9 @@ typedef struct aimdo_weight_spec {
     uint32_t page_locked; /* by its owner */
     uint32_t used_before; /* so it is worth page-locking the first time that it streams */
     aimdo_file *file;
-    uint32_t embedding; /* only its rows are read */
-    uint32_t on_demand; /* it may never be read whole, so it is not prefetched before a lease */
+    uint32_t embedding;     /* only its rows are read */
+    uint32_t on_demand;     /* it may never be read whole, so it is not prefetched before a lease */
+    uint64_t derived_bytes; /* unless 0, the size of its home, which the caller fills */
 } aimdo_weight_spec;
 
 /* Ring and staging are allocated on first need, and freed here when their size changes. */
@@ -530,6 +531,13 @@ AIMDO_EXPORT int64_t aimdo_weight_acquire_at_home(aimdo_weight *weight, void *st
 AIMDO_EXPORT int64_t aimdo_weight_acquire_rows(aimdo_weight *weight, void *stream);
 /* At home, or 0 unless it may stay there. For a graph, it is the same as the last. */
 AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream);
+/* A derived weight's home holds what the caller computes from its source. The calls above give that
+ * home or 0, never the ring. If it needs deriving, this thread alone holds it, and must fill it on
+ * `stream` and then mark it. Either way the source's bytes are leased in the ring, if it has room.
+ */
+AIMDO_EXPORT int aimdo_weight_needs_deriving(aimdo_weight *weight);
+AIMDO_EXPORT int64_t aimdo_weight_acquire_stored(aimdo_weight *weight, void *stream);
+AIMDO_EXPORT int aimdo_weight_mark_derived(aimdo_weight *weight, void *stream);
 /* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
 /* Fast paths for a lease at home and its release, on a device where nothing streams. They make no
@@ -570,6 +578,8 @@ AIMDO_EXPORT void aimdo_graph_end_recording(aimdo_graph *graph);
  * AIMDO_IN_USE may pass, but AIMDO_OUTDATED lasts. No weight may change in between. */
 AIMDO_EXPORT int aimdo_graph_begin_launch(aimdo_graph *graph, void *stream);
 AIMDO_EXPORT int aimdo_graph_end_launch(aimdo_graph *graph, void *stream);
+/* Once a launch has begun: a weight whose home must be derived first, or NULL. */
+AIMDO_EXPORT aimdo_weight *aimdo_graph_next_underived(aimdo_graph *graph);
 /* Outdates it, and lets go of what it held. May be repeated. */
 AIMDO_EXPORT int aimdo_graph_close(aimdo_graph *graph);
 AIMDO_EXPORT int aimdo_graph_destroy(aimdo_graph *graph);

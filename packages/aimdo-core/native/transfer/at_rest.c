@@ -11,7 +11,7 @@ static bool is_at_rest(const transfer *engine, const aimdo_weights *set) {
 }
 
 static aimdo_range home_of(const aimdo_weight *weight) {
-    return (aimdo_range){weight->set->vbar, weight->offset, weight->host.size};
+    return (aimdo_range){weight->set->vbar, weight->offset, weight->size};
 }
 
 static bool may_skip_the_driver(const transfer *engine, const aimdo_weight *weight) {

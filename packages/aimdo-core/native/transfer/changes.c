@@ -20,6 +20,10 @@ static int fail_closed(void) { return fail(AIMDO_CLOSED, "the weight has been mo
 
 /* ---- Sources ---- */
 
+static uint64_t home_bytes(const aimdo_weight_spec *spec) {
+    return spec->derived_bytes ? spec->derived_bytes : spec->size;
+}
+
 static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
     weight->host = spec->file ? (host_source){NULL, spec->size, spec->file, spec->source, false}
                               : (host_source){(const char *)(uintptr_t)spec->source, spec->size,
@@ -28,6 +32,8 @@ static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
         (locked_part){.address = weight->host.address, .size = spec->page_locked ? spec->size : 0};
     weight->locked_by_owner = spec->page_locked != 0;
     weight->lock_refused = false;
+    weight->size = home_bytes(spec);
+    weight->derived = spec->derived_bytes != 0;
 }
 
 /* On success nothing reads its source, nor refers to it but `host`. */
@@ -53,7 +59,8 @@ static int let_go_of_source(aimdo_weight *weight) {
 
 static int change_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
     if (weight->closed) return fail_closed();
-    if (spec->size != weight->host.size) return fail(AIMDO_MISUSE, "the source has another size");
+    if (spec->size != weight->host.size || home_bytes(spec) != weight->size)
+        return fail(AIMDO_MISUSE, "the source has another size");
     int status = let_go_of_source(weight);
     if (status == AIMDO_OK) take_source(weight, spec);
     return status;
@@ -67,13 +74,13 @@ int aimdo_weight_change_source(aimdo_weight *weight, const aimdo_weight_spec *sp
 }
 
 static int invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
-    end = least(end, weight->host.size);
+    end = least(end, weight->size);
     if (weight->closed || begin >= end) return AIMDO_OK;
     if (weight->home.signature) weight->fences_due = weight->set->transfer->fences + 1;
     int status = let_go_of_source(weight);
     if (weight->home.signature) weight->stale = (stale_parts){.signature = weight->home.signature};
     weight->home.signature = 0;
-    stale_mark(&weight->stale, weight->host.size, begin, end);
+    stale_mark(&weight->stale, weight->size, begin, end);
     weight->streamed_before = weight->copy_is_current = false;
     return status;
 }
@@ -115,7 +122,7 @@ static int trim(aimdo_weights *set) {
     if (!shape) return fail(AIMDO_EXHAUSTED, "no host memory for a list of pages");
     for (uint64_t i = 0; i < set->count; i++) {
         const aimdo_weight *weight = set->weights[i];
-        if (!weight->vacant) shape_add(set->vbar, shape, weight->offset, weight->host.size);
+        if (!weight->vacant) shape_add(set->vbar, shape, weight->offset, weight->size);
     }
     if (!set->vbar->fixed) upload_finish_queuing_all(&set->transfer->uploads);
     int result = vbar_reshape(set->vbar, shape);
@@ -152,7 +159,7 @@ int weight_register(aimdo_weights *set, uint64_t index, const aimdo_weight_spec 
     if (index >= MAX_WEIGHTS) return fail(AIMDO_MISUSE, "too many weights for one set");
     if (index > set->count || (index < set->count && !set->weights[index]->vacant))
         return fail(AIMDO_MISUSE, "that place in the set is not free");
-    if (check_home(set->vbar, spec->offset, spec->size)) return AIMDO_MISUSE;
+    if (check_home(set->vbar, spec->offset, home_bytes(spec))) return AIMDO_MISUSE;
     if (index == set->count && !append(set))
         return fail(AIMDO_EXHAUSTED, "no host memory for a table of weights");
     aimdo_weight *weight = set->weights[index];
@@ -171,7 +178,7 @@ int weight_register(aimdo_weights *set, uint64_t index, const aimdo_weight_spec 
 static int put(aimdo_weights *set, uint64_t index, const aimdo_weight_spec *spec) {
     int status = set->closed ? fail_closed() : weight_register(set, index, spec);
     if (status != AIMDO_OK) return status;
-    int result = vbar_is_contiguous(set->vbar, spec->offset, spec->size) ? 1 : trim(set);
+    int result = vbar_is_contiguous(set->vbar, spec->offset, home_bytes(spec)) ? 1 : trim(set);
     set->weights[index]->closed = set->weights[index]->vacant = result != 1;
     return result;
 }

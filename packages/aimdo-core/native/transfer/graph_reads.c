@@ -26,7 +26,7 @@ void graph_unpin(aimdo_graph *graph) {
     for (uint64_t i = 0; i < graph->count; i++) {
         graph_read *read = &graph->reads[i];
         if (read->signature <= 0) continue;
-        aimdo_vbar_unpin(read->weight->set->vbar, read->weight->offset, read->weight->host.size);
+        aimdo_vbar_unpin(read->weight->set->vbar, read->weight->offset, read->weight->size);
         read->signature = 0;
     }
     if (graph->pins_ring) aimdo_vbar_unpin(graph->transfer->ring.vbar, 0, graph->ring_bytes);

@@ -79,7 +79,7 @@ static void upload_stale_parts(aimdo_weight *weight) {
 int home_fill(aimdo_weight *weight, int64_t signature) {
     if (signature == weight->home.signature) return AIMDO_OK;
     int status = home_awaits_fence(weight) ? transfer_fence(weight->set->transfer) : AIMDO_OK;
-    if (status != AIMDO_OK) return status;
+    if (status != AIMDO_OK || weight->derived) return status;
     /* A part might run out of the span that we have locked. */
     bool in_parts =
         signature == weight->stale.signature && (!weight->locked.size || weight->locked_by_owner);
@@ -93,13 +93,13 @@ int home_fill(aimdo_weight *weight, int64_t signature) {
 }
 
 int home_unpin(const aimdo_weight *weight) {
-    return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->host.size);
+    return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->size);
 }
 
 int64_t home_force(aimdo_weight *weight) {
     upload_finish_queuing_all(&weight->set->transfer->uploads);
-    int64_t signature = vbar_force(weight->set->vbar, weight->offset, weight->host.size);
-    if (signature > 0) weight_note_streaming(weight);
+    int64_t signature = vbar_force(weight->set->vbar, weight->offset, weight->size);
+    if (signature > 0 && !weight->derived) weight_note_streaming(weight);
     return signature;
 }
 

@@ -52,8 +52,7 @@ static int pin_ring(aimdo_graph *graph) {
 static int pin_home(aimdo_graph *graph, graph_read *read) {
     aimdo_weight *weight = read->weight;
     aimdo_vbar *vbar = weight->set->vbar;
-    if (!read->signature)
-        read->signature = aimdo_vbar_fault(vbar, weight->offset, weight->host.size);
+    if (!read->signature) read->signature = aimdo_vbar_fault(vbar, weight->offset, weight->size);
     if (!read->signature) read->signature = home_force(weight);
     if (read->signature <= 0) return read->signature ? (int)read->signature : no_room();
     return vbar_address_of(vbar, weight->offset) == read->address ? AIMDO_OK
@@ -64,7 +63,7 @@ static int pin_all(aimdo_graph *graph) {
     /* Those that are there go first, so that the others cannot displace them. */
     EACH_READ(graph, PLACE_HOME) {
         const aimdo_weight *weight = read->weight;
-        read->signature = vbar_pin_resident(weight->set->vbar, weight->offset, weight->host.size);
+        read->signature = vbar_pin_resident(weight->set->vbar, weight->offset, weight->size);
     }
     int status = graph->ring_bytes ? pin_ring(graph) : AIMDO_OK;
     EACH_READ(graph, PLACE_HOME) {

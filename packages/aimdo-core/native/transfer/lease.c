@@ -17,14 +17,17 @@
 #define RING_PER_NEXT_CALL 4
 
 static void stream_into(aimdo_weight *weight, ring_slot *slot) {
-    weight_note_streaming(weight);
+    aimdo_vbar *vbar = weight->set->vbar;
+    bool goes_home = weight->derived &&
+                     vbar_peek(vbar, weight->offset, weight->size, 0) != RANGE_ABOVE_WATERMARK;
+    if (!goes_home) weight_note_streaming(weight);
     weight_upload(weight, &slot->copy, weight->set->transfer->ring.vbar, slot->offset, 0,
                   weight->host.size);
 }
 
 /* Ahead of any lease. False if there is no room. */
 static bool send_home(aimdo_weight *weight) {
-    int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
+    int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->size);
     if (signature <= 0) return false;
     home_fill(weight, signature);
     home_unpin(weight);
@@ -34,15 +37,14 @@ static bool send_home(aimdo_weight *weight) {
 /* False if it has to wait for room in the ring, for the workers, or to map. */
 static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     aimdo_vbar *vbar = weight->set->vbar;
-    uint64_t size = weight->host.size;
-    vbar_presence presence = vbar_peek(vbar, weight->offset, size, weight->home.signature);
+    vbar_presence presence = vbar_peek(vbar, weight->offset, weight->size, weight->home.signature);
     if (presence == RANGE_INTACT) return true;
     if (weight->closed || forecast_rules_out(&engine->forecast, weight)) return true;
     /* Experts that are never routed to, and other dead weights, waste one ringful at most. */
     if (!weight->last_use && !weight->speculative &&
         weight->set->speculative_bytes >= engine->ring.planned_bytes)
         return false;
-    if (presence == RANGE_MAY_STAY) {
+    if (presence == RANGE_MAY_STAY && !weight->derived) {
         if (home_awaits_fence(weight)) return true; /* a guess is not worth one */
         if (upload_is_backlogged(&engine->uploads) || map_would_wait(weight)) return false;
         if (send_home(weight)) return true;
@@ -54,7 +56,7 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
         return false;
     ring_slot *slot = ring_claim(&engine->ring, weight);
     if (!slot) return false;
-    engine->next_call_bytes += size;
+    engine->next_call_bytes += weight->host.size;
     stream_into(weight, slot);
     return true;
 }
@@ -101,7 +103,8 @@ int aimdo_weights_preload(aimdo_weights *set, uint64_t end) {
     for (uint64_t i = 0; i < set->count && !backlogged && !aimdo_capture_active(); i++) {
         aimdo_weight *weight = set->weights[i];
         bool is_due = !weight->uploaded && !weight->closed && !weight->on_demand &&
-                      weight->offset + weight->host.size <= end && !home_awaits_fence(weight);
+                      !weight->derived && weight->offset + weight->size <= end &&
+                      !home_awaits_fence(weight);
         if (!is_due) continue;
         /* Without workers, the upload itself would keep every lease waiting. */
         if (!set->transfer->uploads.worker_count) {
@@ -169,14 +172,34 @@ static void count_repeat(aimdo_weight *weight, const ring_slot *slot) {
     if (weight->resent) set->resent_bytes += weight->host.size;
 }
 
+static int64_t pin_derived(transfer *engine, aimdo_weight *weight, void *stream,
+                           lease_route route) {
+    int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->size);
+    if (signature == 0 && route == ROUTE_HOME) signature = home_force(weight);
+    if (signature <= 0) return signature;
+    /* Another thread may be filling it. */
+    bool is_taken = signature != weight->home.signature && lease_is_held(weight);
+    int status = is_taken ? AIMDO_OK : home_fill(weight, signature);
+    if (status == AIMDO_OK && signature == weight->home.signature) {
+        prefetch(engine);
+        status = weight_await(weight, &weight->home, stream);
+    }
+    if (status == AIMDO_OK && !is_taken)
+        return (int64_t)vbar_address_of(weight->set->vbar, weight->offset);
+    home_unpin(weight);
+    return status;
+}
+
 /* Returns the address of a pinned copy, or 0 if there is no room. */
 static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, lease_route route) {
     aimdo_weights *set = weight->set;
-    int64_t signature = aimdo_vbar_fault(set->vbar, weight->offset, weight->host.size);
+    bool has_home = route != ROUTE_STORED;
+    if (weight->derived && has_home) return pin_derived(engine, weight, stream, route);
+    int64_t signature = has_home ? aimdo_vbar_fault(set->vbar, weight->offset, weight->size) : 0;
     ring_slot *slot =
         signature == 0 && route != ROUTE_HOME ? lease_slot(engine, weight, stream) : NULL;
     count_repeat(weight, slot);
-    if (signature == 0 && !slot) {
+    if (signature == 0 && !slot && has_home) {
         signature = home_force(weight);
     } else if (signature > 0 && signature != weight->home.signature) {
         /* The watermark has risen over it, and the ring may hold it in vain. */
@@ -200,21 +223,21 @@ static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, le
 
 static int64_t pin_for_use(transfer *engine, aimdo_weight *weight, void *stream,
                            lease_route route) {
-    note_use(engine, weight);
+    if (route != ROUTE_STORED) note_use(engine, weight);
     int64_t address = pin_copy(engine, weight, stream, route);
     /* That may have been a prefetch, which failed for a reason that has since passed. */
     return address < 0 ? pin_copy(engine, weight, stream, route) : address;
 }
 
 static int64_t pin_rows(transfer *engine, aimdo_weight *weight, void *stream, lease_route route) {
-    int64_t result = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
+    int64_t result = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->size);
     if (result > 0) {
         result = pin_for_use(engine, weight, stream, ROUTE_HOME);
         home_unpin(weight);
         return result;
     }
     if (result < 0 || route == ROUTE_ROWS_IF_CAPTURED) return result;
-    if (!locked_copy_make_for_kernels(weight))
+    if (weight->derived || !locked_copy_make_for_kernels(weight))
         return pin_for_use(engine, weight, stream, ROUTE_ANY);
     int status = locked_copy_fill(weight);
     return status == AIMDO_OK ? (int64_t)weight->copy.on_device : status;
@@ -259,6 +282,10 @@ int64_t aimdo_weight_acquire_rows(aimdo_weight *weight, void *stream) {
 
 int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *stream) {
     return acquire(weight, stream, ROUTE_ROWS_IF_CAPTURED);
+}
+
+int64_t aimdo_weight_acquire_stored(aimdo_weight *weight, void *stream) {
+    return acquire(weight, stream, ROUTE_STORED);
 }
 
 int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {

@@ -11,7 +11,7 @@ bool lease_is_at_home(const aimdo_weight *weight, uint64_t address) {
 
 int lease_unpin(ring *ring, aimdo_weight *weight, uint64_t address, void *stream) {
     if (lease_is_at_home(weight, address))
-        return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->host.size);
+        return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->size);
     return address == weight->copy.on_device ? AIMDO_OK : ring_release(ring, address, stream);
 }
 
@@ -20,7 +20,7 @@ bool lease_is_held(const aimdo_weight *weight) {
     for (uint64_t i = 0; i < engine->lease_count; i++) {
         if (engine->leases[i].weight == weight) return true;
     }
-    return hazard_revoke_over(weight->set->vbar->address + weight->offset, weight->host.size);
+    return hazard_revoke_over(weight->set->vbar->address + weight->offset, weight->size);
 }
 
 void lease_add(transfer *engine, lease_record record) {

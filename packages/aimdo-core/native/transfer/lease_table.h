@@ -5,7 +5,13 @@
 #include "transfer/transfer.h"
 
 /* Where a weight that has no room at home is read. The last two prefer its page-locked copy. */
-typedef enum lease_route { ROUTE_ANY, ROUTE_HOME, ROUTE_ROWS, ROUTE_ROWS_IF_CAPTURED } lease_route;
+typedef enum lease_route {
+    ROUTE_ANY,
+    ROUTE_HOME,
+    ROUTE_STORED, /* for what a weight is derived from, which is never at home */
+    ROUTE_ROWS,
+    ROUTE_ROWS_IF_CAPTURED,
+} lease_route;
 
 bool lease_is_at_home(const aimdo_weight *weight, uint64_t address);
 bool lease_is_held(const aimdo_weight *weight);

@@ -7,12 +7,12 @@
 
 bool map_would_wait(const aimdo_weight *weight) {
     return driver.maps_would_wait && !weight->closed &&
-           vbar_fault_would_wait(weight->set->vbar, weight->offset, weight->host.size);
+           vbar_fault_would_wait(weight->set->vbar, weight->offset, weight->size);
 }
 
 static bool bring_in(const aimdo_weight *weight) {
     return weight->closed ||
-           vbar_bring_in_if_spare(weight->set->vbar, weight->offset, weight->host.size);
+           vbar_bring_in_if_spare(weight->set->vbar, weight->offset, weight->size);
 }
 
 /* The rest are those that preloading would send. */

@@ -20,7 +20,7 @@ static void lock_beforehand(const transfer *engine) {
     for (const aimdo_weights *set = engine->sets; set; set = set->next) {
         for (uint64_t i = 0; i < set->count; i++) {
             aimdo_weight *weight = set->weights[i];
-            vbar_presence presence = vbar_peek(set->vbar, weight->offset, weight->host.size, 0);
+            vbar_presence presence = vbar_peek(set->vbar, weight->offset, weight->size, 0);
             if (weight->closed || presence != RANGE_ABOVE_WATERMARK) continue;
             if (weight->embedding)
                 locked_copy_make(weight);
@@ -97,9 +97,9 @@ static bool is_short_of_room(const aimdo_weights *set) {
     for (uint64_t i = 0; i < set->count; i++) {
         const aimdo_weight *weight = set->weights[i];
         if (weight->closed || weight->embedding) continue;
-        if (vbar_peek(set->vbar, weight->offset, weight->host.size, 0) == RANGE_ABOVE_WATERMARK)
+        if (vbar_peek(set->vbar, weight->offset, weight->size, 0) == RANGE_ABOVE_WATERMARK)
             return true;
-        wanted_bytes += weight->host.size;
+        wanted_bytes += weight->size;
     }
     aimdo_vbar_info held;
     aimdo_vbar_describe(set->vbar, &held);
@@ -163,11 +163,10 @@ static int64_t keep_home(aimdo_graph *graph, aimdo_weight *weight) {
     aimdo_vbar *vbar = weight->set->vbar;
     graph_read *read = graph_add_read(graph, weight, PLACE_HOME);
     if (!read) {
-        aimdo_vbar_unpin(vbar, weight->offset, weight->host.size);
+        aimdo_vbar_unpin(vbar, weight->offset, weight->size);
         return fail_to_remember(graph);
     }
-    if (!read->signature)
-        read->signature = vbar_pin_resident(vbar, weight->offset, weight->host.size);
+    if (!read->signature) read->signature = vbar_pin_resident(vbar, weight->offset, weight->size);
     read->address = vbar_address_of(vbar, weight->offset);
     return (int64_t)read->address;
 }
@@ -188,12 +187,16 @@ int64_t recording_pin(aimdo_weight *weight, void *stream, lease_route route) {
         is_short_of_room(weight->set))
         pin_ring(engine, graph, 1);
     weight->set->recording = self->number;
-    int64_t signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->host.size);
-    if (signature == 0 && route >= ROUTE_ROWS && locked_copy_make_for_kernels(weight))
+    bool has_home = route != ROUTE_STORED;
+    int64_t signature =
+        has_home ? aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->size) : 0;
+    if (signature == 0 && weight->derived && has_home && route != ROUTE_HOME) return 0;
+    bool by_rows = has_home ? route >= ROUTE_ROWS : weight->embedding;
+    if (signature == 0 && by_rows && locked_copy_make_for_kernels(weight))
         return graph_add_read(graph, weight, PLACE_LOCKED_COPY) ? (int64_t)weight->copy.on_device
                                                                 : fail_to_remember(graph);
     int64_t address = signature == 0 && route != ROUTE_HOME ? pin_slot(engine, weight, stream) : 0;
-    if (address) return address;
+    if (address || !has_home) return address;
     if (signature == 0) signature = home_force(weight);
     return signature > 0 ? keep_home(graph, weight) : signature;
 }

@@ -12,7 +12,8 @@ struct aimdo_weight {
     uint64_t index;
     host_source host;
     locked_part locked;
-    uint64_t offset;
+    uint64_t offset, size;   /* of its home */
+    bool derived;            /* the caller fills its home: see aimdo.h */
     device_copy home;        /* its copy in the VBAR */
     aimdo_locked_block copy; /* see locked_copy.h */
     bool copy_was_filled, copy_is_current;
@@ -54,8 +55,7 @@ struct aimdo_weights {
 
 static inline bool weight_is_resident(const aimdo_weight *weight) {
     int64_t signature = weight->home.signature ? weight->home.signature : weight->stale.signature;
-    return vbar_peek(weight->set->vbar, weight->offset, weight->host.size, signature) ==
-           RANGE_INTACT;
+    return vbar_peek(weight->set->vbar, weight->offset, weight->size, signature) == RANGE_INTACT;
 }
 
 #endif

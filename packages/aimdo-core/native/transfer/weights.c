@@ -30,7 +30,7 @@ int aimdo_weights_create(aimdo_vbar *vbar, const aimdo_weight_spec *specs, uint6
         return status;
     }
     for (uint64_t i = 0; i < set->count; i++) {
-        vbar_allow_moving(vbar, specs[i].offset, specs[i].size);
+        vbar_allow_moving(vbar, specs[i].offset, set->weights[i]->size);
         set->weights[i]->closed = false;
     }
     os_lock(&engine->lock);
@@ -53,7 +53,7 @@ static int move(aimdo_weights *set, const uint64_t *offsets) {
     if (hazard_revoke_over(set->vbar->address, set->vbar->size)) return 0;
     if (!set->vbar->fixed) return fail(AIMDO_MISUSE, "weights cannot move without virtual memory");
     for (uint64_t i = 0; i < set->count; i++) {
-        if (check_home(set->vbar, offsets[i], set->weights[i]->host.size)) return AIMDO_MISUSE;
+        if (check_home(set->vbar, offsets[i], set->weights[i]->size)) return AIMDO_MISUSE;
     }
     /* Queued kernels still read the homes, and the next upload would overwrite them. */
     upload_finish_queuing_all(&set->transfer->uploads);
@@ -82,7 +82,7 @@ uint64_t aimdo_weights_list_resident(aimdo_weights *set, uint8_t *resident) {
     os_lock(&set->transfer->lock);
     for (uint64_t i = 0; i < set->count; i++) {
         bool intact = weight_is_resident(set->weights[i]);
-        if (intact) bytes += set->weights[i]->host.size;
+        if (intact) bytes += set->weights[i]->size;
         if (resident) resident[i] = intact;
     }
     os_unlock(&set->transfer->lock);

@@ -134,6 +134,7 @@ class Access(IntEnum):
     HOME = 1  # at its own address, even if it would stream
     ROWS = 2  # an embedding or a stack of experts may stay in RAM, for a kernel that reads few rows
     IF_ROOM = 3  # nowhere, if it would stream
+    AS_HELD = 4  # the same, but it is not unpacked
 
 
 class LockedBlock(ctypes.Structure):
@@ -160,6 +161,7 @@ class WeightSpec(ctypes.Structure):
         ("file", c_void_p),
         ("embedding", c_uint32),
         ("on_demand", c_uint32),
+        *counters("derived_bytes"),
     )
 
 
@@ -307,6 +309,9 @@ _SIGNATURES: Signatures = {
     "weight_acquire_at_home": (c_int64, _P, _P),
     "weight_acquire_rows": (c_int64, _P, _P),
     "weight_acquire_if_room": (c_int64, _P, _P),
+    "weight_needs_deriving": (c_int, _P),
+    "weight_acquire_stored": (c_int64, _P, _P),
+    "weight_mark_derived": (c_int, _P, _P),
     "weight_release": (c_int, _P, _FAST_U, _P),
     "weight_ticket": (c_int64, _P, _U),
     "hazard_words": (_P,),
@@ -320,6 +325,7 @@ _SIGNATURES: Signatures = {
     "graph_begin_recording": (c_int, _P),
     "graph_end_recording": (None, _P),
     "graph_begin_launch": (c_int, _P, _P),
+    "graph_next_underived": (_P, _P),
     "graph_end_launch": (c_int, _P, _P),
     "graph_close": (c_int, _P),
     "graph_destroy": (c_int, _P),
@@ -366,7 +372,7 @@ class Library(ctypes.CDLL):
         declare(with_gil, _WITH_GIL)
         self.await_sleep, self.move = with_gil.aimdo_threads_await_sleep, with_gil.aimdo_spill_move
         names = ("acquire", "acquire_at_home", "acquire_rows", "acquire_if_room")  # by `Access`
-        self.acquire = [getattr(self, f"aimdo_weight_{name}") for name in names]
+        self.acquire = [getattr(self, f"aimdo_weight_{name}") for name in (*names, names[-1])]
 
     def error(self, status: int) -> AimdoError:
         kind, remedy = _ERRORS[status]

@@ -87,6 +87,9 @@ class DenseStore:
         if changed or placer.replan_due or placer.unplaced:
             self._relayout.take_in_changes()
         elif placement and not placement.is_short():
+            if placement.has_filled_homes and not placer.activity.any_active_other_is_short():
+                placement.has_filled_homes = False
+                self._device.rest_ring()
             return
         if placement and placement is self.pool and placement.is_short():
             self._regrow(placement, input_size)

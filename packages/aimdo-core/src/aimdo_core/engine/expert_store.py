@@ -39,9 +39,9 @@ COPYING_THREADS = 8
 
 
 def _can_be_routed(segment: Segment, *, dense: bool) -> bool:
-    in_rows = segment.source.rows in (None, segment.slices)
+    in_rows = bool(segment.slices) and segment.source.splits_into(segment.slices)
     has_proved_dense = dense and segment.dense_passes >= PATIENCE_PASSES
-    return bool(segment.slices) and in_rows and not (segment.stays_whole or has_proved_dense)
+    return in_rows and not (segment.stays_whole or has_proved_dense)
 
 
 class ExpertStore:
@@ -69,7 +69,7 @@ class ExpertStore:
                 self.remove(segment)
         if not (cached := segment.cached):
             raise UnplacedError
-        if access is Access.IF_ROOM:
+        if access >= Access.IF_ROOM:
             return None
         return (access is Access.ROWS and cached.in_place()) or cached.fetch_whole()
 
@@ -142,7 +142,7 @@ class ExpertStore:
         """Quick, for a model that fits."""
         if segment.stays_whole:
             return False
-        if segment.cached or self.pool or segment.source.unpack:
+        if segment.cached or self.pool or segment.resident_bytes < segment.size:
             return True
         placement = self._placer.placement
         return not placement or placement.is_short()
@@ -199,11 +199,11 @@ class ExpertStore:
         device.runtime.empty_cache()
         activity.demote_caches()
         room = device.spare_bytes() + activity.demote_idle_others()
-        cache.open(room - sum(each.stored_bytes for each in placer.dense_segments()))
+        cache.open(room - sum(each.resident_bytes for each in placer.dense_segments()))
 
     def review(self, cache: Cache) -> None:
         """Between passes. Gives back those that are better held whole."""
-        fits = not (cache.saved_bytes or cache.is_short() or self._placer.lacks_room())
+        fits = not (cache.saved_bytes > 0 or cache.is_short() or self._placer.lacks_room())
         self._passes_fitting = self._passes_fitting + 1 if fits else 0
         patience, may_change = self._patience, not self._placer.graphs
         for segment, cached in self._stacks():

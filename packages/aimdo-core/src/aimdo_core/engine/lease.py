@@ -10,8 +10,10 @@ from typing import Any, Protocol
 from aimdo_core.backend.native import CLOSED, Access
 from aimdo_core.base.errors import AimdoError
 from aimdo_core.device.device import Device
-from aimdo_core.device.workspaces import Workspace, Workspaces
+from aimdo_core.device.workspaces import Workspace
 from aimdo_core.sources.source import Source
+
+_AS_HELD = Access.AS_HELD  # looking a member up is slow
 
 
 class Lease(Protocol):
@@ -24,6 +26,15 @@ class Lease(Protocol):
 
     def release(self) -> None:
         """Once, on the thread that took it."""
+
+
+class Owner(Protocol):
+    """A slot's placement."""
+
+    has_filled_homes: bool
+
+    def count_bypass(self, size: int) -> None:
+        """Of bytes that were uploaded past the ring."""
 
 
 class UnplacedError(Exception):
@@ -42,12 +53,12 @@ class Slot:
     )  # fmt: skip
 
     def __init__(
-        self, device: Device, handle: int, home: int, source: Source, placement: object
+        self, device: Device, handle: int, home: int, source: Source, placement: Owner
     ) -> None:
         self.handle, self.release_at = handle, device.library.aimdo_weight_release
         self.address, self._stream = home, device.current_stream()
         self._device, self.source = device, source
-        self._placement = placement  # only to keep it alive
+        self._placement = placement  # which it keeps alive
         # `pin(pointer)` leases its home if nothing streams: it gives the address, or else 0.
         self.pin: Any = device.library.pin_weight
         self._unpin = device.library.unpin_weight
@@ -69,11 +80,14 @@ class Slot:
             if address == self.address and stream == self._stream:
                 return self
             return _Pinned(address, self, stream)
-        if address == CLOSED:
-            raise UnplacedError
-        if address:
-            raise self.error(address)
+        self._check(address)
         return None
+
+    def _check(self, status: int) -> None:
+        if status == CLOSED:
+            raise UnplacedError
+        if status:
+            raise self.error(status)
 
     def error(self, status: int) -> AimdoError:
         return self.source.failure(self._device.library.error(status))
@@ -85,7 +99,7 @@ class UnpackingSlot(Slot):
     __slots__ = ("_skew", "_unpack")
 
     def __init__(
-        self, device: Device, handle: int, home: int, source: Source, placement: object
+        self, device: Device, handle: int, home: int, source: Source, placement: Owner
     ) -> None:
         super().__init__(device, handle, home, source, placement)
         assert source.unpack
@@ -93,6 +107,9 @@ class UnpackingSlot(Slot):
         self._unpack, self._skew = source.unpack, device.runtime.skew_for(source.misalignment)
 
     def lease(self, access: Access, stream: int) -> Lease | None:
+        if access is _AS_HELD:
+            held = Slot.lease(self, access, stream)
+            return held and StoredLease(held, self.source)
         workspaces = self._device.workspaces
         # First, so that nothing is pinned while weights give way to it.
         workspace = workspaces.take(stream, self._skew + self.source.workspace_bytes)
@@ -102,8 +119,63 @@ class UnpackingSlot(Slot):
         address = workspace.address + self._skew
         self._unpack(stored.address, address, stream)
         stored.release()
-        # cudaMallocAsync ends the process if what a graph has allocated is freed after the capture.
-        return _Unpacked(address, None if self._device.recording else workspaces, workspace, stream)
+        return _Unpacked(address, self._device, workspace, stream)
+
+
+class DerivingSlot(Slot):
+    """For a home that holds the true bytes. They are derived there from stored ones, which pass
+    through the ring. A weight with no room is derived into a workspace instead."""
+
+    __slots__ = ()
+
+    def lease(self, access: Access, stream: int) -> Lease | None:
+        device = self._device
+        is_captured = bool(device.recording) and device.captures_this_stream()
+        if home := Slot.lease(self, access, stream):
+            # A graph's launch fills its homes.
+            if not is_captured and device.library.aimdo_weight_needs_deriving(self.handle):
+                self._derive_at(home.address, self._lease_stored(stream), stream)
+                self._check(device.library.aimdo_weight_mark_derived(self.handle, stream))
+                self._placement.has_filled_homes = True
+            return home
+        if access is Access.HOME or (access >= Access.IF_ROOM and not is_captured):
+            return None
+        if access is _AS_HELD:
+            stored = self._lease_stored(stream)
+            return stored and StoredLease(stored, self.source)
+        workspace = device.workspaces.take(stream, self.source.size)
+        stored = self._lease_stored(stream)
+        if is_captured and not stored:
+            return Slot.lease(self, Access.HOME, stream)
+        self._derive_at(workspace.address, stored, stream)
+        return _Unpacked(workspace.address, device, workspace, stream)
+
+    def _lease_stored(self, stream: int) -> Lease | None:
+        address = self._device.library.aimdo_weight_acquire_stored(self.handle, stream)
+        self._check(min(address, 0))
+        return _Pinned(address, self, stream) if address else None
+
+    def _derive_at(self, address: int, stored: Lease | None, stream: int) -> None:
+        from aimdo_core.torch_compat.plain_tensors import bytes_at  # needs torch
+
+        device, source = self._device, self.source
+        assert source.unpack
+        if stored:
+            source.unpack(stored.address, address, stream)
+            stored.release()
+        else:
+            source.fill(device, bytes_at(address, source.size, device.torch_device))
+            self._placement.count_bypass(source.stored_bytes)
+
+
+class StoredLease:
+    """Of bytes that have yet to be unpacked, as `source` says."""
+
+    def __init__(self, lease: Lease, source: Source) -> None:
+        self.address, self.source, self._lease = lease.address, source, lease
+
+    def release(self) -> None:
+        self._lease.release()
 
 
 class _Pinned:
@@ -123,11 +195,10 @@ class _Pinned:
 class _Unpacked:
     __slots__ = ("_stream", "_workspace", "_workspaces", "address")
 
-    def __init__(
-        self, address: int, workspaces: Workspaces | None, workspace: Workspace, stream: int
-    ) -> None:
-        self.address, self._stream = address, stream
-        self._workspaces, self._workspace = workspaces, workspace
+    def __init__(self, address: int, device: Device, workspace: Workspace, stream: int) -> None:
+        self.address, self._stream, self._workspace = address, stream, workspace
+        # cudaMallocAsync ends the process if what a graph has allocated is freed after the capture.
+        self._workspaces = None if device.recording else device.workspaces
 
     def release(self) -> None:
         if self._workspaces:

@@ -55,6 +55,16 @@ class PackingPolicy:
         """Gives every weight a device address of its own."""
 
 
+class DerivingPolicy:
+    """Decides in what form derived weights are held. This one is for a model that has none."""
+
+    def before_pass(self, model: Model) -> None:
+        """May be slow, and is called without the devices' lock."""
+
+    def make_addressable(self, model: Model) -> None:
+        pass
+
+
 class Model(Client):
     """No part refers back to it, since a cycle would delay freeing its memory."""
 
@@ -73,7 +83,7 @@ class Model(Client):
             self.dense = DenseStore(self.placer, self._trimmer)
             self.experts = ExpertStore(self.placer, self._trimmer)
         self.stores: tuple[Store, ...] = (self.experts, self.dense)  # the first to give way first
-        self.packing = PackingPolicy(self)
+        self.packing, self.deriving = PackingPolicy(self), DerivingPolicy()
         # Host memory that the user holds, by the id of its segment.
         self.exported = weakref.WeakValueDictionary[int, "torch.UntypedStorage"]()
         self.calls = self.activity.calls
@@ -137,7 +147,7 @@ class Model(Client):
         with lock:
             own = Counter(
                 weight_bytes=sum(segment.size for segment in self.segments),
-                saved_bytes=sum(segment.size - segment.stored_bytes for segment in self.segments),
+                saved_bytes=sum(each.size - each.resident_bytes for each in self.segments),
                 uploaded_bytes=self._bypassed_bytes,
             )
             return sum((store.figures() for store in self.stores), own)
@@ -194,6 +204,11 @@ class Model(Client):
         if segment.source.version() != segment.seen_version:
             self.invalidate(segment)
 
+    def make_addressable(self) -> None:
+        """Gives every weight a device address of its own."""
+        self.packing.make_addressable()
+        self.deriving.make_addressable(self)
+
     def note_whole_use(self, embedding: Segment) -> None:
         """It turns out to be read as any other weight is, and needs a place like theirs."""
         with lock:
@@ -201,7 +216,7 @@ class Model(Client):
             if self.segments.learning and len(self.activity.starts) <= 1:
                 self.placer.unplace()
             elif placement := self.placement:
-                placement.changed_bytes += embedding.stored_bytes
+                placement.changed_bytes += embedding.resident_bytes
                 self.device.replan(self.demand)
 
     # ---- Passes ----
@@ -270,6 +285,7 @@ class Model(Client):
             with lock:
                 self.experts.review(cache)
         if not self.placer.graphs:
+            self.deriving.before_pass(self)
             self.packing.before_pass()
         self._lock_experts()
         self._leave_driver_memory()

@@ -24,7 +24,7 @@ from aimdo_core.sources.source import Source
 
 from .holes import Holes, home_at
 from .layout import Layout
-from .lease import Slot, UnpackingSlot
+from .lease import DerivingSlot, Slot, UnpackingSlot
 from .segment import Segment
 
 # Addresses cost nothing. With as many to spare as are used, a model outgrows them only when a new
@@ -42,7 +42,7 @@ def skew_at_home(source: Source, device: Device) -> int:
 
 
 def home_bytes(source: Source, device: Device) -> int:
-    return source.stored_bytes + skew_at_home(source, device)
+    return source.resident_bytes + skew_at_home(source, device)
 
 
 @dataclass(eq=False)
@@ -69,10 +69,11 @@ class Placement:
         )
         self.page_bytes = page_bytes
         self.in_service = False  # from when every segment knows of it, until it begins to close
-        self.stored_bytes: int = sum(segment.stored_bytes for segment in segments)
+        self.stored_bytes: int = sum(segment.resident_bytes for segment in segments)
         self.saved_bytes: int = sum(segment.size for segment in segments) - self.stored_bytes
         self.has_changed, self.changed_bytes = False, 0  # its model resets these
-        self.dropped_bytes = 0
+        self.dropped_bytes = self.bypassed_bytes = 0
+        self.has_filled_homes = False  # through the ring, which a model that fits then gives back
         entries: list[_Entry] = []
         self._entries = entries
         self._vacant: dict[int, None] = {}  # indices that no slot refers to
@@ -121,6 +122,7 @@ class Placement:
             used_before=segment.work > 0,
             embedding=segment.is_embedding,
             on_demand=segment.is_embedding or bool(segment.slices and not segment.work),
+            derived_bytes=source.size if source.unpacks_into_home else 0,
         )
 
     def _find_holes(self) -> Holes:
@@ -132,6 +134,7 @@ class Placement:
 
     def _give_slot(self, segment: Segment, entry: _Entry) -> None:
         kind = UnpackingSlot if segment.source.unpack else Slot
+        kind = DerivingSlot if segment.source.unpacks_into_home else kind
         home = self._address + entry.home.start + skew_at_home(segment.source, self._device)
         slot = kind(self._device, self._handle_at(entry.index), home, segment.source, self)
         background.after_collection(slot, functools.partial(_recycle, weakref.ref(self), entry))
@@ -169,9 +172,9 @@ class Placement:
         return bool(done)
 
     def _count(self, source: Source, sign: int) -> None:
-        self.stored_bytes += sign * source.stored_bytes
-        self.saved_bytes += sign * (source.size - source.stored_bytes)
-        self.changed_bytes += source.stored_bytes
+        self.stored_bytes += sign * source.resident_bytes
+        self.saved_bytes += sign * (source.size - source.resident_bytes)
+        self.changed_bytes += source.resident_bytes
         self.size, self.has_changed = self._holes.end_of_homes, True
 
     def can_change_source(self, segment: Segment, source: Source) -> bool:
@@ -262,6 +265,11 @@ class Placement:
         return bool(moved)
 
     # ---- Figures ----
+
+    def count_bypass(self, size: int) -> None:
+        with lock:
+            self.bypassed_bytes += size
+            self._device.bypassed_bytes += size
 
     def residency(self) -> VbarInfo:
         return self.vbar.describe()

@@ -55,7 +55,7 @@ class Placer:
             return self._past_totals.copy()
         transfers = self.placement.transfers()
         return self._past_totals + Counter(
-            uploaded_bytes=transfers.uploaded_bytes,
+            uploaded_bytes=transfers.uploaded_bytes + self.placement.bypassed_bytes,
             evicted_bytes=self.placement.residency().evicted_bytes,
             stall_ns=transfers.stall_ns,
         )
@@ -100,17 +100,17 @@ class Placer:
     def _place_new(self, placement: Placement) -> bool:
         """False if a new layout is better, or is the only way."""
         if new := [s for s in self.unplaced if s.in_model and not (s.slot or s.cached)]:
-            sizes = [segment.stored_bytes for segment in new]
-            if sum(sizes) >= NEW_PER_KEPT * placement.stored_bytes or not placement.put(new):
+            new_bytes = sum(segment.resident_bytes for segment in new)
+            if new_bytes >= NEW_PER_KEPT * placement.stored_bytes or not placement.put(new):
                 return False
-            if max(sizes) > self._demand.ordinary_bytes:
+            if max(segment.stored_bytes for segment in new) > self._demand.ordinary_bytes:
                 self.device.replan(self.demand)
         return True
 
     def page_bytes(self, segments: list[Segment]) -> int:
         if self._apart:
             return self.device.granularity
-        return self.device.page_bytes(sum(segment.stored_bytes for segment in segments))
+        return self.device.page_bytes(sum(segment.resident_bytes for segment in segments))
 
     def lay_out(self, segments: list[Segment]) -> Layout:
         device = self.device

@@ -46,7 +46,7 @@ class Relayout:
         if placement.dropped_bytes < placement.stored_bytes:
             return False
         segments, page_bytes = self._placer.dense_segments(), placement.page_bytes
-        sizes, offsets = [s.stored_bytes for s in segments], [s.offset for s in segments]
+        sizes, offsets = [s.resident_bytes for s in segments], [s.offset for s in segments]
         worth_bytes = pages_touched(sizes, offsets, page_bytes) * page_bytes / (1 + HARMLESS_WASTE)
         return (
             round_up(sum(sizes), page_bytes) < worth_bytes
@@ -75,7 +75,7 @@ class Relayout:
         self._placer.review_due = self._measured_for_review = False
         changed, placement.changed_bytes = placement.changed_bytes, 0
         segments = self._placer.dense_segments()
-        sizes, work = [s.stored_bytes for s in segments], [s.work for s in segments]
+        sizes, work = [s.resident_bytes for s in segments], [s.work for s in segments]
         residency = placement.residency()
         # What the watermark would be without the holes.
         level = residency.resident_bytes if changed else residency.watermark_bytes
@@ -96,18 +96,18 @@ class Relayout:
         used = [pair for pair in zip(segments, layout.offsets, strict=True) if pair[0].work]
         if not used:
             return False
-        sizes = [each.stored_bytes for each, _ in used]
+        sizes = [each.resident_bytes for each, _ in used]
         held, watermark = residency.resident_bytes, residency.watermark_bytes
         room = held + device.transfers().ring_bytes + placement.vbar.lasting_spare_bytes()
-        needed = round_up(max(offset + each.stored_bytes for each, offset in used), page_bytes)
+        needed = round_up(max(offset + each.resident_bytes for each, offset in used), page_bytes)
         touched = pages_touched(sizes, [each.offset for each, _ in used], page_bytes)
         if needed <= room < touched * page_bytes:
             return True
-        now = {each for each, _ in used if each.offset + each.stored_bytes > watermark}
-        then = {each for each, offset in used if offset + each.stored_bytes > held}
-        gain = sum(each.stored_bytes for each in now) - sum(each.stored_bytes for each in then)
+        now = {each for each, _ in used if each.offset + each.resident_bytes > watermark}
+        then = {each for each, offset in used if offset + each.resident_bytes > held}
+        gain = sum(each.resident_bytes for each in now) - sum(each.resident_bytes for each in then)
         ring_bytes = device.plan.ring_bytes
-        outsize = any(each.stored_bytes > ring_bytes for each in now - then)
+        outsize = any(each.resident_bytes > ring_bytes for each in now - then)
         return outsize or gain > max(ring_bytes, held // HELD_PER_WASTE)
 
     def _move(self, placement: Placement, segments: list[Segment], layout: Layout) -> None:

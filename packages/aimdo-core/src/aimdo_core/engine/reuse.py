@@ -41,21 +41,21 @@ class Reuse:
 
     def new_layout_pays(self, segments: Sequence[Segment], watermark: int) -> bool:
         """Ends a window. True once the savings would have paid for uploading all that stays."""
-        staying = {id(each) for each in segments if each.offset + each.stored_bytes <= watermark}
+        staying = {id(each) for each in segments if each.offset + each.resident_bytes <= watermark}
         now = then = 0
         for segment in segments:
-            moved = 0 if segment.is_embedding else segment.uses * segment.stored_bytes
+            moved = 0 if segment.is_embedding else segment.uses * segment.resident_bytes
             now += 0 if id(segment) in staying else moved
             then += 0 if id(segment) in self._favourites else moved
-            segment.heat = HEAT_KEPT_PER_WINDOW * segment.heat + moved / segment.stored_bytes
+            segment.heat = HEAT_KEPT_PER_WINDOW * segment.heat + moved / segment.resident_bytes
             segment.uses = 0
         self._savings = max(0.0, self._savings + (1 - LEAST_GAIN) * now - then)
 
-        held = room = sum(s.stored_bytes for s in segments if s.heat and id(s) in staying)
+        held = room = sum(s.resident_bytes for s in segments if s.heat and id(s) in staying)
         ranks = zip(tiers([segment.heat for segment in segments]), segments, strict=True)
         self._favourites = set()
         for _, segment in sorted(ranks, key=lambda rank: (rank[0], id(rank[1]) not in staying)):
-            room -= segment.stored_bytes
+            room -= segment.resident_bytes
             if room < 0:
                 break
             self._favourites.add(id(segment))

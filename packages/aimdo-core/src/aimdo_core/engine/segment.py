@@ -45,6 +45,10 @@ class Segment:
     def stored_bytes(self) -> int:
         return self.source.stored_bytes
 
+    @property
+    def resident_bytes(self) -> int:
+        return self.source.resident_bytes
+
     def change_source(self, source: Source) -> None:
         """Needs the lock, and no slot to be reading the old one."""
         self.source, self.seen_version = source, source.version()

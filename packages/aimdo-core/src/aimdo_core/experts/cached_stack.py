@@ -16,6 +16,7 @@ from aimdo_core.base.errors import CaptureError
 from aimdo_core.device.device import Device, Recording
 from aimdo_core.device.workspaces import allocating
 from aimdo_core.packing.packed_source import PackedSource
+from aimdo_core.sources.derived import Derived
 from aimdo_core.sources.source import Source
 
 from .cache import Cache, Stack
@@ -182,6 +183,8 @@ class CachedStack:
             kernels.gather(entries, len(request.values), rows, stream)
             if isinstance(source, PackedSource):
                 kernels.unpack(entries.table, request, source.packed.shape, rows, target, stream)
+            elif isinstance(source, Derived):
+                source.unpack(rows, target, stream, len(request.values) * self.stack.slice_bytes)
 
         def launch_now() -> None:
             cache.stale.add(entries)  # until its new slots are filled

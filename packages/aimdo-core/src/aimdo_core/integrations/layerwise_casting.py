@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from aimdo_core.modules.casts import loses_nothing
 from aimdo_core.modules.fast_paths import name_of, register, trying
 from aimdo_core.modules.forwards import Forward, given_forward
 from aimdo_core.modules.torch_layers import LINEAR
+from aimdo_core.sources.casts import loses_nothing
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled

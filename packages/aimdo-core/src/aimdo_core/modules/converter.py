@@ -159,11 +159,11 @@ class Converter:
         if span.extent:
             return
         storage = bare(span.tensors[0]).untyped_storage()
-        span.extent = self._origins.extent_of(span.name, storage, span.begin, span.end)
-        if self._context or not span.extent:
+        span.extent = extent = self._origins.extent_of(span.name, storage, span.begin, span.end)
+        if self._context or not extent:
             return
         # The program did not ask to run from the file, and `.cuda()` would have left it behind.
-        file = span.extent.file
+        file = extent.file
         if file.safety == Safety.UNGUARDED and file.fits_in_ram():
             warn_once(
                 f"weights that are mapped from {file.path.parent} are copied into RAM, because "

@@ -16,6 +16,8 @@ from aimdo_core.checkpoint.formats.foreign import USE_THE_LIBRARY
 from aimdo_core.checkpoint.leftovers import Leftovers, report_unused
 from aimdo_core.checkpoint.opening import Checkpoint
 from aimdo_core.device.device import Device
+from aimdo_core.sources.casts import cast_of
+from aimdo_core.sources.source import Source
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense
 from aimdo_core.torch_compat.internals import (
     own_buffers,
@@ -209,11 +211,20 @@ def _warn_of_copies(copied: dict[str, list[Span]]) -> None:
 
 def _mismatch(span: Span, entry: Entry) -> str | None:
     first = span.tensors[0]
-    if first.dtype != entry.dtype:
-        return f"has them as {first.dtype}. Build it as {entry.dtype} to read them from the file"
     if len(span.tensors) > 1 or not first.is_contiguous():
         return "lays them out otherwise than the file does"
+    if first.dtype != entry.dtype:
+        return f"has them as {first.dtype}. Build it as {entry.dtype} to read them from the file"
     return None
+
+
+def _source_of(span: Span, entry: Entry, device: Device) -> Source | None:
+    first = span.tensors[0]
+    if len(span.tensors) > 1 or not first.is_contiguous():
+        return None
+    if first.dtype == entry.dtype:
+        return entry.extent
+    return cast_of(entry.extent, entry.dtype, first.dtype, device)
 
 
 def plan_load(module: nn.Module, checkpoint: Checkpoint, device: Device) -> LoadPlan:
@@ -227,11 +238,10 @@ def plan_load(module: nn.Module, checkpoint: Checkpoint, device: Device) -> Load
         first = span.tensors[0]
         fits = span.role is Role.PARAMETER or is_small_enough(span, device)
         if span.size >= MIN_WEIGHT_BYTES and fits and is_dense(first):
-            reason = _mismatch(span, entries[0])
-            if reason:
-                copied[reason].append(span)
+            if not (source := _source_of(span, entries[0], device)):
+                copied[_mismatch(span, entries[0]) or ""].append(span)
             elif id(first) not in staying:
-                plan.on_file.append(replace(span, extent=entries[0].extent))
+                plan.on_file.append(replace(span, extent=source))
                 continue
         to_read.append((span, entries))
     with Progress("reading weights", sum(span.size for span, _ in to_read)) as progress:

@@ -10,8 +10,8 @@ from torch import nn
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import KIB, MIB, round_down
 from aimdo_core.engine.model import Model
-from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.ram import Ram, copy_into_ram
+from aimdo_core.sources.source import Source
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, wrap
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, bytes_versioned_with, span_of
@@ -35,7 +35,7 @@ class Span:
     begin: int
     end: int
     tensors: list[torch.Tensor]
-    extent: Extent | None = None  # where their values are, if not in that storage
+    extent: Source | None = None  # where their values are, if not in that storage
     role: Role = Role.PARAMETER
 
     @property

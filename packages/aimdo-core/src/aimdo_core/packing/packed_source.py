@@ -22,7 +22,7 @@ class PackedSource(Source):
         self.unpack, self.workspace_bytes = packed.unpack, packed.unpacked_bytes
         self.packed, self._device = packed, device
         self.rows: int = packed.rows
-        self._origin = None if original.takes_ram else original
+        self.origin = original.origin if original.takes_ram else original
 
     @property
     def stored_bytes(self) -> int:
@@ -52,4 +52,4 @@ class PackedSource(Source):
 
     def raw(self) -> Source:
         """One that came from a file goes back to it."""
-        return self._origin or copy_into_ram(self)
+        return self.origin or copy_into_ram(self)

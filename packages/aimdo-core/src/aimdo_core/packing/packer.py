@@ -40,7 +40,7 @@ def _upload(source: Source, device: Device) -> torch.Tensor:
     size = round_up(source.size, layout.BLOCK_BYTES)
     raw = torch.empty(size, dtype=torch.uint8, device=device.torch_device)
     raw[source.size :] = 0
-    device.runtime.fill(raw[: source.size], partial(source.upload, device), source.read)
+    source.fill(device, raw[: source.size])
     return raw
 
 

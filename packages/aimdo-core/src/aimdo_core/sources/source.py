@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from aimdo_core.base.errors import AimdoError
@@ -25,6 +26,12 @@ class Location(NamedTuple):
     page_locked: bool = False  # by their owner
 
 
+def rows_of(values: torch.Tensor, offsets: Sequence[int], row_bytes: int) -> torch.Tensor:
+    import torch
+
+    return values.unfold(0, row_bytes, 1).index_select(0, torch.as_tensor(offsets, device="cpu"))
+
+
 class Source(ABC):
     """It never changes form: a weight takes another source instead."""
 
@@ -35,6 +42,9 @@ class Source(ABC):
     unpack: Unpack | None = None
     workspace_bytes = 0
     rows: int | None = None  # the parts that can be unpacked alone
+    unpacks_into_home = False  # once, and not into a workspace at each use
+    # If it is only a copy that saves time: the source to go back to, when RAM is short.
+    origin: Source | None = None
     # Whether it takes RAM that the system cannot reclaim.
     takes_ram = True
     # Whether that RAM is the driver's own, which stays page-locked until it is freed, and which a
@@ -43,8 +53,17 @@ class Source(ABC):
 
     @property
     def stored_bytes(self) -> int:
-        """What crosses the bus, and stays on the device."""
+        """What crosses the bus."""
         return self.size
+
+    @property
+    def resident_bytes(self) -> int:
+        """What stays on the device."""
+        return self.size if self.unpacks_into_home else self.stored_bytes
+
+    def splits_into(self, parts: int) -> bool:
+        """Whether so many equal parts of the stored bytes each give a part of the true ones."""
+        return self.rows in (None, parts)
 
     @abstractmethod
     def locate(self) -> Location: ...
@@ -55,10 +74,7 @@ class Source(ABC):
 
     def read_rows(self, offsets: Sequence[int], row_bytes: int) -> torch.Tensor:
         """A copy of that many true bytes at each offset."""
-        import torch
-
-        windows = self.read().unfold(0, row_bytes, 1)
-        return windows.index_select(0, torch.as_tensor(offsets, device="cpu"))
+        return rows_of(self.read(), offsets, row_bytes)
 
     def read_stored(self, begin: int, size: int, destination: int) -> None:
         ctypes.memmove(destination, self.locate().start + begin, size)
@@ -87,6 +103,12 @@ class Source(ABC):
             status = library.aimdo_copy_pageable_to_device(device.handle, *rest)
         if status:
             raise self.failure(library.error(status))
+
+    def fill(self, device: Device, target: torch.Tensor, begin: int = 0) -> None:
+        """Queues the writing of the true bytes from `begin` on to a flat tensor, past the ring."""
+        size = len(target)
+        upload = partial(self.upload, device, begin=begin, size=size)
+        device.runtime.fill(target, upload, lambda: self.read_rows([begin], size)[0])
 
     def check_unchanged(self) -> None:
         """Raises if what was read earlier may have been wrong."""

@@ -14,18 +14,19 @@ from typing import TypeVar
 import torch
 
 from aimdo_core.backend.exhaustion import device_exhausted
-from aimdo_core.backend.native import EXHAUSTED, HAZARD_EPOCH, IN_USE, OUTDATED
+from aimdo_core.backend.native import EXHAUSTED, HAZARD_EPOCH, IN_USE, OUTDATED, Access
 from aimdo_core.base import background
 from aimdo_core.base.errors import AimdoError, CaptureError
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
+from aimdo_core.engine.lease import Slot
 from aimdo_core.engine.model import Model, models_on
 from aimdo_core.experts.cache import Cache
 from aimdo_core.experts.captured import CapturedCaches
 from aimdo_core.experts.locked_copy import LockedCopy
 from aimdo_core.sources.source import Source
 
-from .leasing import PATIENCE_SECONDS, may_come_free, release_own_pointers
+from .leasing import PATIENCE_SECONDS, abandon_operation, may_come_free, release_own_pointers
 from .materialising import Materialisation, close_materialised, give_up_leases, this_thread
 from .shared_storage import SharedStorage
 from .weight import State, Weight
@@ -146,10 +147,26 @@ class Graph:
 
     def _replay(self, replay: Callable[[], Result], stream: int) -> Result:
         """After its other weights have their room, which the experts may have had to give."""
+        self._derive_homes(stream)
         if ready := self._experts.ready(replay, stream):
             return ready()
         self._outdated = "its experts have been moved, or are no longer page-locked"
         raise self._error(OUTDATED)
+
+    def _derive_homes(self, stream: int) -> None:
+        """The core refills all other homes itself."""
+        slots: dict[int, Slot] = {}
+        while handle := self._library.aimdo_graph_next_underived(self._handle):
+            if not slots:
+                weights = filter(None, map(weakref.ref.__call__, self._weights))
+                slots = {slot.handle: slot for each in weights if (slot := each.segment.slot)}
+            try:
+                if not (lease := slots[handle].lease(Access.HOME, stream)):
+                    raise self._error(EXHAUSTED)
+                lease.release()
+            except BaseException:
+                abandon_operation(self._device)
+                raise
 
     def _seems_unchanged(self) -> bool:
         """Any change that the core is told of ends its epoch. Others show in a source's version."""

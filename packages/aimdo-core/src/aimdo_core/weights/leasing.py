@@ -117,7 +117,7 @@ def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
         for weight in weights:
             if lease := weight.try_lease(access):
                 leases[weight] = lease
-            elif weight.offloaded and access is not Access.IF_ROOM:
+            elif weight.offloaded and access < Access.IF_ROOM:
                 break
         else:
             return leases

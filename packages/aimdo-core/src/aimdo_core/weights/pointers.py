@@ -93,7 +93,7 @@ def address_of(weight: Weight, *, may_be_cache: bool) -> int | None:
         real.keep()  # a kernel may write to it only now and then
     if real := materialisation_of(weight):
         return real.pointer(may_write=may_write)
-    weight.model.packing.make_addressable()
+    weight.model.make_addressable()
     return lasting_address(weight)
 
 

@@ -15,6 +15,7 @@ import torch
 from aimdo_core.backend.native import Access
 from aimdo_core.base.errors import CaptureError, warn_once
 from aimdo_core.base.interrupts import if_free, then_always
+from aimdo_core.engine.deriving_policy import SmallerWhileShort
 from aimdo_core.engine.lease import Lease, UnplacedError
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.segment import Segment
@@ -100,7 +101,11 @@ class Weight:
         self._exposed = False  # it is shared, or its bytes may be written without a trace
         self.raw = RawAccess()
         if cast_of is None:
-            model.add(segment)
+            self._join_model()
+
+    def _join_model(self) -> None:
+        self.model.add(self.segment)
+        SmallerWhileShort.note_new(self.model, self.segment)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
         self.notice_raw_writes()
@@ -195,7 +200,7 @@ class Weight:
         self.model.remove(self.segment)
         self.model, self.name, self.segment.name = model, name, name
         self.is_pending = False
-        model.add(self.segment)
+        self._join_model()
 
     # ---- On the device ----
 

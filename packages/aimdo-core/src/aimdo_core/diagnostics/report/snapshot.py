@@ -79,7 +79,7 @@ def _view_model(model: Model) -> ModelView:
         used = segment.work or segment.uses or segment.heat
         state = "resident" if segment in resident else "streamed" if used else "unused"
         state = "routed" if segment.cached else state
-        layers.append(Layer(segment.name, segment.size, state, segment.stored_bytes))
+        layers.append(Layer(segment.name, segment.size, state, segment.resident_bytes))
     module = model.module() if model.module else None
     name = model.title if module is None else type(module).__name__
     return ModelView(name, layers, verdict.judge_model(model))

@@ -1,0 +1,115 @@
+"""Decides in what form a model's derived weights are held. No result depends on it.
+
+A result that is wider than its stored bytes stays on the device only while the whole model fits so.
+One that is narrower always does, and if it streams, RAM keeps it while there is room.
+"""
+
+from contextlib import suppress
+
+import torch
+
+from aimdo_core.base.errors import ExhaustedError
+from aimdo_core.base.progress import Progress
+from aimdo_core.memory.huge_pages import bytes_in_huge_pages
+from aimdo_core.sources.derived import Derived, KeptResult
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
+
+from .forms import Patience, fits_unpacked, make_way_for, streams
+from .model import DerivingPolicy, Model
+from .segment import Segment
+
+# Keeping a result costs about what this many passes save.
+PASSES_BEFORE_KEEPING = 3
+
+
+def _derived(model: Model) -> list[tuple[Segment, Derived]]:
+    segments = model.segments.in_order()
+    return [(each, each.source) for each in segments if isinstance(each.source, Derived)]
+
+
+class SmallerWhileShort(DerivingPolicy):
+    def __init__(self) -> None:
+        self._patience, self._short_passes = Patience(), 0
+        self._has_new = self._any_narrow = True
+        self._any_widened = self._must_stay_wide = False
+
+    @classmethod
+    def note_new(cls, model: Model, segment: Segment) -> None:
+        if isinstance(segment.source.origin or segment.source, Derived):
+            policy = model.deriving = model.deriving if isinstance(model.deriving, cls) else cls()
+            policy._has_new = policy._any_narrow = True
+            policy._short_passes = 0
+
+    def make_addressable(self, model: Model) -> None:
+        if self._any_narrow:
+            with model.lock:
+                self._hold(model, wide=True)
+        self._must_stay_wide = True
+
+    def before_pass(self, model: Model) -> None:
+        if not model.device.is_capturing():
+            model.when_free(lambda: self._choose_forms(model))
+
+    def _choose_forms(self, model: Model) -> None:
+        is_new, self._has_new = self._has_new, False
+        if is_new:
+            self._any_narrow = not all(source.unpacks_into_home for _, source in _derived(model))
+        if is_new and self._any_narrow and fits_unpacked(model):
+            self._hold(model, wide=True)
+        elif not streams(model):
+            self._short_passes = 0
+            self._widen_if_room_lasts(model)
+        else:
+            self._patience.start_again()
+            self._short_passes += 1
+            if self._any_widened and not self._must_stay_wide:
+                self._hold(model, wide=False)
+            elif self._short_passes % PASSES_BEFORE_KEEPING == 0:
+                self._keep_results(model)
+
+    def _widen_if_room_lasts(self, model: Model) -> None:
+        pools = model.pools() if self._any_narrow else []
+        saved_bytes = sum(pool.saved_bytes for pool in pools)
+        if not 0 < saved_bytes <= model.device.spare_bytes():
+            self._patience.start_again()
+        elif self._patience.has_run_out(sum(pool.stored_bytes for pool in pools)):
+            self._hold(model, wide=True)
+
+    def _hold(self, model: Model, *, wide: bool) -> None:
+        changing = {
+            segment: source
+            for segment, source in _derived(model)
+            if source.size > source.stored_bytes and source.unpacks_into_home != wide
+        }
+        make_way_for(model, list(changing))
+        for segment, source in changing.items():
+            model.change_source(segment, source.resident_as(result=wide))
+        make_way_for(model, list(changing))
+        self._any_narrow, self._any_widened = not wide, wide
+
+    @in_plain_mode
+    def _keep_results(self, model: Model) -> None:
+        """Of those that stream, and would send fewer bytes."""
+        device, resident = model.device, model.dense.resident_segments()
+        wanted = [
+            (segment, source)
+            for segment, source in _derived(model)
+            if source.size < source.stored_bytes and not (source.takes_ram or segment.is_embedding)
+            if segment.work and segment not in resident
+        ]
+        # Only page-locked RAM is quicker than the file, whose own lock each result replaces.
+        room = device.limits.pinned_limit - sum(
+            each.size for each in model.segments.in_order() if isinstance(each.source, KeptResult)
+        )
+        with (
+            suppress(torch.OutOfMemoryError, ExhaustedError),
+            Progress("keeping derived weights", sum(each.size for each, _ in wanted)) as progress,
+        ):
+            for segment, source in wanted:
+                if (room := room - source.size) < 0 or not device.has_ram_for(source.size):
+                    break
+                host = bytes_in_huge_pages(device.library, source.size)
+                source.read_by_the_device(host)
+                model.count_bypass(source.stored_bytes)
+                model.change_source(segment, KeptResult(source, host))
+                progress.advance(source.size)
