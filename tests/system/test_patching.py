@@ -125,7 +125,8 @@ def put_all_on_and_take_them_off():
     patching.install(lasting)
     assert errors.warnings_given() == []
     absent = {patch.target for patch in lasting if held(patch) is before[patch.target]}
-    assert absent <= {"torch.cuda:CUDAGraph.capture_end_pre"}
+    of_other_versions = {"torch.cuda:CUDAGraph.capture_end_pre", "safetensors.torch:_tobytes"}
+    assert absent <= of_other_versions
     redirecting.redirect(compress=False)
     everything = patching.installed()
     assert len(everything) > len(lasting)

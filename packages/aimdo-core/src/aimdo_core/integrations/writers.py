@@ -1,4 +1,4 @@
-"""This process's own writers: Python's `open`, and `torch.save`.
+"""This process's own writers: Python's `open`, `torch.save` and safetensors.
 
 They may be about to save the very weights that the file holds. So it is copied aside first, with no
 deadline and whether or not the system gives notice. If it cannot be, they are refused.
@@ -49,7 +49,19 @@ def _open_archive(stock: Callable[..., Any], name_or_buffer: Any) -> Any:
     return stock(name_or_buffer)
 
 
-PATCHES = (Patch(f"torch.serialization:{OPEN_ARCHIVE}", _open_archive),)
+def _serialize_file(
+    stock: Callable[..., Any], tensors: Any, filename: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """It opens the file in Rust. From 0.8 on it replaces the file, which needs no copy."""
+    if not hasattr(sys.modules["safetensors"], "TensorSpec"):
+        _before_writing(filename, empties=True)
+    return stock(tensors, filename, *args, **kwargs)
+
+
+PATCHES = (
+    Patch(f"torch.serialization:{OPEN_ARCHIVE}", _open_archive),
+    Patch("safetensors.torch:serialize_file", _serialize_file),
+)
 
 
 @functools.cache

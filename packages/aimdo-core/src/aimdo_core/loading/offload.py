@@ -22,6 +22,7 @@ from aimdo_core.integrations import (
     distributed,
     free_memory,
     fsdp,
+    savers,
     transformers,
     triton,
     writers,
@@ -40,7 +41,7 @@ _SWITCHES = diffusers.switch_patches(lambda pipeline: offload(pipeline))
 PATCHES = (
     *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
     *(*distributed.PATCHES, *fsdp.PATCHES, *transformers.PATCHES, *triton.PATCHES, *_SWITCHES),
-    *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES),
+    *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES, *savers.PATCHES),
 )
 
 

@@ -11,7 +11,7 @@ from aimdo_core.base.patching import Patch, install
 from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
-from aimdo_core.integrations import diffusers, transformers
+from aimdo_core.integrations import diffusers, savers, transformers
 from aimdo_core.integrations.takeover import home_of
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import kept_on_device
@@ -84,5 +84,6 @@ def redirect(compress: bool) -> None:
     redirection = _Redirection(compress)
     moves = {"to": redirection.move, "cuda": redirection.move_to_gpu}
     install(Patch(f"torch.nn:Module.{name}", move) for name, move in moves.items())
+    install(savers.PATCHES)  # for a model that is saved before it is moved
     install(transformers.redirecting(redirection.load))
     install(diffusers.redirecting(redirection.load, redirection.offload))

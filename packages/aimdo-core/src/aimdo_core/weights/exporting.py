@@ -10,6 +10,7 @@ from aimdo_core.memory.watch import Watch
 from aimdo_core.torch_compat.internals import compile_context
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
+from .saving import bytes_to_save
 from .weight import Recent, Weight
 
 _copied = Recent(Weight.notice_raw_writes_if_free)
@@ -35,7 +36,8 @@ def _detached_storage(host: torch.Tensor) -> torch.UntypedStorage:
 
 def storage_to_save(weight: Weight) -> torch.UntypedStorage:
     """For pickling, which only reads it. Tied tensors get the same one."""
-    storage, values = _saved[weight]() if weight in _saved else None, weight.read()
+    storage = _saved[weight]() if weight in _saved else None
+    values = bytes_to_save(weight, 0, weight.size)
     # Each reading of a file or of shared memory is another copy.
     if storage is None or not (
         storage.data_ptr() == values.data_ptr() or torch.equal(bytes_of(storage), values)
