@@ -95,7 +95,7 @@ def _apply_without_swapping(
     hidden = []
 
     def changed(tensor: torch.Tensor) -> Any:
-        result = fn(tensor)
+        result = casts.converted(fn, tensor)
         if result is tensor and type(tensor) is OffloadedTensor:
             hidden.append(tensor)
             tensor.__class__ = _Unswappable
