@@ -174,7 +174,7 @@ def test_checkpoint_is_packed_and_goes_back_to_its_file(card, tmp_path):
 
 
 def test_short_ram_leaves_weights_in_their_file(card, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(card.library, "aimdo_available_ram_bytes", lambda: 32 * MIB)
+    monkeypatch.setattr(card.library, "aimdo_ram_room_for_copies", lambda: 0)
     model = stack(32).bfloat16()
     run = Packing(card, "8MiB", model, checkpoint=save(model.state_dict(), tmp_path / "model"))
     assert (run.step(2) > 0, run.share) == (True, 1)

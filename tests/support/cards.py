@@ -31,6 +31,7 @@ class Card:
     def check_clean(self):
         figures = aimdo.stats()
         assert (figures.weight_bytes, figures.vram_bytes, figures.pinned_host_bytes) == (0, 0, 0)
+        assert figures.ram_bytes == 0
         assert self.context.transfers().lease_count == 0
         self.audit()
 

@@ -15,7 +15,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 10
+#define AIMDO_ABI_VERSION 11
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -49,6 +49,8 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_FEW_OPEN_FILES = 8192,
     AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL = 16384,
     AIMDO_NOTICE_SYSTEM_PAGES = 32768,
+    AIMDO_NOTICE_STREAMS_FROM_DISK = 65536,
+    AIMDO_NOTICE_NO_DIRECT_READS = 131072,
 } aimdo_notice;
 
 /* Who wanted the memory that an eviction freed. */
@@ -255,9 +257,28 @@ AIMDO_EXPORT void aimdo_planner_describe(aimdo_planner *planner, aimdo_planner_i
  */
 AIMDO_EXPORT int aimdo_planner_destroy(aimdo_planner *planner);
 
-/* ---- Host memory that grows in place. One thread at a time may use a buffer. ---- */
+/* ---- The process's budget for RAM ----
+ *
+ * Our own RAM is staging, spilled tensors, locked pages of files, and whatever is only a copy. */
 
 AIMDO_EXPORT uint64_t aimdo_available_ram_bytes(void);
+AIMDO_EXPORT void aimdo_ram_set_limit(uint64_t limit_bytes);
+AIMDO_EXPORT uint64_t aimdo_ram_own_bytes(void);
+/* All that the caller holds itself, and could give back. */
+AIMDO_EXPORT void aimdo_ram_set_callers_copies(uint64_t bytes);
+/* Either may be less than nothing. The limit does not bind the program's own bytes. */
+AIMDO_EXPORT int64_t aimdo_ram_room_for_copies(void);
+AIMDO_EXPORT int64_t aimdo_ram_room_for_program(void);
+/* What should be given back now. Ask a few times a second: a tensor may be waiting to spill. */
+AIMDO_EXPORT uint64_t aimdo_ram_excess_bytes(void);
+/* Gives back about that much of what is locked for weights, but nothing that a graph reads. Fences.
+ */
+AIMDO_EXPORT int aimdo_ram_unlock_weights(aimdo_device *device, uint64_t bytes);
+/* What our reads have had from disks so far. See os_thread_disk_bytes(). */
+AIMDO_EXPORT uint64_t aimdo_disk_bytes(void);
+
+/* ---- Host memory that grows in place. One thread at a time may use a buffer. ---- */
+
 AIMDO_EXPORT int aimdo_host_buffer_create(uint64_t capacity, aimdo_host_buffer **created);
 AIMDO_EXPORT void *aimdo_host_buffer_address(const aimdo_host_buffer *buffer);
 /* Gives it RAM up to `size`, and in the background for `ahead_bytes` more. */
@@ -277,6 +298,7 @@ typedef struct aimdo_locked_block {
     uint64_t on_device; /* 0 if kernels cannot read it */
     uint64_t locked_bytes;
     aimdo_host_buffer *buffer; /* NULL if the memory is the driver's own */
+    uint64_t copy_bytes;       /* which count in the budget for RAM until it is freed */
 } aimdo_locked_block;
 
 /* The most that may be locked beside torch's share, staging included. UINT64_MAX while neither the
@@ -344,7 +366,8 @@ AIMDO_EXPORT int aimdo_spill_is_paged(const aimdo_device *device, uint64_t size,
                                       uint64_t page_bytes);
 /* Those that are idle. Fences. */
 AIMDO_EXPORT void aimdo_spill_release_pages(aimdo_device *device);
-/* Unlocks weights if RAM or the limit on locks has no room for that much, and fences only then. */
+/* Unlocks weights if RAM or the limit on locks has no room for that much, and fences only then. It
+ * may wait for the caller's copies to be given back too. */
 AIMDO_EXPORT int aimdo_spill_make_lockable(aimdo_device *device, uint64_t size);
 AIMDO_EXPORT int aimdo_spill_is_in_ram(aimdo_device *device, uint64_t address);
 AIMDO_EXPORT void aimdo_spill_describe(aimdo_device *device, aimdo_spill_info *info);
@@ -353,6 +376,8 @@ AIMDO_EXPORT void aimdo_spill_describe(aimdo_device *device, aimdo_spill_info *i
 AIMDO_EXPORT int64_t aimdo_spill_room_bytes(aimdo_device *device);
 /* Frees the RAM that is kept for reuse. Fences. Other threads may allocate meanwhile. */
 AIMDO_EXPORT void aimdo_spill_trim(aimdo_device *device);
+/* The same, for what has gone unused for that long. It fences only if there is any. */
+AIMDO_EXPORT void aimdo_spill_trim_idle(aimdo_device *device, uint64_t idle_ns);
 /* Returns a figure that stays the same until one of them runs, or 0 if they do not sleep. */
 AIMDO_EXPORT uint64_t aimdo_threads_await_sleep(const aimdo_threads *threads);
 /* Copies each storage to its new memory, and swaps the two: all, or none. Call it with the GIL, and
@@ -428,6 +453,9 @@ AIMDO_EXPORT void aimdo_file_close(aimdo_file *file);
 AIMDO_EXPORT aimdo_file_view *aimdo_file_view_create(aimdo_file *file, uint64_t offset,
                                                      uint64_t size);
 AIMDO_EXPORT void *aimdo_file_view_address(const aimdo_file_view *view);
+/* For any copy-on-write mapping. 0 if no page of it has been written to, and the system can tell.
+ */
+AIMDO_EXPORT int aimdo_may_be_written(const void *address, uint64_t size);
 /* 1 if it is known to hold just what the file does, and otherwise 0. */
 AIMDO_EXPORT int aimdo_file_view_is_unwritten(aimdo_file_view *view);
 /* Gives it memory of its own, at the same address, unless the system keeps writers out. Fails if

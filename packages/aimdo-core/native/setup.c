@@ -102,6 +102,7 @@ int aimdo_transfer_set_plan(aimdo_device *device, const aimdo_transfer_plan *pla
     int status = ring_apply_plan(&engine->ring);
     if (status == AIMDO_OK) status = upload_resize_staging(&engine->uploads, staging_bytes);
     if (status == AIMDO_OK) status = unlock_to_setting(engine);
+    if (status == AIMDO_OK) status = unlock_for_ram(engine, -ram_room_under_limit(RAM_NEEDED));
     transfer_leave(engine, scope);
     return status;
 }

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "transfer/lock_limit.h"
+#include "host/ram_budget.h"
 #include "transfer/locked_block.h"
 
 /* A block serves anything over half its size. Sizes go up in steps, so that it also serves a cache
@@ -13,7 +13,9 @@
 
 typedef struct ram_block {
     aimdo_locked_block memory;
-    struct ram_block *next; /* while it is idle */
+    /* While it is idle. */
+    struct ram_block *next;
+    uint64_t idle_since_ns;
 } ram_block;
 
 static struct {
@@ -60,21 +62,25 @@ static uint64_t block_bytes_for(uint64_t size) {
 }
 
 static void put_idle(aimdo_device *device, ram_block *block) {
+    block->idle_since_ns = os_now_ns();
     os_lock(&device->state);
     block->next = device->spill.idle;
     device->spill.idle = block;
     os_unlock(&device->state);
 }
 
-/* The smallest within those sizes, once no queued kernel uses it. Needs `blocks`, as do the
- * functions that make and release them. */
-static ram_block *take_idle(aimdo_device *device, uint64_t least_bytes, uint64_t most_bytes) {
+/* The smallest within those sizes that has been idle for that long, once no queued kernel uses it.
+ * Needs `blocks`, as do the functions that make and release them. */
+static ram_block *take_idle(aimdo_device *device, uint64_t least_bytes, uint64_t most_bytes,
+                            uint64_t idle_ns) {
     ram_block **best = NULL;
     os_lock(&device->state);
+    uint64_t now = os_now_ns();
     for (ram_block **link = &device->spill.idle; *link; link = &(*link)->next) {
         /* One that kernels cannot reach is only waiting to be released. */
         uint64_t size = (*link)->memory.on_device ? (*link)->memory.locked_bytes : 0;
-        if (size < least_bytes || size > most_bytes) continue;
+        if (size < least_bytes || size > most_bytes || now - (*link)->idle_since_ns < idle_ns)
+            continue;
         best = link;
         most_bytes = size;
     }
@@ -97,31 +103,34 @@ static bool release(aimdo_device *device, ram_block *block) {
         return false;
     }
     device->spill.locked_bytes -= size;
+    ram_count(RAM_NEEDED, -(int64_t)size);
     free(block);
     return true;
 }
 
-static bool release_one(aimdo_device *device) {
-    ram_block *block = take_idle(device, 0, UINT64_MAX);
+static bool release_one(aimdo_device *device, uint64_t idle_ns) {
+    ram_block *block = take_idle(device, 0, UINT64_MAX, idle_ns);
     return block && release(device, block);
 }
 
-void aimdo_spill_trim(aimdo_device *device) {
+void aimdo_spill_trim_idle(aimdo_device *device, uint64_t idle_ns) {
     for (bool released = true; released;) {
         os_lock(&device->spill.blocks);
-        released = release_one(device);
+        released = release_one(device, idle_ns);
         os_unlock(&device->spill.blocks);
     }
 }
 
-static bool has_room(aimdo_device *device, uint64_t size) {
-    return size <= device->spill.limit_bytes -
-                       least(device->spill.limit_bytes, device->spill.locked_bytes) &&
-           lock_limit_spillable_bytes(device->transfer) >= (int64_t)size;
+void aimdo_spill_trim(aimdo_device *device) { aimdo_spill_trim_idle(device, 0); }
+
+static bool may_lock(aimdo_device *device, uint64_t size) {
+    uint64_t limit_bytes = device->spill.limit_bytes;
+    return size <= limit_bytes - least(limit_bytes, device->spill.locked_bytes);
 }
 
 static ram_block *create(aimdo_device *device, uint64_t size) {
-    ram_block *block = has_room(device, size) ? calloc(1, sizeof *block) : NULL;
+    bool has_room = may_lock(device, size) && ram_room(RAM_NEEDED) >= (int64_t)size;
+    ram_block *block = has_room ? calloc(1, sizeof *block) : NULL;
     if (!block) return NULL;
     driver_scope scope;
     driver.enter(&device->hardware, &scope);
@@ -132,20 +141,29 @@ static ram_block *create(aimdo_device *device, uint64_t size) {
         return NULL;
     }
     device->spill.locked_bytes += size;
+    ram_count(RAM_NEEDED, (int64_t)size);
     os_keep_from_children(block->memory.address, size);
     if (block->memory.on_device) return block;
     release(device, block);
     return NULL;
 }
 
-static ram_block *obtain(aimdo_device *device, uint64_t size) {
+static ram_block *reuse_or_create(aimdo_device *device, uint64_t size) {
     uint64_t block_bytes = block_bytes_for(size);
     os_lock(&device->spill.blocks);
-    ram_block *block = take_idle(device, size, MOST_WASTE * block_bytes);
+    ram_block *block = take_idle(device, size, MOST_WASTE * block_bytes, 0);
     if (!block) block = create(device, block_bytes);
-    while (!block && release_one(device)) block = create(device, block_bytes);
+    while (!block && release_one(device, 0)) block = create(device, block_bytes);
     os_unlock(&device->spill.blocks);
     return block;
+}
+
+static ram_block *obtain(aimdo_device *device, uint64_t size) {
+    ram_block *block = reuse_or_create(device, size);
+    uint64_t block_bytes = block_bytes_for(size);
+    bool lacks_only_ram =
+        !block && may_lock(device, block_bytes) && ram_room(RAM_NEEDED) < (int64_t)block_bytes;
+    return lacks_only_ram && ram_await_room(block_bytes) ? reuse_or_create(device, size) : block;
 }
 
 static void count(aimdo_device *device, uint64_t *figure, uint64_t amount) {
@@ -177,7 +195,7 @@ bool overflow_lend(aimdo_device *device, const allocation *request) {
 
 /* torch maps a piece and releases it by itself, so we only choose where the driver makes it. */
 static bool make_piece(aimdo_device *device, const allocation *request) {
-    bool fits = has_room(device, request->size);
+    bool fits = may_lock(device, request->size) && ram_await_room(request->size);
     bool made = fits && request->attempt_in_ram && !request->attempt_in_ram(request->arguments);
     if (fits && !made) device_notice(device, AIMDO_NOTICE_SEGMENTS_CANNOT_SPILL);
     if (!fits) count(device, &device->spill.refusals, 1);

@@ -43,9 +43,18 @@ uint64_t os_now_ns(void);
 void os_sleep_ns(uint64_t duration_ns);
 
 size_t os_page_bytes(void);
-/* Both are capped by a container's limit. */
-uint64_t os_total_ram_bytes(void);
-uint64_t os_available_ram_bytes(void);
+
+/* All are capped by a container's limit. */
+typedef struct os_ram {
+    uint64_t total_bytes, available_bytes;
+    uint64_t cacheable_bytes; /* for files, which need no room under Windows' commit limit */
+} os_ram;
+
+os_ram os_measure_ram(void);
+
+static inline uint64_t os_total_ram_bytes(void) { return os_measure_ram().total_bytes; }
+
+static inline uint64_t os_available_ram_bytes(void) { return os_measure_ram().available_bytes; }
 
 /* Raises the limit on open files by that many, as far as is allowed. Returns the limit. */
 uint64_t os_allow_more_files(uint64_t count);
@@ -84,13 +93,23 @@ static inline bool os_same_file(const os_file_state *a, const os_file_state *b) 
 /* A multiple of every system's granularity for the offset of a mapping. */
 #define OS_MAPPING_ALIGNMENT 65536U
 
-/* These four return 0 or the system's error code. The path is UTF-8 on Windows. */
+/* A multiple of every disk's sector. */
+#define OS_DIRECT_ALIGNMENT 4096U
+
+/* These five return 0 or the system's error code. The path is UTF-8 on Windows. */
 int os_file_open(const char *path, os_file *file);
 int os_file_describe(os_file file, os_file_state *state);
 /* May read less than `*size`, and sets it to how much: 0 at the end of the file. */
 int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size);
+/* The same past the system's cache, which some file systems refuse. The offset, the destination and
+ * the size are aligned. */
+int os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size);
 /* Likewise may write less. */
 int os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size);
+/* What this thread has had read from disks so far. Windows tells only of direct reads. */
+uint64_t os_thread_disk_bytes(void);
+/* Whether the system's cache seems to hold these bytes. False if it does not say. */
+bool os_file_is_cached(os_file file, uint64_t offset, uint64_t size);
 /* A hint that the system need not keep these bytes in its cache. */
 void os_file_uncache(os_file file, uint64_t offset, uint64_t size);
 void os_file_close(os_file file);

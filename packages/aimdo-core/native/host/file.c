@@ -4,13 +4,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "host/left_extents.h"
+
 /* Enough for most models. Other files are opened for each read, which is slow on a network. */
 #define MAX_HANDLES_KEPT 8
 /* Of the process's limit. Only a handle can show that an unguarded file with no name is unchanged.
  */
 #define LIMIT_PER_UNGUARDED_HANDLES 4
+/* From here on, sixteen readers keep a disk near its rate. */
+#define LONG_RUN_BYTES (256U << 10U)
 
 static atomic_int handles_kept;
+static _Atomic uint64_t disk_bytes;
 
 int aimdo_file_open(const char *path, aimdo_file **opened) {
     aimdo_file *file = calloc(1, sizeof *file);
@@ -25,6 +30,7 @@ int aimdo_file_open(const char *path, aimdo_file **opened) {
         return fail(AIMDO_FILE_FAILED, "it does not open (system error %d)", error);
     }
     file->checked = file->opened;
+    file->first_number = left_extents_number(file->opened.size);
     *opened = file;
     return AIMDO_OK;
 }
@@ -32,18 +38,19 @@ int aimdo_file_open(const char *path, aimdo_file **opened) {
 int aimdo_file_join(aimdo_file *const *files, const uint64_t *offsets, const uint64_t *sizes,
                     uint64_t count, aimdo_file **joined) {
     aimdo_file *file = calloc(1, sizeof *file);
-    file_run *runs = calloc(count, sizeof *runs);
+    joined_run *runs = calloc(count, sizeof *runs);
     if (!file || !runs) {
         free(file);
         free(runs);
         return fail(AIMDO_EXHAUSTED, "no host memory to join files");
     }
     for (uint64_t i = 0; i < count; i++) {
-        runs[i] = (file_run){files[i], offsets[i], sizes[i]};
+        runs[i] = (joined_run){{files[i], offsets[i], sizes[i]}, file->opened.size};
         file->opened.size += sizes[i];
     }
     file->runs = runs;
     file->run_count = count;
+    file->first_number = left_extents_number(file->opened.size);
     *joined = file;
     return AIMDO_OK;
 }
@@ -105,27 +112,88 @@ static int read_one(aimdo_file *file, uint64_t offset, uint64_t size, void *dest
     return fail(AIMDO_FILE_FAILED, "it ends before byte %" PRIu64, offset + size);
 }
 
+bool file_has_short_runs(const aimdo_file *file) {
+    return file->opened.size < file->run_count * LONG_RUN_BYTES;
+}
+
+file_run file_first_run(aimdo_file *file, uint64_t offset, uint64_t size) {
+    if (!file->runs) return (file_run){file, offset, size};
+    if (offset >= file->opened.size) return (file_run){0};
+    uint64_t low = 0;
+    for (uint64_t high = file->run_count; high - low > 1;) {
+        uint64_t middle = (low + high) / 2;
+        *(file->runs[middle].begin <= offset ? &low : &high) = middle;
+    }
+    file_run run = file->runs[low].run;
+    offset -= file->runs[low].begin;
+    return (file_run){run.file, run.offset + offset, least(size, run.size - offset)};
+}
+
 int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destination) {
-    if (!file->runs) return read_one(file, offset, size, destination);
     int status = AIMDO_OK;
-    uint64_t begin = 0;
-    for (uint64_t i = 0; i < file->run_count && status == AIMDO_OK; i++) {
-        file_run run = file->runs[i];
-        uint64_t first = offset > begin ? offset : begin;
-        uint64_t end = offset + size < begin + run.size ? offset + size : begin + run.size;
-        if (first < end)
-            status = read_one(run.file, run.offset + first - begin, end - first,
-                              (char *)destination + (first - offset));
-        begin += run.size;
+    for (uint64_t done = 0; done < size && status == AIMDO_OK;) {
+        file_run run = file_first_run(file, offset + done, size - done);
+        if (!run.file)
+            return fail(AIMDO_FILE_FAILED, "it ends before byte %" PRIu64, offset + done);
+        status = read_one(run.file, run.offset, run.size, (char *)destination + done);
+        done += run.size;
     }
     return status;
 }
 
-void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size) {
+/* The file may end within the last sector. */
+static bool read_sectors(os_file system, file_run run, char *sectors) {
+    uint64_t lead = run.offset % OS_DIRECT_ALIGNMENT;
+    uint64_t count = round_up(lead + run.size, OS_DIRECT_ALIGNMENT);
+    return !os_file_read_direct(system, run.offset - lead, sectors, &count) &&
+           count >= lead + run.size;
+}
+
+int file_read_past_cache(file_run run, char *sectors, bool *refused) {
+    aimdo_file *file = run.file;
     os_file system;
-    if (file->runs || !file_acquire_handle(file, &system)) return;
-    os_file_uncache(system, offset, size);
-    file_release_handle(file, system);
+    bool tried = false;
+    if (!file_is_copied(file) && file_acquire_handle(file, &system)) {
+        tried = !os_file_is_cached(system, run.offset, run.size);
+        bool done = tried && read_sectors(system, run, sectors);
+        file_release_handle(file, system);
+        file->reads++;
+        if (done && !file_is_copied(file))
+            return AIMDO_OK; /* or the writer may have overtaken us */
+    }
+    int status = read_one(file, run.offset, run.size, sectors + (run.offset % OS_DIRECT_ALIGNMENT));
+    *refused = tried && status == AIMDO_OK && !file_is_copied(file);
+    return status;
+}
+
+void file_count_disk_reads(uint64_t bytes_before) {
+    disk_bytes += os_thread_disk_bytes() - bytes_before;
+}
+
+uint64_t aimdo_disk_bytes(void) { return disk_bytes; }
+
+static void uncache_run(file_run run) {
+    os_file system;
+    if (!run.file || !file_acquire_handle(run.file, &system)) return;
+    os_file_uncache(system, run.offset, run.size);
+    file_release_handle(run.file, system);
+}
+
+/* The system drops only whole pages, so runs that lie among each other go together. */
+void file_uncache(aimdo_file *file, uint64_t offset, uint64_t size) {
+    file_run hull = file_first_run(file, offset, size);
+    for (uint64_t done = hull.size; done < size;) {
+        file_run run = file_first_run(file, offset + done, size - done);
+        if (!run.file) break;
+        done += run.size;
+        uint64_t begin = least(hull.offset, run.offset);
+        uint64_t end = greatest(hull.offset + hull.size, run.offset + run.size);
+        bool is_near =
+            run.file == hull.file && end - begin <= hull.size + run.size + LONG_RUN_BYTES;
+        if (!is_near) uncache_run(hull);
+        hull = is_near ? (file_run){run.file, begin, end - begin} : run;
+    }
+    uncache_run(hull);
 }
 
 void *file_map(aimdo_file *file, uint64_t offset, uint64_t size) {
@@ -166,6 +234,7 @@ void aimdo_file_spare_handle(aimdo_file *file) {
 }
 
 void aimdo_file_close(aimdo_file *file) {
+    left_extents_forget(file->first_number, file->opened.size);
     if (file->watch) os_watch_end(file->watch);
     if (file->mapping) os_unmap(file->mapping, file->opened.size);
     if (!file->handle_closed && !file->runs) os_file_close(file->system);

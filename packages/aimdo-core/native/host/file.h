@@ -15,10 +15,16 @@ typedef struct {
     uint64_t offset, size;
 } file_run;
 
+typedef struct {
+    file_run run;
+    uint64_t begin; /* in the joined file */
+} joined_run;
+
 struct aimdo_file {
-    /* A joined file has these and a size, and nothing else. */
-    file_run *runs;
+    /* A joined file has these three and a size, and nothing else. */
+    joined_run *runs;
     uint64_t run_count;
+    uint64_t first_number; /* see left_extents.h */
 
     os_file system;
     os_file_state opened;
@@ -50,13 +56,22 @@ static inline bool file_is_copied(const aimdo_file *file) {
     return file->safety == AIMDO_FILE_COPIED;
 }
 
+/* As when rows are put in another order. Reading each past the cache would take far longer. */
+bool file_has_short_runs(const aimdo_file *file);
 char *file_copy_path(const char *path); /* strdup, which C11 lacks */
 /* Reads all that is asked for, but makes no `file_check_unchanged`. */
 int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destination);
+/* The first run of those bytes, which is all of them unless the file is a joined one. */
+file_run file_first_run(aimdo_file *file, uint64_t offset, uint64_t size);
+/* As `file_read`, but what the system's cache lacks does not enter it. Reads the whole sectors that
+ * hold the run to `sectors`, which is aligned. Sets `refused` if it had to use the cache. */
+int file_read_past_cache(file_run run, char *sectors, bool *refused);
+/* Adds what this thread has read from disks since os_thread_disk_bytes() gave that. */
+void file_count_disk_reads(uint64_t bytes_before);
 /* A handle of the original, until `file_release_handle`. False if it has neither one nor a name. */
 bool file_acquire_handle(const aimdo_file *file, os_file *system);
 void file_release_handle(const aimdo_file *file, os_file system);
-void file_uncache(const aimdo_file *file, uint64_t offset, uint64_t size);
+void file_uncache(aimdo_file *file, uint64_t offset, uint64_t size);
 /* A shared mapping, for the caller to unmap; or NULL. It does not follow the bytes to a copy. */
 void *file_map(aimdo_file *file, uint64_t offset, uint64_t size);
 

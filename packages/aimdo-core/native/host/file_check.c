@@ -73,16 +73,18 @@ int file_check_unchanged(aimdo_file *file) {
     if (!file->runs) return check_one(file);
     int status = AIMDO_OK;
     for (uint64_t i = 0; i < file->run_count && status == AIMDO_OK; i++)
-        if (!i || file->runs[i].file != file->runs[i - 1].file)
-            status = check_one(file->runs[i].file);
+        if (!i || file->runs[i].run.file != file->runs[i - 1].run.file)
+            status = check_one(file->runs[i].run.file);
     return status;
 }
 
 int aimdo_file_read(aimdo_file *file, const uint64_t *offsets, uint64_t count, uint64_t size,
                     void *destination) {
     int status = AIMDO_OK;
+    uint64_t disk_bytes = os_thread_disk_bytes();
     for (uint64_t i = 0; i < count && status == AIMDO_OK; i++)
         status = file_read(file, offsets[i], size, (char *)destination + (i * size));
+    file_count_disk_reads(disk_bytes);
     int unchanged = file_check_unchanged(file);
     return unchanged == AIMDO_OK ? status : unchanged;
 }

@@ -5,6 +5,7 @@
 #include "device/device.h"
 #include "host/file_check.h"
 #include "host/file_view.h"
+#include "host/left_extents.h"
 
 #define QUEUING_POLL_NS 100000U
 
@@ -95,6 +96,7 @@ void aimdo_file_after_fork(aimdo_file *file) {
     /* The parent's other threads, and its GPU, are not here. */
     memset(&file->lock, 0, sizeof file->lock);
     memset(&file->checking, 0, sizeof file->checking);
+    left_extents_after_fork();
     file->queuing = 0;
     file->upload_stream = NULL;
     if (!file_is_copied(file)) file->safety = AIMDO_FILE_UNGUARDED;

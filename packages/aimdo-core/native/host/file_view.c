@@ -100,3 +100,7 @@ void aimdo_file_view_destroy(aimdo_file_view *view) {
     os_unmap(view->pages.address, view->pages.size);
     free(view);
 }
+
+int aimdo_may_be_written(const void *address, uint64_t size) {
+    return os_may_be_written(address, size);
+}

@@ -5,7 +5,8 @@
 void aimdo_locked_block_create(aimdo_device *device, uint64_t size, int is_only_a_copy,
                                aimdo_locked_block *block) {
     driver_scope scope = transfer_enter(device->transfer);
-    if (!locked_block_create(device->transfer, size, block))
+    if (!locked_block_create(device->transfer, is_only_a_copy ? RAM_COPY : RAM_PROGRAMS, size,
+                             block))
         unlock_excess(device->transfer);
     else if (is_only_a_copy)
         os_keep_from_children(block->address, block->locked_bytes);

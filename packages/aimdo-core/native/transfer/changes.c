@@ -7,6 +7,7 @@
 #include "transfer/lease_table.h"
 #include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
+#include "transfer/ram_share.h"
 #include "transfer/transfer.h"
 
 #define MAX_WEIGHTS (1U << 24U)
@@ -25,13 +26,15 @@ static uint64_t home_bytes(const aimdo_weight_spec *spec) {
 }
 
 static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
-    weight->host = spec->file ? (host_source){NULL, spec->size, spec->file, spec->source, false}
-                              : (host_source){(const char *)(uintptr_t)spec->source, spec->size,
-                                              NULL, 0, false};
+    weight->host = (host_source){.size = spec->size, .file = spec->file};
+    if (spec->file)
+        weight->host.file_offset = spec->source;
+    else
+        weight->host.address = (const char *)(uintptr_t)spec->source;
     weight->locked =
         (locked_part){.address = weight->host.address, .size = spec->page_locked ? spec->size : 0};
     weight->locked_by_owner = spec->page_locked != 0;
-    weight->lock_refused = false;
+    weight->lock_refused = weight->is_only_on_disk = false;
     weight->size = home_bytes(spec);
     weight->derived = spec->derived_bytes != 0;
 }
@@ -54,6 +57,7 @@ static int let_go_of_source(aimdo_weight *weight) {
         if (status != AIMDO_OK) return status;
         weight->uploaded = false;
     }
+    ram_share_leave(weight);
     return pagelock_release(weight);
 }
 

@@ -10,10 +10,14 @@ static aimdo_file file_of(const aimdo_file_span *span) {
     return (aimdo_file){.system = {(intptr_t)span->handle}};
 }
 
+static host_source source_of(const aimdo_file_span *span, aimdo_file *file) {
+    return (host_source){NULL, span->size, file, span->offset, .cold = span->cold};
+}
+
 int aimdo_copy_file_to_host(const aimdo_file_span *source, void *destination) {
     aimdo_file file = file_of(source);
-    return host_source_read(&(host_source){NULL, source->size, &file, source->offset, source->cold},
-                            destination);
+    host_source bytes = source_of(source, &file);
+    return host_source_read(&bytes, destination);
 }
 
 int aimdo_copy_host_to_file(const aimdo_file_span *destination, const void *source) {
@@ -80,9 +84,7 @@ int aimdo_copy_file_to_device(aimdo_device *device, const aimdo_file_span *sourc
     if (error) return fail(AIMDO_FILE_FAILED, "it is out of reach (system error %d)", error);
     if (source->offset + source->size > file.opened.size)
         return fail(AIMDO_FILE_FAILED, "it ends too soon");
-    return upload_in_turn(device->transfer,
-                          (host_source){NULL, source->size, &file, source->offset, source->cold},
-                          destination, stream);
+    return upload_in_turn(device->transfer, source_of(source, &file), destination, stream);
 }
 
 int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source, uint64_t size,
@@ -93,8 +95,9 @@ int aimdo_copy_pageable_to_device(aimdo_device *device, const void *source, uint
 
 int aimdo_copy_extent_to_device(aimdo_device *device, aimdo_file *file, uint64_t offset,
                                 uint64_t size, uint64_t destination, void *stream) {
-    int status = upload_in_turn(device->transfer, (host_source){NULL, size, file, offset, false},
-                                destination, stream);
+    int status =
+        upload_in_turn(device->transfer, (host_source){NULL, size, file, .file_offset = offset},
+                       destination, stream);
     return status == AIMDO_OK ? file_check_unchanged(file) : status;
 }
 

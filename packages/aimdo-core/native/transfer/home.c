@@ -3,6 +3,7 @@
 #include "residency/fault.h"
 #include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
+#include "transfer/ram_share.h"
 #include "transfer/unlocking.h"
 
 static locked_part locked_part_of(const aimdo_weight *weight, uint64_t begin, uint64_t size) {
@@ -30,11 +31,12 @@ void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
         source.file_offset += begin;
     else
         source.address += begin;
+    source.direct = weight->is_only_on_disk = source.file && !ram_share_includes(weight);
     locked_part locked = locked_part_of(weight, begin, source.size);
     weight->set->uploaded_bytes += source.size;
     engine->uploaded_bytes += source.size;
-    /* Where the device's memory is RAM, the system's cache would be a second copy. */
-    source.cold = engine->device->hardware.integrated && copy == &weight->home;
+    /* Where the device's memory is RAM, or RAM is short, the cache would be a second copy. */
+    source.cold = (engine->device->hardware.integrated || source.direct) && copy == &weight->home;
     uint64_t began = os_now_ns();
     upload_start(&engine->uploads, copy, source, locked, vbar, offset + begin);
     /* With nothing page-locked it is the host that waits, and the device sees no stall. */
@@ -47,6 +49,12 @@ void weight_note_streaming(aimdo_weight *weight) {
     weight->streamed_before = true;
     if (first_time) return;
     transfer *engine = weight->set->transfer;
+    if (weight->host.file && !ram_share_includes(weight)) {
+        device_notice(engine->device, AIMDO_NOTICE_STREAMS_FROM_DISK);
+        return;
+    }
+    /* Locking would read it a few pages at a time, so the workers read it first. */
+    if (weight->host.file && weight->is_only_on_disk) return;
     bool was_refused = engine->lock_limits.refused;
     pagelock_weight(weight);
     /* If the file cannot be read, the upload will say so. */

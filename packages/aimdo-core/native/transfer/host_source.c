@@ -9,7 +9,9 @@ static int read_part(const host_source *source, uint64_t begin, uint64_t size, c
         memcpy(memory + begin, source->address + begin, size);
         return AIMDO_OK;
     }
+    uint64_t disk_bytes = os_thread_disk_bytes();
     int status = file_read(source->file, source->file_offset + begin, size, memory + begin);
+    file_count_disk_reads(disk_bytes);
     if (source->cold) file_uncache(source->file, source->file_offset + begin, size);
     return status;
 }

@@ -1,8 +1,5 @@
 #include "transfer/lock_limit.h"
 
-#define RAM_PER_RESERVE 32
-/* Spilled tensors cannot be unlocked when RAM turns short, so they leave more. */
-#define RAM_PER_SPILL_RESERVE 16
 #define FRESH_NS 100000000U
 /* Enough for a DataLoader's batches in flight. */
 #define MAX_SHARE_BYTES (1ULL << 30U)
@@ -18,16 +15,6 @@ uint64_t lock_limit_held_bytes(const transfer *engine) {
 
 uint64_t lock_limit_set_aside_bytes(const transfer *engine) {
     return engine->uploads.planned_bytes + engine->device->spill.locked_bytes;
-}
-
-/* What we have locked of the system's cache, it still counts as available. */
-static int64_t ram_left_bytes(const transfer *engine, uint64_t ram_per_reserve) {
-    uint64_t kept = (engine->device->ram_bytes / ram_per_reserve) + engine->locked_file_bytes;
-    return (int64_t)os_available_ram_bytes() - (int64_t)kept;
-}
-
-int64_t lock_limit_spillable_bytes(const transfer *engine) {
-    return ram_left_bytes(engine, RAM_PER_SPILL_RESERVE);
 }
 
 /* Windows charges page-locking to the GPU's budget of shared memory. An integrated GPU has none. */
@@ -47,7 +34,8 @@ static uint64_t read_system_limit(const transfer *engine) {
 static void measure(transfer *engine) {
     lock_limits *limits = &engine->lock_limits;
     if (os_now_ns() - limits->measured_at_ns <= FRESH_NS) return;
-    limits->ram_left_bytes = ram_left_bytes(engine, RAM_PER_RESERVE);
+    limits->ram_left_bytes = ram_room_in_system(RAM_COPY);
+    limits->ram_left_for_program_bytes = ram_room_in_system(RAM_PROGRAMS);
     limits->system_bytes = read_system_limit(engine);
     limits->measured_at_ns = os_now_ns();
 }
@@ -67,18 +55,20 @@ uint64_t aimdo_driver_lock_limit_bytes(aimdo_device *device) {
     return bytes;
 }
 
-bool lock_limit_has_room(transfer *engine, uint64_t bytes) {
+bool lock_limit_has_room(transfer *engine, ram_kind kind, uint64_t bytes) {
     lock_limits *limits = &engine->lock_limits;
     uint64_t total = engine->locked_bytes + lock_limit_set_aside_bytes(engine) + bytes;
-    if (total > limits->setting_bytes) return false;
+    if (total > limits->setting_bytes || (int64_t)bytes > ram_room_under_limit(kind)) return false;
     if (total > lock_limit_of_driver(engine)) {
         device_notice(engine->device, AIMDO_NOTICE_LOCK_LIMIT);
         return false;
     }
     measure(engine);
-    bool enough = limits->ram_left_bytes >= (int64_t)bytes;
+    int64_t *left =
+        kind == RAM_PROGRAMS ? &limits->ram_left_for_program_bytes : &limits->ram_left_bytes;
+    bool enough = *left >= (int64_t)bytes;
     if (enough)
-        limits->ram_left_bytes -= (int64_t)bytes;
+        *left -= (int64_t)bytes;
     else
         device_notice(engine->device, AIMDO_NOTICE_RAM_SHORT);
     return enough;

@@ -55,10 +55,14 @@ static bool create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
     return code == DRIVER_OK;
 }
 
-bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block) {
+bool locked_block_create(transfer *engine, ram_kind kind, uint64_t size,
+                         aimdo_locked_block *block) {
     *block = (aimdo_locked_block){0};
     size = round_up(size, os_page_bytes());
-    return lock_limit_has_room(engine, size) && create(engine, size, block);
+    if (!lock_limit_has_room(engine, kind, size) || !create(engine, size, block)) return false;
+    block->copy_bytes = kind == RAM_COPY ? size : 0;
+    ram_count(RAM_COPY, (int64_t)block->copy_bytes);
+    return true;
 }
 
 static int give_back(transfer *engine, aimdo_locked_block *block,
@@ -74,7 +78,10 @@ int locked_block_unlock(transfer *engine, aimdo_locked_block *block) {
 }
 
 int locked_block_free(transfer *engine, aimdo_locked_block *block) {
-    return give_back(engine, block, locked_memory_release);
+    int64_t copy_bytes = (int64_t)block->copy_bytes;
+    int status = give_back(engine, block, locked_memory_release);
+    if (status == AIMDO_OK) ram_count(RAM_COPY, -copy_bytes);
+    return status;
 }
 
 bool locked_block_try(transfer *engine, uint64_t size) {

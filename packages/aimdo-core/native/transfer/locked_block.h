@@ -2,6 +2,7 @@
 #ifndef AIMDO_LOCKED_BLOCK_H
 #define AIMDO_LOCKED_BLOCK_H
 
+#include "host/ram_budget.h"
 #include "transfer/transfer.h"
 
 typedef int (*locked_allocator)(uint64_t size, void **address);
@@ -13,7 +14,7 @@ int locked_memory_release(aimdo_locked_block *block);
 /* ---- Blocks that count against the limit, and need the transfer lock ---- */
 
 /* Whole pages. False, and all zeros, if the limit, the RAM or the driver refuses. */
-bool locked_block_create(transfer *engine, uint64_t size, aimdo_locked_block *block);
+bool locked_block_create(transfer *engine, ram_kind kind, uint64_t size, aimdo_locked_block *block);
 /* Makes one and frees it, beyond the user's limit, to learn whether the driver has that much. */
 bool locked_block_try(transfer *engine, uint64_t size);
 /* For these two, nothing queued may read it. The driver's own memory stays locked until it is

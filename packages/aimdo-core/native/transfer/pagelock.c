@@ -15,7 +15,7 @@ static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
 static void count_locked(aimdo_weight *weight, int64_t bytes) {
     weight->set->locked_bytes += (uint64_t)bytes;
     weight->set->transfer->locked_bytes += (uint64_t)bytes;
-    if (weight->host.file) weight->set->transfer->locked_file_bytes += (uint64_t)bytes;
+    if (weight->host.file) ram_count(RAM_FILE_PAGES, bytes);
 }
 
 /* Without this, every prefetch would hold the host until the ring's slot was free. */
@@ -46,10 +46,12 @@ static void lock_file(aimdo_weight *weight) {
     if (hardware->integrated) return;
     /* No one mapping holds a joined file. */
     weight->lock_refused = !hardware->locks_read_only || host.file->runs;
-    if (weight->lock_refused || !lock_limit_has_room(engine, size)) return;
+    if (weight->lock_refused || !lock_limit_has_room(engine, RAM_FILE_PAGES, size)) return;
     bool of_copy = file_is_copied(host.file);
     void *mapped = file_map(host.file, host.file_offset - lead, lead + host.size);
+    uint64_t disk_bytes = os_thread_disk_bytes();
     int code = mapped ? driver.lock_read_only(mapped, size) : DRIVER_OUT_OF_MEMORY;
+    file_count_disk_reads(disk_bytes);
     if (code == DRIVER_OK) {
         weight->locked = (locked_part){mapped, size, .of_copy = of_copy};
         count_locked(weight, (int64_t)size);
@@ -80,7 +82,7 @@ static void lock_memory(aimdo_weight *weight) {
     if (end <= begin) return;
     uint64_t size = end - begin;
     uint64_t needed = size + (driver.unlocked_uploads_block ? edges_bytes(weight, size) : 0);
-    if (!lock_limit_has_room(engine, needed)) return;
+    if (!lock_limit_has_room(engine, RAM_PROGRAMS, needed)) return;
 
     int code = driver.lock_host((void *)begin, size);
     if (code != DRIVER_OK) {
@@ -107,7 +109,7 @@ bool pagelock_whole(aimdo_weight *weight) {
         return locked->size && (locked->of_copy || !file_is_copied(weight->host.file));
     if (!locked->size || weight->locked_by_owner) return weight->locked_by_owner;
     if (!locked->edges &&
-        lock_limit_has_room(weight->set->transfer, edges_bytes(weight, locked->size)))
+        lock_limit_has_room(weight->set->transfer, RAM_PROGRAMS, edges_bytes(weight, locked->size)))
         lock_edges(weight);
     return locked->edges != NULL;
 }

@@ -26,7 +26,7 @@ typedef struct lock_limits {
     uint64_t proven_bytes;    /* beside this much, torch's share has been seen to fit */
     aimdo_locked_block trial; /* kept only if it could not be freed */
     uint64_t measured_at_ns, system_bytes;
-    int64_t ram_left_bytes;
+    int64_t ram_left_bytes, ram_left_for_program_bytes;
 } lock_limits;
 
 typedef struct transfer {
@@ -34,7 +34,6 @@ typedef struct transfer {
     aimdo_device *device;
     aimdo_weights *sets; /* the open ones */
     uint64_t locked_bytes, uploaded_bytes;
-    atomic_uint_fast64_t locked_file_bytes; /* which hooks read */
     lock_limits lock_limits;
     lease_record *leases;
     uint64_t lease_count, lease_capacity, leases_granted;

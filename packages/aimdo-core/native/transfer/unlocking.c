@@ -5,7 +5,7 @@
 #include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
 
-static int unlock_weight(aimdo_weight *weight) {
+int unlock_weight(aimdo_weight *weight) {
     int status = pagelock_release(weight);
     return status == AIMDO_OK ? locked_copy_release(weight) : status;
 }
@@ -33,15 +33,41 @@ int unlock_excess(transfer *engine) {
     return unlock_down_to(engine, lock_limit_of_driver(engine), 0);
 }
 
+static uint64_t own_bytes(const aimdo_weight *weight) {
+    return weight->copy.copy_bytes + (weight->host.file ? weight->locked.size : 0);
+}
+
+int unlock_for_ram(transfer *engine, int64_t bytes) {
+    if (engine->recorder.graph || aimdo_capture_active()) return AIMDO_OK;
+    int status = AIMDO_OK;
+    for (aimdo_weights *set = engine->sets; set; set = set->next) {
+        for (uint64_t i = 0; i < set->count && bytes > 0 && status == AIMDO_OK; i++) {
+            aimdo_weight *weight = set->weights[i];
+            uint64_t before = own_bytes(weight);
+            if (before && !weight->graph_reads) status = unlock_weight(weight);
+            bytes -= (int64_t)(before - own_bytes(weight));
+        }
+    }
+    return status;
+}
+
+int aimdo_ram_unlock_weights(aimdo_device *device, uint64_t bytes) {
+    driver_scope scope = transfer_enter(device->transfer);
+    int status = unlock_for_ram(device->transfer, (int64_t)least(bytes, INT64_MAX));
+    device->transfer->lock_limits.measured_at_ns = 0; /* or they might be locked again at once */
+    transfer_leave(device->transfer, scope);
+    return status;
+}
+
 int aimdo_spill_make_lockable(aimdo_device *device, uint64_t size) {
     transfer *engine = device->transfer;
     driver_scope scope = transfer_enter(engine);
     uint64_t most = least(engine->lock_limits.setting_bytes, lock_limit_of_driver(engine));
-    uint64_t held = engine->locked_bytes + lock_limit_set_aside_bytes(engine);
-    int64_t ram = lock_limit_spillable_bytes(engine);
-    most = least(most, ram < 0 ? held - least(held, (uint64_t)-ram) : held + (uint64_t)ram);
     int status = unlock_down_to(engine, most - least(most, size), 0);
+    int64_t lacking = (int64_t)least(size, device->ram_bytes) - ram_room(RAM_NEEDED);
+    if (status == AIMDO_OK) status = unlock_for_ram(engine, lacking);
     transfer_leave(engine, scope);
+    if (lacking > 0) ram_await_room(size);
     return status;
 }
 

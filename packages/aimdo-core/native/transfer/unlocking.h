@@ -4,6 +4,9 @@
 
 #include "transfer/transfer.h"
 
+int unlock_weight(aimdo_weight *weight);
+/* About that much of our own RAM, but nothing that a graph reads, and nothing during a capture. */
+int unlock_for_ram(transfer *engine, int64_t bytes);
 /* Down to the user's limit, even if that outdates graphs. */
 int unlock_to_setting(transfer *engine);
 /* Down to the driver's limit, but for what graphs read. Does nothing during a capture. */

@@ -2,6 +2,7 @@
 
 #include "host/file_check.h"
 #include "host/file_guard.h"
+#include "host/ram_budget.h"
 #include "residency/vbar.h"
 
 #include <stdlib.h>
@@ -16,15 +17,38 @@
 /* In a copy's `code`, beside the driver's. */
 #define READ_FAILED (-200)
 
-static int read_piece(uploader *uploads, host_source source, uint64_t begin, uint64_t size,
-                      char *destination) {
+/* A direct piece lies this far into its slot, as it does into its first sector. */
+static uint64_t lead_of(host_source source, uint64_t begin) {
+    if (!source.direct) return 0;
+    return file_first_run(source.file, source.file_offset + begin, 1).offset % OS_DIRECT_ALIGNMENT;
+}
+
+static uint64_t piece_at(host_source source, uint64_t begin, uint64_t slot_bytes) {
+    uint64_t size = least(slot_bytes - lead_of(source, begin), source.size - begin);
+    return source.direct ? file_first_run(source.file, source.file_offset + begin, size).size
+                         : size;
+}
+
+static int read_piece(uploader *uploads, device_copy *copy, uint64_t begin, uint64_t size,
+                      char *slot) {
+    host_source source = copy->source;
     if (!source.file) {
-        memcpy(destination, source.address + begin, size);
+        memcpy(slot, source.address + begin, size);
         return DRIVER_OK;
     }
+    uint64_t offset = source.file_offset + begin;
+    uint64_t disk_bytes = os_thread_disk_bytes();
     uint64_t began = os_now_ns();
-    int status = file_read(source.file, source.file_offset + begin, size, destination);
+    bool refused = false;
+    int status = source.direct ? file_read_past_cache(file_first_run(source.file, offset, size),
+                                                      slot, &refused)
+                               : file_read(source.file, offset, size, slot);
     uploads->reading_ns += os_now_ns() - began;
+    file_count_disk_reads(disk_bytes);
+    if (refused) {
+        copy->entered_cache = true;
+        device_notice(uploads->device, AIMDO_NOTICE_NO_DIRECT_READS);
+    }
     return status == AIMDO_OK ? DRIVER_OK : READ_FAILED;
 }
 
@@ -36,52 +60,61 @@ static int queue_piece(const uploader *uploads, uint64_t destination, const char
 }
 
 /* The slow way, which needs no page-locked memory. */
-static int queue_unlocked(uploader *uploads, const device_copy *copy, uint64_t begin,
-                          uint64_t end) {
-    char *bounce = malloc(least(end - begin, BOUNCE_BYTES));
-    int code = bounce ? DRIVER_OK : DRIVER_OUT_OF_MEMORY;
-    for (; begin < end && code == DRIVER_OK; begin += BOUNCE_BYTES) {
-        uint64_t size = least(end - begin, BOUNCE_BYTES);
-        code = read_piece(uploads, copy->source, begin, size, bounce);
-        if (code == DRIVER_OK) code = queue_piece(uploads, copy->destination + begin, bounce, size);
+static int queue_unlocked(uploader *uploads, device_copy *copy, uint64_t begin, uint64_t end) {
+    uint64_t slot_bytes =
+        least(round_up(end - begin, OS_DIRECT_ALIGNMENT) + OS_DIRECT_ALIGNMENT, BOUNCE_BYTES);
+    char *bounce = malloc(slot_bytes + OS_DIRECT_ALIGNMENT);
+    if (!bounce) return DRIVER_OUT_OF_MEMORY;
+    char *slot = bounce + (-(uintptr_t)bounce % OS_DIRECT_ALIGNMENT);
+    int code = DRIVER_OK;
+    for (uint64_t size; begin < end && code == DRIVER_OK; begin += size) {
+        size = least(end - begin, piece_at(copy->source, begin, slot_bytes));
+        code = read_piece(uploads, copy, begin, size, slot);
+        if (code == DRIVER_OK)
+            code = queue_piece(uploads, copy->destination + begin,
+                               slot + lead_of(copy->source, begin), size);
     }
     free(bounce);
     return code;
 }
 
 /* On some machines with several GPUs, only copies from page-locked memory fail. */
-static int queue_again_unlocked(uploader *uploads, const device_copy *copy, uint64_t begin,
+static int queue_again_unlocked(uploader *uploads, device_copy *copy, uint64_t begin,
                                 uint64_t end) {
     int code = queue_unlocked(uploads, copy, begin, end);
     if (code == DRIVER_OK) device_notice(uploads->device, AIMDO_NOTICE_LOCKED_COPY_FAILED);
     return code;
 }
 
-static void uncache(host_source source) {
-    uint64_t begin = source.file_offset / CACHE_UNIT_BYTES * CACHE_UNIT_BYTES;
-    uint64_t end = round_up(source.file_offset + source.size, CACHE_UNIT_BYTES);
+/* The neighbours of a direct weight may have a place in RAM. */
+static void uncache(const device_copy *copy) {
+    host_source source = copy->source;
+    uint64_t unit_bytes = source.direct || copy->entered_cache ? 1 : CACHE_UNIT_BYTES;
+    uint64_t begin = source.file_offset / unit_bytes * unit_bytes;
+    uint64_t end = round_up(source.file_offset + source.size, unit_bytes);
     file_uncache(source.file, begin, end - begin);
 }
 
 /* Runs once every piece has been queued, or has failed. */
 static int conclude(const uploader *uploads, const device_copy *copy, int code) {
     if (code == DRIVER_OK) RETRY(code, driver.record_event(copy->ready, uploads->stream));
-    if (copy->source.file && copy->source.cold) uncache(copy->source);
+    if (copy->source.file && (copy->source.cold || copy->entered_cache)) uncache(copy);
     if (copy->vbar) aimdo_vbar_unpin(copy->vbar, copy->offset, copy->source.size);
     return code;
 }
 
-static int stage_piece(upload_worker *worker, unsigned slot, const device_copy *copy,
-                       uint64_t begin, uint64_t size) {
+static int stage_piece(upload_worker *worker, unsigned slot, device_copy *copy, uint64_t begin,
+                       uint64_t size) {
     uploader *uploads = worker->owner;
     char *staged = worker->slots + (slot * uploads->piece_bytes);
     int code;
     uint64_t began = os_now_ns();
     RETRY(code, driver.wait_for_event(worker->drained[slot]));
     uploads->staging_wait_ns += os_now_ns() - began;
-    if (code == DRIVER_OK) code = read_piece(uploads, copy->source, begin, size, staged);
+    if (code == DRIVER_OK) code = read_piece(uploads, copy, begin, size, staged);
     if (code != DRIVER_OK) return code;
-    code = queue_piece(uploads, copy->destination + begin, staged, size);
+    code = queue_piece(uploads, copy->destination + begin, staged + lead_of(copy->source, begin),
+                       size);
     if (code != DRIVER_OK) return queue_again_unlocked(uploads, copy, begin, begin + size);
     RETRY(code, driver.record_event(worker->drained[slot], uploads->stream));
     /* Without the event, only this keeps the slot from being overwritten too soon. */
@@ -100,7 +133,7 @@ static void work(void *argument) {
         device_copy *copy = uploads->first;
         if (!copy) break;
         uint64_t begin = copy->taken_bytes;
-        uint64_t size = least(uploads->piece_bytes, copy->source.size - begin);
+        uint64_t size = piece_at(copy->source, begin, uploads->piece_bytes);
         copy->taken_bytes += size;
         if (copy->taken_bytes == copy->source.size) uploads->first = copy->next;
 
@@ -213,7 +246,7 @@ static int queue_directly(const uploader *uploads, const device_copy *copy, lock
     return code;
 }
 
-static int queue_whole(uploader *uploads, const device_copy *copy, locked_part locked) {
+static int queue_whole(uploader *uploads, device_copy *copy, locked_part locked) {
     host_source source = copy->source;
     if (source.file && !locked.size) return queue_unlocked(uploads, copy, 0, source.size);
     int code = source.file ? queue_piece(uploads, copy->destination, locked.address, source.size)
@@ -229,6 +262,8 @@ void upload_start(uploader *uploads, device_copy *copy, host_source source, lock
     copy->offset = offset;
     copy->destination = vbar ? vbar_address_of(vbar, offset) : offset;
     copy->in_flight = true;
+    copy->entered_cache = source.direct && file_has_short_runs(source.file);
+    copy->source.direct = source.direct && !copy->entered_cache;
     int code = DRIVER_OK;
     if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
     copy->code = code;
@@ -303,6 +338,8 @@ int upload_resize_staging(uploader *uploads, uint64_t bytes) {
     /* Some drivers free nothing during a capture. The next plan will see to it. */
     if (uploads->staging && aimdo_capture_active()) return AIMDO_OK;
     stop_workers(uploads);
+    /* It counts from now, so that no copy takes its room before it is needed. */
+    ram_count(RAM_NEEDED, (int64_t)bytes - (int64_t)uploads->planned_bytes);
     uploads->planned_bytes = bytes;
     uploads->staging_refused = false;
     return free_staging(uploads);

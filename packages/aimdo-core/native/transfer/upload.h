@@ -33,6 +33,7 @@ typedef struct device_copy {
     /* Guarded by the uploader's lock while `queuing`. */
     bool queuing;
     int code;
+    atomic_bool entered_cache; /* although it has no place there */
     host_source source;
     aimdo_vbar *vbar;
     uint64_t offset, destination, taken_bytes, queued_bytes;

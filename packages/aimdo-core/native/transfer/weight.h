@@ -25,13 +25,15 @@ struct aimdo_weight {
     bool locked_by_owner;
     bool lock_refused; /* where it lies */
     bool streamed_before;
-    bool repeats;        /* its latest use came soon after the one before */
-    bool resent;         /* and it had left the ring by then */
-    bool opens_call;     /* it has been the first that a call used */
-    bool uploaded;       /* since its source was last let go of */
-    bool closed;         /* it takes no more leases */
-    bool vacant;         /* and has none, so another may take its place and its home */
-    uint64_t fences_due; /* the engine's count, before which queued work may read its home */
+    bool has_place_in_ram; /* see ram_share.h */
+    bool is_only_on_disk;  /* it has had no place since it was last read */
+    bool repeats;          /* its latest use came soon after the one before */
+    bool resent;           /* and it had left the ring by then */
+    bool opens_call;       /* it has been the first that a call used */
+    bool uploaded;         /* since its source was last let go of */
+    bool closed;           /* it takes no more leases */
+    bool vacant;           /* and has none, so another may take its place and its home */
+    uint64_t fences_due;   /* the engine's count, before which queued work may read its home */
     stale_parts stale;
 };
 
@@ -46,6 +48,8 @@ struct aimdo_weights {
     aimdo_pass at_start; /* the running totals then */
     bool timing;
     uint64_t speculative_bytes;
+    uint64_t ram_shared_at_ns;
+    bool ram_is_short;  /* some of its weights then had no place */
     uint64_t recording; /* the number of the last one that read it */
     bool closed;
     uint64_t fences_due; /* for the homes that have been vacated */

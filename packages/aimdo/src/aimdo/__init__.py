@@ -151,6 +151,7 @@ def configure(
     vram_limit: int | str | _Unchanged | None = ...,
     headroom: int | str | _Unchanged | None = ...,
     pinned_limit: int | str | _Unchanged | None = ...,
+    ram_limit: int | str | _Unchanged | None = ...,
     spill: bool | _Unchanged | None = ...,
 ) -> None:
     """Changes settings for every device, at once. Give bytes, "12GiB", or None for the default.
@@ -160,6 +161,8 @@ def configure(
             a share of the device, such as "80%".
         headroom: the device memory that it leaves free.
         pinned_limit: the most host memory that it page-locks for a device, staging included.
+        ram_limit: the most RAM of its own that it holds, in the whole process. With or without
+            this, it leaves the system a margin.
         spill: whether activations and caches go to RAM when VRAM is short. With False, only
             weights give way, and torch then runs out of memory as it would by itself.
     """
@@ -167,6 +170,7 @@ def configure(
         "vram_limit": vram_limit,
         "headroom": headroom,
         "pinned_limit": pinned_limit,
+        "ram_limit": ram_limit,
         "spill": spill,
     }
     _registry.configure(

@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module) [arguments]"
     about = 'the most VRAM that weights may take, such as "12GiB" or "80%%"'
     parser.add_argument("--vram-limit", metavar="SIZE", help=about)
+    about = 'the most RAM of its own that aimdo may hold, such as "20GiB"'
+    parser.add_argument("--ram-limit", metavar="SIZE", help=about)
     about = "pack bfloat16 weights losslessly while a model does not fit"
     parser.add_argument("--compress", action="store_true", help=about)
     parser.add_argument("--report", metavar="FILE", help="write an HTML report when it ends")
@@ -71,6 +73,8 @@ def run(options: argparse.Namespace) -> int:
         fault = _fault_in(options)
         if not fault and options.vram_limit is not None:
             configure(vram_limit=options.vram_limit)
+        if not fault and options.ram_limit is not None:
+            configure(ram_limit=options.ram_limit)
     except AimdoError as error:
         fault = str(error)
     if fault:

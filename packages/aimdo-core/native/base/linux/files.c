@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
@@ -32,6 +33,9 @@
 #define PAGE_PRESENT_OR_SWAPPED (3ULL << 62U)
 #define PAGE_OF_FILE (1ULL << 61U)
 #define ENTRIES_PER_READ 1024U
+#define BLOCK_BYTES 512U /* of getrusage */
+/* Beyond the end of any file. */
+#define FAR_OFFSET (1ULL << 43U)
 
 static uint64_t in_ns(struct timespec time) {
     return ((uint64_t)time.tv_sec * NS_PER_SECOND) + (uint64_t)time.tv_nsec;
@@ -66,6 +70,23 @@ int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *siz
     return 0;
 }
 
+/* The flag would belong to every user of a handle, and opening costs little beside such a read. */
+int os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    char link[64];
+    (void)snprintf(link, sizeof link, "/proc/self/fd/%d", (int)file.handle);
+    os_file direct = {open(link, O_RDONLY | O_DIRECT | O_CLOEXEC)};
+    if (direct.handle < 0) return errno;
+    int error = os_file_read(direct, offset, destination, size);
+    os_file_close(direct);
+    return error;
+}
+
+uint64_t os_thread_disk_bytes(void) {
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return (uint64_t)usage.ru_inblock * BLOCK_BYTES;
+}
+
 int os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size) {
     ssize_t count;
     do count = pwrite((int)file.handle, source, *size, (off_t)offset);
@@ -96,6 +117,21 @@ void *os_map_copy_on_write(os_file file, uint64_t offset, size_t size) {
 }
 
 void os_unmap(void *address, size_t size) { munmap(address, size); }
+
+static bool page_is_cached(os_file file, uint64_t offset) {
+    unsigned char flags = 0;
+    void *page = os_map_shared(file, offset / os_page_bytes() * os_page_bytes(), 1);
+    if (!page) return false;
+    bool cached = !mincore(page, 1, &flags) && (flags & 1U);
+    os_unmap(page, 1);
+    return cached;
+}
+
+/* Of a file that we may not write to, Linux says that every page is cached, even past its end. */
+bool os_file_is_cached(os_file file, uint64_t offset, uint64_t size) {
+    return page_is_cached(file, offset + (size / 2)) && page_is_cached(file, offset) &&
+           page_is_cached(file, offset + size - 1) && !page_is_cached(file, FAR_OFFSET);
+}
 
 bool os_page_out_mapping(void *address, size_t size) {
     return madvise(address, size, MADV_DONTNEED) == 0;

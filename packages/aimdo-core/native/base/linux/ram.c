@@ -26,10 +26,6 @@ static const hierarchy VERSIONS[] = {
      {"total_inactive_file ", "total_active_file "}},
 };
 
-typedef struct ram {
-    uint64_t total_bytes, available_bytes;
-} ram;
-
 /* Empty for the root, and if it is not known. */
 static void find_group(const hierarchy *version, char group[GROUP_BYTES]) {
     group[0] = 0;
@@ -55,7 +51,7 @@ static uint64_t figure(const hierarchy *version, const char *group, const char *
 }
 
 static void apply_group(const hierarchy *version, const char *group, uint64_t machine_bytes,
-                        ram *found) {
+                        os_ram *found) {
     uint64_t limit = machine_bytes;
     for (int i = 0; i < 2 && version->limits[i]; i++) {
         uint64_t value = figure(version, group, version->limits[i], "");
@@ -70,11 +66,11 @@ static void apply_group(const hierarchy *version, const char *group, uint64_t ma
     found->available_bytes = least(found->available_bytes, limit - least(limit, used));
 }
 
-static ram measure(void) {
+os_ram os_measure_ram(void) {
     uint64_t machine_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * os_page_bytes();
     uint64_t available = kernel_number("/proc/meminfo", "MemAvailable:") * 1024;
     if (!available) available = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * os_page_bytes();
-    ram found = {machine_bytes, least(available, machine_bytes)};
+    os_ram found = {machine_bytes, least(available, machine_bytes), 0};
     for (const hierarchy *version = VERSIONS; version < VERSIONS + 2; version++) {
         char group[GROUP_BYTES];
         find_group(version, group);
@@ -84,9 +80,6 @@ static ram measure(void) {
             apply_group(version, group, machine_bytes, &found);
         }
     }
+    found.cacheable_bytes = found.available_bytes;
     return found;
 }
-
-uint64_t os_total_ram_bytes(void) { return measure().total_bytes; }
-
-uint64_t os_available_ram_bytes(void) { return measure().available_bytes; }

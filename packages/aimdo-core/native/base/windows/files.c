@@ -62,6 +62,27 @@ int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *siz
     return move(begin_read, file, offset, destination, size);
 }
 
+static _Thread_local uint64_t direct_bytes;
+
+/* The flag belongs to a handle, and opening costs little beside such a read. */
+int os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    HANDLE direct =
+        ReOpenFile((HANDLE)file.handle, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE,
+                   FILE_FLAG_OVERLAPPED | FILE_FLAG_NO_BUFFERING);
+    if (direct == INVALID_HANDLE_VALUE) return (int)GetLastError();
+    int error = os_file_read((os_file){(intptr_t)direct}, offset, destination, size);
+    CloseHandle(direct);
+    direct_bytes += *size;
+    return error;
+}
+
+uint64_t os_thread_disk_bytes(void) { return direct_bytes; }
+
+bool os_file_is_cached(os_file file, uint64_t offset, uint64_t size) {
+    (void)file, (void)offset, (void)size;
+    return false;
+}
+
 int os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size) {
     return move(begin_write, file, offset, (void *)source, size);
 }

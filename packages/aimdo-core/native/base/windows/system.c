@@ -4,6 +4,7 @@
 #include <windows.h>
 
 #include "base/os.h"
+#include "base/status.h"
 
 #define NS_PER_SECOND 1000000000U
 #define NS_PER_MS 1000000U
@@ -126,31 +127,23 @@ uint64_t os_allow_more_files(uint64_t count) {
     return UINT64_MAX;
 }
 
-static MEMORYSTATUSEX memory_status(void) {
-    MEMORYSTATUSEX status = {.dwLength = sizeof status};
-    GlobalMemoryStatusEx(&status);
-    return status;
-}
-
-uint64_t os_total_ram_bytes(void) {
-    uint64_t total = memory_status().ullTotalPhys;
+static uint64_t job_limit_bytes(void) {
+    uint64_t limit = UINT64_MAX;
     JOBOBJECT_EXTENDED_LIMIT_INFORMATION job = {0};
     QueryInformationJobObject(NULL, JobObjectExtendedLimitInformation, &job, sizeof job, NULL);
     DWORD flags = job.BasicLimitInformation.LimitFlags;
-    if ((flags & JOB_OBJECT_LIMIT_JOB_MEMORY) && job.JobMemoryLimit < total)
-        total = job.JobMemoryLimit;
-    if ((flags & JOB_OBJECT_LIMIT_PROCESS_MEMORY) && job.ProcessMemoryLimit < total)
-        total = job.ProcessMemoryLimit;
-    return total;
+    if (flags & JOB_OBJECT_LIMIT_JOB_MEMORY) limit = job.JobMemoryLimit;
+    if (flags & JOB_OBJECT_LIMIT_PROCESS_MEMORY) limit = least(limit, job.ProcessMemoryLimit);
+    return limit;
 }
 
-uint64_t os_available_ram_bytes(void) {
-    MEMORYSTATUSEX status = memory_status();
+os_ram os_measure_ram(void) {
+    MEMORYSTATUSEX status = {.dwLength = sizeof status};
+    GlobalMemoryStatusEx(&status);
+    uint64_t total = least(status.ullTotalPhys, job_limit_bytes());
+    uint64_t cacheable = least(status.ullAvailPhys, total);
     /* With a small page file, allocations fail at the commit limit while RAM is still free. */
-    uint64_t available = status.ullAvailPhys < status.ullAvailPageFile ? status.ullAvailPhys
-                                                                       : status.ullAvailPageFile;
-    uint64_t total = os_total_ram_bytes();
-    return available < total ? available : total;
+    return (os_ram){total, least(cacheable, status.ullAvailPageFile), cacheable};
 }
 
 void *os_reserve(size_t size) { return VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_NOACCESS); }

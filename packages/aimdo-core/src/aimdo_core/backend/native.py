@@ -17,7 +17,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 10
+ABI_VERSION = 11
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -69,6 +69,10 @@ NOTICES = {
     "take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF",
     32768: "no more RAM can be page-locked for tensors to spill to, so the system pages VRAM "
     "instead, which is much slower",
+    65536: "RAM has no room for all the weights that stream, so some are read from the disk in "
+    "every pass. More RAM or VRAM, or a smaller model, would be faster",
+    131072: "a file system refuses direct reads, so weights with no room in RAM pass through the "
+    "system's cache, which is slower. Keep the model on a local disk",
 }
 # Once there is no staging, further refusals to lock tell nothing new.
 REFUSED_LOCKS = 4 | 32
@@ -138,7 +142,12 @@ class Access(IntEnum):
 
 
 class LockedBlock(ctypes.Structure):
-    _fields_ = (("address", c_void_p), *counters("on_device locked_bytes"), ("buffer", c_void_p))
+    _fields_ = (
+        ("address", c_void_p),
+        *counters("on_device locked_bytes"),
+        ("buffer", c_void_p),
+        *counters("copy_bytes"),
+    )
 
 
 class SpillInfo(ctypes.Structure):
@@ -233,6 +242,14 @@ _SIGNATURES: Signatures = {
     "planner_describe": (None, _P, _P),
     "planner_destroy": (c_int, _P),
     "available_ram_bytes": (_U,),
+    "ram_set_limit": (None, _U),
+    "ram_own_bytes": (_U,),
+    "ram_set_callers_copies": (None, _U),
+    "ram_room_for_copies": (c_int64,),
+    "ram_room_for_program": (c_int64,),
+    "ram_excess_bytes": (_U,),
+    "ram_unlock_weights": (c_int, _P, _U),
+    "disk_bytes": (_U,),
     "host_buffer_create": (c_int, _U, _P),
     "host_buffer_address": (_P, _P),
     "host_buffer_grow": (c_int, _P, _U, _U),
@@ -260,6 +277,7 @@ _SIGNATURES: Signatures = {
     "spill_describe": (None, _P, _P),
     "spill_room_bytes": (c_int64, _P),
     "spill_trim": (None, _P),
+    "spill_trim_idle": (None, _P, _U),
     "copy_file_to_host": (c_int, _P, _P),
     "copy_host_to_file": (c_int, _P, _P),
     "copy_host_to_device": (c_int, _P, _P, _U, _U, _P),
@@ -282,6 +300,7 @@ _SIGNATURES: Signatures = {
     "file_close": (None, _P),
     "file_view_create": (_P, _P, _U, _U),
     "file_view_address": (_P, _P),
+    "may_be_written": (c_int, _P, _U),
     "file_view_is_unwritten": (c_int, _P),
     "file_view_detach": (c_int, _P),
     "file_view_destroy": (None, _P),

@@ -29,6 +29,14 @@ class Client(Protocol):
         """They have changed, and the device is about to evict down to them."""
         return
 
+    def give_back_ram(self, wanted_bytes: int) -> int:
+        """Of what is only a copy. Returns how much. It is on the background thread."""
+        return 0
+
+    def last_active_at(self) -> float:
+        """Those that have rested longest give back first."""
+        return 0.0
+
     def let_go_after_fork(self) -> None:
         """In the child, which may not touch the device."""
         return

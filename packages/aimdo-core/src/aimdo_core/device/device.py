@@ -12,19 +12,16 @@ from aimdo_core.backend import native
 from aimdo_core.backend.exhaustion import taking_device_memory
 from aimdo_core.backend.plugin import Plugin, library_of, runtime_of
 from aimdo_core.base import background
-from aimdo_core.base.errors import warn_once
+from aimdo_core.base.errors import AimdoError, warn_once
 from aimdo_core.base.sizes import format_size
 
-from . import neighbours, settings, sizing
+from . import neighbours, ram_budget, settings, sizing
 from .client import Client
 from .history import History
 from .pageouts import Pageouts
 from .settings import Limits
 from .spill import Figures, Spilling
 from .workspaces import Workspaces
-
-# Optional copies leave this part of the RAM free.
-RAM_PER_RESERVE = 16
 
 if TYPE_CHECKING:
     import torch
@@ -125,6 +122,8 @@ class Device:
         """For when more should be page-locked."""
         if self._driver_lock_limit() < self.limits.pinned_limit:
             return native.DRIVER_LOCKS_NO_MORE
+        if self.limits.ram_limit < self.limits.pinned_limit:
+            return "raise ram_limit in aimdo.configure, if there is RAM to spare"
         return "raise pinned_limit in aimdo.configure, if there is RAM to spare"
 
     def torch_bytes(self) -> int | None:
@@ -165,6 +164,7 @@ class Device:
             self.library.call("device_set_process_limit", self.handle, process_limit)
 
     def _apply_limits(self) -> None:
+        self.library.aimdo_ram_set_limit(self.limits.ram_limit)
         self.replan()
         for client in self.clients:
             client.adapt_to_limits()
@@ -204,6 +204,8 @@ class Device:
             demands = [self._demand, grown()] if grown else [each.demand() for each in self.clients]
             self._demand = sizing.greatest(demands)
             self.plan = sizing.transfer_plan(self._demand, self.limits, self.granularity)
+            ram_share = self.limits.ram_limit // self._settings.device_count
+            self.plan.staging_bytes = min(self.plan.staging_bytes, ram_share)
             self.library.call("transfer_set_plan", self.handle, ctypes.byref(self.plan))
 
     def rest_ring(self) -> None:
@@ -216,6 +218,37 @@ class Device:
     def wait_for_uploads(self) -> None:
         """Until none reads host memory."""
         self.library.call("transfer_drain", self.handle)
+
+    # ---- RAM ----
+
+    def ram_for_copies(self) -> int:
+        """What the budget has left for bytes that are elsewhere too. May be less than nothing."""
+        return int(self.library.aimdo_ram_room_for_copies())
+
+    def has_ram_for(self, size: int) -> bool:
+        """For such a copy."""
+        return size <= self.ram_for_copies()
+
+    def system_has_ram_for(self, size: int) -> bool:
+        """For the only copy of the program's own bytes, which `ram_limit` does not bound."""
+        return bool(size <= self.library.aimdo_ram_room_for_program())
+
+    def unlock_weights(self, size: int) -> None:
+        """Frees about that much of the budget, if locks of files and copies of them hold it."""
+        if size > 0:
+            self.library.call("ram_unlock_weights", self.handle, size)
+
+    def give_back_ram(self, idle_ns: int = 0) -> bool:
+        """If there is an excess, and on the background thread. Returns whether it gave any."""
+        library = self.library
+        if library.aimdo_ram_own_bytes() and library.aimdo_ram_excess_bytes():
+            with contextlib.suppress(AimdoError):  # as during a capture: a later poll will do it
+                return ram_budget.give_back(library, self.handle, self._idlest_first, idle_ns)
+        return False
+
+    def _idlest_first(self) -> list[Client]:
+        with lock:
+            return sorted(self.clients, key=lambda client: client.last_active_at())
 
     # ---- Pressure ----
 
@@ -235,11 +268,6 @@ class Device:
             if notices & bit:
                 warn_once(message)
 
-    def has_ram_for(self, size: int) -> bool:
-        return bool(
-            self.library.aimdo_available_ram_bytes() >= size + self.ram_bytes // RAM_PER_RESERVE
-        )
-
     def note_out_of_memory(self) -> None:
         """Without hooks, that shows that the headroom is too small."""
         if self._blind_headroom:
@@ -250,15 +278,15 @@ class Device:
     def _poll_in_background(self) -> bool:
         if not self.is_capturing():
             self.workspaces.drop_if_unused()
-        before = self.info()
+        gave_ram, before = self.give_back_ram(ram_budget.IN_USE_NS), self.info()
         if not before.held_bytes:
-            return False
+            return gave_ram
         self.poll()
         gave_way: bool = self.info().evicted_bytes > before.evicted_bytes
         self.history.note_in_background()
         if show_progress := self.show_progress:
             show_progress()
-        return gave_way
+        return gave_way or gave_ram
 
     def _shut_down(self) -> None:
         self.pageouts.stop()

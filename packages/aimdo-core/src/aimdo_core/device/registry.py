@@ -67,3 +67,5 @@ def configure(changes: dict[str, Value | None]) -> None:
         _chosen = chosen
         for device in open_devices():
             device.follow(chosen_settings)
+    for device in open_devices() if "ram_limit" in changes else ():
+        background.wait_for(device.give_back_ram)

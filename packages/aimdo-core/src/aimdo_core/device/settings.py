@@ -8,7 +8,7 @@ from fractions import Fraction
 from aimdo_core.base.errors import ArgumentTypeError, UsageError
 from aimdo_core.base.sizes import MAX_BYTES, MIB, parse_percentage, parse_size
 
-NAMES = ("vram_limit", "headroom", "pinned_limit")
+NAMES = ("vram_limit", "headroom", "pinned_limit", "ram_limit")
 # Bytes, a share of the device, or a switch.
 Value = int | Fraction
 
@@ -32,6 +32,7 @@ class Limits:
     vram_limit: int
     headroom: int
     pinned_limit: int
+    ram_limit: int  # for the whole process
     capacity: int  # the most that aimdo could ever hold there
     spill: bool
 
@@ -76,6 +77,7 @@ def resolve(
         vram_limit=limit,
         headroom=values.get("headroom", max(headroom, blind_headroom)),
         pinned_limit=values.get("pinned_limit", int(ram_bytes * DEFAULT_PINNED_SHARE)),
+        ram_limit=values.get("ram_limit", MAX_BYTES),
         capacity=capacity,
         spill=bool(values["spill"]) if "spill" in values else _switch("AIMDO_SPILL"),
     )

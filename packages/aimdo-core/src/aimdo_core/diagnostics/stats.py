@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from aimdo_core.backend.native import Library
 from aimdo_core.base import background
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import Device, lock
@@ -38,6 +39,8 @@ class Stats:
     expert_hit_rate: float | None = None
     expert_bytes_per_pass: int = 0
     spilled_bytes: int = 0
+    ram_bytes: int = 0
+    disk_bytes: int = 0
 
     def __str__(self) -> str:
         rows = [f"{label:17}{value:>10}" for label, value in table_of(self)]
@@ -53,6 +56,8 @@ def table_of(figures: Stats) -> list[tuple[str, str]]:
         "VRAM held": figures.vram_bytes,
         **({"Tensors in RAM": figures.spilled_bytes} if figures.spilled_bytes else {}),
         "Page-locked RAM": figures.pinned_host_bytes,
+        "RAM held": figures.ram_bytes,
+        **({"Read from disk": figures.disk_bytes} if figures.disk_bytes else {}),
         "Uploaded so far": figures.uploaded_bytes,
         "Evicted so far": figures.evicted_bytes,
     }
@@ -82,6 +87,11 @@ def _of_spilling(device: Device) -> Counter[str]:
         pinned_host_bytes=figures.locked_bytes,
         stall_ns=int(figures.waited_seconds * 1e9),
     )
+
+
+def _of_process(library: Library) -> Counter[str]:
+    """Models share the budget for RAM, and may share files, so each is given the whole."""
+    return Counter(ram_bytes=library.aimdo_ram_own_bytes(), disk_bytes=library.aimdo_disk_bytes())
 
 
 def _kept(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, int]]:
@@ -127,6 +137,7 @@ def collect(target: object) -> Stats:
         traffic = [cache.meter.recent for model in models if (cache := model.experts.pool)]
     devices = open_devices() if target is None else {model.device for model in models}
     parts += map(_of_spilling, devices)
+    parts += map(_of_process, {device.library for device in devices})
     read_bytes = sum(each.read_bytes for each in traffic)
     missed_bytes = sum(each.missed_bytes for each in traffic)
     figures = sum(parts, Counter[str]())

@@ -20,6 +20,7 @@ from aimdo_core.device import sizing
 from aimdo_core.device.device import lock
 from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.device.workspaces import allocating
+from aimdo_core.sources.counting import count_if_a_copy
 from aimdo_core.sources.source import Source
 
 from .lease import Lease, UnplacedError
@@ -50,6 +51,7 @@ class ExpertStore:
         self._cache: weakref.ref[Cache] | None = None
         self._passes_fitting, self._patience = 0, PATIENCE_PASSES
         self._uploaded_bytes = 0
+        self._lacked_ram_bytes = 0  # for a copy that was refused
         # Those that kernels no longer read, but whose sources the driver keeps page-locked.
         self.left_in_driver_memory = weakref.WeakSet[Segment]()
 
@@ -232,9 +234,21 @@ class ExpertStore:
                     excess -= cached.locked.size
                     self._unlock(segment, cached)
 
+    def drop_copies(self, wanted_bytes: int) -> int:
+        """Of stacks that are in files. Returns their bytes. Needs the lock."""
+        given = 0
+        for segment, cached in reversed(self._stacks()):
+            if cached.locked and not cached.source.takes_ram and given < wanted_bytes:
+                given += cached.locked.size
+                self._unlock(segment, cached)
+        return given
+
     def page_lock(self, exported: Container[int]) -> None:
         """Slow. Needs the model's lock, and not the devices'. The program may write to memory that
         has been `exported` to it, which must then stay the source."""
+        if self._lacked_ram_bytes and self._device.has_ram_for(self._lacked_ram_bytes):
+            for _, cached in self._stacks():
+                cached.refused = False
         unlocked = [
             (segment, cached)
             for segment, cached in self._stacks()
@@ -242,6 +256,9 @@ class ExpertStore:
         ]
         if unlocked:
             _page_lock_all(unlocked)
+            refused = [each.stored_bytes for each, cached in unlocked if cached.refused]
+            size = min(refused, default=0)
+            self._lacked_ram_bytes = 0 if self._device.has_ram_for(size) else size
         # The driver's limit may have been found, or have fallen.
         if self._device.lockable_bytes() < 0 and not self._placer.graphs:
             background.catch_up()
@@ -270,6 +287,7 @@ def _page_lock_all(stacks: list[tuple[Segment, CachedStack]]) -> None:
 def _page_lock(segment: Segment, cached: CachedStack, workers: ThreadPoolExecutor) -> None:
     version = segment.source.version()
     locked, source = cached.lock(workers)
+    count_if_a_copy(cached.binding.cache.device, source)
     with lock:
         cached.refused = not locked
         if not locked or segment.cached is not cached or cached.source.version() != version:

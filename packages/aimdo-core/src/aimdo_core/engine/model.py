@@ -16,6 +16,7 @@ from aimdo_core.device.client import Client
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.device.torch_cache import CacheTrimmer
+from aimdo_core.sources.counting import count_if_a_copy
 from aimdo_core.sources.source import Source
 
 from . import tickets
@@ -134,6 +135,28 @@ class Model(Client):
             store.adapt_to_limits()
         self._leave_driver_memory()
 
+    def give_back_ram(self, wanted_bytes: int) -> int:
+        """A graph keeps what it reads."""
+        given: list[int] = []
+        if not (self.placer.graphs or self.device.is_capturing()):
+            self.when_free(lambda: given.append(self._drop_copies(wanted_bytes)))
+        return sum(given)
+
+    def _drop_copies(self, wanted_bytes: int) -> int:
+        with lock:
+            given, resident = 0, self.dense.resident_segments()
+            cached = [each for each in self.segments if each.source.origin]
+            # One that is resident would have to be uploaded again, in its larger form.
+            for segment in sorted(cached, key=resident.__contains__):
+                if given < wanted_bytes and (origin := segment.source.origin):
+                    given += segment.stored_bytes
+                    self.change_source(segment, origin)
+                    self.packing.note_edit()
+            return given + self.experts.drop_copies(wanted_bytes - given)
+
+    def last_active_at(self) -> float:
+        return self.activity.active_at
+
     def let_go_after_fork(self) -> None:
         self.lock = threading.RLock()
         tickets.end_turn(self)
@@ -166,6 +189,7 @@ class Model(Client):
         self.placer.pointers.release_own()
         # Or replacing each weight in turn could outrun the freeing of the old ones.
         background.catch_up()
+        count_if_a_copy(self.device, segment.source)
         with lock:
             self.placer.add(segment)
             self.segments.add(segment)
@@ -184,6 +208,7 @@ class Model(Client):
 
     def change_source(self, segment: Segment, source: Source) -> None:
         """For one with the same true bytes. Needs this model's lock."""
+        count_if_a_copy(self.device, source)
         with lock:
             self.notice_writes(segment)
             store = self.store_of(segment)

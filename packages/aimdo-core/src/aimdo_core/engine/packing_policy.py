@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from itertools import accumulate
 
 import torch
 
@@ -12,7 +13,7 @@ from aimdo_core.device import sizing
 from aimdo_core.device.device import lock
 from aimdo_core.packing.format import BLOCK_BYTES, MAX_RAW_BYTES
 from aimdo_core.packing.packed_source import PackedSource
-from aimdo_core.packing.packer import pack_all
+from aimdo_core.packing.packer import MOST_PACKED_SHARE, pack_all
 from aimdo_core.packing.unpacking import unpacker_for
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
@@ -22,6 +23,9 @@ from .segment import Segment
 
 # Unpacking a weight costs the host what moving a megabyte costs the bus.
 MIN_PACKED_BYTES, MODEL_PER_MIN_PACKED = 4 * MIB, 4096
+TOO_LITTLE_ROOM = (
+    "there is too little RAM or VRAM to pack all the weights, so some stay as they are"
+)
 
 
 class PackWhileShort(PackingPolicy):
@@ -128,10 +132,22 @@ class PackWhileShort(PackingPolicy):
             and (segment.source.takes_ram or not integrated)
         ]
 
+    def _with_room_in_ram(self, segments: list[Segment]) -> list[Segment]:
+        """One that is in RAM only shrinks. The others are worth more than any locked file."""
+        device = self._model.device
+        sizes = [0 if s.source.takes_ram else int(MOST_PACKED_SHARE * s.size) for s in segments]
+        device.replan(self._model.demand)  # for staging, which comes first
+        device.unlock_weights(sum(sizes) - device.ram_for_copies())
+        room = max(0, device.ram_for_copies())
+        totals = zip(segments, sizes, accumulate(sizes), strict=True)
+        return [segment for segment, size, total in totals if not size or total <= room]
+
     @in_plain_mode
-    def _pack(self, segments: list[Segment]) -> None:
-        model = self._model
-        self._may_pack_more = False
+    def _pack(self, wanted: list[Segment]) -> None:
+        model, segments = self._model, wanted and self._with_room_in_ram(wanted)
+        self._may_pack_more = len(segments) < len(wanted)
+        if self._may_pack_more:
+            warn_once(TOO_LITTLE_ROOM)
         if not segments:
             return
         waiting = deque((segment, segment.source.version()) for segment in segments)
@@ -150,13 +166,10 @@ class PackWhileShort(PackingPolicy):
                 return
             self._any_packed = True
             make_way_for(model, segments)
-            model.device.replan(model.demand)  # for staging
             sources = deque((each.source, each.slices or 1) for each in segments)
             pack_all(sources, model.device, unpack, install)
         except (torch.OutOfMemoryError, ExhaustedError):
-            warn_once(
-                "there is too little RAM or VRAM to pack all the weights, so some stay as they are"
-            )
+            warn_once(TOO_LITTLE_ROOM)
         make_way_for(model, segments)
         model.device.runtime.empty_cache()
         model.device.replan()

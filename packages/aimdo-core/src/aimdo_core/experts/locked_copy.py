@@ -58,7 +58,8 @@ def lock_source(device: Device, source: Source, workers: Executor) -> LockedCopy
     lies in pieces, and reads over the bus need huge pages to be quick.
     """
     size = source.stored_bytes
-    if size > device.lockable_bytes() or not device.has_ram_for(size):
+    has_ram_for = device.system_has_ram_for if source.takes_ram else device.has_ram_for
+    if size > device.lockable_bytes() or not has_ram_for(size):
         return None
     memory = _Memory(device, source)
     if not memory.block.on_device:

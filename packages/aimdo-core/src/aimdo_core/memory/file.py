@@ -91,6 +91,7 @@ class JoinedFile(File):
     """Runs of files, end to end. It can only be read."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = list(runs)
         files, offsets, sizes = zip(*runs, strict=True)
         self.path, self.library, self.size = files[0].path, files[0].library, sum(sizes)
         handles = (ctypes.c_void_p * len(runs))(*(file.handle for file in files))

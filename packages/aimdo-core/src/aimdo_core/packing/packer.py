@@ -16,7 +16,7 @@ from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import KIB, MIB, round_up
-from aimdo_core.device.device import RAM_PER_RESERVE, Device
+from aimdo_core.device.device import Device
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
 from aimdo_core.sources.source import Source
 
@@ -105,8 +105,7 @@ class _Packing:
 
     def pack(self, source: Source, rows: int) -> PackedSource | None:
         device, most_bytes = self._device, int(MOST_PACKED_SHARE * source.size)
-        reserve = 0 if source.takes_ram else device.ram_bytes // RAM_PER_RESERVE
-        if device.library.aimdo_available_ram_bytes() < reserve + MAX_THREADS * most_bytes:
+        if device.library.aimdo_available_ram_bytes() < MAX_THREADS * most_bytes:
             raise ExhaustedError("RAM is short")
         lane = self._lanes.pop()
         try:

@@ -134,6 +134,8 @@ class Spiller:
     def _poll(self) -> bool:
         if self in _active and time.monotonic() - self._needed_at > LINGER_SECONDS:
             self.rest()
+        elif self in _active:  # a prompt's blocks do not fit the tokens that follow it
+            self._library.aimdo_spill_trim_idle(self._device.handle, int(LINGER_SECONDS * 1e9))
         return False
 
     def rest(self) -> None:
@@ -282,11 +284,13 @@ class Spiller:
             )
         if info.refusals == self._refusals:
             return None
+        named = f"pinned_limit is {format_size(limits.pinned_limit)}"
+        if limits.ram_limit < limits.pinned_limit:
+            named = f"ram_limit is {format_size(limits.ram_limit)}"
         return (
             f"RAM has no room for it either: {format_size(info.lent_bytes)} has spilled "
             f"there, {format_size(self._library.aimdo_available_ram_bytes())} is available, and "
-            f"pinned_limit is {format_size(limits.pinned_limit)}. Free some RAM, raise that limit, "
-            "or use a smaller input."
+            f"{named}. Free some RAM, raise that limit, or use a smaller input."
         )
 
 
