@@ -61,3 +61,12 @@ def uncache(folder):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def room_for_files():
+    """This process's group's limit, less all that it holds besides the page cache."""
+    group, limit, _ = _own_group()
+    usage = "memory.current" if limit == "memory.max" else "memory.usage_in_bytes"
+    figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    cached = int(figures["active_file"]) + int(figures["inactive_file"])
+    return int((group / limit).read_text()) - int((group / usage).read_text()) + cached

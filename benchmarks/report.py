@@ -11,7 +11,10 @@ def verdict(label, value, most):
 
 
 def _floor(own, plain, best_bus):
-    """Nothing can beat the resident model, nor move what cannot fit faster than the bus."""
+    """Nothing beats the resident model, nor moves what cannot fit faster than the bus or disk."""
+    if "nowhere_gb" in own:
+        reading = own["nowhere_gb"] / own["disk_gb_per_second"]
+        return {"floor_seconds": max(plain["seconds"], reading)}
     if "missed_gb" not in own:
         # After a long prompt the peak is the prompt's, so a token says what it reads.
         needed_gb = plain.get("read_gb", plain["peak_vram_gb"])
