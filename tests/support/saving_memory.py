@@ -15,7 +15,7 @@ from .files import without_notice
 from .private_memory import growth_during
 
 MIB = 1 << 20
-LAYERS, SHARD_BYTES = 12, 20 * MIB  # of 13.5 MiB each
+LAYERS, SHARD_BYTES = 8, 20 * MIB  # of 13.5 MiB each
 M_MMAP_THRESHOLD = -3
 
 

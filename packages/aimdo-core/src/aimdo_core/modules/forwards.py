@@ -20,6 +20,7 @@ from aimdo_core.weights.leasing import abandon_thread
 from aimdo_core.weights.materialising import close_outside_layers
 
 from .casts import settle_casts
+from .computed_weights import release_computed
 from .records import Root, root_of
 
 Forward = Callable[..., Any]
@@ -37,6 +38,7 @@ _root_of = never_compiled(root_of)
 def _leave_call(model: Model, outermost: bool, caching: bool) -> None:
     torch.set_autocast_cache_enabled(caching)
     if outermost:
+        release_computed()
         close_outside_layers()
         model.leave_call()
 

@@ -5,12 +5,15 @@ offloaded. If it holds them itself, it is, along with the tensors that are attac
 scales. Either way its class, its metadata and its kernels stay as they are.
 """
 
+import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from aimdo_core.tensor.deferred import Deferred
 from aimdo_core.tensor.identity import own_class, users_attributes
 from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView, is_movable
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
@@ -100,6 +103,17 @@ def own_tensors(part: nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
+def originals_in(part: Any) -> dict[str, list[torch.Tensor]]:
+    """For each tensor that it parametrises, those that it is computed from."""
+    lists = part.parametrizations.items() if is_parametrized(part) else ()
+    return {name: own_tensors(originals) for name, originals in lists}
+
+
+def unparametrised(name: str) -> str:
+    """The name of the tensor that an original stands for."""
+    return re.sub(r"\bparametrizations\.(\w+)\.original\d*$", r"\1", name)
+
+
 def weights_behind(tensors: Iterable[torch.Tensor | None]) -> list[Weight]:
     found: list[torch.Tensor | None] = []
     for tensor in tensors:
@@ -146,6 +160,8 @@ def staying_parameters(module: nn.Module, capacity: int) -> set[int]:
 def _kept_bytes(tensor: torch.Tensor) -> int:
     if isinstance(tensor, OffloadedTensor):
         return 0 if tensor._weight.kept is None else tensor._weight.size
+    if isinstance(tensor, Deferred):
+        return 0 if tensor._recipe.kept is None else tensor._recipe.size
     if not is_wrapper(tensor):
         return tensor.numel() * tensor.element_size()
     flatten = getattr(tensor, "__tensor_flatten__", None)
@@ -154,8 +170,24 @@ def _kept_bytes(tensor: torch.Tensor) -> int:
     return sum(_kept_bytes(value) for value in inner.values() if isinstance(value, torch.Tensor))
 
 
+def _loose_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those that its layers hold as plain attributes, where its own are and in other memory."""
+    loose = [
+        (f"{prefix}.{name}".lstrip("."), value)
+        for prefix, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, torch.Tensor) and not value.is_meta
+    ]
+    own = tensors_of([module]) if loose else []
+    devices, seen = {tensor.device for tensor in own}, set(map(_memory_of, own))
+    for name, tensor in loose:
+        if tensor.device in devices and (memory := _memory_of(tensor)) not in seen:
+            seen.add(memory)
+            yield name, tensor
+
+
 def kept_on_device(module: nn.Module) -> dict[str, int]:
-    """The sizes of parameters and buffers that are large, but not offloaded."""
-    tensors = (*module.named_parameters(), *module.named_buffers())
+    """The sizes of its tensors that are large, but not offloaded."""
+    tensors = (*module.named_parameters(), *module.named_buffers(), *_loose_tensors(module))
     sizes = ((name, _kept_bytes(tensor)) for name, tensor in tensors)
     return {name: size for name, size in sizes if size >= MIN_WEIGHT_BYTES}

@@ -13,13 +13,13 @@ from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
 from aimdo_core.tensor.host_view import is_pending
 
-from . import inventory, orphans, overrides
+from . import inventory, orphans, overrides, unread
 from .converter import Converter, LoadContext, dense_spans, inner_spans
 from .inventory import weights_of
 from .load_plan import LoadPlan, plan_load
 from .records import Fingerprint, Root, root_of
 from .replacements import take_in_replacements, watch_for_replacements
-from .restoring import restore, restore_module
+from .restoring import move_to_cpu, restore
 from .spans import MIN_EMBEDDING_BYTES, check_usable, find_embeddings
 
 WORTH_A_WARNING_BYTES = 16 * MIB
@@ -31,13 +31,14 @@ def convert(
     orphans.free_orphans()
     watch_for_replacements()
     plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
+    is_from_files = path or context or any(map(unread.unread_in, modules.values()))
     try:
         for module in modules.values():
-            root = root_of(module) or Root(Model(device), restore_module, take_in_replacements)
+            root = root_of(module) or Root(Model(device), move_to_cpu, take_in_replacements)
             with root.model.lock:  # popping frees what the plan read
                 _offload_into(root, Converter(module, root.model, context), plans.pop(module))
     except BaseException:
-        if path is None and not context:  # or it would read files that RAM may not hold
+        if not is_from_files:  # or it would read files that RAM may not hold
             restore(list(modules.values()))
         raise
 
@@ -64,6 +65,7 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
 def _offload_into(root: Root, converter: Converter, plan: LoadPlan) -> None:
     device, module = root.model.device, converter.module
     was_part = not root_of(module) and bool(weights_of([module]))
+    unread.before_offloading(module)
     converter.take_pending()
     converter.take_shared([*module.parameters(), *module.buffers()])
     converter.replace(plan.in_memory)
@@ -80,6 +82,9 @@ def _offload_into(root: Root, converter: Converter, plan: LoadPlan) -> None:
 
     for prefix, part in module.named_modules():
         converter.take_quantised(part, prefix)
+    for part in module.modules():
+        if any(map(inventory.weights_behind, inventory.originals_in(part).values())):
+            overrides.install(part)
     if root.model.segments or not was_part:
         overrides.install(module, root)
     converter.move_the_rest(module)

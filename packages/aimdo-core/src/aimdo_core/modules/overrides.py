@@ -28,7 +28,7 @@ from . import casts, forwards, materialising_dicts, orphans, rnn
 from . import torch_layers as torch_layers  # which registers its fast paths
 from .fast_paths import fast_path_for
 from .forwards import Forward
-from .inventory import weights_behind
+from .inventory import originals_in, unparametrised, weights_behind
 from .records import (
     RECORD,
     Attributes,
@@ -128,16 +128,33 @@ def _compile_in_place(module: nn.Module, compile: Any, *args: Any, **kwargs: Any
     install(module)
 
 
-def _restore(module: nn.Module, cpu: Any) -> Any:
+def _move_to_cpu(module: nn.Module, cpu: Any) -> Any:
     root = root_of(module)
-    return root.restore(module) if root else cpu()
+    return root.move_to_cpu(module) if root else cpu()
 
 
-def _restoring_for_cpu(module: nn.Module, move: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _is_move_to_cpu(fn: Callable[[Any], Any], device: torch.device) -> bool:
+    maker = getattr(fn, "__qualname__", "").partition(".<locals>")[0]
+    if maker == "Module.to" and device.type != "cpu":
+        return bool(fn(torch.empty(0, device=device)).is_cpu)
+    return maker == "Module.cpu"
+
+
+def _apply_to_root(
+    module: nn.Module, apply: Any, fn: Callable[[Any], Any], *args: Any, **kwargs: Any
+) -> Any:
+    """A module around it, such as peft's, moves it by this alone."""
+    root = root_of(module)
+    if root and _is_move_to_cpu(fn, root.model.device.torch_device):
+        root.move_to_cpu(module)
+    return _apply_without_swapping(module, apply, fn, *args, **kwargs)
+
+
+def _move_to(module: nn.Module, move: Any, /, *args: Any, **kwargs: Any) -> Any:
     where, root = kwargs.get("device", args[0] if args else None), root_of(module)
     device = torch.device(where) if isinstance(where, (str, torch.device)) else None
     if root and device and device.type == "cpu" != root.model.device.torch_device.type:
-        root.restore(module)
+        root.move_to_cpu(module)
     return move(*args, **kwargs)
 
 
@@ -180,9 +197,11 @@ def _bind_forward(module: nn.Module, root: Root | None) -> Any:
         forward = forwards.marking_passes(forward)
         if forwards.compiles_whole(module):
             forward = forwards.starting_a_graph(forward)
-    if forward is general:
-        return None
-    if previous:
+    return None if forward is general else _as_forward_of(module, forward)
+
+
+def _as_forward_of(module: nn.Module, forward: Forward) -> Any:
+    if previous := vars(module).get("forward"):
         return functools.update_wrapper(functools.partial(forward, module, previous), previous)
     return MethodType(functools.update_wrapper(forward, type(module).forward), module)
 
@@ -203,8 +222,9 @@ def install(module: nn.Module, root: Root | None = None) -> None:
     if root:
         root.model.module, root.fingerprint = weakref.ref(module), Fingerprint(module)
         wrappers |= {
-            "cpu": _restore,
-            "to": _restoring_for_cpu,
+            APPLY: _apply_to_root,
+            "cpu": _move_to_cpu,
+            "to": _move_to,
             "load_state_dict": _load_and_take_in,
         }
         if forwards.compiles_whole(module):
@@ -214,15 +234,36 @@ def install(module: nn.Module, root: Root | None = None) -> None:
     ours["__prepare_scriptable__"] = MethodType(_refuse_scripting, module)
     if forward := _bind_forward(module, root):
         ours["forward"] = forward
+    _put_on(module, ours, Record(root, offloaded=_offloaded_in(module)), is_root=bool(root))
 
+
+def install_on_unread(
+    module: nn.Module, wrapper: Callable[[Forward], Forward], *, is_root: bool
+) -> None:
+    general: Forward = (
+        forwards.given_forward if "forward" in vars(module) else forwards.class_forward
+    )
+    forward = wrapper(general)
+    if is_root and forwards.compiles_whole(module):
+        forward = forwards.starting_a_graph(forward)
+    ours = {"forward": _as_forward_of(module, forward)}
+    _put_on(module, ours, Record(None, is_unread=True), is_root=is_root)
+
+
+def _offloaded_in(module: nn.Module) -> dict[str, Former]:
+    """A parametrised tensor counts, since it may be folded into a weight of that name."""
+    own = {attribute: [tensor] for attribute, tensor in own_parameters(module).items()}
+    return {
+        attribute: Former(unparametrised(weight.name), weakref.ref(weight.model))
+        for attribute, tensors in (own | originals_in(module)).items()
+        for weight in weights_behind(tensors)
+    }
+
+
+def _put_on(module: nn.Module, ours: dict[str, Any], record: Record, *, is_root: bool) -> None:
     if type(vars(module)) is dict:
         module.__dict__ = Attributes(vars(module))
     attributes = vars(module)
-    replaced = {name: (value, attributes.get(name)) for name, value in ours.items()}
-    offloaded = {
-        attribute: Former(weight.name, weakref.ref(weight.model))
-        for attribute, tensor in own_parameters(module).items()
-        for weight in weights_behind([tensor])
-    }
-    attributes.update(ours, **{RECORD: Record(root, replaced, offloaded)})
-    orphans.watch(module, is_root=bool(root))
+    record.replaced = {name: (value, attributes.get(name)) for name, value in ours.items()}
+    attributes.update(ours, **{RECORD: record})
+    orphans.watch(module, is_root=is_root)

@@ -62,7 +62,7 @@ class Root:
     """What makes a module the one that was offloaded, rather than a part of it."""
 
     model: Model
-    restore: Callable[[nn.Module], nn.Module]
+    move_to_cpu: Callable[[nn.Module], nn.Module]
     take_in_replacements: Callable[[nn.Module, bool], None]
     fingerprint: Fingerprint | None = None
 
@@ -81,6 +81,7 @@ class Record:
     replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     # The module's own offloaded parameters, by attribute name.
     offloaded: dict[str, Former] = field(default_factory=dict)
+    is_unread: bool = False  # it is on the CPU: see unread.py
 
 
 def root_of(module: nn.Module) -> Root | None:

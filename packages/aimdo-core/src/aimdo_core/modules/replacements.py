@@ -1,15 +1,16 @@
 """Offloads the tensors that take the place of offloaded ones."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import nn
 
 from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import is_dense, is_movable
-from aimdo_core.torch_compat.internals import inference_mode, own_parameters
+from aimdo_core.torch_compat.internals import inference_mode, own_buffers, own_parameters
 
-from . import orphans
+from . import orphans, overrides
 from .converter import Converter, spans_to_take
 from .records import RECORD, Fingerprint, Record, root_of
 from .spans import find_spans
@@ -83,6 +84,24 @@ def _take_in_at_once(part: nn.Module, name: str, parameter: nn.Parameter | None)
             Converter(part, model).take(span, as_alias=True)
 
 
+def _take_in_folded(part: nn.Module, name: str, buffer: torch.Tensor | None) -> Any:
+    """`remove_parametrizations` makes the weight a buffer, if that needs no gradients just then."""
+    record: Record | None = vars(part).get(RECORD)
+    table = own_buffers(part)
+    former = record.offloaded.get(name) if record and name not in table else None
+    if not former or buffer is None or not is_dense(buffer) or buffer.requires_grad:
+        return None
+    if not (model := former.model()) or buffer.device != model.device.torch_device:
+        return None
+    with model.lock, inference_mode(False):
+        table[name] = buffer
+        for span in spans_to_take([(former.name, buffer)], model.device):
+            Converter(part, model).take(span, as_alias=True)
+        overrides.install(part)
+    return own_buffers(part).get(name)
+
+
 @functools.cache
 def watch_for_replacements() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_take_in_at_once)
+    nn.modules.module.register_module_buffer_registration_hook(_take_in_folded)

@@ -1,7 +1,8 @@
-"""`restore`."""
+"""`restore`, and a move to the CPU, which leaves weights in their files until they are needed."""
 
 import threading
 import weakref
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,7 +17,7 @@ from aimdo_core.torch_compat.plain_tensors import bare
 from aimdo_core.weights.materialising import close_materialised
 from aimdo_core.weights.weight import Weight
 
-from . import overrides
+from . import computed_weights, overrides, unread
 from .inventory import attached_in, inner_tensors, is_wrapper, weights_of
 from .records import root_of
 from .replacer import Replacer
@@ -25,7 +26,13 @@ from .targets import modules_of
 
 def restore(target: object) -> None:
     for module in modules_of(target).values():
-        restore_module(module)
+        _end_offloading(module, lambda: set())
+        unread.read_in(module)
+
+
+def move_to_cpu(module: nn.Module) -> nn.Module:
+    _end_offloading(module, partial(unread.weights_to_leave, module))
+    return module
 
 
 def _on_host(tensor: OffloadedTensor) -> torch.Tensor:
@@ -41,15 +48,19 @@ def _restore_inner_tensors(part: nn.Module) -> None:
     stock_apply(part, lambda tensor: tensor.cpu(), recurse=False)
 
 
-def _put_back(module: nn.Module, weights: list[Weight]) -> None:
+def _put_back(module: nn.Module, weights: list[Weight], choose: Callable[[], set[Weight]]) -> None:
     if any(weight.model.calls - {threading.get_ident()} for weight in weights):
         raise UsageError(
             "another thread is running this model: let its call end before you restore it"
         )
-    with Progress("reading weights", sum(weight.size for weight in weights)) as progress:
-        for weight in weights:
+    left = choose()
+    to_read = [weight for weight in weights if weight not in left]
+    with Progress("reading weights", sum(weight.size for weight in to_read)) as progress:
+        for weight in to_read:
             weight.load()  # first, since it may fail
             progress.advance(weight.size)
+    for part in module.modules():
+        computed_weights.make_ordinary(part)
     for weight in weights:
         weight.remove()
     for inner in [inner for part in module.modules() for inner in attached_in(part)]:
@@ -57,27 +68,30 @@ def _put_back(module: nn.Module, weights: list[Weight]) -> None:
             inner.replace(_on_host(inner.tensor))
     tensors = (*module.parameters(), *module.buffers())
     ours = [tensor for tensor in tensors if isinstance(tensor, OffloadedTensor)]
-    Replacer(module).replace((tensor, _on_host(tensor)) for tensor in ours)
+    in_files = [tensor for tensor in ours if tensor._weight in left]
+    Replacer(module).replace([(t, _on_host(t)) for t in ours if t._weight not in left])
+    unread.leave_in_files(module, in_files)
     for part in module.modules():
         overrides.remove(part)
         if any(map(is_wrapper, own_parameters(part).values())):
             _restore_inner_tensors(part)
     module.cpu()
+    unread.wait_for_a_call(module)
     for device in {weight.model.device for weight in weights}:
         device.client_left()
 
 
-def restore_module(module: nn.Module) -> nn.Module:
+def _end_offloading(module: nn.Module, choose: Callable[[], set[Weight]]) -> None:
+    """`choose` gives the weights that stay in their files."""
     close_materialised()
     weights = weights_of([module])
     if not weights and not root_of(module):
-        return module
+        return
     locks = [model.lock for model in sorted({weight.model for weight in weights}, key=id)]
     with inference_mode(False):
-        holding(locks, partial(_put_back, module, weights))
+        holding(locks, partial(_put_back, module, weights, choose))
     references = list(map(weakref.ref, weights))
     del weights
     # After `.cpu()`, a state dict or a view from before is the model's no longer.
     for weight in filter(None, map(weakref.ref.__call__, references)):
         weight.leave_ram()
-    return module

@@ -48,6 +48,17 @@ class HostView(WeightView):
         names_a_device = isinstance(where, (str, torch.device, torch.Tensor))
         return self._snapshot() if moved is self and names_a_device else moved
 
+    def become_ordinary(self) -> None:
+        """Only if it is pending. It shares its memory with the other tensors of its weight."""
+        with internals.inference_mode(False):
+            self._take_data(view_like(self, self._weight.load().host))
+
+    def share_memory_(self) -> Any:
+        if not self._weight.is_pending:
+            return self
+        self.become_ordinary()
+        return torch.Tensor.share_memory_(self)  # type: ignore[no-untyped-call]
+
     def data_ptr(self) -> int:
         return self._exported().data_ptr()
 

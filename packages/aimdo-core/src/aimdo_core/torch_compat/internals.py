@@ -186,6 +186,12 @@ def fix_sizes(tensor: Tensor) -> None:
     torch._dynamo.mark_static(tensor)
 
 
+def run_while_tracing(function: Any) -> Any:
+    """The compiler calls it, where it would trace it. The public way takes seconds to import."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def run_kernel(compiled: Any, width: int, height: int, stream: int, *args: Any) -> None:
     """One of Triton's, as the compiler launches them. The public way costs the host far more."""
     how = (stream, compiled.function, compiled.packed_metadata, None, None, None)
@@ -210,6 +216,13 @@ REGISTRATION_HOOKS = [
     _bind(f"nn.modules.module._global_{kind}_registration_hooks")
     for kind in ("parameter", "buffer")
 ]
+pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
+# Those of TorchScript, ONNX and torch.export, which take them before they call the module.
+TAKERS_OF_PARAMETERS = (
+    "torch.jit._recursive:create_script_module",
+    "torch.jit._trace:_unique_state_dict",
+    "torch.export._trace:_export",
+)
 parse_to = _bind("_C._nn._parse_to")
 stock_linear = _bind("_C._nn.linear")
 convolution_of = attrgetter(_attribute(nn.Conv1d, "_conv_forward"))

@@ -80,11 +80,11 @@ def bytes_to_save(weight: Weight, begin: int, end: int) -> torch.Tensor:
     source = weight.source
     if weight.shared or weight.is_in_ram:
         return weight.read()[begin:end]
-    if isinstance(source, Extent):
-        if view := _view(source, begin, end):
+    if isinstance(extent := source.origin or source, Extent):
+        if view := _view(extent, begin, end):
             return view.bytes()
         _check_room(weight, end - begin)
-        return source.read_rows([begin], end - begin)[0]
+        return extent.read_rows([begin], end - begin)[0]
 
     def read() -> torch.Tensor:
         _check_room(weight, source.size)

@@ -140,6 +140,10 @@ class Weight:
         """As it is, so that its bytes can be handed out."""
         return isinstance(self.source, Ram)
 
+    @property
+    def is_exposed(self) -> bool:
+        return self._exposed
+
     # ---- Changes of state ----
 
     def share(self, shared: SharedStorage) -> None:
