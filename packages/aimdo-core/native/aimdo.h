@@ -478,6 +478,7 @@ typedef struct aimdo_transfer_info {
     uint64_t stall_ns;
     uint64_t repeated_bytes; /* a set's: read from the ring soon after an earlier use */
     uint64_t resent_bytes;   /* of those, what had to be uploaded again */
+    uint64_t ram_is_short;   /* a set's: some of its files' bytes have no place in RAM */
     uint64_t staging_bytes;  /* this and the rest: always the whole device's */
     uint64_t ring_bytes;
     uint64_t lease_count;

@@ -90,6 +90,7 @@ void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_tra
         .stall_ns = set ? set->stalls.stall_ns : self->stalls.total_ns,
         .repeated_bytes = set ? set->repeated_bytes : 0,
         .resent_bytes = set ? set->resent_bytes : 0,
+        .ram_is_short = set && set->ram_is_short,
         .staging_bytes = self->uploads.staging_bytes,
         .ring_bytes = ring_mapped_bytes(&self->ring),
         .lease_count = self->lease_count + hazard_is_held(),

@@ -122,7 +122,7 @@ class TransferPlan(ctypes.Structure):
 
 class TransferInfo(ctypes.Structure):
     _fields_ = counters(
-        "pinned_host_bytes uploaded_bytes stall_ns repeated_bytes resent_bytes "
+        "pinned_host_bytes uploaded_bytes stall_ns repeated_bytes resent_bytes ram_is_short "
         "staging_bytes ring_bytes lease_count leases_granted copy_stream"
     )
 
