@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 from benchmarks.gguf_files import write_gguf
 
+from .server import PAIR
+
 POOL_ELEMENTS = 1 << 27
 # The output and input size of a block's linear layers, in widths.
 DOUBLE = {"mod.lin": (6, 1), "attn.qkv": (3, 1), "attn.proj": (1, 1)}
@@ -75,10 +77,13 @@ class Files:
     def save(self, tensors, name):
         save_file(tensors, self.path(f"{name}.safetensors"))
 
-    def linears(self):
+    def linears(self, pool=None):
         tensors = {}
         for name, size in self.layers.items():
-            tensors |= {f"{name}.weight": self.draw(*size), f"{name}.bias": self.draw(size[0])}
+            tensors |= {
+                f"{name}.weight": self.draw(*size, pool=pool),
+                f"{name}.bias": self.draw(size[0]),
+            }
         return tensors
 
     def tensors(self):
@@ -117,12 +122,12 @@ class Files:
         tensors = ((key, encode(key, tensor)) for key, tensor in self.tensors().items())
         write_gguf(self.path(f"diffusion_models/{name}.gguf"), "flux", tensors)
 
-    def write_lora(self, name, endings=("qkv", "linear1")):
+    def write_lora(self, name, endings=("qkv", "linear1"), rank=16):
         lora = {}
         for layer, (rows, columns) in self.layers.items():
             if layer.endswith(endings):
-                lora[f"diffusion_model.{layer}.lora_up.weight"] = self.draw(rows, 16)
-                lora[f"diffusion_model.{layer}.lora_down.weight"] = self.draw(16, columns)
+                lora[f"diffusion_model.{layer}.lora_up.weight"] = self.draw(rows, rank)
+                lora[f"diffusion_model.{layer}.lora_down.weight"] = self.draw(rank, columns)
         self.save(lora, f"loras/{name}")
 
 
@@ -154,15 +159,32 @@ def write_models(folder, shape, names):
         list(pool.map(partial(write_model, folder, shape), _missing(folder, {*names, "lora"})))
 
 
-def write_wan(folder, width, blocks):
-    if not _missing(folder, ["wan"]):
-        return
-    files = Files(folder, width, blocks, describe=wan_layers)
+def _write_wan(files, name, dtype):
+    """Only its matrices are in that dtype."""
+    width, pool = files.layers["time_embedding.2"][0], files._pool.to(dtype)
     shapes = {"patch_embedding.weight": (width, 16, 1, 2, 2), "patch_embedding.bias": (width,)}
     shapes |= {"time_projection.1.bias": (6 * width,), "head.modulation": (1, 2, width)}
-    for i in range(blocks):
-        shapes |= {f"blocks.{i}.modulation": (1, 6, width), f"blocks.{i}.norm3.bias": (width,)}
-    tensors = files.linears() | {name: files.draw(*shape) for name, shape in shapes.items()}
+    for block in (norm.removesuffix(".norm3") for norm in files.norms if norm.endswith(".norm3")):
+        shapes |= {f"{block}.modulation": (1, 6, width), f"{block}.norm3.bias": (width,)}
+    tensors = files.linears(pool) | {key: files.draw(*shape) for key, shape in shapes.items()}
     tensors |= {f"{norm}.weight": 1 + files.draw(width) for norm in files.norms}
-    tensors["time_projection.1.weight"] = torch.cat([files.draw(width, width) for _ in range(6)])
-    files.save(tensors, "diffusion_models/wan")
+    parts = [files.draw(width, width, pool=pool) for _ in range(6)]
+    files.save(tensors | {"time_projection.1.weight": torch.cat(parts)}, f"diffusion_models/{name}")
+
+
+def write_wan(folder, width, blocks):
+    if _missing(folder, ["wan"]):
+        _write_wan(Files(folder, width, blocks, describe=wan_layers), "wan", torch.bfloat16)
+
+
+def write_wan_pair(folder, width, blocks):
+    """As Wan 2.2 is used: in fp8, each with a LoRA of rank 64 on all its blocks' layers."""
+
+    def write(name):
+        files = Files(folder, width, blocks, seed=ord(name[0]), describe=wan_layers)
+        _write_wan(files, name, torch.float8_e4m3fn)
+        files.write_lora(f"{name}_lora", (*(f".{each}" for each in "qkvo"), "ffn.0", "ffn.2"), 64)
+
+    if _missing(folder, [*PAIR, *(f"{name}_lora" for name in PAIR)]):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(write, PAIR))

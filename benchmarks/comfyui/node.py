@@ -31,6 +31,20 @@ def draw(*shapes):
     return [torch.randn(shape, generator=generator) for shape in shapes]
 
 
+def describe(model, latent, times):
+    assert latent.isfinite().all()
+    on_gpu = model.load_device.type == "cuda"
+    return {
+        "digest": hashlib.sha256(latent.cpu().numpy().tobytes()).hexdigest(),
+        "times": times,
+        "resident_bytes": model.loaded_size(),
+        "model_bytes": model.model_size(),
+        "dynamic": model.is_dynamic(),
+        "ours": "aimdo_comfyui" in sys.modules and "aimdo_comfyui" in comfy_aimdo.control.__file__,
+        "allocator": torch.cuda.get_allocator_backend() if on_gpu else None,
+    }
+
+
 class Measure:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -66,17 +80,30 @@ class Measure:
             disable_pbar=True,
             seed=0,
         )
-        assert latent.isfinite().all()
-        return {
-            "digest": hashlib.sha256(latent.cpu().numpy().tobytes()).hexdigest(),
-            "times": times,
-            "resident_bytes": model.loaded_size(),
-            "model_bytes": model.model_size(),
-            "dynamic": model.is_dynamic(),
-            "ours": "aimdo_comfyui" in sys.modules
-            and "aimdo_comfyui" in comfy_aimdo.control.__file__,
-            "allocator": torch.cuda.get_allocator_backend() if device.type == "cuda" else None,
-        }
+        return describe(model, latent, times)
+
+
+class VideoInputs:
+    RETURN_TYPES, FUNCTION = ("CONDITIONING", "LATENT"), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": dict.fromkeys(("turn", "frames", "height", "width"), ("INT", {}))}
+
+    def run(self, turn, frames, height, width):
+        [text] = draw((1, 512, 4096))
+        return [[text, {}]], {"samples": torch.zeros(1, 16, frames, height, width)}
+
+
+class Describe:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "latent": ("LATENT",)}}
+
+    def run(self, model, latent):
+        return {"ui": {"result": [describe(model, latent["samples"], [time.time()])]}}
 
 
 class MeasureVideo(Measure):
@@ -110,4 +137,6 @@ class MeasureHit:
         }
 
 
-NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (Measure, MeasureVideo, MeasureHit)}
+NODE_CLASS_MAPPINGS = {
+    kind.__name__: kind for kind in (Measure, MeasureVideo, MeasureHit, VideoInputs, Describe)
+}

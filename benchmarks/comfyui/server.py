@@ -13,6 +13,7 @@ from pathlib import Path
 ALLOCATORS = {"cudaMallocAsync": ["--cuda-malloc"], "native": ["--disable-cuda-malloc"]}
 # Each is a model and whether it has the LoRA: plain twice, adapted, and two models in turn.
 TURNS = [("a", False), ("a", False), ("a", True), ("b", False), ("a", False), ("b", False)]
+PAIR = ("high", "low")  # Wan 2.2's models, for the steps with more noise and with less
 TIMEOUT_SECONDS = 240
 
 
@@ -20,6 +21,9 @@ def add_nodes(folder, gguf_add_on=None):
     for name in ("custom_nodes", "input"):  # two servers would race to make the second
         (folder / name).mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("node.py"), folder / "custom_nodes")
+    (machine := folder / "custom_nodes/machine").mkdir(exist_ok=True)
+    (machine / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}")
+    shutil.copy(Path(__file__).with_name("small_ram.py"), machine / "prestartup_script.py")
     if gguf_add_on:
         shutil.copytree(gguf_add_on, folder / "custom_nodes/gguf_add_on")
 
@@ -28,6 +32,11 @@ def loader(name, dtype="default"):
     if name.endswith(".gguf"):
         return "UnetLoaderGGUF", {"unet_name": name}
     return "UNETLoader", {"unet_name": f"{name}.safetensors", "weight_dtype": dtype}
+
+
+def with_lora(model, name, strength):
+    inputs = {"model": [model, 0], "lora_name": f"{name}.safetensors", "strength_model": strength}
+    return "LoraLoaderModelOnly", inputs
 
 
 class Server:
@@ -93,12 +102,11 @@ class Server:
         assert outcome["status"]["status_str"] == "success", f"{self.log[-6000:]}\n{cause}"
         return outcome["outputs"]["out"]["result"][0]
 
-    def sample(self, model, adapted, side, steps):
+    def sample(self, model, strength, side, steps):
         self.turns += 1  # so that ComfyUI's cache does not answer
         nodes = {model: loader(model)}
-        if adapted:
-            lora = {"model": [model, 0], "lora_name": "lora.safetensors", "strength_model": 1.0}
-            nodes["lora"] = ("LoraLoaderModelOnly", lora)
+        if strength:
+            nodes["lora"] = with_lora(model, "lora", float(strength))
         inputs = {"model": [list(nodes)[-1], 0], "turn": self.turns, "side": side, "steps": steps}
         return self._timed(**nodes, out=("Measure", inputs))
 
@@ -106,6 +114,24 @@ class Server:
         inputs = dict(zip(("frames", "height", "width"), size, strict=True))
         inputs |= {"model": [model, 0], "steps": steps}
         return self._timed(**{model: loader(model)}, out=("MeasureVideo", inputs))
+
+    def sample_pair(self, size):
+        """Two steps on each model."""
+        self.turns += 1
+        inputs = dict(zip(("frames", "height", "width"), size, strict=True))
+        nodes, latent = {"start": ("VideoInputs", inputs | {"turn": self.turns})}, ["start", 1]
+        for at, name in enumerate(PAIR):
+            inputs = {"model": [f"{name}_lora", 0], "latent_image": latent, "noise_seed": 0}
+            inputs |= {"positive": ["start", 0], "negative": ["start", 0], "cfg": 1.0, "steps": 4}
+            inputs |= {"sampler_name": "euler", "scheduler": "simple"}
+            inputs |= {"start_at_step": 2 * at, "end_at_step": 2 * at + 2}
+            noise = ("enable", "disable")[at]
+            inputs |= {"add_noise": noise, "return_with_leftover_noise": noise}
+            nodes[name], latent = loader(name, "fp8_e4m3fn"), [f"{name}_steps", 0]
+            nodes[f"{name}_lora"] = with_lora(name, f"{name}_lora", 1.0)
+            nodes[f"{name}_steps"] = ("KSamplerAdvanced", inputs)
+        inputs = {"model": [f"{PAIR[-1]}_lora", 0], "latent": latent}
+        return self._timed(**nodes, out=("Describe", inputs))
 
     def _timed(self, **nodes):
         self.ask("queue")  # which waits for it to start

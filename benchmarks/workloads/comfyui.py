@@ -8,11 +8,13 @@ from statistics import median
 
 from filelock import FileLock
 
-from benchmarks.comfyui.files import write_models, write_wan
+from benchmarks.comfyui.files import write_models, write_wan, write_wan_pair
 from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, add_nodes
 
 WIDTH, LATENT_SIDE, STEPS = 3072, 128, 10
 WAN_WIDTH, WAN_BLOCKS, WAN_LATENTS = 5120, 40, (21, 90, 160)  # 81 frames at 720 x 1280
+PAIR_LATENTS, PAIR_JOBS = (5, 60, 104), 3  # 17 frames at 480 x 832
+STRENGTHS = (1.0, 0.5, 0.75, 0.25)
 TINY_WAN_WIDTH, TINY_WAN_LATENTS = 256, (2, 4, 4)
 LAUNCHERS = {
     "plain": None,
@@ -50,10 +52,20 @@ def _read_into_cache(folder):
                 pass
 
 
+def _steady_seconds(samples):
+    """The first two steps lay the model out."""
+    return median(median(b - a for a, b in pairwise(each["times"][1:])) for each in samples)
+
+
+def _digests(samples):
+    """With its turn, so that one turn's latent cannot pass for another's."""
+    return [f"{index} {each['digest']}" for index, each in enumerate(samples)]
+
+
 def _figures(turns, samples):
-    def steady(adapted):  # the first two steps lay the model out
-        own = [each for turn, each in zip(turns, samples, strict=True) if turn[1] == adapted]
-        return median(median(b - a for a, b in pairwise(each["times"][1:])) for each in own)
+    def steady(adapted):
+        pairs = zip(turns, samples, strict=True)
+        return _steady_seconds([each for turn, each in pairs if turn[1] == adapted])
 
     starts = [each["times"][0] for each in samples]
     figures = {"seconds": steady(False), "start_seconds": starts[0]}
@@ -63,8 +75,7 @@ def _figures(turns, samples):
     return figures | {
         "second_step_seconds": samples[0]["times"][1] - starts[0],
         "resident_gb": samples[0]["resident_bytes"] / 1e9,
-        # With its turn, so that one turn's latent cannot pass for another's.
-        "digests": [f"{index} {each['digest']}" for index, each in enumerate(samples)],
+        "digests": _digests(samples),
     }
 
 
@@ -77,7 +88,9 @@ def _start(job, folder, *arguments):
         arguments += ("--cpu", "--enable-dynamic-vram") if job.run.is_ours else ("--cpu",)
     else:
         arguments += (*ALLOCATORS[_allocator(job)],)
-    return Server(_tree("COMFYUI_TREE"), folder, *arguments, launcher=LAUNCHERS[job.run.offloader])
+    variables = {"MACHINE_RAM_GIB": str(job.run.ram_gib)} if job.run.ram_gib and job.timed else {}
+    launcher = LAUNCHERS[job.run.offloader]
+    return Server(_tree("COMFYUI_TREE"), folder, *arguments, launcher=launcher, **variables)
 
 
 def _check_set_up(job, server, samples):
@@ -116,16 +129,62 @@ def gguf(job):
     return _sample(job, [("q8.gguf", False)], "--bf16-unet")
 
 
-def wan(job):
-    """Of two steps, the first loads the model and warms up, and the second is timed."""
-    folder, width = job.folder / "comfyui", TINY_WAN_WIDTH if job.simulated else WAN_WIDTH
+def _serve(job, write, sample, *arguments):
+    """The files are written while the server starts."""
+    folder = job.folder / "comfyui"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             _make(folder)
-        write_wan(folder, width, min(WAN_BLOCKS, sum(job.depth)))
-        with _start(job, folder, "--bf16-unet") as server:
-            sample = server.sample_video("wan", WAN_LATENTS if job.timed else TINY_WAN_LATENTS, 2)
-    _check_set_up(job, server, [sample])
+        with _start(job, folder, *arguments) as server:
+            write(folder)
+            samples = sample(server)
+    _check_set_up(job, server, samples)
+    return samples
+
+
+def _wan_shape(job):
+    return TINY_WAN_WIDTH if job.simulated else WAN_WIDTH, min(WAN_BLOCKS, sum(job.depth))
+
+
+def lora(job):
+    """FLUX, whose LoRA has another strength in each job."""
+
+    def write(folder):
+        write_models(folder, (WIDTH, *job.depth), "a")
+        _read_into_cache(folder)
+
+    def sample(server):
+        return [server.sample("a", strength, LATENT_SIDE, STEPS) for strength in STRENGTHS]
+
+    samples = _serve(job, write, sample, "--bf16-unet")
+    first, *later = (each["times"][0] for each in samples)
+    figures = {"seconds": _steady_seconds(samples), "digests": _digests(samples)}
+    return figures | {"start_seconds": first, "strength_seconds": median(later)}
+
+
+def two_models(job):
+    """The same job three times, of which the last is timed. Only the first is not rounded."""
+    latents = PAIR_LATENTS if job.timed else TINY_WAN_LATENTS
+    samples = _serve(
+        job,
+        lambda folder: write_wan_pair(folder, *_wan_shape(job)),
+        lambda server: [server.sample_pair(latents) for _ in range(PAIR_JOBS)],
+    )
+    times = [each["times"][0] for each in samples]
+    figures = dict(zip(("start_seconds", "again_seconds", "seconds"), times, strict=True))
+    return figures | {"digests": _digests(samples)}
+
+
+def wan(job):
+    """Of two steps, the first loads the model and warms up, and the second is timed."""
+    [sample] = _serve(
+        job,
+        lambda folder: write_wan(folder, *_wan_shape(job)),
+        lambda server: [
+            server.sample_video("wan", WAN_LATENTS if job.timed else TINY_WAN_LATENTS, 2)
+        ],
+        "--bf16-unet",
+    )
     first, second = sample["times"]
     figures = {"seconds": second - first, "start_seconds": first, "digests": [sample["digest"]]}
     if job.run.offloader == "plain":

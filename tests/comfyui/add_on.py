@@ -92,6 +92,22 @@ class WriteModels(Node):
         return {"ui": {"result": [True]}}
 
 
+def needs_ram(source):
+    """A result that RAM keeps only while there is room does not count."""
+    return (source.origin or source).takes_ram
+
+
+class Load(Node):
+    """Reports what that uploads."""
+
+    inputs = (("model", "MODEL"),)
+
+    def run(self, turn, model):
+        before = aimdo.stats().uploaded_bytes
+        management.load_models_gpu([model])
+        return {"ui": {"result": [aimdo.stats().uploaded_bytes - before]}}
+
+
 class Digest(Node):
     inputs = (("latent", "LATENT"), ("image", "IMAGE"))
 
@@ -106,7 +122,7 @@ class Digest(Node):
             models[model.title] = {
                 "bytes": sum(each.size for each in segments),
                 "stored": sum(each.stored_bytes for each in segments),
-                "in_ram": sum(each.size for each in segments if each.source.takes_ram),
+                "in_ram": sum(each.size for each in segments if needs_ram(each.source)),
                 "resident": sum(each.size for each in model.dense.resident_segments()),
                 "uploaded": model.figures()["uploaded_bytes"],
             }
@@ -156,6 +172,15 @@ class Foreign(Clone):
         return (model,)
 
 
+class NameBlocks(Clone):
+    """As newer diffusion models do."""
+
+    def run(self, turn, model):
+        blocks = list(model.model.diffusion_model.double_blocks)
+        model.model.get_dynamic_vram__units = lambda: (blocks, [])
+        return (model.clone(),)
+
+
 class Stall(Clone):
     """Waits in the middle of a step, until the job is interrupted."""
 
@@ -172,5 +197,6 @@ class Stall(Clone):
 
 
 NODE_CLASS_MAPPINGS = {
-    kind.__name__: kind for kind in (WriteModels, Digest, Clone, Static, Foreign, Stall)
+    kind.__name__: kind
+    for kind in (WriteModels, Load, Digest, Clone, Static, Foreign, NameBlocks, Stall)
 }

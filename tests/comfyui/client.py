@@ -13,6 +13,49 @@ WIDTH = 512
 LAYER_BYTES = WIDTH * WIDTH * 4
 
 
+class LowVramPatch:
+    """Each of a key's patches is a function of the weight, and its other arguments."""
+
+    __module__ = "comfy.model_patcher"
+
+    def __init__(self, key, patches):
+        self.key, self.patches = key, patches
+
+    def __call__(self, weight):
+        return patched(weight, self.patches[self.key])
+
+
+def patched(weight, patch):
+    function, *arguments = patch if isinstance(patch, list) else [patch]
+    return function(weight, *arguments)
+
+
+def rounded(weight, dtype, seed):
+    generator = torch.Generator(weight.device).manual_seed(seed)
+    noise = torch.rand(weight.shape, generator=generator, device=weight.device)
+    return (weight if dtype == weight.dtype else weight + noise / 1024).to(dtype)
+
+
+def resolve(layer, dtype, device, bias_dtype, compute_dtype, want_requant, return_weights=True):
+    """It patches only the weight."""
+    state = layer._prefetch
+    if state["resident"]:
+        weight, bias = layer._v_weight, layer._v_bias
+    else:
+        like, bias = state["cast_geometry"]
+        weight = layer._v_weight = state["xfer_dest"][: like.nbytes].view(like.dtype).view_as(like)
+        layer._v_bias, layer._v_signature = bias, state["signature"]
+    if weight is not None:
+        weight = weight.to(dtype)
+        if not state["resident"] and layer.weight_lowvram_function:
+            weight = layer.weight_lowvram_function(weight)
+            layer._v_weight.copy_(rounded(weight, like.dtype, len(layer.seed_key)))
+        for function in layer.weight_function:
+            weight = function(weight)
+    state["resident"] = True
+    return weight, bias
+
+
 class Layer(nn.Linear):
     weight_lowvram_function = None
     weight_function = ()
@@ -26,21 +69,14 @@ class Layer(nn.Linear):
         assert signature, "this client cannot stream a layer itself"
         is_resident = model_vbar.vbar_signature_compare(signature, self._v_signature)
         self._prefetch = {"signature": signature, "resident": is_resident}
-        self.memory = None if is_resident else aimdo_to_tensor(self._v, self.card)
+        if not is_resident:
+            memory, dtype = aimdo_to_tensor(self._v, self.card), self.weight._model_dtype
+            weight = memory.view(dtype)[: WIDTH * WIDTH].view(WIDTH, WIDTH).copy_(self.weight)
+            bias = memory.view(torch.float32)[-WIDTH:].copy_(self.bias)
+            self._prefetch |= {"xfer_dest": memory, "cast_geometry": [weight, bias]}
 
     def resolve(self):
-        if not self._prefetch["resident"]:
-            values, self.memory = self.memory.view(torch.float32), None
-            self._v_weight = values[:-WIDTH].view(WIDTH, WIDTH).copy_(self.weight)
-            self._v_bias = values[-WIDTH:].copy_(self.bias)
-            self._v_signature = self._prefetch["signature"]
-            if self.weight_lowvram_function:
-                self._v_weight.copy_(self.weight_lowvram_function(self._v_weight))
-            self._prefetch["resident"] = True
-        weight = self._v_weight
-        for function in self.weight_function:
-            weight = function(weight)
-        return weight, self._v_bias
+        return hooks._resolve(resolve, self, torch.float32, self.card, torch.float32, None, False)
 
     def unpin(self):
         model_vbar.vbar_unpin(self._v)
@@ -98,7 +134,7 @@ def all_at_once(model, x):
 
 
 class Patcher:
-    """`patches` has a function of the weight for each key."""
+    """`patches` has one for each key."""
 
     __module__ = "comfy.model_patcher"
     weight_inplace_update = False
@@ -125,7 +161,10 @@ class DynamicPatcher(Patcher):
         is_dirty = self.model.current_weight_patches_uuid is not self.patches_uuid
         self._vbar_get().prioritize()
         for name, layer in self.model.named_children():
-            layer.card, layer.weight_lowvram_function = self.load_device, self.patches.get(name)
+            layer.card, layer.seed_key, weight = self.load_device, name, layer.weight
+            function = LowVramPatch(name, self.patches) if name in self.patches else None
+            layer.weight_lowvram_function = function
+            weight._model_dtype = getattr(layer, "dtype", weight.dtype)
             if not hasattr(layer, "_v"):
                 layer._v = self._vbar_get().alloc(LAYER_BYTES + 4 * WIDTH)
             if is_dirty:
@@ -151,8 +190,11 @@ class MovingPatcher(Patcher):
 
     def patch_weight_to_device(self, key, device_to=None):
         if patch := self.patches.get(key):
-            layer = self.model.get_submodule(key.rpartition(".")[0])
-            layer.weight = nn.Parameter(patch(layer.weight.to(device_to, copy=True)), False)
+            layer = getattr(self.model, key.partition(".")[0])
+            weight = patched(layer.weight.to(device_to, copy=True), patch)
+            layer.weight = nn.Parameter(weight, False)
+
+    patch_weight_to_device.__module__ = __module__
 
     def _load(self, device_to, room, force_patch_weights):
         self.room = room

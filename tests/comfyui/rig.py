@@ -27,6 +27,27 @@ def write_controlnet(folder):
     files.save(tensors, "controlnet/control")
 
 
+def write_adapters(files):
+    """One of each kind, on the first blocks' layers."""
+    rows, columns = files.layers["double_blocks.0.img_attn.qkv"]
+    lora = {"lora_up.weight": (rows, 32), "lora_down.weight": (32, columns)}
+    kinds = [
+        lora | {"alpha": (), "diff_b": (rows,)},
+        lora | {"dora_scale": (rows, 1)},
+        {f"hada_w{at}_{side}": shape for at in "12" for side, shape in zip("ab", lora.values())},  # noqa: B905
+        {"lokr_w1": (4, 4), "lokr_w2": (rows // 4, columns // 4)},
+        {"oft_blocks": (rows // 32, 32, 32)},
+        {"diff": (rows, columns)},
+    ]
+    layers = [layer for layer in files.layers if layer.endswith("qkv")]
+    tensors = {
+        f"diffusion_model.{layer}.{name}": files.draw(*shape)
+        for layer, kind in zip(layers, kinds, strict=True)
+        for name, shape in kind.items()
+    }
+    files.save(tensors, "loras/kinds")
+
+
 def write_models(folder):
     add_nodes(folder, os.environ["COMFYUI_GGUF_TREE"])
     shutil.copy(Path(__file__).with_name("add_on.py"), folder / "custom_nodes")
@@ -43,6 +64,7 @@ def write_models(folder):
     layer = "lora_te_text_model_encoder_layers_0_mlp_fc1.lora_"
     lora = {f"{layer}up.weight": files.draw(3072, 4), f"{layer}down.weight": files.draw(4, 768)}
     files.save(lora, "loras/text")
+    write_adapters(files)
     write_controlnet(folder)
 
 
@@ -75,6 +97,7 @@ class Workflow:
         }
         self.model, self.clip, self.prompt = ["loader", 0], ["clip", 0], ["text", 0]
         self.text, self.outputs, self.steps = text, {"latent": ["sampler", 0]}, STEPS
+        self.earlier = []
 
     def add(self, kind, **inputs):
         name = f"{kind}{len(self.nodes)}"
@@ -108,6 +131,13 @@ class Workflow:
         self.model = self.add("ModelMergeSimple", model1=self.model, model2=other, ratio=0.5)
         return self
 
+    def then(self, name, lora):
+        """Another model takes its latent."""
+        kind, inputs = loader(name)
+        self.earlier.append(self.model)
+        self.model = self.add(kind, **inputs)
+        return self.lora(lora)
+
     def controlnet(self):
         net = self.add("ControlNetLoader", control_net_name="control.safetensors")
         image = self.add("EmptyImage", width=64, height=64, batch_size=1, color=0x336699)
@@ -125,9 +155,18 @@ class Workflow:
         sampler = {"model": ["fresh", 0], "positive": self.prompt, "negative": self.prompt}
         sampler |= {"seed": 0, "steps": self.steps, "cfg": 1.0, "denoise": 1.0}
         sampler |= {"sampler_name": "euler", "scheduler": "simple", "latent_image": ["empty", 0]}
-        return self.nodes | {
-            "text": ("CLIPTextEncode", {"clip": self.clip, "text": self.text}),
-            "fresh": ("Clone", {"model": self.model, "turn": turn}),
-            "sampler": ("KSampler", sampler),
-            "out": ("Digest", {"turn": turn, **self.outputs}),
-        }
+        earlier = {}
+        for at, model in enumerate(self.earlier):
+            earlier[f"fresh{at}"] = ("Clone", {"model": model, "turn": turn})
+            earlier[f"sampler{at}"] = ("KSampler", sampler | {"model": [f"fresh{at}", 0]})
+            sampler |= {"latent_image": [f"sampler{at}", 0], "denoise": 0.5}
+        return (
+            self.nodes
+            | earlier
+            | {
+                "text": ("CLIPTextEncode", {"clip": self.clip, "text": self.text}),
+                "fresh": ("Clone", {"model": self.model, "turn": turn}),
+                "sampler": ("KSampler", sampler),
+                "out": ("Digest", {"turn": turn, **self.outputs}),
+            }
+        )

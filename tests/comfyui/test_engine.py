@@ -17,7 +17,7 @@ from torch import nn
 
 import aimdo
 from aimdo_comfyui import _comfy
-from aimdo_comfyui._engine import hooks, managed_model
+from aimdo_comfyui._engine import hooks, managed_model, other_loaders
 from aimdo_core.base.errors import warnings_given
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
@@ -30,8 +30,7 @@ USES = [client.promptly, client.never_unpinning, client.in_blocks, client.all_at
 
 
 @pytest.fixture(autouse=True)
-def small_card(machine, monkeypatch):
-    monkeypatch.setattr(managed_model, "SPARE_RAM_BYTES", 0)
+def small_card(machine):
     aimdo.configure(vram_limit=2 * MODEL_BYTES // 3)
     with torch.no_grad():
         yield
@@ -47,6 +46,10 @@ def build():
     return nn.Sequential(*(client.Layer() for _ in range(LAYERS)))
 
 
+def segments_of(model):
+    return managed_model.managed_models[model].proxies.model.segments.in_order()
+
+
 def end_node():
     model_vbar.vbars_reset_watermark_limits()
 
@@ -54,7 +57,7 @@ def end_node():
 def resident_result(model, x, patches=()):
     for name, layer in model.named_children():
         weight, bias = (each.to(x.device, copy=True) for each in (layer.weight, layer.bias))
-        x = client.apply(x, (dict(patches).get(name, torch.clone)(weight), bias))
+        x = client.apply(x, (client.patched(weight, dict(patches).get(name, torch.clone)), bias))
     return x
 
 
@@ -72,7 +75,7 @@ class Scaling:
 
 @pytest.mark.parametrize("first", USES)
 @pytest.mark.parametrize("second", USES)
-def test_any_use_after_any_other_streams_and_patches_once(card, x, first, second):
+def test_any_use_after_any_other_streams(card, x, first, second):
     model, scaling = build(), Scaling(1.5)
     patches = scaling.on(range(0, LAYERS, 2))
     expected, scaling.calls = resident_result(model, x, patches), 0
@@ -80,7 +83,7 @@ def test_any_use_after_any_other_streams_and_patches_once(card, x, first, second
     for use in (first, first, first, second, second, first):
         assert torch.equal(patcher.step(use, x), expected)
         assert card.context.transfers().lease_count == 0
-    assert scaling.calls == len(patches)
+    assert len(patches) < scaling.calls < 6 * len(patches)  # those that stay are not patched again
     assert 0 < model.vbar.loaded_size() == model_vbar.vbars_analyze() < MODEL_BYTES
 
 
@@ -183,8 +186,7 @@ def test_weights_stay_in_the_file_and_patches_come_and_go(card, x, tmp_path):
         patcher = DynamicPatcher(model, card.device, patches).load()
         for _ in range(3):
             assert torch.equal(patcher.step(client.promptly, x), resident_result(model, x, patches))
-        segments = managed_model.managed_models[model].proxies.model.segments.in_order
-        assert sum(each.source.takes_ram for each in segments()) == len(patches)
+        assert not any(each.source.takes_ram for each in segments_of(model))
     assert path.read_bytes() == contents
 
 
@@ -198,7 +200,7 @@ def test_patch_that_fails_halfway_is_not_kept(card, x):
     with pytest.raises(torch.OutOfMemoryError):
         patcher.step(client.promptly, x)
     end_node()
-    patcher.patches = Scaling(2).on([3])
+    patcher = DynamicPatcher(model, card.device, Scaling(2).on([3]))
     expected = resident_result(model, x, patcher.patches)
     assert torch.equal(patcher.load().step(client.promptly, x), expected)
 
@@ -247,30 +249,139 @@ def test_memory_is_freed_in_part_or_whole_and_with_the_model(card, x):
         gc.enable()
 
 
-def test_resting_model_gives_up_its_patched_weights_for_ram(card, x):
-    scaling = Scaling(2)
-    patcher = DynamicPatcher(build(), card.device, scaling.on([0, 1])).load()
-    expected = patcher.step(client.promptly, x)
-
-    def free(*subsets):
-        return hooks._free_ram(lambda *arguments: 0, patcher, 1 << 30, *subsets)
-
-    assert free() == 0
-    end_node()
-    assert (free(["patches"]), free(), free()) == (0, 2 * LAYER_BYTES, 0)
-    assert torch.equal(patcher.load().step(client.promptly, x), expected)
-    assert scaling.calls == 4
+def test_diffusion_model_that_names_its_blocks_runs_on_the_engine(card, x):
+    model = build()
+    model.diffusion_model, model[0]._v_block = None, object()
+    patcher = DynamicPatcher(model, card.device).load()
+    assert torch.equal(patcher.step(client.promptly, x), resident_result(model, x))
+    assert aimdo.stats().weight_bytes == MODEL_BYTES
+    assert not hasattr(model[0], "_v_block")  # by which ComfyUI would capture it in a graph
 
 
-@pytest.mark.parametrize("cause", ["no room for 1", "OddPatcher", "a faster way", "Odd, which"])
-def test_what_is_declined_runs_on_the_interface_and_says_why_once(card, x, monkeypatch, cause):
+def add_product(weight, up, down):
+    return weight.addmm_(up, down)
+
+
+def blend(weight, other):
+    return weight.lerp_(other.mul_(2), 0.25)  # an adapter may write to what it is given
+
+
+def lora(rank=64):
+    shapes = ((WIDTH, rank), (rank, WIDTH))
+    return {
+        str(at): [add_product, *(torch.randn(shape) / 64 for shape in shapes)]
+        for at in range(LAYERS)
+    }
+
+
+def on_device(patches, device):
+    def moved(patch):
+        return lambda weight: patch[0](weight, *(each.to(device, copy=True) for each in patch[1:]))
+
+    return {key: moved(patch) for key, patch in patches.items()}
+
+
+def narrow_model(stored):
+    model = build()
+    for layer in model:
+        layer.weight, layer.dtype = nn.Parameter(layer.weight.to(stored), False), torch.bfloat16
+    return model
+
+
+def first_and_later(model, patches, card, x):
+    """On ComfyUI's own loader, with room for everything."""
+    aimdo.configure(vram_limit=None)
+    patcher = DynamicPatcher(copy.deepcopy(model), card.device, on_device(patches, card.device))
+    patcher._load()
+    return [client.promptly(patcher.model, x) for _ in range(2)]
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("use", [client.promptly, client.in_blocks])
+def test_only_the_first_use_is_unrounded_whatever_is_evicted(card, x, stored, use):
+    model, patches = narrow_model(stored), lora()
+    first, later = first_and_later(model, patches, card, x)
+    aimdo.configure(vram_limit=MODEL_BYTES // 2)
+    patcher = DynamicPatcher(model, card.device, patches)
+    other, loaded = DynamicPatcher(build(), card.device), types.SimpleNamespace(model=patcher)
+    assert not torch.equal(first, later)
+    assert torch.equal(patcher.load().step(use, x), first)
+    for disturb in (
+        end_node,
+        lambda: other.load().step(use, x),
+        lambda: model.vbar.free_memory(2 * card.context.total_bytes),
+        lambda: hooks._unload(lambda *arguments: model.vbar.free_memory(1e32), loaded, 1 << 40),
+    ):
+        end_node()
+        disturb()
+        end_node()
+        assert torch.equal(patcher.load().step(use, x), later)
+    hooks._unload(lambda *arguments: model.vbar.free_memory(1e32), loaded, 1e30)  # as users ask
+    assert torch.equal(patcher.load().step(use, x), first)
+
+
+def test_merge_streams_its_other_model_and_keeps_results(card, x):
+    model = build()
+    patches = {name: [blend, layer.weight] for name, layer in build().named_children()}
+    expected = resident_result(model, x, on_device(patches, card.device))
+    patcher = DynamicPatcher(model, card.device, patches).load()
+    for _ in range(6):
+        before = aimdo.stats()
+        assert torch.equal(patcher.step(client.promptly, x), expected)
+    assert before.weight_bytes == 2 * MODEL_BYTES
+    assert aimdo.stats().uploaded_bytes - before.uploaded_bytes < 1.5 * MODEL_BYTES
+
+
+@pytest.mark.parametrize("kind", [DynamicPatcher, MovingPatcher])
+def test_later_changes_to_patches_or_settings_do_not_reach_a_derived_weight(card, x, kind):
+    def by_setting(weight, factor):
+        return weight.mul_(factor + matmul.allow_fp16_accumulation)
+
+    matmul, model, is_whole = torch.backends.cuda.matmul, build(), kind is MovingPatcher
+    patches = {str(at): [by_setting, 1.5] for at in range(LAYERS)}
+    expected = resident_result(model, x, patches)
+    keys = {name + ".weight" * is_whole: patch for name, patch in patches.items()}
+    patcher = kind(model, card.device, keys).load(*[1] * is_whole)
+    use = resident_result if is_whole else client.promptly
+    assert torch.equal(patcher.step(use, x), expected)
+    for patch in patches.values():
+        patch[1] = 3
+    try:
+        matmul.allow_fp16_accumulation = True
+        assert torch.equal(patcher.step(use, x), expected)
+        assert matmul.allow_fp16_accumulation
+    finally:
+        matmul.allow_fp16_accumulation = False
+
+
+def test_add_on_that_moves_its_own_model_gets_one_line(card, monkeypatch, tmp_path):
+    def move(module):
+        module.weight = nn.Parameter(torch.empty_like(module.weight, device=card.device))
+
+    def load_in(file):
+        code = compile("other_loaders._move(move, nn.Linear(64, 64, device='meta'))", file, "exec")
+        exec(code, {"other_loaders": other_loaders, "move": move, "nn": nn})
+        return [line for line in warnings_given() if "the add-on wrapper moves" in line]
+
+    folders = types.SimpleNamespace(get_folder_paths=lambda kind: [tmp_path / kind])
+    monkeypatch.setitem(sys.modules, "folder_paths", folders)
+    for name in ("comfy.model_patcher", "comfy.model_management"):
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__=name))
+    monkeypatch.setattr(other_loaders, "CARD_PER_MODEL", card.context.total_bytes / 30000)
+    theirs = tmp_path / "custom_nodes/wrapper/nodes.py"
+    files = [tmp_path / "nodes.py"] * 2 + [theirs] * 3
+    assert [len(load_in(file)) for file in files] == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("cause", ["are written", "OddPatcher", "a faster way", "Odd, which"])
+def test_what_is_declined_runs_on_the_interface_and_says_why_once(card, x, cause):
     aimdo.configure(vram_limit=None)
     model = build()
     DynamicPatcher(model, card.device).load().step(client.promptly, x)
     patcher = DynamicPatcher(model, card.device, Scaling(2).on([0]))
     expected = resident_result(model, x, patcher.patches)
-    if cause == "no room for 1":
-        monkeypatch.setattr(managed_model, "SPARE_RAM_BYTES", 1 << 60)
+    if cause == "are written":
+        model.diffusion_model, model.comfy_writable, model._v_block = None, True, model[0]._v
     elif cause == "OddPatcher":
         patcher.__class__ = type(cause, (DynamicPatcher,), {})
     elif cause == "a faster way":

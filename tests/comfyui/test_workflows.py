@@ -6,6 +6,7 @@ Each runs on the engine with little VRAM, and on ComfyUI's own loaders with room
 import hashlib
 import os
 import shutil
+from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
@@ -73,7 +74,7 @@ def test_text_encoder_model_and_vae_stream_from_their_files(pair):
     assert text["uploaded"] < text["bytes"]  # of its table, only rows
 
 
-def test_loras_are_stacked_changed_and_removed_and_each_is_computed_once(pair):
+def test_loras_are_stacked_changed_and_removed_and_take_no_ram(pair):
     workflows = [
         Workflow("a"),
         Workflow("a").lora("one"),
@@ -85,38 +86,69 @@ def test_loras_are_stacked_changed_and_removed_and_each_is_computed_once(pair):
     results = [pair.run(workflow) for workflow in workflows]
     digests = [result["digest"] for result in results]
     assert [digests.index(digest) for digest in digests] == [0, 1, 1, 3, 4, 0]
-    counts = [result["patchings"] - results[0]["patchings"] for result in results]
-    assert counts == [0, 9, 9, 18, 34, 34]
-    in_ram = [result["models"]["Flux"]["in_ram"] for result in results]
-    assert 0 == in_ram[0] == in_ram[5] < in_ram[1] == in_ram[3] < in_ram[4]
+    counts = [b["patchings"] - a["patchings"] for a, b in pairwise(results)]
+    assert counts[1] < 9 * STEPS  # those that are resident are not patched again
+    assert counts[4] == 0
+    assert not any(result["models"]["Flux"]["in_ram"] for result in results)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", "fp8_e4m3fn"), ("scaled", "default")])
+def test_models_in_turn_are_unrounded_only_in_their_first_job(pair, name, dtype):
+    """Each evicts the other, and the GGUF model has ComfyUI ask for all their memory."""
+    workflow = Workflow(name, dtype).lora("two").then("b", "one").then("q8.gguf", "one")
+    first, second, third = (pair.run(workflow)["digest"] for _ in range(3))
+    assert first != second == third
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_each_kind_of_adapter(pair, older):
+    plain, workflow = pair.run(Workflow("a")), Workflow("fp8", "fp8_e4m3fn").lora("kinds")
+    workflow = workflow.through("Static", turn=0) if older else workflow
+    for _ in range(2):
+        result = pair.run(workflow)
+    assert result["patchings"] >= plain["patchings"] + 7
+    assert older or result["models"]["Flux"]["in_ram"] == 0
+    assert not any(trouble in pair.ours.log for trouble in ("ERROR lo", "lora key not loaded"))
+
+
+def test_diffusion_model_that_names_its_blocks(pair):
+    result = pair.run(Workflow("a").lora("one").through("NameBlocks", turn=0))
+    assert result["models"]["Flux"]["uploaded"] > LIMIT
+    assert "a faster way" not in pair.ours.log
+
+
+def test_load_of_a_gguf_model_uploads_nothing(pair):
+    for workflow in (Workflow("q8.gguf"), Workflow("q8.gguf").lora("one")):
+        load = ("Load", {"model": workflow.model, "turn": next(rig.turns)})
+        assert pair.ours.run(**workflow.nodes, out=load) == 0
 
 
 def test_text_encoders_lora_gives_comfyuis_bits_at_its_first_use_and_its_second(pair):
     plain = pair.run(Workflow("a"))
     adapted = [pair.run(Workflow("a", text=text).text_lora()) for text in ("a cat", "a dog")]
     assert plain["digest"] != adapted[0]["digest"]
-    assert adapted[1]["patchings"] == plain["patchings"] + 1
+    assert adapted[1]["models"]["SD1ClipModel"]["in_ram"] == 0
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "is_cast"),
+    ("name", "dtype"),
     [
-        ("fp8", "fp8_e4m3fn", False),
-        ("fp8", "fp8_e4m3fn_fast", False),
-        ("scaled", "default", False),
-        ("int8", "default", False),
-        ("q8.gguf", "default", False),
-        ("fp32", "default", True),
-        ("a", "fp8_e5m2", True),
+        ("fp8", "fp8_e4m3fn"),
+        ("fp8", "fp8_e4m3fn_fast"),
+        ("scaled", "default"),
+        ("int8", "default"),
+        ("q8.gguf", "default"),
+        ("fp32", "default"),
+        ("a", "fp8_e5m2"),
     ],
 )
-def test_each_format_streams_with_a_lora_and_without(pair, name, dtype, is_cast):
+def test_each_format_streams_with_a_lora_and_without(pair, name, dtype):
     plain = pair.run(Workflow(name, dtype))
     adapted = [pair.run(Workflow(name, dtype).lora("two")) for _ in range(2)]
     assert pair.run(Workflow(name, dtype))["digest"] == plain["digest"] != adapted[1]["digest"]
     flux = plain["models"]["Flux"]
     assert flux["bytes"] > LIMIT / 2
-    assert flux["in_ram"] == (flux["bytes"] if is_cast else 0)
+    assert flux["in_ram"] == adapted[1]["models"]["Flux"]["in_ram"] == 0
 
 
 def test_controlnet_shares_the_card_with_its_model(pair):
@@ -125,9 +157,15 @@ def test_controlnet_shares_the_card_with_its_model(pair):
     assert guided["models"]["ControlNetFlux"]["uploaded"] > 0
 
 
-def test_merge_of_two_models(pair):
-    digests = {pair.run(each)["digest"] for each in (Workflow("a"), Workflow("a").merge("b"))}
-    assert len(digests) == 2
+@pytest.mark.parametrize(("name", "other"), [("a", "b"), ("scaled", "int8")])
+@pytest.mark.parametrize("older", [False, True])
+def test_merge_of_two_models(pair, name, other, older):
+    plain, workflow = pair.run(Workflow(name)), Workflow(name).merge(other)
+    workflow = workflow.through("Static", turn=0) if older else workflow
+    for _ in range(2):
+        merged = pair.run(workflow)
+    assert merged["digest"] != plain["digest"]
+    assert older or merged["models"]["Flux"]["in_ram"] == 0
 
 
 @pytest.mark.parametrize("name", ["a", "fp8", "scaled", "int8"])

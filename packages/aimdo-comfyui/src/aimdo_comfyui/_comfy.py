@@ -7,15 +7,20 @@ import pkgutil
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from aimdo_core.base.patching import Patch
 
+from ._comfy_patches import WholePatch
+
 # What we patch.
 LOAD_DYNAMIC = "comfy.model_patcher:ModelPatcherDynamic.load"
-FREE_RAM = "comfy.model_patcher:ModelPatcherDynamic.partially_unload_ram"
-PIN = "comfy.pinned_memory:pin_memory"
+RESOLVE = "comfy.ops:resolve_cast_module_with_vbar"
+LOAD = "comfy.model_management:LoadedModel.model_load"
+UNLOAD = "comfy.model_management:LoadedModel.model_unload"
 LOAD_WHOLE = "comfy.model_patcher:ModelPatcher.partially_load"
 UNLOAD_PART = "comfy.model_patcher:ModelPatcher.partially_unload"
 UNPATCH = "comfy.model_patcher:ModelPatcher.unpatch_model"
@@ -27,29 +32,38 @@ ADD_ROUTES = f"{SERVER}:PromptServer.add_routes"  # which runs once the add-ons 
 # What each function's source must still say, for what we rely on to hold.
 _MARKS = {
     LOAD_DYNAMIC: ("_vbar_get(", "_v_signature = None", "_lowvram_function", "._model_dtype"),
-    FREE_RAM: ("ram_to_unload, subsets=", '"weights"'),
-    PIN: ("(module,",),
+    RESOLVE: (
+        "(s, dtype, device, bias_dtype, compute_dtype, want_requant, return_weights=True)",
+        *("weight = s._v_weight", "bias = s._v_bias", "s._v_weight = weight", "orig.copy_("),
+        *('prefetch["xfer_dest"]', 'prefetch["cast_geometry"]', 'prefetch["needs_cast"]'),
+    ),
+    LOAD: ("self.model.",),
+    UNLOAD: ("(self, memory_to_free=None", "return False"),
+    MOVE_WEIGHT: ("key, device_to=None", "key not in self.backup", "self.patches[key]"),
     LOAD_WHOLE: ("device_to, extra_memory=", "current_weight_patches_uuid", "full_load = True"),
     UNLOAD_PART: ("device_to, memory_to_free=",),
     UNPATCH: ("device_to=None, unpatch_weights=True", "unpatch_hooks()", "self.backup"),
     RUN_STEP: ("(self, x,",),
     "comfy.model_patcher:ModelPatcher.load": ("patch_weight_to_device(key, device_to=",),
     "comfy.ops:cast_modules_with_vbar": ("vbar_fault(s._v)", "_v_signature", "to_tensor(s._v,"),
-    "comfy.ops:resolve_cast_module_with_vbar": (
-        *("weight = s._v_weight", "bias = s._v_bias", "s._v_weight = weight"),
-        *("orig.copy_(", 'prefetch["resident"] = True'),
-    ),
+    "comfy.model_patcher:LowVramPatch": ("(self, key, patches", "self.patches[self.key]"),
+    "comfy.memory_management:interpret_gathered_like": ("(tensors, gathered)",),
+    "comfy.memory_management:vram_aligned_size": ("(tensor)",),
     "comfy.ops:uncast_bias_weight": ("vbar_unpin(s._v)",),
 }
 # All that a layer may have been given for its VBAR.
 _LAYER_STATE = {"_v", "_v_signature", "_v_weight", "_v_bias"}
+# The span of a block that a model has named, by which a CUDA graph would fault it in.
+_BLOCK = "_v_block"
 # Layers with these are read in ways of their own: in a CUDA graph, in groups, or repacked.
-_SPECIAL_LAYERS = ("_v_block", "_combined_linear", "comfy_gemv_optimized")
+_SPECIAL_LAYERS = (_BLOCK, "_combined_linear", "comfy_gemv_optimized")
 # The `forward` of the GGUF add-on's linear layers.
 LINEAR_FORWARD = "comfy.ops:disable_weight_init.Linear.forward"
 PARAMETERS = ("weight", "bias")
 # As the room for a model, it has ComfyUI load all of it.
 ALL_THE_ROOM = 1e32
+# It unloads a model by asking for more than this, which no card has.
+MOST_TO_FREE = 1 << 59
 
 
 def is_running() -> bool:
@@ -93,9 +107,14 @@ def is_gguf_quantised(tensor: Any) -> bool:
     return kind is not None and kind.name not in ("F16", "F32")
 
 
-def frees_weights(subsets: Any = ("weights",)) -> bool:
-    """Given the rest of FREE_RAM's arguments."""
-    return "weights" in subsets
+def add_on_behind(files: Iterable[str]) -> str | None:
+    """Given the files of a stack from its top, unless ComfyUI's own loaders come first."""
+    folders = sys.modules["folder_paths"].get_folder_paths("custom_nodes")
+    loaders = {sys.modules[f"comfy.model_{name}"].__file__ for name in ("patcher", "management")}
+    for file in takewhile(lambda file: file not in loaders, files):
+        for folder in filter(Path(file).is_relative_to, folders):
+            return Path(file).relative_to(folder).parts[0]
+    return None
 
 
 class Patcher:
@@ -122,6 +141,18 @@ class Patcher:
         named = self.model.named_modules()
         return {name: Layer(module) for name, module in named if "_v" in vars(module)}
 
+    @property
+    def is_writable(self) -> bool:
+        """Its weights are a cache, which is written in place on the device."""
+        modules = self.model.modules()
+        marks = ("comfy_writable", "writeback")
+        return any(getattr(module, mark, None) for module in modules for mark in marks)
+
+    def forget_diffusion_blocks(self) -> None:
+        """A diffusion model names them only to order its VBAR, and needs no graph."""
+        for module in self.model.modules() if hasattr(self.model, "diffusion_model") else ():
+            vars(module).pop(_BLOCK, None)
+
     def special_layer(self) -> str | None:
         for name, module in self.model.named_modules():
             if any(vars(module).get(mark) for mark in _SPECIAL_LAYERS):
@@ -137,6 +168,15 @@ class Patcher:
     @property
     def patches_in_place(self) -> bool:
         return bool(self._patcher.weight_inplace_update)
+
+    @property
+    def has_foreign_patching(self) -> bool:
+        move = getattr(self._patcher.patch_weight_to_device, "__func__", None)
+        return not (self.is_gguf or getattr(move, "__module__", None) == "comfy.model_patcher")
+
+    def patch_for(self, layer: Any, key: str) -> tuple[WholePatch, Any]:
+        """How it patches that key, and with what."""
+        return WholePatch(self._patcher, layer, key), self._patcher.patches[key]
 
     def would_start_afresh(self, force_patch_weights: bool) -> bool:
         """Whether LOAD_WHOLE would begin with no parameter on the device."""
@@ -159,7 +199,8 @@ class Layer:
 
     ComfyUI faults its allocation in before each use, and unpins it afterwards. If the signature is
     the one that the layer has, it computes with the layer's device tensors. If not, it first fills
-    the allocation, casts and patches that in place, and makes those tensors anew.
+    the allocation, casts and patches that in place, and makes those tensors anew: which never
+    happens on the engine.
     """
 
     def __init__(self, module: Any) -> None:
@@ -187,6 +228,17 @@ class Layer:
     def is_patched(self, name: str) -> bool:
         return self._state.get(f"{name}_lowvram_function") is not None
 
+    def patches(self, name: str) -> Any:
+        """None if they are in a form of an add-on's."""
+        function = self._state[f"{name}_lowvram_function"]
+        is_known = type(function).__module__ == "comfy.model_patcher"
+        return function.patches[function.key] if is_known else None
+
+    def apply_functions(self, name: str, tensor: Any) -> Any:
+        for function in self._state.get(f"{name}_function", ()):
+            tensor = function(tensor)
+        return tensor
+
     @property
     def has_functions(self) -> bool:
         """They get its tensors at each use, and may write to them."""
@@ -196,18 +248,6 @@ class Layer:
     def has_signature(self) -> bool:
         """A load takes it away if the model's patches have changed."""
         return self._state.get("_v_signature") is not None
-
-    @property
-    def is_in_use(self) -> bool:
-        return "_prefetch" in self._state
-
-    @property
-    def is_filled(self) -> bool:
-        """To the last patch."""
-        return self.has_signature and self._state.get("_prefetch", {}).get("resident", True)
-
-    def device_tensor(self, name: str) -> Any:
-        return self._state.get(f"_v_{name}")
 
     def show(self, signature: object, weight: Any, bias: Any) -> None:
         self._state.update(_v_signature=signature, _v_weight=weight, _v_bias=bias)

@@ -76,9 +76,6 @@ class LayerProxy(ABC):
     def fault(self) -> tuple[int, int]: ...
     @abstractmethod
     def unpin(self) -> None: ...
-    @abstractmethod
-    def memory(self) -> Any:
-        """The bytes that its caller is to fill, after a fault with a new signature."""
 
 
 class ManagedModel(Protocol):

@@ -2,14 +2,14 @@
 
 import weakref
 
-from aimdo_comfyui._comfy import PARAMETERS, Layer, Patcher
+from aimdo_comfyui._comfy import MOST_TO_FREE, PARAMETERS, Layer, Patcher
 from aimdo_core.device.device import Device
 from aimdo_core.modules.device_proxies import can_have_proxy
 from aimdo_core.tensor.identity import own_class
 
 from . import layer_proxy
 from .layer_proxy import LayerProxy
-from .managed_model import Declined, ManagedModel, check_class, make_room_in_ram, managed_models
+from .managed_model import Declined, ManagedModel, check_class, managed_models
 
 
 class DynamicModel(ManagedModel):
@@ -26,15 +26,11 @@ class DynamicModel(ManagedModel):
             assert layer.allocation
             holder = layer.allocation[0]
             if holder in self._layers:
-                holder.drop_outdated()
                 staying.append(holder)
                 continue
             if isinstance(holder, LayerProxy):  # it is a part of another model too
                 holder.give_back()
             arriving.append(LayerProxy(name, layer, self.proxies))
-        self.promised_bytes, size = 0, sum(each.bytes_to_keep() for each in staying + arriving)
-        make_room_in_ram(size)
-        self.promised_bytes = size
 
         if (vbar := self._vbar()) and not vbar._managed:
             vbar.free_memory(vbar.loaded_size())
@@ -47,8 +43,7 @@ class DynamicModel(ManagedModel):
         self.proxies.get_ready()
 
     def free(self, size: int) -> int:
-        """ComfyUI unloads a model by asking for more than any card has."""
-        if size <= self.device.total_bytes:
+        if size <= MOST_TO_FREE:
             return super().free(size)
         held_bytes = self.held_bytes()
         self.leave()
@@ -56,9 +51,6 @@ class DynamicModel(ManagedModel):
 
     def end_uses(self) -> None:
         layer_proxy.end_uses()
-
-    def free_ram(self) -> int:
-        return sum(each.free_ram() for each in self._layers)
 
     def _give_back(self) -> None:
         while self._layers:
@@ -68,10 +60,15 @@ class DynamicModel(ManagedModel):
 
 
 def _check(patcher: Patcher, layers: dict[str, Layer]) -> None:
+    patcher.forget_diffusion_blocks()
     check_class(patcher)
+    if patcher.is_writable:
+        raise Declined("its weights are written on the device")
     if (name := patcher.special_layer()) is not None:
         raise Declined(f"ComfyUI has a faster way of its own to run {name}")
     for name, layer in layers.items():
+        if any(layer.is_patched(each) and layer.patches(each) is None for each in PARAMETERS):
+            raise Declined(f"an add-on patches {name} in a way of its own")
         for tensor in (layer.host_tensor(each) for each in PARAMETERS):
             if tensor is not None and (own_class(tensor) or not can_have_proxy(tensor)):
                 raise Declined(f"{name} has a {type(tensor).__name__}, which aimdo does not know")

@@ -7,14 +7,15 @@ from typing import Any
 
 import aimdo
 from aimdo_comfyui import _comfy, _session
-from aimdo_comfyui._comfy import ALL_THE_ROOM, Layer, Patcher
+from aimdo_comfyui._comfy import ALL_THE_ROOM, MOST_TO_FREE, Patcher
+from aimdo_comfyui._comfy_patches import Use
 from aimdo_core.base import patching
 from aimdo_core.base.errors import logger, warn_once
 
-from . import dynamic, whole
+from . import dynamic, other_loaders, whole
 from .dynamic import DynamicModel
 from .layer_proxy import LayerProxy
-from .managed_model import Declined, managed_models
+from .managed_model import Declined, check_class, managed_models
 from .whole import WholeModel
 
 Stock = Callable[..., Any]
@@ -33,17 +34,32 @@ def _load_dynamic(stock: Stock, theirs: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _free_ram(stock: Stock, theirs: Any, ram_to_unload: float, *args: Any, **kwargs: Any) -> Any:
-    freed, managed = stock(theirs, ram_to_unload, *args, **kwargs), managed_models.get(theirs.model)
-    is_wanted = freed < ram_to_unload and _comfy.frees_weights(*args, **kwargs)
-    return freed + (managed.free_ram() if is_wanted and managed and managed.is_resting else 0)
+def _resolve(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> Any:
+    proxy = module._v[0]
+    if isinstance(proxy, LayerProxy) and proxy.unused:
+        return proxy.resolve_first_use(stock, Use(*args, **kwargs))
+    return stock(module, *args, **kwargs)
 
 
-def _pin(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """ComfyUI would keep a page-locked copy of a weight that it fills only once."""
-    allocation = Layer(module).allocation
-    is_ours = allocation and isinstance(allocation[0], LayerProxy)
-    return None if is_ours else stock(module, *args, **kwargs)
+def _load(stock: Stock, loaded: Any, *args: Any, **kwargs: Any) -> Any:
+    """An add-on's patcher may never reach the functions above."""
+    if (patcher := Patcher(loaded.model)).moves_weights:
+        try:
+            check_class(patcher)
+        except Declined as reason:
+            _say_why(patcher, reason)
+    return stock(loaded, *args, **kwargs)
+
+
+def _unload(
+    stock: Stock, loaded: Any, memory_to_free: float | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    """If it were unloaded for want of room, its next use would be a first one, with other bits."""
+    managed = managed_models.get(loaded.model.model)
+    if isinstance(managed, DynamicModel) and (memory_to_free or ALL_THE_ROOM) <= MOST_TO_FREE:
+        managed.free(int(memory_to_free or 0))
+        return False
+    return stock(loaded, memory_to_free, *args, **kwargs)
 
 
 def _load_whole(
@@ -108,14 +124,16 @@ def install(*, compress: bool) -> None:
         return
     wrappers: dict[str, Stock] = {
         _comfy.LOAD_DYNAMIC: _load_dynamic,
-        _comfy.FREE_RAM: _free_ram,
-        _comfy.PIN: _pin,
+        _comfy.RESOLVE: _resolve,
+        _comfy.LOAD: _load,
+        _comfy.UNLOAD: _unload,
         _comfy.LOAD_WHOLE: _load_whole,
         _comfy.UNLOAD_PART: _unload_part,
         _comfy.UNPATCH: _unpatch,
         _comfy.RUN_STEP: functools.partial(_run_step, compress),
     }
     patching.install(patching.Patch(*each) for each in wrappers.items())
+    patching.install(other_loaders.PATCHES)
     if _comfy.forbids_page_locking():
         aimdo.configure(pinned_limit=0)
     logger.info("aimdo runs ComfyUI's models on its engine%s", ", packed" if compress else "")

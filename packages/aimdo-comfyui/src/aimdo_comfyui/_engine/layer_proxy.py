@@ -1,18 +1,19 @@
 """One layer of a dynamic patcher's model, which ComfyUI takes to be resident for ever."""
 
 import threading
-import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import PARAMETERS, Layer
-from aimdo_core.modules.device_proxies import DeviceProxies, DeviceProxy, bytes_in, taken_apart
-from aimdo_core.modules.inventory import is_wrapper
-from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
+from aimdo_comfyui._comfy_patches import Use
+from aimdo_core.modules.device_proxies import DeviceProxies, DeviceProxy, taken_apart
 from aimdo_core.torch_compat.compile_guards import never_compiled
+
+from .patched_weights import UnusedWeight
 
 SIGNATURE = (-1, 0)
 
@@ -21,7 +22,6 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.holder: LayerProxy | None = None  # of leases
         self.latest: object = None  # stands for the last to be faulted, until any is unpinned
-        self.filling = weakref.WeakSet["LayerProxy"]()
 
 
 _thread = _Thread()
@@ -31,13 +31,11 @@ def end_uses() -> None:
     """Some callers never unpin."""
     if _thread.holder:
         _thread.holder.release()
-    for proxy in list(_thread.filling):
-        proxy.keep_filling()
 
 
 class LayerProxy(_session.LayerProxy):
-    """Its tensors come from the host's, as they are. Those that are patched or cast are filled by
-    ComfyUI's own code at their first use, and then kept.
+    """Its tensors come from the host's, as they are. Those that are patched or cast are derived
+    from those on the device.
 
     ComfyUI gets offloaded tensors at first. A layer that is seen to be unpinned promptly gets plain
     ones over a lease from then on, which cost the host less, and which native kernels can read.
@@ -52,9 +50,8 @@ class LayerProxy(_session.LayerProxy):
         self._in_vbar = layer.allocation
         self._is_embedding = isinstance(layer.module(), nn.Embedding)
         self._has: dict[str, DeviceProxy] = {}
-        self._lacks: list[str] = []
+        self.unused: dict[str, UnusedWeight] = {}
         self._made_from: dict[str, object] = {}
-        self._memory: torch.Tensor | None = None
         self._release: Callable[[], None] | None = None
         self._pins = 0
         self._is_prompt: bool | None = None  # False for good, once it has overlapped another
@@ -65,54 +62,26 @@ class LayerProxy(_session.LayerProxy):
 
     # ---- As a model is loaded ----
 
-    def drop_outdated(self) -> None:
-        """If patches have changed, ComfyUI would read all its host tensors again."""
-        is_dirty = not self._layer.has_signature
-        for name, proxy in list(self._has.items()):
-            if self._made_from[name] != self._identity(name) or (is_dirty and not proxy.is_on_file):
-                del self._has[name]
-        self._note_changes()
-
-    def bytes_to_keep(self) -> int:
-        """In RAM, beyond what it has."""
-        layer, size = self._layer, 0
-        for name in filter(self._is_computed, self._missing()):
-            tensor = layer.host_tensor(name)
-            cast_bytes = tensor.numel() * layer.dtype_on_device(name).itemsize
-            size += bytes_in(tensor) if is_wrapper(tensor) else cast_bytes
-        return size
-
     def attach(self) -> None:
         """Until this, a new one has changed nothing."""
         layer = self._layer
         layer.allocation = (self, 0, self._in_vbar[2])
-        for name in self._missing():
-            if self._is_computed(name):
-                continue
-            tensor, dtype = layer.host_tensor(name), layer.dtype_on_device(name)
-            self._take(name, tensor if dtype == tensor.dtype else tensor.to(dtype), passing=False)
+        # Or the tensors of a LoRA whose strength has changed would be taken in again.
+        _alive = (*self._has.values(), *self.unused.values())
+        for name in PARAMETERS:
+            if not self._is_current(name):
+                self._take(name)
         self._has_functions = layer.has_functions
         layer.forget()
-        self._note_changes()
-
-    def free_ram(self) -> int:
-        kept = {name: proxy for name, proxy in self._has.items() if proxy.original is None}
-        for name in kept:
-            del self._has[name]
-        self._note_changes()
-        return sum(weight.size for proxy in kept.values() for weight in proxy.weights)
+        self._show_offloaded()
 
     def give_back(self) -> None:
         if _thread.holder is self:
             self.release()
-        self._has, self._memory = {}, None
+        self._has, self.unused = {}, {}
         if (self._layer.allocation or (None,))[0] is self:
             self._layer.allocation = self._in_vbar
         self._layer.forget()
-
-    def _missing(self) -> list[str]:
-        present = (name for name in PARAMETERS if self._layer.host_tensor(name) is not None)
-        return [name for name in present if name not in self._has]
 
     def _identity(self, name: str) -> object:
         layer = self._layer
@@ -120,31 +89,33 @@ class LayerProxy(_session.LayerProxy):
             return None
         return id(tensor), tensor.data_ptr(), layer.dtype_on_device(name), layer.is_patched(name)
 
-    def _is_computed(self, name: str) -> bool:
-        """A small cast is not worth an upload of the whole layer."""
-        layer, tensor = self._layer, self._layer.host_tensor(name)
-        is_cast = layer.dtype_on_device(name) != tensor.dtype
-        return (
-            layer.is_patched(name)
-            or (is_cast and tensor.nbytes >= MIN_WEIGHT_BYTES)
-            or not all(part.is_cpu and part.is_contiguous() for part in taken_apart(tensor)[0])
-        )
+    def _is_current(self, name: str) -> bool:
+        """If patches have changed, ComfyUI would read all its host tensors again."""
+        layer, proxy = self._layer, self._has.get(name)
+        is_fixed = bool(proxy and proxy.is_on_file) and not layer.is_patched(name)
+        is_same = self._made_from.get(name) == self._identity(name)
+        return is_same and (layer.has_signature or is_fixed)
 
-    def _take(self, name: str, tensor: torch.Tensor, *, passing: bool) -> None:
-        make = self._proxies.keeping if passing else self._proxies.sharing
-        key = f"{self._name}.{name}".lstrip(".")
-        self._has[name] = make(key, tensor, is_embedding=self._is_embedding)
+    def _take(self, name: str) -> None:
+        layer, proxies, key = self._layer, self._proxies, f"{self._name}.{name}".lstrip(".")
+        for table in (self._made_from, self._has, self.unused):
+            table.pop(name, None)
+        if (tensor := layer.host_tensor(name)) is None:
+            return
+        dtype = layer.dtype_on_device(name)
+        if layer.is_patched(name):
+            self.unused[name] = UnusedWeight(proxies, key, layer, name)
+        elif dtype == tensor.dtype:
+            is_in_order = all(part.is_contiguous() for part in taken_apart(tensor)[0])
+            tensor = tensor if is_in_order else tensor.contiguous()
+            self._has[name] = proxies.sharing(key, tensor, is_embedding=self._is_embedding)
+        else:
+            tensor = tensor.contiguous()
+            self._has[name] = proxies.casting(key, tensor, dtype, is_embedding=self._is_embedding)
         self._made_from[name] = self._identity(name)
 
-    def _note_changes(self) -> None:
-        self._lacks = self._missing()
-        self._show_offloaded()
-
     def _show_offloaded(self) -> None:
-        if self._lacks:
-            self._layer.show(None, None, None)
-        else:
-            self._show({name: proxy.tensor for name, proxy in self._has.items()})
+        self._show({name: proxy.tensor for name, proxy in self._has.items()})
 
     def _show(self, tensors: dict[str, torch.Tensor]) -> None:
         self._layer.show(SIGNATURE, tensors.get("weight"), tensors.get("bias"))
@@ -153,12 +124,13 @@ class LayerProxy(_session.LayerProxy):
 
     @never_compiled
     def fault(self) -> tuple[int, int]:
-        holder, has = _thread.holder, self._has
-        if self._memory is not None:
-            self.keep_filling()
-        if self._lacks:
-            self._begin_filling()
-        elif holder:  # whose place in the ring might keep these out
+        if not self.unused:
+            self._prepare(self._has)
+        _thread.latest = id(self)
+        return SIGNATURE
+
+    def _prepare(self, has: dict[str, DeviceProxy]) -> None:
+        if holder := _thread.holder:  # whose place in the ring might keep these out
             holder._is_prompt = self._is_prompt = False
             self._pins += holder is self
             self._show({name: proxy.copy_past_the_ring() for name, proxy in has.items()})
@@ -167,18 +139,13 @@ class LayerProxy(_session.LayerProxy):
         elif self._is_prompt and self._proxies.may_hold(has.values()):
             self._proxies.hold(has, self._keep)
         else:
-            self._show_offloaded()
-        _thread.latest = id(self)
-        return SIGNATURE
+            self._show({name: proxy.tensor for name, proxy in has.items()})
 
     @never_compiled
     def unpin(self) -> None:
         if self._is_prompt is None and _thread.latest == id(self):
             self._is_prompt = True
         _thread.latest = None
-        if self._memory is not None:
-            self.keep_filling()
-            return
         if _thread.holder is self:
             self._pins -= 1
             if not self._pins:
@@ -196,26 +163,23 @@ class LayerProxy(_session.LayerProxy):
         if release:
             release()
 
-    # ---- While ComfyUI fills it ----
+    # ---- At the first use after its patches have changed ----
 
-    def _begin_filling(self) -> None:
-        for other in list(_thread.filling):
-            if not other._layer.is_in_use:
-                other.keep_filling()
-        device = self._proxies.model.device
-        self._memory = torch.empty(self._in_vbar[2], dtype=torch.uint8, device=device.torch_device)
-        _thread.filling.add(self)
-        device.wait()  # ComfyUI writes on another stream, and queued kernels may have had it last
-
-    def memory(self) -> torch.Tensor | None:
-        return self._memory
-
-    def keep_filling(self) -> None:
-        """Unless it was cut short."""
-        self._memory = None
-        _thread.filling.discard(self)
-        try:
-            for name in self._lacks if self._layer.is_filled else ():
-                self._take(name, self._layer.device_tensor(name), passing=True)
-        finally:
-            self._note_changes()
+    @never_compiled
+    def resolve_first_use(self, resolve: Callable[..., Any], use: Use) -> Any:
+        """In place of ComfyUI's `resolve`, which gives a faulted layer's tensors."""
+        if not use.return_weights:
+            return None
+        layer, firsts = self._layer, {}
+        for name, weight in list(self.unused.items()):
+            first, self._has[name] = weight.first_use(resolve, use.of(name))
+            del self.unused[name]
+            if first is not None:
+                firsts[name] = layer.apply_functions(name, first)
+        self._prepare({name: proxy for name, proxy in self._has.items() if name not in firsts})
+        others = resolve(layer.module(), *use)
+        if firsts and self._has_functions:  # for a second use before it is unpinned
+            self._prepare(self._has)
+        elif firsts:
+            self._show_offloaded()
+        return tuple(firsts.get(*each) for each in zip(PARAMETERS, others, strict=True))

@@ -10,14 +10,10 @@ from torch import nn
 from aimdo_comfyui import _session
 from aimdo_comfyui._comfy import Patcher
 from aimdo_core.base import patching
-from aimdo_core.base.sizes import GIB, format_size
 from aimdo_core.compiler import cuda_graphs, inductor
 from aimdo_core.device.device import Device
 from aimdo_core.integrations import triton, writers
 from aimdo_core.modules.device_proxies import DeviceProxies
-
-# ComfyUI starts to drop its own caches at about this much.
-SPARE_RAM_BYTES = 4 * GIB
 
 managed_models: weakref.WeakKeyDictionary[nn.Module, ManagedModel] = weakref.WeakKeyDictionary()
 
@@ -31,16 +27,11 @@ class ManagedModel:
 
     def __init__(self, module: nn.Module, device: Device) -> None:
         self.device, self.proxies = device, DeviceProxies(device, module)
-        self.promised_bytes = 0  # of RAM, which it will take as it runs
         self._module = weakref.ref(module)
         managed_models[module] = self
         _session.managed_models.add(self)
         patching.install((*cuda_graphs.PATCHES, *inductor.PATCHES, *triton.PATCHES))
         writers.watch()
-
-    @property
-    def is_resting(self) -> bool:
-        return self.proxies.model.activity.is_resting
 
     def held_bytes(self) -> int:
         return self.proxies.model.held_bytes()
@@ -55,13 +46,8 @@ class ManagedModel:
     def rest(self) -> None:
         """A node has ended."""
         self.end_uses()
-        self.promised_bytes = 0
-        if not self.is_resting:
+        if not self.proxies.model.activity.is_resting:
             self.proxies.model.rest()
-
-    def free_ram(self) -> int:
-        """Drops what can be computed again, and returns its size."""
-        return 0
 
     def leave(self) -> None:
         """Gives the model back to ComfyUI, and all its memory to the system."""
@@ -78,15 +64,3 @@ class ManagedModel:
 def check_class(patcher: Patcher) -> None:
     if patcher.foreign_class:
         raise Declined(f"it has an add-on's patcher, {patcher.foreign_class}")
-
-
-def make_room_in_ram(size: int) -> None:
-    available_bytes = _session.library().aimdo_available_ram_bytes
-    resting = [managed for managed in managed_models.values() if managed.is_resting]
-    spoken_for = SPARE_RAM_BYTES + sum(
-        managed.promised_bytes for managed in managed_models.values()
-    )
-    while size and size + spoken_for > available_bytes():
-        if not resting:
-            raise Declined(f"RAM has no room for {format_size(size)} of patched or cast weights")
-        resting.pop().free_ram()

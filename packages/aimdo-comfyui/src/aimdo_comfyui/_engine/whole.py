@@ -16,12 +16,13 @@ from aimdo_comfyui._comfy import Patcher
 from aimdo_core.base import patching
 from aimdo_core.device.device import Device
 from aimdo_core.modules import overrides
-from aimdo_core.modules.device_proxies import DeviceProxy, bytes_in, can_have_proxy
+from aimdo_core.modules.device_proxies import DeviceProxy, can_have_proxy
 from aimdo_core.modules.fast_paths import register
 from aimdo_core.modules.quantised_layers import only_reading
 from aimdo_core.torch_compat.internals import own_parameters
 
-from .managed_model import Declined, ManagedModel, check_class, make_room_in_ram, managed_models
+from .managed_model import Declined, ManagedModel, check_class, managed_models
+from .patched_weights import patched_as
 
 register(_comfy.LINEAR_FORWARD, only_reading(_comfy.is_gguf_layer))
 
@@ -31,8 +32,11 @@ class WholeModel(ManagedModel):
         super().__init__(module, device)
         self._replaced: list[tuple[weakref.ref[nn.Module], str, torch.Tensor, DeviceProxy]] = []
 
-    def replace(self, part: nn.Module, key: str, patch: Callable[[], object] | None) -> None:
-        """`patch` puts a patched parameter on the device, in the original's place."""
+    def replace(
+        self, part: nn.Module, key: str, patcher: Patcher, patch: Callable[[], object] | None
+    ) -> None:
+        """`patch` puts a patched parameter on the device, in the original's place. That shows its
+        shape and its scales, and the rest is derived again when it is needed."""
         name, table = key.rpartition(".")[2], own_parameters(part)
         original, is_embedding = table[name], isinstance(part, nn.Embedding)
         assert original is not None
@@ -40,10 +44,11 @@ class WholeModel(ManagedModel):
             patch()
         current = table[name]
         assert current is not None
-        is_shared = current is original and original.is_cpu
-        proxy = (self.proxies.sharing if is_shared else self.proxies.keeping)(
-            key, current, is_embedding=is_embedding
-        )
+        if patch:
+            proxy = patched_as(current, self.proxies, key, original, *patcher.patch_for(part, key))
+        else:
+            make = self.proxies.sharing if original.is_cpu else self.proxies.keeping
+            proxy = make(key, original, is_embedding=is_embedding)
         self._replaced.append((weakref.ref(part), name, original, proxy))
         table[name] = proxy.as_parameter(current)
         if proxy.weights:
@@ -68,13 +73,12 @@ def _check(patcher: Patcher) -> None:
     check_class(patcher)
     if patcher.patches_in_place:
         raise Declined("its patches are written into its own weights")
-    parameters = dict(patcher.model.named_parameters(remove_duplicate=False))
+    if patcher.patched_keys and patcher.has_foreign_patching:
+        raise Declined("an add-on patches its weights in a way of its own")
     is_ours = patcher.model in managed_models
-    for key, tensor in parameters.items():
+    for key, tensor in patcher.model.named_parameters(remove_duplicate=False):
         if not (is_ours or can_have_proxy(tensor)):
             raise Declined(f"{key} is a {type(tensor).__name__}, which aimdo does not know")
-    patched = (parameters[key] for key in patcher.patched_keys & parameters.keys())
-    make_room_in_ram(sum(bytes_in(each) for each in patched if not _comfy.is_gguf_quantised(each)))
 
 
 def load(patcher: Patcher, device: Device, stock_load: Callable[[], Any]) -> Any:
@@ -90,8 +94,8 @@ def load(patcher: Patcher, device: Device, stock_load: Callable[[], Any]) -> Any
         prefix, _, name = key.rpartition(".")
         part = patcher.model.get_submodule(prefix)
         if key in patcher.patched_keys and not _comfy.is_gguf_quantised(getattr(part, name)):
-            return managed.replace(part, key, lambda: stock(key, *args, **kwargs))
-        managed.replace(part, key, None)
+            return managed.replace(part, key, patcher, lambda: stock(key, *args, **kwargs))
+        managed.replace(part, key, patcher, None)
         return stock(key, *args, **kwargs)
 
     patches = [patcher.moving_weights_by(move)]

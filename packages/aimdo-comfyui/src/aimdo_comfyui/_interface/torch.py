@@ -39,7 +39,10 @@ def get_tensor_from_raw_ptr(ptr: int, size: int, device: Place) -> torch.Tensor:
 
 def aimdo_to_tensor(alloc: tuple[Any, int, int], device: Place) -> torch.Tensor:
     if isinstance(alloc[0], _session.LayerProxy):
-        return alloc[0].memory()  # type: ignore[no-any-return]
+        raise _session.Failure(
+            "an add-on wants the VBAR memory of a layer that is on aimdo's engine, which has none: "
+            "start ComfyUI with aimdo's --no-engine"
+        )
     if hasattr(alloc[0], "_export"):
         return _tensor_in(alloc[0], alloc[1], alloc[2])
     return get_tensor_from_raw_ptr(alloc[1], alloc[2], device)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -20,19 +21,22 @@ from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.engine.preloading import preloading
 from aimdo_core.memory.file import viewed_at
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
+from aimdo_core.sources.casts import cast_of
+from aimdo_core.sources.derived import Derive, Derived
 from aimdo_core.sources.extent import Extent
 from aimdo_core.sources.origins import Origins
 from aimdo_core.sources.ram import Ram
+from aimdo_core.sources.source import Source
 from aimdo_core.tensor.identity import own_class, wrap_like
-from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, plain_at
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_movable, plain_at, wrap
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.plain_tensors import bare, tensor_like
-from aimdo_core.weights.leasing import Leases, hold, lease_all
-from aimdo_core.weights.weight import Role
+from aimdo_core.torch_compat.plain_tensors import bare, span_of, tensor_like
+from aimdo_core.weights.leasing import Leases, hold, lease_all, run_leased
+from aimdo_core.weights.weight import Role, Weight
 
 from .converter import is_small_enough
 from .inventory import is_wrapper
-from .spans import Span, find_spans
+from .spans import MIN_EMBEDDING_BYTES, MIN_WEIGHT_BYTES, Span, find_spans
 
 Rebuild = Callable[[list[torch.Tensor]], torch.Tensor]
 
@@ -56,8 +60,16 @@ def can_have_proxy(tensor: torch.Tensor) -> bool:
     return all(is_movable(part) or not part.numel() for part in taken_apart(tensor)[0])
 
 
-def bytes_in(tensor: torch.Tensor) -> int:
-    return sum(bare(part).nbytes for part in taken_apart(tensor)[0])
+def _strided_as(template: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Views flat bytes, and does not keep the template."""
+    dtype, shape, stride = template.dtype, template.shape, template.stride()
+    return lambda flat: flat.view(dtype).as_strided(shape, stride)
+
+
+def _span_of(name: str, tensor: torch.Tensor, device: Device) -> Span | None:
+    """None if it is to stay on the device."""
+    span = next(iter(find_spans([(name, bare(tensor).detach())])), None)
+    return span if span and (not own_class(tensor) or is_small_enough(span, device)) else None
 
 
 class DeviceProxy:
@@ -74,6 +86,18 @@ class DeviceProxy:
 
     def copy_past_the_ring(self) -> torch.Tensor:
         return self._with(lambda part: tensor_like(part, part._weight.temporary_copy()))
+
+    def copy(self) -> torch.Tensor:
+        """For deriving another weight, in the midst of whose lease no pass may begin."""
+
+        def copied(part: torch.Tensor) -> torch.Tensor:
+            if not isinstance(part, OffloadedTensor):
+                return part.clone()
+            weight = part._weight
+            weight.model.uses_left += 1
+            return run_leased([weight], lambda got: plain_at(part, got[weight].address).clone())
+
+        return self._rebuild(list(map(copied, self._parts)))
 
     def _with(self, plain: Callable[[OffloadedTensor], torch.Tensor]) -> torch.Tensor:
         if not self.weights:
@@ -108,21 +132,95 @@ class DeviceProxies:
             proxy.original = tensor
         return proxy
 
+    def as_input(self, name: str, tensor: torch.Tensor) -> DeviceProxy:
+        """The same, of one that another weight is derived with."""
+        is_new = (id(tensor), tensor.data_ptr()) not in self._shared
+        proxy = self.sharing(name, tensor)
+        for weight in proxy.weights if is_new else ():
+            if hasattr(weight.segment, "goes_last"):
+                weight.segment.goes_last = True
+            weight.segment.packable = False
+        return proxy
+
     def keeping(
-        self, name: str, tensor: torch.Tensor, *, is_embedding: bool = False
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        *,
+        is_embedding: bool = False,
+        first_part: torch.Tensor | None = None,
     ) -> DeviceProxy:
-        """Of a passing tensor, whose values it keeps in RAM."""
-        return self._proxy_of(name, tensor, is_embedding, copy=True)
+        """Of a passing tensor, whose values it keeps in RAM: but for a part that is derived."""
+        return self._proxy_of(name, tensor, is_embedding, copy=True, first_part=first_part)
+
+    def casting(
+        self, name: str, tensor: torch.Tensor, dtype: torch.dtype, *, is_embedding: bool
+    ) -> DeviceProxy:
+        """Of a plain and contiguous host tensor, in another dtype."""
+        device, like = self.model.device, torch.empty_like(tensor, dtype=dtype, device="meta")
+        whole = self._source_by(lambda stored, result: result.copy_(stored), tensor, like)
+        part = self._derived(
+            name,
+            tensor,
+            like,
+            lambda stored: cast_of(stored, tensor.dtype, dtype, device) or whole(stored),
+        )
+        if part is None:
+            return self.keeping(name, tensor.to(device.torch_device).to(dtype))
+        part._weight.segment.is_embedding = is_embedding and like.nbytes >= MIN_EMBEDDING_BYTES
+        return DeviceProxy([part], itemgetter(0))
+
+    def deriving(
+        self, name: str, tensor: torch.Tensor, like: torch.Tensor, derive: Derive
+    ) -> OffloadedTensor | None:
+        """A part in the likeness of `like`. `derive` fills one on the device, given a copy there of
+        the host's `tensor` that it must not change. None if either is to stay on the device."""
+        return self._derived(name, tensor, like, self._source_by(derive, tensor, like))
+
+    def _source_by(
+        self, derive: Derive, tensor: torch.Tensor, like: torch.Tensor
+    ) -> Callable[[Source], Source]:
+        as_stored, as_result = _strided_as(bare(tensor)), _strided_as(bare(like))
+        begin, end = span_of(bare(like))
+
+        def derive_bytes(stored: torch.Tensor, result: torch.Tensor) -> None:
+            derive(as_stored(stored), as_result(result))
+
+        return lambda stored: Derived(stored, end - begin, derive_bytes, self.model.device)
+
+    def _derived(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        like: torch.Tensor,
+        derived_from: Callable[[Source], Source],
+    ) -> OffloadedTensor | None:
+        span, template = _span_of(name, tensor, self.model.device), bare(like)
+        if not span or template.nbytes < MIN_WEIGHT_BYTES:
+            return None
+        role, self._has_grown = Role.QUANTISED if own_class(like) else Role.PARAMETER, True
+        with self.model.lock, internals.inference_mode(False):
+            source = derived_from(self._source_of(span))
+            return wrap(Weight(self.model, name, source, role, [template]), template, 0)
 
     def _proxy_of(
-        self, name: str, tensor: torch.Tensor, is_embedding: bool, *, copy: bool
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        is_embedding: bool,
+        *,
+        copy: bool,
+        first_part: torch.Tensor | None = None,
     ) -> DeviceProxy:
         parts, rebuild = taken_apart(tensor)
         names = [name, *(f"{name}.scales{at}" for at in range(1, len(parts)))]
         with self.model.lock, internals.inference_mode(False):
-            pairs = zip(names, parts, strict=True)
             is_embedding = is_embedding and not (is_wrapper(tensor) or own_class(tensor))
-            parts = [self._part(*pair, is_embedding, copy) for pair in pairs]
+            for at, part in enumerate(parts):
+                is_given = at == 0 and first_part is not None
+                values = first_part if is_given else self._part(names[at], part, is_embedding, copy)
+                assert values is not None
+                parts[at] = wrap_like(part, values) if own_class(part) else values
         # In the caller's mode, since a wrapper that was made outside inference has no views in it.
         return DeviceProxy(parts, rebuild)
 
@@ -130,22 +228,26 @@ class DeviceProxies:
         self, name: str, tensor: torch.Tensor, is_embedding: bool, copy: bool
     ) -> torch.Tensor:
         device, values = self.model.device, bare(tensor).detach()
-        span = next(iter(find_spans([(name, values)])), None)
-        if not span or (own_class(tensor) and not is_small_enough(span, device)):
-            values = values.to(device.torch_device, copy=True)
+        if not (span := _span_of(name, tensor, device)):
+            return values.to(device.torch_device, copy=True)
+        if copy:
+            ram = self._new_ram(values.nbytes)
+            copied = ram.host.view(values.dtype).view(values.shape).copy_(values)
+            span = Span(name, 0, values.nbytes, [copied], ram)
         else:
-            if ram := self._new_ram(values.nbytes) if copy else None:
-                copied = ram.host.view(values.dtype).view(values.shape).copy_(values)
-                span = Span(name, 0, values.nbytes, [copied])
-            else:
-                span.extent = self._extent_of(span)
-                if not span.extent and self._origins.is_mapped(values.untyped_storage()):
-                    ram = span.copy_in_ram()  # it has been changed, and its file may yet be
-            span.role = Role.QUANTISED if own_class(tensor) else Role.PARAMETER
-            embeddings = {id(span.tensors[0])} if is_embedding else set()
-            [(_, values)] = span.offload_into(self.model, embeddings, ram=ram)
-            self._has_grown = True
-        return wrap_like(tensor, values) if own_class(tensor) else values
+            span.extent = self._source_of(span)
+        span.role = Role.QUANTISED if own_class(tensor) else Role.PARAMETER
+        embeddings = {id(span.tensors[0])} if is_embedding else set()
+        [(_, offloaded)] = span.offload_into(self.model, embeddings)
+        self._has_grown = True
+        return offloaded
+
+    def _source_of(self, span: Span) -> Source:
+        if extent := self._extent_of(span):
+            return extent
+        if self._origins.is_mapped(span.tensors[0].untyped_storage()):
+            return span.copy_in_ram()  # it has been changed, and its file may yet be
+        return span._memory()
 
     def _new_ram(self, size: int) -> Ram:
         if size < HUGE_PAGE_BYTES:
@@ -162,6 +264,14 @@ class DeviceProxies:
             self._origins.survey()
             self._is_surveyed = True
         return self._origins.extent_of(span.name, storage, span.begin, span.end)
+
+    def note_first_use(
+        self, part: OffloadedTensor, *, is_packable: bool, is_measured: bool
+    ) -> None:
+        """Of a weight that could not be derived before. Only operators measure its work."""
+        part._weight.segment.packable = is_packable
+        self.model.segments.any_unmeasured |= not is_measured
+        self._has_grown = True
 
     def get_ready(self) -> None:
         """After a run of proxies has been made, and before their model runs."""
