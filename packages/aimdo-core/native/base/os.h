@@ -96,11 +96,13 @@ static inline bool os_same_file(const os_file_state *a, const os_file_state *b) 
 /* A multiple of every disk's sector. */
 #define OS_DIRECT_ALIGNMENT 4096U
 
-/* These five return 0 or the system's error code. The path is UTF-8 on Windows. */
+/* These six return 0 or the system's error code. The path is UTF-8 on Windows. */
 int os_file_open(const char *path, os_file *file);
 int os_file_describe(os_file file, os_file_state *state);
 /* May read less than `*size`, and sets it to how much: 0 at the end of the file. */
 int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size);
+/* The same, but the system reads no further ahead, where it can be told. */
+int os_file_read_exactly(os_file file, uint64_t offset, void *destination, uint64_t *size);
 /* The same past the system's cache, which some file systems refuse. The offset, the destination and
  * the size are aligned. */
 int os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size);

@@ -142,24 +142,24 @@ int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destinatio
 }
 
 /* The file may end within the last sector. */
-static bool read_sectors(os_file system, file_run run, char *sectors) {
+static bool read_sectors(os_file system, file_run run, file_caching caching, char *sectors) {
     uint64_t lead = run.offset % OS_DIRECT_ALIGNMENT;
     uint64_t count = round_up(lead + run.size, OS_DIRECT_ALIGNMENT);
-    return !os_file_read_direct(system, run.offset - lead, sectors, &count) &&
-           count >= lead + run.size;
+    bool direct = caching == CACHE_NOTHING && !os_file_is_cached(system, run.offset, run.size);
+    int error = (direct ? os_file_read_direct : os_file_read_exactly)(system, run.offset - lead,
+                                                                      sectors, &count);
+    return !error && count >= lead + run.size;
 }
 
-int file_read_past_cache(file_run run, char *sectors, bool *refused) {
+int file_read_sectors(file_run run, file_caching caching, char *sectors, bool *refused) {
     aimdo_file *file = run.file;
     os_file system;
-    bool tried = false;
-    if (!file_is_copied(file) && file_acquire_handle(file, &system)) {
-        tried = !os_file_is_cached(system, run.offset, run.size);
-        bool done = tried && read_sectors(system, run, sectors);
+    bool tried = !file_is_copied(file) && file_acquire_handle(file, &system);
+    if (tried) {
+        bool done = read_sectors(system, run, caching, sectors);
         file_release_handle(file, system);
         file->reads++;
-        if (done && !file_is_copied(file))
-            return AIMDO_OK; /* or the writer may have overtaken us */
+        if (done && !file_is_copied(file)) return AIMDO_OK; /* or a writer may have overtaken us */
     }
     int status = read_one(file, run.offset, run.size, sectors + (run.offset % OS_DIRECT_ALIGNMENT));
     *refused = tried && status == AIMDO_OK && !file_is_copied(file);

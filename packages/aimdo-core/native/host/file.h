@@ -15,6 +15,13 @@ typedef struct {
     uint64_t offset, size;
 } file_run;
 
+/* What a read may bring into the system's cache. */
+typedef enum file_caching {
+    CACHE_FREELY,
+    CACHE_EXACTLY, /* RAM is short, and whatever else came would push out what must stay */
+    CACHE_NOTHING
+} file_caching;
+
 typedef struct {
     file_run run;
     uint64_t begin; /* in the joined file */
@@ -63,9 +70,9 @@ char *file_copy_path(const char *path); /* strdup, which C11 lacks */
 int file_read(aimdo_file *file, uint64_t offset, uint64_t size, void *destination);
 /* The first run of those bytes, which is all of them unless the file is a joined one. */
 file_run file_first_run(aimdo_file *file, uint64_t offset, uint64_t size);
-/* As `file_read`, but what the system's cache lacks does not enter it. Reads the whole sectors that
- * hold the run to `sectors`, which is aligned. Sets `refused` if it had to use the cache. */
-int file_read_past_cache(file_run run, char *sectors, bool *refused);
+/* As `file_read`, for the last two kinds of caching. Reads the whole sectors that hold the run to
+ * `sectors`, which is aligned. Sets `refused` if the system would only read it in the usual way. */
+int file_read_sectors(file_run run, file_caching caching, char *sectors, bool *refused);
 /* Adds what this thread has read from disks since os_thread_disk_bytes() gave that. */
 void file_count_disk_reads(uint64_t bytes_before);
 /* A handle of the original, until `file_release_handle`. False if it has neither one nor a name. */

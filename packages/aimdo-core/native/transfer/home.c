@@ -31,12 +31,15 @@ void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, ui
         source.file_offset += begin;
     else
         source.address += begin;
-    source.direct = weight->is_only_on_disk = source.file && !ram_share_includes(weight);
+    weight->is_only_on_disk = source.file && !ram_share_includes(weight);
+    if (source.file && weight->set->ram_is_short)
+        source.caching = weight->is_only_on_disk ? CACHE_NOTHING : CACHE_EXACTLY;
     locked_part locked = locked_part_of(weight, begin, source.size);
     weight->set->uploaded_bytes += source.size;
     engine->uploaded_bytes += source.size;
     /* Where the device's memory is RAM, or RAM is short, the cache would be a second copy. */
-    source.cold = (engine->device->hardware.integrated || source.direct) && copy == &weight->home;
+    source.cold =
+        (engine->device->hardware.integrated || weight->is_only_on_disk) && copy == &weight->home;
     uint64_t began = os_now_ns();
     upload_start(&engine->uploads, copy, source, locked, vbar, offset + begin);
     /* With nothing page-locked it is the host that waits, and the device sees no stall. */

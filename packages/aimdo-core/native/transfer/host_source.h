@@ -10,8 +10,8 @@ typedef struct host_source {
     uint64_t size;
     aimdo_file *file;
     uint64_t file_offset;
-    bool cold;   /* what is read need not stay in the system's cache */
-    bool direct; /* nor enter it, since it has no place in RAM */
+    bool cold;            /* what is read need not stay in the system's cache */
+    file_caching caching; /* for uploads */
 } host_source;
 
 /* All of it, on the thread pool. It makes no `file_check_unchanged`. */

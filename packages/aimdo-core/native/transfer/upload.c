@@ -17,16 +17,16 @@
 /* In a copy's `code`, beside the driver's. */
 #define READ_FAILED (-200)
 
-/* A direct piece lies this far into its slot, as it does into its first sector. */
+/* A piece that is read by sectors lies this far into its slot, as it does into its first sector. */
 static uint64_t lead_of(host_source source, uint64_t begin) {
-    if (!source.direct) return 0;
+    if (source.caching == CACHE_FREELY) return 0;
     return file_first_run(source.file, source.file_offset + begin, 1).offset % OS_DIRECT_ALIGNMENT;
 }
 
 static uint64_t piece_at(host_source source, uint64_t begin, uint64_t slot_bytes) {
     uint64_t size = least(slot_bytes - lead_of(source, begin), source.size - begin);
-    return source.direct ? file_first_run(source.file, source.file_offset + begin, size).size
-                         : size;
+    if (source.caching == CACHE_FREELY) return size;
+    return file_first_run(source.file, source.file_offset + begin, size).size;
 }
 
 static int read_piece(uploader *uploads, device_copy *copy, uint64_t begin, uint64_t size,
@@ -40,12 +40,13 @@ static int read_piece(uploader *uploads, device_copy *copy, uint64_t begin, uint
     uint64_t disk_bytes = os_thread_disk_bytes();
     uint64_t began = os_now_ns();
     bool refused = false;
-    int status = source.direct ? file_read_past_cache(file_first_run(source.file, offset, size),
-                                                      slot, &refused)
-                               : file_read(source.file, offset, size, slot);
+    int status = source.caching == CACHE_FREELY
+                     ? file_read(source.file, offset, size, slot)
+                     : file_read_sectors(file_first_run(source.file, offset, size), source.caching,
+                                         slot, &refused);
     uploads->reading_ns += os_now_ns() - began;
     file_count_disk_reads(disk_bytes);
-    if (refused) {
+    if (refused && source.caching == CACHE_NOTHING) {
         copy->entered_cache = true;
         device_notice(uploads->device, AIMDO_NOTICE_NO_DIRECT_READS);
     }
@@ -86,10 +87,11 @@ static int queue_again_unlocked(uploader *uploads, device_copy *copy, uint64_t b
     return code;
 }
 
-/* The neighbours of a direct weight may have a place in RAM. */
+/* While RAM is short, its neighbours may have a place there. */
 static void uncache(const device_copy *copy) {
     host_source source = copy->source;
-    uint64_t unit_bytes = source.direct || copy->entered_cache ? 1 : CACHE_UNIT_BYTES;
+    uint64_t unit_bytes =
+        source.caching != CACHE_FREELY || copy->entered_cache ? 1 : CACHE_UNIT_BYTES;
     uint64_t begin = source.file_offset / unit_bytes * unit_bytes;
     uint64_t end = round_up(source.file_offset + source.size, unit_bytes);
     file_uncache(source.file, begin, end - begin);
@@ -262,8 +264,8 @@ void upload_start(uploader *uploads, device_copy *copy, host_source source, lock
     copy->offset = offset;
     copy->destination = vbar ? vbar_address_of(vbar, offset) : offset;
     copy->in_flight = true;
-    copy->entered_cache = source.direct && file_has_short_runs(source.file);
-    copy->source.direct = source.direct && !copy->entered_cache;
+    if (source.file && file_has_short_runs(source.file)) copy->source.caching = CACHE_FREELY;
+    copy->entered_cache = source.caching == CACHE_NOTHING && copy->source.caching == CACHE_FREELY;
     int code = DRIVER_OK;
     if (!copy->ready) RETRY(code, driver.create_event(EVENT_ORDERS_STREAMS, &copy->ready));
     copy->code = code;

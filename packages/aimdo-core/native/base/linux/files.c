@@ -70,15 +70,26 @@ int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *siz
     return 0;
 }
 
-/* The flag would belong to every user of a handle, and opening costs little beside such a read. */
-int os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+/* The flag and the advice would hold for every user of a handle, and opening costs little beside a
+ * large read. */
+static int read_reopened(os_file file, int flags, uint64_t offset, void *destination,
+                         uint64_t *size) {
     char link[64];
     (void)snprintf(link, sizeof link, "/proc/self/fd/%d", (int)file.handle);
-    os_file direct = {open(link, O_RDONLY | O_DIRECT | O_CLOEXEC)};
-    if (direct.handle < 0) return errno;
-    int error = os_file_read(direct, offset, destination, size);
-    os_file_close(direct);
+    os_file own = {open(link, O_RDONLY | O_CLOEXEC | flags)};
+    if (own.handle < 0) return errno;
+    (void)posix_fadvise((int)own.handle, 0, 0, POSIX_FADV_RANDOM);
+    int error = os_file_read(own, offset, destination, size);
+    os_file_close(own);
     return error;
+}
+
+int os_file_read_exactly(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    return read_reopened(file, 0, offset, destination, size);
+}
+
+int os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    return read_reopened(file, O_DIRECT, offset, destination, size);
 }
 
 uint64_t os_thread_disk_bytes(void) {

@@ -62,6 +62,11 @@ int os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *siz
     return move(begin_read, file, offset, destination, size);
 }
 
+/* FILE_FLAG_RANDOM_ACCESS would also make the cache hold on to what it has read. */
+int os_file_read_exactly(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    return os_file_read(file, offset, destination, size);
+}
+
 static _Thread_local uint64_t direct_bytes;
 
 /* The flag belongs to a handle, and opening costs little beside such a read. */
