@@ -21,7 +21,7 @@ from aimdo_core.modules.inventory import weights_of
 from aimdo_core.sources.extent import Extent
 from aimdo_core.weights import saving
 from support import saving_memory, windows_branch
-from support.files import in_shell, without_notice
+from support.files import gives_notice, in_shell, without_notice
 from support.models import run_python
 from support.windows_branch import logits_of, moved
 from zoo import language_model
@@ -105,7 +105,7 @@ def check_savers(plain, model, card, folder, savers=SAVERS):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("way", ["usual", "no lease", "Windows", "cast", "in RAM"])
+@pytest.mark.parametrize("way", ["usual", "no lease", "Windows", "cast", "cast later", "in RAM"])
 def test_files_are_the_plain_models_and_no_weight_moves(
     card, published, tmp_path, monkeypatch, kind, way
 ):
@@ -116,6 +116,8 @@ def test_files_are_the_plain_models_and_no_weight_moves(
         for path in folder.glob("*.safetensors") if way == "no lease" else ():
             stack.enter_context(without_notice(path))
         plain, model = pair_from(folder, card, **options)
+    if way == "cast later":
+        plain.half(), model.half()
     if way == "in RAM":
         aimdo.offload(aimdo.restore(model))
     check_savers(plain, model, card, tmp_path, SAVERS if way == "usual" else ["shards"])
@@ -154,6 +156,21 @@ def test_diffusers(card, tmp_path, options):
         )
     else:
         assert files_in(tmp_path / "ours") == files_in(tmp_path / "plain")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_model_that_moves_to_the_cpu_is_saved_from_its_files(card, published, tmp_path, dtype):
+    if not gives_notice(tmp_path):
+        pytest.skip("this file system grants no leases")
+    plain, model = (each.to(dtype) for each in pair_from(published["mixture"], card))
+    count = len(weights_of([model]))
+    files = [saved(each.cpu(), SAVERS["shards"], tmp_path / "saved") for each in (plain, model)]
+    assert files[0] == files[1]
+    assert (model.device.type, model.dtype) == ("cpu", dtype)
+    aimdo.offload(model)
+    assert [each.source.takes_ram for each in weights_of([model])] == [False] * count
+    expected = logits_of(plain.to(card.device), card.device)
+    assert torch.equal(logits_of(model, card.device), expected)
 
 
 def test_merged_adapter_leaves_the_other_weights_in_their_file(card, published, tmp_path):
@@ -212,7 +229,7 @@ def test_saving_over_the_files_that_it_runs_from(
 
 def test_shard_that_ram_cannot_hold_is_refused(card, published, tmp_path, monkeypatch):
     model = aimdo.load(AutoModelForCausalLM, published["mixture"])
-    monkeypatch.setattr(Device, "has_ram_for", lambda *_: False)
+    monkeypatch.setattr(Device, "system_has_ram_for", lambda *_: False)
     with pytest.raises(aimdo.ExhaustedError, match="max_shard_size"):
         model.save_pretrained(tmp_path)
 

@@ -20,8 +20,15 @@ from support.models import save, stack, streaming
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Windows refuses the writer")
 
 
-def build():
-    model = stack(6)
+class Scaled(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = 2 * layer(x)
+        return x
+
+
+def build(kind):
+    model = kind(*stack(6))
     model[1].weight = model[0].weight
     model[2].register_buffer("table", torch.ones(256, 256))
     return model
@@ -31,13 +38,13 @@ def build():
 def short_of_ram(tmp_path, monkeypatch):
     """Only then does a file that gives no notice keep its weights."""
     if not gives_notice(tmp_path):
-        monkeypatch.setattr(Device, "has_ram_for", lambda _, size: size < 8 << 20)
+        monkeypatch.setattr(Device, "system_has_ram_for", lambda _, size: size < 8 << 20)
 
 
 class Pair:
-    def __init__(self, card, folder, *, notice=True):
+    def __init__(self, card, folder, kind=Scaled, *, notice=True):
         aimdo.configure(vram_limit="4MiB")
-        self.plain, self.x, empty = build(), torch.randn(2, 512), build().to("meta")
+        self.plain, self.x, empty = build(kind), torch.randn(2, 512), build(kind).to("meta")
         self.path = save(self.plain.state_dict(), folder / "weights")
         empty[1].weight = empty[0].weight
         with nullcontext() if notice else without_notice(self.path):
@@ -47,8 +54,8 @@ class Pair:
 
 
 @pytest.fixture
-def pair(card, tmp_path, short_of_ram):
-    pair = Pair(card, tmp_path)
+def pair(card, tmp_path, short_of_ram, request):
+    pair = Pair(card, tmp_path, getattr(request, "param", Scaled))
     yield pair
     vars(pair).clear()
 
@@ -141,6 +148,12 @@ def test_it_does_what_the_plain_model_does(pair, use):
     assert torch.equal(USES[use](pair.model.cpu(), pair.x), USES[use](pair.plain, pair.x))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", [nn.Sequential], indirect=True)
+def test_torchs_own_container_is_compiled_as_the_plain_one(pair):
+    assert torch.equal(compiled(pair.model.cpu(), pair.x), compiled(pair.plain, pair.x))
+
+
 @pytest.mark.parametrize("end", [aimdo.restore, lambda model: model(torch.ones(512))])
 def test_restore_or_a_call_makes_it_ordinary_for_good(card, pair, end):
     model = pair.model.cpu()
@@ -183,7 +196,7 @@ def test_its_file_may_be_overwritten(pair, tmp_path):
 @pytest.mark.parametrize("has_room", [True, False])
 def test_file_without_notice_is_left_if_ram_has_room(card, tmp_path, monkeypatch, caplog, has_room):
     pair = Pair(card, tmp_path, notice=False)
-    monkeypatch.setattr(Device, "has_ram_for", lambda *_: has_room)
+    monkeypatch.setattr(Device, "system_has_ram_for", lambda *_: has_room)
     assert in_file(pair.model.cpu()) == (0 if has_room else 6)
     assert caplog.text.count("gives no notice") == has_room
     in_shell(': > "$0"', pair.path)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, modeling_utils
 import aimdo
 
 from . import windows_branch
-from .files import without_notice
+from .files import gives_notice, without_notice
 from .private_memory import growth_during
 
 MIB = 1 << 20
@@ -32,7 +32,10 @@ def measure(folder):
     modeling_utils.sys, verdicts = windows_branch.WindowsSys(), []
     for kind in windows_branch.KINDS:
         aimdo.load(AutoModelForCausalLM, folder / f"small {kind}").save_pretrained(folder / "saved")
-    for kind, notice, on_cpu in [("llama", False, False), ("qwen3_moe", True, True)]:
+    for kind, notice, on_cpu in [
+        ("llama", False, False),
+        ("qwen3_moe", True, gives_notice(folder)),
+    ]:
         path = folder / kind / "model.safetensors"
         with contextlib.nullcontext() if notice else without_notice(path):
             model = aimdo.load(AutoModelForCausalLM, folder / kind)

@@ -185,10 +185,13 @@ def _bind(module: nn.Module, name: str, wrapper: Wrapper) -> Any:
     return MethodType(method, module)
 
 
+def _general_forward(module: nn.Module) -> Forward:
+    return forwards.given_forward if vars(module).get("forward") else forwards.class_forward
+
+
 def _bind_forward(module: nn.Module, root: Root | None) -> Any:
     """None if it needs none. These take the module first, and have no frame to spare."""
-    previous = vars(module).get("forward")
-    general: Forward = forwards.given_forward if previous else forwards.class_forward
+    previous, general = vars(module).get("forward"), _general_forward(module)
     forward = rnn.through_copies() if rnn.is_stock(module) else general
     if materialising_dicts.are_needed(module):
         forward = materialising_dicts.marking_calls(forward)
@@ -237,17 +240,9 @@ def install(module: nn.Module, root: Root | None = None) -> None:
     _put_on(module, ours, Record(root, offloaded=_offloaded_in(module)), is_root=bool(root))
 
 
-def install_on_unread(
-    module: nn.Module, wrapper: Callable[[Forward], Forward], *, is_root: bool
-) -> None:
-    general: Forward = (
-        forwards.given_forward if "forward" in vars(module) else forwards.class_forward
-    )
-    forward = wrapper(general)
-    if is_root and forwards.compiles_whole(module):
-        forward = forwards.starting_a_graph(forward)
-    ours = {"forward": _as_forward_of(module, forward)}
-    _put_on(module, ours, Record(None, is_unread=True), is_root=is_root)
+def install_on_unread(module: nn.Module, wrapper: Callable[[Forward], Forward]) -> None:
+    ours = {"forward": _as_forward_of(module, wrapper(_general_forward(module)))}
+    _put_on(module, ours, Record(None, is_unread=True), is_root=True)
 
 
 def _offloaded_in(module: nn.Module) -> dict[str, Former]:

@@ -25,10 +25,11 @@ from aimdo_core.tensor.host_view import HostView, is_pending, unread_view_of
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
+from aimdo_core.weights.saving import runs_of
 from aimdo_core.weights.weight import State, Weight
 
 from . import overrides
-from .forwards import Forward
+from .forwards import Forward, compiles_whole
 from .inventory import attached_in, own_tensors, tensors_of, weights_behind
 from .records import RECORD
 from .replacer import Replacer
@@ -43,7 +44,8 @@ def _truth(weight: Weight) -> Source:
 def _ties_the_file(source: Source) -> bool:
     """Whether a writer would be refused, or would cost the model its weights."""
     stored = source.stored if isinstance(source, Derived) else source
-    is_unguarded = isinstance(stored, Extent) and stored.file.safety == Safety.UNGUARDED
+    runs = runs_of(stored) if isinstance(stored, Extent) else []
+    is_unguarded = any(run.file.safety == Safety.UNGUARDED for run in runs)
     return is_unguarded or sys.platform == "win32"
 
 
@@ -59,7 +61,7 @@ def weights_to_leave(module: nn.Module) -> set[Weight]:
     weights = {w for w in weights if w.state is State.ON_HOST and not _truth(w).takes_ram}
     tying = [weight for weight in weights if _ties_the_file(_truth(weight))]
     size = sum(weight.size for weight in tying)
-    if tying and tying[0].model.device.has_ram_for(2 * size):
+    if tying and tying[0].model.device.system_has_ram_for(2 * size):
         reason = "a file in use cannot be written to" if sys.platform == "win32" else NO_NOTICE
         warn_once(
             f"moving a model to the CPU reads {format_size(size)} of weights into RAM, because "
@@ -100,7 +102,8 @@ def read_in(module: nn.Module) -> None:
             for tensor in tensors:
                 tensor.become_ordinary()
                 progress.advance(tensor.nbytes)
-        _stop_waiting(module)
+        if not internals.compile_context():  # whose guards will look for our patches
+            _stop_waiting(module)
 
 
 def _reading_first(part: weakref.ref[nn.Module], forward: Forward) -> Forward:
@@ -121,9 +124,10 @@ def _reading_first(part: weakref.ref[nn.Module], forward: Forward) -> Forward:
 
 def wait_for_a_call(module: nn.Module) -> None:
     for part in module.modules() if unread_in(module) else ():
-        if part is module or any(map(is_pending, own_tensors(part))):
-            wrapper = partial(_reading_first, weakref.ref(part))
-            overrides.install_on_unread(part, wrapper, is_root=part is module)
+        # torch.compile would treat its own containers differently, if it met them patched.
+        is_root = part is module and not compiles_whole(part)
+        if is_root or any(map(is_pending, own_tensors(part))):
+            overrides.install_on_unread(part, partial(_reading_first, weakref.ref(part)))
 
 
 def before_offloading(module: nn.Module) -> None:

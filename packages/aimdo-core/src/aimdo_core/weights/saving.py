@@ -1,5 +1,6 @@
 """A weight's bytes for code that saves them. It only reads, so the weight stays as it is."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,9 +11,10 @@ import torch
 from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.base.sizes import format_size
-from aimdo_core.memory.file import Run, Safety
+from aimdo_core.memory.file import JoinedFile, Run, Safety
 from aimdo_core.memory.file_view import FileView
 from aimdo_core.sources.extent import Extent
+from aimdo_core.sources.origins import cut
 from aimdo_core.torch_compat.internals import inference_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
@@ -57,17 +59,25 @@ def one_copy(owner: object, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         return bytes_of(storage)
 
 
-def _view(extent: Extent, begin: int, end: int) -> FileView | None:
+def runs_of(extent: Extent) -> list[Run]:
     file = extent.file
-    if not (_thread.may_view and file.safety != Safety.UNGUARDED and extent.may_be_viewed()):
+    runs = file.runs if isinstance(file, JoinedFile) else [Run(file, 0, file.size)]
+    return cut(runs, extent.offset, extent.offset + extent.size)
+
+
+def _view(extent: Extent, begin: int, end: int) -> FileView | None:
+    """One expert of a joined stack is a single run too."""
+    run, *others = cut(runs_of(extent), begin, end)
+    has_notice = run.file.safety != Safety.UNGUARDED and run.file.opened_by == os.getpid()
+    if others or not (_thread.may_view and has_notice):
         return None
     extent.check_unchanged()  # or reading the view might end the process
     _thread.viewed.add(extent)
-    return FileView.of(Run(file, extent.offset + begin, end - begin))
+    return FileView.of(run)
 
 
 def _check_room(weight: Weight, size: int) -> None:
-    if not weight.model.device.has_ram_for(size):
+    if not weight.model.device.system_has_ram_for(size):
         raise ExhaustedError(
             f"no RAM for {format_size(size)} of {weight.name!r}, beside the rest of the file that "
             "is being saved: save in smaller shards, as with max_shard_size='2GB'"
