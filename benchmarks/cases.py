@@ -35,6 +35,8 @@ ROUTES = MISSES | {"seconds/floor": 1.25, "bus_over_misses_rate": 1.176}
 SCALES = {"set_up_growth": 1.25, "pass_growth": 1.25}
 IN_COMFYUI = {"seconds/baseline": 0.8, "lora_seconds/baseline": 0.8}
 IN_COMFYUI |= {"start_seconds/baseline": 0.5, "switch_seconds/baseline": 0.5}
+FASTER = {"seconds/baseline": 0.8}
+NEW_STRENGTH = FASTER | {"strength_seconds/baseline": 1}
 KEEPS_UP = {"seconds/baseline": 1.05, "lora_seconds/baseline": 1.05}
 LONG_PROMPT = {"prompt_seconds/plain": 1.5, "seconds/floor": 1.15, "seconds/peer": 1}
 FLUX_PEERS = ("comfy-aimdo", "mmgp", "cache-dit", "diffusers-group")
@@ -112,6 +114,10 @@ CASES = [
     case("comfyui.gguf/aimdo/8", {"seconds/baseline": 0.8}, "comfyui.gguf/comfy-aimdo/8"),
     case("comfyui.gguf/aimdo-kernels/8", {"seconds/baseline": 0.8}, "comfyui.gguf/comfy-aimdo/8"),
     case("comfyui.gguf/comfy-aimdo/8"),
+    case("comfyui.lora/aimdo/16", NEW_STRENGTH, "comfyui.lora/comfy-aimdo/16"),
+    case("comfyui.lora/comfy-aimdo/16"),
+    case("comfyui.two_models/aimdo/12/ram=32", FASTER, "comfyui.two_models/comfy-aimdo/12/ram=32"),
+    case("comfyui.two_models/comfy-aimdo/12/ram=32"),
     case("comfyui.wan/aimdo/third"),
     case("comfyui.wan/comfy-aimdo/third"),
     case("vbar.fault/aimdo/whole", {"seconds/peer": 0.25}),

@@ -50,6 +50,21 @@ class SmallerWhileShort(DerivingPolicy):
         if not model.device.is_capturing():
             model.when_free(lambda: self._choose_forms(model))
 
+    def before_capture(self, model: Model) -> None:
+        """Those that a graph could not derive have their results kept, unless they are resident."""
+        resident = model.dense.resident_segments()
+        self._keep(
+            model,
+            [
+                (segment, source)
+                for segment, source in _derived(model)
+                if not (
+                    source.can_be_captured or (source.unpacks_into_home and segment in resident)
+                )
+                if segment.work or segment.is_embedding
+            ],
+        )
+
     def _choose_forms(self, model: Model) -> None:
         is_new, self._has_new = self._has_new, False
         if is_new:
@@ -65,7 +80,7 @@ class SmallerWhileShort(DerivingPolicy):
             if self._any_widened and not self._must_stay_wide:
                 self._hold(model, wide=False)
             elif self._short_passes % PASSES_BEFORE_KEEPING == 0:
-                self._keep_results(model)
+                self._keep_narrower(model)
 
     def _widen_if_room_lasts(self, model: Model) -> None:
         pools = model.pools() if self._any_narrow else []
@@ -87,16 +102,19 @@ class SmallerWhileShort(DerivingPolicy):
         make_way_for(model, list(changing))
         self._any_narrow, self._any_widened = not wide, wide
 
-    @in_plain_mode
-    def _keep_results(self, model: Model) -> None:
-        """Of those that stream, and would send fewer bytes."""
-        device, resident = model.device, model.dense.resident_segments()
+    def _keep_narrower(self, model: Model) -> None:
+        """The results that stream, and would send fewer bytes."""
+        resident = model.dense.resident_segments()
         wanted = [
             (segment, source)
             for segment, source in _derived(model)
             if source.size < source.stored_bytes and not (source.takes_ram or segment.is_embedding)
-            if segment.work and segment not in resident
+            if (segment.work or segment.cached) and segment not in resident
         ]
+        self._keep(model, wanted)
+
+    def _keep(self, model: Model, wanted: list[tuple[Segment, Derived]]) -> None:
+        device = model.device
         # Only page-locked RAM is quicker than the file, whose own lock each result replaces.
         room = device.limits.pinned_limit - sum(
             each.size for each in model.segments.in_order() if isinstance(each.source, KeptResult)
@@ -108,7 +126,7 @@ class SmallerWhileShort(DerivingPolicy):
             for segment, source in wanted:
                 if (room := room - source.size) < 0 or not device.has_ram_for(source.size):
                     break
-                host = bytes_in_huge_pages(device.library, source.size)
+                host = in_plain_mode(bytes_in_huge_pages)(device.library, source.size)
                 source.read_by_the_device(host)
                 model.count_bypass(source.stored_bytes)
                 model.change_source(segment, KeptResult(source, host))

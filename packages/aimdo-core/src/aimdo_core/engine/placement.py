@@ -121,7 +121,9 @@ class Placement:
             page_locked=location.page_locked,
             used_before=segment.work > 0,
             embedding=segment.is_embedding,
-            on_demand=segment.is_embedding or bool(segment.slices and not segment.work),
+            on_demand=segment.is_embedding
+            or segment.goes_last
+            or bool(segment.slices and not segment.work),
             derived_bytes=source.size if source.unpacks_into_home else 0,
         )
 
@@ -149,7 +151,8 @@ class Placement:
         for segment in sorted(segments, key=lambda each: each.name not in self._last_homes):
             index, wanted = self._last_homes.pop(segment.name, (-1, None))
             size = home_bytes(segment.source, self._device)
-            offset = self._holes.find(size, wanted, last=short and segment.is_embedding)
+            is_last = segment.is_embedding or segment.goes_last
+            offset = self._holes.find(size, wanted, last=short and is_last)
             if index not in self._vacant:
                 index = next(reversed(self._vacant), len(self._entries))
             if offset is None or not self._put_at(segment, index, offset):

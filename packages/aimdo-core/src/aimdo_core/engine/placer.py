@@ -120,6 +120,7 @@ class Placer:
             work = [0 if segment.is_embedding else segment.size for segment in segments]
         # One that was first used after the first pass is taken to be memory-bound.
         work = [cost or (s.heat and s.work_for(1)) for cost, s in zip(work, segments, strict=True)]
+        work = [0 if each.goes_last else cost for cost, each in zip(work, segments, strict=True)]
         tiers = reuse.tiers([segment.heat for segment in segments])
         page_bytes, apart = self.page_bytes(segments), self._apart
         return lay_out(sizes, work, device.plan.ring_bytes, page_bytes, tiers, apart)

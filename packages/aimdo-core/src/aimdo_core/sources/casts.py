@@ -8,7 +8,7 @@ import torch
 from aimdo_core.device.device import Device
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
-from .derived import Block, Derive, Derived
+from .derived import Block, Derive, Derived, Kernel
 from .source import Source
 
 # Each is a pass over the weight at every use.
@@ -28,10 +28,16 @@ def loses_nothing(narrow: torch.dtype, wide: torch.dtype) -> bool:
     return finer and new.max >= old.max
 
 
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Bit for bit, but that any NaN will do for another: processors differ in which they make."""
+    words, both_nan = _BITS[first.element_size()], first.float().isnan() & second.float().isnan()
+    return bool((both_nan | (first.view(words) == second.view(words))).all())
+
+
 @functools.cache
 @in_plain_mode
 def _is_the_same_on(device: torch.device, old: torch.dtype, new: torch.dtype) -> bool:
-    """As on the host, but for which NaN a NaN becomes."""
+    """As on the host."""
     if not (old.is_floating_point and new.is_floating_point) or old.itemsize > 4:
         return False
     bits = torch.arange(1 << 16, device="cpu")
@@ -40,12 +46,9 @@ def _is_the_same_on(device: torch.device, old: torch.dtype, new: torch.dtype) ->
     values = bits.to(_BITS[old.itemsize]).view(old)
     try:
         here, there = values.to(new), values.to(device).to(new).cpu()
-        is_nan = here.float().isnan() & there.float().isnan()
+        return same_values(here, there)
     except NotImplementedError:  # as for packed types
         return False
-    return bool(
-        (is_nan | (here.view(_BITS[new.itemsize]) == there.view(_BITS[new.itemsize]))).all()
-    )
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,11 @@ def cast_of(source: Source, old: torch.dtype, new: torch.dtype, device: Device) 
     source, count = source.origin or source, source.size // old.itemsize
     if source.takes_ram or source.size % old.itemsize:
         return None
-    casts, block = _Casts((old,)), Block(old.itemsize, old.itemsize)
+    casts, block, captured = _Casts((old,)), Block(old.itemsize, old.itemsize), True
     if isinstance(source, Derived):
         if not source.on_host or source.block.size % old.itemsize:
             return None
+        captured = source.can_be_captured
         derive, block, source = source.derive, source.block, source.stored
         goes_on = isinstance(derive, _Casts) and derive.dtypes[-1] == old
         casts = derive if goes_on and isinstance(derive, _Casts) else _Casts((old,), derive)
@@ -87,5 +91,8 @@ def cast_of(source: Source, old: torch.dtype, new: torch.dtype, device: Device) 
         dtypes = [*dtypes, new]
     if not (whole := _Casts(tuple(dtypes), casts.first) if dtypes[1:] else casts.first):
         return source
+    if isinstance(casts.first, Kernel) and len(dtypes) == 2:
+        whole = casts.first.cast_to(*dtypes) or whole
     block = block._replace(size=block.size // old.itemsize * new.itemsize)
-    return Derived(source, count * new.itemsize, whole, device, block=block, on_host=True)
+    size = count * new.itemsize
+    return Derived(source, size, whole, device, block=block, on_host=True, can_be_captured=captured)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,21 @@ class Block(NamedTuple):
     size: int
 
 
+class Kernel(ABC):
+    """A `Derive` by blocks that is one launch on the device, and can also give other types."""
+
+    @abstractmethod
+    def __call__(self, stored: torch.Tensor, result: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def launch(self, stored: int, target: int, stream: int, size: int) -> None:
+        """Decoding is as fast as the host, and making the two tensors takes longer than this."""
+
+    @abstractmethod
+    def cast_to(self, old: torch.dtype, new: torch.dtype) -> Kernel | None:
+        """One whose results are casts of this one's."""
+
+
 class Derived(Source):
     def __init__(
         self,
@@ -46,12 +62,15 @@ class Derived(Source):
         *,
         block: Block | None = None,
         on_host: bool = False,
+        can_be_captured: bool = False,
     ) -> None:
         """`stored` is in a file or in RAM. `on_host` says that the CPU gives the same bits."""
         self.stored, self.size, self.workspace_bytes = stored, size, size
         self.takes_ram, self.unpacks_into_home = stored.takes_ram, size <= stored.size
         self.derive, self.block = derive, block or Block(stored.size, size)
         self._device, self.on_host = device, on_host
+        self.can_be_captured = can_be_captured or isinstance(derive, Kernel)
+        self._launch = derive.launch if isinstance(derive, Kernel) else None
         self._run = never_compiled(in_fixed_mode(derive))
 
     @property
@@ -72,6 +91,15 @@ class Derived(Source):
         moved = copy.copy(self)
         moved.stored, moved.in_driver_memory = self.stored.held_in(host), False
         return moved if self.takes_ram else self
+
+    def of(self, stored: Source) -> Derived:
+        """The same function of other blocks."""
+        other = copy.copy(self)
+        other.stored, other.takes_ram = stored, stored.takes_ram
+        other.size = other.workspace_bytes = (
+            stored.size // self.block.stored_bytes * self.block.size
+        )
+        return other
 
     def resident_as(self, *, result: bool) -> Derived:
         changed = copy.copy(self)
@@ -109,6 +137,9 @@ class Derived(Source):
 
     def unpack(self, stored: int, target: int, stream: int, size: int | None = None) -> None:
         size, device = size or self.size, self._device.torch_device
+        if self._launch:
+            self._launch(stored, target, stream, size)
+            return
         given = _bytes_at(stored, self.stored_bytes_for(size), device)
         self.derive_into(given, _bytes_at(target, size, device))
 

@@ -1,12 +1,14 @@
 """Which Triton may compile our kernels for which GPU, and what to say when it fails."""
 
 import functools
+import os
 import re
 
 import torch
 
 from aimdo_core.base.errors import BackendError
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 # OLDEST goes with torch 2.8. ci/test-tritons compiles with both.
 OLDEST, NEWEST_TRIED = (3, 4), (3, 9)
 REMEDY = "Triton needs a C compiler, and must be a version that supports this GPU."

@@ -6,6 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from aimdo_core.torch_compat.triton_floats import jit, read, rounded, write
+
 from .._runtime.calls import (
     FLOATS,
     broadcasts_to,
@@ -17,7 +19,6 @@ from .._runtime.calls import (
     power_of_two,
 )
 from .._runtime.launch_cache import tracked
-from .numerics import jit, read, rounded, write
 
 # A row stays in registers.
 MAX_WIDTH = 16384

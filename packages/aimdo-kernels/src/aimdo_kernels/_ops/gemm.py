@@ -8,6 +8,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from aimdo_core.torch_compat.triton_floats import (
+    INTERPRETED,
+    jit,
+    narrow,
+    read,
+    rounded,
+    widen,
+    write,
+)
+
 from .._runtime import targets
 from .._runtime.calls import (
     FLOATS,
@@ -23,18 +33,7 @@ from .._runtime.calls import (
 )
 from .._runtime.launch_cache import tracked
 from .._runtime.targets import Family
-from .numerics import (
-    INTERPRETED,
-    decode_fp8,
-    jit,
-    mantissa_of,
-    narrow,
-    read,
-    rounded,
-    unpack_nibbles,
-    widen,
-    write,
-)
+from .numerics import decode_fp8, mantissa_of, unpack_nibbles
 from .rowwise import INT4_GROUP, Activation, as_matrix, need_int4_rows, need_rows, quantise_rows
 
 # Programs go down this many tiles before they go across, so that a weight's tile stays cached.

@@ -17,6 +17,7 @@ from torch import Tensor
 from aimdo_core.base.errors import DriverError
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
+from aimdo_core.torch_compat.triton_floats import jit, read, rounded, write
 
 from .._runtime.calls import (
     FLOATS,
@@ -32,7 +33,6 @@ from .._runtime.calls import (
 )
 from .._runtime.launch_cache import mark_dirty, replay_only_if, tracked
 from .._runtime.withdrawing import Withdrawn
-from .numerics import jit, read, rounded, write
 
 MAX_WIDTH, ELEMENTS_PER_PROGRAM, ELEMENTS_PER_WARP = 1024, 1024, 256
 One = Callable[[], Tensor]

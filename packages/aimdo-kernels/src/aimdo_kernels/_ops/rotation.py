@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from .numerics import INTERPRETED, jit, narrow, rounded, widen
+from aimdo_core.torch_compat.triton_floats import INTERPRETED, jit, narrow, rounded, widen
 
 GROUP_SIZES = (4, 16, 64, 256, 1024, 4096)
 # A product takes 16 rows of 16.

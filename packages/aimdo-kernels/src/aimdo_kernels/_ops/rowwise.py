@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from aimdo_core.torch_compat.triton_floats import float_of, jit, read, rounded, widen, write
+
 from .._runtime.calls import (
     FLOATS,
     ceil_div,
@@ -21,7 +23,7 @@ from .._runtime.calls import (
     power_of_two,
 )
 from .._runtime.launch_cache import replay_only_if, tracked
-from .numerics import float_of, jit, magnitude_bits, over_number, read, rounded, widen, write
+from .numerics import magnitude_bits, over_number
 from .rotation import GROUP_SIZES, LEAST_BLOCK, rotated
 
 # A row stays in registers as a few blocks, so that few lanes idle. Any more of it is read twice.

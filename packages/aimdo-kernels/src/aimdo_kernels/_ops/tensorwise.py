@@ -7,6 +7,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from aimdo_core.torch_compat.triton_floats import bits_of, float_of, jit, read, rounded, write
+
 from .._runtime import targets
 from .._runtime.calls import (
     FLOATS,
@@ -21,18 +23,7 @@ from .._runtime.calls import (
     operation,
 )
 from .._runtime.launch_cache import tracked, tracked_zero
-from .numerics import (
-    bits_of,
-    decode_fp8,
-    encode_fp8,
-    float_of,
-    jit,
-    magnitude_bits,
-    mantissa_of,
-    read,
-    rounded,
-    write,
-)
+from .numerics import decode_fp8, encode_fp8, magnitude_bits, mantissa_of
 from .rowwise import codes_of, int8_divisor, int8_scale
 
 ELEMENTS, WARPS = 4096, 8

@@ -1,17 +1,17 @@
 """What each GPU is, and whether kernels can run here at all. It needs no Triton."""
 
 import functools
-import os
 from enum import Enum
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 
+from aimdo_core.torch_compat import triton_support
 from aimdo_core.torch_compat.triton_support import target_name
 
 # Triton reads this as it is imported.
-INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+INTERPRETED = triton_support.INTERPRETED
 
 
 class Family(Enum):
