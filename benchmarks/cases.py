@@ -28,6 +28,8 @@ STREAMS = STARTS | {"seconds/floor": 1.10, "seconds/peer": 1}
 STREAMS |= {"recovered_time_ratio": 1.03, "recovered_bytes_ratio": 1.03}
 PACKS = {"seconds/baseline": 0.85, "seconds/floor": 1, "place_seconds": 5, "added_ram_share": 0.1}
 FROM_FILE = {"seconds/baseline": 1.03, "start_seconds": 1.5, "private_ram_gb": 1}
+FROM_DISK = {"read_over_nowhere": 1.15, "disks_over_steps_rate": 1.176, "start_read_gb": 16}
+LITTLE_RAM = {"private_over_file": 0.05, "peak_over_file": 0.25}
 KEEPS_PACE, NO_SLOWER = {"seconds/baseline": 1.05}, {"seconds/baseline": 1}
 DECODES = {"seconds/floor": 1.11, "seconds/peer": 1, "embedding_share_moved": 0.1}
 MISSES = {"misses_over_simple": 1.1}
@@ -78,6 +80,10 @@ CASES = [
     case("formats.nf4/aimdo/6", {"seconds/floor": 1.15}),
     case("formats.nf4/diffusers-group/6"),
     case("formats.mixture/aimdo/8", {"placed_ram_share": 0.05}),
+    case("derived.float32/aimdo/8"),
+    case("derived.float32/aimdo/8/ram-limit=0.25", LITTLE_RAM),
+    case("derived.gguf/aimdo/8/ram-limit=0.25", LITTLE_RAM | {"streamed_gb": 0}),
+    case("disk.flux_12gb/aimdo/4/ram=8", FROM_DISK),
     case("kernels.q4_k/aimdo-kernels/whole", {"seconds/plain": 0.7}),
     case("llama.generate/aimdo/whole", {"seconds/plain": 1.10}),
     case("llama.generate/aimdo/12", DECODES),

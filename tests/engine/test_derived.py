@@ -73,9 +73,11 @@ def test_model_that_fits_is_derived_once(from_file, derivations, cast, mode):
 
 
 @each_cast
-@pytest.mark.parametrize("limit", ["3MiB", "8MiB"])
-def test_model_that_streams_needs_no_ram(from_file, cast, limit):
-    aimdo.configure(pinned_limit=0)
+@pytest.mark.parametrize(
+    ("limit", "ram"), [("3MiB", {"pinned_limit": 0}), ("8MiB", {"ram_limit": "2MiB"})]
+)
+def test_model_that_streams_needs_no_ram(from_file, cast, limit, ram):
+    aimdo.configure(**ram)
     plain, model = from_file(stack(24), cast, limit)
     moved = [step(plain, model) for _ in range(8)]
     assert 0 < moved[-1] <= moved[0]
@@ -96,6 +98,15 @@ def test_ram_keeps_only_the_narrower_results_that_stream(from_file):
     moved = [step(plain, model) for _ in range(deriving_policy.PASSES_BEFORE_KEEPING + 6)]
     assert moved[-1] < 0.6 * moved[2]
     assert 0 < sum(isinstance(source, KeptResult) for source in sources(model)) < 20
+
+
+def test_kept_results_are_given_back_when_ram_turns_short(from_file):
+    plain, model = from_file(stack(24), NARROWER, "8MiB")
+    for limit, any_kept in ((None, True), ("2MiB", False)):
+        aimdo.configure(ram_limit=limit)
+        for _ in range(deriving_policy.PASSES_BEFORE_KEEPING + 2):
+            step(plain, model)
+        assert any(source.takes_ram for source in sources(model)) == any_kept
 
 
 def test_write_to_a_kept_result_outlasts_it(from_file):
@@ -210,6 +221,28 @@ def test_experts_are_routed_from_their_stored_bytes(card, from_file, way):
     pair = from_file(model, NARROWER, 16 * card.unit)
     uploaded_by(pair, card, [[1]] * 3)
     assert uploaded_by(pair, card, [[5, 1, 5]]) == 3 * 2 * model.expert_bytes
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda model: model.half(),
+        lambda model: model.to(model[0].weight.device, BF16),
+        lambda model: model.double().half().float(),
+        lambda model: [layer.to(torch.float8_e5m2) for layer in model] and model.bfloat16(),
+    ],
+)
+def test_cast_of_an_offloaded_model_leaves_it_in_its_file(from_file, cast):
+    plain, model = from_file(stack(8), (F32, F32), "4MiB")
+    step(plain, model)
+    parameters, before = list(model.parameters()), aimdo.stats(model).uploaded_bytes
+    for each in (plain, model):
+        cast(each)
+    assert aimdo.stats(model).uploaded_bytes == before
+    assert all(ours is now for ours, now in zip(parameters, model.parameters(), strict=True))
+    assert not any(source.takes_ram for source in sources(model))
+    step(plain, model)
+    assert aimdo.stats(model).weight_bytes == sum(layer.weight.nbytes for layer in plain)
 
 
 def test_derived_weights_can_be_packed(from_file):

@@ -58,11 +58,13 @@ def write_gguf(path, architecture, tensors, kind=QUANTS.Q8_0, describe=None):
     if describe:
         describe(writer)
     for name, value in tensors.items():
-        stored = kind if value.ndim == 2 and value.shape[1] % 256 == 0 else QUANTS.F32
+        stored = kind if value.ndim > 1 and value.shape[-1] % 256 == 0 else QUANTS.F32
         if stored == QUANTS.Q4_K:  # which the package cannot quantise to
             blocks = np.random.default_rng(0).integers(0, 256, (value.numel() // 256, 144), "u1")
             blocks[:, :4] = np.float16([1e-4, 7e-4]).view("u1")
-            data = blocks.reshape(len(value), -1)
+            data = blocks.reshape(*value.shape[:-1], -1)
+        elif stored == QUANTS.IQ4_NL:  # nor to this, whose blocks are laid out as those of Q4_0
+            data = gguf.quantize(value.numpy() / 16, QUANTS.Q4_0)
         else:
             data = gguf.quantize(value.numpy(), stored)
         writer.add_tensor(name, data, raw_dtype=stored)
@@ -175,7 +177,8 @@ def flux_in_its_original_layout(folder, quantised=False):
     """Its loader renames every tensor, splits the fused ones, and swaps the halves of one."""
 
     def call(model, device):
-        inputs = [randn(device, *shape) for shape in ((1, 4, 64), (1, 3, 256), (1, 256), (1,))]
+        shapes = ((1, 4, 64), (1, 3, 256), (1, 256), (1,))
+        inputs = [randn(device, *shape).to(model.dtype) for shape in shapes]
         return model(*inputs, randn(device, 4, 3), randn(device, 3, 3)).sample
 
     def load(path, **options):
@@ -212,25 +215,66 @@ def flux_in_its_original_layout(folder, quantised=False):
     return Published(load, path, call, lambda: {"config": str(folder)})
 
 
-def llama_gguf(folder):
-    """transformers widens it as it loads, unless it has kernels for the blocks."""
-    model = language_model(vocab_size=256)
-    config, names = model.config, gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 6)
+def describe_decoder(config, writer):
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_context_length(64)
+    writer.add_vocab_size(config.vocab_size)
+
+
+def language_gguf(folder, architecture, model, describe, kind, **options):
+    arch = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tensors = gguf.get_tensor_name_map(arch, model.config.num_hidden_layers), {}
+    for key, value in model.state_dict().items():
+        prefix, _, stack = key.partition(".mlp.experts.")
+        parts = stack.removesuffix("_proj").split("_")
+        for part, rows in zip(parts, value.chunk(len(parts), 1) if stack else (), strict=False):
+            tensors[f"blk.{prefix.split('.')[-1]}.ffn_{part}_exps.weight"] = rows.contiguous()
+        if not stack:
+            tensors[names.get_name(key, [".weight"])] = value
+    write_gguf(folder / "model.gguf", architecture, tensors, kind, describe)
+    options["gguf_file"] = "model.gguf"
+    return Published(AutoModelForCausalLM, str(folder), logits, options.copy)
+
+
+def llama_gguf(folder, kind=QUANTS.Q8_0, experts=0, **options):
+    """transformers widens it in numpy as it loads, and moves some rows."""
+    sizes = {"moe_intermediate_size": 768, "num_experts": experts, "num_experts_per_tok": 2}
+    model = language_model("qwen3_moe", **sizes, vocab_size=256) if experts else None
+    model = model or language_model(vocab_size=256, intermediate_size=1536)
+    config = model.config
 
     def describe(writer):
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count(config.num_attention_heads)
+        describe_decoder(config, writer)
         writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_context_length(64)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_dimension_count(config.head_dim)
-        writer.add_vocab_size(config.vocab_size)
+        writer.add_rope_dimension_count(config.hidden_size // config.num_attention_heads)
+        if experts:
+            writer.add_key_length(config.hidden_size // config.num_attention_heads)
+            writer.add_expert_count(experts)
+            writer.add_expert_used_count(2)
 
-    tensors = {names.get_name(key, [".weight"]): value for key, value in model.state_dict().items()}
-    write_gguf(folder / "model.gguf", "llama", tensors, describe=describe)
-    return Published(AutoModelForCausalLM, str(folder), logits, lambda: {"gguf_file": "model.gguf"})
+    architecture = "qwen3moe" if experts else "llama"
+    return language_gguf(folder, architecture, model, describe, kind, **options)
+
+
+def lfm2_gguf(folder):
+    """One that transformers widens in torch, unless it has kernels for the blocks."""
+    sizes = {"vocab_size": 256, "intermediate_size": 1536, "num_key_value_heads": 4}
+    model = language_model("lfm2", **sizes, block_auto_adjust_ff_dim=False)
+    config = model.config
+
+    def describe(writer):
+        describe_decoder(config, writer)
+        writer.add_head_count_kv([config.num_key_value_heads] * config.num_hidden_layers)
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+        writer.add_rope_freq_base(1e6)
+        writer.add_token_list([f"t{number}" for number in range(256)])
+        writer.add_shortconv_l_cache(config.conv_L_cache)
+
+    return language_gguf(folder, "lfm2", model, describe, QUANTS.Q8_0)
 
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}

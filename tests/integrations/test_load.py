@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import diffusers
@@ -18,8 +19,10 @@ from aimdo_core.loading import pending
 from aimdo_core.modules.inventory import kept_on_device, weights_of
 from formats import (
     QUANTISED,
+    QUANTS,
     Published,
     flux_in_its_original_layout,
+    lfm2_gguf,
     llama_gguf,
     logits,
     mixture,
@@ -54,6 +57,18 @@ def filled_from_pth(folder):
     return Published(load, str(folder / "model.pth"), logits)
 
 
+def in_bfloat16(publish, folder):
+    published = publish(folder)
+    return replace(published, options=lambda: published.options() | {"dtype": torch.bfloat16})
+
+
+def decompressed(folder):
+    def options():
+        return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+
+    return replace(QUANTISED["w4a16"](folder), options=options)
+
+
 IN_THEIR_FILES = {
     "folder": llama,
     "shards_of_a_variant": partial(llama, variant="fp32", max_shard_size="3MB"),
@@ -63,10 +78,15 @@ IN_THEIR_FILES = {
     "single_file": flux_in_its_original_layout,
     "single_gguf": partial(flux_in_its_original_layout, quantised=True),
     **{name: QUANTISED[name] for name in ("gguf_q4_k", "nf4_saved", "int8_saved")},
-}
-COMPUTED = {
-    **{name: QUANTISED[name] for name in ("nf4", "layerwise_fp8")},
+    **{name: QUANTISED[name] for name in ("layerwise_fp8", "fp8_dynamic")},
     "transformers_gguf": llama_gguf,
+    "gguf_mixture": partial(llama_gguf, kind=QUANTS.Q4_K, experts=4, dtype=torch.bfloat16),
+    "gguf_of_halves": partial(llama_gguf, kind=QUANTS.F16, dtype=torch.bfloat16),
+    "gguf_read_in_torch": lfm2_gguf,
+    "folder_cast": partial(in_bfloat16, llama),
+    "mixture_cast": partial(in_bfloat16, mixture),
+    "single_file_cast": partial(in_bfloat16, flux_in_its_original_layout),
+    "decompressed_as_it_loads": decompressed,
 }
 
 
@@ -103,9 +123,8 @@ def test_weights_stay_in_their_files(card, tmp_path, name, caplog):
     assert "aimdo" not in caplog.text
 
 
-@pytest.mark.parametrize("name", COMPUTED)
-def test_what_the_loader_computes_is_in_ram_and_one_line_says_so(card, tmp_path, name, caplog):
-    published = COMPUTED[name](tmp_path)
+def test_what_the_loader_computes_is_in_ram_and_one_line_says_so(card, tmp_path, caplog):
+    published = QUANTISED["nf4"](tmp_path)
     model = load(published)
     check_results(published, model, card)
     assert re.findall(r"([\d.]+) MiB of weights are in RAM", caplog.text) == [

@@ -10,7 +10,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.loading import pending
-from support.models import MIB, calls_in, streaming
+from support.models import MIB, calls_in, stack, streaming
 
 
 @pytest.fixture
@@ -57,11 +57,19 @@ KEPT = {
     "swapped halves": lambda a, b: torch.cat([a[128:], b, a[:128]]).clone(),
     "stack of stacks": lambda a, b: torch.cat([torch.stack(t.chunk(4)) for t in (a, b)], dim=-2),
     "part of a stack": lambda a, b: torch.stack([a, b, a.clone()])[1:],
+    "casts joined": lambda a, b: torch.cat([a.half(), b.to(dtype=torch.half)]).float(),
+    "parts of casts": lambda a, b: torch.stack([*b.half().chunk(2), *a.half().chunk(2)]).type_as(a),
+    "cast of a join": lambda a, b: torch.cat([a, b]).to("cpu", torch.bfloat16).clone().float(),
+    "cast that was read": lambda a, b: (t := torch.cat([a, b]).half().float(), t.sum())[0],
 }
 COMPUTED = {
     "columns": lambda a, b: torch.cat([a, b], dim=1),
     "transposed": lambda a, b: torch.cat([a, b]).T.contiguous(),
     "promoted": lambda a, b: torch.cat([a, b.half()]),
+    "unlike casts": lambda a, b: torch.cat([a.half().float(), b.bfloat16().float()]),
+    "cast of a change": lambda a, b: torch.cat([a.mul_(2).half(), b.half()]).float(),
+    "changed cast": lambda a, b: torch.cat([a.half(), b.half()]).neg_().float(),
+    "cast to integers": lambda a, b: torch.cat([a, b]).to(torch.int8).float(),
     "source changed": lambda a, b: torch.cat([a.mul_(2), b]),
     "copy changed": lambda a, b: torch.cat([a.clone().neg_(), b]),
     "one value changed": lambda a, b: (t := torch.cat([a, b]), t.data[-1, -1].add_(1))[0],
@@ -92,11 +100,63 @@ def through_an_alias(layer, made):
         lambda layer, _: layer.weight.mul_(2),
         lambda layer, _: layer.weight.data[3].zero_(),
         lambda layer, _: setattr(layer.weight, "data", layer.weight.flip(0)),
-        lambda layer, _: layer.half().float(),
+        lambda layer, _: (layer.half().weight.add_(1), layer.float()),
     ],
 )
 def test_weight_that_the_loader_changes_after_placing_it(card, paths, change):
     assert share_in_files(card, loader(KEPT["cat"], change), paths) == 0
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda layer, _: layer.half().float(),
+        lambda layer, _: layer.to(torch.float8_e4m3fn).bfloat16().to("cpu", torch.float32),
+    ],
+)
+def test_weight_that_the_loader_casts_after_placing_it(card, paths, cast):
+    assert share_in_files(card, loader(KEPT["cat"], cast), paths) == 1
+
+
+def test_source_that_changes_after_its_cast_leaves_the_cast_as_it_was(card, paths):
+    def make(a, b):
+        cast = torch.cat([a.half(), b.half()])
+        a.zero_()
+        return cast.float()
+
+    assert share_in_files(card, loader(make), paths) == 1
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("mmap", [False, True])
+def test_state_dict_of_another_type_stays_in_its_file(card, tmp_path, assign, mmap):
+    torch.save(stack(8).half().state_dict(), tmp_path / "model.pt")
+
+    def load(path):
+        model, state = stack(8), torch.load(path, mmap=mmap)
+        state = {name: each.float() for name, each in state.items()} if assign else state
+        model.load_state_dict(state, assign=assign)
+        return model
+
+    assert share_in_files(card, load, [tmp_path / "model.pt"]) == 1
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [Marked, lambda t: torch.Tensor._make_subclass(Marked, t), lambda t: t.as_subclass(Marked)],
+)
+def test_cast_can_be_given_a_class_or_be_kept(card, paths, mark):
+    def load(path):
+        casts = [each.half() for each in torch.load(path)[:2]]
+        return stack(2), mark(casts[0]), casts[1]
+
+    for ours, theirs in zip(aimdo.load(load, paths[0])[1:], load(paths[0])[1:], strict=True):
+        assert type(ours) is type(theirs)
+        assert torch.equal(ours, theirs)
 
 
 def test_mapped_weight_that_the_loader_changes_leaves_the_others_in_the_file(card, tmp_path):

@@ -31,7 +31,7 @@ class SmallerWhileShort(DerivingPolicy):
     def __init__(self) -> None:
         self._patience, self._short_passes = Patience(), 0
         self._has_new = self._any_narrow = True
-        self._any_widened = self._must_stay_wide = False
+        self._any_widened = self._has_narrowed = self._must_stay_wide = False
 
     @classmethod
     def note_new(cls, model: Model, segment: Segment) -> None:
@@ -87,7 +87,7 @@ class SmallerWhileShort(DerivingPolicy):
         saved_bytes = sum(pool.saved_bytes for pool in pools)
         if not 0 < saved_bytes <= model.device.spare_bytes():
             self._patience.start_again()
-        elif self._patience.has_run_out(sum(pool.stored_bytes for pool in pools)):
+        elif not self._has_narrowed or self._patience.has_run_out(saved_bytes):
             self._hold(model, wide=True)
 
     def _hold(self, model: Model, *, wide: bool) -> None:
@@ -101,6 +101,7 @@ class SmallerWhileShort(DerivingPolicy):
             model.change_source(segment, source.resident_as(result=wide))
         make_way_for(model, list(changing))
         self._any_narrow, self._any_widened = not wide, wide
+        self._has_narrowed |= not wide
 
     def _keep_narrower(self, model: Model) -> None:
         """The results that stream, and would send fewer bytes."""
@@ -114,18 +115,18 @@ class SmallerWhileShort(DerivingPolicy):
         self._keep(model, wanted)
 
     def _keep(self, model: Model, wanted: list[tuple[Segment, Derived]]) -> None:
-        device = model.device
+        """All or none. Where RAM is that short, it is left to the system's cache."""
+        device, size = model.device, sum(each.size for each, _ in wanted)
+        kept = (each for each in model.segments.in_order() if isinstance(each.source, KeptResult))
         # Only page-locked RAM is quicker than the file, whose own lock each result replaces.
-        room = device.limits.pinned_limit - sum(
-            each.size for each in model.segments.in_order() if isinstance(each.source, KeptResult)
-        )
+        may_lock = size + sum(each.size for each in kept) <= device.limits.pinned_limit
+        if not (wanted and may_lock and device.has_ram_for(size)):
+            return
         with (
             suppress(torch.OutOfMemoryError, ExhaustedError),
-            Progress("keeping derived weights", sum(each.size for each, _ in wanted)) as progress,
+            Progress("keeping derived weights", size) as progress,
         ):
             for segment, source in wanted:
-                if (room := room - source.size) < 0 or not device.has_ram_for(source.size):
-                    break
                 host = in_plain_mode(bytes_in_huge_pages)(device.library, source.size)
                 source.read_by_the_device(host)
                 model.count_bypass(source.stored_bytes)

@@ -18,26 +18,32 @@ from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
 
 LEAST_BYTES = 64 * KIB
-_Files = weakref.WeakKeyDictionary[object, File | None]  # by their mappings
+Files = weakref.WeakKeyDictionary[object, File | None]  # by their mappings
 
 
-def _free_copy(origins: Origins, files: _Files, array: Any) -> Any:
+def run_of(origins: Origins, files: Files, array: Any) -> Run | None:
+    """Of a part of a numpy.memmap, unless that can differ from its file."""
     whole = array
     while isinstance(whole.base, type(array)):
         whole = whole.base
     is_as_on_file = array.mode == "r" and array.filename and array.flags.c_contiguous
-    if not is_as_on_file or array.nbytes < LEAST_BYTES:
+    if not is_as_on_file:
         return None
     if whole.base not in files:  # its name may be another file's by now
         files[whole.base] = origins.file_behind(host_bytes_at(array.ctypes.data, 1, array))
     file, offset = files[whole.base], whole.offset + array.ctypes.data - whole.ctypes.data
-    values = origins.free_copy(Run(file, offset, array.nbytes)) if file else None
+    return Run(file, offset, array.nbytes) if file else None
+
+
+def _free_copy(origins: Origins, files: Files, array: Any) -> Any:
+    run = run_of(origins, files, array) if array.nbytes >= LEAST_BYTES else None
+    values = origins.free_copy(run) if run else None
     return None if values is None else values.numpy().view(array.dtype).reshape(array.shape)
 
 
 def loader_patches(origins: Origins, is_loading: Callable[[], bool]) -> list[Patch]:
     """Under these, a copy of a mapped array takes no RAM until it is written to."""
-    files = _Files()
+    files = Files()
 
     def copy(stock: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
         free = _free_copy(origins, files, array) if is_loading() and not (args or kwargs) else None

@@ -11,17 +11,18 @@ from torch.overrides import TorchFunctionMode
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.memory.file import Run
 from aimdo_core.modules.spans import MIN_WEIGHT_BYTES
-from aimdo_core.sources.origins import Origins, cut
+from aimdo_core.modules.unread_results import UnreadResults
+from aimdo_core.sources.origins import Origins
+from aimdo_core.sources.parts import LEAST_RUN_BYTES, interleaved
 from aimdo_core.tensor.host_view import HostView, is_pending
 from aimdo_core.tensor.offloaded import is_movable
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import bare, span_of
 
-_JOINS = {torch.cat, torch.concat, torch.concatenate, torch.stack}
+from .shortcuts import JOINS, SHORTCUTS, argument
+
 _COPIES = {Tensor.clone, torch.clone, Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.contiguous}
-_WATCHED = _JOINS | _COPIES | {Tensor.copy_}
-# Shorter ones, as from interleaving two weights' rows, would be slow to read.
-LEAST_RUN_BYTES = 4096
+_WATCHED = JOINS | _COPIES | {Tensor.copy_}
 
 
 def _is_flat(tensor: object) -> bool:
@@ -41,17 +42,18 @@ def _memory_of(tensor: Tensor) -> tuple[object, int]:
     return storage, storage.nbytes()
 
 
-def _argument(args: Any, kwargs: dict[str, Any], index: int, *names: str) -> Any:
-    given = (*args[index : index + 1], *(kwargs[name] for name in names if name in kwargs))
-    return given[0] if given else None
-
-
 class CopyWatcher(TorchFunctionMode):
-    """Every operator runs as it would have. `before_copy` may free what earlier ones made."""
+    """Every operator runs as it would have, unless its result can be left `unread`. `before_copy`
+    may free what earlier ones made."""
 
-    def __init__(self, origins: Origins, before_copy: Callable[[int], None] | None = None) -> None:
+    def __init__(
+        self,
+        origins: Origins,
+        before_copy: Callable[[int], None] | None = None,
+        unread: UnreadResults | None = None,
+    ) -> None:
         super().__init__()
-        self._origins, self._before_copy = origins, before_copy
+        self._origins, self._before_copy, self._unread = origins, before_copy, unread
         self._last_bytes = 0
 
     def watch(self, action: Callable[[], Any]) -> Any:
@@ -78,6 +80,10 @@ class CopyWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._unread and (shortcut := SHORTCUTS.get(func)):
+            result = shortcut(self._unread, func, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if func not in _WATCHED:
             return func(*args, **kwargs)
         if self._last_bytes and self._before_copy:
@@ -91,11 +97,11 @@ class CopyWatcher(TorchFunctionMode):
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         made, dim = result if isinstance(result, HostView) else bare(result), 0
-        if func in _JOINS:
-            sources = _argument(args, kwargs, 0, "tensors")
-            dim = _argument(args, kwargs, 1, "dim", "axis") or 0
+        if func in JOINS:
+            sources = argument(args, kwargs, 0, "tensors")
+            dim = argument(args, kwargs, 1, "dim", "axis") or 0
         else:
-            sources = [_argument(args, kwargs, int(func is Tensor.copy_), "input", "other", "src")]
+            sources = [argument(args, kwargs, int(func is Tensor.copy_), "input", "other", "src")]
         (holder, size), plain = _memory_of(made), all(map(_is_flat, sources))
         if plain and _memory_of(sources[0])[0] is holder:
             return
@@ -120,16 +126,9 @@ class CopyWatcher(TorchFunctionMode):
         return self._origins.runs_of(bare(source))
 
     def _interleaved(self, sources: Sequence[Tensor], rounds: int) -> list[Run] | None:
-        """Each gives its next share in each round."""
         shares = []
         for source in sources:
-            size = source.nbytes // rounds
-            if size < LEAST_RUN_BYTES or not (runs := self._runs_of(source)):
+            if source.nbytes // rounds < LEAST_RUN_BYTES or not (runs := self._runs_of(source)):
                 return None
-            shares.append((runs, size))
-        return [
-            run
-            for index in range(rounds)
-            for runs, size in shares
-            for run in cut(runs, index * size, (index + 1) * size)
-        ]
+            shares.append(runs)
+        return interleaved(shares, rounds)

@@ -18,15 +18,13 @@ from aimdo_core.torch_compat.internals import inference_mode
 from aimdo_core.torch_compat.plain_tensors import bare, view_like
 from aimdo_core.weights.weight import Weight
 
-from .pending import LayerScanner
-
 
 def _bytes_for_others(weight: Weight) -> torch.Tensor:
     values = weight.read()
     return values.clone() if weight.is_in_ram and not weight.is_pending else values
 
 
-def untie(context: LoadContext, scanner: LayerScanner, waiting: Iterable[nn.Module]) -> None:
+def untie(context: LoadContext, waiting: Iterable[nn.Module]) -> None:
     """Models that are `waiting` to be offloaded keep what a writer cannot reach unannounced."""
     theirs = tensors_of(waiting)
     spared = {view_behind(bare(each).untyped_storage()) for each in theirs if is_movable(each)}
@@ -34,7 +32,7 @@ def untie(context: LoadContext, scanner: LayerScanner, waiting: Iterable[nn.Modu
     for view in spared:
         if view and view.run.file.safety != Safety.UNGUARDED:
             views.discard(view)
-    freed = scanner.freed
+    freed = context.unread.weights
     freed -= {each._weight for each in theirs if is_pending(each)}
 
     def unread() -> list[HostView]:

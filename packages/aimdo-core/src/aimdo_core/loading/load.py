@@ -72,10 +72,10 @@ def run_loader(
         result = _call(context, scanner, function, args, kwargs)
         waiting = take(result)
     except BaseException:
-        scanner.freed.clear()  # or the model that the traceback holds would be read into RAM
+        context.unread.weights.clear()  # or the traceback's model would be read into RAM
         raise
     finally:
-        untie(context, scanner, modules_of(waiting).values() if waiting else ())
+        untie(context, modules_of(waiting).values() if waiting else ())
     return result
 
 
@@ -115,8 +115,9 @@ def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dty
     # None if it is attached to a tensor, as a quantiser's scales are.
     dtype = next((each.dtype for each in tensors if largest in weights_behind([each])), None)
     reason = (
-        f"the loader cast them from {casts[dtype]} to {dtype}. To leave them in their files, ask "
-        "for the dtype that those have, or save the model in this one and load that"
+        f"the loader cast them from {casts[dtype]} to {dtype} in a way that the device cannot "
+        "repeat. To leave them in their files, ask for the dtype that those have, or save the "
+        "model in this one and load that"
         if dtype and dtype in casts
         else "the loader computed or changed them, as by quantising, or read them in a way that "
         "aimdo cannot follow. To leave them in files, save them as they are now, and read those "

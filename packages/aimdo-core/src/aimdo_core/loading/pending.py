@@ -39,8 +39,8 @@ def return_to_files(origins: Origins, layers: Iterable[nn.Module]) -> None:
         model, segment = weight.model, weight.segment
         if weight.is_in_ram and id(segment) not in model.exported:
             with weight.write_lock, model.lock:
-                if extent := origins.extent_holding(weight.name, weight, weight.read()):
-                    model.change_source(segment, extent)
+                if source := origins.source_holding(weight.name, weight, weight.read()):
+                    model.change_source(segment, source)
 
 
 def _is_alone(tensor: torch.Tensor) -> bool:
@@ -60,7 +60,6 @@ class LayerScanner:
         # By id, since a module may define its own equality.
         self._layers = weakref.WeakValueDictionary[int, nn.Module]()
         self._unscanned_bytes = 0
-        self.freed = weakref.WeakSet[Weight]()
 
     def watch(self, layer: nn.Module) -> None:
         self._layers[id(layer)] = layer
@@ -106,7 +105,7 @@ class LayerScanner:
                 weight = Weight(room, span.name, extent, span.role, span.tensors)
                 weight.is_pending = True
                 origins.note_copy(weight, origins.runs_noted(storage, span.begin, span.end))
-                self.freed.add(weight)
+                self._context.unread.weights.add(weight)
                 for tensor in span.tensors:
                     view = unread_view_of(weight, tensor, span.offset_of(tensor))
                     swap_tensor(tensor, wrap_like(tensor, view))

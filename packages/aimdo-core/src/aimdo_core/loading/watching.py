@@ -10,11 +10,22 @@ from aimdo_core.base import patching
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
-from aimdo_core.integrations import diffusers, gguf, safetensors, torch_load, transformers, writers
+from aimdo_core.integrations import (
+    compressed_tensors,
+    diffusers,
+    gguf,
+    safetensors,
+    torch_load,
+    transformers,
+    transformers_gguf,
+    writers,
+)
+from aimdo_core.modules import unread_results
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.sources.origins import Origins
 from aimdo_core.torch_compat import internals
 
+from . import first_pages
 from .copies import CopyWatcher
 from .pending import LayerScanner
 
@@ -29,8 +40,12 @@ def is_loading() -> bool:
 
 
 def new_context(device: Device) -> LoadContext:
-    origins = Origins(device.library)
-    return LoadContext(origins, Model(device), lambda action: CopyWatcher(origins).watch(action))
+    origins, pending = Origins(device.library), Model(device)
+
+    def watch(action: Callable[[], None]) -> None:
+        CopyWatcher(origins).watch(action)
+
+    return LoadContext(origins, pending, watch, unread_results.UnreadResults(origins, pending))
 
 
 def watching(context: LoadContext, scanner: LayerScanner, loader: Callable[[], Any]) -> Any:
@@ -43,7 +58,7 @@ def watching(context: LoadContext, scanner: LayerScanner, loader: Callable[[], A
         patching.install(patches)
         for hooks in internals.REGISTRATION_HOOKS:
             hooks[id(watch)] = watch
-        copies = CopyWatcher(context.origins, scanner.count)
+        copies = CopyWatcher(context.origins, scanner.count, context.unread)
         return transformers.on_one_thread(lambda: copies.watch(loader))
 
     def undo() -> None:
@@ -56,8 +71,12 @@ def watching(context: LoadContext, scanner: LayerScanner, loader: Callable[[], A
     patches = torch_load.loader_patches(context.origins, is_loading)
     patches += gguf.loader_patches(context.origins, is_loading)
     patches += safetensors.loader_patches(context.origins, is_loading, scanner.count)
+    patches += transformers_gguf.loader_patches(context, is_loading)
+    patches += compressed_tensors.loader_patches(context.unread, is_loading)
+    patches += first_pages.loader_patches(is_loading)
     if not (was_loading := is_loading()):
         patches += transformers.LOADER_PATCHES + diffusers.LOADER_PATCHES
+        patches += unread_results.LOADER_PATCHES
         patches += transformers.unmapped_patches(is_loading)
     with _one_at_a_time:
         return then_always(run, undo)

@@ -25,6 +25,7 @@ from . import inventory, overrides
 from .inventory import Inner, attached_in, inner_tensors, is_wrapper, own_tensors, weights_behind
 from .replacer import Replacer
 from .spans import MIN_EMBEDDING_BYTES, Named, Span, find_embeddings, find_spans
+from .unread_results import UnreadResults
 
 _Changes = list[tuple[torch.Tensor, OffloadedTensor]]
 _SAMPLE_BYTES = 4096
@@ -82,6 +83,7 @@ class LoadContext:
     pending: Model
     # Runs an action, so that `origins` learns of its copies.
     watch: Callable[[Callable[[], None]], None]
+    unread: UnreadResults
 
 
 class Converter:
@@ -125,7 +127,7 @@ class Converter:
         if storage.resizable() and not (is_held or storage.is_shared()):
             ram.private = True
             return
-        if not device.has_ram_for(weight.size):
+        if not device.system_has_ram_for(weight.size):
             raise ExhaustedError(
                 f"no RAM for a copy of {weight.name!r}, whose memory the program may still use: "
                 "before you offload the model, delete the state dict that it came from or gave"
@@ -151,6 +153,8 @@ class Converter:
             else:
                 weights = [tensor._weight]
             for weight in weights:
+                if is_pending(tensor) and not isinstance(tensor, nn.Parameter):
+                    weight.role = Role.BUFFER  # a loader may have had it before it was either
                 is_large = weight.size >= MIN_EMBEDDING_BYTES and weight.role is Role.PARAMETER
                 weight.segment.is_embedding = is_large and id(tensor) in self._embeddings
                 weight.move_to(self.model, name)

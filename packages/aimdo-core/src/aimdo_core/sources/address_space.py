@@ -22,6 +22,13 @@ class MappedRange(NamedTuple):
     def path(self) -> Path:
         return Path(os.fsdecode(self.name))
 
+    def is_still_there(self) -> bool:
+        """Far quicker than reading the table again."""
+        try:
+            return Path(f"/proc/self/map_files/{self.begin:x}-{self.end:x}").readlink() == self.path
+        except OSError:
+            return False
+
 
 def _table(name: str) -> bytes:
     return Path("/proc/self", name).read_bytes() if sys.platform == "linux" else b""

@@ -7,52 +7,27 @@ compared before a file stands for them.
 
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import CheckpointError
-from aimdo_core.memory.file import File, JoinedFile, Run, Safety, open_shared
+from aimdo_core.memory.file import File, Run, Safety, open_shared
 from aimdo_core.memory.file_view import FileView, view_behind
-from aimdo_core.torch_compat.plain_tensors import bytes_of, span_of
+from aimdo_core.torch_compat.plain_tensors import bytes_of, same_bytes, span_of
 
 from .address_space import AddressSpace, MappedRange
 from .extent import Extent
+from .parts import cut, extent_over, merged_runs
 from .ram import ALIGNMENT
+from .source import Source
 from .windows_views import guess_range
 
 SAMPLE_BYTES = 64
-
-
-def cut(runs: Sequence[Run], begin: int, end: int) -> list[Run]:
-    """Those bytes of them all, end to end."""
-    pieces, at = [], 0
-    for file, offset, size in runs:
-        first, last = max(begin, at), min(end, at + size)
-        if first < last:
-            pieces.append(Run(file, offset + first - at, last - first))
-        at += size
-    return pieces
-
-
-def _merged(runs: Iterable[Run]) -> list[Run]:
-    merged: list[Run] = []
-    for run in runs:
-        last = merged[-1] if merged else None
-        if last and last.file is run.file and last.offset + last.size == run.offset:
-            merged[-1] = last._replace(size=last.size + run.size)
-        else:
-            merged.append(run)
-    return merged
-
-
-def _extent(name: str, runs: Sequence[Run], misalignment: int = 0) -> Extent:
-    if len(runs) == 1:
-        return Extent(runs[0].file, name, runs[0].offset, runs[0].size, misalignment)
-    joined = JoinedFile(runs)
-    return Extent(joined, name, 0, joined.size)
 
 
 class Origins:
@@ -60,6 +35,7 @@ class Origins:
         self.library = library
         # By what holds the copy: a storage, or the weight that has taken its place.
         self._copies = weakref.WeakKeyDictionary[object, list[Run]]()
+        self._sources = weakref.WeakKeyDictionary[object, Source]()  # the same, if it is no copy
         self._unmapped = weakref.WeakSet[File]()  # that the loader chose not to map
         self.casts: dict[torch.dtype, torch.dtype] = {}  # of files' bytes: to what, and from what
         self.views = weakref.WeakSet[FileView]()  # that the loader was given
@@ -98,7 +74,32 @@ class Origins:
     ) -> list[Run] | None:
         is_inside = found and found.begin <= storage.data_ptr() < found.end
         runs = self._runs_in(storage, found) if is_inside else None
-        return runs if runs and _extent("", runs).holds(bytes_of(storage)[:SAMPLE_BYTES]) else None
+        return (
+            runs if runs and extent_over("", runs).holds(bytes_of(storage)[:SAMPLE_BYTES]) else None
+        )
+
+    def extent_now(self, tensor: torch.Tensor) -> Extent | None:
+        """No guess. Where the system can tell that a mapping is unwritten, nothing is read."""
+        storage, (begin, end) = tensor.untyped_storage(), span_of(tensor)
+        if self._known(storage):
+            extent = self.extent_of("a weight", storage, begin, end)
+            return extent and replace(extent, misalignment=0)
+        if storage.resizable():
+            return None
+        if not ((found := self._space.range_of(storage)) and found.is_still_there()):
+            self._space = AddressSpace()
+            found = self._space.range_of(storage)
+        runs = self._checked(storage, found) if found else self.runs_of(bytes_of(storage))
+        if not runs:
+            return None
+        extent, values = (
+            extent_over("a weight", cut(runs, begin, end)),
+            bytes_of(storage)[begin:end],
+        )
+        is_unwritten = found and not self.library.aimdo_may_be_written(
+            values.data_ptr(), end - begin
+        )
+        return extent if is_unwritten or extent.holds(values) else None
 
     def file_behind(self, tensor: torch.Tensor) -> File | None:
         """No guess, and slow."""
@@ -107,7 +108,10 @@ class Origins:
         return self.file_at(found.path) if found else None
 
     def note_copy(self, holder: object, runs: Iterable[Run]) -> None:
-        self._copies[holder] = _merged(runs)
+        self._copies[holder] = merged_runs(runs)
+
+    def note_source(self, holder: object, source: Source) -> None:
+        self._sources[holder] = source
 
     def note_read(self, storage: torch.UntypedStorage, run: Run) -> None:
         """In place of mapping that file. The loader has a reason, so it gets no views of it."""
@@ -136,7 +140,7 @@ class Origins:
     def copy_of(self, run: Run) -> torch.Tensor:
         """The same if it can be, and otherwise in RAM."""
         if (values := self.free_copy(run)) is None:
-            values = _extent("a tensor", [run]).read()
+            values = extent_over("a tensor", [run]).read()
             self.note_copy(values.untyped_storage(), [run])
         return values
 
@@ -144,7 +148,7 @@ class Origins:
         """A free copy with the same bytes, for a copy in RAM of one run."""
         runs = self._copies[storage]
         free = self.free_copy(runs[0]) if storage.device.type == "cpu" and not runs[1:] else None
-        return free if free is not None and _extent("", runs).holds(bytes_of(storage)) else None
+        return free if free is not None and extent_over("", runs).holds(bytes_of(storage)) else None
 
     # ---- Afterwards ----
 
@@ -167,16 +171,20 @@ class Origins:
             misalignment = (storage.data_ptr() + begin) % ALIGNMENT
         if not runs:
             return None
-        extent = _extent(name, cut(runs, begin, end), misalignment)
+        extent = extent_over(name, cut(runs, begin, end), misalignment)
         if self._is_unwritten(storage) or extent.holds(bytes_of(storage)[begin:end]):
             return extent
         self._copies.pop(storage, None)
         return None
 
-    def extent_holding(self, name: str, holder: object, values: torch.Tensor) -> Extent | None:
+    def source_holding(self, name: str, holder: object, values: torch.Tensor) -> Source | None:
         """The same, for a copy that has those bytes now."""
+        if source := self._sources.pop(holder, None):
+            with suppress(CheckpointError):
+                if same_bytes(source.read(), values):
+                    return self._sources.setdefault(holder, source)
         runs = self._copies.get(holder)
-        if runs and (extent := _extent(name, runs)).holds(values):
+        if runs and (extent := extent_over(name, runs)).holds(values):
             return extent
         self._copies.pop(holder, None)
         return None

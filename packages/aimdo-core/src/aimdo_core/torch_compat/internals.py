@@ -132,6 +132,7 @@ jit_trace_state, set_jit_trace_state = (
 correct_aliasing = _bind("utils._python_dispatch.return_and_correct_aliasing")
 schema_of = attrgetter(_attribute(torch.ops.aten.add.Tensor, "_schema"))
 TO_COPY = _bind("ops.aten._to_copy.default")
+may_take_memory = _bind("_has_compatible_shallow_copy_type")
 MAY_TAKE_MEMORY = _bind("ops.aten._has_compatible_shallow_copy_type.default")
 can_decompose = _bind("_ops.OpOverload._can_decompose")
 function_mode_is_on = _bind("_C._is_torch_function_mode_enabled")

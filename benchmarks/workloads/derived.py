@@ -1,0 +1,104 @@
+"""Models whose loaders compute their weights from the file, which aimdo leaves to the device."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import torch
+from diffusers import FluxTransformer2DModel
+from transformers import AutoModelForCausalLM
+
+from benchmarks.gauges import GB
+from benchmarks.gguf_files import write_gguf
+from benchmarks.workloads import flux, llama
+from benchmarks.workloads.formats import _written
+from benchmarks.workloads.parts import Workload, forward
+
+DEPTH = (10, 18)  # of FLUX's 19 and 38 blocks, so that the file has 24 GB
+POOL_BLOCKS, ROWS_PER_THREAD = 1 << 16, 128
+
+
+def _shares_of(files, model, timer, figures):
+    file_gb = sum(path.stat().st_size for path in files) / GB
+    shares = {"private_over_file": "private_ram_gb", "peak_over_file": "added_ram_gb"}
+    return {"file_gb": file_gb} | {share: figures[name] / file_gb for share, name in shares.items()}
+
+
+def float32(job):
+    """A float32 folder, run in bfloat16."""
+
+    def write(path):
+        model = flux.build(list(map(min, job.depth, DEPTH)), job.simulated).to(job.device).float()
+        for parameter in model.parameters():
+            parameter.data *= 1.001  # or the cast would have nothing to round
+        model.save_pretrained(path, max_shard_size="2GB")
+
+    folder = _written(job, "float32", write)
+    load = partial(FluxTransformer2DModel.from_pretrained, folder, dtype=torch.bfloat16)
+    shares = partial(_shares_of, list(folder.iterdir()))
+    return Workload(None, forward(flux.make_inputs(job.device)), load, more_figures=shares)
+
+
+def _write_q4_k(job, path):
+    from gguf import MODEL_ARCH, GGMLQuantizationType, get_tensor_name_map
+
+    model = llama.build(sum(job.depth), job.simulated, "meta")
+    config, random = model.config, np.random.default_rng(0)
+    names = get_tensor_name_map(MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    pool = random.integers(0, 256, (POOL_BLOCKS, 144), "u1")
+    pool[:, :4] = np.float16([1e-4, 7.5e-4]).view("u1")  # which centres the values on zero
+
+    def stored(weight):
+        if weight.ndim == 1:
+            return np.ones(weight.shape, "f4"), None
+        blocks = pool[random.integers(0, POOL_BLOCKS, weight.numel() // 256)]
+        return blocks.reshape(len(weight), -1), GGMLQuantizationType.Q4_K
+
+    settings = {
+        "block_count": config.num_hidden_layers,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "head_count": config.num_attention_heads,
+        "head_count_kv": config.num_key_value_heads,
+        "context_length": config.max_position_embeddings,
+        "layer_norm_rms_eps": config.rms_norm_eps,
+        "rope_dimension_count": config.head_dim,
+        "vocab_size": config.vocab_size,
+    }
+    weights = model.state_dict().items()
+    tensors = ((names.get_name(key, [".weight"]), stored(each)) for key, each in weights)
+    write_gguf(path, "llama", tensors, **settings)
+
+
+def _on_all_cores(dequantize, data, kind):
+    """The plain loader would take minutes."""
+    if data.ndim == 1:
+        return dequantize(data, kind)
+    values = np.empty((len(data), len(dequantize(data[0], kind))), "f4")
+
+    def fill(first):
+        rows = slice(first, first + ROWS_PER_THREAD)
+        values[rows] = dequantize(data[rows], kind)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(fill, range(0, len(data), ROWS_PER_THREAD)))
+    return values
+
+
+def gguf(job):
+    """Llama-3-8B as Q4_K, under transformers."""
+    import gguf
+
+    path = _written(job, "llama.gguf", partial(_write_q4_k, job))
+
+    def load():
+        options = {"gguf_file": path.name, "dtype": torch.bfloat16}
+        model = AutoModelForCausalLM.from_pretrained(path.parent, **options)
+        model.generation_config.eos_token_id = None
+        return model
+
+    if job.run.offloader == "plain":
+        load = mock.patch("gguf.dequantize", partial(_on_all_cores, gguf.dequantize))(load)
+    return llama.generating(job, None, load=load, more_figures=partial(_shares_of, [path]))
