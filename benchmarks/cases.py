@@ -30,6 +30,7 @@ PACKS = {"seconds/baseline": 0.85, "seconds/floor": 1, "place_seconds": 5, "adde
 FROM_FILE = {"seconds/baseline": 1.03, "start_seconds": 1.5, "private_ram_gb": 1}
 FROM_DISK = {"read_over_nowhere": 1.15, "disks_over_steps_rate": 1.176, "start_read_gb": 16}
 LITTLE_RAM = {"private_over_file": 0.05, "peak_over_file": 0.25}
+SAVES = {"save_peak_over_shard": 1.05, "save_kept_ram_gb": 0.1, "uploaded_again_gb": 0.25}
 KEEPS_PACE, NO_SLOWER = {"seconds/baseline": 1.05}, {"seconds/baseline": 1}
 DECODES = {"seconds/floor": 1.11, "seconds/peer": 1, "embedding_share_moved": 0.1}
 MISSES = {"misses_over_simple": 1.1}
@@ -83,6 +84,7 @@ CASES = [
     case("derived.float32/aimdo/8"),
     case("derived.float32/aimdo/8/ram-limit=0.25", LITTLE_RAM),
     case("derived.gguf/aimdo/8/ram-limit=0.25", LITTLE_RAM | {"streamed_gb": 0}),
+    case("saving.pretrained/aimdo/16", SAVES),
     case("disk.flux_12gb/aimdo/4/ram=8", FROM_DISK),
     case("kernels.q4_k/aimdo-kernels/whole", {"seconds/plain": 0.7}),
     case("llama.generate/aimdo/whole", {"seconds/plain": 1.10}),

@@ -7,7 +7,7 @@ import sys
 
 os.environ.setdefault("AIMDO_BACKEND", "sim")
 os.environ["AIMDO_SIM_VRAM"] = "1GiB"
-for _name in ("VRAM_LIMIT", "HEADROOM", "PINNED_LIMIT", "SETTLE_MS", "SPILL"):
+for _name in ("VRAM_LIMIT", "HEADROOM", "PINNED_LIMIT", "RAM_LIMIT", "SETTLE_MS", "SPILL"):
     os.environ.pop(f"AIMDO_{_name}", None)
 
 import pytest  # noqa: E402
@@ -101,7 +101,7 @@ def card(request):
     card.reset()
     aimdo.stats()  # or the poll may be freeing a model, and hold what that refers to, as we collect
     gc.collect()
-    aimdo.configure(vram_limit=None, headroom=None, pinned_limit=None, spill=None)
+    aimdo.configure(vram_limit=None, headroom=None, pinned_limit=None, ram_limit=None, spill=None)
     card.check_clean()
     if len(sys.modules) > module_count + MANY_MODULES:
         gc.freeze()  # as after collection, for what libraries import on first use

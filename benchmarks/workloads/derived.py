@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from transformers import AutoModelForCausalLM
 
-from benchmarks.gauges import GB
+from benchmarks.gauges import GB, ram_bytes, sampling
 from benchmarks.gguf_files import write_gguf
 from benchmarks.workloads import flux, llama
 from benchmarks.workloads.formats import _written
@@ -20,10 +21,25 @@ DEPTH = (10, 18)  # of FLUX's 19 and 38 blocks, so that the file has 24 GB
 POOL_BLOCKS, ROWS_PER_THREAD = 1 << 16, 128
 
 
-def _shares_of(files, model, timer, figures):
-    file_gb = sum(path.stat().st_size for path in files) / GB
-    shares = {"private_over_file": "private_ram_gb", "peak_over_file": "added_ram_gb"}
-    return {"file_gb": file_gb} | {share: figures[name] / file_gb for share, name in shares.items()}
+def _with_private_ram(job, files, load):
+    """A workload's options. The usual peak includes the file's own pages, which are not private."""
+    watching, samples = ExitStack(), []
+
+    def load_and_watch():
+        if job.run.is_ours:
+            samples.append(watching.enter_context(sampling(partial(ram_bytes, "RssAnon"))))
+        return load()
+
+    def more_figures(model, timer, figures):
+        watching.close()
+        [private], size = samples, sum(path.stat().st_size for path in files)
+        return {
+            "file_gb": size / GB,
+            "private_over_file": (private[-1] - private[0]) / size,
+            "peak_over_file": (max(private) - private[0]) / size,
+        }
+
+    return {"load": load_and_watch, "more_figures": more_figures}
 
 
 def float32(job):
@@ -37,8 +53,8 @@ def float32(job):
 
     folder = _written(job, "float32", write)
     load = partial(FluxTransformer2DModel.from_pretrained, folder, dtype=torch.bfloat16)
-    shares = partial(_shares_of, list(folder.iterdir()))
-    return Workload(None, forward(flux.make_inputs(job.device)), load, more_figures=shares)
+    options = _with_private_ram(job, list(folder.iterdir()), load)
+    return Workload(None, forward(flux.make_inputs(job.device)), **options)
 
 
 def _write_q4_k(job, path):
@@ -101,4 +117,4 @@ def gguf(job):
 
     if job.run.offloader == "plain":
         load = mock.patch("gguf.dequantize", partial(_on_all_cores, gguf.dequantize))(load)
-    return llama.generating(job, None, load=load, more_figures=partial(_shares_of, [path]))
+    return llama.generating(job, None, **_with_private_ram(job, [path], load))

@@ -12,7 +12,7 @@ from aimdo_core.engine import deriving_policy, forms
 from aimdo_core.sources import casts
 from aimdo_core.sources.derived import KeptResult
 from support.graphs import Reader, capturing
-from support.mixtures import WAYS, Mixture, uploaded_by
+from support.mixtures import HAS_GROUPS, Mixture, by_groups, by_index, by_loop, uploaded_by
 from support.models import MIB, MODES, save, stack
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -102,11 +102,14 @@ def test_ram_keeps_only_the_narrower_results_that_stream(from_file):
 
 def test_kept_results_are_given_back_when_ram_turns_short(from_file):
     plain, model = from_file(stack(24), NARROWER, "8MiB")
-    for limit, any_kept in ((None, True), ("2MiB", False)):
+    kept = []
+    for limit in (None, "2MiB"):
         aimdo.configure(ram_limit=limit)
         for _ in range(deriving_policy.PASSES_BEFORE_KEEPING + 2):
             step(plain, model)
-        assert any(source.takes_ram for source in sources(model)) == any_kept
+        kept.append(sum(source.size for source in sources(model) if source.takes_ram))
+    assert kept[0] > 4 * MIB
+    assert kept[1] <= aimdo.stats().ram_bytes <= 2 * MIB
 
 
 def test_write_to_a_kept_result_outlasts_it(from_file):
@@ -214,13 +217,15 @@ def test_table_derives_only_the_rows_that_are_looked_up(card, from_file, derivat
     assert sum(derivations) < 5 * MIB
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [by_index, by_loop, *[by_groups] * HAS_GROUPS])
 @pytest.mark.no_fake_driver
-def test_experts_are_routed_from_their_stored_bytes(card, from_file, way):
+@pytest.mark.parametrize(("ram_limit", "bytes_for_each"), [("8MiB", 2), (None, 1)])
+def test_experts_are_routed_as_stored_or_as_kept(card, from_file, way, ram_limit, bytes_for_each):
+    aimdo.configure(ram_limit=ram_limit)
     model = Mixture(card, way)
     pair = from_file(model, NARROWER, 16 * card.unit)
     uploaded_by(pair, card, [[1]] * 3)
-    assert uploaded_by(pair, card, [[5, 1, 5]]) == 3 * 2 * model.expert_bytes
+    assert uploaded_by(pair, card, [[5, 1, 5]]) == 3 * bytes_for_each * model.expert_bytes
 
 
 @pytest.mark.parametrize(

@@ -128,12 +128,13 @@ def test_source_that_changes_after_its_cast_leaves_the_cast_as_it_was(card, path
 
 
 @pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("mmap", [None, True])
 def test_state_dict_of_another_type_stays_in_its_file(card, tmp_path, assign, mmap):
-    torch.save(stack(8).half().state_dict(), tmp_path / "model.pt")
+    aimdo.configure(vram_limit="4MiB")
+    torch.save(stack(16).half().state_dict(), tmp_path / "model.pt")
 
     def load(path):
-        model, state = stack(8), torch.load(path, mmap=mmap)
+        model, state = stack(16), torch.load(path, mmap=mmap)
         state = {name: each.float() for name, each in state.items()} if assign else state
         model.load_state_dict(state, assign=assign)
         return model

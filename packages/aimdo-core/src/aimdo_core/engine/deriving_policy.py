@@ -18,7 +18,8 @@ from .forms import Patience, fits_unpacked, make_way_for, streams
 from .model import DerivingPolicy, Model
 from .segment import Segment
 
-# Keeping a result costs about what this many passes save.
+# Keeping a result costs about what this many passes save. Routed experts wait for only one, since
+# their stored bytes would otherwise be copied first.
 PASSES_BEFORE_KEEPING = 3
 
 
@@ -79,7 +80,7 @@ class SmallerWhileShort(DerivingPolicy):
             self._short_passes += 1
             if self._any_widened and not self._must_stay_wide:
                 self._hold(model, wide=False)
-            elif self._short_passes % PASSES_BEFORE_KEEPING == 0:
+            elif self._short_passes % PASSES_BEFORE_KEEPING == bool(model.experts.pool):
                 self._keep_narrower(model)
 
     def _widen_if_room_lasts(self, model: Model) -> None:

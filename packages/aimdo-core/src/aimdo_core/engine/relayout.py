@@ -12,6 +12,8 @@ from .segment import Segment
 # has changed that a new layout costs no more than twice as much.
 QUIET_PASSES = 2
 MODEL_PER_CHANGE = 2
+# Where that would read the disk again, it waits until the model has run this long.
+PASSES_BEFORE_READING_AGAIN = 16
 # Holes may keep out this share of what could stay.
 HELD_PER_WASTE = 16
 # In a model that fits they only take room, so they may add this share to it.
@@ -61,6 +63,8 @@ class Relayout:
         segments, changed_bytes = self._placer.segments, placement.changed_bytes
         settled = not changed_bytes or self._quiet_passes > QUIET_PASSES
         ripe = settled or MODEL_PER_CHANGE * changed_bytes >= placement.stored_bytes
+        if self._quiet_passes <= PASSES_BEFORE_READING_AGAIN and placement.transfers().ram_is_short:
+            ripe = False
         is_due = self._placer.review_due and ripe and not segments.learning
         if not (is_due and placement.is_short()):
             self._follow_reuse(placement)
