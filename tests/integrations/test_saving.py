@@ -20,6 +20,7 @@ from aimdo_core.memory.file import File, Safety
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.sources.extent import Extent
 from aimdo_core.weights import saving
+from formats import QUANTISED
 from support import saving_memory, windows_branch
 from support.files import gives_notice, in_shell, without_notice
 from support.models import run_python
@@ -171,6 +172,16 @@ def test_model_that_moves_to_the_cpu_is_saved_from_its_files(card, published, tm
     assert [each.source.takes_ram for each in weights_of([model])] == [False] * count
     expected = logits_of(plain.to(card.device), card.device)
     assert torch.equal(logits_of(model, card.device), expected)
+
+
+@pytest.mark.usefixtures("no_cpu_repacking")
+def test_quantised_model(card, tmp_path):
+    source = QUANTISED["nf4_saved"](tmp_path / "first")
+    plain = source.on_device(card)
+    model = aimdo.load(source.loader, source.path, **source.options())
+    with undisturbed(model, lambda: source.call(model, card.device)):
+        files = [saved(each, SAVERS["as it is"], tmp_path / "saved") for each in (plain, model)]
+    assert files[0] == files[1]
 
 
 def test_merged_adapter_leaves_the_other_weights_in_their_file(card, published, tmp_path):

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.tooling
 ROOT = Path(__file__).parents[2]
 CORE = ROOT / "packages/aimdo-core/src/aimdo_core"
 INTERNALS = CORE / "torch_compat/internals.py"
-OTHERS_INTERNALS = [CORE / "integrations/accelerate.py", CORE / "integrations/diffusers.py"]
+OTHERS_INTERNALS = [
+    CORE / f"integrations/{name}.py" for name in ("accelerate", "diffusers", "savers")
+]
 PRIVATE = re.compile(r"_[A-Za-z]\w*[A-Za-z0-9]|_C")
 # Python's own, which are documented or have been there for ever.
 STANDARD = {"_asdict", "_replace", "_at_fork_reinit", "_is_owned", "_run_module_as_main", "_thread"}

@@ -10,6 +10,7 @@ from typing import Any
 
 from aimdo_core.base.patching import Patch
 from aimdo_core.tensor.saving import on_host, placeholder_for, with_deferred_copies
+from aimdo_core.torch_compat.internals import WRITE_ARCHIVE
 from aimdo_core.weights.saving import check_views, with_views
 
 SAFETENSORS, HUB = "safetensors.torch", "huggingface_hub.serialization._torch"
@@ -60,6 +61,6 @@ PATCHES = (
     Patch(f"{SAFETENSORS}:_to_ndarray", _to_array),
     Patch(f"{SAFETENSORS}:serialize", _write),
     Patch(f"{SAFETENSORS}:serialize_file", _write),
-    Patch("torch.serialization:_save", _write),
+    Patch(f"torch.serialization:{WRITE_ARCHIVE}", _write),
     Patch(f"{TRANSFORMERS}:revert_weight_conversion", _rearrange),
 )

@@ -37,15 +37,15 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "weight_norm:WeightNorm": _Kind(
-        lambda hook: hook.name, ("_g", "_v"), lambda hook, layer: hook.compute_weight(layer)
+        lambda hook: hook.name, ("g", "v"), lambda hook, layer: hook.compute_weight(layer)
     ),
     "spectral_norm:SpectralNorm": _Kind(
         lambda hook: hook.name,
-        ("_orig", "_u", "_v"),
+        ("orig", "u", "v"),
         lambda hook, layer: hook.compute_weight(layer, do_power_iteration=False),
     ),
     "prune:BasePruningMethod": _Kind(
-        internals.pruned_name_of, ("_orig", "_mask"), lambda hook, layer: hook.apply_mask(layer)
+        internals.pruned_name_of, ("orig", "mask"), lambda hook, layer: hook.apply_mask(layer)
     ),
 }
 
@@ -139,7 +139,7 @@ def _note(kind: _Kind, hook: Any, layer: nn.Module) -> None:
         kind.name_of(hook),
         internals.own_parameters(layer) | internals.own_buffers(layer),
     )
-    inputs = {name + suffix: tables.get(name + suffix) for suffix in kind.suffixes}
+    inputs = {(key := f"{name}_{suffix}"): tables.get(key) for suffix in kind.suffixes}
     offloaded = [each for each in inputs.values() if type(each) is OffloadedTensor]
     weight = vars(layer).get(name)
     # Autograd holds one that needs gradients, and an RNN or a graph keeps its address.

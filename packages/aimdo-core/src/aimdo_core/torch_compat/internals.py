@@ -81,8 +81,9 @@ forbid_writable_pointers = _bind("_C._set_throw_on_mutable_data_ptr")
 swap_storage_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 # CPU-only builds lack it.
 forbid_storage_access = getattr(torch._C, "_set_storage_access_error_msg", None)
-# What torch.save opens its file with.
+# What torch.save opens its file with, and what then writes it.
 OPEN_ARCHIVE = _attribute(torch.serialization, "_open_zipfile_writer")
+WRITE_ARCHIVE = _attribute(torch.serialization, "_save")
 
 
 def own(found: torch.UntypedStorage | Tensor) -> None:

@@ -395,7 +395,7 @@ class Weight:
         """To a restored module. Without room for a copy, it only stops writing there."""
         if isinstance(ram := self.source, Ram):
             ram.private = False
-            if self.model.device.has_ram_for(self.size):
+            if self.model.device.system_has_ram_for(self.size):
                 self.move_to_private_ram()
 
 
