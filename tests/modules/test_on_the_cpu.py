@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import os
 import sys
 import warnings
@@ -15,6 +16,7 @@ import aimdo
 from aimdo_core.device.device import Device
 from aimdo_core.sources.extent import Extent
 from support.files import gives_notice, in_shell, without_notice
+from support.interrupts import interrupt_at, torchs_modes
 from support.models import save, stack, streaming
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Windows refuses the writer")
@@ -181,6 +183,24 @@ def test_state_dict_from_before_a_move_is_not_the_models(pair, is_read):
         move(model)
     model[3].weight.zero_()
     assert all(torch.equal(each.cpu(), expected) for each in held)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_ctrl_c_in_a_move_a_save_or_the_first_call_loses_no_weight(card, tmp_path, short_of_ram):
+    plain, x, modes = stack(2), torch.randn(2, 512), torchs_modes()
+    path = save(plain.state_dict(), tmp_path / "weights")
+    for count in itertools.count(step=7):
+        model = aimdo.offload(stack(2).to("meta"), checkpoint=path)
+        try:
+            with interrupt_at(count):
+                torch.save(model.cpu().state_dict(), io.BytesIO())
+                model(x)
+            break
+        except KeyboardInterrupt:
+            assert torchs_modes() == modes
+            assert torch.equal(aimdo.restore(model)(x), plain(x)), count
+    assert count > 100
 
 
 @on_linux
