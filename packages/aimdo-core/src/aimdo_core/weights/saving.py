@@ -14,7 +14,7 @@ from aimdo_core.base.sizes import format_size
 from aimdo_core.memory.file import JoinedFile, Run, Safety
 from aimdo_core.memory.file_view import FileView
 from aimdo_core.sources.extent import Extent
-from aimdo_core.sources.origins import cut
+from aimdo_core.sources.parts import cut
 from aimdo_core.torch_compat.internals import inference_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
