@@ -33,6 +33,7 @@ AVAILABLE = {
     "kernels": bool(os.getenv("TRITON_INTERPRET")) or (BACKEND != "sim" and not HAS_FAKE_DRIVER),
     "graph_trees": "cudaMallocAsync" not in os.getenv("PYTORCH_CUDA_ALLOC_CONF", ""),
     "tooling": BACKEND == "sim",
+    "control_group": BACKEND == "sim" and os.access("/sys/fs/cgroup", os.W_OK),
 }
 
 

@@ -1,15 +1,18 @@
-"""Host memory: control groups, and integrated GPUs."""
+"""Host memory: control groups, direct reads, and integrated GPUs."""
 
 import ctypes
 import mmap
 import os
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import aimdo
+from aimdo_core.backend.native import WeightSpec
 from aimdo_core.memory.file import File
 
-from .rig import GIB, MIB, Weights
+from .rig import GIB, MIB, PAGE, Weights
 from .scenario import Without, scenario
 
 V2 = {"root": "", "line": "0::", "limit": "memory.max", "usage": "memory.current", "all": ""}
@@ -59,6 +62,47 @@ def test_cgroup_v1_limit_is_obeyed(rig):
     check_limit_is_obeyed(rig, V1)
 
 
+@contextmanager
+def on_disk(size):
+    """Not in the temporary folder, which may be RAM itself."""
+    with tempfile.TemporaryDirectory(
+        dir=os.environ["FAKE_DRIVER"], ignore_cleanup_errors=True
+    ) as folder:
+        path, content = Path(folder, "weights"), os.urandom(size)
+        with path.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield path, content
+
+
+@scenario()
+def test_weights_with_no_place_in_ram_are_read_directly_in_every_pass(rig):
+    """Weights that are never read come first in the layout, and take all the RAM that there is."""
+    library, lead, size = rig.library, 1001, MIB + 3
+    with on_disk(lead + 4 * size) as (path, content):
+        if os.name != "nt":
+            with path.open("rb") as written:
+                os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        starts, file = range(lead, len(content), size), File(library, path)
+        hosts = [ctypes.create_string_buffer(content[at:][:size], size) for at in starts]
+        weights = Weights(rig, hosts=hosts, vbar=aimdo.VBAR(GIB + PAGE))
+        sizes = [GIB] * (rig.device.ram_bytes // GIB + 1) + [GIB >> (at // 2) for at in range(26)]
+        specs = [WeightSpec(at, size, GIB, file=file.handle) for at in starts]
+        specs += [
+            WeightSpec(0, each, at, used_before=True, file=file.handle, on_demand=True)
+            for at, each in enumerate(sizes)
+        ]
+        table = (WeightSpec * len(specs))(*specs)
+        weights.table = library.create("weights_create", weights.vbar._handle, table, len(specs))
+        assert weights.arrive_intact(3)
+        assert library.aimdo_disk_bytes() >= 8 * size
+        assert weights.locked_bytes == 0
+        assert ["from the disk in every pass" in warning for warning in rig.warnings] == [True]
+        library.call("weights_destroy", weights.table)
+        del file
+
+
 def cached_share(path):
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as view:
         pages = ctypes.create_string_buffer(len(view) // mmap.PAGESIZE)
@@ -73,16 +117,11 @@ def cached_share(path):
     options=[{"integrated": 1}, {"integrated": 0}],
 )
 def test_only_an_integrated_gpu_keeps_no_second_copy_of_a_checkpoint(rig):
-    # Not the temporary folder, which may be RAM itself.
-    with tempfile.TemporaryDirectory(dir=os.environ["FAKE_DRIVER"]) as folder:
-        path, content = Path(folder, "weights"), os.urandom(8 * MIB)
-        with path.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+    with on_disk(8 * MIB) as (path, content):
         hosts = [ctypes.create_string_buffer(content[i * MIB :][:MIB], MIB) for i in range(8)]
         opened = File(rig.library, path)
-        assert Weights(rig, hosts=hosts, file=opened, streaming=False).arrive_intact()
+        resident = Weights(rig, hosts=hosts, file=opened, streaming=False)
+        assert resident.arrive_intact()
         assert (cached_share(path) < 0.2) == bool(rig.state.integrated), cached_share(path)
         streamed = Weights(rig, hosts=hosts, file=opened)
         assert streamed.arrive_intact(3)

@@ -33,6 +33,12 @@ def test_program_sees_what_python_would_give_it(run, tmp_path, program):
     assert (result.returncode, result.stdout, result.stderr) == (7, expected.stdout, "")
 
 
+def test_ram_limit_is_the_setting(run):
+    text = "from aimdo_core.device import registry; print(registry._chosen)"
+    assert run(text, "--ram-limit", "1KiB", "program.py").stdout == "{'ram_limit': 1024}\n"
+    assert "ram_limit='50%'" in run(text, "--ram-limit", "50%", "program.py").stderr
+
+
 def test_failure_has_its_traceback_and_still_a_report(run, tmp_path):
     result = run(
         "import os; os.chdir('..'); raise KeyError('theirs')", "--report=r.html", "program.py"

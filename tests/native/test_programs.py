@@ -46,6 +46,7 @@ PAGE_ORDER = Without(
     "the fence between streams", "allocator/tensor_pages.c", " || self->needs_fence", ""
 )
 BLOCKS = Without("the lock on blocks", "allocator/overflow.c", "(&device->spill.blocks)", OWN_LOCK)
+OVERTAKING = Without("the second look", "host/file.c", "done && !file_is_copied(file)", "done")
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +82,30 @@ def test_guarded_file_survives_writers(launch, tmp_path, flavour):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize("flavour", ["thread", "address", *COUNTED])
+def test_short_ram_is_shared_out(launch, tmp_path, flavour):
+    result = launch(flavour, "ram", tmp_path / "file")
+    assert result.returncode == 0, result.stderr
+
+
+def test_direct_read_fails_without_a_look_for_writers(launch, tmp_path):
+    result = launch("address", "ram", tmp_path / "file", mutant=OVERTAKING)
+    assert "failed: memcmp" in result.stderr
+
+
 def test_guard_fails_without_the_copy(launch, tmp_path):
     result = launch("address", "writers", tmp_path, mutant=DETACHING)
     assert "failed: read_at(file, 0, SIZE) == AIMDO_OK" in result.stderr
+
+
+def sweep(launch, folder, flavour, kind, how, life):
+    """Returns how many calls it made fail."""
+    # An event that the driver will not take back is its leak, and not ours.
+    (folder / "allowed").write_text("leak:sim_create_event\n" * (kind == "driver"))
+    options = f"suppressions={folder / 'allowed'}"
+    result = launch(flavour, "sweep", kind, how, life, folder / "file", LSAN_OPTIONS=options)
+    assert result.returncode == 0, result.stderr
+    return int(result.stdout)
 
 
 @pytest.mark.parametrize("flavour", ["address", *COUNTED])
@@ -91,12 +113,7 @@ def test_guard_fails_without_the_copy(launch, tmp_path):
 @pytest.mark.parametrize("how", ["once", "lasting"])
 @pytest.mark.parametrize(("kind", "fewest"), [("driver", 100), ("host", 8), ("file", 8)])
 def test_any_call_may_fail(launch, tmp_path, flavour, kind, fewest, how, backing):
-    # An event that the driver will not take back is its leak, and not ours.
-    (tmp_path / "allowed").write_text("leak:sim_create_event\n" * (kind == "driver"))
-    options = f"suppressions={tmp_path / 'allowed'}"
-    result = launch(flavour, "sweep", kind, how, backing, tmp_path / "file", LSAN_OPTIONS=options)
-    assert result.returncode == 0, result.stderr
-    assert int(result.stdout) >= fewest
+    assert sweep(launch, tmp_path, flavour, kind, how, backing) >= fewest
 
 
 @pytest.mark.parametrize("flavour", ["address", *COUNTED])
@@ -114,6 +131,14 @@ def test_any_call_may_fail_while_tensors_spill(launch, tmp_path, flavour, life, 
     result = launch(flavour, "sweep", kind, how, life, tmp_path / "file")
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) >= fewest
+
+
+@pytest.mark.parametrize("flavour", ["address", *COUNTED])
+@pytest.mark.parametrize("how", ["once", "lasting"])
+@pytest.mark.parametrize(("kind", "fewest"), [("driver", 30), ("host", 6), ("file", 6)])
+def test_any_call_may_fail_while_weights_are_derived(launch, tmp_path, flavour, kind, fewest, how):
+    """With no RAM to spare, so that their stored bytes are read directly."""
+    assert sweep(launch, tmp_path, flavour, kind, how, "deriving") >= fewest
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 /* Lives a whole life cycle again and again, with its Nth call of one kind failing, for every N.
  * Each step must give the right result or a typed error, and must then work when tried again.
  *
- * Usage: sweep driver|host|file once|lasting mapped|plain|spilling|paging SCRATCH_FILE */
+ * Usage: sweep driver|host|file once|lasting mapped|plain|spilling|paging|deriving SCRATCH_FILE */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <string.h>
@@ -273,7 +273,64 @@ static void live(void) {
     aimdo_transfer_info transfers;
     aimdo_transfer_describe(device, NULL, &transfers);
     REQUIRE(transfers.lease_count == 0 && transfers.pinned_host_bytes == 0);
+    REQUIRE(aimdo_ram_own_bytes() == 0);
     REQUIRE(aimdo_device_audit(device) == AIMDO_OK);
+    require_nothing_left();
+}
+
+/* The weight is its stored bytes twice over. */
+static int64_t derive(aimdo_weight *weight, const char *expected, char *home) {
+    int64_t stored = aimdo_weight_acquire_stored(weight, NULL);
+    if (stored <= 0) return as_failure(stored);
+    REQUIRE(memcmp((void *)stored, expected, WEIGHT_BYTES) == 0);
+    for (uint64_t i = 0; home && i < 2; i++)
+        memcpy(home + (i * WEIGHT_BYTES), (void *)stored, WEIGHT_BYTES);
+    int status = aimdo_weight_release(weight, (uint64_t)stored, NULL);
+    return home && status == AIMDO_OK ? aimdo_weight_mark_derived(weight, NULL) : status;
+}
+
+static int64_t use_derived(aimdo_weights *set, uint64_t index,
+                           int64_t (*acquire)(aimdo_weight *, void *)) {
+    aimdo_weight *weight = aimdo_weights_at(set, index);
+    const char *expected = bytes + (index * WEIGHT_BYTES);
+    int64_t home = acquire(weight, NULL);
+    if (home <= 0) return home ? home : derive(weight, expected, NULL);
+    int64_t result =
+        aimdo_weight_needs_deriving(weight) ? derive(weight, expected, (char *)home) : AIMDO_OK;
+    REQUIRE(result < 0 || !aimdo_weight_needs_deriving(weight));
+    REQUIRE(result < 0 || memcmp((char *)home + WEIGHT_BYTES, expected, WEIGHT_BYTES) == 0);
+    REQUIRE(aimdo_weight_release(weight, (uint64_t)home, NULL) == AIMDO_OK);
+    return result;
+}
+
+/* The first has room at home, and the second has none. */
+static void live_deriving(void) {
+    aimdo_file *file = NULL;
+    aimdo_vbar *vbar = NULL;
+    aimdo_weights *set = NULL;
+    aimdo_weight_spec specs[2];
+    take_all_ram();
+    STEP(aimdo_device_set_budget(device, UINT64_MAX, 0));
+    STEP(aimdo_file_open(path, &file));
+    for (uint64_t i = 0; i < 2; i++)
+        specs[i] = (aimdo_weight_spec){i * WEIGHT_BYTES, WEIGHT_BYTES, i * PAGE_BYTES, .file = file,
+                                       .derived_bytes = 2ULL * WEIGHT_BYTES};
+    STEP(aimdo_transfer_set_plan(device,
+                                 &(aimdo_transfer_plan){PAGE_BYTES, PAGE_BYTES, MIB / 8, MIB}));
+    STEP(aimdo_vbar_create(device, 2 * PAGE_BYTES, PAGE_BYTES, &vbar));
+    STEP(aimdo_vbar_set_watermark(vbar, PAGE_BYTES));
+    STEP(aimdo_weights_create(vbar, specs, 2, &set));
+    for (uint64_t i = 0; i < 8; i++) STEP(use_derived(set, i % 2, aimdo_weight_acquire));
+    STEP(aimdo_weight_invalidate(aimdo_weights_at(set, 0), 0, 1));
+    STEP(use_derived(set, 0, aimdo_weight_acquire_rows));
+    STEP(use_derived(set, 1, aimdo_weight_acquire_rows));
+    STEP(use_derived(set, 1, aimdo_weight_acquire_at_home));
+    STEP(aimdo_weights_destroy(set));
+    STEP(aimdo_vbar_destroy(vbar));
+    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0}));
+    aimdo_file_close(file);
+    sabotage(kind, 0, 0);
+    REQUIRE(aimdo_ram_own_bytes() == 0);
     require_nothing_left();
 }
 
@@ -424,6 +481,7 @@ int main(int count, char **arguments) {
     void (*life)(void) = live;
     if (strcmp(arguments[3], "spilling") == 0) life = live_spilling;
     if (strcmp(arguments[3], "paging") == 0) life = live_paging;
+    if (strcmp(arguments[3], "deriving") == 0) life = live_deriving;
     if (life == live_paging) aimdo_sim_set_capacity(9 * PAGE_BYTES);
     for (uint64_t skipped = 0; life == live && open_in_a_child(skipped);) skipped++;
     REQUIRE(aimdo_device_open(0, &device) == AIMDO_OK);

@@ -5,6 +5,9 @@
 static os_mutex lock;
 static sabotage_kind chosen;
 static uint64_t to_skip, to_fail, failed;
+static atomic_bool ram_is_taken;
+
+void take_all_ram(void) { ram_is_taken = true; }
 
 void sabotage(sabotage_kind kind, uint64_t skipped, uint64_t count) {
     aimdo_sim_fail("", skipped, kind == KIND_DRIVER ? count : 0, DRIVER_UNKNOWN_ERROR);
@@ -76,4 +79,17 @@ int failing_os_file_read(os_file file, uint64_t offset, void *destination, uint6
 
 int failing_os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size) {
     return fails(KIND_FILE) ? EIO : os_file_write(file, offset, source, size);
+}
+
+int failing_os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size) {
+    return fails(KIND_FILE) ? EIO : os_file_read_direct(file, offset, destination, size);
+}
+
+bool failing_os_file_is_cached(os_file file, uint64_t offset, uint64_t size) {
+    return !ram_is_taken && os_file_is_cached(file, offset, size);
+}
+
+os_ram failing_os_measure_ram(void) {
+    os_ram ram = os_measure_ram();
+    return ram_is_taken ? (os_ram){.total_bytes = ram.total_bytes} : ram;
 }

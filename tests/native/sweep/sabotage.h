@@ -9,6 +9,8 @@ typedef enum sabotage_kind { KIND_DRIVER, KIND_HOST, KIND_FILE } sabotage_kind;
 /* After `skipped` good calls, `count` fail. */
 void sabotage(sabotage_kind kind, uint64_t skipped, uint64_t count);
 uint64_t sabotaged_so_far(void);
+/* From now on the system has none available. */
+void take_all_ram(void);
 
 /* build.py points the core at these, in place of the functions without the prefix. */
 void *failing_malloc(size_t size);
@@ -22,6 +24,9 @@ void *failing_os_map_shared(os_file file, uint64_t offset, size_t size);
 int failing_os_file_open(const char *path, os_file *file);
 int failing_os_file_describe(os_file file, os_file_state *state);
 int failing_os_file_read(os_file file, uint64_t offset, void *destination, uint64_t *size);
+int failing_os_file_read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size);
+bool failing_os_file_is_cached(os_file file, uint64_t offset, uint64_t size);
+os_ram failing_os_measure_ram(void);
 int failing_os_file_write(os_file file, uint64_t offset, const void *source, uint64_t *size);
 
 #endif

@@ -45,9 +45,10 @@ void ram_share_leave(aimdo_weight *weight) {
 }
 
 static bool outranks(const aimdo_vbar *vbar, const aimdo_vbar *other) {
-    os_lock(&vbar->device->state);
+    os_mutex *state = &other->device->state;
+    os_lock(state);
     while (other && other != vbar) other = other->above;
-    os_unlock(&vbar->device->state);
+    os_unlock(state);
     return other != NULL;
 }
 

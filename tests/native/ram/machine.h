@@ -1,0 +1,22 @@
+/* A machine with as much RAM as a case says, and a disk that counts how it is read. */
+#ifndef AIMDO_MACHINE_H
+#define AIMDO_MACHINE_H
+
+#include "../check.h"
+
+#define MARGIN_BYTES (4 * MIB) /* of its 64 */
+
+typedef struct machine_state {
+    _Atomic uint64_t available_bytes;
+    _Atomic uint64_t dropped_bytes;
+    atomic_bool read_directly[1024]; /* by the sector */
+    atomic_bool caches_all, refuses_direct_reads;
+    void (*_Atomic during_direct_read)(void);
+} machine_state;
+
+extern machine_state machine;
+
+/* Also lets so much time pass that nothing that was measured is fresh. */
+void machine_set_available(uint64_t bytes);
+
+#endif
