@@ -69,10 +69,11 @@ class Build:
             if name == "sweep":
                 portable = (each for each in sources_in(CORE) if each.parent.name != "linux")
                 objects |= {each: self._failing(each) for each in portable}
-            sources = list(HERE.glob(f"{name}/*.c"))
-            text = "".join(source.read_text() for source in sources)
+            text = "".join(header.read_text() for header in HERE.glob(f"{name}/*.h"))
             wraps = (f"-Wl,--wrap={each}" for each in re.findall(r"STANDS_FOR\((os_\w+)", text))
-            self.link(output, HERE / "check.c", *sources, *objects.values(), *wraps)
+            self.link(
+                output, HERE / "check.c", *HERE.glob(f"{name}/*.c"), *objects.values(), *wraps
+            )
         # Older sanitizer runtimes crash under newer kernels' address randomisation.
         return ["setarch", platform.machine(), "-R", output]
 

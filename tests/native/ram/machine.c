@@ -1,18 +1,10 @@
+#define _GNU_SOURCE
 #include "machine.h"
 
 #include <errno.h>
+#include <unistd.h>
 
 #define SECOND_NS 1000000000U
-/* build.py has the linker send the core's calls here. */
-#define STANDS_FOR(name) __asm__("__wrap_" #name)
-
-uint64_t real_now_ns(void) __asm__("__real_os_now_ns");
-uint64_t now_ns(void) STANDS_FOR(os_now_ns);
-os_ram measure_ram(void) STANDS_FOR(os_measure_ram);
-bool is_cached(os_file file, uint64_t offset, uint64_t size) STANDS_FOR(os_file_is_cached);
-void uncache(os_file file, uint64_t offset, uint64_t size) STANDS_FOR(os_file_uncache);
-int read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size)
-    STANDS_FOR(os_file_read_direct);
 
 machine_state machine;
 static _Atomic uint64_t skipped_ns;
@@ -43,9 +35,11 @@ void uncache(os_file file, uint64_t offset, uint64_t size) {
 int read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size) {
     REQUIRE((offset | *size | (uintptr_t)destination) % OS_DIRECT_ALIGNMENT == 0);
     if (machine.refuses_direct_reads) return EINVAL;
+    os_file reopened = {dup((int)file.handle)};
     void (*meanwhile)(void) = atomic_exchange(&machine.during_direct_read, NULL);
     if (meanwhile) meanwhile();
-    int error = os_file_read(file, offset, destination, size);
+    int error = os_file_read(reopened, offset, destination, size);
+    os_file_close(reopened);
     for (uint64_t at = offset; at < offset + *size; at += OS_DIRECT_ALIGNMENT)
         machine.read_directly[at / OS_DIRECT_ALIGNMENT] = true;
     return error;

@@ -19,4 +19,15 @@ extern machine_state machine;
 /* Also lets so much time pass that nothing that was measured is fresh. */
 void machine_set_available(uint64_t bytes);
 
+/* build.py has the linker send the core's calls here. */
+#define STANDS_FOR(name) __asm__("__wrap_" #name)
+
+uint64_t real_now_ns(void) __asm__("__real_os_now_ns");
+uint64_t now_ns(void) STANDS_FOR(os_now_ns);
+os_ram measure_ram(void) STANDS_FOR(os_measure_ram);
+bool is_cached(os_file file, uint64_t offset, uint64_t size) STANDS_FOR(os_file_is_cached);
+void uncache(os_file file, uint64_t offset, uint64_t size) STANDS_FOR(os_file_uncache);
+int read_direct(os_file file, uint64_t offset, void *destination, uint64_t *size)
+    STANDS_FOR(os_file_read_direct);
+
 #endif

@@ -103,7 +103,8 @@ static void plenty_is_cached_and_locked_until_ram_turns_short(void) {
 static void share_goes_to_what_streams(void) {
     leave_cache_for(4);
     model self = place_half(0, 3);
-    REQUIRE(pass(self) == 4 && pass(self) == 1);
+    REQUIRE(pass(self) == 4);
+    REQUIRE(pass(self) == 1);
     plan(0, 0); /* with no workers */
     REQUIRE(pass(self) == 1);
     machine.caches_all = true;
@@ -142,6 +143,53 @@ static void only_a_model_that_outranks_another_takes_its_share(void) {
     }
     unplace(lower);
     unplace(upper);
+}
+
+static void graph_keeps_what_it_reads(void) {
+    static char seen[WEIGHT_BYTES];
+    model self = place_half(0, 0);
+    aimdo_weight *weight = aimdo_weights_at(self.set, WEIGHTS - 1);
+    REQUIRE(pass(self) + pass(self) == 0);
+    aimdo_graph *graph = NULL;
+    REQUIRE(aimdo_graph_create(device, &graph) == AIMDO_OK &&
+            aimdo_graph_begin_recording(graph) == AIMDO_OK);
+    aimdo_sim_set_capturing(1);
+    aimdo_sim_begin_graph(NULL);
+    leave_cache_for(0);
+    uint64_t own_bytes = aimdo_ram_own_bytes();
+    REQUIRE(aimdo_ram_unlock_weights(device, UINT64_MAX) == AIMDO_OK &&
+            aimdo_ram_own_bytes() == own_bytes);
+    uint64_t address = (uint64_t)aimdo_weight_acquire(weight, NULL);
+    aimdo_sim_download(seen, address, WEIGHT_BYTES, NULL);
+    REQUIRE(aimdo_weight_release(weight, address, NULL) == AIMDO_OK);
+    aimdo_sim_graph *captured = aimdo_sim_end_graph();
+    aimdo_sim_set_capturing(0);
+    aimdo_graph_end_recording(graph);
+
+    REQUIRE(aimdo_ram_unlock_weights(device, UINT64_MAX) == AIMDO_OK && pass(self) == WEIGHTS - 1);
+    REQUIRE(aimdo_graph_begin_launch(graph, NULL) == AIMDO_OK);
+    aimdo_sim_launch_graph(captured, NULL);
+    REQUIRE(aimdo_graph_end_launch(graph, NULL) == AIMDO_OK);
+    REQUIRE(memcmp(seen, self.expected + MODEL_BYTES - WEIGHT_BYTES, WEIGHT_BYTES) == 0);
+    aimdo_sim_destroy_graph(captured);
+    REQUIRE(aimdo_graph_destroy(graph) == AIMDO_OK);
+    unplace(self);
+}
+
+static void copies_that_have_no_place_go_once_they_are_unread(void) {
+    aimdo_sim_fail("lock_read_only", 0, UINT64_MAX, DRIVER_NOT_SUPPORTED);
+    model self = place_half(0, 0);
+    REQUIRE(pass(self) + pass(self) == 0 && aimdo_ram_own_bytes() > MODEL_BYTES);
+    aimdo_weight *leased = aimdo_weights_at(self.set, 0);
+    int64_t address = aimdo_weight_acquire_rows(leased, NULL);
+    model upper = place_half(1, 0);
+    leave_cache_for(0); /* beyond what the copies hold */
+    REQUIRE(pass(upper) == 0 && memcmp((void *)address, self.expected, WEIGHT_BYTES) == 0);
+    REQUIRE(aimdo_ram_own_bytes() < STAGING_BYTES + (2ULL * WEIGHT_BYTES));
+    REQUIRE(aimdo_weight_release(leased, (uint64_t)address, NULL) == AIMDO_OK);
+    unplace(upper);
+    unplace(self);
+    aimdo_sim_fail("", 0, 0, 0);
 }
 
 static void refused_direct_reads_leave_the_cache_as_it_was(void) {
@@ -229,7 +277,7 @@ static void limit_bounds_locks_and_copies_but_not_the_cache(void) {
         aimdo_sim_fail("lock_read_only", 0, copies * UINT64_MAX, DRIVER_NOT_SUPPORTED);
         model self = place_half(0, 0);
         REQUIRE(pass(self) + pass(self) == 0);
-        REQUIRE(aimdo_ram_own_bytes() > limit - (2 * WEIGHT_BYTES) &&
+        REQUIRE(aimdo_ram_own_bytes() > limit - (2ULL * WEIGHT_BYTES) &&
                 aimdo_ram_own_bytes() <= limit);
         plan(2ULL * STAGING_BYTES, PLENTY);
         REQUIRE(aimdo_ram_own_bytes() <= limit);
@@ -324,6 +372,8 @@ int main(int count, char **arguments) {
     run(share_goes_to_what_streams);
     run(models_in_turn_read_only_what_cannot_fit);
     run(only_a_model_that_outranks_another_takes_its_share);
+    run(graph_keeps_what_it_reads);
+    run(copies_that_have_no_place_go_once_they_are_unread);
     run(refused_direct_reads_leave_the_cache_as_it_was);
     run(joined_file_is_read_directly_unless_its_runs_are_short);
     run(writer_that_overtakes_a_direct_read_changes_nothing);

@@ -39,8 +39,11 @@ bool left_extents_take(uint64_t number, uint64_t size) {
 
 void left_extents_forget(uint64_t number, uint64_t size) {
     os_lock(&left.lock);
-    for (const span *found; size && (found = spans_find(&left.extents, number, size));)
+    while (size) {
+        const span *found = spans_find(&left.extents, number, size);
+        if (!found) break;
         left.bytes -= spans_remove(&left.extents, found->address);
+    }
     os_unlock(&left.lock);
 }
 

@@ -136,16 +136,16 @@ class Model(Client):
         self._leave_driver_memory()
 
     def give_back_ram(self, wanted_bytes: int) -> int:
-        """A graph keeps what it reads."""
         given: list[int] = []
-        if not (self.placer.graphs or self.device.is_capturing()):
-            self.when_free(lambda: given.append(self._drop_copies(wanted_bytes)))
+        self.when_free(lambda: given.append(self._drop_copies(wanted_bytes)))
         return sum(given)
 
     def _drop_copies(self, wanted_bytes: int) -> int:
         with lock:
-            given, resident = 0, self.dense.resident_segments()
-            cached = [each for each in self.segments if each.source.origin]
+            if self.placer.graphs or self.device.is_capturing():  # a graph keeps what it reads
+                return 0
+            given, cached = 0, [each for each in self.segments if each.source.origin]
+            resident = self.dense.resident_segments() if cached else set()
             # One that is resident would have to be uploaded again, in its larger form.
             for segment in sorted(cached, key=resident.__contains__):
                 if given < wanted_bytes and (origin := segment.source.origin):
