@@ -3,6 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
+from statistics import mean
 
 import pytest
 import torch
@@ -98,8 +99,10 @@ def test_step_reads_only_what_fits_nowhere_and_the_start_reads_nothing_twice(run
     assert found["load"] < 4 * MIB
     assert first < 1.05 * LAYERS * LAYER_BYTES
     assert found["nowhere"] > 128 * MIB
-    for read_bytes, counted_bytes in later:
-        assert found["nowhere"] / 2 < counted_bytes <= read_bytes < found["nowhere"] + 64 * MIB
+    # The means, since a prefetch for the next step may fall on either side of its start.
+    read_bytes, counted_bytes = map(mean, zip(*later, strict=True))
+    assert found["nowhere"] / 2 < read_bytes < found["nowhere"] + 64 * MIB
+    assert counted_bytes == pytest.approx(read_bytes, rel=0.1)
     assert said.count("read from the disk in every pass") == 1
 
 
