@@ -55,7 +55,7 @@ def sampling(read):
         while not done.wait(SAMPLE_SECONDS):
             values.append(read())
 
-    thread = threading.Thread(target=sample)
+    thread = threading.Thread(target=sample, daemon=True)
     thread.start()
     try:
         yield values

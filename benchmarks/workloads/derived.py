@@ -1,10 +1,7 @@
 """Models whose loaders compute their weights from the file, which aimdo leaves to the device."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import torch
@@ -18,7 +15,7 @@ from benchmarks.workloads.formats import _written
 from benchmarks.workloads.parts import Workload, forward
 
 DEPTH = (10, 18)  # of FLUX's 19 and 38 blocks, so that the file has 24 GB
-POOL_BLOCKS, ROWS_PER_THREAD = 1 << 16, 128
+POOL_BLOCKS = 1 << 16
 
 
 def _with_private_ram(job, files, load):
@@ -57,20 +54,30 @@ def float32(job):
     return Workload(None, forward(flux.make_inputs(job.device)), **options)
 
 
+def _pool():
+    blocks = np.random.default_rng(0).integers(0, 256, (POOL_BLOCKS, 144), "u1")
+    blocks[:, :4] = np.float16([1e-4, 7.5e-4]).view("u1")  # which centres the values on zero
+    return blocks
+
+
+def _blocks_of(name, weight):
+    """Their numbers in the pool."""
+    return np.random.default_rng(list(name.encode())).integers(
+        0, POOL_BLOCKS, weight.numel() // 256
+    )
+
+
 def _write_q4_k(job, path):
     from gguf import MODEL_ARCH, GGMLQuantizationType, get_tensor_name_map
 
-    model = llama.build(sum(job.depth), job.simulated, "meta")
-    config, random = model.config, np.random.default_rng(0)
+    model, pool = llama.build(sum(job.depth), job.simulated, "meta"), _pool()
+    config = model.config
     names = get_tensor_name_map(MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    pool = random.integers(0, 256, (POOL_BLOCKS, 144), "u1")
-    pool[:, :4] = np.float16([1e-4, 7.5e-4]).view("u1")  # which centres the values on zero
 
-    def stored(weight):
+    def stored(name, weight):
         if weight.ndim == 1:
             return np.ones(weight.shape, "f4"), None
-        blocks = pool[random.integers(0, POOL_BLOCKS, weight.numel() // 256)]
-        return blocks.reshape(len(weight), -1), GGMLQuantizationType.Q4_K
+        return pool[_blocks_of(name, weight)].reshape(len(weight), -1), GGMLQuantizationType.Q4_K
 
     settings = {
         "block_count": config.num_hidden_layers,
@@ -84,37 +91,37 @@ def _write_q4_k(job, path):
         "vocab_size": config.vocab_size,
     }
     weights = model.state_dict().items()
-    tensors = ((names.get_name(key, [".weight"]), stored(each)) for key, each in weights)
+    tensors = ((names.get_name(key, [".weight"]), stored(key, each)) for key, each in weights)
     write_gguf(path, "llama", tensors, **settings)
 
 
-def _on_all_cores(dequantize, data, kind):
-    """The plain loader would take minutes."""
-    if data.ndim == 1:
-        return dequantize(data, kind)
-    values = np.empty((len(data), len(dequantize(data[0], kind))), "f4")
+def _as_the_library_loads_it(job):
+    """In seconds, where the library takes minutes. A check does use the library."""
+    from gguf import GGMLQuantizationType, dequantize
 
-    def fill(first):
-        rows = slice(first, first + ROWS_PER_THREAD)
-        values[rows] = dequantize(data[rows], kind)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, len(data), ROWS_PER_THREAD)))
-    return values
+    model = llama.build(sum(job.depth), job.simulated, job.device)
+    pool = torch.from_numpy(dequantize(_pool(), GGMLQuantizationType.Q4_K)).to(job.device)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.fill_(1)
+            continue
+        values = pool[torch.from_numpy(_blocks_of(name, weight)).to(job.device)]
+        if ".q_proj." in name or ".k_proj." in name:  # GGUF interleaves each head's two halves
+            values = values.view(-1, model.config.head_dim // 2, 2, weight.shape[1]).swapaxes(1, 2)
+        weight.copy_(values.reshape(weight.shape))
+    return model
 
 
 def gguf(job):
     """Llama-3-8B as Q4_K, under transformers."""
-    import gguf
-
     path = _written(job, "llama.gguf", partial(_write_q4_k, job))
 
     def load():
+        if job.run.offloader == "plain" and not job.check:
+            return _as_the_library_loads_it(job)
         options = {"gguf_file": path.name, "dtype": torch.bfloat16}
         model = AutoModelForCausalLM.from_pretrained(path.parent, **options)
         model.generation_config.eos_token_id = None
         return model
 
-    if job.run.offloader == "plain":
-        load = mock.patch("gguf.dequantize", partial(_on_all_cores, gguf.dequantize))(load)
     return llama.generating(job, None, **_with_private_ram(job, [path], load))

@@ -132,6 +132,16 @@ def test_wider_results_stay_only_while_they_all_fit(from_file, monkeypatch):
         assert aimdo.stats(model).saved_bytes == saved_bytes
 
 
+def test_raw_pointer_widens_the_model_only_for_a_while(from_file, monkeypatch):
+    monkeypatch.setattr(forms, "PATIENCE_SECONDS_PER_BYTE", 0)
+    plain, model = from_file(stack(16), WIDER, "12MiB")
+    hook = model[3].register_forward_pre_hook(lambda layer, _: layer.weight.data_ptr() and None)
+    assert [step(plain, model) for _ in range(8)][-1] > 0
+    assert aimdo.stats(model).saved_bytes == 0
+    hook.remove()
+    assert [step(plain, model) for _ in range(8)][-1] == 0
+
+
 @each_cast
 def test_results_survive_eviction_writes_copies_and_restoring(card, from_file, cast):
     plain, model = from_file(stack(8), cast)

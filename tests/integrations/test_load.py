@@ -64,7 +64,10 @@ def in_bfloat16(publish, folder):
 
 def decompressed(folder):
     def options():
-        return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+        config = transformers.CompressedTensorsConfig(run_compressed=False)
+        # The plain model computes where it was loaded, wherever it is moved afterwards.
+        place = "cuda" if aimdo.backend().name != "sim" else None
+        return {"quantization_config": config, "device_map": place}
 
     return replace(QUANTISED["w4a16"](folder), options=options)
 

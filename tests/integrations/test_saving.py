@@ -150,7 +150,8 @@ def test_diffusers(card, tmp_path, options):
             each.save_pretrained(tmp_path / name, **options)
     if options and card.device.type != "cpu":  # such a file says where each tensor was
         for name in ("plain", "ours"):
-            type(plain).from_pretrained(tmp_path / name).save_pretrained(tmp_path / name / "again")
+            saved = type(plain).from_pretrained(tmp_path / name, use_safetensors=False)
+            saved.save_pretrained(tmp_path / name / "again")
         tmp_path.joinpath("plain/again/config.json").unlink()
         assert (
             files_in(tmp_path / "plain/again").items() <= files_in(tmp_path / "ours/again").items()

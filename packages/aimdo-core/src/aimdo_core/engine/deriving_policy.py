@@ -32,7 +32,7 @@ class SmallerWhileShort(DerivingPolicy):
     def __init__(self) -> None:
         self._patience, self._short_passes = Patience(), 0
         self._has_new = self._any_narrow = True
-        self._any_widened = self._has_narrowed = self._must_stay_wide = False
+        self._any_widened = self._has_narrowed = self._has_given_addresses = False
 
     @classmethod
     def note_new(cls, model: Model, segment: Segment) -> None:
@@ -45,7 +45,8 @@ class SmallerWhileShort(DerivingPolicy):
         if self._any_narrow:
             with model.lock:
                 self._hold(model, wide=True)
-        self._must_stay_wide = True
+        self._patience.start_again()
+        self._has_given_addresses = True
 
     def before_pass(self, model: Model) -> None:
         if not model.device.is_capturing():
@@ -75,12 +76,14 @@ class SmallerWhileShort(DerivingPolicy):
         elif not streams(model):
             self._short_passes = 0
             self._widen_if_room_lasts(model)
+        elif self._any_widened:
+            held_bytes = model.held_bytes()
+            if not self._has_given_addresses or self._patience.has_run_out(held_bytes):
+                self._hold(model, wide=False)
         else:
             self._patience.start_again()
             self._short_passes += 1
-            if self._any_widened and not self._must_stay_wide:
-                self._hold(model, wide=False)
-            elif self._short_passes % PASSES_BEFORE_KEEPING == bool(model.experts.pool):
+            if self._short_passes % PASSES_BEFORE_KEEPING == bool(model.experts.pool):
                 self._keep_narrower(model)
 
     def _widen_if_room_lasts(self, model: Model) -> None:
@@ -133,3 +136,5 @@ class SmallerWhileShort(DerivingPolicy):
                 model.count_bypass(source.stored_bytes)
                 model.change_source(segment, KeptResult(source, host))
                 progress.advance(source.size)
+        device.workspaces.drop()
+        device.runtime.empty_cache()

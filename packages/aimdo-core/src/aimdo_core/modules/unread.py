@@ -20,12 +20,12 @@ from aimdo_core.base.sizes import format_size
 from aimdo_core.memory.file import NO_NOTICE, Safety
 from aimdo_core.sources.derived import Derived
 from aimdo_core.sources.extent import Extent
+from aimdo_core.sources.parts import runs_of
 from aimdo_core.sources.source import Source
 from aimdo_core.tensor.host_view import HostView, is_pending, unread_view_of
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
-from aimdo_core.weights.saving import runs_of
 from aimdo_core.weights.weight import State, Weight
 
 from . import overrides

@@ -55,7 +55,7 @@ def interleaved(shares: Sequence[Sequence[Run]], rounds: int) -> list[Run] | Non
     )
 
 
-def _runs_of(extent: Extent) -> list[Run]:
+def runs_of(extent: Extent) -> list[Run]:
     if isinstance(extent.file, JoinedFile):
         return cut(extent.file.runs, extent.offset, extent.offset + extent.size)
     return [Run(extent.file, extent.offset, extent.size)]
@@ -81,6 +81,6 @@ def joined(sources: Sequence[Source], rounds: int) -> Source | None:
             return None
         if each.block != first.block or not each.splits_into(rounds):
             return None
-        shares.append(_runs_of(each.stored))
+        shares.append(runs_of(each.stored))
     runs = interleaved(shares, rounds)
     return first.of(extent_over("a weight", runs)) if runs else None

@@ -11,10 +11,10 @@ import torch
 from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.base.interrupts import then_always
 from aimdo_core.base.sizes import format_size
-from aimdo_core.memory.file import JoinedFile, Run, Safety
+from aimdo_core.memory.file import Safety
 from aimdo_core.memory.file_view import FileView
 from aimdo_core.sources.extent import Extent
-from aimdo_core.sources.parts import cut
+from aimdo_core.sources.parts import cut, runs_of
 from aimdo_core.torch_compat.internals import inference_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_of
 
@@ -57,12 +57,6 @@ def one_copy(owner: object, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         _copies[owner] = weakref.ref(storage)
     with inference_mode(False):
         return bytes_of(storage)
-
-
-def runs_of(extent: Extent) -> list[Run]:
-    file = extent.file
-    runs = file.runs if isinstance(file, JoinedFile) else [Run(file, 0, file.size)]
-    return cut(runs, extent.offset, extent.offset + extent.size)
 
 
 def _view(extent: Extent, begin: int, end: int) -> FileView | None:
