@@ -567,6 +567,8 @@ AIMDO_EXPORT int64_t aimdo_weight_acquire_if_room(aimdo_weight *weight, void *st
 AIMDO_EXPORT int aimdo_weight_needs_deriving(aimdo_weight *weight);
 AIMDO_EXPORT int64_t aimdo_weight_acquire_stored(aimdo_weight *weight, void *stream);
 AIMDO_EXPORT int aimdo_weight_mark_derived(aimdo_weight *weight, void *stream);
+/* What the caller computes has changed. Its source has not, and so stays page-locked. */
+AIMDO_EXPORT int aimdo_weight_derive_anew(aimdo_weight *weight);
 /* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
 /* Fast paths for a lease at home and its release, on a device where nothing streams. They make no

@@ -36,6 +36,18 @@ int aimdo_weight_mark_derived(aimdo_weight *weight, void *stream) {
     return status;
 }
 
+int aimdo_weight_derive_anew(aimdo_weight *weight) {
+    transfer *engine = weight->set->transfer;
+    driver_scope scope = transfer_enter(engine);
+    if (weight->derived && !weight->closed && weight->home.signature) {
+        aimdo_hazard_revoke();
+        weight->fences_due = engine->fences + 1;
+        weight->home.signature = 0;
+    }
+    transfer_leave(engine, scope);
+    return AIMDO_OK;
+}
+
 aimdo_weight *aimdo_graph_next_underived(aimdo_graph *graph) {
     aimdo_weight *found = NULL;
     os_lock(&graph->transfer->lock);

@@ -329,6 +329,7 @@ _SIGNATURES: Signatures = {
     "weight_acquire_rows": (c_int64, _P, _P),
     "weight_acquire_if_room": (c_int64, _P, _P),
     "weight_needs_deriving": (c_int, _P),
+    "weight_derive_anew": (c_int, _P),
     "weight_acquire_stored": (c_int64, _P, _P),
     "weight_mark_derived": (c_int, _P, _P),
     "weight_release": (c_int, _P, _FAST_U, _P),

@@ -20,6 +20,8 @@ MOST_SLIGHT_BYTES = MIB
 RING_PER_SLIGHT_WEIGHT = 32
 # They are the last to stream, if together they are no more than this share of a model.
 MODEL_PER_SLIGHT_WEIGHTS = 8
+# Some weights can keep the bus busy alone if each such part of a pass has this much of its share.
+PARTS_OF_A_PASS, LEAST_SHARE = 4, 1 / 4
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,19 @@ def _slight_weights(sizes: Sequence[int], ring_bytes: int) -> set[int]:
     slight = {index for index, size in enumerate(sizes) if size <= most}
     are_few = MODEL_PER_SLIGHT_WEIGHTS * sum(sizes[index] for index in slight) <= sum(sizes)
     return slight if are_few else set()
+
+
+def favouring(
+    favoured: Sequence[bool], tiers: Sequence[int], sizes: Sequence[int], work: Sequence[float]
+) -> list[int]:
+    """Tiers in which those weights stay longer, unless the bus would then idle for a while."""
+    others, duration = [0] * PARTS_OF_A_PASS, sum(work)
+    for end, cost, size, is_favoured in zip(accumulate(work), work, sizes, favoured, strict=True):
+        if cost and not is_favoured:
+            others[int(PARTS_OF_A_PASS * (end - cost / 2) / duration) % PARTS_OF_A_PASS] += size
+    if min(others) * PARTS_OF_A_PASS < LEAST_SHARE * sum(others):
+        return list(tiers)
+    return [2 * tier + (not each) for tier, each in zip(tiers, favoured, strict=True)]
 
 
 def lay_out(

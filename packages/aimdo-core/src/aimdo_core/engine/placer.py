@@ -11,7 +11,7 @@ from aimdo_core.device.registry import check_not_forked
 
 from . import reuse
 from .held_leases import HeldLeases
-from .layout import Layout, lay_out
+from .layout import Layout, favouring, lay_out
 from .placement import Placement, home_bytes
 from .ranking import Activity
 from .segment import Segment
@@ -122,6 +122,8 @@ class Placer:
         work = [cost or (s.heat and s.work_for(1)) for cost, s in zip(work, segments, strict=True)]
         work = [0 if each.goes_last else cost for cost, each in zip(work, segments, strict=True)]
         tiers = reuse.tiers([segment.heat for segment in segments])
+        # A derived weight that streams is computed again at every use.
+        tiers = favouring([each.source.unpacks_into_home for each in segments], tiers, sizes, work)
         page_bytes, apart = self.page_bytes(segments), self._apart
         return lay_out(sizes, work, device.plan.ring_bytes, page_bytes, tiers, apart)
 

@@ -18,6 +18,12 @@ PASSES_BEFORE_READING_AGAIN = 16
 HELD_PER_WASTE = 16
 # In a model that fits they only take room, so they may add this share to it.
 HARMLESS_WASTE = 1 / 3
+# Against only streaming a weight: on an H200, adding a LoRA to it takes 0.4 x as long again.
+DERIVED_COST = 1.4
+
+
+def _cost_of_streaming(segment: Segment) -> float:
+    return segment.resident_bytes * (DERIVED_COST if segment.source.unpacks_into_home else 1)
 
 
 class Relayout:
@@ -109,7 +115,7 @@ class Relayout:
             return True
         now = {each for each, _ in used if each.offset + each.resident_bytes > watermark}
         then = {each for each, offset in used if offset + each.resident_bytes > held}
-        gain = sum(each.resident_bytes for each in now) - sum(each.resident_bytes for each in then)
+        gain = sum(map(_cost_of_streaming, now)) - sum(map(_cost_of_streaming, then))
         ring_bytes = device.plan.ring_bytes
         outsize = any(each.resident_bytes > ring_bytes for each in now - then)
         return outsize or gain > max(ring_bytes, held // HELD_PER_WASTE)
