@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path("/sys/fs/cgroup")
+PARENT = "BENCHMARK_CGROUP"
 EMPTYING_SECONDS = 10  # a process that held gigabytes takes a while to leave its group
 
 
@@ -34,8 +35,12 @@ def _remove(group):
 
 @contextmanager
 def limited_to(ram_bytes):
-    """Yields what to put before a command. The group is a child of ours, so our limits hold too."""
+    """Yields what to put before a command. The group is a child of ours, so our limits hold too.
+
+    Under cgroup v2 only the root may have both processes and such a child. So the variable may name
+    another parent."""
     parent, limit, swap = _own_group()
+    parent = Path(os.getenv(PARENT, parent))
     try:
         controllers = parent / "cgroup.subtree_control"
         if controllers.exists() and "memory" not in controllers.read_text().split():
@@ -44,7 +49,7 @@ def limited_to(ram_bytes):
     except OSError as error:
         sys.exit(
             f"No memory control group can be made in {parent}: {error.strerror}. Run as root, and "
-            "under cgroup v2 from the root group."
+            f"under cgroup v2 set {PARENT} to a group that has no processes of its own."
         )
     try:
         (group / limit).write_text(str(ram_bytes))

@@ -42,8 +42,8 @@ class Outcome:
         own, plain, baseline = self.figures, measured.get(run.plain), measured.get(case.baseline)
         if plain:
             plain = plain | {"seconds": own.get("plain_seconds", plain["seconds"])}
-            # ComfyUI's own results on a small card are the ones to equal.
-            expected = baseline if baseline and case.baseline.is_peer else plain
+            # Without the engine, ComfyUI's own results on a small card are the ones to equal.
+            expected = baseline if baseline and run.offloader == "aimdo-no-engine" else plain
             if "digests" in own:
                 self.identical = set(own["digests"]) <= set(expected["digests"])
             if "peak_vram_gb" in own and "bus_gb_per_second" in own:
