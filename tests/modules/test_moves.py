@@ -52,7 +52,7 @@ def test_weights_that_nobody_else_holds_are_never_copied(card):
 def test_lack_of_ram_for_the_copy_names_the_remedy_and_loses_nothing(card, monkeypatch):
     model = stack(2)
     state = model.state_dict()
-    monkeypatch.setattr(Device, "has_ram_for", lambda *_: False)
+    monkeypatch.setattr(Device, "system_has_ram_for", lambda *_: False)
     with pytest.raises(aimdo.ExhaustedError, match="delete the state dict"):
         aimdo.offload(model)
     assert type(model[0].weight) is nn.Parameter

@@ -45,11 +45,11 @@ def names_in(variable):
     return names
 
 
-SEEDS = range(*map(int, os.getenv("DIFFERENTIAL_SEEDS", "6").split(":")))
+SEEDS = range(*map(int, os.getenv("DIFFERENTIAL_SEEDS", "8").split(":")))
 STEPS = int(os.getenv("DIFFERENTIAL_STEPS", "30"))
 SECONDS = float(os.getenv("DIFFERENTIAL_SECONDS", "0"))
 CHOSEN = (names_in("DIFFERENTIAL_ONLY") or set(OPERATIONS)) - names_in("DIFFERENTIAL_WITHOUT")
-ORIGINS = ["RAM", "a checkpoint", "packed"]
+ORIGINS = ["RAM", "a checkpoint", "packed", "a cast"]
 SHORTENING_SECONDS = 15
 BITS = {2: torch.int16, 4: torch.int32}
 
@@ -110,9 +110,15 @@ def open_world(kind, script, card, folder):
     model, file = Net(script.tied, script.dtype), Path(tempfile.mkdtemp(dir=folder), "model")
     world = kind(card, compress=script.origin == "packed", file=file)
     world.limit(script.limit)
-    if script.origin == "a checkpoint":
-        save(dict((*model.named_parameters(), *model.named_buffers())), file)
-    start = world.fill if script.origin == "a checkpoint" else world.place
+    tensors = dict((*model.named_parameters(), *model.named_buffers()))
+    if script.origin == "a cast":
+        stored = torch.float32 if script.dtype == torch.bfloat16 else torch.bfloat16
+        for name, parameter in model.named_parameters():
+            tensors[name] = parameter.data.to(stored)
+            parameter.data.copy_(tensors[name])
+    if is_on_file := script.origin in ("a checkpoint", "a cast"):
+        save(tensors, file)
+    start = world.fill if is_on_file else world.place
     world.add(Subject(start(model), script.dtype))
     return world
 
@@ -203,7 +209,8 @@ def test_models_stream_from_where_the_script_says(card, tmp_path, seed):
         before = aimdo.stats().uploaded_bytes
         run(world, world.subjects[0], Dice(0))
     assert aimdo.stats().uploaded_bytes > before
-    assert (aimdo.stats().saved_bytes > 0) == (script.origin == "packed")
+    is_widened = script.origin == "a cast" and script.dtype == torch.float32
+    assert (aimdo.stats().saved_bytes > 0) == (script.origin == "packed" or is_widened)
 
 
 @pytest.mark.spills
