@@ -160,7 +160,6 @@ def write_models(folder, shape, names):
 
 
 def _write_wan(files, name, dtype):
-    """Only its matrices are in that dtype."""
     width, pool = files.layers["time_embedding.2"][0], files._pool.to(dtype)
     shapes = {"patch_embedding.weight": (width, 16, 1, 2, 2), "patch_embedding.bias": (width,)}
     shapes |= {"time_projection.1.bias": (6 * width,), "head.modulation": (1, 2, width)}
@@ -169,7 +168,8 @@ def _write_wan(files, name, dtype):
     tensors = files.linears(pool) | {key: files.draw(*shape) for key, shape in shapes.items()}
     tensors |= {f"{norm}.weight": 1 + files.draw(width) for norm in files.norms}
     parts = [files.draw(width, width, pool=pool) for _ in range(6)]
-    files.save(tensors | {"time_projection.1.weight": torch.cat(parts)}, f"diffusion_models/{name}")
+    tensors["time_projection.1.weight"] = torch.cat(parts)
+    files.save({key: each.to(dtype) for key, each in tensors.items()}, f"diffusion_models/{name}")
 
 
 def write_wan(folder, width, blocks):

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import comfy_kitchen
 import torch
 
 from benchmarks.comfyui.files import Files
@@ -48,6 +49,21 @@ def write_adapters(files):
     files.save(tensors, "loras/kinds")
 
 
+def write_nvfp4(folder):
+    """Wider than the others, so that its blocks' scales are weights themselves."""
+    files = Files(folder, 640, 1, 4, TEXT_WIDTH)
+    tensors, mark = files.tensors(), torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
+    for layer in (layer for layer in files.layers if "_blocks." in layer):
+        weight = tensors[f"{layer}.weight"]
+        scale = weight.abs().max().float() / (448 * 6)
+        codes, scales = comfy_kitchen.quantize_nvfp4(weight.clone(), scale)
+        parts = {"weight": codes, "weight_scale": scales, "weight_scale_2": scale}
+        parts["comfy_quant"] = mark.clone()
+        tensors |= {f"{layer}.{name}": part for name, part in parts.items()}
+    files.save(tensors, "diffusion_models/nvfp4")
+    files.write_lora("wide")
+
+
 def write_models(folder):
     add_nodes(folder, os.environ["COMFYUI_GGUF_TREE"])
     shutil.copy(Path(__file__).with_name("add_on.py"), folder / "custom_nodes")
@@ -65,6 +81,7 @@ def write_models(folder):
     lora = {f"{layer}up.weight": files.draw(3072, 4), f"{layer}down.weight": files.draw(4, 768)}
     files.save(lora, "loras/text")
     write_adapters(files)
+    write_nvfp4(folder)
     write_controlnet(folder)
 
 

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import logging
 import sys
 import threading
 import time
@@ -83,7 +84,7 @@ def test_any_use_after_any_other_streams(card, x, first, second):
     for use in (first, first, first, second, second, first):
         assert torch.equal(patcher.step(use, x), expected)
         assert card.context.transfers().lease_count == 0
-    assert len(patches) < scaling.calls < 6 * len(patches)  # those that stay are not patched again
+    assert len(patches) <= scaling.calls < 6 * len(patches)  # not those that have stayed
     assert 0 < model.vbar.loaded_size() == model_vbar.vbars_analyze() < MODEL_BYTES
 
 
@@ -174,14 +175,20 @@ def test_prompt_layers_get_plain_tensors_except_under_autograd(card, x):
     assert torch.equal(inputs[0].grad, inputs[1].grad)
 
 
-def test_weights_stay_in_the_file_and_patches_come_and_go(card, x, tmp_path):
-    model, path = build(), tmp_path / "weights"
+def build_in(path):
+    model = build()
     contents = ctypes.string_at(model[0].weight.data_ptr(), LAYER_BYTES) * LAYERS
     path.write_bytes(contents)
     mapping = ModelMMAP(path)
     for at, layer in enumerate(model):
         values = host_bytes_at(mapping.get() + at * LAYER_BYTES, LAYER_BYTES, mapping)
         layer.weight = nn.Parameter(values.view(torch.float32).view(WIDTH, WIDTH), False)
+    return model
+
+
+def test_weights_stay_in_the_file_and_patches_come_and_go(card, x, tmp_path):
+    path = tmp_path / "weights"
+    model, contents = build_in(path), path.read_bytes()
     for patches in ({}, Scaling(2).on([1, 2]), Scaling(3).on([2]), {}):
         patcher = DynamicPatcher(model, card.device, patches).load()
         for _ in range(3):
@@ -190,10 +197,38 @@ def test_weights_stay_in_the_file_and_patches_come_and_go(card, x, tmp_path):
     assert path.read_bytes() == contents
 
 
-def test_patch_that_fails_halfway_is_not_kept(card, x):
+def test_new_strength_keeps_the_weights_and_their_page_locks(card, x, tmp_path):
+    model, seen = build_in(tmp_path / "weights"), []
+    for factor in (1.5, 2, 0.5):
+        patches = Scaling(factor).on(range(LAYERS))
+        patcher = DynamicPatcher(model, card.device, patches).load()
+        seen.append((segments_of(model), aimdo.stats().pinned_host_bytes))
+        for _ in range(4):
+            assert torch.equal(patcher.step(client.promptly, x), resident_result(model, x, patches))
+    assert set(seen[0][0]) == set(seen[2][0])
+    assert seen[2][1] > MODEL_BYTES // 3
+
+
+def test_patched_weights_stay_and_the_others_stream(card, x):
+    model, scaling = build(), Scaling(2)
+    patcher = DynamicPatcher(model, card.device, scaling.on(range(0, LAYERS, 3))).load()
+    for _ in range(3):
+        scaling.calls = 0
+        patcher.step(client.promptly, x)
+    assert scaling.calls == 0
+
+
+@pytest.mark.parametrize("is_only_logged", [False, True])
+def test_patch_that_fails_halfway_is_not_kept(card, x, is_only_logged):
     def failing(weight):
-        weight.zero_()
-        raise torch.OutOfMemoryError
+        try:
+            weight.zero_()
+            raise torch.OutOfMemoryError
+        except RuntimeError:
+            if not is_only_logged:
+                raise
+            logging.getLogger().exception("as ComfyUI's adapters do")
+        return weight
 
     model = build()
     patcher = DynamicPatcher(model, card.device, {"3": failing}).load()
@@ -308,6 +343,7 @@ def test_only_the_first_use_is_unrounded_whatever_is_evicted(card, x, stored, us
     assert torch.equal(patcher.load().step(use, x), first)
     for disturb in (
         end_node,
+        lambda: aimdo.configure(ram_limit=0),
         lambda: other.load().step(use, x),
         lambda: model.vbar.free_memory(2 * card.context.total_bytes),
         lambda: hooks._unload(lambda *arguments: model.vbar.free_memory(1e32), loaded, 1 << 40),
@@ -329,7 +365,7 @@ def test_merge_streams_its_other_model_and_keeps_results(card, x):
         before = aimdo.stats()
         assert torch.equal(patcher.step(client.promptly, x), expected)
     assert before.weight_bytes == 2 * MODEL_BYTES
-    assert aimdo.stats().uploaded_bytes - before.uploaded_bytes < 1.5 * MODEL_BYTES
+    assert aimdo.stats().uploaded_bytes - before.uploaded_bytes < 1.25 * MODEL_BYTES
 
 
 @pytest.mark.parametrize("kind", [DynamicPatcher, MovingPatcher])
@@ -352,6 +388,20 @@ def test_later_changes_to_patches_or_settings_do_not_reach_a_derived_weight(card
         assert matmul.allow_fp16_accumulation
     finally:
         matmul.allow_fp16_accumulation = False
+
+
+def test_weight_that_was_first_used_under_autocast_is_always_derived_so(card, x):
+    def by_product(weight):
+        return weight.copy_(weight @ weight)
+
+    model, patches = build(), dict.fromkeys(map(str, range(LAYERS)), by_product)
+    with torch.autocast(card.device.type, torch.bfloat16):
+        weights = [by_product(layer.weight.to(card.device, copy=True)) for layer in model]
+        patcher = DynamicPatcher(model, card.device, patches).load()
+        patcher.step(client.promptly, x)
+    for layer, expected in zip(model, weights, strict=True):
+        with layer.tensors() as (weight, _):
+            assert torch.equal(weight, expected)
 
 
 def test_add_on_that_moves_its_own_model_gets_one_line(card, monkeypatch, tmp_path):

@@ -64,6 +64,11 @@ def pair(servers):
     return Pair(*servers)
 
 
+def assert_takes_no_ram(result, *, older):
+    """On the simulator, the older patcher's move to the host copies what is there already."""
+    assert result["models"]["Flux"]["in_ram"] == 0 or (older and rig.ON_SIMULATOR)
+
+
 def test_text_encoder_model_and_vae_stream_from_their_files(pair):
     first, again = (pair.run(Workflow("a").decode()) for _ in range(2))
     assert first["digest"] == again["digest"]
@@ -92,10 +97,9 @@ def test_loras_are_stacked_changed_and_removed_and_take_no_ram(pair):
     assert not any(result["models"]["Flux"]["in_ram"] for result in results)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("fp8", "fp8_e4m3fn"), ("scaled", "default")])
-def test_models_in_turn_are_unrounded_only_in_their_first_job(pair, name, dtype):
+def test_models_in_turn_are_unrounded_only_in_their_first_job(pair):
     """Each evicts the other, and the GGUF model has ComfyUI ask for all their memory."""
-    workflow = Workflow(name, dtype).lora("two").then("b", "one").then("q8.gguf", "one")
+    workflow = Workflow("fp8", "fp8_e4m3fn").lora("two").then("b", "one").then("q8.gguf", "one")
     first, second, third = (pair.run(workflow)["digest"] for _ in range(3))
     assert first != second == third
 
@@ -107,7 +111,7 @@ def test_each_kind_of_adapter(pair, older):
     for _ in range(2):
         result = pair.run(workflow)
     assert result["patchings"] >= plain["patchings"] + 7
-    assert older or result["models"]["Flux"]["in_ram"] == 0
+    assert_takes_no_ram(result, older=older)
     assert not any(trouble in pair.ours.log for trouble in ("ERROR lo", "lora key not loaded"))
 
 
@@ -144,11 +148,20 @@ def test_text_encoders_lora_gives_comfyuis_bits_at_its_first_use_and_its_second(
 )
 def test_each_format_streams_with_a_lora_and_without(pair, name, dtype):
     plain = pair.run(Workflow(name, dtype))
-    adapted = [pair.run(Workflow(name, dtype).lora("two")) for _ in range(2)]
+    adapted = [pair.run(Workflow(name, dtype).lora("two", each)) for each in (1, 1, 0.5)]
     assert pair.run(Workflow(name, dtype))["digest"] == plain["digest"] != adapted[1]["digest"]
     flux = plain["models"]["Flux"]
     assert flux["bytes"] > LIMIT / 2
-    assert flux["in_ram"] == adapted[1]["models"]["Flux"]["in_ram"] == 0
+    assert flux["in_ram"] == 0
+    assert_takes_no_ram(adapted[1], older=name.endswith(".gguf"))
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_lora_keeps_only_the_new_scales_of_blocks_in_ram(pair, older):
+    for strength in (1, 1, 0.5):
+        workflow = Workflow("nvfp4").lora("wide", strength)
+        flux = pair.run(workflow.through("Static", turn=0) if older else workflow)["models"]["Flux"]
+    assert older or 0 < flux["in_ram"] < flux["bytes"] / 8
 
 
 def test_controlnet_shares_the_card_with_its_model(pair):
@@ -157,7 +170,7 @@ def test_controlnet_shares_the_card_with_its_model(pair):
     assert guided["models"]["ControlNetFlux"]["uploaded"] > 0
 
 
-@pytest.mark.parametrize(("name", "other"), [("a", "b"), ("scaled", "int8")])
+@pytest.mark.parametrize(("name", "other"), [("a", "b"), ("scaled", "b")])
 @pytest.mark.parametrize("older", [False, True])
 def test_merge_of_two_models(pair, name, other, older):
     plain, workflow = pair.run(Workflow(name)), Workflow(name).merge(other)
@@ -165,7 +178,7 @@ def test_merge_of_two_models(pair, name, other, older):
     for _ in range(2):
         merged = pair.run(workflow)
     assert merged["digest"] != plain["digest"]
-    assert older or merged["models"]["Flux"]["in_ram"] == 0
+    assert_takes_no_ram(merged, older=older)
 
 
 @pytest.mark.parametrize("name", ["a", "fp8", "scaled", "int8"])

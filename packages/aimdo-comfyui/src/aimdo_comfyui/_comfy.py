@@ -7,14 +7,16 @@ import pkgutil
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from aimdo_core.base.patching import Patch
 
-from ._comfy_patches import WholePatch
+from ._comfy_patches import Use, WholePatch
 
 # What we patch.
 LOAD_DYNAMIC = "comfy.model_patcher:ModelPatcherDynamic.load"
@@ -122,7 +124,7 @@ class Patcher:
 
     def __init__(self, patcher: Any) -> None:
         self._patcher, self.model, self.device = patcher, patcher.model, patcher.load_device
-        self.patched_keys: set[str] = set(patcher.patches)
+        self.patched_keys: Collection[str] = patcher.patches.keys()
         self.is_gguf = type(patcher).__name__ == "GGUFModelPatcher"
 
     @property
@@ -136,25 +138,29 @@ class Patcher:
     def vbar(self) -> Any:
         return self._patcher._vbar_get()
 
+    @cached_property
+    def _modules(self) -> dict[str, Any]:
+        return dict(self.model.named_modules())
+
     def layers(self) -> dict[str, Layer]:
         """Those that ComfyUI would fault in."""
-        named = self.model.named_modules()
+        named = self._modules.items()
         return {name: Layer(module) for name, module in named if "_v" in vars(module)}
 
     @property
     def is_writable(self) -> bool:
         """Its weights are a cache, which is written in place on the device."""
-        modules = self.model.modules()
-        marks = ("comfy_writable", "writeback")
-        return any(getattr(module, mark, None) for module in modules for mark in marks)
+        kinds = set(map(type, self._modules.values()))
+        is_marked = getattr(self.model, "comfy_writable", False)
+        return is_marked or any(hasattr(kind, "writeback") for kind in kinds)
 
     def forget_diffusion_blocks(self) -> None:
         """A diffusion model names them only to order its VBAR, and needs no graph."""
-        for module in self.model.modules() if hasattr(self.model, "diffusion_model") else ():
+        for module in self._modules.values() if hasattr(self.model, "diffusion_model") else ():
             vars(module).pop(_BLOCK, None)
 
     def special_layer(self) -> str | None:
-        for name, module in self.model.named_modules():
+        for name, module in self._modules.items():
             if any(vars(module).get(mark) for mark in _SPECIAL_LAYERS):
                 return str(name)
         return None
@@ -256,6 +262,31 @@ class Layer:
         """Also a use that an error cut short, which would spare it all later faults."""
         self.show(None, None, None)
         self._state.pop("_prefetch", None)
+
+
+class DynamicPatch:
+    """ComfyUI patches a resident weight in the dtypes of its first use, which gets the result as
+    it is. Later uses get it rounded to the weight's own dtype. The layer changes, so `resolve`
+    is given a stand-in."""
+
+    def __init__(self, layer: Any, name: str) -> None:
+        function = getattr(layer, f"{name}_lowvram_function")
+        self._kind, self._key, self._seed_key = type(function), function.key, layer.seed_key
+        # They change what the patches are applied to, and are the caller's to apply.
+        self._functions = [lambda weight: weight] if getattr(layer, f"{name}_function") else []
+
+    def apply(
+        self, resolve: Callable[..., Any], use: Use, patches: Any, weight: Any, memory: Any
+    ) -> tuple[Any, Any]:
+        """To `weight`, which lies in `memory`. Returns it for its first use, and for the others."""
+        state = {"resident": False, "signature": True, "needs_cast": False}
+        layer = SimpleNamespace(
+            _prefetch=state | {"xfer_dest": memory, "cast_geometry": [weight, None]},
+            weight_lowvram_function=self._kind(self._key, {self._key: patches}),
+            weight_function=self._functions,
+            seed_key=self._seed_key,
+        )
+        return resolve(layer, *use)[0], layer._v_weight
 
 
 class _Gone:

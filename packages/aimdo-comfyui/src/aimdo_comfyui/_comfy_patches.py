@@ -1,16 +1,16 @@
-"""How ComfyUI's two patchers compute a patched weight, apart from the model that has it.
-
-Their functions read a layer or a patcher, which change. So they are given stand-ins that hold only
-the tensors of one call.
-"""
+"""ComfyUI's patches, and what it takes to apply them apart from the model that has them."""
 
 from __future__ import annotations
 
 import copy
+import logging
 import sys
+import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+from aimdo_core.base.interrupts import Result, then_always
 
 Tensor = Any
 
@@ -24,6 +24,23 @@ def map_tensors(patches: Any, function: Callable[[Tensor], object]) -> Any:
         adapter.weights = map_tensors(patches.weights, function)
         return adapter
     return patches if patches is None else function(patches)
+
+
+def failing_if_exhausted(apply: Callable[[], Result]) -> Result:
+    """An adapter only logs an error, and so would leave its weight unpatched for want of room."""
+    import torch
+
+    thread, root = threading.get_ident(), logging.getLogger()
+
+    def raise_again(record: logging.LogRecord) -> bool:
+        error, is_ours = sys.exc_info()[1], threading.get_ident() == thread
+        if is_ours and isinstance(error, torch.OutOfMemoryError) and error is not earlier:
+            raise error
+        return True
+
+    earlier = sys.exc_info()[1]
+    root.addFilter(raise_again)
+    return then_always(apply, lambda: root.removeFilter(raise_again))
 
 
 class Use(NamedTuple):
@@ -40,30 +57,6 @@ class Use(NamedTuple):
         return self._replace(dtype=self.bias_dtype) if name == "bias" else self
 
 
-class DynamicPatch:
-    """ComfyUI patches a resident weight in the dtypes of its first use, which gets the result as
-    it is. Later uses get it rounded to the weight's own dtype."""
-
-    def __init__(self, layer: Any, name: str) -> None:
-        function = getattr(layer, f"{name}_lowvram_function")
-        self._kind, self._key, self._seed_key = type(function), function.key, layer.seed_key
-        # They change what the patches are applied to, and are the caller's to apply.
-        self._functions = [lambda weight: weight] if getattr(layer, f"{name}_function") else []
-
-    def apply(
-        self, resolve: Callable[..., Any], use: Use, patches: Any, weight: Tensor, memory: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """To `weight`, which lies in `memory`. Returns it for its first use, and for the others."""
-        state = {"resident": False, "signature": True, "needs_cast": False}
-        layer = SimpleNamespace(
-            _prefetch=state | {"xfer_dest": memory, "cast_geometry": [weight, None]},
-            weight_lowvram_function=self._kind(self._key, {self._key: patches}),
-            weight_function=self._functions,
-            seed_key=self._seed_key,
-        )
-        return resolve(layer, *use)[0], layer._v_weight
-
-
 def gathered_copy(wrapper: Tensor) -> tuple[Tensor, Tensor]:
     """Of a quantised weight, and the bytes that its parts then lie in, as in a VBAR."""
     import torch
@@ -77,14 +70,18 @@ def gathered_copy(wrapper: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class WholePatch:
-    """The other patcher patches a weight as it moves it to the device."""
+    """The older patcher patches a weight as it moves it to the device. It and its layer change, so
+    that code is given stand-ins."""
 
     def __init__(self, patcher: Any, layer: Any, key: str) -> None:
         self._move, self._key = type(patcher).patch_weight_to_device, key
         # A quantised layer converts its own weight, by its settings.
         self._layer = object.__new__(type(layer))
-        plain = {name: value for name, value in vars(layer).items() if not callable(value)}
-        vars(self._layer).update(plain, _parameters={}, _buffers={}, _modules={})
+        for name, value in vars(layer).items():
+            if isinstance(value, (dict, list, set)):  # its weights, or hooks that hold the model
+                vars(self._layer)[name] = {} if isinstance(value, dict) else type(value)()
+            elif not callable(value):
+                vars(self._layer)[name] = value
 
     def apply(self, patches: Any, weight: Tensor) -> Tensor:
         key, (*path, name) = self._key, self._key.split(".")

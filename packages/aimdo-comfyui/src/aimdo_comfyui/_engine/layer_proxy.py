@@ -13,7 +13,7 @@ from aimdo_comfyui._comfy_patches import Use
 from aimdo_core.modules.device_proxies import DeviceProxies, DeviceProxy, taken_apart
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
-from .patched_weights import UnusedWeight
+from .patched_weights import PatchedWeight
 
 SIGNATURE = (-1, 0)
 
@@ -50,7 +50,8 @@ class LayerProxy(_session.LayerProxy):
         self._in_vbar = layer.allocation
         self._is_embedding = isinstance(layer.module(), nn.Embedding)
         self._has: dict[str, DeviceProxy] = {}
-        self.unused: dict[str, UnusedWeight] = {}
+        self._patched: dict[str, PatchedWeight] = {}
+        self.unused: set[str] = set()  # of those, since their patches changed
         self._made_from: dict[str, object] = {}
         self._release: Callable[[], None] | None = None
         self._pins = 0
@@ -66,8 +67,6 @@ class LayerProxy(_session.LayerProxy):
         """Until this, a new one has changed nothing."""
         layer = self._layer
         layer.allocation = (self, 0, self._in_vbar[2])
-        # Or the tensors of a LoRA whose strength has changed would be taken in again.
-        _alive = (*self._has.values(), *self.unused.values())
         for name in PARAMETERS:
             if not self._is_current(name):
                 self._take(name)
@@ -78,7 +77,7 @@ class LayerProxy(_session.LayerProxy):
     def give_back(self) -> None:
         if _thread.holder is self:
             self.release()
-        self._has, self.unused = {}, {}
+        self._has, self._patched, self.unused = {}, {}, set()
         if (self._layer.allocation or (None,))[0] is self:
             self._layer.allocation = self._in_vbar
         self._layer.forget()
@@ -98,13 +97,18 @@ class LayerProxy(_session.LayerProxy):
 
     def _take(self, name: str) -> None:
         layer, proxies, key = self._layer, self._proxies, f"{self._name}.{name}".lstrip(".")
-        for table in (self._made_from, self._has, self.unused):
-            table.pop(name, None)
+        is_same = self._made_from.pop(name, None) == self._identity(name)
+        patched, _ = self._patched.pop(name, None), self._has.pop(name, None)
+        self.unused.discard(name)
         if (tensor := layer.host_tensor(name)) is None:
             return
         dtype = layer.dtype_on_device(name)
         if layer.is_patched(name):
-            self.unused[name] = UnusedWeight(proxies, key, layer, name)
+            if not (is_same and patched and patched.can_take_other_patches):
+                patched = PatchedWeight(proxies, key, layer, name)
+            patched.take_patches(layer, name)
+            self._patched[name] = patched
+            self.unused.add(name)
         elif dtype == tensor.dtype:
             is_in_order = all(part.is_contiguous() for part in taken_apart(tensor)[0])
             tensor = tensor if is_in_order else tensor.contiguous()
@@ -171,9 +175,9 @@ class LayerProxy(_session.LayerProxy):
         if not use.return_weights:
             return None
         layer, firsts = self._layer, {}
-        for name, weight in list(self.unused.items()):
-            first, self._has[name] = weight.first_use(resolve, use.of(name))
-            del self.unused[name]
+        for name in filter(self.unused.__contains__, PARAMETERS):
+            first, self._has[name] = self._patched[name].first_use(resolve, use.of(name))
+            self.unused.remove(name)
             if first is not None:
                 firsts[name] = layer.apply_functions(name, first)
         self._prepare({name: proxy for name, proxy in self._has.items() if name not in firsts})

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import count
+from operator import itemgetter
 from typing import Any
 
 import torch
 
-from aimdo_comfyui._comfy import Layer
-from aimdo_comfyui._comfy_patches import DynamicPatch, Use, WholePatch, gathered_copy, map_tensors
+from aimdo_comfyui._comfy import DynamicPatch, Layer
+from aimdo_comfyui._comfy_patches import (
+    Use,
+    WholePatch,
+    failing_if_exhausted,
+    gathered_copy,
+    map_tensors,
+)
 from aimdo_core.modules.device_proxies import (
     DeviceProxies,
     DeviceProxy,
@@ -15,9 +23,9 @@ from aimdo_core.modules.device_proxies import (
     taken_apart,
 )
 from aimdo_core.modules.inventory import is_wrapper
+from aimdo_core.modules.late_derivation import LateDerivation
 from aimdo_core.tensor.identity import own_class, users_attributes
 from aimdo_core.torch_compat.plain_tensors import bare
-from aimdo_core.weights.leasing import run_leased
 
 from .product_settings import ProductSettings
 
@@ -29,7 +37,7 @@ class _Inputs:
     def __init__(
         self, proxies: DeviceProxies, key: str, tensor: torch.Tensor, patches: Any, *, whole: bool
     ) -> None:
-        names = (f"{key}.input{at}" for at in range(1 << 30))
+        names = (f"{key}.input{at}" for at in count())
 
         def proxy_of(value: Any) -> Any:
             is_ours = isinstance(value, torch.Tensor) and can_have_proxy(value)
@@ -77,7 +85,8 @@ def patched_as(
     settings = ProductSettings(result.device)
 
     def derive(stored: torch.Tensor, target: torch.Tensor) -> None:
-        patched = settings.run(partial(patch.apply, inputs.patches(), inputs.weight(stored)))
+        apply = partial(patch.apply, inputs.patches(), inputs.weight(stored))
+        patched = settings.run(partial(failing_if_exhausted, apply))
         target.copy_(bare(_first_part(patched)))
 
     part = proxies.deriving(key, _first_part(original), _first_part(result), derive)
@@ -89,12 +98,10 @@ def patched_as(
 class _DynamicRecipe:
     """It refers to neither its weight nor its layer, which would then outlive their model."""
 
+    patch: DynamicPatch
     inputs: _Inputs
-
-    def __init__(self, patch: DynamicPatch) -> None:
-        self._patch = patch
-        self.first_use: tuple[Callable[..., Any], Use, ProductSettings] | None = None
-        self.results: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # if they are wanted
+    first_use: tuple[Callable[..., Any], Use, ProductSettings] | None = None
+    results: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # if they are wanted
 
     def derive(self, stored: torch.Tensor, target: torch.Tensor) -> None:
         assert self.first_use
@@ -103,44 +110,52 @@ class _DynamicRecipe:
             weight, memory = gathered_copy(weight)
         else:
             weight, memory = target.copy_(weight), target.view(-1).view(torch.uint8)
-        apply = partial(self._patch.apply, resolve, use, self.inputs.patches(), weight, memory)
-        first, later = settings.run(apply)
+        apply = partial(self.patch.apply, resolve, use, self.inputs.patches(), weight, memory)
+        first, later = settings.run(partial(failing_if_exhausted, apply))
         if is_quantised:
             target.copy_(_first_part(later))
         if (results := self.results) is not None:
             results.append((first, later))
 
 
-class UnusedWeight:
-    """A patched weight of the dynamic patcher's, until its first use says how to derive it."""
+class PatchedWeight:
+    """Of the dynamic patcher. Its first use with each set of patches says how to derive it."""
 
     def __init__(self, proxies: DeviceProxies, key: str, layer: Layer, name: str) -> None:
-        tensor = layer.host_tensor(name)
-        self._proxies, self._key, self._is_quantised = proxies, key, is_wrapper(tensor)
-        self._stored = stored = _first_part(tensor)
+        self._proxies, self._key, self._tensor = proxies, key, layer.host_tensor(name)
+        self._stored = stored = _first_part(self._tensor)
+        self._is_quantised = is_wrapper(self._tensor)
         dtype = stored.dtype if self._is_quantised else layer.dtype_on_device(name)
         self._like = torch.empty(stored.shape, dtype=dtype, device="meta")
-        self._recipe = recipe = _DynamicRecipe(DynamicPatch(layer.module(), name))
-        self._part = part = proxies.deriving(key, stored, self._like, recipe.derive)
-        recipe.inputs = _Inputs(proxies, key, tensor, layer.patches(name), whole=False)
-        self._is_packable = part is not None and part._weight.segment.packable
-        if part is not None:
-            part._weight.segment.packable = False
+        self._recipe = _DynamicRecipe()
+        part = proxies.deriving(key, stored, self._like, self._recipe.derive)
+        self._derivation = None if part is None else LateDerivation(part)  # or it is small
+
+    @property
+    def can_take_other_patches(self) -> bool:
+        return bool(self._derivation and self._derivation.can_change)
+
+    def take_patches(self, layer: Layer, name: str) -> None:
+        recipe, patches = self._recipe, layer.patches(name)
+        recipe.first_use, recipe.patch = None, DynamicPatch(layer.module(), name)
+        if self._derivation:
+            self._derivation.await_function()
+        recipe.inputs = _Inputs(self._proxies, self._key, self._tensor, patches, whole=False)
 
     def first_use(
         self, resolve: Callable[..., Any], use: Use
     ) -> tuple[torch.Tensor | None, DeviceProxy]:
         """The weight for that use, unless it is as for the later ones, and the proxy for those."""
-        proxies, recipe, part, dtype = self._proxies, self._recipe, self._part, self._like.dtype
-        device = proxies.model.device.torch_device
+        proxies, recipe, derivation = self._proxies, self._recipe, self._derivation
+        device, dtype = proxies.model.device.torch_device, self._like.dtype
         # After a failure its home may be filled already.
         recipe.first_use = recipe.first_use or (resolve, use, ProductSettings(device))
         is_exact = not self._is_quantised and use.dtype == (use.compute_dtype or dtype) == dtype
-        if part is not None and is_exact and dtype.itemsize > 1:
-            proxies.note_first_use(part, is_packable=self._is_packable, is_measured=True)
-            return None, DeviceProxy([part], lambda parts: parts[0])
+        if derivation and is_exact and dtype.itemsize > 1:
+            proxies.note_first_use(derivation)
+            return None, DeviceProxy([derivation.tensor], itemgetter(0))
 
-        def take(_: object = None) -> tuple[torch.Tensor, torch.Tensor]:
+        def take() -> tuple[torch.Tensor, torch.Tensor]:
             if not results:
                 target = torch.empty_like(self._like, device=device)
                 recipe.derive(self._stored.to(device), target)
@@ -150,9 +165,10 @@ class UnusedWeight:
 
         results = recipe.results = []
         try:
-            first, later = take() if part is None else run_leased([part._weight], take)
+            first, later = derivation.while_leased(take) if derivation else take()
         finally:
             recipe.results = None
-        if part is not None:
-            proxies.note_first_use(part, is_packable=self._is_packable, is_measured=False)
-        return first, proxies.keeping(self._key, later, first_part=part)
+        if not derivation:
+            return first, proxies.keeping(self._key, later)
+        proxies.note_first_use(derivation)
+        return first, proxies.keeping(self._key, later, first_part=derivation.tensor)

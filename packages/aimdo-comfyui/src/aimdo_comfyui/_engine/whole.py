@@ -13,6 +13,7 @@ from torch import nn
 
 from aimdo_comfyui import _comfy
 from aimdo_comfyui._comfy import Patcher
+from aimdo_comfyui._comfy_patches import failing_if_exhausted
 from aimdo_core.base import patching
 from aimdo_core.device.device import Device
 from aimdo_core.modules import overrides
@@ -41,7 +42,7 @@ class WholeModel(ManagedModel):
         original, is_embedding = table[name], isinstance(part, nn.Embedding)
         assert original is not None
         if patch:
-            patch()
+            failing_if_exhausted(patch)
         current = table[name]
         assert current is not None
         if patch:

@@ -36,6 +36,7 @@ from aimdo_core.weights.weight import Role, Weight
 
 from .converter import is_small_enough
 from .inventory import is_wrapper
+from .late_derivation import LateDerivation
 from .spans import MIN_EMBEDDING_BYTES, MIN_WEIGHT_BYTES, Span, find_spans
 
 Rebuild = Callable[[list[torch.Tensor]], torch.Tensor]
@@ -64,6 +65,10 @@ def _strided_as(template: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor
     """Views flat bytes, and does not keep the template."""
     dtype, shape, stride = template.dtype, template.shape, template.stride()
     return lambda flat: flat.view(dtype).as_strided(shape, stride)
+
+
+def _views_a_file(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and bool(viewed_at(tensor.data_ptr(), tensor.nbytes))
 
 
 def _span_of(name: str, tensor: torch.Tensor, device: Device) -> Span | None:
@@ -130,6 +135,8 @@ class DeviceProxies:
         if not (proxy := self._shared.get(key)):
             proxy = self._shared[key] = self._proxy_of(name, tensor, is_embedding, copy=False)
             proxy.original = tensor
+            if not proxy.weights:
+                proxy.is_on_file = all(map(_views_a_file, taken_apart(tensor)[0]))
         return proxy
 
     def as_input(self, name: str, tensor: torch.Tensor) -> DeviceProxy:
@@ -137,9 +144,7 @@ class DeviceProxies:
         is_new = (id(tensor), tensor.data_ptr()) not in self._shared
         proxy = self.sharing(name, tensor)
         for weight in proxy.weights if is_new else ():
-            if hasattr(weight.segment, "goes_last"):
-                weight.segment.goes_last = True
-            weight.segment.packable = False
+            weight.segment.goes_last, weight.segment.packable = True, False
         return proxy
 
     def keeping(
@@ -265,13 +270,9 @@ class DeviceProxies:
             self._is_surveyed = True
         return self._origins.extent_of(span.name, storage, span.begin, span.end)
 
-    def note_first_use(
-        self, part: OffloadedTensor, *, is_packable: bool, is_measured: bool
-    ) -> None:
-        """Of a weight that could not be derived before. Only operators measure its work."""
-        part._weight.segment.packable = is_packable
-        self.model.segments.any_unmeasured |= not is_measured
-        self._has_grown = True
+    def note_first_use(self, derivation: LateDerivation) -> None:
+        derivation.note_first_use()
+        self._has_grown = True  # by a weight that can be packed
 
     def get_ready(self) -> None:
         """After a run of proxies has been made, and before their model runs."""
