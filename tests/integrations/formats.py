@@ -18,6 +18,7 @@ from diffusers.loaders.single_file_utils import (
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+import aimdo
 from zoo import language_model
 
 QUANTS = gguf.GGMLQuantizationType
@@ -38,6 +39,11 @@ class Published:
         """bitsandbytes' models are there already, and some refuse to be moved."""
         model = self.load_plain()
         return model if model.device == card.device else model.to(card.device)
+
+
+def kept_weights(model):
+    """Qwen-Image also holds two tables of frequencies, as plain attributes."""
+    return [name for name in aimdo.stats(model).kept_names if not name.endswith("_freqs")]
 
 
 def randn(device, *shape):

@@ -22,6 +22,7 @@ from formats import (
     QUANTS,
     Published,
     flux_in_its_original_layout,
+    kept_weights,
     lfm2_gguf,
     llama_gguf,
     logits,
@@ -108,7 +109,7 @@ def check_results(published, model, card):
     with streaming(model):
         for _ in range(3):
             assert torch.equal(published.call(model, card.device), expected)
-    assert aimdo.stats(model).kept_names == ()
+    assert not kept_weights(model)
 
 
 @pytest.fixture(autouse=True)

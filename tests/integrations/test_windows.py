@@ -83,7 +83,15 @@ def test_weights_stay_in_their_files(card, tmp_path, monkeypatch, caplog, kind, 
     assert "in RAM" not in caplog.text
 
 
-def test_cast_is_named_with_its_remedy(card, tmp_path, caplog):
+def test_cast_stays_in_the_file(card, tmp_path, caplog):
+    is_right = published("qwen3_moe", tmp_path, card, dtype=torch.float16)
+    model = aimdo.load(AutoModelForCausalLM, tmp_path, dtype=torch.float16)
+    assert (is_right(model), share_in_ram(model)) == (True, 0)
+    assert "cast them" not in caplog.text
+
+
+def test_cast_that_the_device_cannot_make_is_named(card, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("aimdo_core.sources.casts._is_the_same_on", lambda *arguments: False)
     is_right = published("qwen3_moe", tmp_path, card, dtype=torch.float16)
     model = aimdo.load(AutoModelForCausalLM, tmp_path, dtype=torch.float16)
     assert (is_right(model), share_in_ram(model)) == (True, 1)

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from aimdo_core.tensor.deferred import Deferred
 from aimdo_core.tensor.identity import own_class, users_attributes
-from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView, is_movable
+from aimdo_core.tensor.offloaded import OffloadedTensor, WeightView, is_dense, is_movable
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters, storage_identity
 from aimdo_core.torch_compat.plain_tensors import bare
 from aimdo_core.weights.weight import Weight
@@ -181,6 +181,8 @@ def _loose_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     own = tensors_of([module]) if loose else []
     devices, seen = {tensor.device for tensor in own}, set(map(_memory_of, own))
     for name, tensor in loose:
+        if is_dense(tensor) and not tensor.untyped_storage().resizable():
+            continue  # it only points to memory, as an extension's handle does
         if tensor.device in devices and (memory := _memory_of(tensor)) not in seen:
             seen.add(memory)
             yield name, tensor
