@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounter
 
 import aimdo
 from aimdo_core.tensor import dispatch
-from formats import NF4, QUANTISED, bitsandbytes, logits
+from formats import NF4, QUANTISED, bitsandbytes, kept_weights, logits
 from support.models import MIB, streaming
 
 pytestmark = pytest.mark.usefixtures("no_cpu_repacking")
@@ -43,7 +43,7 @@ def test_format_streams_and_then_fits(card, tmp_path, name):
         for _ in range(3):
             uploaded = uploaded_by(run, model)
     figures = aimdo.stats(model)
-    assert figures.kept_names == ()
+    assert not kept_weights(model)
     assert 0 < uploaded < 1.2 * figures.weight_bytes  # however many operators read a weight
     assert aimdo.stats().vram_bytes <= 4 * MIB
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
