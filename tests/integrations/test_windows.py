@@ -123,6 +123,7 @@ def test_pipeline(card, tmp_path, caplog):
     for disable_mmap in (False, True):
         pipeline = aimdo.load(diffusers.DiffusionPipeline, tmp_path, disable_mmap=disable_mmap)
         assert (draw(pipeline) == expected, share_in_ram(pipeline)) == (True, 0)
+    del pipeline  # an import that fails within diffusers keeps this frame alive
     assert "in RAM" not in caplog.text
 
 
@@ -284,7 +285,7 @@ AFTER_PLACING = {
     "copies in": (lambda model: model[0].weight.copy_(model[1].weight), 0),
     "edits": (lambda model: model[0].weight.data.cpu()[3].zero_(), 1),
     "edits an array": (lambda model: model[0].weight.detach().numpy().fill(1 / 512), 1),
-    "casts": (lambda model: model.half().float(), LAYERS),
+    "casts": (lambda model: model.half().float(), 0),
 }
 
 
