@@ -95,6 +95,7 @@ def test_resident_results_are_not_derived_again(from_file, derivations):
 
 def test_ram_keeps_only_the_narrower_results_that_stream(from_file):
     plain, model = from_file(stack(24), NARROWER, "8MiB")
+    model[0].weight._weight.model.make_addressable()  # as a raw pointer does
     moved = [step(plain, model) for _ in range(deriving_policy.PASSES_BEFORE_KEEPING + 6)]
     assert moved[-1] < 0.6 * moved[2]
     assert 0 < sum(isinstance(source, KeptResult) for source in sources(model)) < 20

@@ -55,17 +55,13 @@ class SmallerWhileShort(DerivingPolicy):
     def before_capture(self, model: Model) -> None:
         """Those that a graph could not derive have their results kept, unless they are resident."""
         resident = model.dense.resident_segments()
-        self._keep(
-            model,
-            [
-                (segment, source)
-                for segment, source in _derived(model)
-                if not (
-                    source.can_be_captured or (source.unpacks_into_home and segment in resident)
-                )
-                if segment.work or segment.is_embedding
-            ],
-        )
+        wanted = [
+            (segment, source)
+            for segment, source in _derived(model)
+            if not (source.can_be_captured or (source.unpacks_into_home and segment in resident))
+            if segment.work or segment.is_embedding
+        ]
+        self._keep(model, wanted)
 
     def _choose_forms(self, model: Model) -> None:
         is_new, self._has_new = self._has_new, False
@@ -95,16 +91,15 @@ class SmallerWhileShort(DerivingPolicy):
             self._hold(model, wide=True)
 
     def _hold(self, model: Model, *, wide: bool) -> None:
+        wider = [pair for pair in _derived(model) if pair[1].size > pair[1].stored_bytes]
         changing = {
-            segment: source
-            for segment, source in _derived(model)
-            if source.size > source.stored_bytes and source.unpacks_into_home != wide
+            segment: source for segment, source in wider if source.unpacks_into_home != wide
         }
         make_way_for(model, list(changing))
         for segment, source in changing.items():
             model.change_source(segment, source.resident_as(result=wide))
         make_way_for(model, list(changing))
-        self._any_narrow, self._any_widened = not wide, wide
+        self._any_narrow, self._any_widened = bool(wider) and not wide, bool(wider) and wide
         self._has_narrowed |= not wide
 
     def _keep_narrower(self, model: Model) -> None:

@@ -98,7 +98,7 @@ class Converter:
     def take(self, span: Span, *, as_alias: bool = False) -> None:
         """Empties the span."""
         self._look_for_file(span)
-        as_alias = as_alias and not (span.extent or self._origins.is_mapped(span.storage()))
+        as_alias = as_alias and not (span.source or self._origins.is_mapped(span.storage()))
         self._offload(span, self._embeddings, self.replace, as_alias=as_alias)
 
     def _offload(
@@ -160,10 +160,10 @@ class Converter:
                 weight.move_to(self.model, name)
 
     def _look_for_file(self, span: Span) -> None:
-        if span.extent:
+        if span.source:
             return
         storage = bare(span.tensors[0]).untyped_storage()
-        span.extent = extent = self._origins.extent_of(span.name, storage, span.begin, span.end)
+        span.source = extent = self._origins.extent_of(span.name, storage, span.begin, span.end)
         if self._context or not extent:
             return
         # The program did not ask to run from the file, and `.cuda()` would have left it behind.
@@ -173,7 +173,7 @@ class Converter:
                 f"weights that are mapped from {file.path.parent} are copied into RAM, because "
                 f"{NO_NOTICE}. With checkpoint=, they stay in their file"
             )
-            span.extent = None
+            span.source = None
 
     def take_shared(self, tensors: Iterable[torch.Tensor]) -> None:
         """Those that were assigned from an offloaded model's state dict."""

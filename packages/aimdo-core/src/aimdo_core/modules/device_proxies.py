@@ -240,7 +240,7 @@ class DeviceProxies:
             copied = ram.host.view(values.dtype).view(values.shape).copy_(values)
             span = Span(name, 0, values.nbytes, [copied], ram)
         else:
-            span.extent = self._source_of(span)
+            span.source = self._source_of(span)
         span.role = Role.QUANTISED if own_class(tensor) else Role.PARAMETER
         embeddings = {id(span.tensors[0])} if is_embedding else set()
         [(_, offloaded)] = span.offload_into(self.model, embeddings)

@@ -241,7 +241,7 @@ def plan_load(module: nn.Module, checkpoint: Checkpoint, device: Device) -> Load
             if not (source := _source_of(span, entries[0], device)):
                 copied[_mismatch(span, entries[0]) or ""].append(span)
             elif id(first) not in staying:
-                plan.on_file.append(replace(span, extent=source))
+                plan.on_file.append(replace(span, source=source))
                 continue
         to_read.append((span, entries))
     with Progress("reading weights", sum(span.size for span, _ in to_read)) as progress:

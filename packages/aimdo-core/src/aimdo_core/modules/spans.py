@@ -35,7 +35,7 @@ class Span:
     begin: int
     end: int
     tensors: list[torch.Tensor]
-    extent: Source | None = None  # where their values are, if not in that storage
+    source: Source | None = None  # where their values are, if not in that storage
     role: Role = Role.PARAMETER
 
     @property
@@ -66,14 +66,13 @@ class Span:
         return Ram(host, private=not first.is_cpu)
 
     def offload_into(
-        self, model: Model, embeddings: set[int], *, as_alias: bool = False, ram: Ram | None = None
+        self, model: Model, embeddings: set[int], *, as_alias: bool = False
     ) -> Iterator[tuple[torch.Tensor, OffloadedTensor]]:
         """Takes the memory as a weight's source, and yields each tensor with its replacement.
 
-        As an alias, the weight stays one with that memory for all who hold it. `ram` has the same
-        bytes, and takes that memory's place.
+        As an alias, the weight stays one with that memory for all who hold it.
         """
-        source = ram or self.extent or self._memory()
+        source = self.source or self._memory()
         if as_alias and isinstance(source, Ram) and not source.private:
             source = copy_into_ram(source)  # the simulator's device memory, which is RAM
         weight = Weight(model, self.name, source, self.role, self.tensors)
