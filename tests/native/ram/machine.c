@@ -18,7 +18,7 @@ uint64_t now_ns(void) { return real_now_ns() + skipped_ns; }
 
 os_ram measure_ram(void) {
     uint64_t available = machine.available_bytes;
-    return (os_ram){16 * MARGIN_BYTES, available, available};
+    return (os_ram){16 * MARGIN_BYTES, available, available - machine.uncacheable_bytes};
 }
 
 bool is_cached(os_file file, uint64_t offset, uint64_t size) {
@@ -29,6 +29,11 @@ bool is_cached(os_file file, uint64_t offset, uint64_t size) {
 void uncache(os_file file, uint64_t offset, uint64_t size) {
     (void)file, (void)offset;
     machine.dropped_bytes += size;
+}
+
+void read_mapping_exactly(void *address, size_t size) {
+    (void)address, (void)size;
+    machine.exact_mappings++;
 }
 
 /* The scratch folder may be one that has no direct reads. */

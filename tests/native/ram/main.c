@@ -112,6 +112,19 @@ static void share_goes_to_what_streams(void) {
     unplace(self);
 }
 
+static void locking_reads_no_further_while_ram_is_short(void) {
+    leave_cache_for(4);
+    machine.uncacheable_bytes = PLENTY - machine.available_bytes;
+    machine_set_available(PLENTY);
+    model self = place_half(0, 0);
+    REQUIRE(pass(self) + pass(self) == 2ULL * (WEIGHTS - 4) && machine.exact_mappings == 4);
+    machine.uncacheable_bytes = 0;
+    machine_set_available(PLENTY);
+    REQUIRE(pass(self) + pass(self) == 0 && machine.exact_mappings == 4);
+    REQUIRE(aimdo_ram_own_bytes() > STAGING_BYTES + ((uint64_t)WEIGHTS * WEIGHT_BYTES));
+    unplace(self);
+}
+
 static void models_in_turn_read_only_what_cannot_fit(void) {
     leave_cache_for(11);
     for (int turn = 0; turn < 3; turn++) {
@@ -370,6 +383,7 @@ int main(int count, char **arguments) {
     REQUIRE(aimdo_device_set_budget(device, UINT64_MAX, 0) == AIMDO_OK);
     run(plenty_is_cached_and_locked_until_ram_turns_short);
     run(share_goes_to_what_streams);
+    run(locking_reads_no_further_while_ram_is_short);
     run(models_in_turn_read_only_what_cannot_fit);
     run(only_a_model_that_outranks_another_takes_its_share);
     run(graph_keeps_what_it_reads);

@@ -119,6 +119,8 @@ void os_file_close(os_file file);
 void *os_map_shared(os_file file, uint64_t offset, size_t size);
 void *os_map_copy_on_write(os_file file, uint64_t offset, size_t size);
 void os_unmap(void *address, size_t size);
+/* Starts to read what the cache lacks of a mapping. Neither this nor a fault reads further. */
+void os_read_mapping_exactly(void *address, size_t size);
 /* Takes a shared mapping's pages out of the process's resident set. They come back on use. */
 bool os_page_out_mapping(void *address, size_t size);
 /* As memcpy, but it stops at a page that the file has lost, and returns false. */

@@ -50,6 +50,8 @@ static void lock_file(aimdo_weight *weight) {
     bool of_copy = file_is_copied(host.file);
     void *mapped = file_map(host.file, host.file_offset - lead, lead + host.size);
     uint64_t disk_bytes = os_thread_disk_bytes();
+    /* Or one missing page has megabytes read around it, which push the next weight out. */
+    if (mapped && weight->set->ram_is_short) os_read_mapping_exactly(mapped, size);
     int code = mapped ? driver.lock_read_only(mapped, size) : DRIVER_OUT_OF_MEMORY;
     file_count_disk_reads(disk_bytes);
     if (code == DRIVER_OK) {

@@ -16,6 +16,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/status.h"
+
 #define NS_PER_SECOND 1000000000U
 /* Linux stamps files by a clock that ticks at least this often, and FAT's stamps are the coarsest.
  */
@@ -29,6 +31,8 @@
 #endif
 #define STATX_OWN_HANDLE_FORCE_SYNC 0x3000
 #define STATX_USUAL_FIELDS 0x7FFU
+/* Linux reads no more than its read-ahead for one hint, and this is the usual least. */
+#define ADVISED_BYTES (128U << 10U)
 /* In an entry of /proc/self/pagemap. */
 #define PAGE_PRESENT_OR_SWAPPED (3ULL << 62U)
 #define PAGE_OF_FILE (1ULL << 61U)
@@ -142,6 +146,12 @@ static bool page_is_cached(os_file file, uint64_t offset) {
 bool os_file_is_cached(os_file file, uint64_t offset, uint64_t size) {
     return page_is_cached(file, offset + (size / 2)) && page_is_cached(file, offset) &&
            page_is_cached(file, offset + size - 1) && !page_is_cached(file, FAR_OFFSET);
+}
+
+void os_read_mapping_exactly(void *address, size_t size) {
+    (void)madvise(address, size, MADV_RANDOM);
+    for (size_t done = 0; done < size; done += ADVISED_BYTES)
+        (void)madvise((char *)address + done, least(size - done, ADVISED_BYTES), MADV_WILLNEED);
 }
 
 bool os_page_out_mapping(void *address, size_t size) {

@@ -113,6 +113,8 @@ void *os_map_shared(os_file file, uint64_t offset, size_t size) {
     return map(file, offset, size, PAGE_READONLY, FILE_MAP_READ);
 }
 
+void os_read_mapping_exactly(void *address, size_t size) { (void)address, (void)size; }
+
 void *os_map_copy_on_write(os_file file, uint64_t offset, size_t size) {
     return map(file, offset, size, PAGE_WRITECOPY, FILE_MAP_COPY);
 }
