@@ -84,6 +84,7 @@ TOKENS, PEER = {"Tokens/s": _speed}, {"Best peer": _best_peer}
 FLOOR = {"Time/floor": _figure("over_floor", ".2f")}
 START = {"Start (s)": _figure("start_seconds", ".1f")}
 RAM = {"Added RAM (GB)": _figure("added_ram_gb", ".1f")}
+PRIVATE = {"Private RAM (GB)": _figure("private_ram_gb", ".2f")}
 MISSES = {"Misses": _figure("miss_rate", ".0%")}
 OVER_PLAIN = {
     "Time/plain": lambda row: f"{float(row['seconds']) / float(row['plain_seconds']):.2f}"
@@ -98,7 +99,8 @@ STEPS = "flux.[!s]* flux.small video.step pipeline formats.gguf formats.fp8 form
 TABLES = {
     "flux": (_named("flux.step", with_peers=True), STEP | FLOOR | START | RAM),
     "settings": ([str(case.run) for case in cases.CASES if _is_setting(case)], RATIO),
-    "comfyui": (_named("comfyui.[!w]*", with_peers=True), STEP | PLAIN | START),
+    "comfyui": (_named("comfyui.[!wtl]*", with_peers=True), STEP | PLAIN | START),
+    "ram": (_named("derived saving disk"), STEP | PLAIN | START | PRIVATE),
     "steps": (_named(f"{STEPS} mixture.prompt"), STEP | PLAIN | FLOOR | PEER),
     "tokens": (_named("llama.[!c]* experts"), TOKENS | PLAIN | FLOOR | PEER),
     "mixture": (_named("mixture.[!p]*"), TOKENS | PLAIN | FLOOR | MISSES | PEER),
