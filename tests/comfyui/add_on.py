@@ -94,7 +94,7 @@ class WriteModels(Node):
 
 def needs_ram(source):
     """A result that RAM keeps only while there is room does not count."""
-    return (source.origin or source).takes_ram
+    return source.original.takes_ram
 
 
 class Load(Node):

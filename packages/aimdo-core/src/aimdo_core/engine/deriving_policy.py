@@ -36,7 +36,7 @@ class SmallerWhileShort(DerivingPolicy):
 
     @classmethod
     def note_new(cls, model: Model, segment: Segment) -> None:
-        if isinstance(segment.source.origin or segment.source, Derived):
+        if isinstance(segment.source.original, Derived):
             policy = model.deriving = model.deriving if isinstance(model.deriving, cls) else cls()
             policy._has_new = policy._any_narrow = True
             policy._short_passes = 0

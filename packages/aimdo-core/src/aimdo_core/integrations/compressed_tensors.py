@@ -92,7 +92,7 @@ def _as_derived(
 
 
 def _decompress(stock: Any, compressor: type, state: State, *args: Any, **kwargs: Any) -> State:
-    """Of an offloaded layer. A module of its own is given the result, which is then a weight."""
+    """If the packed tensor is offloaded, and in its file, the result is derived from it."""
     decompress = partial(_call, stock, compressor, args, kwargs)
     result, packed = decompress(state), state[_largest(state)] if state else None
     if type(packed) is not OffloadedTensor or "weight" not in result or not packed.is_contiguous():

@@ -98,7 +98,7 @@ def _snapshot(tensor: Any) -> Snapshot:
         values: torch.Tensor = tensor.detach().clone()
         return lambda: values
     weight = tensor._weight
-    source = weight.source.origin or weight.source
+    source = weight.source.original
     if isinstance(source, Ram):
         source.private = False  # so that a write goes to a copy
     return partial(_upload, source, geometry_of(tensor, weight.size), tensor.device)

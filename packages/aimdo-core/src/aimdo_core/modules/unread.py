@@ -37,10 +37,6 @@ from .replacer import Replacer
 _lock = threading.RLock()  # several threads may make the first call
 
 
-def _truth(weight: Weight) -> Source:
-    return weight.source.origin or weight.source
-
-
 def _ties_the_file(source: Source) -> bool:
     """Whether a writer would be refused, or would cost the model its weights."""
     stored = source.stored if isinstance(source, Derived) else source
@@ -58,8 +54,8 @@ def weights_to_leave(module: nn.Module) -> set[Weight]:
     weights.difference_update(weights_behind(others))
     for weight in weights:
         weight.notice_raw_writes()
-    weights = {w for w in weights if w.state is State.ON_HOST and not _truth(w).takes_ram}
-    tying = [weight for weight in weights if _ties_the_file(_truth(weight))]
+    weights = {w for w in weights if w.state is State.ON_HOST and not w.source.original.takes_ram}
+    tying = [weight for weight in weights if _ties_the_file(weight.source.original)]
     size = sum(weight.size for weight in tying)
     if tying and tying[0].model.device.system_has_ram_for(2 * size):
         reason = "a file in use cannot be written to" if sys.platform == "win32" else NO_NOTICE
@@ -77,7 +73,8 @@ def leave_in_files(module: nn.Module, tensors: Iterable[Any]) -> None:
 
     def unread(tensor: Any) -> HostView:
         if (old := tensor._weight) not in successors:
-            new = successors[old] = Weight(old.model, old.name, _truth(old), old.role, [tensor])
+            source = old.source.original
+            new = successors[old] = Weight(old.model, old.name, source, old.role, [tensor])
             new.is_pending = True
             new.model.remove(new.segment)
         return unread_view_of(successors[old], tensor)

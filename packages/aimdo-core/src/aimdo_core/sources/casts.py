@@ -72,7 +72,7 @@ class _Casts:
 
 def cast_of(source: Source, old: torch.dtype, new: torch.dtype, device: Device) -> Source | None:
     """None if it has to be computed now, and kept."""
-    source, count = source.origin or source, source.size // old.itemsize
+    source, count = source.original, source.size // old.itemsize
     if source.takes_ram or source.size % old.itemsize:
         return None
     casts, block, captured = _Casts((old,)), Block(old.itemsize, old.itemsize), True

@@ -52,6 +52,11 @@ class Source(ABC):
     in_driver_memory = False
 
     @property
+    def original(self) -> Source:
+        """Its origin, or itself if it is no copy."""
+        return self.origin or self
+
+    @property
     def stored_bytes(self) -> int:
         """What crosses the bus."""
         return self.size

@@ -84,7 +84,7 @@ def bytes_to_save(weight: Weight, begin: int, end: int) -> torch.Tensor:
     source = weight.source
     if weight.shared or weight.is_in_ram:
         return weight.read()[begin:end]
-    if isinstance(extent := source.origin or source, Extent):
+    if isinstance(extent := source.original, Extent):
         if view := _view(extent, begin, end):
             return view.bytes()
         _check_room(weight, end - begin)
