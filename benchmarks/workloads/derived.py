@@ -112,9 +112,18 @@ def _as_the_library_loads_it(job):
     return model
 
 
+def _warm_libraries(job):
+    """On a plain layer. What the GPU's libraries take of RAM, they take without aimdo too."""
+    model = llama.build(1, job.simulated, job.device)
+    llama.generating(job, model).step(model)
+    del model
+    torch.cuda.empty_cache()
+
+
 def gguf(job):
     """Llama-3-8B as Q4_K, under transformers."""
     path = _written(job, "llama.gguf", partial(_write_q4_k, job))
+    _warm_libraries(job)
 
     def load():
         if job.run.offloader == "plain" and not job.check:
