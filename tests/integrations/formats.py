@@ -56,7 +56,8 @@ def logits(model, device):
 
 def wide_llama():
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 5}
-    return language_model(**sizes, vocab_size=128).bfloat16()
+    # A smaller table would pass for an adapter beside frozen layers, and stay on the device.
+    return language_model(**sizes, vocab_size=256).bfloat16()
 
 
 def write_gguf(path, architecture, tensors, kind=QUANTS.Q8_0, describe=None):

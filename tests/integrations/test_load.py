@@ -63,14 +63,31 @@ def in_bfloat16(publish, folder):
     return replace(published, options=lambda: published.options() | {"dtype": torch.bfloat16})
 
 
+def decompressed_place():
+    """The plain model computes where it was loaded, wherever it is moved afterwards."""
+    return "cuda" if aimdo.backend().name != "sim" else None
+
+
 def decompressed(folder):
     def options():
         config = transformers.CompressedTensorsConfig(run_compressed=False)
-        # The plain model computes where it was loaded, wherever it is moved afterwards.
-        place = "cuda" if aimdo.backend().name != "sim" else None
-        return {"quantization_config": config, "device_map": place}
+        return {"quantization_config": config, "device_map": decompressed_place()}
 
     return replace(QUANTISED["w4a16"](folder), options=options)
+
+
+def decompressed_by_its_loader(folder):
+    """As transformers 5.17 does for that option."""
+
+    def loader(path, **options):
+        model = AutoModelForCausalLM.from_pretrained(path, **options)
+        model.hf_quantizer.compressor.decompress_model(model)
+        return model
+
+    def options():
+        return {"device_map": decompressed_place()}
+
+    return replace(QUANTISED["w4a16"](folder), loader=loader, options=options)
 
 
 IN_THEIR_FILES = {
@@ -91,6 +108,7 @@ IN_THEIR_FILES = {
     "mixture_cast": partial(in_bfloat16, mixture),
     "single_file_cast": partial(in_bfloat16, flux_in_its_original_layout),
     "decompressed_as_it_loads": decompressed,
+    "decompressed_once_read": decompressed_by_its_loader,
 }
 
 

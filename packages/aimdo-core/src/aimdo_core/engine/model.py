@@ -62,6 +62,9 @@ class DerivingPolicy:
     def before_pass(self, model: Model) -> None:
         """May be slow, and is called without the devices' lock."""
 
+    def before_capture(self, model: Model) -> None:
+        pass
+
     def make_addressable(self, model: Model) -> None:
         pass
 
@@ -299,6 +302,8 @@ class Model(Client):
 
     def prepare_for_capture(self) -> None:
         """Does now what its next pass would, since none of that can be done in the capture."""
+        if not self.placer.graphs:
+            self.when_free(lambda: self.deriving.before_capture(self))
         self._lock_experts()
         with lock:
             if self.activity.starts and not self.calls:

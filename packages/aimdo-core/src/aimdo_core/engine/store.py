@@ -16,7 +16,7 @@ class Pool(Protocol):
     """A store's device memory."""
 
     vbar: NativeVbar
-    stored_bytes: int  # of all its segments
+    stored_bytes: int  # of all its segments, in the form that they are resident in
     saved_bytes: int  # by packing
 
     def is_short(self) -> bool: ...

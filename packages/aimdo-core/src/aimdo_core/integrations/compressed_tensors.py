@@ -21,6 +21,7 @@ from aimdo_core.torch_compat.internals import inference_mode, own_parameters
 from aimdo_core.torch_compat.plain_tensors import same_bytes
 from aimdo_core.weights.weight import Weight
 
+from .accelerate import DEVICE_MAP
 from .takeover import Takeover, drop_needless_forward, home_of, refusal
 
 OFFLOAD = "compressed_tensors.offload"
@@ -36,6 +37,7 @@ _DECOMPRESSORS = [
     )
 ]
 State = dict[str, Any]
+Derive = Callable[[Source, Device], Source | None]
 
 
 def take_over(module: nn.Module, takeover: Takeover) -> None:
@@ -63,7 +65,7 @@ def _largest(state: State) -> str:
 
 
 def _as_derived(
-    decompress: Callable[[State], State], state: State, stored: Source, true: Tensor, device: Device
+    decompress: Callable[[State], State], state: State, true: Tensor, stored: Source, device: Device
 ) -> Source | None:
     """The weight as a function of the largest tensor's bytes, if the device then gives `true`. The
     others are scales, of which the device keeps a copy."""
@@ -91,48 +93,53 @@ def _as_derived(
     return source if same_bytes(result.to(true.device), true.view(-1).view(torch.uint8)) else None
 
 
-def _decompress(stock: Any, compressor: type, state: State, *args: Any, **kwargs: Any) -> State:
-    """If the packed tensor is offloaded, and in its file, the result is derived from it."""
-    decompress = partial(_call, stock, compressor, args, kwargs)
-    result, packed = decompress(state), state[_largest(state)] if state else None
-    if type(packed) is not OffloadedTensor or "weight" not in result or not packed.is_contiguous():
-        return result
-    old, true = packed._weight, result["weight"]
+def _patches(derived: Callable[[Tensor, Tensor, Derive], Tensor | None]) -> list[Patch]:
+    """`derived` takes the packed tensor and the true one, and may give what stands for that."""
+
+    def decompress(stock: Any, compressor: type, state: State, *args: Any, **kwargs: Any) -> State:
+        def call(state: State) -> Any:
+            return stock(compressor, state, *args, **kwargs)
+
+        result: State = call(state)
+        if not state or (true := result.get("weight")) is None:
+            return result
+        weight = derived(state[_largest(state)], true, partial(_as_derived, call, state, true))
+        return result if weight is None else {**result, "weight": weight}
+
+    return [Patch(each, decompress) for each in _DECOMPRESSORS]
+
+
+def _offloaded(packed: Tensor, true: Tensor, derive: Derive) -> Tensor | None:
+    if type(packed) is not OffloadedTensor or not packed.is_contiguous():
+        return None
+    old = packed._weight
     if old.catch_up() or old.source.takes_ram or old.source.unpack or packed.nbytes != old.size:
-        return result
-    if not (source := _as_derived(decompress, state, old.source, true, old.model.device)):
-        return result
+        return None
+    if not (source := derive(old.source, old.model.device)):
+        return None
     weight = Weight(old.model, f"{old.name.rpartition('.')[0]}.weight", source, views=[true])
-    return {**result, "weight": wrap(weight, true, 0)}
-
-
-def _call(stock: Any, compressor: type, args: Any, kwargs: Any, state: State) -> State:
-    result: State = stock(compressor, state, *args, **kwargs)
-    return result
+    return wrap(weight, true, 0)
 
 
 def loader_patches(unread: UnreadResults, is_loading: Callable[[], bool]) -> list[Patch]:
-    """For `dequantize=True`, with which transformers decompresses each weight as it reads it."""
+    """For `dequantize=True`, with which transformers decompresses each weight as it loads."""
 
-    def decompress_on_host(
-        stock: Any, compressor: type, state: State, *args: Any, **kwargs: Any
-    ) -> State:
-        decompress = partial(_call, stock, compressor, args, kwargs)
-        result, packed = decompress(state), state[_largest(state)] if state else None
-        if packed is None or not is_loading():
-            return result
-        true, stored = result.get("weight"), unread.source_of(packed)
-        if true is None or true.nbytes < MIN_WEIGHT_BYTES or not isinstance(stored, Extent):
-            return result
-        if not (source := _as_derived(decompress, state, stored, true, unread.device)):
-            return result
-        return {**result, "weight": unread.tensor_of(source, true.shape, true.dtype)}
+    def unread_result(packed: Tensor, true: Tensor, derive: Derive) -> Tensor | None:
+        stored = unread.source_of(packed) if is_loading() else None
+        if true.nbytes < MIN_WEIGHT_BYTES or not isinstance(stored, Extent):
+            return None
+        source = derive(stored, unread.device)
+        return unread.tensor_of(source, true.shape, true.dtype) if source else None
 
-    return [Patch(each, decompress_on_host) for each in _DECOMPRESSORS]
+    def convert_hooks(convert: Callable[..., Any], model: nn.Module) -> Any:
+        """Its offloading reads every weight that it is given."""
+        return ({}, None) if is_loading() and DEVICE_MAP not in vars(model) else convert(model)
+
+    return [*_patches(unread_result), Patch(f"{COMPRESSOR}:from_accelerate", convert_hooks)]
 
 
 PATCHES = (
-    *(Patch(each, _decompress) for each in _DECOMPRESSORS),
+    *_patches(_offloaded),
     Patch(f"{COMPRESSOR}:from_accelerate", _convert_hooks),
     Patch(f"{OFFLOAD}.dispatch:offload_module", _offload_layer),
 )

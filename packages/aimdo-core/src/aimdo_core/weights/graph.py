@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Container
-from functools import partial
 from operator import methodcaller
 from typing import TypeVar
 
@@ -20,7 +19,6 @@ from aimdo_core.base import background
 from aimdo_core.base.errors import AimdoError, CaptureError
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
-from aimdo_core.engine.deriving_policy import SmallerWhileShort
 from aimdo_core.engine.lease import Slot
 from aimdo_core.engine.model import Model, models_on
 from aimdo_core.experts.cache import Cache
@@ -63,8 +61,6 @@ class Graph:
         give_up_leases()  # or the graph would have their addresses without our knowing
         release_own_pointers(device)
         for model in models_on(device):
-            if isinstance(model.deriving, SmallerWhileShort) and not model.placer.graphs:
-                model.when_free(partial(model.deriving.before_capture, model))
             model.prepare_for_capture()
         device.workspaces.drop()
         self._older = weakref.WeakSet(this_thread.materialised.values())
