@@ -97,6 +97,11 @@ def needs_ram(source):
     return source.original.takes_ram
 
 
+def is_our_copy(source):
+    stored = getattr(source.original, "stored", source.original)
+    return stored.takes_ram and getattr(stored, "private", True)
+
+
 class Load(Node):
     """Reports what that uploads."""
 
@@ -123,6 +128,7 @@ class Digest(Node):
                 "bytes": sum(each.size for each in segments),
                 "stored": sum(each.stored_bytes for each in segments),
                 "in_ram": sum(each.size for each in segments if needs_ram(each.source)),
+                "copied": sum(each.size for each in segments if is_our_copy(each.source)),
                 "resident": sum(each.size for each in model.dense.resident_segments()),
                 "uploaded": model.figures()["uploaded_bytes"],
             }

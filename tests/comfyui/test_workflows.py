@@ -64,9 +64,12 @@ def pair(servers):
     return Pair(*servers)
 
 
-def assert_takes_no_ram(result, *, older):
-    """On the simulator, the older patcher's move to the host copies what is there already."""
-    assert result["models"]["Flux"]["in_ram"] == 0 or (older and rig.ON_SIMULATOR)
+def assert_takes_no_ram(result, *, older, quantised=False):
+    """But for ComfyUI's own: the older patcher's loader reads unquantised weights into RAM. On the
+    simulator, its move to the host copies the others too."""
+    flux = result["models"]["Flux"]
+    assert flux["copied"] == 0
+    assert flux["in_ram"] == 0 or (older and (rig.ON_SIMULATOR or not quantised))
 
 
 def test_text_encoder_model_and_vae_stream_from_their_files(pair):
@@ -153,7 +156,7 @@ def test_each_format_streams_with_a_lora_and_without(pair, name, dtype):
     flux = plain["models"]["Flux"]
     assert flux["bytes"] > LIMIT / 2
     assert flux["in_ram"] == 0
-    assert_takes_no_ram(adapted[1], older=name.endswith(".gguf"))
+    assert_takes_no_ram(adapted[1], older=name.endswith(".gguf"), quantised=True)
 
 
 @pytest.mark.parametrize("older", [False, True])
@@ -178,7 +181,7 @@ def test_merge_of_two_models(pair, name, other, older):
     for _ in range(2):
         merged = pair.run(workflow)
     assert merged["digest"] != plain["digest"]
-    assert_takes_no_ram(merged, older=older)
+    assert_takes_no_ram(merged, older=older, quantised=name == "scaled")
 
 
 @pytest.mark.parametrize("name", ["a", "fp8", "scaled", "int8"])
