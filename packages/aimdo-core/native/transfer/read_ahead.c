@@ -17,6 +17,7 @@ bool read_ahead_open(read_ahead *self, unsigned readers, uint64_t piece_bytes) {
         os_unreserve(memory, bytes);
         return false;
     }
+    os_prefer_huge_pages(memory, bytes); /* or a disk's requests are cut into smaller ones */
     ram_count(RAM_NEEDED, (int64_t)bytes);
     os_lock(&self->lock);
     self->memory = memory;
