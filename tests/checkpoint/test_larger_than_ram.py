@@ -53,29 +53,6 @@ figures = aimdo.stats()
 found["nowhere"] = figures.weight_bytes - figures.resident_bytes - control_group.room_for_files()
 print(json.dumps(found))
 """
-AHEAD = """
-from aimdo_core.device.registry import open_devices
-
-def let_the_disk_finish(*_):
-    read = None
-    while read != (read := aimdo.stats().disk_bytes):
-        time.sleep(0.01)
-
-leave(560 << 20)
-model, [device] = aimdo.load(load), open_devices()
-for layer in model[::2]:
-    layer.register_forward_pre_hook(let_the_disk_finish)
-step(), step()
-before = device.transfers().read_ahead_bytes
-found["read"] = step()[1]
-found["ahead"] = device.transfers().read_ahead_bytes - before
-for count in (40, 7, 61):  # so that what was read ahead is not what comes next
-    model[:count](x)
-    step()
-del model, layer
-found["ram"] = aimdo.stats().ram_bytes
-print(json.dumps(found))
-"""
 SQUEEZED = """
 leave(640 << 20)
 model = aimdo.load(load, compress=True)
@@ -127,13 +104,6 @@ def test_step_reads_only_what_fits_nowhere_and_the_start_reads_nothing_twice(run
     assert found["nowhere"] / 2 < read_bytes < found["nowhere"] + 64 * MIB
     assert counted_bytes == pytest.approx(read_bytes, rel=0.1)
     assert said.count("read from the disk in every pass") == 1
-
-
-def test_disk_is_read_before_the_ring_has_room_and_the_ram_for_that_is_given_back(run_confined):
-    found, _ = run_confined(AHEAD)
-    assert found["read"] > 128 * MIB
-    assert found["ahead"] == pytest.approx(found["read"], rel=0.2)
-    assert found["ram"] == 0
 
 
 def test_packed_weights_give_way_to_the_program_and_nothing_is_killed(run_confined):

@@ -15,7 +15,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 12
+#define AIMDO_ABI_VERSION 11
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -476,11 +476,10 @@ typedef struct aimdo_transfer_info {
     uint64_t pinned_host_bytes;
     uint64_t uploaded_bytes;
     uint64_t stall_ns;
-    uint64_t repeated_bytes;   /* a set's: read from the ring soon after an earlier use */
-    uint64_t resent_bytes;     /* of those, what had to be uploaded again */
-    uint64_t ram_is_short;     /* a set's: some of its files' bytes have no place in RAM */
-    uint64_t staging_bytes;    /* this and the rest: always the whole device's */
-    uint64_t read_ahead_bytes; /* of what was uploaded, read before the ring had room */
+    uint64_t repeated_bytes; /* a set's: read from the ring soon after an earlier use */
+    uint64_t resent_bytes;   /* of those, what had to be uploaded again */
+    uint64_t ram_is_short;   /* a set's: some of its files' bytes have no place in RAM */
+    uint64_t staging_bytes;  /* this and the rest: always the whole device's */
     uint64_t ring_bytes;
     uint64_t lease_count;
     uint64_t leases_granted;

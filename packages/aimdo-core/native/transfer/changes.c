@@ -57,7 +57,6 @@ static int let_go_of_source(aimdo_weight *weight) {
         if (status != AIMDO_OK) return status;
         weight->uploaded = false;
     }
-    read_ahead_forget(&engine->uploads.ahead, weight);
     ram_share_leave(weight);
     return pagelock_release(weight);
 }

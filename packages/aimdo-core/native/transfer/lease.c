@@ -61,29 +61,6 @@ static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     return true;
 }
 
-/* One that has never been read is a guess, and one in the ring may be read from there again. */
-static bool will_come_from_disk(transfer *engine, const aimdo_weight *weight) {
-    return weight->is_only_on_disk && !weight->has_place_in_ram && weight->host.file &&
-           !weight->closed && weight->last_use && weight->last_use < engine->forecast.count &&
-           !ring_find(&engine->ring, weight) && !weight_is_resident(weight);
-}
-
-static void read_beyond_prefetch(transfer *engine) {
-    uint64_t now = engine->forecast.count;
-    if (engine->use_ahead <= now + engine->prepared) {
-        engine->use_ahead = now + engine->prepared + 1;
-        engine->bytes_ahead = 0;
-    }
-    for (;; engine->use_ahead++, engine->bytes_ahead = 0) {
-        aimdo_weight *next = forecast_peek(&engine->forecast, engine->use_ahead - now - 1);
-        if (!next) return;
-        if (will_come_from_disk(engine, next) &&
-            !upload_read_ahead(&engine->uploads, next->host, &engine->bytes_ahead,
-                               (piece_purpose){next, engine->use_ahead}, now))
-            return;
-    }
-}
-
 static void prefetch(transfer *engine) {
     for (;; engine->prepared++) {
         aimdo_weight *next = forecast_peek(&engine->forecast, engine->prepared);
@@ -94,9 +71,8 @@ static void prefetch(transfer *engine) {
             engine->past_call_end = true;
             engine->next_call_bytes = 0;
         }
-        if (!prefetch_weight(engine, next)) break;
+        if (!prefetch_weight(engine, next)) return;
     }
-    read_beyond_prefetch(engine);
 }
 
 void aimdo_transfer_begin_call(aimdo_device *device) {

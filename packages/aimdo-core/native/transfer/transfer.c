@@ -60,7 +60,7 @@ int aimdo_transfer_order(aimdo_device *device, void *later, void *earlier) {
 }
 
 void transfer_restart_prefetch(transfer *self) {
-    self->prepared = self->use_ahead = 0;
+    self->prepared = 0;
     self->past_call_end = false;
     ring_mark_mispredicted(&self->ring);
 }
@@ -91,7 +91,6 @@ void aimdo_transfer_describe(aimdo_device *device, aimdo_weights *set, aimdo_tra
         .repeated_bytes = set ? set->repeated_bytes : 0,
         .resent_bytes = set ? set->resent_bytes : 0,
         .ram_is_short = set && set->ram_is_short,
-        .read_ahead_bytes = self->uploads.ahead.taken_bytes,
         .staging_bytes = self->uploads.staging_bytes,
         .ring_bytes = ring_mapped_bytes(&self->ring),
         .lease_count = self->lease_count + hazard_is_held(),

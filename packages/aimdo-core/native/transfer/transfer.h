@@ -37,12 +37,11 @@ typedef struct transfer {
     lock_limits lock_limits;
     lease_record *leases;
     uint64_t lease_count, lease_capacity, leases_granted;
-    uint64_t granted_at_upload;      /* as the latest one began */
-    uint64_t prepared;               /* how many of the forecast's uses have been seen to */
-    uint64_t use_ahead, bytes_ahead; /* where reading ahead has got to, beyond those */
-    bool prefetch_blocked;           /* it stopped before the end of the forecast */
-    bool call_starting;              /* and has used no weight yet */
-    bool past_call_end;              /* the prefetcher is working for the next call */
+    uint64_t granted_at_upload; /* as the latest one began */
+    uint64_t prepared;          /* how many of the forecast's uses have been seen to */
+    bool prefetch_blocked;      /* it stopped before the end of the forecast */
+    bool call_starting;         /* and has used no weight yet */
+    bool past_call_end;         /* the prefetcher is working for the next call */
     uint64_t next_call_bytes;
     uint64_t fences; /* those that transfer_fence() has made */
     uploader uploads;

@@ -11,8 +11,6 @@
 /* Under this, a piece costs more to queue than to move. */
 #define MIN_PIECE_BYTES 65536U
 #define BACKLOG_PER_STAGING 4
-/* Half keep a disk busy, while the others copy what is in RAM. */
-#define WORKERS_PER_READER (MAX_WORKERS / MAX_READERS)
 #define BOUNCE_BYTES (4U << 20U)
 /* Linux caches files in runs of up to this, and drops only whole ones. */
 #define CACHE_UNIT_BYTES (2ULL << 20U)
@@ -31,12 +29,6 @@ static uint64_t piece_at(host_source source, uint64_t begin, uint64_t slot_bytes
     return file_first_run(source.file, source.file_offset + begin, size).size;
 }
 
-static int read_sectors(uploader *uploads, file_run run, file_caching caching, char *slot,
-                        bool *refused) {
-    bool taken = caching == CACHE_NOTHING && read_ahead_take(&uploads->ahead, run, slot, refused);
-    return taken ? AIMDO_OK : file_read_sectors(run, caching, slot, refused);
-}
-
 static int read_piece(uploader *uploads, device_copy *copy, uint64_t begin, uint64_t size,
                       char *slot) {
     host_source source = copy->source;
@@ -50,8 +42,8 @@ static int read_piece(uploader *uploads, device_copy *copy, uint64_t begin, uint
     bool refused = false;
     int status = source.caching == CACHE_FREELY
                      ? file_read(source.file, offset, size, slot)
-                     : read_sectors(uploads, file_first_run(source.file, offset, size),
-                                    source.caching, slot, &refused);
+                     : file_read_sectors(file_first_run(source.file, offset, size), source.caching,
+                                         slot, &refused);
     uploads->reading_ns += os_now_ns() - began;
     file_count_disk_reads(disk_bytes);
     if (refused && source.caching == CACHE_NOTHING) {
@@ -131,56 +123,37 @@ static int stage_piece(upload_worker *worker, unsigned slot, device_copy *copy, 
     return code == DRIVER_OK ? code : driver.wait_for_stream(uploads->stream);
 }
 
-/* Drops the uploader's lock meanwhile. */
-static void upload_next_piece(upload_worker *worker, unsigned slot) {
-    uploader *uploads = worker->owner;
-    device_copy *copy = uploads->first;
-    uint64_t begin = copy->taken_bytes;
-    uint64_t size = piece_at(copy->source, begin, uploads->piece_bytes);
-    copy->taken_bytes += size;
-    if (copy->taken_bytes == copy->source.size) uploads->first = copy->next;
-
-    os_unlock(&uploads->lock);
-    int code = stage_piece(worker, slot, copy, begin, size);
-    os_lock(&uploads->lock);
-
-    if (code != DRIVER_OK) copy->code = code;
-    copy->queued_bytes += size;
-    if (copy->queued_bytes < copy->source.size) return;
-    code = copy->code;
-    os_unlock(&uploads->lock);
-    code = conclude(uploads, copy, code);
-    os_lock(&uploads->lock);
-    copy->code = code;
-    copy->queuing = false;
-    uploads->backlog_bytes -= copy->source.size;
-    os_wake_all(&uploads->copy_queued);
-}
-
-/* Likewise. False if none is due. */
-static bool read_next_piece_ahead(uploader *uploads) {
-    piece_ahead *piece = read_ahead_claim(&uploads->ahead);
-    if (!piece) return false;
-    os_unlock(&uploads->lock);
-    uint64_t disk_bytes = os_thread_disk_bytes();
-    read_ahead_read(&uploads->ahead, piece);
-    file_count_disk_reads(disk_bytes);
-    os_lock(&uploads->lock);
-    return true;
-}
-
 static void work(void *argument) {
     upload_worker *worker = argument;
     uploader *uploads = worker->owner;
     driver_scope scope;
     driver.enter(&uploads->device->hardware, &scope);
     os_lock(&uploads->lock);
-    for (unsigned turn = 0; uploads->first || !uploads->stopping;) {
-        if (read_next_piece_ahead(uploads)) continue;
-        if (uploads->first)
-            upload_next_piece(worker, turn++ % SLOTS_PER_WORKER);
-        else
+    for (unsigned turn = 0;; turn++) {
+        while (!uploads->first && !uploads->stopping)
             os_wait(&uploads->work_arrived, &uploads->lock);
+        device_copy *copy = uploads->first;
+        if (!copy) break;
+        uint64_t begin = copy->taken_bytes;
+        uint64_t size = piece_at(copy->source, begin, uploads->piece_bytes);
+        copy->taken_bytes += size;
+        if (copy->taken_bytes == copy->source.size) uploads->first = copy->next;
+
+        os_unlock(&uploads->lock);
+        int code = stage_piece(worker, turn % SLOTS_PER_WORKER, copy, begin, size);
+        os_lock(&uploads->lock);
+
+        if (code != DRIVER_OK) copy->code = code;
+        copy->queued_bytes += size;
+        if (copy->queued_bytes < copy->source.size) continue;
+        code = copy->code;
+        os_unlock(&uploads->lock);
+        code = conclude(uploads, copy, code);
+        os_lock(&uploads->lock);
+        copy->code = code;
+        copy->queuing = false;
+        uploads->backlog_bytes -= copy->source.size;
+        os_wake_all(&uploads->copy_queued);
     }
     os_unlock(&uploads->lock);
     driver.leave(&uploads->device->hardware, &scope);
@@ -311,25 +284,6 @@ void upload_start(uploader *uploads, device_copy *copy, host_source source, lock
     copy->code = conclude(uploads, copy, code);
 }
 
-bool upload_read_ahead(uploader *uploads, host_source source, uint64_t *begin,
-                       piece_purpose purpose, uint64_t use_now) {
-    if (file_has_short_runs(source.file)) return true;
-    unsigned readers = uploads->worker_count / WORKERS_PER_READER;
-    if (!readers || !read_ahead_open(&uploads->ahead, readers, uploads->piece_bytes)) return false;
-    source.caching = CACHE_NOTHING;
-    uint64_t first = *begin;
-    while (*begin < source.size) {
-        file_run run = file_first_run(source.file, source.file_offset + *begin,
-                                      piece_at(source, *begin, uploads->piece_bytes));
-        if (!read_ahead_want(&uploads->ahead, run, purpose, use_now)) break;
-        *begin += run.size;
-    }
-    os_lock(&uploads->lock);
-    if (*begin > first) os_wake_all(&uploads->work_arrived);
-    os_unlock(&uploads->lock);
-    return *begin == source.size;
-}
-
 int upload_finish_queuing(uploader *uploads, device_copy *copy) {
     os_lock(&uploads->lock);
     while (copy->queuing) os_wait(&uploads->copy_queued, &uploads->lock);
@@ -379,7 +333,6 @@ int upload_drain(uploader *uploads) {
 }
 
 int upload_resize_staging(uploader *uploads, uint64_t bytes) {
-    read_ahead_close(&uploads->ahead); /* the limit on RAM may be another, too */
     bool left_over = uploads->staging && !uploads->worker_count;
     if (bytes == uploads->planned_bytes && !left_over) return AIMDO_OK;
     int status = upload_drain(uploads);

@@ -8,7 +8,6 @@
 
 #include "device/device.h"
 #include "transfer/host_source.h"
-#include "transfer/read_ahead.h"
 
 /* Eight read the page cache at about 30 GB/s, which is less than a fast bus carries. */
 #define MAX_WORKERS 16
@@ -58,7 +57,6 @@ typedef struct uploader {
     _Atomic uint64_t reading_ns, staging_wait_ns; /* see aimdo_pass */
     unsigned worker_count;
     upload_worker workers[MAX_WORKERS];
-    read_ahead ahead;
 
     os_mutex lock;
     os_cond work_arrived, copy_queued;
@@ -71,10 +69,6 @@ typedef struct uploader {
  * it instead. With no VBAR, `offset` is an address. `copy` must not be queuing. */
 void upload_start(uploader *uploads, device_copy *copy, host_source source, locked_part locked,
                   aimdo_vbar *vbar, uint64_t offset);
-/* Has the workers read a file's bytes from `*begin` on, past the cache, for an upload that is yet
- * to start. Returns false if there was room only up to the new `*begin`. */
-bool upload_read_ahead(uploader *uploads, host_source source, uint64_t *begin,
-                       piece_purpose purpose, uint64_t use_now);
 /* Waits until all of it is queued, and needs no lock. On failure the copy is marked as not valid.
  */
 int upload_finish_queuing(uploader *uploads, device_copy *copy);

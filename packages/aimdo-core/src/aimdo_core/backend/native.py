@@ -17,7 +17,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 12
+ABI_VERSION = 11
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -123,7 +123,7 @@ class TransferPlan(ctypes.Structure):
 class TransferInfo(ctypes.Structure):
     _fields_ = counters(
         "pinned_host_bytes uploaded_bytes stall_ns repeated_bytes resent_bytes ram_is_short "
-        "staging_bytes read_ahead_bytes ring_bytes lease_count leases_granted copy_stream"
+        "staging_bytes ring_bytes lease_count leases_granted copy_stream"
     )
 
 
