@@ -42,6 +42,7 @@ FASTER = {"seconds/baseline": 0.8}
 NEW_STRENGTH = FASTER | {"strength_seconds/baseline": 1}
 KEEPS_UP = {"seconds/baseline": 1.05, "lora_seconds/baseline": 1.05}
 LONG_PROMPT = {"prompt_seconds/plain": 1.5, "seconds/floor": 1.15, "seconds/peer": 1}
+HELD_ONCE = {"ram_over_off_card": 1.1}
 FLUX_PEERS = ("comfy-aimdo", "mmgp", "cache-dit", "diffusers-group")
 
 CASES = [
@@ -60,7 +61,14 @@ CASES = [
     case("flux.compiled_blocks/aimdo-packed/16", {"seconds/plain": 1.2}),
     case("flux.compiled/aimdo/16", {"seconds/baseline": 1}, "flux.step/aimdo/16"),
     case("flux.graph/aimdo/12", {"seconds/floor": 1.10}),
-    case("flux.lora/aimdo/12", {"seconds/plain": 1.15}),
+    case("flux.lora/aimdo/12", {"seconds/plain": 1.10}),
+    case("flux.lora_all_saved/aimdo/12", {"seconds/floor": 1.25}),
+    case("training.llama_3b/aimdo/whole", {"seconds/plain": 1.05}),
+    case("training.llama_3b/aimdo/16", {"seconds/peer": 1}),
+    case("training.llama_3b/torchao/16"),
+    case("training.llama_3b/aimdo/12", HELD_ONCE | {"seconds/plain": 2.5}),
+    case("training.llama_3b_x8/aimdo/12", HELD_ONCE | {"seconds/plain": 1.3}),
+    case("training.llama_8b_x8/aimdo/16", HELD_ONCE | {"seconds/floor": 1.2}),
     case("video.step/aimdo/12", {"seconds/plain": 1.05}),
     case("video.frames_81/aimdo/8", {"seconds/plain": 1.2}),
     case("video.frames_161/aimdo/8", {"seconds/plain": 1.5}),

@@ -118,4 +118,6 @@ PEERS = {
     "diffusers-model": lambda pipeline, card_gib: pipeline.enable_model_cpu_offload(),
     "mmgp": mmgp,
     "offloaded-cache": offloaded_cache,
+    # Its weights stay on the card. The workload makes its optimiser.
+    "torchao": lambda model, card_gib: model.cuda(),
 }

@@ -10,11 +10,25 @@ def verdict(label, value, most):
     return value <= most
 
 
+def _crossing_in_training(plain, card_gb):
+    """To the card, in a step. From one batch's peak to the next, all that is read must come, but
+    for what the peak left room for. Weights are read twice."""
+    weights_gb, batches = plain["model_gb"], plain["batches"]
+    read_gb = [weights_gb + plain["gradients_gb"] * (batch > 0) for batch in range(batches)]
+    read_gb[-1] += plain["state_gb"]
+    once = sum(max(0, size + plain["batch_gb"] - card_gb) for size in read_gb)
+    return once + batches * max(0, weights_gb - card_gb)
+
+
 def _floor(own, plain, best_bus):
     """Nothing beats the resident model, nor moves what cannot fit faster than the bus or disk."""
     if "nowhere_gb" in own:
         reading = own["nowhere_gb"] / own["disk_gb_per_second"]
         return {"floor_seconds": max(plain["seconds"], reading)}
+    if "gradients_gb" in plain:
+        crossing_gb = _crossing_in_training(plain, own["free_gb"])
+        seconds = max(plain["seconds"], crossing_gb / own["bus_gb_per_second"])
+        return {"floor_seconds": seconds, "crossing_gb": crossing_gb}
     if "missed_gb" not in own:
         # After a long prompt the peak is the prompt's, so a token says what it reads.
         needed_gb = plain.get("read_gb", plain["peak_vram_gb"])

@@ -94,7 +94,7 @@ PROMPT = {
     "Plain (s)": _figure("plain_prompt_seconds", ".2f"),
 }
 RATIO = {"Ratio": lambda row: f"{float(row['seconds']) / float(row['baseline_seconds']):.2f}"}
-STEPS = "flux.[!s]* flux.small video.step pipeline formats.gguf formats.fp8 formats.nf4 kernels"
+STEPS = "flux.[!sl]* flux.small video.step pipeline formats.gguf formats.fp8 formats.nf4 kernels"
 # Each has its cases, and its columns.
 TABLES = {
     "flux": (_named("flux.step", with_peers=True), STEP | FLOOR | START | RAM),
@@ -105,6 +105,7 @@ TABLES = {
     "tokens": (_named("llama.[!c]* experts"), TOKENS | PLAIN | FLOOR | PEER),
     "mixture": (_named("mixture.[!p]*"), TOKENS | PLAIN | FLOOR | MISSES | PEER),
     "spilling": (_named("video.frames_* vae comfyui.wan"), STEP | PLAIN | OVER_PLAIN | PEER),
+    "training": (_named("training flux.lora*"), STEP | PLAIN | OVER_PLAIN | FLOOR | PEER),
     "contexts": (_named("llama.context_*"), PROMPT | TOKENS | PLAIN | FLOOR | PEER),
 }
 

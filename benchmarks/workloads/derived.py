@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gauges import GB, ram_bytes, sampling
 from benchmarks.gguf_files import write_gguf
 from benchmarks.workloads import flux, llama
-from benchmarks.workloads.formats import _written
-from benchmarks.workloads.parts import Workload, forward
+from benchmarks.workloads.parts import Workload, forward, written
 
 DEPTH = (10, 18)  # of FLUX's 19 and 38 blocks, so that the file has 24 GB
 POOL_BLOCKS = 1 << 16
@@ -48,7 +47,7 @@ def float32(job):
             parameter.data *= 1.001  # or the cast would have nothing to round
         model.save_pretrained(path, max_shard_size="2GB")
 
-    folder = _written(job, "float32", write)
+    folder = written(job, "float32", write)
     load = partial(FluxTransformer2DModel.from_pretrained, folder, dtype=torch.bfloat16)
     options = _with_private_ram(job, list(folder.iterdir()), load)
     return Workload(None, forward(flux.make_inputs(job.device)), **options)
@@ -122,7 +121,7 @@ def _warm_libraries(job):
 
 def gguf(job):
     """Llama-3-8B as Q4_K, under transformers."""
-    path = _written(job, "llama.gguf", partial(_write_q4_k, job))
+    path = written(job, "llama.gguf", partial(_write_q4_k, job))
     _warm_libraries(job)
 
     def load():

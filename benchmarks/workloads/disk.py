@@ -12,8 +12,7 @@ from diffusers import FluxTransformer2DModel
 from benchmarks import control_group
 from benchmarks.gauges import GB
 from benchmarks.workloads import flux
-from benchmarks.workloads.formats import _written
-from benchmarks.workloads.parts import Workload, forward
+from benchmarks.workloads.parts import Workload, forward, written
 
 MIB = 1 << 20
 DEPTH = (10, 18)  # of FLUX's 19 and 38 blocks
@@ -45,7 +44,7 @@ def _disk_gb_per_second(path, threads, request_bytes):
 
 def flux_12gb(job):
     depth = list(map(min, job.depth, DEPTH))
-    folder = _written(job, "disk", lambda to: flux.build(depth, job.simulated).save_pretrained(to))
+    folder = written(job, "disk", lambda to: flux.build(depth, job.simulated).save_pretrained(to))
     run, totals = forward(flux.make_inputs(job.device)), []
 
     def load():

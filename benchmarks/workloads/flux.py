@@ -1,6 +1,5 @@
 """The reference workload: FLUX.1's transformer with random bf16 weights, at 1024 x 1024."""
 
-import os
 import time
 from statistics import median
 
@@ -9,6 +8,7 @@ from diffusers import FluxTransformer2DModel
 
 import aimdo
 from benchmarks import gauges
+from benchmarks.workloads.loop import Loop, make_repeatable
 from benchmarks.workloads.parts import Workload, draw, fill, forward, replaying
 
 IMAGE_TOKENS, TEXT_TOKENS = 4096, 512
@@ -121,24 +121,22 @@ def graph(job):
     return Workload(work.model, replaying(work.step, job.device))
 
 
-def lora(job):
-    """Its output is the adapters' gradients."""
+def _lora(job, *, checkpointing):
     import peft
 
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # which deterministic training insists on
-    # cuDNN's attention crashes the plain model's backward pass. Others must be told to repeat.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    make_repeatable()
     work = _eager(job)
     torch.manual_seed(0)
     work.model.train().add_adapter(peft.LoraConfig(**LORA))
-    work.model.enable_gradient_checkpointing()
+    if checkpointing:
+        work.model.enable_gradient_checkpointing()
+    loop = Loop(job, lambda model, batch: work.step(model).float().square().mean())
+    return loop.workload(work.model)
 
-    @torch.enable_grad()
-    def train(model):
-        model.zero_grad()
-        work.step(model).float().square().mean().backward()
-        return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
 
-    return Workload(work.model, train)
+def lora(job):
+    return _lora(job, checkpointing=True)
+
+
+def lora_all_saved(job):
+    return _lora(job, checkpointing=False)

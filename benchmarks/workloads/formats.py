@@ -6,30 +6,18 @@ from functools import partial
 
 import torch
 from diffusers import BitsAndBytesConfig, FluxTransformer2DModel, GGUFQuantizationConfig
-from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gguf_files import write_gguf
 from benchmarks.mixture import model as qwen
 from benchmarks.workloads import flux, llama
-from benchmarks.workloads.parts import Workload, forward
+from benchmarks.workloads.parts import Workload, forward, written
 
 MIXTURE_LAYERS = 8  # of Qwen3-30B-A3B's 48
 
 
-def _written(job, name, write):
-    """Whichever run needs it first writes it. Unless runs share the GPU, that is a plain one."""
-    path = job.folder / name
-    with FileLock(f"{path}.lock"):
-        if not path.exists():
-            write(unfinished := job.folder / f"unfinished-{name}")
-            unfinished.rename(path)
-            os.sync()
-    return path
-
-
 def _bf16_folder(job):
-    return _written(
+    return written(
         job, "bf16", lambda path: flux.build(job.depth, job.simulated).save_pretrained(path)
     )
 
@@ -71,7 +59,7 @@ def nf4(job):
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
     )
-    folder = _written(job, "nf4", lambda to: load(quantization_config=config).save_pretrained(to))
+    folder = written(job, "nf4", lambda to: load(quantization_config=config).save_pretrained(to))
     return _loading(job, _loader(folder))
 
 
@@ -90,7 +78,7 @@ def _write_q8_0(job, path):
 def gguf(job):
     load = partial(
         FluxTransformer2DModel.from_single_file,
-        str(_written(job, "flux.gguf", partial(_write_q8_0, job))),
+        str(written(job, "flux.gguf", partial(_write_q8_0, job))),
         config=str(_bf16_folder(job)),
         quantization_config=GGUFQuantizationConfig(compute_dtype=torch.bfloat16),
         dtype=torch.bfloat16,
@@ -105,5 +93,5 @@ def mixture(job):
         model = qwen.build(False, "cpu", min(MIXTURE_LAYERS, sum(job.depth)), job.simulated)
         model.save_pretrained(path, max_shard_size="4GB")
 
-    load = partial(AutoModelForCausalLM.from_pretrained, _written(job, "mixture", write))
+    load = partial(AutoModelForCausalLM.from_pretrained, written(job, "mixture", write))
     return llama.generating(job, None, load=load)

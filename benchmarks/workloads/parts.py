@@ -1,11 +1,13 @@
 """What workloads are made of."""
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 POOL_ELEMENTS = 1 << 26
@@ -41,6 +43,17 @@ def fill(model, device="cpu"):
             values += 1
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=False))
     return model.eval()
+
+
+def written(job, name, write):
+    """Whichever run needs it first writes it. Unless runs share the GPU, that is a plain one."""
+    path = job.folder / name
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            write(unfinished := job.folder / f"unfinished-{name}")
+            unfinished.rename(path)
+            os.sync()
+    return path
 
 
 def home(job):

@@ -59,9 +59,9 @@ def test_later_blocks_make_room_beforehand(card):
     expected = on_small_card(card, model, lambda model: model(x), 35)
     with torch.no_grad():
         assert torch.equal(model(x), expected)
-        overflowed, moved = card.context.spilling._info().overflowed_bytes, moved_bytes(card)
+        overflowed, moved = card.context.spilling.info().overflowed_bytes, moved_bytes(card)
         assert torch.equal(model(x), expected)
-    assert card.context.spilling._info().overflowed_bytes == overflowed
+    assert card.context.spilling.info().overflowed_bytes == overflowed
     assert 0 < moved_bytes(card) - moved <= 3 * 6 * x.nbytes
 
 
@@ -226,10 +226,10 @@ def test_compiled_code_spills(card, untimed_kernels):
         compiled = torch.compile(model)
         with torch.no_grad():
             assert torch.equal(compiled(x), expected)
-            overflowed = card.context.spilling._info().overflowed_bytes
+            overflowed = card.context.spilling.info().overflowed_bytes
             assert torch.equal(compiled(x), expected)
         assert aimdo.stats().verdict == "spill"
-        assert card.context.spilling._info().overflowed_bytes == overflowed
+        assert card.context.spilling.info().overflowed_bytes == overflowed
     finally:
         torch.compiler.reset()
 

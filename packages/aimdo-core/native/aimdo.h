@@ -15,7 +15,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 11
+#define AIMDO_ABI_VERSION 12
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -284,6 +284,8 @@ AIMDO_EXPORT void *aimdo_host_buffer_address(const aimdo_host_buffer *buffer);
 /* Gives it RAM up to `size`, and in the background for `ahead_bytes` more. */
 AIMDO_EXPORT int aimdo_host_buffer_grow(aimdo_host_buffer *buffer, uint64_t size,
                                         uint64_t ahead_bytes);
+/* All of it, untouched: a page takes RAM only once it is written to. */
+AIMDO_EXPORT int aimdo_host_buffer_commit(aimdo_host_buffer *buffer);
 AIMDO_EXPORT int aimdo_host_buffer_shrink(aimdo_host_buffer *buffer, uint64_t size);
 AIMDO_EXPORT void aimdo_host_buffer_destroy(aimdo_host_buffer *buffer);
 /* Exactly these bytes, for every device. */
@@ -355,6 +357,7 @@ AIMDO_EXPORT int aimdo_thread_runs_a_model(void);
 /* A watched thread has that key. It is watched from its first overflow, until it says otherwise. */
 AIMDO_EXPORT void aimdo_spill_set_key(aimdo_key_setter set, uint16_t key);
 AIMDO_EXPORT void aimdo_spill_watch_thread(int watched);
+AIMDO_EXPORT int aimdo_spill_is_watched(void);
 /* The thread's next allocation is in RAM, or fails. */
 AIMDO_EXPORT void aimdo_spill_ask_for_ram(int asked);
 /* Until it says 0, the thread's large allocations are made of pages of this size, which are kept
@@ -378,6 +381,13 @@ AIMDO_EXPORT int64_t aimdo_spill_room_bytes(aimdo_device *device);
 AIMDO_EXPORT void aimdo_spill_trim(aimdo_device *device);
 /* The same, for what has gone unused for that long. It fences only if there is any. */
 AIMDO_EXPORT void aimdo_spill_trim_idle(aimdo_device *device, uint64_t idle_ns);
+/* Queues a copy between VRAM and lent RAM, to follow what is on `stream` now. Returns its number. */
+AIMDO_EXPORT int64_t aimdo_spill_copy(aimdo_device *device, uint64_t to, uint64_t from,
+                                      uint64_t size, void *stream);
+/* What is queued on `stream` from now on follows that copy. */
+AIMDO_EXPORT int aimdo_spill_await_copy(aimdo_device *device, uint64_t number, void *stream);
+/* Two storages' data pointers, given their addresses. Call it with the GIL. */
+AIMDO_EXPORT void aimdo_spill_swap(uint64_t storage, uint64_t other);
 /* Returns a figure that stays the same until one of them runs, or 0 if they do not sleep. */
 AIMDO_EXPORT uint64_t aimdo_threads_await_sleep(const aimdo_threads *threads);
 /* Copies each storage to its new memory, and swaps the two: all, or none. Call it with the GIL, and
@@ -505,6 +515,7 @@ typedef struct aimdo_weight_spec {
     uint32_t embedding;     /* only its rows are read */
     uint32_t on_demand;     /* it may never be read whole, so it is not prefetched before a lease */
     uint64_t derived_bytes; /* unless 0, the size of its home, which the caller fills */
+    uint64_t writable;      /* its source is whole pages of RAM, which the core may write to */
 } aimdo_weight_spec;
 
 /* Ring and staging are allocated on first need, and freed here when their size changes. */
@@ -547,8 +558,11 @@ AIMDO_EXPORT int aimdo_weights_preload(aimdo_weights *set, uint64_t end);
 /* Call after a pass. Unlocks the host pages of weights that no longer stream, and those that
  * exceed the driver's limit. */
 AIMDO_EXPORT int aimdo_weights_settle(aimdo_weights *set);
+/* As aimdo_weight_bring_back(), for all of them. */
+AIMDO_EXPORT int aimdo_weights_bring_back(aimdo_weights *set);
 /* Lets go of host memory and of all pages that are not leased. Leases stay valid. Fences. */
 AIMDO_EXPORT int aimdo_weights_close(aimdo_weights *set);
+/* What was written at home is lost. */
 AIMDO_EXPORT int aimdo_weights_destroy(aimdo_weights *set);
 
 /* Leases the weight: returns a device address (> 0) that holds its bytes for work queued on
@@ -569,6 +583,18 @@ AIMDO_EXPORT int64_t aimdo_weight_acquire_stored(aimdo_weight *weight, void *str
 AIMDO_EXPORT int aimdo_weight_mark_derived(aimdo_weight *weight, void *stream);
 /* What the caller computes has changed. Its source has not, and so stays page-locked. */
 AIMDO_EXPORT int aimdo_weight_derive_anew(aimdo_weight *weight);
+/* Work on `stream` will write to a writable weight, at an address that this thread has leased. What
+ * is written at home stays there until it gives way. Nothing may be captured. */
+AIMDO_EXPORT int aimdo_weight_will_write(aimdo_weight *weight, uint64_t address, void *stream);
+/* On success its source has its true bytes. Evictions, moves and drops do this by themselves. */
+AIMDO_EXPORT int aimdo_weight_bring_back(aimdo_weight *weight);
+/* Nobody will read it again, so what was written need not be brought back. */
+AIMDO_EXPORT void aimdo_weight_discard(aimdo_weight *weight);
+AIMDO_EXPORT int aimdo_weight_is_resident(aimdo_weight *weight);
+/* Whether it is resident, and its source holds RAM in vain. */
+AIMDO_EXPORT int aimdo_weight_needs_no_ram(aimdo_weight *weight);
+/* For a writable source that is empty. The core fills it, but not while the weight is resident. */
+AIMDO_EXPORT int aimdo_weight_change_to_blank(aimdo_weight *weight, const aimdo_weight_spec *spec);
 /* On the thread that took the lease. */
 AIMDO_EXPORT int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream);
 /* Fast paths for a lease at home and its release, on a device where nothing streams. They make no

@@ -4,7 +4,7 @@
  * of an operator may have the old address, so we wait until it is asleep again. */
 #include <string.h>
 
-#include "allocator/overflow.h"
+#include "allocator/spill_copies.h"
 
 /* Far longer than a launch takes. A thread that is still busy is computing something else. */
 #define THREAD_PATIENCE_NS 250000000U
@@ -35,33 +35,20 @@ uint64_t aimdo_threads_await_sleep(const aimdo_threads *threads) {
     return 0;
 }
 
-static int queue_copy(aimdo_device *device, const aimdo_move *move) {
-    uint64_t from = *(const uint64_t *)move->storage;
-    uint64_t to = *(const uint64_t *)move->other;
-    void *in_ram = overflow_locate(device, move->to_ram ? to : from, move->size);
-    if (!in_ram) return fail(AIMDO_MISUSE, "neither side of a move is in RAM");
-    void **stream = &device->spill.streams[move->to_ram != 0];
-    int code = DRIVER_OK;
-    if (!*stream) RETRY(code, driver.create_stream(stream));
-    if (code == DRIVER_OK)
-        RETRY(code, move->to_ram ? driver.download(in_ram, from, move->size, *stream)
-                                 : driver.upload(to, in_ram, move->size, *stream));
-    return check_driver(code, "move a tensor");
-}
-
 static int copy_all(aimdo_device *device, const aimdo_move *moves, uint64_t count) {
-    driver_scope scope;
-    driver.enter(&device->hardware, &scope);
     int status = AIMDO_OK;
     for (uint64_t i = 0; i < count && status == AIMDO_OK; i++)
-        status = queue_copy(device, &moves[i]);
-    for (int i = 0; i < 2; i++) {
-        int code = DRIVER_OK;
-        if (device->spill.streams[i]) RETRY(code, driver.wait_for_stream(device->spill.streams[i]));
-        if (status == AIMDO_OK) status = check_driver(code, "move a tensor");
-    }
-    driver.leave(&device->hardware, &scope);
-    return status;
+        status = spill_copy_unordered(device, *(const uint64_t *)moves[i].other,
+                                      *(const uint64_t *)moves[i].storage, moves[i].size);
+    int drained = spill_drain_copies(device);
+    return status == AIMDO_OK ? drained : status;
+}
+
+void aimdo_spill_swap(uint64_t storage, uint64_t other) {
+    uint64_t kept[AIMDO_DATA_POINTER_WORDS];
+    memcpy(kept, (void *)storage, sizeof kept);
+    memcpy((void *)storage, (void *)other, sizeof kept);
+    memcpy((void *)other, kept, sizeof kept);
 }
 
 int aimdo_spill_move(aimdo_device *device, const aimdo_move *moves, uint64_t count,
@@ -69,11 +56,7 @@ int aimdo_spill_move(aimdo_device *device, const aimdo_move *moves, uint64_t cou
     uint64_t progress = aimdo_threads_await_sleep(threads);
     int status = fenced_at && progress == fenced_at ? AIMDO_OK : aimdo_device_wait(device);
     if (status == AIMDO_OK) status = copy_all(device, moves, count);
-    for (uint64_t i = 0; i < count && status == AIMDO_OK; i++) {
-        uint64_t kept[AIMDO_DATA_POINTER_WORDS];
-        memcpy(kept, (void *)moves[i].storage, sizeof kept);
-        memcpy((void *)moves[i].storage, (void *)moves[i].other, sizeof kept);
-        memcpy((void *)moves[i].other, kept, sizeof kept);
-    }
+    for (uint64_t i = 0; i < count && status == AIMDO_OK; i++)
+        aimdo_spill_swap(moves[i].storage, moves[i].other);
     return status;
 }

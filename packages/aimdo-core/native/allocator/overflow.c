@@ -44,6 +44,8 @@ void aimdo_spill_set_limit(aimdo_device *device, uint64_t limit_bytes) {
 
 bool overflow_is_watched(void) { return watched; }
 
+int aimdo_spill_is_watched(void) { return watched; }
+
 bool overflow_is_asked(void) {
     bool was_asked = asked;
     asked = false;

@@ -7,6 +7,15 @@
 #include "base/os.h"
 #include "base/spans.h"
 
+#define SPILL_LANE_EVENTS 256
+
+/* The copies that go one way. */
+typedef struct spill_lane {
+    os_mutex lock;
+    void *stream, *began, *done[SPILL_LANE_EVENTS];
+    uint64_t count;
+} spill_lane;
+
 typedef struct spill_state {
     atomic_uint_fast64_t limit_bytes;  /* 0 if tensors may not spill */
     atomic_uint_fast64_t locked_bytes; /* lent or idle; it counts against the limit on locks */
@@ -15,7 +24,7 @@ typedef struct spill_state {
     /* Held to take, make or release a block, across the fence. Otherwise a block that one thread is
      * releasing would be neither idle nor gone, and another would be refused for want of it. */
     os_mutex blocks;
-    void *streams[2]; /* by aimdo_move.to_ram; only the one thread that is moving uses them */
+    spill_lane lanes[2]; /* to VRAM, and to RAM */
     /* The rest is guarded by `state`. */
     spans lent; /* by the address that kernels use; each owner is a block */
     struct ram_block *idle;

@@ -69,6 +69,15 @@ int aimdo_host_buffer_grow(aimdo_host_buffer *buffer, uint64_t size, uint64_t ah
     return AIMDO_OK;
 }
 
+int aimdo_host_buffer_commit(aimdo_host_buffer *buffer) {
+    if (!os_commit(buffer->address, buffer->capacity))
+        return fail(AIMDO_EXHAUSTED, "could not commit %" PRIu64 " bytes of host memory",
+                    buffer->capacity);
+    os_prefer_huge_pages(buffer->address, buffer->capacity);
+    buffer->committed_bytes = buffer->capacity;
+    return AIMDO_OK;
+}
+
 int aimdo_host_buffer_shrink(aimdo_host_buffer *buffer, uint64_t size) {
     thread_pool_finish(&buffer->warming);
     uint64_t end = round_up(least(size, buffer->committed_bytes), os_page_bytes());

@@ -1,5 +1,6 @@
 #include "residency/evict.h"
 
+#include "residency/dirty.h"
 #include "residency/measure.h"
 #include "residency/page.h"
 #include "residency/recovery.h"
@@ -44,7 +45,8 @@ int evict_leaving(aimdo_vbar *vbar, int fenced) {
     int status = fenced;
     for (uint64_t i = 0; vbar->leaving_count; i++) {
         if (vbar->pages[i].state != PAGE_LEAVING) continue;
-        int outcome = fenced ? fenced : check_driver(page_unwind(vbar, i), "free a page");
+        int outcome = fenced ? fenced : dirty_write_back_page(vbar, i);
+        if (outcome == AIMDO_OK) outcome = check_driver(page_unwind(vbar, i), "free a page");
         settle_victim(vbar, i, vbar->pages[i].backing != BACKING_MAPPED);
         if (outcome != AIMDO_OK) status = outcome;
     }

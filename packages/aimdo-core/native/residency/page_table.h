@@ -50,6 +50,7 @@ struct aimdo_vbar {
     uint64_t evicted_bytes;
     aimdo_cause cause; /* of the watermark's last fall */
     recovery recovery;
+    struct dirty_range *dirty; /* see dirty.h */
     bool closed;
     bool reserved; /* it has addresses. If not, it goes without virtual memory */
     bool fixed;    /* its owner counts on `address`, as all but the transfer engine do */

@@ -65,7 +65,7 @@ static bool unpin(transfer *engine, aimdo_weight *weight) {
     lease_record *record =
         lease_find_own(engine, weight, weight->set->vbar->address + weight->offset);
     aimdo_range home = home_of(weight);
-    if (!record || !aimdo_range_unpin(&home)) return false;
+    if (!record || record->writes || !aimdo_range_unpin(&home)) return false;
     lease_remove(engine, record);
     return true;
 }

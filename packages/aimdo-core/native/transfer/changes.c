@@ -2,13 +2,15 @@
 
 #include <stdlib.h>
 
+#include "host/file_check.h"
+#include "host/ram_budget.h"
 #include "residency/reshape.h"
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
 #include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
 #include "transfer/ram_share.h"
-#include "transfer/transfer.h"
+#include "transfer/written.h"
 
 #define MAX_WEIGHTS (1U << 24U)
 
@@ -37,13 +39,17 @@ static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
     weight->lock_refused = weight->is_only_on_disk = false;
     weight->size = home_bytes(spec);
     weight->derived = spec->derived_bytes != 0;
+    weight->writable = spec->writable != 0;
+    weight->dirty.host_is_blank = false;
 }
 
 /* On success nothing reads its source, nor refers to it but `host`. */
 static int let_go_of_source(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
     aimdo_hazard_revoke();
-    int status = graphs_lose(weight, PLACE_SOURCE, "a weight that it streams has been changed");
+    int status = written_bring_back(weight);
+    if (status == AIMDO_OK)
+        status = graphs_lose(weight, PLACE_SOURCE, "a weight that it streams has been changed");
     if (status != AIMDO_OK) return status;
     if (weight->uploaded) {
         /* If either finds a fault, it marks the copy as not valid. */
@@ -77,6 +83,38 @@ int aimdo_weight_change_source(aimdo_weight *weight, const aimdo_weight_spec *sp
     return status;
 }
 
+static int fill_source(const aimdo_weight *weight, const aimdo_weight_spec *spec) {
+    if (ram_room_in_system(RAM_NEEDED) < (int64_t)spec->size)
+        return fail(AIMDO_EXHAUSTED, "no RAM for a weight that is about to be written");
+    int status = host_source_read(&weight->host, (void *)(uintptr_t)spec->source);
+    return status || !weight->host.file ? status : file_check_unchanged(weight->host.file);
+}
+
+static int change_to_blank(aimdo_weight *weight, const aimdo_weight_spec *spec) {
+    if (!spec->writable || spec->size != weight->size || weight->derived)
+        return fail(AIMDO_MISUSE, "that source cannot be filled");
+    /* First, since that is where an upload of the wrong bytes shows. */
+    int status = weight->closed ? fail_closed() : let_go_of_source(weight);
+    if (status != AIMDO_OK) return status;
+    int64_t signature = vbar_pin_resident(weight->set->vbar, weight->offset, weight->size);
+    bool is_home = signature && signature == weight->home.signature;
+    status = is_home ? AIMDO_OK : fill_source(weight, spec);
+    if (status == AIMDO_OK) take_source(weight, spec);
+    if (is_home) {
+        weight->dirty.host_is_blank = true;
+        written_mark_dirty(weight);
+    }
+    if (signature) aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->size);
+    return status;
+}
+
+int aimdo_weight_change_to_blank(aimdo_weight *weight, const aimdo_weight_spec *spec) {
+    driver_scope scope = transfer_enter(weight->set->transfer);
+    int status = change_to_blank(weight, spec);
+    transfer_leave(weight->set->transfer, scope);
+    return status;
+}
+
 static int invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
     end = least(end, weight->size);
     if (weight->closed || begin >= end) return AIMDO_OK;
@@ -99,10 +137,13 @@ int aimdo_weight_invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) 
 /* ---- Dropping ---- */
 
 int weight_close(aimdo_weight *weight) {
+    /* Before anything changes, since RAM may have no room for it. */
+    int status = written_bring_back(weight);
+    if (status != AIMDO_OK) return status;
     weight->closed = true;
     if (weight->speculative) weight->set->speculative_bytes -= weight->host.size;
     weight->speculative = false;
-    int status = graphs_lose(weight, PLACE_HOME + PLACE_SOURCE + PLACE_LOCKED_COPY,
+    status = graphs_lose(weight, PLACE_HOME + PLACE_SOURCE + PLACE_LOCKED_COPY,
                              "a weight that it reads has been moved, replaced or restored");
     if (status == AIMDO_OK) status = let_go_of_source(weight);
     if (status == AIMDO_OK) status = locked_copy_release(weight);

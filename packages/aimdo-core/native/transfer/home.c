@@ -5,6 +5,7 @@
 #include "transfer/pagelock.h"
 #include "transfer/ram_share.h"
 #include "transfer/unlocking.h"
+#include "transfer/written.h"
 
 static locked_part locked_part_of(const aimdo_weight *weight, uint64_t begin, uint64_t size) {
     if (locked_copy_stands_for_file(weight))
@@ -18,6 +19,7 @@ static locked_part locked_part_of(const aimdo_weight *weight, uint64_t begin, ui
 void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset,
                    uint64_t begin, uint64_t end) {
     transfer *engine = weight->set->transfer;
+    written_await(weight); /* only a lost device fails this, and the upload with it */
     weight->uploaded = true;
     engine->granted_at_upload = engine->leases_granted;
     aimdo_hazard_revoke(); /* so that the forecast sees every use again */

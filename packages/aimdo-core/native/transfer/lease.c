@@ -11,6 +11,7 @@
 #include "transfer/locked_copy.h"
 #include "transfer/map_ahead.h"
 #include "transfer/recording.h"
+#include "transfer/written.h"
 
 /* A call starts with host work, and with a full ring the bus would sit that out. So only this part
  * of the ring is filled for the next call before it begins. */
@@ -38,7 +39,8 @@ static bool send_home(aimdo_weight *weight) {
 static bool prefetch_weight(transfer *engine, aimdo_weight *weight) {
     aimdo_vbar *vbar = weight->set->vbar;
     vbar_presence presence = vbar_peek(vbar, weight->offset, weight->size, weight->home.signature);
-    if (presence == RANGE_INTACT) return true;
+    if (presence == RANGE_INTACT || weight->dirty.is_dirty) return true;
+    if (written_is_under_way(weight)) return false;
     if (weight->closed || forecast_rules_out(&engine->forecast, weight)) return true;
     /* Experts that are never routed to, and other dead weights, waste one ringful at most. */
     if (!weight->last_use && !weight->speculative &&
@@ -190,12 +192,21 @@ static int64_t pin_derived(transfer *engine, aimdo_weight *weight, void *stream,
     return status;
 }
 
+/* Returns its signature, or 0 once the host has its bytes and it has no room. */
+static int64_t pin_home(aimdo_weight *weight) {
+    aimdo_vbar *vbar = weight->set->vbar;
+    int64_t signature =
+        weight->dirty.is_dirty ? vbar_pin_resident(vbar, weight->offset, weight->size) : 0;
+    if (!signature) signature = written_bring_back(weight);
+    return signature ? signature : aimdo_vbar_fault(vbar, weight->offset, weight->size);
+}
+
 /* Returns the address of a pinned copy, or 0 if there is no room. */
 static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, lease_route route) {
     aimdo_weights *set = weight->set;
     bool has_home = route != ROUTE_STORED;
     if (weight->derived && has_home) return pin_derived(engine, weight, stream, route);
-    int64_t signature = has_home ? aimdo_vbar_fault(set->vbar, weight->offset, weight->size) : 0;
+    int64_t signature = has_home ? pin_home(weight) : 0;
     ring_slot *slot =
         signature == 0 && route != ROUTE_HOME ? lease_slot(engine, weight, stream) : NULL;
     count_repeat(weight, slot);
@@ -291,11 +302,12 @@ int64_t aimdo_weight_acquire_stored(aimdo_weight *weight, void *stream) {
 int aimdo_weight_release(aimdo_weight *weight, uint64_t address, void *stream) {
     transfer *engine = weight->set->transfer;
     os_lock(&engine->lock);
+    lease_record *record = lease_find_own(engine, weight, address);
     /* A model that fits then makes no driver call here. */
-    bool idle = lease_is_at_home(weight, address) && !engine->prefetch_blocked;
+    bool idle = lease_is_at_home(weight, address) && !engine->prefetch_blocked &&
+                !(record && record->writes);
     driver_scope scope;
     if (!idle) driver.enter(&engine->device->hardware, &scope);
-    lease_record *record = lease_find_own(engine, weight, address);
     int status = record ? lease_end(engine, record, stream)
                         : fail(AIMDO_MISUSE, "that address is not leased");
     if (status == AIMDO_OK && !idle && !engine->recorder.graph) prefetch(engine);

@@ -4,6 +4,7 @@
 
 #include "device/hazard.h"
 #include "residency/vbar.h"
+#include "transfer/written.h"
 
 bool lease_is_at_home(const aimdo_weight *weight, uint64_t address) {
     return address == vbar_address_of(weight->set->vbar, weight->offset);
@@ -40,10 +41,13 @@ int lease_end(transfer *engine, lease_record *record, void *stream) {
     lease_record ended = *record;
     lease_remove(engine, record);
     bool captured = ended.ring != &engine->ring;
+    bool at_home = ended.writes && lease_is_at_home(ended.weight, ended.address);
+    int written =
+        ended.writes ? written_conclude(ended.weight, ended.address, at_home, &stream) : AIMDO_OK;
     if (captured) device_set_recording(true);
     int status = lease_unpin(ended.ring, ended.weight, ended.address, stream);
     if (captured) device_set_recording(false);
-    return status;
+    return written == AIMDO_OK ? status : written;
 }
 
 lease_record *lease_find_own(transfer *engine, const aimdo_weight *weight, uint64_t address) {
@@ -54,6 +58,22 @@ lease_record *lease_find_own(transfer *engine, const aimdo_weight *weight, uint6
             return record;
     }
     return NULL;
+}
+
+static int note_write(aimdo_weight *weight, uint64_t address, void *stream) {
+    if (weight->closed) return fail(AIMDO_CLOSED, "the weight has been moved");
+    lease_record *record = lease_find_own(weight->set->transfer, weight, address);
+    if (!record || !weight->writable) return fail(AIMDO_MISUSE, "that lease cannot be written to");
+    record->writes = true;
+    record->stream = stream;
+    return AIMDO_OK;
+}
+
+int aimdo_weight_will_write(aimdo_weight *weight, uint64_t address, void *stream) {
+    os_lock(&weight->set->transfer->lock);
+    int status = note_write(weight, address, stream);
+    os_unlock(&weight->set->transfer->lock);
+    return status;
 }
 
 static void abandon(transfer *engine, uint64_t thread, bool lasting_too, const aimdo_weights *set) {

@@ -4,6 +4,7 @@
 #include "transfer/graph_reads.h"
 #include "transfer/lease_table.h"
 #include "transfer/locked_block.h"
+#include "transfer/written.h"
 
 bool locked_copy_make(aimdo_weight *weight) {
     if (weight->copy.address) return true;
@@ -24,6 +25,7 @@ int locked_copy_fill(aimdo_weight *weight) {
     host_source source = weight->host;
     source.cold = weight->set->ram_is_short; /* or it would have two places in RAM */
     int status = weight->copy_was_filled ? transfer_fence(weight->set->transfer) : AIMDO_OK;
+    if (status == AIMDO_OK) status = written_bring_back(weight);
     if (status == AIMDO_OK) status = host_source_read(&source, weight->copy.address);
     if (status == AIMDO_OK && weight->host.file) status = file_check_unchanged(weight->host.file);
     weight->copy_was_filled = true;

@@ -7,6 +7,7 @@
 #include "transfer/lock_limit.h"
 #include "transfer/locked_block.h"
 #include "transfer/locked_copy.h"
+#include "transfer/written.h"
 
 static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
     return round_up(weight->host.size - inner_bytes, os_page_bytes());
@@ -81,19 +82,24 @@ static void lock_memory(aimdo_weight *weight) {
     uint64_t page_bytes = os_page_bytes();
     uintptr_t begin = round_up((uintptr_t)weight->host.address + 1, page_bytes);
     uintptr_t end = ((uintptr_t)weight->host.address + weight->host.size) / page_bytes * page_bytes;
+    if (weight->writable) { /* it has its pages to itself */
+        begin = (uintptr_t)weight->host.address;
+        end = begin + weight->host.size;
+    }
     if (end <= begin) return;
     uint64_t size = end - begin;
-    uint64_t needed = size + (driver.unlocked_uploads_block ? edges_bytes(weight, size) : 0);
+    bool needs_edges = driver.unlocked_uploads_block && !weight->writable;
+    uint64_t needed = size + (needs_edges ? edges_bytes(weight, size) : 0);
     if (!lock_limit_has_room(engine, RAM_PROGRAMS, needed)) return;
 
-    int code = driver.lock_host((void *)begin, size);
+    int code = driver.lock_host((void *)begin, round_up(size, page_bytes));
     if (code != DRIVER_OK) {
         if (code != DRIVER_CAPTURING) note_refusal(weight, code, size);
         return;
     }
     weight->locked = (locked_part){.address = (const char *)begin, .size = size};
     count_locked(weight, (int64_t)size);
-    if (driver.unlocked_uploads_block) lock_edges(weight);
+    if (needs_edges) lock_edges(weight);
 }
 
 void pagelock_weight(aimdo_weight *weight) {
@@ -109,7 +115,7 @@ bool pagelock_whole(aimdo_weight *weight) {
     const locked_part *locked = &weight->locked;
     if (weight->host.file)
         return locked->size && (locked->of_copy || !file_is_copied(weight->host.file));
-    if (!locked->size || weight->locked_by_owner) return weight->locked_by_owner;
+    if (!locked->size || weight->locked_by_owner || weight->writable) return locked->size;
     if (!locked->edges &&
         lock_limit_has_room(weight->set->transfer, RAM_PROGRAMS, edges_bytes(weight, locked->size)))
         lock_edges(weight);
@@ -117,8 +123,11 @@ bool pagelock_whole(aimdo_weight *weight) {
 }
 
 static int unlock(aimdo_weight *weight, const char *address, uint64_t size) {
+    os_mutex *resize = &weight->set->transfer->device->resize;
     int code;
+    if (weight->writable) os_lock(resize); /* an eviction may be writing it back */
     RETRY(code, driver.unlock_host((void *)address));
+    if (weight->writable) os_unlock(resize);
     if (code == DRIVER_OK) count_locked(weight, -(int64_t)size);
     return check_driver(code, "unlock host memory");
 }
@@ -128,6 +137,7 @@ int pagelock_release(aimdo_weight *weight) {
     if (!locked->size || weight->locked_by_owner) return AIMDO_OK;
     uint64_t size = locked->edges ? edges_bytes(weight, locked->size) : 0;
     int status = graphs_lose(weight, PLACE_SOURCE, WHY_UNLOCKED);
+    if (status == AIMDO_OK) status = written_await(weight);
     if (status == AIMDO_OK) status = upload_drain(&weight->set->transfer->uploads);
     if (status == AIMDO_OK && locked->edges) status = unlock(weight, locked->edges, size);
     if (status != AIMDO_OK) return status;

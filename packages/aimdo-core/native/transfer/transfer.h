@@ -16,6 +16,7 @@ typedef struct lease_record {
     void *stream;
     ring *ring;   /* the recorder's, if the lease is being captured */
     bool lasting; /* beyond one operation */
+    bool writes;
 } lease_record;
 
 /* See lock_limit.h. */
@@ -45,6 +46,7 @@ typedef struct transfer {
     uint64_t next_call_bytes;
     uint64_t fences; /* those that transfer_fence() has made */
     uploader uploads;
+    void *downloads; /* a stream: see written.h */
     os_mutex callers_lock;    /* guards the next, and is taken before `lock` */
     device_copy callers_copy; /* see copies.c */
     ring ring;

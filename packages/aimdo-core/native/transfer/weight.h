@@ -2,6 +2,7 @@
 #ifndef AIMDO_WEIGHT_H
 #define AIMDO_WEIGHT_H
 
+#include "residency/dirty.h"
 #include "residency/fault.h"
 #include "transfer/stale.h"
 #include "transfer/stall.h"
@@ -35,6 +36,11 @@ struct aimdo_weight {
     bool vacant;           /* and has none, so another may take its place and its home */
     uint64_t fences_due;   /* the engine's count, before which queued work may read its home */
     stale_parts stale;
+    /* See written.h. */
+    bool writable;
+    dirty_range dirty;
+    bool is_downloading; /* from the ring, until that event */
+    void *downloaded;
 };
 
 struct aimdo_weights {

@@ -10,6 +10,7 @@
 #include "transfer/locked_copy.h"
 #include "transfer/transfer.h"
 #include "transfer/unlocking.h"
+#include "transfer/written.h"
 
 static void free_set(aimdo_weights *set) {
     for (uint64_t i = 0; i < set->count; i++) free(set->weights[i]);
@@ -48,6 +49,20 @@ aimdo_weight *aimdo_weights_at(aimdo_weights *set, uint64_t index) {
     return weight;
 }
 
+static int bring_all_back(aimdo_weights *set) {
+    int status = AIMDO_OK;
+    for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
+        status = written_bring_back(set->weights[i]);
+    return status;
+}
+
+int aimdo_weights_bring_back(aimdo_weights *set) {
+    driver_scope scope = transfer_enter(set->transfer);
+    int status = bring_all_back(set);
+    transfer_leave(set->transfer, scope);
+    return status;
+}
+
 static int move(aimdo_weights *set, const uint64_t *offsets) {
     if (set->closed || set->lease_count) return 0;
     if (hazard_revoke_over(set->vbar->address, set->vbar->size)) return 0;
@@ -59,6 +74,7 @@ static int move(aimdo_weights *set, const uint64_t *offsets) {
     upload_finish_queuing_all(&set->transfer->uploads);
     int status = transfer_fence(set->transfer);
     transfer_restart_prefetch(set->transfer);
+    if (status == AIMDO_OK) status = bring_all_back(set);
     for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
         status = graphs_lose(set->weights[i], PLACE_HOME, WHY_MOVED);
     if (status != AIMDO_OK) return status;
@@ -100,6 +116,7 @@ static int close_set(aimdo_weights *set) {
     transfer *engine = set->transfer;
     if (set->closed) return AIMDO_OK;
     int status = upload_drain(&engine->uploads);
+    if (status == AIMDO_OK) status = bring_all_back(set);
     if (status == AIMDO_OK) status = vbar_retire(set->vbar);
     for (uint64_t i = 0; i < set->count && status == AIMDO_OK; i++)
         status = weight_close(set->weights[i]);
@@ -107,6 +124,7 @@ static int close_set(aimdo_weights *set) {
 
     for (uint64_t i = 0; i < set->count; i++) {
         if (set->weights[i]->home.ready) driver.destroy_event(set->weights[i]->home.ready);
+        if (set->weights[i]->downloaded) driver.destroy_event(set->weights[i]->downloaded);
     }
     stall_close_account(&engine->stalls, &set->stalls);
     if (set->pass_began) driver.destroy_event(set->pass_began);
@@ -127,6 +145,7 @@ int aimdo_weights_close(aimdo_weights *set) {
 }
 
 int aimdo_weights_destroy(aimdo_weights *set) {
+    for (uint64_t i = 0; i < set->count; i++) aimdo_weight_discard(set->weights[i]);
     int status = aimdo_weights_close(set);
     if (status != AIMDO_OK) return status;
     lease_abandon_set(set); /* those behind raw pointers may remain */

@@ -17,7 +17,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 11
+ABI_VERSION = 12
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -170,7 +170,7 @@ class WeightSpec(ctypes.Structure):
         ("file", c_void_p),
         ("embedding", c_uint32),
         ("on_demand", c_uint32),
-        *counters("derived_bytes"),
+        *counters("derived_bytes writable"),
     )
 
 
@@ -253,6 +253,7 @@ _SIGNATURES: Signatures = {
     "host_buffer_create": (c_int, _U, _P),
     "host_buffer_address": (_P, _P),
     "host_buffer_grow": (c_int, _P, _U, _U),
+    "host_buffer_commit": (c_int, _P),
     "host_buffer_shrink": (c_int, _P, _U),
     "host_buffer_destroy": (None, _P),
     "host_lock": (c_int, _P, _P, _U),
@@ -268,6 +269,7 @@ _SIGNATURES: Signatures = {
     "thread_runs_a_model": (c_int,),
     "spill_set_key": (None, _P, ctypes.c_uint16),
     "spill_watch_thread": (None, c_int),
+    "spill_is_watched": (c_int,),
     "spill_ask_for_ram": (None, c_int),
     "spill_use_pages": (None, _U),
     "spill_is_paged": (c_int, _P, _U, _U),
@@ -276,6 +278,8 @@ _SIGNATURES: Signatures = {
     "spill_is_in_ram": (c_int, _P, _U),
     "spill_describe": (None, _P, _P),
     "spill_room_bytes": (c_int64, _P),
+    "spill_copy": (c_int64, _P, _U, _U, _U, _P),
+    "spill_await_copy": (c_int, _P, _U, _P),
     "spill_trim": (None, _P),
     "spill_trim_idle": (None, _P, _U),
     "copy_file_to_host": (c_int, _P, _P),
@@ -322,6 +326,7 @@ _SIGNATURES: Signatures = {
     "weights_describe_pass": (None, _P, _P),
     "weights_preload": (c_int, _P, _U),
     "weights_settle": (c_int, _P),
+    "weights_bring_back": (c_int, _P),
     "weights_close": (c_int, _P),
     "weights_destroy": (c_int, _P),
     "weight_acquire": (c_int64, _P, _P),
@@ -332,6 +337,12 @@ _SIGNATURES: Signatures = {
     "weight_derive_anew": (c_int, _P),
     "weight_acquire_stored": (c_int64, _P, _P),
     "weight_mark_derived": (c_int, _P, _P),
+    "weight_will_write": (c_int, _P, _U, _P),
+    "weight_bring_back": (c_int, _P),
+    "weight_discard": (None, _P),
+    "weight_is_resident": (c_int, _P),
+    "weight_needs_no_ram": (c_int, _P),
+    "weight_change_to_blank": (c_int, _P, _P),
     "weight_release": (c_int, _P, _FAST_U, _P),
     "weight_ticket": (c_int64, _P, _U),
     "hazard_words": (_P,),
@@ -355,6 +366,7 @@ _SIGNATURES: Signatures = {
 # No other thread may begin an operator during these.
 _WITH_GIL: Signatures = {
     "threads_await_sleep": (_U, _P),
+    "spill_swap": (None, _U, _U),
     "spill_move": (c_int, _P, _P, _U, _P, _U),
 }
 
@@ -391,6 +403,7 @@ class Library(ctypes.CDLL):
         self.pin_range.restype = self.pin_weight.restype = c_int64
         declare(with_gil, _WITH_GIL)
         self.await_sleep, self.move = with_gil.aimdo_threads_await_sleep, with_gil.aimdo_spill_move
+        self.swap = with_gil.aimdo_spill_swap
         names = ("acquire", "acquire_at_home", "acquire_rows", "acquire_if_room")  # by `Access`
         self.acquire = [getattr(self, f"aimdo_weight_{name}") for name in (*names, names[-1])]
 

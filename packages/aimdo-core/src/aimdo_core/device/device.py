@@ -169,7 +169,7 @@ class Device:
         for client in self.clients:
             client.adapt_to_limits()
         # With a limit of nothing, it would not count what it refuses.
-        spillable_bytes = max(self.limits.pinned_limit, 1) if self.limits.spill else 0
+        spillable_bytes = max(self.limits.spill_limit, 1) if self.limits.spill else 0
         self.library.aimdo_spill_set_limit(self.handle, spillable_bytes)
         headroom = self.limits.headroom + self._extra_headroom
         self.library.call("device_set_budget", self.handle, self.limits.vram_limit, headroom)

@@ -32,6 +32,7 @@ class Limits:
     vram_limit: int
     headroom: int
     pinned_limit: int
+    spill_limit: int  # the most that tensors may page-lock
     ram_limit: int  # for the whole process
     capacity: int  # the most that aimdo could ever hold there
     spill: bool
@@ -73,10 +74,14 @@ def resolve(
     headroom = min(MAX_DEFAULT_HEADROOM, capacity // DEVICE_PER_HEADROOM)
     if is_paged:
         headroom *= HEADROOM_FACTOR_WITH_PAGING
+    pinned_limit = values.get("pinned_limit", int(ram_bytes * DEFAULT_PINNED_SHARE))
+    # Tensors cannot do without, so by default only the budget for RAM bounds them, where it may.
+    may_lock_more = "pinned_limit" not in values and not is_paged and os.name != "nt"
     return Limits(
         vram_limit=limit,
         headroom=values.get("headroom", max(headroom, blind_headroom)),
-        pinned_limit=values.get("pinned_limit", int(ram_bytes * DEFAULT_PINNED_SHARE)),
+        pinned_limit=pinned_limit,
+        spill_limit=ram_bytes if may_lock_more else pinned_limit,
         ram_limit=values.get("ram_limit", MAX_BYTES),
         capacity=capacity,
         spill=bool(values["spill"]) if "spill" in values else _switch("AIMDO_SPILL"),

@@ -17,7 +17,7 @@ class CacheTrimmer:
         self._device = device
         self._working_bytes = 0  # what the pass after the last trim left in the cache
         self._input_size = 0
-        self._calibrating = False
+        self._calibrating = self._has_calibrated = self._measures_before_pass = False
         self._passes_since_trim = 0
         self._patience = 0
 
@@ -30,6 +30,8 @@ class CacheTrimmer:
 
     def before_short_pass(self, page_bytes: int, input_size: int | None = None) -> None:
         """Call when some weights are kept out."""
+        if self._measures_before_pass:
+            self._measures_before_pass, self._working_bytes = False, self._idle_bytes()
         self._passes_since_trim += 1
         input_size = self._input_size if input_size is None else input_size
         if self._passes_since_trim >= RECHECK_PASSES or 2 * input_size < self._input_size:
@@ -44,7 +46,12 @@ class CacheTrimmer:
             self._input_size = input_size
             self._calibrating = True
 
+    def continue_pass(self) -> None:
+        """A backward pass follows, whose cache is a part of the working set."""
+        self._measures_before_pass = self._has_calibrated
+
     def after_pass(self) -> None:
+        self._has_calibrated = self._calibrating
         if self._calibrating:
             self._calibrating = False
             self._working_bytes = self._idle_bytes()

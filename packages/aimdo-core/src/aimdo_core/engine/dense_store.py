@@ -34,6 +34,8 @@ class DenseStore:
 
     def remove(self, segment: Segment) -> None:
         placement, slot = self._placer.working_placement(), segment.slot
+        if slot:  # first, since a slot that is collected loses what was written
+            slot.bring_back()
         self._placer.add(segment)
         segment.slot = None
         if placement and slot:
@@ -43,13 +45,14 @@ class DenseStore:
         if slot := segment.slot:
             self._device.library.call("weight_invalidate", slot.handle, begin, end)
 
-    def change_source(self, segment: Segment, source: Source) -> bool:
+    def change_source(self, segment: Segment, source: Source, *, is_blank: bool = False) -> bool:
         placement, slot = self._placer.working_placement(), segment.slot
         if not (placement and slot and placement.can_change_source(segment, source)):
             return False
+        slot.bring_back()
         # If this is cut short, the slot is collected, and the segment gets another.
         self._placer.unplaced[segment], segment.slot = None, None
-        placement.change_source(segment, source)
+        placement.change_source(segment, source, is_blank=is_blank)
         slot.source = source
         segment.change_source(source)
         segment.slot = slot

@@ -83,6 +83,25 @@ class Slot:
         self._check(address)
         return None
 
+    def bring_back(self) -> None:
+        """What has been written on the device, to its source."""
+        self._check(self._device.library.aimdo_weight_bring_back(self.handle))
+
+    def is_resident(self) -> bool:
+        return bool(self._device.library.aimdo_weight_is_resident(self.handle))
+
+    def needs_no_ram(self) -> bool:
+        """Whether it is resident, so that writing to it would make its RAM useless."""
+        return bool(self._device.library.aimdo_weight_needs_no_ram(self.handle))
+
+    def will_write(self, lease: Lease) -> bool:
+        """False if it has been dropped since that was taken."""
+        device = self._device
+        status = device.library.aimdo_weight_will_write(
+            self.handle, lease.address, device.current_stream()
+        )
+        return not status
+
     def _check(self, status: int) -> None:
         if status == CLOSED:
             raise UnplacedError

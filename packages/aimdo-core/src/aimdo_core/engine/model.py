@@ -6,10 +6,11 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aimdo_core.base import background
-from aimdo_core.base.errors import AimdoError
+from aimdo_core.base.errors import AimdoError, ExhaustedError
 from aimdo_core.base.interrupts import if_free
 from aimdo_core.device import sizing, spill
 from aimdo_core.device.client import Client
@@ -93,6 +94,7 @@ class Model(Client):
         self.calls = self.activity.calls
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
         self.has_tickets = False  # or has had
+        self.has_trained = False  # it has been called with gradients on
         self._segment_count = 0  # as the last pass began
         self._bypassed_bytes = 0
         device.admit(self)
@@ -219,6 +221,23 @@ class Model(Client):
                 store.remove(segment)
                 segment.change_source(source)
 
+    def make_writable(self, segment: Segment) -> None:
+        """Gives it a source to which the core writes back. Needs this model's lock."""
+        from aimdo_core.sources.written import Written  # needs torch
+
+        old, slot = segment.source, segment.slot
+        if isinstance(old, Written) and old.private and not (slot and slot.needs_no_ram()):
+            return
+        new = Written(self.device.library, old, partial(_bring_back, weakref.ref(segment)))
+        with lock:
+            self.notice_writes(segment)
+            if self.dense.change_source(segment, new, is_blank=True):
+                return
+        if not self.device.system_has_ram_for(segment.size):
+            raise ExhaustedError(f"no RAM for {segment.name!r}, which is about to be written")
+        new.host.copy_(old.read())
+        self.change_source(segment, new)
+
     def invalidate(self, segment: Segment, begin: int = 0, end: int | None = None) -> None:
         """Those of its bytes on the host are about to change, or have changed. They are taken to
         account for any change of its source's version."""
@@ -274,6 +293,11 @@ class Model(Client):
             self.placer.pointers.release_own()
             self._end_pass()
 
+    def continue_pass(self) -> None:
+        """After a call that a backward pass and a step will follow. Their peak is this pass's."""
+        self.has_trained, self.uses_left = True, len(self.segments) * PASSES_PER_CALL
+        self._trimmer.continue_pass()
+
     def explain_failure(self, error: BaseException) -> None:
         """Adds to torch's lack of memory why tensors did not spill."""
         if isinstance(error, RuntimeError) and not isinstance(error, AimdoError):
@@ -306,6 +330,8 @@ class Model(Client):
             self.when_free(lambda: self.deriving.before_capture(self))
         self._lock_experts()
         with lock:
+            if self.placement:  # so that they can give way to it
+                self.placement.bring_back()
             if self.activity.starts and not self.calls:
                 self.dense.prepare_for_capture()
 
@@ -367,6 +393,11 @@ class Model(Client):
             if self.experts.pool:
                 device.wait()
         device.report_fallbacks()
+
+
+def _bring_back(reference: weakref.ref[Segment]) -> None:
+    if (segment := reference()) and (slot := segment.slot):
+        slot.bring_back()
 
 
 def _spilling_on(device: Device) -> spill.Spilling:

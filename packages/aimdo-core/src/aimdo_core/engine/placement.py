@@ -125,6 +125,7 @@ class Placement:
             or segment.goes_last
             or bool(segment.slices and not segment.work),
             derived_bytes=source.size if source.unpacks_into_home else 0,
+            writable=location.writable,
         )
 
     def _find_holes(self) -> Holes:
@@ -186,14 +187,15 @@ class Placement:
         plain = not (old.unpack or source.unpack)
         return plain and skew_at_home(old, device) == skew_at_home(source, device)
 
-    def change_source(self, segment: Segment, source: Source) -> None:
+    def change_source(self, segment: Segment, source: Source, *, is_blank: bool) -> None:
         sources = self._entries[segment.index].sources
         sources.append(source)
         spec, handle = (
             self._spec_for(segment, source, segment.offset),
             self._handle_at(segment.index),
         )
-        self._library.call("weight_change_source", handle, ctypes.byref(spec))
+        change = "weight_change_to_blank" if is_blank else "weight_change_source"
+        self._library.call(change, handle, ctypes.byref(spec))
         del sources[:-1]
 
     def drop(self, segment: Segment) -> None:
@@ -225,6 +227,8 @@ class Placement:
         with lock:
             if not self.in_service:
                 return
+            if entry.home:
+                self._library.aimdo_weight_discard(self._handle_at(entry.index))
             if not self._vacate(entry):
                 raise AimdoError("an interrupted lease has yet to be abandoned")
             self._vacant[entry.index] = None
@@ -305,6 +309,10 @@ class Placement:
     def preload(self, end: int) -> bool:
         """Needs no lock. Returns whether to call it again."""
         return bool(self._library.aimdo_weights_preload(self._table, end))
+
+    def bring_back(self) -> None:
+        """All that has been written at home."""
+        self._library.call("weights_bring_back", self._table)
 
     def settle(self) -> None:
         self._library.call("weights_settle", self._table)

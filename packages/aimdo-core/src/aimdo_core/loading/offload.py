@@ -22,6 +22,7 @@ from aimdo_core.integrations import (
     distributed,
     free_memory,
     fsdp,
+    optimisers,
     savers,
     transformers,
     triton,
@@ -42,7 +43,7 @@ PATCHES = (
     *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
     *(*distributed.PATCHES, *fsdp.PATCHES, *transformers.PATCHES, *triton.PATCHES, *_SWITCHES),
     *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES, *savers.PATCHES),
-    *(*computed_weights.PATCHES, *unread.PATCHES),
+    *(*computed_weights.PATCHES, *unread.PATCHES, *optimisers.PATCHES),
 )
 
 
@@ -93,6 +94,7 @@ def offload(
     if any(from_hooks):
         warn_once("taking over from accelerate's offloading, whose hooks are removed")
     patching.install(PATCHES)
+    optimisers.watch_steps()
     if any_file_is_open():
         writers.watch()
     for member in members:

@@ -14,8 +14,12 @@ class _Owner:
     """Frees the memory when it is collected."""
 
 
-def bytes_in_huge_pages(library: Library, size: int) -> torch.Tensor:
+def bytes_in_huge_pages(library: Library, size: int, *, blank: bool = False) -> torch.Tensor:
+    """If it is `blank`, each page takes RAM only once it is written to."""
     owner, handle = _Owner(), library.create("host_buffer_create", size)
     background.at_collection(owner, library.aimdo_host_buffer_destroy, handle)
-    library.call("host_buffer_grow", handle, size, 0)
+    if blank:
+        library.call("host_buffer_commit", handle)
+    else:
+        library.call("host_buffer_grow", handle, size, 0)
     return host_bytes_at(library.aimdo_host_buffer_address(handle), size, owner)

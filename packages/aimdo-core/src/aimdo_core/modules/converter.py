@@ -49,7 +49,7 @@ def is_worth_streaming(span: Span, device: Device) -> bool:
 
 def dense_spans(module: nn.Module, device: Device) -> list[Span]:
     """Buffers that are on a GPU already stay there: an extension may have their addresses."""
-    staying = inventory.staying_parameters(module, device.limits.capacity)
+    staying = inventory.staying_parameters(module)
     parameters = [pair for pair in module.named_parameters() if id(pair[1]) not in staying]
     buffers = [(name, t) for name, t in module.named_buffers() if t.is_cpu and not t.requires_grad]
     return spans_to_take((pair for pair in (*parameters, *buffers) if is_dense(pair[1])), device)
@@ -142,7 +142,7 @@ class Converter:
 
     def take_pending(self) -> None:
         """The weights that were taken while a loader ran, but for those that must stay."""
-        staying = inventory.staying_parameters(self.module, self.model.device.limits.capacity)
+        staying = inventory.staying_parameters(self.module)
         room = self._context and self._context.pending
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
             if not is_pending(tensor):

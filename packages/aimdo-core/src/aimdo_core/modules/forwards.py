@@ -16,6 +16,7 @@ from aimdo_core.base.errors import AimdoError, UsageError
 from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
+from aimdo_core.training import training
 from aimdo_core.weights.leasing import abandon_thread
 from aimdo_core.weights.materialising import close_outside_layers
 
@@ -41,6 +42,7 @@ def _leave_call(model: Model, outermost: bool, caching: bool) -> None:
         release_computed()
         close_outside_layers()
         model.leave_call()
+        training.after_call(model)
 
 
 @never_compiled
@@ -63,6 +65,7 @@ def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
         raise UsageError(NO_TORCHSCRIPT)
     close_outside_layers()
     settle_casts()
+    training.before_call(module, root.model)
     with root.model.lock:  # `restore` may be under way
         if root.fingerprint and root.fingerprint.seems_outdated(root.model):
             root.take_in_replacements(module, False)

@@ -23,10 +23,6 @@ from aimdo_core.weights.weight import Weight
 from . import rnn
 from .spans import MIN_WEIGHT_BYTES
 
-WEIGHT_PER_ADAPTER = 8
-# Adapters that take more of a model, or of the device, are offloaded like the rest.
-ROOM_PER_ADAPTERS = 4
-
 
 class Inner(NamedTuple):
     owner: object
@@ -132,29 +128,10 @@ def weights_of(modules: Iterable[nn.Module]) -> list[Weight]:
     return weights_behind(tensors_of(modules))
 
 
-def _unmovable(module: nn.Module) -> set[int]:
+def staying_parameters(module: nn.Module) -> set[int]:
     """The ids of parameters that an RNN would hand to cuDNN from code that is not torch's."""
     parts = (part for part in module.modules() if rnn.is_customised(part))
     return {id(parameter) for part in parts for parameter in part.parameters()}
-
-
-def adapters(module: nn.Module, capacity: int) -> set[int]:
-    """The ids of a frozen model's small trainable parameters, which an optimiser writes each step.
-
-    A quantised model's embedding table is trainable too, by default, but is not small.
-    """
-    sizes: dict[bool, dict[int, int]] = {False: {}, True: {}}
-    for each in module.parameters():
-        sizes[each.requires_grad][id(each)] = each.numel() * each.element_size()
-    frozen = sizes[False].values()
-    most = max(frozen, default=0) // WEIGHT_PER_ADAPTER
-    small = {key: size for key, size in sizes[True].items() if size <= most}
-    are_few = ROOM_PER_ADAPTERS * sum(small.values()) <= min(sum(frozen), capacity)
-    return set(small) if are_few else set()
-
-
-def staying_parameters(module: nn.Module, capacity: int) -> set[int]:
-    return _unmovable(module) | adapters(module, capacity)
 
 
 def _kept_bytes(tensor: torch.Tensor) -> int:

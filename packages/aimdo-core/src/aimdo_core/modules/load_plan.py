@@ -230,7 +230,7 @@ def _source_of(span: Span, entry: Entry, device: Device) -> Source | None:
 def plan_load(module: nn.Module, checkpoint: Checkpoint, device: Device) -> LoadPlan:
     """Reads all that will not stay in the file, so that nothing can fail later."""
     matched = _match(module, checkpoint)
-    staying = staying_parameters(module, device.limits.capacity)
+    staying = staying_parameters(module)
     plan, copied = LoadPlan(), defaultdict(list)
     to_read = []
     for span in group_into_spans((name, tensor) for tensor, (name, _) in matched.items()):

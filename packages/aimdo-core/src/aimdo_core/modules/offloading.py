@@ -92,15 +92,11 @@ def _offload_into(root: Root, converter: Converter, plan: LoadPlan) -> None:
     device.replan(root.model.demand)
     held = format_size(sum(segment.size for segment in root.model.segments.in_order()))
     logger.info("aimdo: offloaded %s of %s to %s", held, type(module).__name__, device.torch_device)
-    _warn_of_kept(module, device)
+    _warn_of_kept(module)
 
 
-def _warn_of_kept(module: nn.Module, device: Device) -> None:
+def _warn_of_kept(module: nn.Module) -> None:
     kept = inventory.kept_on_device(module)
-    adapters = inventory.adapters(module, device.limits.capacity)
-    for name, parameter in module.named_parameters():
-        if id(parameter) in adapters:
-            kept.pop(name, None)
     if sum(kept.values()) >= WORTH_A_WARNING_BYTES:
         warn_once(
             f"{format_size(sum(kept.values()))} of parameters and buffers stay on the device, such "

@@ -17,13 +17,18 @@ class Ram(Source):
     ) -> None:
         """`host` is flat uint8, and covers its whole storage. Unless it is `private`, it is also
         a tensor of the program's, which must not see our writes."""
-        self.host, self.size, self.private = host, host.numel(), private
+        self._host, self.size, self.private = host, host.numel(), private
         self.misalignment = host.data_ptr() % ALIGNMENT if misalignment is None else misalignment
         self._page_locked = not private and host.is_pinned()
 
+    @property
+    def host(self) -> torch.Tensor:
+        self.bring_up_to_date()
+        return self._host
+
     def locate(self) -> Location:
         return Location(
-            self.host.data_ptr(), page_locked=self._page_locked or self.in_driver_memory
+            self._host.data_ptr(), page_locked=self._page_locked or self.in_driver_memory
         )
 
     def held_in(self, host: torch.Tensor) -> Source:
@@ -35,7 +40,7 @@ class Ram(Source):
         return self.host
 
     def version(self) -> int:
-        return version_of(self.host)
+        return version_of(self._host)
 
 
 def copy_into_ram(source: Source) -> Ram:

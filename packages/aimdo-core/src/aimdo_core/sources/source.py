@@ -24,6 +24,7 @@ class Location(NamedTuple):
     start: int  # an address, or an offset in the file
     file: int | None = None
     page_locked: bool = False  # by their owner
+    writable: bool = False  # whole pages, to which the core writes back
 
 
 def rows_of(values: torch.Tensor, offsets: Sequence[int], row_bytes: int) -> torch.Tensor:
@@ -82,6 +83,7 @@ class Source(ABC):
         return rows_of(self.read(), offsets, row_bytes)
 
     def read_stored(self, begin: int, size: int, destination: int) -> None:
+        self.bring_up_to_date()
         ctypes.memmove(destination, self.locate().start + begin, size)
 
     def held_in(self, host: torch.Tensor) -> Source:
@@ -99,7 +101,8 @@ class Source(ABC):
 
     def upload(self, device: Device, address: int, begin: int = 0, size: int | None = None) -> None:
         """Queues a copy of the stored bytes on the current stream, past the ring."""
-        library, (start, file, _) = device.library, self.locate()
+        self.bring_up_to_date()
+        library, (start, file, *_) = device.library, self.locate()
         size = self.stored_bytes if size is None else size
         rest = (start + begin, size, address, device.current_stream())
         if file:
@@ -114,6 +117,10 @@ class Source(ABC):
         size = len(target)
         upload = partial(self.upload, device, begin=begin, size=size)
         device.runtime.fill(target, upload, lambda: self.read_rows([begin], size)[0])
+
+    def bring_up_to_date(self) -> None:
+        """With what has been written on the device."""
+        return
 
     def check_unchanged(self) -> None:
         """Raises if what was read earlier may have been wrong."""

@@ -6,6 +6,7 @@ it was called, and runs as it would have. An allocator's hook can also turn it o
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+Observer = Callable[[Any, Any, dict[str, Any], Any], None]  # which gets the result too
 
 # Only torchdistx used it. `torch.tensor` turns it off, and so can still make a subclass.
 _KEY_NAME = "DeferredInit"
@@ -27,6 +29,22 @@ _UNSEEN_LIBRARIES = {*internals.COLLECTIVE_LIBRARIES, "profiler"}
 
 _libraries: dict[str, Any] = {}
 _served = set(_UNSEEN)
+
+
+class _Thread(threading.local):
+    observer: Observer | None = None
+
+
+_thread = _Thread()
+# Whether the core has turned the key on for this thread. The first spiller sets it.
+watchers: list[Callable[[], object]] = []
+
+
+def observe(observer: Observer | None) -> None:
+    """Shows it this thread's operators once they have run, until it is called with None."""
+    if observer or _thread.observer:
+        _thread.observer = observer
+        internals.set_key_included(KEY, bool(observer or watchers[0]()))
 
 
 def _operator_named(name: str) -> Any:
@@ -51,7 +69,14 @@ def unseen() -> Any:
 def _kernel(handler: Handler, name: str, /, *args: Any, **kwargs: Any) -> Any:
     operator = (_aten_operator_named if name.startswith("aten:") else _operator_named)(name)
     with unseen(), internals.without_function_modes():  # which have had their turn
-        return handler(operator, args, kwargs)
+        observer = _thread.observer
+        if observer and not watchers[0]():
+            result = operator(*args, **kwargs)
+        else:
+            result = handler(operator, args, kwargs)
+        if observer:
+            observer(operator, args, kwargs, result)
+        return result
 
 
 def serve(handler: Handler) -> None:

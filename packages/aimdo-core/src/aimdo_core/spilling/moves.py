@@ -42,11 +42,13 @@ class Mover:
     def is_in_ram(self, address: int) -> bool:
         return bool(self._library.aimdo_spill_is_in_ram(self._device.handle, address))
 
-    def try_allocating(self, size: int, *, in_ram: bool) -> torch.UntypedStorage | None:
+    def try_allocating(
+        self, size: int, *, in_ram: bool, unlocks: bool = True
+    ) -> torch.UntypedStorage | None:
         """None if there is no room there."""
         began = time.perf_counter()
         try:
-            other = self._in_ram(size) if in_ram else self._allocate(size)
+            other = self._in_ram(size, unlocks=unlocks) if in_ram else self._allocate(size)
         except RuntimeError as error:
             if not self._memory.is_exhaustion(error):
                 raise
@@ -58,14 +60,15 @@ class Mover:
     def _allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device=self._device.torch_device)  # type: ignore[no-untyped-call]
 
-    def _in_ram(self, size: int) -> torch.UntypedStorage:
+    def _in_ram(self, size: int, *, unlocks: bool = True) -> torch.UntypedStorage:
         ask = self._library.aimdo_spill_ask_for_ram
 
         def allocate() -> torch.UntypedStorage:
             ask(True)
             return self._allocate(size)
 
-        self._library.call("spill_make_lockable", self._device.handle, size)
+        if unlocks:
+            self._library.call("spill_make_lockable", self._device.handle, size)
         return then_always(lambda: self._memory.past_cache(allocate), lambda: ask(False))
 
     def fence(self) -> int:

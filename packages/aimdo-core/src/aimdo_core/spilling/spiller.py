@@ -28,9 +28,11 @@ from aimdo_core.torch_compat.out_of_memory import OPENING
 from aimdo_core.torch_compat.storage_layout import key_setter
 
 from . import interception, tracking
+from .moves import Mover
 from .operation import Operation
 from .operators import Kind, Reading, kind_of
 from .room import Room
+from .transfers import Transfers
 
 # Page-locking is slow, so RAM is kept for this long after it was last needed.
 LINGER_SECONDS = 10.0
@@ -50,8 +52,10 @@ _active: list[Spiller] = []  # from their first overflow until they rest
 class Spiller:
     def __init__(self, device: Device) -> None:
         self._device, self._library = device, device.library
-        self._memory = device.runtime.tensor_memory(device.ordinal, device.transfers().copy_stream)
-        self._room = Room(device, self._memory)
+        self.memory = device.runtime.tensor_memory(device.ordinal, device.transfers().copy_stream)
+        self._room = Room(device, self.memory)
+        self.transfers = Transfers(device, self.memory, Mover(device, self.memory))
+        self._is_training = False  # RAM then holds tensors that need no watching
         self._lock = threading.RLock()
         self._pass = Pass()
         self._seen = native.SpillInfo()  # as we last knew it
@@ -63,10 +67,11 @@ class Spiller:
         interception.serve(_handle)
         patching.install(tracking.PATCHES)
         self._library.aimdo_spill_set_key(key_setter(), int(interception.KEY))
+        interception.watchers.append(self._library.aimdo_spill_is_watched)
         _spillers.append(self)
         background.watch(self._poll, lambda: None)
 
-    def _info(self) -> native.SpillInfo:
+    def info(self) -> native.SpillInfo:
         return self._library.describe(native.SpillInfo, "spill_describe", self._device.handle)
 
     # ---- Passes ----
@@ -79,9 +84,10 @@ class Spiller:
     def enter_call(self, record: Pass) -> None:
         _thread.passes.append(record)
         self._library.aimdo_thread_set_in_call(True)
-        info = self._info()
+        info = self.info()
         self._refusals = info.refusals
-        if (record.was_short or info.lent_bytes) and not self._device.is_capturing():
+        has_spilled = self.has_tensors_in_ram() if self._is_training else info.lent_bytes
+        if (record.was_short or has_spilled) and not self._device.is_capturing():
             with self._lock:
                 self._start()
                 self._room.cache_has_ram |= bool(info.lent_bytes)
@@ -121,15 +127,24 @@ class Spiller:
         if self in _active:
             return
         interception.serve(_handle)
-        self._memory.begin_spilling()
-        self._room.tracker.graphs_may_read = self._memory.has_graphs()
+        self.memory.begin_spilling()
+        self._room.tracker.graphs_may_read = self.memory.has_graphs()
         self._stream, self._is_scattered = self._device.current_stream(), True
         _active.append(self)
+
+    def begin_training(self) -> None:
+        """Before `transfers` takes any RAM."""
+        with self._lock:
+            self._is_training = True
+            self._start()
+
+    def operators_moved_bytes(self) -> int:
+        return self._room.mover.moved_bytes
 
     def has_tensors_in_ram(self) -> bool:
         with self._lock:
             # A storage that was resized has left RAM unseen.
-            return any(each.in_ram for each in self._room.tracker) and self._info().lent_bytes > 0
+            return any(each.in_ram for each in self._room.tracker) and self.info().lent_bytes > 0
 
     def _poll(self) -> bool:
         if self in _active and time.monotonic() - self._needed_at > LINGER_SECONDS:
@@ -143,19 +158,20 @@ class Spiller:
         if_free(self._lock, self._rest)  # its holder may be waiting for the background thread
 
     def _rest(self) -> None:
-        is_over = not self._info().lent_bytes  # asked first, as any thread may free a tensor
+        is_over = not self.info().lent_bytes  # asked first, as any thread may free a tensor
         self._library.aimdo_spill_release_pages(self._device.handle)
         self._library.aimdo_spill_trim(self._device.handle)
         self._room.forecast.owed_bytes = 0
         if self in _active and is_over:
-            self._memory.end_spilling()
+            self.memory.end_spilling()
+            self._is_training = False
             _active.remove(self)
 
     # ---- Operators ----
 
     def _catch_up(self, position: object) -> None:
         """With what has happened since the last operator that we saw."""
-        info, room = self._info(), self._room
+        info, room = self.info(), self._room
         if info.captures != self._seen.captures:  # a graph keeps the addresses that it read
             room.tracker.fix_all()
             room.tracker.graphs_may_read = self in _active
@@ -188,7 +204,7 @@ class Spiller:
         self._pass.peak_bytes = max(self._pass.peak_bytes, size)
 
     def is_concerned(self, args: tuple[Any, ...]) -> bool:
-        if self not in _active and self._info().overflowed_bytes == self._seen.overflowed_bytes:
+        if self not in _active and self.info().overflowed_bytes == self._seen.overflowed_bytes:
             return False
         first = args[0] if args else None
         is_elsewhere = type(first) is torch.Tensor and first.device != self._device.torch_device
@@ -198,7 +214,7 @@ class Spiller:
         # A block is safe to reuse only on the stream that it was allocated for.
         is_aside = self._device.current_stream() != self._stream or "record_stream" in kind.name
         try:
-            self._library.aimdo_spill_use_pages(0 if is_aside else self._memory.page_bytes)
+            self._library.aimdo_spill_use_pages(0 if is_aside else self.memory.page_bytes)
             with self._lock:
                 self._catch_up(_callers_position())
                 operation = Operation(self._room, kind, args, kwargs)
@@ -206,10 +222,10 @@ class Spiller:
                     if not self._library.aimdo_thread_runs_a_model():
                         self._room.bring_all_back()
                     operation.plan()
-                before = self._info().overflowed_bytes
+                before = self.info().overflowed_bytes
             result = operation.run(call)
             with self._lock:
-                info = self._info()
+                info = self.info()
                 made = operation.finish(result, info.overflowed_bytes - before)
                 for tracked in (*operation.arguments, *made) if is_aside else ():
                     tracked.fix()
@@ -255,18 +271,20 @@ class Spiller:
 
     def figures(self) -> Figures:
         mover = self._room.mover
-        if self._info().lent_bytes and not self._device.is_capturing():
+        if not self._device.clients:
+            self.transfers.give_up_all()
+        if self.info().lent_bytes and not self._device.is_capturing():
             with self._lock:
                 self._room.empty_cache()
         if not self._device.clients:
             with self._lock:
                 self._rest()
-        info = self._info()
-        moved_bytes = mover.moved_bytes + info.overflowed_bytes
+        info = self.info()
+        moved_bytes = mover.moved_bytes + self.transfers.moved_bytes + info.overflowed_bytes
         return Figures(info.lent_bytes, info.locked_bytes, moved_bytes, mover.waited_seconds)
 
     def explain(self, error: RuntimeError) -> None:
-        if not self._memory.is_exhaustion(error) or _EXPLAINED in str(error):
+        if not self.memory.is_exhaustion(error) or _EXPLAINED in str(error):
             return
         reason = self.why_nothing_spilled()
         error.args = (f"{error}{_EXPLAINED}{reason}",) if reason else error.args
@@ -274,7 +292,7 @@ class Spiller:
             raise torch.OutOfMemoryError(f"{OPENING} {error}") from None
 
     def why_nothing_spilled(self) -> str | None:
-        info, limits = self._info(), self._device.limits
+        info, limits = self.info(), self._device.limits
         if not limits.spill:
             return "Every weight has given way, and with spill=False other tensors do not."
         if self._device.is_capturing():
@@ -284,8 +302,8 @@ class Spiller:
             )
         if info.refusals == self._refusals:
             return None
-        named = f"pinned_limit is {format_size(limits.pinned_limit)}"
-        if limits.ram_limit < limits.pinned_limit:
+        named = f"pinned_limit is {format_size(limits.spill_limit)}"
+        if limits.ram_limit < limits.spill_limit:
             named = f"ram_limit is {format_size(limits.ram_limit)}"
         return (
             f"RAM has no room for it either: {format_size(info.lent_bytes)} has spilled "

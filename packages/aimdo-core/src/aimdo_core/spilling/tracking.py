@@ -25,7 +25,7 @@ from aimdo_core.torch_compat.storage_layout import address_of
 MIN_BYTES = MIB
 # Bounds the search, which may stray into the program's data.
 MOST_SEARCHED = 200_000
-_FIXED = "aimdo_address_is_known"
+_FIXED, _CLAIMED = "aimdo_address_is_known", "aimdo_moves_by_its_use"
 # These take an address for one launch, and do not keep it.
 _LAUNCHERS = ("triton.", f"{internals.INDUCTOR.rpartition('.')[0]}.")
 _NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, CodeType, str, int)
@@ -40,6 +40,15 @@ def fix(storage: torch.UntypedStorage) -> None:
     """It never moves from now on. Its Python object lasts as long as it does."""
     with moving:
         vars(storage)[_FIXED] = True
+
+
+def is_fixed(storage: torch.UntypedStorage) -> bool:
+    return _FIXED in vars(storage)
+
+
+def claim(storage: torch.UntypedStorage) -> None:
+    """Its owner moves it, as it knows when it is next used. So it is not tracked."""
+    vars(storage)[_CLAIMED] = True
 
 
 @never_compiled
@@ -89,7 +98,7 @@ class Tracked(weakref.ref[torch.UntypedStorage]):
         """Not while C++ holds it: an extension may be between taking a pointer and using it, as it
         calls an operator. So every holder must be a tensor that only Python holds."""
         storage = self.storage()
-        if storage is None or _FIXED in vars(storage) or not storage.resizable():
+        if storage is None or vars(storage).keys() & {_FIXED, _CLAIMED} or not storage.resizable():
             return False
         if (address_of(storage), storage.nbytes()) != (self.address, self.size):
             return False
@@ -125,7 +134,7 @@ class Tracker:
         if type(tensor) is not Tensor or tensor.device != self._device or not _is_dense(tensor):
             return None
         storage = tensor.untyped_storage()
-        if (size := storage.nbytes()) < MIN_BYTES:
+        if (size := storage.nbytes()) < MIN_BYTES or _CLAIMED in vars(storage):
             return None
         identity, address = internals.storage_identity(storage), address_of(storage)
         tracked = self._by_identity.get(identity)

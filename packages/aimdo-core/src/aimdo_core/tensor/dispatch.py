@@ -1,5 +1,6 @@
 """Runs one operator on offloaded tensors: a view stays lazy, a read leases, a write goes home."""
 
+import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cache, partial
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aimdo_core.engine.lease import Lease
+from aimdo_core.spilling.interception import Observer
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.arguments import map_tensors, tensors_in
 from aimdo_core.torch_compat.compile_guards import never_compiled
@@ -15,7 +16,6 @@ from aimdo_core.torch_compat.internals import storage_identity
 from aimdo_core.torch_compat.plain_tensors import (
     geometry_of,
     other_holders,
-    storage_at,
     tensor_like,
 )
 from aimdo_core.weights.leasing import Leases, run_leased
@@ -26,7 +26,7 @@ from . import reshaping, slices, writes
 from .fetch import fetched
 from .host_view import HostView
 from .offloaded import OffloadedTensor, plain_at, reshaping_refused, weights_viewed_by, wrap
-from .operators import Window, one_place_at_a_time
+from .operators import Window, one_place_at_a_time, window_on
 from .subclasses import SubclassProxy, as_class_being_made
 from .traits import Traits, traits_of
 from .views import view_of
@@ -34,6 +34,13 @@ from .views import view_of
 aten = torch.ops.aten
 _AS_IT_IS = nullcontext()
 _ALIASES = (aten.detach.default, aten.alias.default)
+
+
+class _Thread(threading.local):
+    observer: Observer | None = None
+
+
+this_thread = _Thread()
 
 
 def note_whole_uses(weights: list[Weight]) -> None:
@@ -76,8 +83,12 @@ def _trace(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], changes
 @never_compiled
 def _torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if len(types) > 1 or cls is not OffloadedTensor:
-        return _run_without_proxies(func, types, args, kwargs or {})
-    return _run(func, types, args, kwargs or {})
+        result = _run_without_proxies(func, types, args, kwargs or {})
+    else:
+        result = _run(func, types, args, kwargs or {})
+    if observer := this_thread.observer:
+        observer(func, args, kwargs or {}, result)
+    return result
 
 
 def _run_without_proxies(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -145,7 +156,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kept = traits.reshapes_in_place or any(not issubclass(kind, OffloadedTensor) for kind in types)
     call = partial(_call_on_leases, func, traits, args, kwargs, weights_viewed_by(ours), kept)
     if changed:
-        return writes.write(call, ours, changed, sparingly=writes.may_change_little(func, args))
+        return writes.write(call, ours, changed, may_lease=not (kept or traits.untrusted))
     return call({} if kept else slices.windows_on(func, traits.slicing, args, kwargs, ours))
 
 
@@ -219,7 +230,7 @@ def _call_on_leases(
     note_whole_uses(to_lease)
 
     def call(leases: Leases) -> tuple[Any, dict[Weight, Window]]:
-        windows = {weight: _window_on(weight, leases.get(weight)) for weight in read} | given
+        windows = {weight: window_on(weight, leases.get(weight)) for weight in read} | given
         copies = writes.copies_of(windows, leases) if traits.untrusted else {}
         result = _call(func, traits, args, kwargs, windows | copies)
         changed = {w: copy for w, copy in copies.items() if writes.differ(copy, windows[w])}
@@ -239,12 +250,6 @@ def _copy_if_kept(storage: torch.UntypedStorage) -> None:
     """An extension may keep its argument, whose memory is about to be reused or unmapped."""
     if internals.swap_storage_memory and other_holders(storage):
         internals.swap_storage_memory(storage, storage.clone())  # type: ignore[no-untyped-call]
-
-
-def _window_on(weight: Weight, lease: Lease | None) -> Window:
-    if not lease:
-        return Window(weight.temporary_copy())
-    return Window(storage_at(lease.address, weight.size, weight.model.device.torch_device))
 
 
 def _call(

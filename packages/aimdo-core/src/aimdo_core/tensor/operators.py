@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from aimdo_core.engine.lease import Lease
 from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.plain_tensors import storage_at
+from aimdo_core.weights.weight import Weight
 
 Place = tuple[int, str]  # an argument's position and name
 
@@ -14,6 +17,12 @@ class Window(NamedTuple):
 
     storage: torch.UntypedStorage
     origin: int = 0
+
+
+def window_on(weight: Weight, lease: Lease | None) -> Window:
+    if not lease:
+        return Window(weight.temporary_copy())
+    return Window(storage_at(lease.address, weight.size, weight.model.device.torch_device))
 
 
 class Slicing(NamedTuple):

@@ -16,7 +16,7 @@ from .operators import Slicing
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
 
-def _like(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def like(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     device = kwargs.get("device") or args[0].device
     return func(geometry_of(args[0], args[0]._weight.size), **kwargs | {"device": device})
 
@@ -40,9 +40,9 @@ def _copy_on_host(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 # By name. Integrations add their own.
 SPECIAL_OPERATORS: dict[str, Handler | Slicing] = {
     "aten::record_stream": lambda func, args, kwargs: None,
-    "aten::empty_like": _like,
-    "aten::zeros_like": _like,
-    "aten::ones_like": _like,
+    "aten::empty_like": like,
+    "aten::zeros_like": like,
+    "aten::ones_like": like,
     "aten::_to_copy": _copy_to_host,
     "aten::copy_": _copy_on_host,
     "aten::embedding": embedding.look_up,

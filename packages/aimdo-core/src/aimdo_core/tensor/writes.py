@@ -1,43 +1,40 @@
-"""An operator writes to a copy on the device, for the same bits. Then the change goes home.
+"""An operator writes on the device, for the same bits.
 
-Only the bytes concerned make that trip: the view's, the rows that an index names, or the parts of
-a resident weight that come to differ.
+It writes in place if the weight is resident, or if most of it has to cross the bus in any case.
+Otherwise only the bytes concerned go there and back: the view's, or the rows that an index names.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
 
 from aimdo_core.base.interrupts import holding
-from aimdo_core.base.sizes import KIB, round_down, round_up
+from aimdo_core.base.sizes import round_down
 from aimdo_core.engine.layout import ALIGNMENT
 from aimdo_core.torch_compat.arguments import tensors_in
 from aimdo_core.torch_compat.plain_tensors import (
-    as_words,
-    bytes_at,
     bytes_of,
     elements_spanned,
     same_bytes,
     span_of,
 )
-from aimdo_core.weights.leasing import run_if_room
+from aimdo_core.weights.leasing import Leases
 from aimdo_core.weights.weight import Weight
+from aimdo_core.weights.writing import fit_together, may_be_written_in_place, run_writing
 
 from .offloaded import OffloadedTensor, weights_viewed_by
-from .operators import Window
+from .operators import Window, window_on
 
 Span = tuple[int, int]
 # As the core notes what is stale.
-MOST_PARTS, LEAST_PART_BYTES = 1024, 4 * KIB
+MOST_PARTS = 1024
 # With more than this share of the rows, gathering them on the host saves nothing.
 MOST_ROWS = 1 / 4
 
 _aten = torch.ops.aten
 _BY_LISTS = (_aten.index_put_, _aten._index_put_impl_)
 _BY_DIMENSION = (_aten.index_copy_, _aten.index_add_, _aten.index_fill_, _aten.index_reduce_)
-_SCATTERING = ("index_", "_index_", "scatter", "masked_", "put_", "fill_diagonal_")
 
 
 def _joined(spans: Iterable[Span], gap: int) -> list[Span]:
@@ -62,6 +59,11 @@ def _row_indices(func: Any, args: Any) -> torch.Tensor | None:
     return index if index.numel() and not index.is_nested else None
 
 
+def _is_written_at_home(weight: Weight) -> bool:
+    slot = weight.segment.slot
+    return bool(slot and slot.is_resident() and may_be_written_in_place(weight))
+
+
 def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs it on just the rows that its index names, if those are few."""
     tensor = args[0]
@@ -71,7 +73,9 @@ def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     row_elements = elements_spanned(tensor.shape[1:], tensor.stride()[1:])
     others = tensors_in((args[1:], kwargs), OffloadedTensor)
     is_plain = 0 < row_elements <= tensor.stride(0) and not (tensor.is_neg() or tensor.is_conj())
-    if not is_plain or any(other._weight is weight for other in others):
+    if not is_plain or _is_written_at_home(weight):
+        return NotImplemented
+    if any(other._weight is weight for other in others):
         return NotImplemented
     weight.refuse_capture("write to")
     numbers = index.cpu().long()
@@ -104,29 +108,15 @@ def write_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return tensor
 
 
-def may_change_little(func: Any, args: Any) -> bool:
-    is_sparse = (each.layout != torch.strided for each in tensors_in(args, torch.Tensor))
-    return func.__name__.startswith(_SCATTERING) or any(is_sparse)
-
-
 def _span_of(weight: Weight, tensors: list[OffloadedTensor]) -> Span:
     spans = [span_of(tensor) for tensor in tensors if tensor._weight is weight and tensor.numel()]
     return min((span[0] for span in spans), default=0), max((span[1] for span in spans), default=0)
 
 
-def _if_resident(weight: Weight, use: Callable[[torch.Tensor], Any]) -> Any:
-    """None if it has no room."""
-    device = weight.model.device.torch_device
-    return run_if_room(weight, lambda at: use(bytes_at(at, weight.size, device)))
-
-
-def _differing(now: torch.Tensor, before: torch.Tensor) -> list[Span]:
-    part = max(LEAST_PART_BYTES, round_up(len(now) // MOST_PARTS + 1, 8))
-    whole = round_down(len(now), part)
-    new, old = as_words(now[:whole], before[:whole])
-    parts = (new != old).view(-1, part // new.element_size()).any(1).nonzero().flatten().tolist()
-    spans = [(at * part, (at + 1) * part) for at in parts]
-    return _joined(spans + [(whole, len(now))] * (whole < len(now)), 0)
+def _writes_in_place(weight: Weight, tensors: list[OffloadedTensor]) -> bool:
+    begin, end = _span_of(weight, tensors)
+    is_most = 2 * (end - begin) > weight.size and not weight.segment.is_embedding
+    return may_be_written_in_place(weight) if is_most else _is_written_at_home(weight)
 
 
 def write_back(weight: Weight, window: Window, spans: list[Span]) -> None:
@@ -157,32 +147,31 @@ def write(
     ours: list[OffloadedTensor],
     changed: list[OffloadedTensor],
     *,
-    sparingly: bool,
+    may_lease: bool,
 ) -> Any:
     weights = sorted(weights_viewed_by(changed), key=id)
 
+    def in_place(leases: Leases) -> Any:
+        return call({weight: window_on(weight, lease) for weight, lease in leases.items()})
+
     def run() -> Any:
-        windows, copied, resident = {}, [], set()
+        read = [weight for weight in weights_viewed_by(ours) if weight not in weights]
+        has_room = may_lease and fit_together(weights + read)
+        if has_room and all(_writes_in_place(weight, changed) for weight in weights):
+            return run_writing(weights, read, in_place)
+        windows, copied = {}, []
         for weight in weights:
             if weight.shared:
                 windows[weight] = Window(weight.shared.storage)
                 continue
             weight.refuse_capture("write to")
             begin, end = _span_of(weight, ours)
-            origin, is_most = round_down(begin, ALIGNMENT), 2 * (end - begin) > weight.size
-            copy = _if_resident(weight, torch.clone) if sparingly and is_most else None
-            if copy is None:
-                windows[weight] = Window(weight.temporary_copy(origin, end), origin)
-            else:
-                windows[weight] = Window(copy.untyped_storage())
-                resident.add(weight)
+            origin = round_down(begin, ALIGNMENT)
+            windows[weight] = Window(weight.temporary_copy(origin, end), origin)
             copied.append(weight)
         result = call(windows)
         for weight in copied:
-            window, spans = windows[weight], None
-            if weight in resident:
-                spans = _if_resident(weight, partial(_differing, bytes_of(window.storage)))
-            write_back(weight, window, [_span_of(weight, changed)] if spans is None else spans)
+            write_back(weight, windows[weight], [_span_of(weight, changed)])
         return result
 
     return holding([weight.write_lock for weight in weights], run)

@@ -69,6 +69,7 @@ is_alias_of = _bind("_C._is_alias_of")
 has_storage = _bind("_C._has_storage")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter(_attribute(Tensor, "_base"))
 SHARE_WITH_PROCESS = _attribute(torch.UntypedStorage, "_share_cuda_")
+stock_data_pointer = _bind("_C.StorageBase.data_ptr")
 holders_of = _bind("Tensor._use_count")
 storage_holders = _bind("_C._storage_Use_Count")
 swap_implementations = _bind("_C._swap_tensor_impl")
@@ -110,6 +111,7 @@ parse_dispatch_key = _bind("_C._dispatch_key_parse")
 excluding_dispatch_key = _bind("_C._SetExcludeDispatchKeyGuard")
 excluding_dispatch_keys = _bind("_C._ExcludeDispatchKeyGuard")
 is_key_included = _bind("_C._dispatch_tls_is_dispatch_key_included")
+set_key_included = _bind("_C._dispatch_tls_set_dispatch_key_included")
 is_key_excluded = _bind("_C._dispatch_tls_is_dispatch_key_excluded")
 operator_names = _bind("_C._dispatch_get_all_op_names")
 # `torch.library.Library` takes ten times as long to register a kernel.
@@ -167,6 +169,18 @@ FOREACH_TYPES = [
     _bind(f"{module}._foreach_supported_types")
     for module in ("optim.optimizer", "utils._foreach_utils")
 ]
+
+# ---- Training ----
+
+push_saving_hooks = _bind("_C._autograd._push_saved_tensors_default_hooks")
+pop_saving_hooks = _bind("_C._autograd._pop_saved_tensors_default_hooks")
+top_saving_hooks = _bind("_C._autograd._top_saved_tensors_default_hooks")
+saving_hooks_are_allowed = _bind("_C._autograd._saved_tensors_hooks_is_enabled")
+FORBID_SAVING_HOOKS = "torch:_C._autograd._saved_tensors_hooks_disable"
+COMPILED_BACKWARD = "CompiledFunctionBackward"
+graph_task_id = _bind("_C._current_graph_task_id")  # -1 outside a backward pass
+LOAD_OPTIMISER_TENSOR = "torch.optim.optimizer:Optimizer._process_value_according_to_param_policy"
+MATRIX_OPTIMISERS = ("torch.optim._adafactor:adafactor", "torch.optim._muon:muon")
 
 # ---- The compiler ----
 

@@ -54,12 +54,6 @@ def run_leased(
     return result
 
 
-def run_if_room(weight: Weight, use: Callable[[int], Result]) -> Result | None:
-    """`use` gets its address, unless it would have to stream."""
-    only = Access.IF_ROOM
-    return run_leased([weight], lambda got: use(got[weight].address) if got else None, only)
-
-
 def hold(device: Device, take: Callable[[Leases], Result]) -> Result:
     """`take` takes leases for later, which it may put in its argument. If it fails, they end."""
     leases: Leases = {}

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -53,6 +53,13 @@ class Role(Enum):
     QUANTISED = auto()  # a parameter of a class of its own, or a tensor that belongs to one
 
 
+class Reader(Protocol):
+    """It has put off reading a weight."""
+
+    def keep(self) -> None:
+        """That is about to change."""
+
+
 class Recent:
     """The last few weights to gain some memory. Each new one has them give it up if they can, so
     that a loop over a model's parameters does not gather them all."""
@@ -73,8 +80,8 @@ class Recent:
 
 class Weight:
     __slots__ = (
-        "__weakref__", "_exposed", "cast_of", "is_pending", "model", "name", "raw", "role",
-        "segment", "shared", "size", "state", "tried", "write_lock",
+        "__weakref__", "_exposed", "cast_of", "is_pending", "model", "name", "raw", "readers",
+        "role", "segment", "shared", "size", "state", "tried", "write_lock",
     )  # fmt: skip
 
     def __init__(
@@ -100,6 +107,7 @@ class Weight:
         self.write_lock = threading.RLock()
         self._exposed = False  # it is shared, or its bytes may be written without a trace
         self.raw = RawAccess()
+        self.readers: weakref.WeakSet[Reader] | None = None
         if cast_of is None:
             self._join_model()
 
@@ -146,7 +154,16 @@ class Weight:
 
     # ---- Changes of state ----
 
+    def add_reader(self, reader: Reader) -> None:
+        self.readers = weakref.WeakSet() if self.readers is None else self.readers
+        self.readers.add(reader)
+
+    def _before_change(self) -> None:
+        while self.readers:
+            self.readers.pop().keep()
+
     def share(self, shared: SharedStorage) -> None:
+        self._before_change()
         if is_lasting := self.state is not State.CAST:
             recently_shared.add(self)
         with self.write_lock:
@@ -190,6 +207,7 @@ class Weight:
     def keep_on_device(self, storage: torch.UntypedStorage) -> None:
         """In that memory, which holds its bytes."""
         self.refuse_capture("give memory of its own to")
+        self._before_change()
         with self.write_lock:
             self.shared, self._exposed = KeptStorage(storage), True
             self.state, self.cast_of = State.KEPT, None
@@ -314,6 +332,7 @@ class Weight:
     # ---- Writes that leave no trace ----
 
     def expose(self) -> None:
+        self._before_change()
         self._exposed = True
         self.model.device.library.aimdo_hazard_revoke()
 
@@ -356,6 +375,7 @@ class Weight:
     def write(self, change: Change, *spans: tuple[int, int]) -> None:
         """Calls `change` with all of the host bytes, to write to those within `spans`."""
         self.refuse_capture("write to")
+        self._before_change()
         self.settle()
         with self.write_lock:
             self.notice_raw_writes()
@@ -382,6 +402,13 @@ class Weight:
             model.packing.note_edit()
             invalidate()
             then_always(lambda: change(host), invalidate)  # another thread may have prefetched it
+
+    def make_writable(self) -> None:
+        """For kernels, through a lease. Needs the model's lock."""
+        self._before_change()
+        self.model.packing.note_edit()
+        self.model.make_writable(self.segment)
+        self.raw.after_write(self._refill_home)
 
     def move_to_private_ram(self) -> Ram:
         with self.model.lock:

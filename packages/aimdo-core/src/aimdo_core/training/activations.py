@@ -1,0 +1,169 @@
+"""What autograd saves. The oldest leave when VRAM runs short, and come back in reverse order."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from functools import partial
+
+from torch import Tensor
+
+from aimdo_core.spilling.tracking import MIN_BYTES
+from aimdo_core.spilling.transfers import Storage, Transfer
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.plain_tensors import has_strides, other_holders
+
+from .room import Departures, Room
+
+# An operator may unpack its tensors in any order, and saves no more than this many.
+NODE_SERIALS = 16
+_serials = itertools.count()
+
+
+class Saved:
+    """One tensor. With hooks, autograd leaves it to them to notice a write."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # An operator's own result would keep its graph alive.
+        is_result = type(tensor) is Tensor and tensor.grad_fn is not None
+        self.tensor = tensor.detach() if is_result else tensor
+        self._version = 0 if tensor.is_inference() else internals.version_of(tensor)
+        self.serial = next(_serials)
+        self.memory: _Memory | None = None
+
+    def unpack(self) -> Tensor:
+        if (version := internals.version_of(self.tensor)) != self._version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: {list(self.tensor.shape)} is at version {version}; expected "
+                f"version {self._version} instead"
+            )
+        return self.tensor
+
+
+class _Memory:
+    """A storage, for as long as any of its tensors is saved."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.size = weakref.ref(storage), storage.nbytes()
+        self.saved = weakref.WeakSet[Saved]()
+        self.serial = 0  # of the last, which is needed first
+        self.transfer: Transfer | None = None
+        self.is_cached = False  # by autocast, which does not read it again
+
+    def holders(self) -> int:
+        """Those that are accounted for. A tensor that the program holds too is not."""
+        tensors = {id(each.tensor): each.tensor for each in self.saved}
+        if self.is_cached and (storage := self.storage()) is not None:
+            return other_holders(storage)
+        return sum(internals.holders_of(each) == 1 for each in tensors.values())
+
+
+class Activations:
+    def __init__(self, room: Room) -> None:
+        self._room, self._transfers, self._departures = room, room.transfers, Departures(room)
+        self._by_storage = weakref.WeakValueDictionary[int, _Memory]()
+        self._in_vram: dict[weakref.ref[_Memory], None] = {}  # the oldest first
+        self._in_ram: list[weakref.ref[_Memory]] = []
+        self._arriving = weakref.WeakSet[_Memory]()
+        self._cached: list[_Memory] = []
+        self._is_sorted = True
+        self.spared_bytes = 0  # that have not stayed in VRAM, in this pass
+
+    def begin_pass(self) -> None:
+        self._departures.forget()
+        self._arriving.clear()
+        self._in_vram = dict.fromkeys(each for each in self._in_vram if each())
+        self._in_ram = [each for each in self._in_ram if each()]
+        self._cached, self.spared_bytes = [], 0
+
+    def end_pass(self) -> None:
+        self._departures.finish()
+
+    # ---- Forward ----
+
+    def pack(self, tensor: Tensor) -> Saved:
+        saved, room = Saved(tensor), self._room
+        if type(tensor) is not Tensor or tensor.device != room.device.torch_device:
+            return saved
+        if not (has_strides(tensor) and internals.has_storage(tensor)) or tensor.is_quantized:
+            return saved
+        if (storage := tensor.untyped_storage()).nbytes() < MIN_BYTES:
+            return saved
+        if room.device.current_stream() != room.stream:
+            return saved  # and as a holder that is not accounted for, it keeps its storage in place
+        if saved.tensor is tensor and not tensor.requires_grad:
+            saved.tensor = tensor.detach()
+        saved.memory = memory = self._memory_of(storage)
+        memory.saved.add(saved)
+        memory.serial = saved.serial
+        return saved
+
+    def note_cached(self, storage: Storage) -> None:
+        """A cast of a trained weight, which autocast keeps until its block ends."""
+        if storage.nbytes() >= MIN_BYTES:
+            self._cached.append(self._memory_of(storage))
+            for memory in self._cached[-3:-2]:  # the last two may be about to be read
+                memory.is_cached = True
+
+    def _memory_of(self, storage: Storage) -> _Memory:
+        memory = self._by_storage.get(id(storage))
+        if not memory or memory.storage() is not storage:
+            self._make_room(storage.nbytes())
+            memory = self._by_storage[id(storage)] = _Memory(storage)
+            self._in_vram[weakref.ref(memory)] = None
+        return memory
+
+    def _make_room(self, size: int) -> None:
+        room = self._room
+        lacking = room.margin_bytes - room.left_after(size).in_all - self._departures.size
+        for reference in list(self._in_vram) if lacking > 0 else ():
+            memory = reference()
+            storage = memory.storage() if memory else None
+            if not memory or storage is None or self._transfers.is_in_ram(storage):
+                del self._in_vram[reference]
+            elif transfer := room.begin(storage, memory.holders()):
+                del self._in_vram[reference]
+                memory.transfer, lacking = transfer, lacking - memory.size
+                self.spared_bytes += memory.size
+                self._departures.add(transfer, partial(self._depart, reference))
+            if lacking <= 0:
+                return
+
+    def _depart(self, reference: weakref.ref[_Memory], transfer: Transfer) -> None:
+        if not (memory := reference()):
+            self._transfers.finish(transfer)
+        elif self._finish(memory):
+            self._in_ram.append(reference)
+            self._is_sorted = False
+
+    def _finish(self, memory: _Memory) -> bool:
+        transfer, memory.transfer = memory.transfer, None
+        return bool(transfer and self._transfers.finish(transfer, memory.holders()))
+
+    # ---- Backward ----
+
+    def unpack(self, saved: Saved) -> Tensor:
+        self._departures.finish()
+        if (memory := saved.memory) and (storage := memory.storage()) is not None:
+            self._fetch(memory, storage)
+            self._arriving.discard(memory)
+            self._finish(memory)
+        if self._in_ram:
+            self._fetch_before(saved.serial)
+        return saved.unpack()
+
+    def _fetch(self, memory: _Memory, storage: Storage) -> None:
+        if memory not in self._arriving and self._transfers.is_in_ram(storage):
+            memory.transfer = self._room.begin(storage, memory.holders())
+            self._arriving.add(memory)
+
+    def _fetch_before(self, serial: int) -> None:
+        if not self._is_sorted:
+            self._in_ram.sort(key=lambda each: memory.serial if (memory := each()) else 0)
+            self._is_sorted = True
+        while self._in_ram and sum(each.size for each in self._arriving) < self._room.window_bytes:
+            memory = self._in_ram.pop()()
+            storage = memory.storage() if memory and memory.saved else None
+            if memory and storage is not None and memory.serial <= serial + NODE_SERIALS:
+                self._fetch(memory, storage)

@@ -1,0 +1,114 @@
+"""Gradients stay where they are made, unless they would push weights out.
+
+Those that have to outlast another batch's forward pass wait in RAM. Each comes back just before
+autograd adds to it, in the order of the last backward pass, and then leaves again.
+"""
+
+import weakref
+from functools import partial
+
+from torch import Tensor
+
+from aimdo_core.spilling.transfers import Storage, Transfer
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.plain_tensors import has_strides
+
+from .room import Departures, Room
+
+Parameter = weakref.ref[Tensor]
+
+
+def storage_of(parameter: Tensor | None) -> Storage | None:
+    """Its gradient's, if that is an ordinary tensor."""
+    gradient = None if parameter is None else parameter.grad
+    if type(gradient) is not Tensor or not has_strides(gradient) or gradient.requires_grad:
+        return None
+    return gradient.untyped_storage()
+
+
+class Gradients:
+    def __init__(self, room: Room) -> None:
+        self._room, self._transfers, self._departures = room, room.transfers, Departures(room)
+        self.away: set[int] = set()  # the ids of parameters whose gradients leave between batches
+        self._order: list[Parameter] = []  # of the last backward pass
+        self._places: dict[int, int] = {}
+        self._seen: list[Parameter] = []  # in this one
+        self._arriving: dict[int, Transfer] = {}  # by place
+        self._fetched_to = 0
+        self._batch, self._batches = 0, 0  # of this step so far, and of the last
+        # Operators need room too. If weights have had to make it, that much more is left for them.
+        self._evicted_when_full: int | None = None
+        self._added_margin_bytes = 0
+        self.stay = False  # they are too few to be worth moving
+
+    def begin_pass(self, *, any_exist: bool) -> None:
+        if self._seen:
+            self._order, self._seen = self._seen, []
+            self._places = {id(each()): place for place, each in enumerate(self._order)}
+            self._batch += 1
+            if not any_exist:
+                self._batch, self._batches = 0, self._batch
+        self._added_margin_bytes, self._evicted_when_full = self._more_margin_bytes(), None
+        self.forget_transfers()
+
+    def _more_margin_bytes(self) -> int:
+        room, since = self._room, self._evicted_when_full
+        evicted_bytes = 0 if since is None else room.device.info().evicted_bytes - since
+        return min(self._added_margin_bytes + evicted_bytes, 2 * room.least_margin_bytes)
+
+    def forget_transfers(self) -> None:
+        self._departures.forget()
+        self._arriving, self._fetched_to = {}, 0
+
+    def _is_last_batch(self) -> bool:
+        return self._batch + 1 == max(self._batches, 1)
+
+    def after_accumulating(self, parameter: Tensor) -> None:
+        """The one before it leaves only now, when every hook has seen it."""
+        earlier = self._seen[-1]() if self._seen else None
+        self._seen.append(weakref.ref(parameter))
+        if self.stay:
+            return
+        place = self._places.get(id(parameter))
+        if earlier is not None:
+            self._consider(earlier)
+        if place is None:
+            return
+        if place + 1 < len(self._order):
+            self._fetch_from(place + 1)
+        else:
+            self._consider(parameter)
+            self._departures.finish()
+
+    def _consider(self, parameter: Tensor) -> None:
+        room, storage = self._room, storage_of(parameter)
+        if storage is None or self._transfers.is_in_ram(storage):
+            return
+        left_bytes = room.left_after(storage.nbytes()).beside_weights + self._departures.size
+        is_full = left_bytes < room.least_margin_bytes + self._more_margin_bytes()
+        if is_full and self._evicted_when_full is None:
+            self._evicted_when_full = room.device.info().evicted_bytes
+        is_due = id(parameter) in self.away and not self._is_last_batch()
+        if (is_due or is_full) and (transfer := room.begin(storage, 1)):
+            self._departures.add(transfer, partial(self._finish, weakref.ref(parameter)))
+
+    def _finish(self, reference: Parameter, transfer: Transfer) -> None:
+        parameter = reference()
+        if parameter is not None and len(getattr(parameter, internals.HOOK_TABLES[1]) or ()) > 1:
+            self._room.device.wait()  # somebody's hook may be reading it on another stream
+        self._transfers.finish(transfer, holders=1)
+
+    def _fetch_from(self, place: int) -> None:
+        for passed in [each for each in self._arriving if each < place]:
+            self._transfers.finish(self._arriving.pop(passed))
+        room, self._fetched_to = self._room, max(self._fetched_to, place)
+        while self._fetched_to < len(self._order) and (
+            sum(each.size for each in self._arriving.values()) < room.window_bytes
+        ):
+            storage = storage_of(self._order[self._fetched_to]())
+            if storage is not None and self._transfers.is_in_ram(storage):
+                if transfer := room.begin(storage, 1):
+                    self._arriving[self._fetched_to] = transfer
+            self._fetched_to += 1
+        if transfer := self._arriving.pop(place, None):
+            self._finish(self._order[place], transfer)

@@ -1,0 +1,265 @@
+"""Follows the training steps on one device, and decides what of their state waits in RAM.
+
+Weights come first, since every batch reads them twice. Then come gradients, and last the
+optimiser's state, which a step reads once. Activations displace them all.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from aimdo_core.device.device import Device, lock
+from aimdo_core.engine.model import Model, models_on
+from aimdo_core.spilling import interception
+from aimdo_core.spilling.spiller import Spiller
+from aimdo_core.spilling.tracking import MIN_BYTES
+from aimdo_core.spilling.transfers import Storage
+from aimdo_core.tensor.offloaded import is_dense
+from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.compile_guards import never_compiled
+
+from . import remaking, saving_hooks
+from .activations import Activations, Saved
+from .gradients import Gradients, storage_of
+from .room import Room
+
+# Parameters that take less of the card than this, as adapters do, keep their gradients and state
+# there: moving those is never hidden, where streaming a weight often is.
+CARD_PER_FEW = 16
+# Weights take this many passes to grow into the room that they have been given.
+PASSES_TO_SETTLE = 3
+
+_calls: set[tuple[int, int]] = set()  # with gradients on: the thread, and the id of the model
+
+
+class Training:
+    def __init__(self, device: Device) -> None:
+        assert isinstance(device.spilling, Spiller)
+        self._device, self._spiller, self._lock = device, device.spilling, threading.RLock()
+        self.room = room = Room(device, device.spilling)
+        self._gradients, self._activations = Gradients(room), Activations(room)
+        self._parameters = weakref.WeakValueDictionary[int, Tensor]()
+        self._state = weakref.WeakValueDictionary[int, Tensor]()
+        self._had_room = weakref.WeakSet[Model]()  # in their last pass, for all that it saved
+        self._saving: dict[int, Model] = {}  # by thread
+        self._hook = _Hook(self)
+        self._seen = self._shortage()
+        self._lasting_bytes = self._passes_to_wait = 0
+        self._credit_bytes = 0  # of VRAM, that new state has taken since the last pass
+        self.has_optimiser = False
+
+    # ---- Passes ----
+
+    def before_call(self, module: nn.Module, model: Model) -> None:
+        with self._lock, interception.unseen(), internals.without_function_modes():
+            self._follow(module.parameters())
+            self.give_up_transfers()
+            storages = map(storage_of, self._parameters.values())
+            self._gradients.begin_pass(any_exist=any(each is not None for each in storages))
+            self._activations.begin_pass()
+            least_free_bytes = self.room.least_free_bytes
+            self.room.begin_pass(sum(each.nbytes() for each, _ in self._lasting(in_ram=False)))
+            trained_bytes = sum(each.nbytes for each in self._parameters.values())
+            self._gradients.stay = CARD_PER_FEW * trained_bytes <= self.room.card_bytes
+            self._rebalance(model, least_free_bytes)
+        if model not in self._had_room and self._device.limits.spill and saving_hooks.begin(self):
+            self._saving[threading.get_ident()] = model
+
+    def after_call(self, model: Model) -> None:
+        """May be repeated."""
+        if self._saving.get(threading.get_ident()) is model:
+            saving_hooks.end()
+            del self._saving[threading.get_ident()]
+        with self._lock:
+            self._activations.end_pass()
+            left_bytes = self.room.measure().in_all - self._activations.spared_bytes
+            has_room = left_bytes >= 2 * self.room.margin_bytes and not _lacking_bytes([model])
+            (self._had_room.add if has_room else self._had_room.discard)(model)
+        model.continue_pass()
+        self._device.library.aimdo_thread_linger()
+
+    def give_up_transfers(self) -> None:
+        with self._lock:
+            self._gradients.forget_transfers()
+            self.room.transfers.give_up_all()
+
+    def _follow(self, parameters: Iterable[Tensor]) -> None:
+        for each in parameters:
+            if not each.requires_grad or self._parameters.get(id(each)) is each:
+                continue
+            if each.is_leaf and each.device == self._device.torch_device:
+                if each.numel() * each.element_size() >= MIN_BYTES:
+                    self._parameters[id(each)] = each
+                    each.register_post_accumulate_grad_hook(self._hook)  # type: ignore[no-untyped-call]
+
+    def note_state(self, tensors: Iterable[object]) -> None:
+        """An optimiser's."""
+        for each in tensors:
+            if type(each) is Tensor and each.device == self._device.torch_device and is_dense(each):
+                if each.nbytes >= MIN_BYTES:
+                    self._state[id(each)] = each
+
+    def has_room_for_state(self, size: int) -> bool:
+        """In VRAM, which it then counts on."""
+        if self._gradients.stay:
+            return True
+        left_bytes = min(self.room.least_free_bytes, self.room.left_after(size).beside_weights)
+        if left_bytes - self._credit_bytes < size + self.room.window_bytes:
+            return False
+        self._credit_bytes += size
+        return True
+
+    # ---- What lasts from one pass to the next ----
+
+    def _shortage(self) -> tuple[int, int]:
+        """Running totals: of what has overflowed, and of what operators have had to move."""
+        return self._spiller.info().overflowed_bytes, self._spiller.operators_moved_bytes()
+
+    def _lasting(self, *, in_ram: bool) -> list[tuple[Storage, Tensor | None]]:
+        """The first to leave first, each gradient with its parameter."""
+        found: list[tuple[Storage | None, Tensor | None]] = []
+        found += ((each.untyped_storage(), None) for each in self._state.values())
+        found += ((storage_of(each), each) for each in self._parameters.values())
+        is_in_ram = self.room.transfers.is_in_ram
+        return [(s, owner) for s, owner in found if s is not None and is_in_ram(s) == in_ram]
+
+    def _rebalance(self, model: Model, least_free_bytes: int) -> None:
+        room, before, self._seen = self.room, self._seen, self._shortage()
+        overflowed_bytes, self._credit_bytes = self._seen[0] - before[0], 0
+        if overflowed_bytes:
+            self._device.runtime.empty_cache()  # which may hold RAM in place of VRAM
+        has_moved = False
+        if self._gradients.stay:
+            self._bring_back(self.room.left.in_all - self.room.margin_bytes)
+        else:
+            has_moved = self._move_lasting(overflowed_bytes - max(least_free_bytes, 0))
+        has_adapted = has_moved or bool(overflowed_bytes and room.widen_margin(overflowed_bytes))
+        if has_adapted or self._seen == before:
+            model.spilled.was_short = False  # watching every operator would slow the host
+        if overflowed_bytes:
+            self._had_room.discard(model)
+
+    def _move_lasting(self, lacking_bytes: int) -> bool:
+        """Returns whether any has left. The last pass lacked that much, beside the weights."""
+        in_vram, away = self._lasting(in_ram=False), self._gradients.away
+        leaving = [each for each in in_vram if id(each[1]) in away]
+        in_vram = [each for each in in_vram if id(each[1]) not in away]
+        size = sum(storage.nbytes() for storage, _ in in_vram)
+        lacking_bytes += max(0, size - self._lasting_bytes)  # the last pass had none of that
+        self._passes_to_wait -= 1
+        if self._passes_to_wait <= 0 or lacking_bytes > 0:
+            with lock:
+                running = [each for each in models_on(self._device) if each.has_trained]
+                lacking_bytes += _lacking_bytes(running)
+        for storage, parameter in in_vram:
+            if lacking_bytes > 0 and self.room.transfers.may_move(storage, 1):
+                leaving.append((storage, parameter))
+                away.update(() if parameter is None else (id(parameter),))
+                lacking_bytes, size = lacking_bytes - storage.nbytes(), size - storage.nbytes()
+        self._lasting_bytes = max(size, self._lasting_bytes * (not leaving))
+        if not leaving and self._passes_to_wait <= 0:
+            self._bring_back(-lacking_bytes - self.room.least_margin_bytes)
+        return self._move([storage for storage, _ in leaving])
+
+    def _bring_back(self, spare_bytes: int) -> None:
+        returning = []
+        for key in list(self._gradients.away):
+            parameter = self._parameters.get(key)
+            if (size := 0 if parameter is None else parameter.nbytes) <= spare_bytes:
+                self._gradients.away.discard(key)
+                spare_bytes -= size
+        for storage, parameter in self._lasting(in_ram=True) if spare_bytes > 0 else ():
+            if parameter is None and storage.nbytes() <= spare_bytes:
+                returning.append(storage)
+                spare_bytes -= storage.nbytes()
+        self._move(returning)
+
+    def _move(self, storages: list[Storage]) -> bool:
+        if not (storages and self.room.may_move()):
+            return False
+        self._device.wait()  # the program may have been using them on any stream
+        self._device.runtime.empty_cache()  # or they would keep its large blocks apart
+        moved = False
+        for storage in storages:
+            if transfer := self.room.begin(storage, 1):
+                moved |= self.room.transfers.finish(transfer, holders=1)
+                del transfer
+        self._device.runtime.empty_cache()
+        self._passes_to_wait = PASSES_TO_SETTLE
+        return moved
+
+    # ---- Autograd's hooks ----
+
+    def _enter_backward(self) -> None:
+        """Its threads may overflow too, but are watched only if its caller is."""
+        library = self._device.library
+        library.aimdo_thread_linger()
+        if not internals.is_key_included(interception.KEY):
+            library.aimdo_spill_watch_thread(False)
+
+    def after_accumulating(self, parameter: Tensor) -> None:
+        if parameter.device == self._device.torch_device and not self._device.is_capturing():
+            self._enter_backward()
+            with self._lock, interception.unseen(), internals.without_function_modes():
+                self._gradients.after_accumulating(parameter)
+
+    @never_compiled
+    def pack(self, tensor: Tensor) -> object:
+        with self._lock, interception.unseen(), internals.without_function_modes():
+            if made := remaking.remade(tensor):
+                self._activations.spared_bytes += made.geometry.nbytes
+                return made
+            return self._activations.pack(tensor)
+
+    @never_compiled
+    def unpack(self, packed: Saved | remaking.Remade) -> Tensor:
+        self._enter_backward()
+        if isinstance(packed, remaking.Remade):
+            return packed.make({})
+        with self._lock, interception.unseen(), internals.without_function_modes():
+            return self._activations.unpack(packed)
+
+    def note_cached(self, cast: Tensor) -> None:
+        with self._lock, interception.unseen(), internals.without_function_modes():
+            self._activations.note_cached(cast.untyped_storage())
+
+
+class _Hook:
+    """Saving a parameter warns of a hook, unless that says it may be left out."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+
+    @never_compiled
+    def __call__(self, parameter: Tensor) -> None:
+        self._training.after_accumulating(parameter)
+
+
+def _lacking_bytes(models: list[Model]) -> int:
+    return sum(each.placement.residency().lacking_bytes for each in models if each.placement)
+
+
+@functools.cache
+def training_on(device: Device) -> Training:
+    return Training(device)
+
+
+def before_call(module: nn.Module, model: Model) -> None:
+    """For a thread's outermost. `after_call` must follow, even if it raises."""
+    if torch.is_grad_enabled() and not (model.device.is_capturing() or internals.transform_is_on()):
+        _calls.add((threading.get_ident(), id(model)))
+        training_on(model.device).before_call(module, model)
+
+
+def after_call(model: Model) -> None:
+    if _calls and (call := (threading.get_ident(), id(model))) in _calls:
+        training_on(model.device).after_call(model)
+        _calls.discard(call)
