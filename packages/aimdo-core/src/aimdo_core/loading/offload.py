@@ -23,6 +23,7 @@ from aimdo_core.integrations import (
     free_memory,
     fsdp,
     optimisers,
+    peft,
     savers,
     transformers,
     triton,
@@ -43,7 +44,7 @@ PATCHES = (
     *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
     *(*distributed.PATCHES, *fsdp.PATCHES, *transformers.PATCHES, *triton.PATCHES, *_SWITCHES),
     *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES, *savers.PATCHES),
-    *(*computed_weights.PATCHES, *unread.PATCHES, *optimisers.PATCHES),
+    *(*computed_weights.PATCHES, *unread.PATCHES, *optimisers.PATCHES, *peft.PATCHES),
 )
 
 

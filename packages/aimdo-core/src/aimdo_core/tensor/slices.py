@@ -1,6 +1,7 @@
 """Recognises operators that read only some slices of a stacked weight, and brings just those."""
 
 import math
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def note_stack(slicing: Slicing, args: Any) -> None:
 @in_plain_mode
 def route_for_compiled_code(tensor: OffloadedTensor) -> bool:
     """Which is going to index it. Returns whether it is routed."""
-    return _is_stack(tensor) and bool(tensor._weight.route(dense=False))
+    return is_stack(tensor) and bool(tensor._weight.route(dense=False))
 
 
 def may_be_routed(weight: Weight) -> bool:
@@ -39,7 +40,7 @@ def may_be_routed(weight: Weight) -> bool:
     return bool(segment.slices and weight.model.experts.would_take(segment))
 
 
-def _is_stack(tensor: Any) -> bool:
+def is_stack(tensor: Any) -> bool:
     """Whether it is a view whose first index chooses the slice."""
     if type(tensor) is not OffloadedTensor or tensor._traced_handle is not None:
         return False
@@ -50,21 +51,25 @@ def _is_stack(tensor: Any) -> bool:
     return bool(end <= tensor.stride(0))
 
 
+def is_indices(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.dtype in _INDICES and not value.is_nested
+
+
 def _route(weight: Weight, *, dense: bool, index: int | None = None) -> CachedStack | None:
     cached = weight.route(dense=dense, index=index)
     real = materialisation_of(weight)
     return None if real and real.in_call and real.is_on_device else cached
 
 
-def _chooser(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+def chooser_of(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
     """The indices of the slices that it reads, or the ends of their groups of vectors."""
     stack = args[slicing.stack]
-    if not slicing.chooser or not _is_stack(stack):
+    if not slicing.chooser or not is_stack(stack):
         return None
     chooser = argument_at(slicing.chooser, args, kwargs)
     if isinstance(chooser, (list, tuple)):
         chooser = chooser[0] if chooser else None
-    if type(chooser) is not torch.Tensor or chooser.dtype not in _INDICES or chooser.is_nested:
+    if chooser is None or not is_indices(chooser):
         return None
     if slicing.grouped:
         fits = stack.dim() == 3 and args[0].dim() == 2 and chooser.shape == stack.shape[:1]
@@ -83,7 +88,7 @@ def _checked(func: Any, cached: CachedStack, indices: torch.Tensor) -> torch.Ten
 
 def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> Any:
     """`weight[ids]` for a few tokens, whose slices go straight to the result."""
-    indices = None if slicing.grouped or kwargs else _chooser(slicing, args, kwargs)
+    indices = None if slicing.grouped or kwargs else chooser_of(slicing, args, kwargs)
     if indices is None or not (0 < indices.numel() <= MOST_LISTED and indices.is_contiguous()):
         return NotImplemented
     stack = args[0]
@@ -115,16 +120,16 @@ def windows_on(
             continue
         views = [each for each in tensors if each._weight is weight]
         is_its_stack = slicing and len(views) == 1 and views[0] is args[slicing.stack]
-        chooser = _chooser(slicing, args, kwargs) if slicing and is_its_stack else None
+        chooser = chooser_of(slicing, args, kwargs) if slicing and is_its_stack else None
         if slicing and chooser is not None:
-            window = _on_chosen(func, slicing, args, weight, chooser)
+            window = on_chosen(func, slicing, args, weight, chooser)
         else:
             window = _on_views(weight, views)
         windows |= {weight: window} if window else {}
     return windows
 
 
-def _on_chosen(
+def on_chosen(
     func: Any, slicing: Slicing, args: Any, weight: Weight, chooser: torch.Tensor
 ) -> Window | None:
     count = weight.segment.slices
@@ -140,10 +145,33 @@ def _on_chosen(
     return Window(cached.fetch_groups(ends, dense=dense))
 
 
+def on_listed(
+    weight: Weight, read: set[int], hints: list[torch.Tensor]
+) -> tuple[set[int], Window | None]:
+    """On those slices, and on any that the hints name. Gives them all. Waits for the device."""
+    count, device = weight.segment.slices, weight.model.device
+    counts = torch.zeros(count, dtype=torch.int64, device="cpu")
+    for hint in hints:
+        indices = hint.cpu().reshape(-1)
+        counts += indices[(indices >= 0) & (indices < count)].bincount(minlength=count)
+    uses = [max(each, index in read) for index, each in enumerate(counts.tolist())]
+    dense = sum(uses) >= DENSE_USES_PER_SLICE * count
+    if not (cached := _route(weight, dense=dense)):
+        return set(), None
+    ends = torch.tensor(list(accumulate(uses)), dtype=torch.int32, device=device.torch_device)
+    listed = {index for index, each in enumerate(uses) if each}
+    return listed, Window(cached.fetch_groups(ends, dense=dense))
+
+
+def viewed_by(weight: Weight, view: torch.Tensor) -> range:
+    (begin, end), size = span_of(view), weight.size // weight.segment.slices
+    return range(begin // size, -(-end // size))
+
+
 def _on_views(weight: Weight, views: list[OffloadedTensor]) -> Window | None:
     count, device = weight.segment.slices, weight.model.device
     size = weight.size // count
-    spans = [range(begin // size, -(-end // size)) for begin, end in map(span_of, views)]
+    spans = [viewed_by(weight, view) for view in views]
     read = {index for span in spans for index in span}
     if not all(view.numel() for view in views) or len(read) == count:
         return None
