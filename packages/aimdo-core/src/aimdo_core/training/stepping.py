@@ -16,10 +16,9 @@ from torch import Tensor
 from aimdo_core.base.sizes import MIB, round_down
 from aimdo_core.spilling.transfers import Storage
 from aimdo_core.tensor.dispatch import before_write, note_whole_uses
-from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense
-from aimdo_core.tensor.operators import window_on
+from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, plain_at
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.plain_tensors import span_of, tensor_like
+from aimdo_core.torch_compat.plain_tensors import span_of
 from aimdo_core.torch_compat.storage_layout import address_of
 from aimdo_core.weights.leasing import Leases
 from aimdo_core.weights.weight import Weight
@@ -89,6 +88,9 @@ class Step:
         each on its own."""
         self._room, self._transfers, self._call, self._lists = room, room.transfers, call, lists
         self._by_elements, self._writes_gradients = by_elements, writes_gradients
+        entries = (each for entries in lists for each in entries if type(each) is Tensor)
+        may_be_in_ram = entries if room.spiller.info().lent_bytes else ()
+        self._in_ram = {id(each) for each in may_be_in_ram if self._is_in_ram(each)}
         self._weights = list(map(_weight_of, lists[PARAMETERS]))
         self._waiting = deque(self._plan())  # the parts that have not been fetched for
         self._fetched = deque[_Part]()
@@ -96,9 +98,9 @@ class Step:
 
     # ---- Parts ----
 
-    def _is_in_ram(self, tensor: object) -> bool:
-        is_plain = type(tensor) is Tensor and tensor.is_contiguous() and is_dense(tensor)
-        return is_plain and self._transfers.is_in_ram(tensor.untyped_storage())  # type: ignore[attr-defined]
+    def _is_in_ram(self, tensor: Tensor) -> bool:
+        is_plain = tensor.dim() > 0 and is_dense(tensor) and tensor.is_contiguous()
+        return is_plain and self._transfers.is_in_ram(tensor.untyped_storage())
 
     def _may_be_cut(self, place: int) -> bool:
         parameter, *others = (each[place] for each in self._lists)
@@ -117,7 +119,7 @@ class Step:
         for place, weight in enumerate(self._weights):
             parameter, slot = self._lists[PARAMETERS][place], weight and weight.segment.slot
             streams = bool(weight and not (slot and slot.is_resident()))
-            crosses = streams or any(self._is_in_ram(each[place]) for each in self._lists)
+            crosses = streams or any(id(each[place]) in self._in_ram for each in self._lists)
             most_bytes = card_bytes // (CARD_PER_PART if crosses else CARD_PER_RESIDENT_PART)
             most_bytes = max(most_bytes, LEAST_PART_BYTES)
             leased_bytes = min(most_bytes, leasable_bytes)
@@ -147,8 +149,9 @@ class Step:
     def _entry(self, part: _Part, entry: Any) -> Any:
         if part.run and not entry.dim():  # a count of steps, which every call advances
             return entry if part.is_last else entry.clone()
+        is_in_ram = id(entry) in self._in_ram
         entry = entry.view(-1)[part.run] if part.run else entry
-        if not self._is_in_ram(entry):
+        if not is_in_ram:
             return entry
         if (storage := self._transfers.allocate(entry.nbytes, in_ram=False)) is None:
             return entry  # which kernels reach where it is
@@ -206,7 +209,7 @@ class Step:
     def _run_leased(self, places: list[int], leases: Leases) -> None:
         originals = [self._lists[PARAMETERS][at] for at in places]
         parameters = [
-            tensor_like(each.detach(), *window_on(weight, leases[weight])) if weight else each
+            plain_at(each, leases[weight].address) if weight else each
             for each, weight in zip(originals, (self._weights[at] for at in places), strict=True)
         ]
         versions = list(map(internals.version_of, parameters))
