@@ -134,7 +134,7 @@ def test_write_does_not_reach_back_to_a_queued_read(card):
     layer = aimdo.offload(stack(1))[0]
     reader = SlowReader(card, 50_000_000)
     for _ in range(3):
-        layer.weight.mul_(2)
+        layer.weight.copy_(2 * layer.weight.cpu())  # on the host, where no stream orders it
         reader.queue(layer)
     assert reader.saw_the_values_of_its_time()
 

@@ -56,7 +56,6 @@ def logits(model, device):
 
 def wide_llama():
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 5}
-    # A smaller table would pass for an adapter beside frozen layers, and stay on the device.
     return language_model(**sizes, vocab_size=256).bfloat16()
 
 

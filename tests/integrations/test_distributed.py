@@ -14,7 +14,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import aimdo
+from support.cards import open_card
 from support.models import MIB, run_python, stack
+from support.training import shrink
 
 
 def train(model, device, loss_of):
@@ -56,6 +58,23 @@ def lora(folder):
     }
 
 
+def whole_model(device):
+    """With too little room for its state, where the device can be made that small."""
+
+    def tuned(model):
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=bool(dist.get_rank()))
+        return torch.cat([each.clone().flatten() for each in train(wrapped, device, square_loss)[1]])
+
+    expected, card = tuned(layers(depth=12).to(device)), open_card()
+    model = aimdo.offload(layers(depth=12))
+    if is_small := card.can_be_crowded and device.type == "cpu":
+        shrink(card, 24)
+    with card.counting_tensors():
+        is_equal = torch.equal(tuned(model), expected)
+    card.reset()
+    return is_equal and (not is_small or card.context.spilling.transfers.moved_bytes > 0)
+
+
 def language_loss(model, tokens):
     return model(tokens, labels=tokens).loss
 
@@ -64,8 +83,8 @@ def square_loss(model, tokens):
     return model(tokens.float().repeat(1, 128)).square().sum()
 
 
-def layers(seed=0):
-    model = stack(4)
+def layers(seed=0, depth=4):
+    model = stack(depth)
     torch.manual_seed(seed)
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.04)
@@ -100,6 +119,7 @@ def run_rank(folder):
     aimdo.configure(vram_limit="8MiB")
     device = aimdo.offload(layers())[0].weight.device
     found = {"lora": lora(folder), "unequal": unequal_ranks(device), "sharded": sharded(device)}
+    found["whole"] = whole_model(device)
     found["log"] = path.with_suffix(".log").read_text()
     path.write_text(json.dumps(found))
     dist.destroy_process_group()
@@ -123,6 +143,11 @@ def test_ranks_train_alike_and_keep_the_base_in_its_file(ranks):
     assert first == second
     assert first["equal"]
     assert first["in_file"] == first["weights"] > 16 * MIB
+
+
+@pytest.mark.slow
+def test_ranks_train_a_whole_model_to_the_plain_weights(ranks):
+    assert [each["whole"] for each in ranks] == [True, True]
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""LoRA training, as people run it."""
+"""LoRA training, as people run it. test_fine_tuning.py trains whole models."""
+
+import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -8,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import aimdo
 from formats import QUANTISED, Published, logits, wide_llama
-from support.models import streaming
+from support.models import MIB, streaming
 
 pytestmark = pytest.mark.usefixtures("no_cpu_repacking")
 
@@ -27,15 +30,11 @@ def trainable(model):
     return [each for each in model.parameters() if each.requires_grad]
 
 
-def test_adapters_that_are_there_before_offloading_stay_on_the_device(card, caplog):
+def test_adapters_that_are_there_before_offloading_are_weights_like_the_rest(card):
     aimdo.configure(vram_limit="12MiB")
     model = aimdo.offload(adapted(wide_llama()))
     assert min(each.nbytes for each in trainable(model)) >= 64 << 10
-    assert {(type(each), each.device) for each in trainable(model)} == {
-        (torch.nn.Parameter, card.device)
-    }
-    assert all("lora" in name for name in aimdo.stats(model).kept_names)
-    assert "aimdo" not in caplog.text
+    assert not aimdo.stats(model).kept_names
 
 
 def train(model, folder, card, **options):
@@ -87,3 +86,39 @@ def test_trainer(card, tmp_path, write, adapt_first, options):
         tmp_path / name / "checkpoint-2/adapter_model.safetensors" for name in ("plain", "ours")
     ]
     assert saved[0].read_bytes() == saved[1].read_bytes()
+
+
+@pytest.mark.parametrize("name", ["gguf_q4_k", "layerwise_fp8"])
+def test_quantised_base_keeps_no_widened_weight_for_the_backward_pass(card, tmp_path, name):
+    def gradient(model):
+        """Of a vector that is added to the first layer's result, and how many weights are wide."""
+        first = next(each for each in model.modules() if isinstance(each, (torch.nn.Linear, torch.nn.Conv2d)))
+        shift, made = torch.zeros((), device=card.device, requires_grad=True), weakref.WeakSet()
+        alive = []
+        hook = first.register_forward_hook(lambda layer, inputs, output: output + shift)
+
+        def linear(x, weight, bias=None):
+            offloaded = getattr(weight, "_weight", None)
+            if shared := offloaded and offloaded.shared:
+                made.add(shared.storage)
+            elif type(weight) is torch.Tensor and weight.nbytes >= MIB:  # others are not offloaded
+                made.add(weight.untyped_storage())
+            alive.append(len(made))
+            return stock(x, weight, bias)
+
+        stock = torch.nn.functional.linear
+        with mock.patch("torch.nn.functional.linear", linear):
+            loss = published.call(model.requires_grad_(False), card.device).float().square().sum()
+        alive.append(len(made))
+        loss.backward()
+        hook.remove()
+        return shift.grad, alive
+
+    published = QUANTISED[name](tmp_path)
+    expected, _ = gradient(published.on_device(card))
+    aimdo.configure(vram_limit="4MiB")
+    model = aimdo.load(published.loader, published.path, **published.options())
+    ours, alive = gradient(model)
+    assert expected.any()
+    assert torch.equal(ours, expected)
+    assert (max(alive), alive[-1]) == (1, 0)

@@ -45,7 +45,7 @@ def test_weights_that_nobody_else_holds_are_never_copied(card):
     model = stack(6)
     addresses = [layer.weight.data_ptr() for layer in model]
     aimdo.offload(model)(input_for(model, card))
-    model[1].weight.mul_(2)
+    model[1].weight.copy_(torch.ones(model[1].weight.shape))
     assert [layer.weight.data_ptr() for layer in aimdo.restore(model)] == addresses
 
 

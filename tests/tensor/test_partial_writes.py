@@ -68,9 +68,10 @@ def test_weight_that_streams(card, name):
 
 @pytest.mark.sim
 @torch.no_grad()
-def test_bad_index_fails_as_ever_and_changes_nothing(card):
+def test_bad_index_fails_as_ever(card):
     plain, model = plain_and_offloaded(nn.Linear(512, 512), card)
     for index in (512, -1):
-        with pytest.raises(IndexError):
-            model.weight.index_copy_(0, torch.tensor([3, index]), torch.ones(2, 512))
+        for each in (model, plain):
+            with pytest.raises(IndexError):
+                each.weight.index_copy_(0, torch.tensor([3, index]), torch.ones(2, 512))
     assert torch.equal(model.weight, plain.weight)

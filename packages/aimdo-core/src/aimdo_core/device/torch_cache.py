@@ -17,9 +17,11 @@ class CacheTrimmer:
         self._device = device
         self._working_bytes = 0  # what the pass after the last trim left in the cache
         self._input_size = 0
-        self._calibrating = self._has_calibrated = self._measures_before_pass = False
+        self._calibrating = False
         self._passes_since_trim = 0
         self._patience = 0
+        # A backward pass has followed the last, and its cache is a part of the working set.
+        self.is_training = False
 
     def _idle_bytes(self) -> int:
         return self._device.runtime.idle_cache_bytes(self._device.ordinal)
@@ -30,12 +32,12 @@ class CacheTrimmer:
 
     def before_short_pass(self, page_bytes: int, input_size: int | None = None) -> None:
         """Call when some weights are kept out."""
-        if self._measures_before_pass:
-            self._measures_before_pass, self._working_bytes = False, self._idle_bytes()
         self._passes_since_trim += 1
         input_size = self._input_size if input_size is None else input_size
         if self._passes_since_trim >= RECHECK_PASSES or 2 * input_size < self._input_size:
             self._working_bytes = 0
+        elif self.is_training:
+            return
         if self._idle_bytes() <= self._working_bytes + 2 * page_bytes:
             self._patience = 0
         elif self._passes_since_trim >= self._patience and not self._limit_binds():
@@ -46,12 +48,8 @@ class CacheTrimmer:
             self._input_size = input_size
             self._calibrating = True
 
-    def continue_pass(self) -> None:
-        """A backward pass follows, whose cache is a part of the working set."""
-        self._measures_before_pass = self._has_calibrated
-
     def after_pass(self) -> None:
-        self._has_calibrated = self._calibrating
+        self.is_training = False
         if self._calibrating:
             self._calibrating = False
             self._working_bytes = self._idle_bytes()

@@ -296,7 +296,7 @@ class Model(Client):
     def continue_pass(self) -> None:
         """After a call that a backward pass and a step will follow. Their peak is this pass's."""
         self.has_trained, self.uses_left = True, len(self.segments) * PASSES_PER_CALL
-        self._trimmer.continue_pass()
+        self._trimmer.is_training = True
 
     def explain_failure(self, error: BaseException) -> None:
         """Adds to torch's lack of memory why tensors did not spill."""

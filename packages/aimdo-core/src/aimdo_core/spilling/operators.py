@@ -73,7 +73,7 @@ def kind_of(operator: Any) -> Kind:
     else:
         is_product = any(word in name for word in _OFTEN)
         reading = Reading.OFTEN if is_product else Reading.SEVERAL_TIMES
-    if name.endswith("_like") or name.startswith("new_"):
+    if name.rpartition("_")[2] == "like" or name.startswith("new_"):
         return Kind(str(operator), Reading.ONCE, schema.is_mutable, read_count=0)
     # Norms write to their running statistics, though their schemas do not say so.
     has_statistics = any(each.name.startswith("running_") for each in schema.arguments)

@@ -156,7 +156,9 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kept = traits.reshapes_in_place or any(not issubclass(kind, OffloadedTensor) for kind in types)
     call = partial(_call_on_leases, func, traits, args, kwargs, weights_viewed_by(ours), kept)
     if changed:
-        return writes.write(call, ours, changed, may_lease=not (kept or traits.untrusted))
+        may_resize = bool(tensors_in(kwargs, OffloadedTensor))  # as `out=` may
+        may_lease = not (kept or may_resize or traits.untrusted)
+        return writes.write(call, ours, changed, may_lease=may_lease)
     return call({} if kept else slices.windows_on(func, traits.slicing, args, kwargs, ours))
 
 

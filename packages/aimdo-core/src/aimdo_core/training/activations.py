@@ -71,7 +71,9 @@ class Activations:
         self.spared_bytes = 0  # that have not stayed in VRAM, in this pass
 
     def begin_pass(self) -> None:
-        self._departures.forget()
+        self._departures.give_up()
+        for memory in list(self._arriving):
+            self._finish(memory)
         self._arriving.clear()
         self._in_vram = dict.fromkeys(each for each in self._in_vram if each())
         self._in_ram = [each for each in self._in_ram if each()]

@@ -48,17 +48,23 @@ class Gradients:
             self._batch += 1
             if not any_exist:
                 self._batch, self._batches = 0, self._batch
+                self._departures.give_up()
         self._added_margin_bytes, self._evicted_when_full = self._more_margin_bytes(), None
-        self.forget_transfers()
+        self._forget_arrivals()
 
     def _more_margin_bytes(self) -> int:
         room, since = self._room, self._evicted_when_full
         evicted_bytes = 0 if since is None else room.device.info().evicted_bytes - since
         return min(self._added_margin_bytes + evicted_bytes, 2 * room.least_margin_bytes)
 
-    def forget_transfers(self) -> None:
-        self._departures.forget()
-        self._arriving, self._fetched_to = {}, 0
+    def give_up_transfers(self) -> None:
+        self._departures.give_up()
+        self._forget_arrivals()
+
+    def _forget_arrivals(self) -> None:
+        while self._arriving:
+            self._transfers.finish(self._arriving.popitem()[1])
+        self._fetched_to = 0
 
     def _is_last_batch(self) -> bool:
         return self._batch + 1 == max(self._batches, 1)
@@ -66,6 +72,8 @@ class Gradients:
     def after_accumulating(self, parameter: Tensor) -> None:
         """The one before it leaves only now, when every hook has seen it."""
         earlier = self._seen[-1]() if self._seen else None
+        if not self._seen:
+            self._room.forget_estimate()
         self._seen.append(weakref.ref(parameter))
         if self.stay:
             return
@@ -78,19 +86,30 @@ class Gradients:
             self._fetch_from(place + 1)
         else:
             self._consider(parameter)
+            if self._is_last_batch():
+                self._departures.finish()
+
+    def finish_departures(self) -> None:
+        """The last of a backward pass cross the bus as the next forward pass begins."""
+        if self._departures.size:
+            self._room.device.wait()  # the program may have used them since, on any stream
             self._departures.finish()
 
     def _consider(self, parameter: Tensor) -> None:
         room, storage = self._room, storage_of(parameter)
         if storage is None or self._transfers.is_in_ram(storage):
             return
+        is_due = id(parameter) in self.away and not self._is_last_batch()
+        if (is_due or self._is_full_with(storage)) and (transfer := room.begin(storage, 1)):
+            self._departures.add(transfer, partial(self._finish, weakref.ref(parameter)))
+
+    def _is_full_with(self, storage: Storage) -> bool:
+        room = self._room
         left_bytes = room.left_after(storage.nbytes()).beside_weights + self._departures.size
         is_full = left_bytes < room.least_margin_bytes + self._more_margin_bytes()
         if is_full and self._evicted_when_full is None:
             self._evicted_when_full = room.device.info().evicted_bytes
-        is_due = id(parameter) in self.away and not self._is_last_batch()
-        if (is_due or is_full) and (transfer := room.begin(storage, 1)):
-            self._departures.add(transfer, partial(self._finish, weakref.ref(parameter)))
+        return is_full
 
     def _finish(self, reference: Parameter, transfer: Transfer) -> None:
         parameter = reference()

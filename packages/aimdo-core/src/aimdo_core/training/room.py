@@ -69,12 +69,18 @@ class Room:
         self.card_bytes = max(card_bytes, self.left.in_all + lasting_bytes, 0)
 
     def left_after(self, size: int) -> Left:
-        """Once tensors have grown by about that much, which may be less than nothing."""
-        self._unmeasured_bytes += abs(size)
+        """Once tensors have grown by about that much."""
+        self._unmeasured_bytes += size
         if self._unmeasured_bytes * CARD_PER_LOOK >= self.card_bytes:
             return self.measure()
         self.left = Left(*(each - size for each in self.left))
         return self.left
+
+    def forget_estimate(self) -> None:
+        self._unmeasured_bytes = self.card_bytes
+
+    def note_freed(self, size: int) -> None:
+        self.left = Left(*(each + size for each in self.left))
 
     def may_move(self) -> bool:
         """Not for another stream, nor while a graph may have the addresses."""
@@ -116,12 +122,13 @@ class Departures:
         transfer, finish = self._queue.popleft()
         self.size = sum(each.size for each, _ in self._queue)
         finish(transfer)
-        self._room.left_after(-transfer.size)
+        self._room.note_freed(transfer.size)
 
     def finish(self) -> None:
         while self._queue:
             self._finish_oldest()
 
-    def forget(self) -> None:
-        self._queue.clear()
+    def give_up(self) -> None:
+        while self._queue:
+            self._room.transfers.finish(self._queue.popleft()[0])
         self.size = 0

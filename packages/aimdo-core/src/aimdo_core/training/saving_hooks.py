@@ -16,6 +16,7 @@ from aimdo_core.spilling import interception
 from aimdo_core.tensor import dispatch
 from aimdo_core.tensor.identity import users_attributes
 from aimdo_core.torch_compat import internals
+from aimdo_core.torch_compat.arguments import tensors_in
 from aimdo_core.torch_compat.compile_guards import never_compiled
 
 from . import remaking
@@ -55,14 +56,18 @@ def _take_off() -> None:
         internals.pop_saving_hooks()
 
 
+def _is_trained(args: Any) -> bool:
+    return any(each.requires_grad for each in tensors_in(args, Tensor))
+
+
 def _after_weights_operator(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     _put_on()
     if not (_thread.saver and torch.is_grad_enabled()) or internals.transform_is_on():
         return
-    if operator is internals.TO_COPY and args[0].requires_grad and type(result) is Tensor:
+    if operator is internals.TO_COPY and _is_trained(args) and type(result) is Tensor:
         _thread.saver.note_cached(result)
     # More may follow if its bytes are codes, or only a part of the weight.
-    if _are_on() and remaking.note(operator, args, kwargs, result) and not args[0].requires_grad:
+    if _are_on() and remaking.note(operator, args, kwargs, result) and not _is_trained(args):
         _thread.operators_left = MOST_OTHER_OPERATORS
         interception.observe(_after_operator)
 
@@ -103,8 +108,8 @@ def _forbid_hooks(stock: Callable[..., None], /, *args: Any) -> None:
 def _is_more_than_its_values(tensor: Tensor | None) -> bool:
     if tensor is None:
         return False
-    is_trained = tensor.is_leaf and tensor.requires_grad
-    return is_trained or type(tensor) is not Tensor or bool(users_attributes(tensor))
+    has_gradient = tensor.is_leaf and tensor.requires_grad
+    return has_gradient or type(tensor) is not Tensor or bool(users_attributes(tensor))
 
 
 @never_compiled

@@ -34,6 +34,8 @@ from .room import Room
 CARD_PER_FEW = 16
 # Weights take this many passes to grow into the room that they have been given.
 PASSES_TO_SETTLE = 3
+# The last gradients have this part of the next forward pass to leave in, well before its peak.
+PASS_PER_DEPARTURES = 3
 
 _calls: set[tuple[int, int]] = set()  # with gradients on: the thread, and the id of the model
 
@@ -50,6 +52,7 @@ class Training:
         self._saving: dict[int, Model] = {}  # by thread
         self._hook = _Hook(self)
         self._seen = self._shortage()
+        self._packs = self._packs_before = 0  # in this pass, and in the last
         self._lasting_bytes = self._passes_to_wait = 0
         self._credit_bytes = 0  # of VRAM, that new state has taken since the last pass
         self.has_optimiser = False
@@ -59,7 +62,6 @@ class Training:
     def before_call(self, module: nn.Module, model: Model) -> None:
         with self._lock, interception.unseen(), internals.without_function_modes():
             self._follow(module.parameters())
-            self.give_up_transfers()
             storages = map(storage_of, self._parameters.values())
             self._gradients.begin_pass(any_exist=any(each is not None for each in storages))
             self._activations.begin_pass()
@@ -77,7 +79,9 @@ class Training:
             saving_hooks.end()
             del self._saving[threading.get_ident()]
         with self._lock:
+            self._gradients.finish_departures()
             self._activations.end_pass()
+            self._packs_before, self._packs = self._packs, 0
             left_bytes = self.room.measure().in_all - self._activations.spared_bytes
             has_room = left_bytes >= 2 * self.room.margin_bytes and not _lacking_bytes([model])
             (self._had_room.add if has_room else self._had_room.discard)(model)
@@ -86,7 +90,7 @@ class Training:
 
     def give_up_transfers(self) -> None:
         with self._lock:
-            self._gradients.forget_transfers()
+            self._gradients.give_up_transfers()
             self.room.transfers.give_up_all()
 
     def _follow(self, parameters: Iterable[Tensor]) -> None:
@@ -148,7 +152,8 @@ class Training:
     def _move_lasting(self, lacking_bytes: int) -> bool:
         """Returns whether any has left. The last pass lacked that much, beside the weights."""
         in_vram, away = self._lasting(in_ram=False), self._gradients.away
-        leaving = [each for each in in_vram if id(each[1]) in away]
+        may_move = self.room.transfers.may_move
+        leaving = [each for each in in_vram if id(each[1]) in away and may_move(each[0], 1)]
         in_vram = [each for each in in_vram if id(each[1]) not in away]
         size = sum(storage.nbytes() for storage, _ in in_vram)
         lacking_bytes += max(0, size - self._lasting_bytes)  # the last pass had none of that
@@ -158,7 +163,7 @@ class Training:
                 running = [each for each in models_on(self._device) if each.has_trained]
                 lacking_bytes += _lacking_bytes(running)
         for storage, parameter in in_vram:
-            if lacking_bytes > 0 and self.room.transfers.may_move(storage, 1):
+            if lacking_bytes > 0 and may_move(storage, 1):
                 leaving.append((storage, parameter))
                 away.update(() if parameter is None else (id(parameter),))
                 lacking_bytes, size = lacking_bytes - storage.nbytes(), size - storage.nbytes()
@@ -212,6 +217,9 @@ class Training:
     @never_compiled
     def pack(self, tensor: Tensor) -> object:
         with self._lock, interception.unseen(), internals.without_function_modes():
+            self._packs += 1
+            if self._packs * PASS_PER_DEPARTURES > self._packs_before:
+                self._gradients.finish_departures()
             if made := remaking.remade(tensor):
                 self._activations.spared_bytes += made.geometry.nbytes
                 return made
