@@ -38,8 +38,7 @@ uint64_t aimdo_threads_await_sleep(const aimdo_threads *threads) {
 static int copy_all(aimdo_device *device, const aimdo_move *moves, uint64_t count) {
     int status = AIMDO_OK;
     for (uint64_t i = 0; i < count && status == AIMDO_OK; i++)
-        status = spill_copy_unordered(device, *(const uint64_t *)moves[i].other,
-                                      *(const uint64_t *)moves[i].storage, moves[i].size);
+        status = spill_copy_unordered(device, &moves[i]);
     int drained = spill_drain_copies(device);
     return status == AIMDO_OK ? drained : status;
 }

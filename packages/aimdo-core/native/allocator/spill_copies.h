@@ -5,7 +5,7 @@
 #include "device/device.h"
 
 /* As aimdo_spill_copy(), but it waits for no kernel. Returns a status. */
-int spill_copy_unordered(aimdo_device *device, uint64_t to, uint64_t from, uint64_t size);
+int spill_copy_unordered(aimdo_device *device, const aimdo_move *move);
 /* Returns once all have landed. */
 int spill_drain_copies(aimdo_device *device);
 

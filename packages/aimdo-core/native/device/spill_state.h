@@ -11,7 +11,7 @@
 
 /* The copies that go one way. */
 typedef struct spill_lane {
-    os_mutex lock;
+    os_mutex lock; /* no other is taken under it */
     void *stream, *began, *done[SPILL_LANE_EVENTS];
     uint64_t count;
 } spill_lane;
