@@ -51,6 +51,7 @@ typedef enum aimdo_notice {
     AIMDO_NOTICE_SYSTEM_PAGES = 32768,
     AIMDO_NOTICE_STREAMS_FROM_DISK = 65536,
     AIMDO_NOTICE_NO_DIRECT_READS = 131072,
+    AIMDO_NOTICE_WRITTEN_WEIGHTS_STAY = 262144,
 } aimdo_notice;
 
 /* Who wanted the memory that an eviction freed. */
@@ -381,7 +382,8 @@ AIMDO_EXPORT int64_t aimdo_spill_room_bytes(aimdo_device *device);
 AIMDO_EXPORT void aimdo_spill_trim(aimdo_device *device);
 /* The same, for what has gone unused for that long. It fences only if there is any. */
 AIMDO_EXPORT void aimdo_spill_trim_idle(aimdo_device *device, uint64_t idle_ns);
-/* Queues a copy between VRAM and lent RAM, to follow what is on `stream` now. Returns its number. */
+/* Queues a copy between VRAM and lent RAM, to follow what is on `stream` now. Returns its number.
+ */
 AIMDO_EXPORT int64_t aimdo_spill_copy(aimdo_device *device, uint64_t to, uint64_t from,
                                       uint64_t size, void *stream);
 /* What is queued on `stream` from now on follows that copy. */

@@ -70,6 +70,7 @@ int aimdo_host_buffer_grow(aimdo_host_buffer *buffer, uint64_t size, uint64_t ah
 }
 
 int aimdo_host_buffer_commit(aimdo_host_buffer *buffer) {
+    thread_pool_finish(&buffer->warming); /* which would zero what the caller writes */
     if (!os_commit(buffer->address, buffer->capacity))
         return fail(AIMDO_EXHAUSTED, "could not commit %" PRIu64 " bytes of host memory",
                     buffer->capacity);

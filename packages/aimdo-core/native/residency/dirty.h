@@ -21,7 +21,9 @@ void dirty_mark(dirty_range *self, aimdo_vbar *vbar, uint64_t offset, uint64_t s
 void dirty_forget(dirty_range *self);
 /* The device has been fenced. After a failure it is still dirty. */
 int dirty_write_back(dirty_range *self);
-/* The same for all that the page has a part of. */
+/* The same for all that would go with the page. */
 int dirty_write_back_page(aimdo_vbar *vbar, uint64_t index);
+/* Whether that would be refused now, with so much room in RAM. */
+bool dirty_keeps_page(const aimdo_vbar *vbar, uint64_t index, int64_t ram_bytes);
 
 #endif

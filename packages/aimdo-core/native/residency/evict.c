@@ -1,5 +1,6 @@
 #include "residency/evict.h"
 
+#include "host/ram_budget.h"
 #include "residency/dirty.h"
 #include "residency/measure.h"
 #include "residency/page.h"
@@ -82,9 +83,12 @@ static bool leaves_at_unpin(const aimdo_vbar *vbar, uint64_t index) {
 
 uint64_t evict_lower_watermark(aimdo_vbar *vbar, uint64_t bytes, uint64_t kept_pages) {
     uint64_t found = 0;
+    int64_t ram_bytes = vbar->dirty ? ram_room_in_system(RAM_NEEDED) : 0;
     for (uint64_t i = vbar->page_count; i > greatest(kept_pages, vbar->floor) && found < bytes;) {
         i--;
-        if (page_may_leave(vbar, i) || leaves_at_unpin(vbar, i)) found += vbar->page_bytes;
+        bool leaves = page_may_leave(vbar, i) || leaves_at_unpin(vbar, i);
+        /* Counting on a page that stays would shield all those before it. */
+        if (leaves && !dirty_keeps_page(vbar, i, ram_bytes)) found += vbar->page_bytes;
         if (i >= vbar->watermark) continue;
         vbar->watermark = i;
         vbar->cause = vbar->device->cause;

@@ -18,7 +18,7 @@ int evict_above_watermarks(aimdo_device *device);
 int evict_above_watermark(aimdo_vbar *vbar);
 /* Unmaps the pages marked as leaving, or keeps them if `fenced` is a failure. */
 int evict_leaving(aimdo_vbar *vbar, int fenced);
-/* Needs `state` as well. Returns the bytes of the unpinned pages that are then above it. */
+/* Needs `state` as well. Returns the bytes of the pages above it that can then leave. */
 uint64_t evict_lower_watermark(aimdo_vbar *vbar, uint64_t bytes, uint64_t kept_pages);
 /* Lowers watermarks until `bytes` are freed. With `last`, it stops at that VBAR's `kept_pages`. */
 void evict_ranked(aimdo_device *device, uint64_t bytes, const aimdo_vbar *last,

@@ -39,7 +39,7 @@ static void take_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
     weight->lock_refused = weight->is_only_on_disk = false;
     weight->size = home_bytes(spec);
     weight->derived = spec->derived_bytes != 0;
-    weight->writable = spec->writable != 0;
+    weight->writable = spec->writable && !spec->file && !weight->derived;
     weight->dirty.host_is_blank = false;
 }
 
@@ -71,6 +71,8 @@ static int change_source(aimdo_weight *weight, const aimdo_weight_spec *spec) {
     if (weight->closed) return fail_closed();
     if (spec->size != weight->host.size || home_bytes(spec) != weight->size)
         return fail(AIMDO_MISUSE, "the source has another size");
+    if (!spec->writable && lease_will_write(weight))
+        return fail(AIMDO_IN_USE, "the weight is being written to");
     int status = let_go_of_source(weight);
     if (status == AIMDO_OK) take_source(weight, spec);
     return status;
@@ -91,7 +93,8 @@ static int fill_source(const aimdo_weight *weight, const aimdo_weight_spec *spec
 }
 
 static int change_to_blank(aimdo_weight *weight, const aimdo_weight_spec *spec) {
-    if (!spec->writable || spec->size != weight->size || weight->derived)
+    if (!spec->writable || spec->file || spec->derived_bytes || spec->size != weight->size ||
+        weight->derived)
         return fail(AIMDO_MISUSE, "that source cannot be filled");
     /* First, since that is where an upload of the wrong bytes shows. */
     int status = weight->closed ? fail_closed() : let_go_of_source(weight);
@@ -118,8 +121,11 @@ int aimdo_weight_change_to_blank(aimdo_weight *weight, const aimdo_weight_spec *
 static int invalidate(aimdo_weight *weight, uint64_t begin, uint64_t end) {
     end = least(end, weight->size);
     if (weight->closed || begin >= end) return AIMDO_OK;
+    /* Before anything changes, or the next lease would upload over the only copy. */
+    int status = written_bring_back(weight);
+    if (status != AIMDO_OK) return status;
     if (weight->home.signature) weight->fences_due = weight->set->transfer->fences + 1;
-    int status = let_go_of_source(weight);
+    status = let_go_of_source(weight);
     if (weight->home.signature) weight->stale = (stale_parts){.signature = weight->home.signature};
     weight->home.signature = 0;
     stale_mark(&weight->stale, weight->size, begin, end);
@@ -144,7 +150,7 @@ int weight_close(aimdo_weight *weight) {
     if (weight->speculative) weight->set->speculative_bytes -= weight->host.size;
     weight->speculative = false;
     status = graphs_lose(weight, PLACE_HOME + PLACE_SOURCE + PLACE_LOCKED_COPY,
-                             "a weight that it reads has been moved, replaced or restored");
+                         "a weight that it reads has been moved, replaced or restored");
     if (status == AIMDO_OK) status = let_go_of_source(weight);
     if (status == AIMDO_OK) status = locked_copy_release(weight);
     if (status == AIMDO_OK) weight->home.signature = weight->stale.signature = 0;

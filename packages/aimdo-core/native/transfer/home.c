@@ -19,7 +19,6 @@ static locked_part locked_part_of(const aimdo_weight *weight, uint64_t begin, ui
 void weight_upload(aimdo_weight *weight, device_copy *copy, aimdo_vbar *vbar, uint64_t offset,
                    uint64_t begin, uint64_t end) {
     transfer *engine = weight->set->transfer;
-    written_await(weight); /* only a lost device fails this, and the upload with it */
     weight->uploaded = true;
     engine->granted_at_upload = engine->leases_granted;
     aimdo_hazard_revoke(); /* so that the forecast sees every use again */
@@ -92,6 +91,7 @@ static void upload_stale_parts(aimdo_weight *weight) {
 int home_fill(aimdo_weight *weight, int64_t signature) {
     if (signature == weight->home.signature) return AIMDO_OK;
     int status = home_awaits_fence(weight) ? transfer_fence(weight->set->transfer) : AIMDO_OK;
+    if (status == AIMDO_OK) status = written_await(weight);
     if (status != AIMDO_OK || weight->derived) return status;
     /* A part might run out of the span that we have locked. */
     bool in_parts =

@@ -6,6 +6,7 @@
 #include "transfer/graph_reads.h"
 #include "transfer/home.h"
 #include "transfer/locked_copy.h"
+#include "transfer/written.h"
 
 #define EACH_READ(graph, where)                                                                    \
     for (graph_read *read = (graph)->reads; read < (graph)->reads + (graph)->count; read++)        \
@@ -74,6 +75,9 @@ static int pin_all(aimdo_graph *graph) {
 
 static int fill_all(aimdo_graph *graph, void *stream) {
     int status = AIMDO_OK;
+    EACH_READ(graph, PLACE_SOURCE) {
+        if (status == AIMDO_OK) status = written_bring_back(read->weight);
+    }
     EACH_READ(graph, PLACE_LOCKED_COPY) {
         if (status == AIMDO_OK) status = locked_copy_fill(read->weight);
     }

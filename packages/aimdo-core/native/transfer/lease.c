@@ -195,8 +195,7 @@ static int64_t pin_derived(transfer *engine, aimdo_weight *weight, void *stream,
 /* Returns its signature, or 0 once the host has its bytes and it has no room. */
 static int64_t pin_home(aimdo_weight *weight) {
     aimdo_vbar *vbar = weight->set->vbar;
-    int64_t signature =
-        weight->dirty.is_dirty ? vbar_pin_resident(vbar, weight->offset, weight->size) : 0;
+    int64_t signature = written_pin_if_dirty(weight);
     if (!signature) signature = written_bring_back(weight);
     return signature ? signature : aimdo_vbar_fault(vbar, weight->offset, weight->size);
 }
@@ -206,7 +205,7 @@ static int64_t pin_copy(transfer *engine, aimdo_weight *weight, void *stream, le
     aimdo_weights *set = weight->set;
     bool has_home = route != ROUTE_STORED;
     if (weight->derived && has_home) return pin_derived(engine, weight, stream, route);
-    int64_t signature = has_home ? pin_home(weight) : 0;
+    int64_t signature = has_home ? pin_home(weight) : written_bring_back(weight);
     ring_slot *slot =
         signature == 0 && route != ROUTE_HOME ? lease_slot(engine, weight, stream) : NULL;
     count_repeat(weight, slot);
@@ -241,7 +240,7 @@ static int64_t pin_for_use(transfer *engine, aimdo_weight *weight, void *stream,
 }
 
 static int64_t pin_rows(transfer *engine, aimdo_weight *weight, void *stream, lease_route route) {
-    int64_t result = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->size);
+    int64_t result = pin_home(weight);
     if (result > 0) {
         result = pin_for_use(engine, weight, stream, ROUTE_HOME);
         home_unpin(weight);

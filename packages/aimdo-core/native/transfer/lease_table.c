@@ -24,6 +24,14 @@ bool lease_is_held(const aimdo_weight *weight) {
     return hazard_revoke_over(weight->set->vbar->address + weight->offset, weight->size);
 }
 
+bool lease_will_write(const aimdo_weight *weight) {
+    const transfer *engine = weight->set->transfer;
+    for (uint64_t i = 0; i < engine->lease_count; i++) {
+        if (engine->leases[i].weight == weight && engine->leases[i].writes) return true;
+    }
+    return false;
+}
+
 void lease_add(transfer *engine, lease_record record) {
     record.thread = aimdo_thread_number();
     record.weight->set->lease_count++;

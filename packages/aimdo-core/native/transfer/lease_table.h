@@ -15,6 +15,7 @@ typedef enum lease_route {
 
 bool lease_is_at_home(const aimdo_weight *weight, uint64_t address);
 bool lease_is_held(const aimdo_weight *weight);
+bool lease_will_write(const aimdo_weight *weight);
 /* This thread's newest, so that an operation's is found before a lasting one. */
 lease_record *lease_find_own(transfer *engine, const aimdo_weight *weight, uint64_t address);
 /* For one that has no record yet. */

@@ -8,6 +8,7 @@
 #include "transfer/locked_copy.h"
 #include "transfer/pagelock.h"
 #include "transfer/unlocking.h"
+#include "transfer/written.h"
 
 /* Where a graph can upload it from, or 0. */
 static unsigned lock_for_graph(aimdo_weight *weight) {
@@ -188,8 +189,9 @@ int64_t recording_pin(aimdo_weight *weight, void *stream, lease_route route) {
         pin_ring(engine, graph, 1);
     weight->set->recording = self->number;
     bool has_home = route != ROUTE_STORED;
-    int64_t signature =
-        has_home ? aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->size) : 0;
+    int64_t signature = has_home ? written_pin_if_dirty(weight) : 0;
+    if (signature == 0 && has_home)
+        signature = aimdo_vbar_fault(weight->set->vbar, weight->offset, weight->size);
     if (signature == 0 && weight->derived && has_home && route != ROUTE_HOME) return 0;
     bool by_rows = has_home ? route >= ROUTE_ROWS : weight->embedding;
     if (signature == 0 && by_rows && locked_copy_make_for_kernels(weight))

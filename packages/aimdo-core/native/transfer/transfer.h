@@ -46,7 +46,7 @@ typedef struct transfer {
     uint64_t next_call_bytes;
     uint64_t fences; /* those that transfer_fence() has made */
     uploader uploads;
-    void *downloads; /* a stream: see written.h */
+    void *downloads;          /* a stream: see written.h */
     os_mutex callers_lock;    /* guards the next, and is taken before `lock` */
     device_copy callers_copy; /* see copies.c */
     ring ring;

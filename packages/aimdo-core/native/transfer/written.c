@@ -1,5 +1,6 @@
 #include "transfer/written.h"
 
+#include "device/hazard.h"
 #include "residency/vbar.h"
 
 static void *host_of(const aimdo_weight *weight) { return (void *)(uintptr_t)weight->host.address; }
@@ -28,36 +29,52 @@ static int download_now(const aimdo_weight *weight, uint64_t address, void *stre
     return check_driver(code, "write a weight back");
 }
 
-/* False if nothing was queued. */
-static bool queue_download(aimdo_weight *weight, uint64_t address, void *stream) {
+/* False if the host still has to download it. `stream` becomes the one to do that on. */
+static bool queue_download(aimdo_weight *weight, uint64_t address, void **stream) {
     transfer *engine = weight->set->transfer;
     if (weight->locked.size != weight->size) return false; /* the call would wait in any case */
     if (!engine->downloads && driver.create_stream(&engine->downloads)) return false;
     if (!weight->downloaded && driver.create_event(EVENT_ORDERS_STREAMS, &weight->downloaded))
         return false;
-    if (transfer_order(engine, engine->downloads, stream) != AIMDO_OK ||
-        driver.download(host_of(weight), address, weight->size, engine->downloads))
+    if (transfer_order(engine, engine->downloads, *stream) != AIMDO_OK) return false;
+    *stream = engine->downloads;
+    if (driver.download(host_of(weight), address, weight->size, *stream) ||
+        driver.record_event(weight->downloaded, *stream))
         return false;
-    weight->is_downloading = !driver.record_event(weight->downloaded, engine->downloads);
-    if (!weight->is_downloading) driver.wait_for_stream(engine->downloads);
-    return weight->is_downloading;
+    weight->is_downloading = true;
+    return true;
+}
+
+/* It may have found room at home during a lease in the ring. */
+static void outdate_home(aimdo_weight *weight) {
+    transfer *engine = weight->set->transfer;
+    written_bring_back(weight); /* which is what remains if the download fails */
+    written_discard(weight);
+    weight->dirty.host_is_blank = false;
+    if (weight->home.signature) {
+        aimdo_hazard_revoke();
+        weight->fences_due = engine->fences + 1;
+    }
+    upload_finish_queuing(&engine->uploads, &weight->home);
+    weight->home.signature = weight->stale.signature = 0;
 }
 
 int written_conclude(aimdo_weight *weight, uint64_t address, bool at_home, void **stream) {
-    transfer *engine = weight->set->transfer;
     if (weight->closed) return download_now(weight, address, *stream);
-    ring_forget(&engine->ring, weight);
+    ring_forget(&weight->set->transfer->ring, weight);
     weight->copy_is_current = false;
     if (at_home) {
         written_mark_dirty(weight);
         return AIMDO_OK;
     }
-    if (weight->home.signature) weight->fences_due = engine->fences + 1;
-    upload_finish_queuing(&engine->uploads, &weight->home);
-    weight->home.signature = weight->stale.signature = 0;
-    if (!queue_download(weight, address, *stream)) return download_now(weight, address, *stream);
-    *stream = engine->downloads;
-    return AIMDO_OK;
+    outdate_home(weight);
+    if (queue_download(weight, address, stream)) return AIMDO_OK;
+    return download_now(weight, address, *stream);
+}
+
+int64_t written_pin_if_dirty(aimdo_weight *weight) {
+    if (!weight->dirty.is_dirty) return 0;
+    return vbar_pin_resident(weight->set->vbar, weight->offset, weight->size);
 }
 
 bool written_is_under_way(aimdo_weight *weight) {

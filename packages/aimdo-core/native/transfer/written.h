@@ -11,6 +11,8 @@ int written_conclude(aimdo_weight *weight, uint64_t address, bool at_home, void 
 /* Its home is pinned, and has the true bytes. */
 void written_mark_dirty(aimdo_weight *weight);
 void written_discard(aimdo_weight *weight);
+/* Its home's signature, or 0. One that could not give way is still there, above the watermark. */
+int64_t written_pin_if_dirty(aimdo_weight *weight);
 /* Whether its bytes are still on their way from the ring. */
 bool written_is_under_way(aimdo_weight *weight);
 int written_await(aimdo_weight *weight);

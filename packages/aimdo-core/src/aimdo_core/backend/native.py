@@ -73,6 +73,8 @@ NOTICES = {
     "every pass. More RAM or VRAM, or a smaller model, would be faster",
     131072: "a file system refuses direct reads, so weights with no room in RAM pass through the "
     "system's cache, which is slower. Keep the model on a local disk",
+    262144: "RAM has no room for some weights that were written on the GPU, so they stay there and "
+    "leave less VRAM for everything else. Free some RAM, or train fewer parameters",
 }
 # Once there is no staging, further refusals to lock tell nothing new.
 REFUSED_LOCKS = 4 | 32
