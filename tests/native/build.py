@@ -12,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
 CORE, SIM = (HERE.parents[1] / f"packages/aimdo-{name}/native" for name in ("core", "sim"))
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 FLAVOURS = {
     "thread": ["-fsanitize=thread"],
     "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
@@ -37,15 +38,14 @@ class Build:
         sources = [*sources_in(CORE), *sources_in(SIM)]
         self.objects = {source: self.compile(source) for source in sources}
 
-    def compile(self, source):
+    def compile(self, source, *flags):
         output = self.folder / f"{source.parent.name}-{source.stem}.o"
         if not output.exists():
-            run("cc", *self.flags, "-c", source, "-o", output)
+            run("cc", *self.flags, *flags, "-c", source, "-o", output)
         return output
 
     def link(self, output, *inputs):
-        warnings = ["-Wall", "-Wextra", "-Werror"]
-        run("cc", *self.flags, *warnings, *inputs, "-o", output, "-pthread", "-ldl")
+        run("cc", *self.flags, *inputs, "-o", output, "-pthread", "-ldl")
 
     def _failing(self, source):
         """The same object, with its allocations and file accesses going through the sweep's."""
@@ -71,9 +71,9 @@ class Build:
                 objects |= {each: self._failing(each) for each in portable}
             text = "".join(header.read_text() for header in HERE.glob(f"{name}/*.h"))
             wraps = (f"-Wl,--wrap={each}" for each in re.findall(r"STANDS_FOR\((os_\w+)", text))
-            self.link(
-                output, HERE / "check.c", *HERE.glob(f"{name}/*.c"), *objects.values(), *wraps
-            )
+            sources = HERE / "check.c", *HERE.glob(f"{name}/*.c")
+            own = (self.compile(each, *WARNINGS) for each in sources)
+            self.link(output, *own, *objects.values(), *wraps)
         # Older sanitizer runtimes crash under newer kernels' address randomisation.
         return ["setarch", platform.machine(), "-R", output]
 
