@@ -47,6 +47,10 @@ PAGE_ORDER = Without(
 )
 BLOCKS = Without("the lock on blocks", "allocator/overflow.c", "(&device->spill.blocks)", OWN_LOCK)
 OVERTAKING = Without("the second look", "host/file.c", "done && !file_is_copied(file)", "done")
+WRITE_BACK = Without("the write-back", "residency/evict.c", "dirty_write_back_page(vbar, i)", "0")
+DOWNLOAD_ORDER = Without(
+    "the download's event", "transfer/written.c", "driver.wait_for_event(weight->downloaded)", "0"
+)
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +90,24 @@ def test_guarded_file_survives_writers(launch, tmp_path, flavour):
 def test_short_ram_is_shared_out(launch, tmp_path, flavour):
     result = launch(flavour, "ram", tmp_path / "file")
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("flavour", ["address", *COUNTED])
+@pytest.mark.parametrize("backing", ["mapped", "plain"])
+def test_written_weights_are_never_lost_or_stale(launch, tmp_path, flavour, backing):
+    result = launch(flavour, "ram", tmp_path / "file", backing)
+    assert result.returncode == 0, result.stderr
+
+
+def test_writer_does_not_race_with_a_thread_that_evicts(launch, tmp_path):
+    result = launch("thread", "ram", tmp_path / "file", "threads")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("mutant", [WRITE_BACK, DOWNLOAD_ORDER], ids=lambda mutant: mutant.name)
+def test_written_weight_fails_without(launch, tmp_path, mutant):
+    result = launch("address", "ram", tmp_path / "file", "mapped", mutant=mutant)
+    assert "failed: reads_right(" in result.stderr
 
 
 def test_direct_read_fails_without_a_look_for_writers(launch, tmp_path):
@@ -139,6 +161,23 @@ def test_any_call_may_fail_while_tensors_spill(launch, tmp_path, flavour, life, 
 def test_any_call_may_fail_while_weights_are_derived(launch, tmp_path, flavour, kind, fewest, how):
     """With no RAM to spare, so that their stored bytes are read directly."""
     assert sweep(launch, tmp_path, flavour, kind, how, "deriving") >= fewest
+
+
+@pytest.mark.parametrize("flavour", ["address", *COUNTED])
+@pytest.mark.parametrize(
+    ("life", "kind", "how", "fewest"),
+    [
+        ("writing", "driver", "once", 80),
+        ("writing", "driver", "lasting", 80),
+        ("plain-writing", "driver", "lasting", 80),
+        ("writing", "host", "lasting", 8),
+        ("writing", "file", "lasting", 4),
+    ],
+)
+def test_any_call_may_fail_while_weights_are_written(
+    launch, tmp_path, flavour, life, kind, how, fewest
+):
+    assert sweep(launch, tmp_path, flavour, kind, how, life) >= fewest
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 /* The budget for RAM, and weights in files that RAM cannot hold.
  *
- * Usage: ram SCRATCH_FILE */
+ * Usage: ram SCRATCH_FILE [mapped|plain|threads]. With that, it runs written.c instead. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
@@ -9,6 +9,7 @@
 
 #include "host/ram_budget.h"
 #include "machine.h"
+#include "written.h"
 
 /* Nothing is aligned, a weight takes several pieces, and the last ends with its file. */
 enum {
@@ -373,7 +374,8 @@ static void run(void (*test)(void)) {
 }
 
 int main(int count, char **arguments) {
-    if (count != 2) return 2;
+    if (count < 2) return 2;
+    if (count > 2 && strcmp(arguments[2], "plain") == 0) aimdo_forgo_virtual_memory();
     path = arguments[1];
     unsigned seed = 1;
     for (int i = 0; i < FILE_BYTES; i++) bytes[i] = (char)next_random(&seed, 256);
@@ -381,6 +383,10 @@ int main(int count, char **arguments) {
     REQUIRE(aimdo_device_open(0, &device) == AIMDO_OK);
     aimdo_hooks_trust(device);
     REQUIRE(aimdo_device_set_budget(device, UINT64_MAX, 0) == AIMDO_OK);
+    if (count > 2) {
+        write_weights(device, path, arguments[2]);
+        return failures != 0;
+    }
     run(plenty_is_cached_and_locked_until_ram_turns_short);
     run(share_goes_to_what_streams);
     run(locking_reads_no_further_while_ram_is_short);

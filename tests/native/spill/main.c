@@ -318,6 +318,41 @@ static void move_fences_again_if_another_thread_has_run(void) {
     REQUIRE(!aimdo_spill_move(device, NULL, 0, &threads, progress) && fence_count() > fences);
 }
 
+static void write_late(uint64_t address, char value) {
+    driver_scope scope;
+    driver.enter(&device->hardware, &scope);
+    REQUIRE(driver.upload(address, &value, 1, slow_stream) == DRIVER_OK);
+    driver.leave(&device->hardware, &scope);
+}
+
+static void copies_keep_their_place_in_a_stream(void) {
+    uint64_t in_ram = allocate(MIB);
+    if (!in_ram) abort();
+    *(char *)vram = *(char *)(vram + 1) = *(char *)in_ram = 0;
+    write_late(vram, 1);
+    int64_t out = aimdo_spill_copy(device, in_ram, vram, 1, slow_stream);
+    REQUIRE(out >= 0 && !aimdo_spill_await_copy(device, out, NULL) && *(char *)in_ram == 1);
+
+    aimdo_sim_delay_stream(device->spill.lanes[1].stream, DELAY_NS);
+    *(char *)vram = 2;
+    out = aimdo_spill_copy(device, in_ram, vram, 1, NULL);
+    aimdo_sim_fail("order_after_event", 0, DRIVER_TRIES, DRIVER_UNKNOWN_ERROR);
+    REQUIRE(!aimdo_spill_await_copy(device, out, NULL) && *(char *)in_ram == 2);
+    *(char *)vram = 3;
+    aimdo_sim_fail("record_event", 1, DRIVER_TRIES, DRIVER_UNKNOWN_ERROR);
+    REQUIRE(aimdo_spill_copy(device, in_ram, vram, 1, NULL) == AIMDO_DRIVER_FAILED);
+    REQUIRE(*(char *)in_ram == 3); /* so it does not land once its memory is another's */
+    aimdo_sim_delay_stream(device->spill.lanes[1].stream, 0);
+
+    int64_t back = aimdo_spill_copy(device, vram + 1, in_ram, 1, NULL);
+    for (int i = 0; i < SPILL_LANE_EVENTS; i++) /* its event serves another by then */
+        REQUIRE(aimdo_spill_copy(device, vram, in_ram, 1, NULL) > back);
+    REQUIRE(!aimdo_spill_await_copy(device, back, NULL) && *(char *)(vram + 1) == 3);
+    REQUIRE(aimdo_spill_await_copy(device, out + 2, NULL) == AIMDO_MISUSE);
+    REQUIRE(aimdo_spill_copy(device, vram, vram + 1, 1, NULL) == AIMDO_MISUSE);
+    release(in_ram);
+}
+
 static void (*const CASES[])(void) = {
     only_a_models_run_overflows,
     ram_is_given_on_request_or_not_at_all,
@@ -331,6 +366,7 @@ static void (*const CASES[])(void) = {
     idle_pages_give_way_to_any_allocation,
     move_waits_for_queued_writes_and_stays_in_its_block,
     move_fences_again_if_another_thread_has_run,
+    copies_keep_their_place_in_a_stream,
 };
 
 int main(int count, char **arguments) {

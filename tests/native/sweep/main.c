@@ -1,7 +1,8 @@
 /* Lives a whole life cycle again and again, with its Nth call of one kind failing, for every N.
  * Each step must give the right result or a typed error, and must then work when tried again.
  *
- * Usage: sweep driver|host|file once|lasting mapped|plain|spilling|paging|deriving SCRATCH_FILE */
+ * Usage: sweep driver|host|file once|lasting LIFE SCRATCH_FILE
+ * LIFE is mapped, plain, spilling, paging, deriving, writing or plain-writing. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 
 #include "base/status.h"
 #include "sabotage.h"
+#include "transfer/transfer.h"
 
 enum { WEIGHTS = 4, WEIGHT_BYTES = 70000, FILE_BYTES = WEIGHTS * WEIGHT_BYTES, QUIET_ROUNDS = 12 };
 #define FOREVER UINT64_MAX
@@ -334,6 +336,82 @@ static void live_deriving(void) {
     require_nothing_left();
 }
 
+/* A write adds one to a weight's first and last bytes. One whose release failed is in doubt. */
+static char writes[2];
+static bool in_doubt[2];
+
+static void require_written(uint64_t index, const char *found) {
+    const char *first = bytes + (index * WEIGHT_BYTES);
+    if (in_doubt[index] && found[0] != (char)(first[0] + writes[index])) writes[index]--;
+    in_doubt[index] = false;
+    REQUIRE(found[0] == (char)(first[0] + writes[index]));
+    REQUIRE(found[WEIGHT_BYTES - 1] == (char)(first[WEIGHT_BYTES - 1] + writes[index]));
+    REQUIRE(memcmp(found + 1, first + 1, WEIGHT_BYTES - 2) == 0);
+}
+
+static int64_t add_one(aimdo_weights *set, uint64_t index) {
+    aimdo_weight *weight = aimdo_weights_at(set, index);
+    int64_t address = aimdo_weight_acquire(weight, NULL);
+    if (address <= 0) return as_failure(address);
+    char *found = (char *)address;
+    require_written(index, found);
+    REQUIRE(aimdo_weight_will_write(weight, (uint64_t)address, NULL) == AIMDO_OK);
+    found[0]++;
+    found[WEIGHT_BYTES - 1]++;
+    writes[index]++;
+    int status = aimdo_weight_release(weight, (uint64_t)address, NULL);
+    in_doubt[index] = status != AIMDO_OK;
+    if (in_doubt[index]) aimdo_sim_wait_for_stream(device->transfer->downloads);
+    return status;
+}
+
+/* The first is resident as it gets its blank source, and the second comes from its file. */
+static void live_writing(void) {
+    aimdo_file *file = NULL;
+    aimdo_vbar *vbar = NULL;
+    aimdo_weights *set = NULL;
+    aimdo_host_buffer *hosts[2];
+    aimdo_weight_spec specs[2];
+    STEP(aimdo_device_set_budget(device, UINT64_MAX, 0));
+    STEP(aimdo_file_open(path, &file));
+    for (uint64_t i = 0; i < 2; i++)
+        specs[i] = (aimdo_weight_spec){i * WEIGHT_BYTES, WEIGHT_BYTES,
+                                       PAGE_BYTES - 1024 + (i * MIB), .file = file};
+    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){PAGE_BYTES, PAGE_BYTES, 0, MIB}));
+    STEP(aimdo_vbar_create(device, 2 * PAGE_BYTES, PAGE_BYTES, &vbar));
+    STEP(aimdo_weights_create(vbar, specs, 2, &set));
+    STEP(use(set, 0, aimdo_weight_acquire));
+    for (uint64_t i = 0; i < 2; i++) {
+        STEP(aimdo_host_buffer_create(WEIGHT_BYTES, &hosts[i]));
+        STEP(aimdo_host_buffer_commit(hosts[i]));
+        aimdo_weight_spec blank = {(uintptr_t)aimdo_host_buffer_address(hosts[i]), WEIGHT_BYTES,
+                                   .writable = 1};
+        STEP(aimdo_weight_change_to_blank(aimdo_weights_at(set, i), &blank));
+        writes[i] = 0;
+        STEP(add_one(set, i));
+    }
+    STEP(aimdo_weight_invalidate(aimdo_weights_at(set, 0), 0, 1));
+    STEP(aimdo_vbar_set_watermark(vbar, 0));
+    for (uint64_t i = 0; i < 4; i++) STEP(add_one(set, i / 3));
+    STEP(aimdo_vbar_prioritize(vbar));
+    STEP(add_one(set, 0));
+    if (!plain) STEP(aimdo_weights_move(set, (uint64_t[]){0, PAGE_BYTES}));
+    for (uint64_t i = 0; i < 2; i++) STEP(add_one(set, i));
+    STEP(aimdo_weight_drop(aimdo_weights_at(set, 0)));
+    STEP(aimdo_weights_close(set));
+    for (uint64_t i = 0; i < 2; i++) {
+        require_written(i, aimdo_host_buffer_address(hosts[i]));
+        aimdo_host_buffer_destroy(hosts[i]);
+    }
+    STEP(aimdo_weights_destroy(set));
+    STEP(aimdo_vbar_destroy(vbar));
+    STEP(aimdo_transfer_set_plan(device, &(aimdo_transfer_plan){0}));
+    aimdo_file_close(file);
+    sabotage(kind, 0, 0);
+    REQUIRE(aimdo_ram_own_bytes() == 0 && aimdo_device_audit(device) == AIMDO_OK);
+    require_nothing_left();
+}
+
 static aimdo_spill_info spilled(void) {
     aimdo_spill_info info;
     aimdo_spill_describe(device, &info);
@@ -367,6 +445,14 @@ static int trade_places(data_pointer *storages, data_pointer *others) {
     return status;
 }
 
+static int64_t copy_and_await(uint64_t to, uint64_t from) {
+    memset((void *)to, 0, WEIGHT_BYTES);
+    int64_t result = aimdo_spill_copy(device, to, from, WEIGHT_BYTES, NULL);
+    if (result >= 0) result = aimdo_spill_await_copy(device, (uint64_t)result, NULL);
+    REQUIRE(result < 0 || memcmp((void *)to, bytes, WEIGHT_BYTES) == 0);
+    return result;
+}
+
 static void live_spilling(void) {
     aimdo_vbar *vbar = NULL;
     aimdo_vbar_info vram;
@@ -385,6 +471,8 @@ static void live_spilling(void) {
     if (failures) return;
     for (int i = 0; i < 2; i++) memcpy((void *)storages[i][0], bytes + i, WEIGHT_BYTES);
     STEP(trade_places(storages, others));
+    STEP(copy_and_await(vram.address, storages[0][0]));
+    STEP(copy_and_await(others[1][0], vram.address));
     /* One block is used again, and then both make way for a larger one. */
     REQUIRE(aimdo_sim_free_address(others[1][0], 0, NULL) == DRIVER_OK);
     STEP(overflow(others[1], MIB));
@@ -465,7 +553,7 @@ int main(int count, char **arguments) {
     if (count != 5) return 2;
     kind = *arguments[1] == 'd' ? KIND_DRIVER : *arguments[1] == 'h' ? KIND_HOST : KIND_FILE;
     lasting = strcmp(arguments[2], "lasting") == 0;
-    plain = strcmp(arguments[3], "plain") == 0;
+    plain = strstr(arguments[3], "plain") != NULL;
     path = arguments[4];
     for (int i = 0; i < FILE_BYTES; i++) bytes[i] = (char)(i % 251);
     FILE *file = fopen(path, "wb");
@@ -482,6 +570,7 @@ int main(int count, char **arguments) {
     if (strcmp(arguments[3], "spilling") == 0) life = live_spilling;
     if (strcmp(arguments[3], "paging") == 0) life = live_paging;
     if (strcmp(arguments[3], "deriving") == 0) life = live_deriving;
+    if (strstr(arguments[3], "writing")) life = live_writing;
     if (life == live_paging) aimdo_sim_set_capacity(9 * PAGE_BYTES);
     for (uint64_t skipped = 0; life == live && open_in_a_child(skipped);) skipped++;
     REQUIRE(aimdo_device_open(0, &device) == AIMDO_OK);
