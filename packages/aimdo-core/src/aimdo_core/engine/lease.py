@@ -100,6 +100,7 @@ class Slot:
         status = device.library.aimdo_weight_will_write(
             self.handle, lease.address, device.current_stream()
         )
+        self._check(0 if status == CLOSED else status)
         return not status
 
     def _check(self, status: int) -> None:
