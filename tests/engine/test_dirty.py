@@ -1,4 +1,4 @@
-"""A weight that is written stays on the device while there is room, and nothing reads stale bytes."""
+"""A written weight stays on the device while there is room, and nothing reads stale bytes."""
 
 import copy
 import io

@@ -63,7 +63,9 @@ def whole_model(device):
 
     def tuned(model):
         wrapped = DistributedDataParallel(model, gradient_as_bucket_view=bool(dist.get_rank()))
-        return torch.cat([each.clone().flatten() for each in train(wrapped, device, square_loss)[1]])
+        return torch.cat(
+            [each.clone().flatten() for each in train(wrapped, device, square_loss)[1]]
+        )
 
     expected, card = tuned(layers(depth=12).to(device)), open_card()
     model = aimdo.offload(layers(depth=12))

@@ -92,7 +92,9 @@ def test_trainer(card, tmp_path, write, adapt_first, options):
 def test_quantised_base_keeps_no_widened_weight_for_the_backward_pass(card, tmp_path, name):
     def gradient(model):
         """Of a vector that is added to the first layer's result, and how many weights are wide."""
-        first = next(each for each in model.modules() if isinstance(each, (torch.nn.Linear, torch.nn.Conv2d)))
+        first = next(
+            each for each in model.modules() if isinstance(each, (torch.nn.Linear, torch.nn.Conv2d))
+        )
         shift, made = torch.zeros((), device=card.device, requires_grad=True), weakref.WeakSet()
         alive = []
         hook = first.register_forward_hook(lambda layer, inputs, output: output + shift)

@@ -1,7 +1,7 @@
 """The program's own loop, on a card that holds a quarter of its weights, gradients and state."""
 
 import io
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -29,6 +29,11 @@ OPTIMISERS = {
 
 def model_for(card, **options):
     return Residual(width_for(card), **options)
+
+
+def moved_bytes(card):
+    """By transfers, and not by an overflow."""
+    return card.context.spilling.transfers.moved_bytes if card.context.spilling else 0
 
 
 def state_of(optimiser):
@@ -109,6 +114,37 @@ def test_autocast_with_a_scaler(card, fused):
             losses.append((loss.item(), fingerprint([model.head.weight.grad.nan_to_num()])))
             optimiser.zero_grad(set_to_none=False)
         return losses
+
+    agree(card, model_for(card), run)
+
+
+def test_casts_that_autocast_keeps_give_way(card):
+    spilled = []
+
+    def run(model):
+        forward = model.forward
+        model.forward = torch.autocast(card.device.type, torch.bfloat16)(forward)
+        hook = model.register_forward_hook(lambda *_: spilled.append(moved_bytes(card)))
+        losses = train(card, model, optim.SGD(model.parameters(), lr=1e-3), steps=1, rows=1)
+        hook.remove()
+        model.forward = forward
+        return losses
+
+    before = moved_bytes(card)
+    agree(card, Residual(2 * width_for(card), depth=16), run, free_units=24)
+    assert spilled[-1] - before >= 8 * card.unit
+
+
+def test_model_of_which_only_parts_are_called(card):
+    class Parts:
+        def __init__(self, model):
+            self.head, self.layers = model.head, model.layers
+
+        def __call__(self, x):
+            return reduce(lambda x, layer: x + layer(x).tanh(), self.layers, x)
+
+    def run(model):
+        return train(card, Parts(model), optim.AdamW(model.parameters()), batches=2)
 
     agree(card, model_for(card), run)
 

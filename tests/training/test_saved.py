@@ -62,7 +62,11 @@ def gradient(card, model, between=lambda: None):
     return x.grad
 
 
-@pytest.mark.parametrize("build", [widening, lambda: nn.Sequential(*(Nibbles() for _ in range(DEPTH)))], ids=["cast", "dequantised"])
+@pytest.mark.parametrize(
+    "build",
+    [widening, lambda: nn.Sequential(*(Nibbles() for _ in range(DEPTH)))],
+    ids=["cast", "dequantised"],
+)
 def test_widened_weights_are_made_again_and_not_kept(card, build):
     plain, model = pair(card, build())
     held = []

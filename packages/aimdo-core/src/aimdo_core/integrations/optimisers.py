@@ -28,7 +28,8 @@ from aimdo_core.training import fitting
 from aimdo_core.training.stepping import Lists, Step
 from aimdo_core.training.training import training_on
 
-_BY_ELEMENTS = ("adadelta", "adagrad", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")  # fmt: skip
+_ADAMS = ("adam", "adamax", "nadam", "radam")
+_BY_ELEMENTS = (*_ADAMS, "adadelta", "adagrad", "asgd", "rmsprop", "rprop", "sgd")
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -85,6 +86,7 @@ def _add_group(
     ours = (each for each in _parameters_of(optimiser) if isinstance(each, OffloadedTensor))
     if device := _device_of(ours):
         training_on(device).has_optimiser = True
+        training_on(device).follow(_parameters_of(optimiser))
         fitting.warn_if_too_large(device, _needs(optimiser))
 
 
@@ -102,6 +104,7 @@ def _end_step(optimiser: Optimizer) -> None:
     _thread.is_stepping = False
     if device := _device_of(_parameters_of(optimiser)):
         _note_state(optimiser, device)
+        training_on(device).after_step()
 
 
 def _unless_compiling(action: Callable[[Optimizer], None]) -> Callable[..., None]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from aimdo_core.base.errors import AimdoError, UsageError
+from aimdo_core.base.interrupts import then_always
 from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled, starts_no_graph
@@ -41,8 +42,7 @@ def _leave_call(model: Model, outermost: bool, caching: bool) -> None:
     if outermost:
         release_computed()
         close_outside_layers()
-        model.leave_call()
-        training.after_call(model)
+        then_always(model.leave_call, lambda: training.after_call(model))
 
 
 @never_compiled
@@ -65,11 +65,15 @@ def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
         raise UsageError(NO_TORCHSCRIPT)
     close_outside_layers()
     settle_casts()
-    training.before_call(module, root.model)
     with root.model.lock:  # `restore` may be under way
         if root.fingerprint and root.fingerprint.seems_outdated(root.model):
             root.take_in_replacements(module, False)
-        root.model.enter_call(sum(input.numel() for input in inputs if isinstance(input, Tensor)))
+        tensors = [each for each in inputs if isinstance(each, Tensor)]
+        if torch.is_grad_enabled() and root.fingerprint:
+            trained = root.fingerprint.list_trained()
+            if trained or any(each.requires_grad for each in tensors):
+                training.before_call(root.model, trained)
+        root.model.enter_call(sum(each.numel() for each in tensors))
 
 
 def marking_passes(forward: Forward) -> Forward:

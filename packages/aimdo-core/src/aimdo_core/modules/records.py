@@ -4,10 +4,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from aimdo_core.engine.model import Model
 from aimdo_core.torch_compat.internals import own_modules, own_parameters
@@ -21,6 +23,8 @@ TIME_PER_LOOK = 400
 SECONDS_PER_PART = 1e-6
 # With no more than these, it costs little beside the rest of a call's beginning.
 FEW_PARTS = 64
+
+_exists = partial(is_not, None)
 
 
 class Fingerprint:
@@ -49,6 +53,12 @@ class Fingerprint:
         self._due_at = started + TIME_PER_LOOK * SECONDS_PER_PART * len(self._parts)
         self._segment_count = count
         return outdated
+
+    def list_trained(self) -> list[Tensor]:
+        """The parameters that require gradients now."""
+        parts = filter(_exists, map(weakref.ref.__call__, self._parts))
+        held = chain.from_iterable(map(dict.values, map(own_parameters, parts)))  # type: ignore[arg-type]
+        return list(filter(attrgetter("requires_grad"), filter(_exists, held)))
 
     def _list_held_ids(self) -> list[int]:
         """It runs no Python for each part."""

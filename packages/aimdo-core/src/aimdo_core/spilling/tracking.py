@@ -46,6 +46,10 @@ def is_fixed(storage: torch.UntypedStorage) -> bool:
     return _FIXED in vars(storage)
 
 
+def is_claimed(storage: torch.UntypedStorage) -> bool:
+    return _CLAIMED in vars(storage)
+
+
 def claim(storage: torch.UntypedStorage) -> None:
     """Its owner moves it, as it knows when it is next used. So it is not tracked."""
     vars(storage)[_CLAIMED] = True
@@ -134,7 +138,7 @@ class Tracker:
         if type(tensor) is not Tensor or tensor.device != self._device or not _is_dense(tensor):
             return None
         storage = tensor.untyped_storage()
-        if (size := storage.nbytes()) < MIN_BYTES or _CLAIMED in vars(storage):
+        if (size := storage.nbytes()) < MIN_BYTES or is_claimed(storage):
             return None
         identity, address = internals.storage_identity(storage), address_of(storage)
         tracked = self._by_identity.get(identity)

@@ -31,10 +31,7 @@ class Transfer:
     other: Storage
     number: int  # of its copy
     stream: int
-
-    @property
-    def size(self) -> int:
-        return len(self.marked)
+    size: int
 
 
 class Transfers:
@@ -57,6 +54,7 @@ class Transfers:
     def may_move(self, storage: Storage, holders: int) -> bool:
         """Not if it has more holders than the caller knows, or its address is known."""
         is_ours = other_holders(storage) <= holders and storage.resizable()
+        is_ours = is_ours and storage.device == self._device.torch_device
         if not is_ours or storage.nbytes() < MIN_BYTES or is_fixed(storage):
             return False
         return self._memory.is_vram(address_of(storage)) or self.is_in_ram(storage)
@@ -65,14 +63,18 @@ class Transfers:
     def allocate(self, size: int, *, in_ram: bool) -> Storage | None:
         """None if there is no room there."""
         with interception.unseen():
-            # Most of them come from torch's cache, and need no weight to be unlocked.
-            storage = self._mover.try_allocating(size, in_ram=in_ram, unlocks=False)
-            if storage is None and in_ram:
-                storage = self._mover.try_allocating(size, in_ram=True)
+            return self._allocate(size, in_ram=in_ram)
+
+    def _allocate(self, size: int, *, in_ram: bool) -> Storage | None:
+        # Most of them come from torch's cache, and need no weight to be unlocked.
+        storage = self._mover.try_allocating(size, in_ram=in_ram, unlocks=False)
+        if storage is None and in_ram:
+            storage = self._mover.try_allocating(size, in_ram=True)
         if storage is None or not (in_ram or self._memory.is_vram(address_of(storage))):
             return None
         claim(storage)
-        self._note_place(storage)
+        if in_ram:
+            self._in_ram[id(storage)] = storage
         return storage
 
     def copy(self, to: int, source: int, size: int) -> int:
@@ -92,15 +94,14 @@ class Transfers:
         size = storage.nbytes()
         with interception.unseen():
             marked = bytes_of(storage)
-            if internals.is_copy_on_write(marked):  # it may share its memory
-                return None
-            if (other := self.allocate(size, in_ram=not self.is_in_ram(storage))) is None:
+            internals.stock_data_pointer(storage)  # which ends any sharing, and any earlier mark
+            if (other := self._allocate(size, in_ram=not self.is_in_ram(storage))) is None:
                 return None
             internals.lazy_clone(marked)
         claim(storage)
         try:
             number = self.copy(address_of(other), address_of(storage), size)
-            transfer = Transfer(marked, other, number, self._device.current_stream())
+            transfer = Transfer(marked, other, number, self._device.current_stream(), size)
             self._under_way[transfer] = None
         except BaseException:
             self._device.wait()  # or its memory would be freed under the copy

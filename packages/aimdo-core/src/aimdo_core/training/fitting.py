@@ -26,10 +26,11 @@ def _complaint(device: Device, needs: Needs) -> str | None:
     ram_bytes = max(device.library.aimdo_ram_room_for_program(), 0)
     lent_bytes = room.transfers.ram_bytes()
     lockable_bytes = max(min(limits.spill_limit, limits.ram_limit) - lent_bytes, 0)
+    must_lock = limits.spill and not device.traits().is_paged  # or else the system pages VRAM
     if weight_bytes + gradient_bytes + state_bytes > vram_bytes + ram_bytes:
         room_is = f"VRAM has {format_size(vram_bytes)} left and RAM {format_size(ram_bytes)}"
         remedy = "free some RAM"
-    elif gradient_bytes + state_bytes > vram_bytes + lockable_bytes and limits.spill:
+    elif gradient_bytes + state_bytes > vram_bytes + lockable_bytes and must_lock:
         setting = "ram_limit" if limits.ram_limit < limits.spill_limit else "pinned_limit"
         room_is = (
             f"VRAM has {format_size(vram_bytes)} left, and {setting} lets "

@@ -16,6 +16,7 @@ from aimdo_core.torch_compat.plain_tensors import has_strides
 from .room import Departures, Room
 
 Parameter = weakref.ref[Tensor]
+LARGEST_PER_MARGIN = 2  # autograd holds a new gradient beside the one that it adds it to
 
 
 def storage_of(parameter: Tensor | None) -> Storage | None:
@@ -41,7 +42,8 @@ class Gradients:
         self._added_margin_bytes = 0
         self.stay = False  # they are too few to be worth moving
 
-    def begin_pass(self, *, any_exist: bool) -> None:
+    def begin_pass(self, *, any_exist: bool) -> bool:
+        """Returns whether weights have given way to gradients that will not stay again."""
         if self._seen:
             self._order, self._seen = self._seen, []
             self._places = {id(each()): place for place, each in enumerate(self._order)}
@@ -49,8 +51,15 @@ class Gradients:
             if not any_exist:
                 self._batch, self._batches = 0, self._batch
                 self._departures.give_up()
-        self._added_margin_bytes, self._evicted_when_full = self._more_margin_bytes(), None
+        before, added_bytes = self._added_margin_bytes, self._more_margin_bytes()
+        self._added_margin_bytes, self._evicted_when_full = added_bytes, None
+        if self._batches > 1:  # room that weights lose is then lost in every batch
+            sizes = (
+                0 if (each := reference()) is None else each.nbytes for reference in self._order
+            )
+            self._added_margin_bytes = max(added_bytes, LARGEST_PER_MARGIN * max(sizes, default=0))
         self._forget_arrivals()
+        return added_bytes > before and not any_exist
 
     def _more_margin_bytes(self) -> int:
         room, since = self._room, self._evicted_when_full
@@ -65,6 +74,9 @@ class Gradients:
         while self._arriving:
             self._transfers.finish(self._arriving.popitem()[1])
         self._fetched_to = 0
+
+    def have_accumulated(self) -> bool:
+        return bool(self._seen)
 
     def _is_last_batch(self) -> bool:
         return self._batch + 1 == max(self._batches, 1)
@@ -125,9 +137,9 @@ class Gradients:
             sum(each.size for each in self._arriving.values()) < room.window_bytes
         ):
             storage = storage_of(self._order[self._fetched_to]())
-            if storage is not None and self._transfers.is_in_ram(storage):
-                if transfer := room.begin(storage, 1):
-                    self._arriving[self._fetched_to] = transfer
+            is_away = storage is not None and self._transfers.is_in_ram(storage)
+            if storage is not None and is_away and (transfer := room.begin(storage, 1)):
+                self._arriving[self._fetched_to] = transfer
             self._fetched_to += 1
         if transfer := self._arriving.pop(place, None):
             self._finish(self._order[place], transfer)

@@ -7,6 +7,8 @@ results. To see those, the thread's operators are intercepted until something el
 from __future__ import annotations
 
 import functools
+import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 
 from aimdo_core.base.sizes import KIB
 from aimdo_core.spilling import interception
+from aimdo_core.spilling.tracking import is_claimed
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, wrap
 from aimdo_core.tensor.traits import traits_of
 from aimdo_core.torch_compat import internals
@@ -23,13 +26,25 @@ from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, geometry_of, v
 from aimdo_core.weights.weight import State
 
 SMALL_BYTES = 64 * KIB  # as scales are, which a recipe keeps a copy of
-_RECIPE = "aimdo_recipe"
 # With element-wise operators, they give the same bits every time.
 _REARRANGING = {
     *(internals.HIDDEN_COPY, "to", "type_as", "clone", "contiguous", "reshape", "flatten", "cat"),
     *("concat", "stack", "index", "index_select", "gather", "repeat_interleave"),
     *("__and__", "__or__", "__xor__", "__lshift__", "__rshift__"),
 }
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.recipes = weakref.WeakKeyDictionary[torch.UntypedStorage, "Recipe"]()
+
+
+_thread = _Thread()
+
+
+def forget() -> None:
+    """As a call ends, or a result that the program keeps would keep the model."""
+    _thread.recipes.clear()
 
 
 @functools.cache
@@ -112,12 +127,14 @@ def remade(tensor: Tensor) -> Remade | None:
             internals.TO_COPY, (weight.cast_of,), {"dtype": tensor.dtype}, tensor.device
         )
         return Remade(recipe, geometry_of(tensor, weight.size))
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not _thread.recipes or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     if not (is_dense(tensor := bare(tensor)) and internals.is_copy_on_write(tensor)):
         return None
-    recipe = vars(storage := tensor.untyped_storage()).get(_RECIPE)
-    return Remade(recipe, geometry_of(tensor, storage.nbytes())) if recipe else None
+    found = _thread.recipes.get(storage := tensor.untyped_storage())
+    if not found or is_claimed(storage):  # a move sets the same mark
+        return None
+    return Remade(found, geometry_of(tensor, storage.nbytes()))
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -139,7 +156,7 @@ def note(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
     with interception.unseen(), internals.without_function_modes():
         if any(internals.is_alias_of(result, each) for each in tensors) or remade(result):
             return False
-        vars(result.untyped_storage())[_RECIPE] = _recipe(operator, args, kwargs, result.device)
+        _thread.recipes[result.untyped_storage()] = _recipe(operator, args, kwargs, result.device)
         internals.lazy_clone(result.detach())  # the mark shows any write, even through `.data`
     return True
 

@@ -76,6 +76,9 @@ class Room:
         self.left = Left(*(each - size for each in self.left))
         return self.left
 
+    def look_for_graphs_again(self) -> None:
+        self._has_graphs = None
+
     def forget_estimate(self) -> None:
         self._unmeasured_bytes = self.card_bytes
 

@@ -81,20 +81,22 @@ def _after_operator(operator: Any, args: Any, kwargs: dict[str, Any], result: An
         interception.observe(None)
 
 
-def begin(saver: Saver) -> bool:
-    """False if this thread is in another model's call, which has them."""
-    if _thread.saver:
-        return False
+def are_in_use() -> bool:
+    """On this thread, by a call that it is in."""
+    return _thread.saver is not None
+
+
+def begin(saver: Saver) -> None:
     patching.install(_PATCHES)
     _thread.saver, dispatch.this_thread.observer = saver, _after_weights_operator
     _put_on()
-    return True
 
 
 def end() -> None:
     """May be repeated."""
     _take_off()
     interception.observe(None)
+    remaking.forget()
     _thread.saver = dispatch.this_thread.observer = None
 
 
@@ -114,7 +116,7 @@ def _is_more_than_its_values(tensor: Tensor | None) -> bool:
 
 @never_compiled
 def _save_for_backward(stock: Callable[..., None], context: Any, /, *tensors: Any) -> None:
-    """Through hooks, a function would get back a tensor without its class, attributes and `grad`."""
+    """Through hooks it would get a tensor back without its class, attributes and `grad`."""
     is_compiled = type(context).__name__ == internals.COMPILED_BACKWARD
     if _thread.saver and not is_compiled and any(map(_is_more_than_its_values, tensors)):
         _take_off()

@@ -30,6 +30,7 @@ from .room import Room
 LEAST_PART_BYTES, CARD_PER_PART = 32 * MIB, 192
 CARD_PER_RESIDENT_PART = 32  # where nothing crosses the bus, and only temporaries count
 CARD_PER_LEASES = 16  # of a part's weights, which are on the device together
+RING_PER_PART, MOST_STREAMED = 4, 16  # of those that stream, so that the ring can fetch ahead
 # So that each element has the place in a vector that it has in the whole.
 ELEMENT_STEP = 1 << 16
 PARAMETERS, GRADIENTS = 0, 1  # among the lists
@@ -60,6 +61,12 @@ class _Part:
     is_last: bool = True  # of its parameters
     lists: Lists = field(default_factory=list)
     copies: list[_Copy] = field(default_factory=list)
+
+
+def _runs_of(place: int, count: int, most: int) -> Iterator[_Part]:
+    step = max(round_down(most, ELEMENT_STEP), ELEMENT_STEP)
+    for begin in range(0, count, step):
+        yield _Part([place], slice(begin, begin + step), is_last=begin + step >= count)
 
 
 def _weight_of(parameter: Tensor) -> Weight | None:
@@ -114,33 +121,28 @@ class Step:
         )
 
     def _plan(self) -> Iterator[_Part]:
-        card_bytes, places, share = self._room.card_bytes, list[int](), 0.0
-        leasable_bytes = min(card_bytes, self._room.device.limits.capacity) // CARD_PER_LEASES + 1
+        card_bytes, device = self._room.card_bytes, self._room.device
+        leasable_bytes = min(card_bytes, device.limits.capacity) // CARD_PER_LEASES + 1
+        ring_bytes = device.plan.ring_bytes // RING_PER_PART + 1
+        places, filled = list[int](), 0.0  # the share of a part that they take
         for place, weight in enumerate(self._weights):
             parameter, slot = self._lists[PARAMETERS][place], weight and weight.segment.slot
             streams = bool(weight and not (slot and slot.is_resident()))
             crosses = streams or any(id(each[place]) in self._in_ram for each in self._lists)
             most_bytes = card_bytes // (CARD_PER_PART if crosses else CARD_PER_RESIDENT_PART)
             most_bytes = max(most_bytes, LEAST_PART_BYTES)
-            leased_bytes = min(most_bytes, leasable_bytes)
             size = parameter.numel() * parameter.element_size()
-            is_cut = size > 2 * most_bytes and self._may_be_cut(place)
-            if places and (is_cut or share + size / leased_bytes > 1):
+            share = size / min(most_bytes, leasable_bytes)
+            share = max(share, size / ring_bytes, 1 / MOST_STREAMED) if streams else share
+            if places and filled + share > 1:
                 yield _Part(places)
-                places, share = [], 0.0
-            if is_cut:
-                step = max(
-                    round_down(most_bytes // parameter.element_size(), ELEMENT_STEP), ELEMENT_STEP
+                places, filled = [], 0.0
+            if size > 2 * most_bytes and self._may_be_cut(place):
+                yield from _runs_of(
+                    place, parameter.numel(), most_bytes // parameter.element_size()
                 )
-                for begin in range(0, parameter.numel(), step):
-                    yield _Part(
-                        [place], slice(begin, begin + step), begin + step >= parameter.numel()
-                    )
-                continue
-            places, share = [*places, place], share + size / leased_bytes
-            if streams:  # the ring may hold no second one beside those that it fetches ahead
-                yield _Part(places)
-                places, share = [], 0.0
+            else:
+                places, filled = [*places, place], filled + share
         if places:
             yield _Part(places)
 

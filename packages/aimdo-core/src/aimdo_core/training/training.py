@@ -11,8 +11,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from aimdo_core.device.device import Device, lock
 from aimdo_core.engine.model import Model, models_on
@@ -23,6 +22,7 @@ from aimdo_core.spilling.transfers import Storage
 from aimdo_core.tensor.offloaded import is_dense
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
+from aimdo_core.torch_compat.plain_tensors import has_strides
 
 from . import remaking, saving_hooks
 from .activations import Activations, Saved
@@ -55,23 +55,37 @@ class Training:
         self._packs = self._packs_before = 0  # in this pass, and in the last
         self._lasting_bytes = self._passes_to_wait = 0
         self._credit_bytes = 0  # of VRAM, that new state has taken since the last pass
-        self.has_optimiser = False
+        self.has_optimiser = self._was_called = False
 
     # ---- Passes ----
 
-    def before_call(self, module: nn.Module, model: Model) -> None:
+    def before_call(self, model: Model, trained: list[Tensor]) -> None:
+        self.follow(trained)
+        self._begin_pass(model)
+        self._was_called = True
+        is_wanted = model not in self._had_room and self._device.limits.spill
+        if is_wanted and not saving_hooks.are_in_use():
+            self._saving[threading.get_ident()] = model
+            saving_hooks.begin(self)
+
+    def after_step(self) -> None:
+        """Nothing else marks the passes of a model of which only parts are called."""
+        if not self._was_called and self._gradients.have_accumulated():
+            self._begin_pass(None)
+        self._was_called = False
+
+    def _begin_pass(self, model: Model | None) -> None:
         with self._lock, interception.unseen(), internals.without_function_modes():
-            self._follow(module.parameters())
-            storages = map(storage_of, self._parameters.values())
-            self._gradients.begin_pass(any_exist=any(each is not None for each in storages))
+            storages = map(storage_of, self._parameters.values() if model else ())
+            if self._gradients.begin_pass(any_exist=any(each is not None for each in storages)):
+                self._device.runtime.empty_cache()  # so that those weights return
             self._activations.begin_pass()
             least_free_bytes = self.room.least_free_bytes
             self.room.begin_pass(sum(each.nbytes() for each, _ in self._lasting(in_ram=False)))
             trained_bytes = sum(each.nbytes for each in self._parameters.values())
             self._gradients.stay = CARD_PER_FEW * trained_bytes <= self.room.card_bytes
-            self._rebalance(model, least_free_bytes)
-        if model not in self._had_room and self._device.limits.spill and saving_hooks.begin(self):
-            self._saving[threading.get_ident()] = model
+            if model:
+                self._rebalance(model, least_free_bytes)
 
     def after_call(self, model: Model) -> None:
         """May be repeated."""
@@ -93,21 +107,22 @@ class Training:
             self._gradients.give_up_transfers()
             self.room.transfers.give_up_all()
 
-    def _follow(self, parameters: Iterable[Tensor]) -> None:
+    def follow(self, parameters: Iterable[Tensor]) -> None:
         for each in parameters:
-            if not each.requires_grad or self._parameters.get(id(each)) is each:
-                continue
-            if each.is_leaf and each.device == self._device.torch_device:
-                if each.numel() * each.element_size() >= MIN_BYTES:
-                    self._parameters[id(each)] = each
-                    each.register_post_accumulate_grad_hook(self._hook)  # type: ignore[no-untyped-call]
+            is_new = each.requires_grad and self._parameters.get(id(each)) is not each
+            if is_new and self._is_worth_moving(each) and each.is_leaf:
+                self._parameters[id(each)] = each
+                each.register_post_accumulate_grad_hook(self._hook)  # type: ignore[no-untyped-call]
+
+    def _is_worth_moving(self, tensor: Tensor) -> bool:
+        is_large = tensor.numel() * tensor.element_size() >= MIN_BYTES
+        return is_large and tensor.device == self._device.torch_device and has_strides(tensor)
 
     def note_state(self, tensors: Iterable[object]) -> None:
         """An optimiser's."""
         for each in tensors:
-            if type(each) is Tensor and each.device == self._device.torch_device and is_dense(each):
-                if each.nbytes >= MIN_BYTES:
-                    self._state[id(each)] = each
+            if type(each) is Tensor and self._is_worth_moving(each) and is_dense(each):
+                self._state[id(each)] = each
 
     def has_room_for_state(self, size: int) -> bool:
         """In VRAM, which it then counts on."""
@@ -138,6 +153,7 @@ class Training:
         overflowed_bytes, self._credit_bytes = self._seen[0] - before[0], 0
         if overflowed_bytes:
             self._device.runtime.empty_cache()  # which may hold RAM in place of VRAM
+            room.look_for_graphs_again()
         has_moved = False
         if self._gradients.stay:
             self._bring_back(self.room.left.in_all - self.room.margin_bytes)
@@ -260,11 +276,11 @@ def training_on(device: Device) -> Training:
     return Training(device)
 
 
-def before_call(module: nn.Module, model: Model) -> None:
-    """For a thread's outermost. `after_call` must follow, even if it raises."""
-    if torch.is_grad_enabled() and not (model.device.is_capturing() or internals.transform_is_on()):
+def before_call(model: Model, trained: list[Tensor]) -> None:
+    """For a thread's outermost, if that needs gradients. `after_call` must follow in any case."""
+    if not (model.device.is_capturing() or internals.transform_is_on()):
         _calls.add((threading.get_ident(), id(model)))
-        training_on(model.device).before_call(module, model)
+        training_on(model.device).before_call(model, trained)
 
 
 def after_call(model: Model) -> None:
