@@ -10,9 +10,11 @@ import torch
 from aimdo_core.device.registry import open_devices
 from benchmarks import gauges
 from benchmarks.gauges import GB
+from benchmarks.processes import note
 from benchmarks.workloads.parts import Workload
 
 SUMMED_ELEMENTS = 1 << 22
+SLOW_SECONDS = 4
 FUSED = {"fused": True}
 
 
@@ -97,6 +99,8 @@ class Loop:
         torch.get_device_module(device).synchronize()
         seconds, self.count = time.perf_counter() - started, self.count + 1
         self.figures.setdefault("all_seconds", []).append(round(seconds, 3))
+        if seconds > SLOW_SECONDS:  # in case the run is cut short
+            note(f"  {self.job.run}: step {self.count} took {seconds:.2f} s")
         if self.count == sum(self.steps):
             trained_gb = _size_gb(_trained(model))
             self.figures |= {"gradients_gb": trained_gb, "state_gb": 2 * trained_gb}
