@@ -127,6 +127,7 @@ without_python_dispatch = _bind("_C._DisableTorchDispatch")
 # Each takes a quarter of the time of its public form, and Ctrl-C cannot skip its end. Outside
 # inference mode gradients are on, and that end restores their mode too.
 inference_mode, as_called = _bind("_C._InferenceMode"), _bind("_C._RestorePythonTLSSnapshot")
+without_autograd = _bind("_C._AutoDispatchBelowADInplaceOrView")
 without_transforms = _bind("_C._DisableFuncTorch")
 jit_trace_state, set_jit_trace_state = (
     _bind("_C._get_tracing_state"),

@@ -11,7 +11,7 @@ from torch import Tensor
 from aimdo_core.spilling.tracking import MIN_BYTES
 from aimdo_core.spilling.transfers import Storage, Transfer
 from aimdo_core.torch_compat import internals
-from aimdo_core.torch_compat.plain_tensors import has_strides, other_holders
+from aimdo_core.torch_compat.plain_tensors import bytes_of, has_strides, other_holders
 
 from .room import Departures, Room
 
@@ -53,10 +53,18 @@ class _Memory:
 
     def holders(self) -> int:
         """Those that are accounted for. A tensor that the program holds too is not."""
-        tensors = {id(each.tensor): each.tensor for each in self.saved}
         if self.is_cached and (storage := self.storage()) is not None:
             return other_holders(storage)
+        tensors = {id(each.tensor): each.tensor for each in self.saved}
         return sum(internals.holders_of(each) == 1 for each in tensors.values())
+
+    def begin_move(self, room: Room, *, to_ram: bool) -> Transfer | None:
+        tensor = next((each.tensor for each in self.saved), None)
+        if tensor is None and self.is_cached and (storage := self.storage()) is not None:
+            tensor = bytes_of(storage)
+        if tensor is not None:
+            self.transfer = room.begin(tensor, self.holders(), to_ram=to_ram)
+        return self.transfer
 
 
 class Activations:
@@ -101,10 +109,10 @@ class Activations:
         memory.serial = saved.serial
         return saved
 
-    def note_cached(self, storage: Storage) -> None:
-        """A cast of a trained weight, which autocast keeps until its block ends."""
-        if storage.nbytes() >= MIN_BYTES:
-            self._cached.append(self._memory_of(storage))
+    def note_cached(self, cast: Tensor) -> None:
+        """Of a trained weight, which autocast keeps until its block ends."""
+        if cast.nbytes >= MIN_BYTES:
+            self._cached.append(self._memory_of(cast.untyped_storage()))
             for memory in self._cached[-3:-2]:  # the last two may be about to be read
                 memory.is_cached = True
 
@@ -124,9 +132,9 @@ class Activations:
             storage = memory.storage() if memory else None
             if not memory or storage is None or self._transfers.is_in_ram(storage):
                 del self._in_vram[reference]
-            elif transfer := room.begin(storage, memory.holders()):
+            elif transfer := memory.begin_move(room, to_ram=True):
                 del self._in_vram[reference]
-                memory.transfer, lacking = transfer, lacking - memory.size
+                lacking -= memory.size
                 self.spared_bytes += memory.size
                 self._departures.add(transfer, partial(self._depart, reference))
             if lacking <= 0:
@@ -157,7 +165,7 @@ class Activations:
 
     def _fetch(self, memory: _Memory, storage: Storage) -> None:
         if memory not in self._arriving and self._transfers.is_in_ram(storage):
-            memory.transfer = self._room.begin(storage, memory.holders())
+            memory.begin_move(self._room, to_ram=False)
             self._arriving.add(memory)
 
     def _fetch_before(self, serial: int) -> None:

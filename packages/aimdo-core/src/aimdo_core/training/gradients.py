@@ -6,10 +6,11 @@ autograd adds to it, in the order of the last backward pass, and then leaves aga
 
 import weakref
 from functools import partial
+from operator import attrgetter
 
 from torch import Tensor
 
-from aimdo_core.spilling.transfers import Storage, Transfer
+from aimdo_core.spilling.transfers import Transfer
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import has_strides
 
@@ -17,14 +18,15 @@ from .room import Departures, Room
 
 Parameter = weakref.ref[Tensor]
 LARGEST_PER_MARGIN = 2  # autograd holds a new gradient beside the one that it adds it to
+_size_of = attrgetter("size")
 
 
-def storage_of(parameter: Tensor | None) -> Storage | None:
-    """Its gradient's, if that is an ordinary tensor."""
+def gradient_of(parameter: Tensor | None) -> Tensor | None:
+    """If that is an ordinary tensor."""
     gradient = None if parameter is None else parameter.grad
     if type(gradient) is not Tensor or not has_strides(gradient) or gradient.requires_grad:
         return None
-    return gradient.untyped_storage()
+    return gradient
 
 
 class Gradients:
@@ -108,16 +110,20 @@ class Gradients:
             self._departures.finish()
 
     def _consider(self, parameter: Tensor) -> None:
-        room, storage = self._room, storage_of(parameter)
-        if storage is None or self._transfers.is_in_ram(storage):
+        if (gradient := gradient_of(parameter)) is None or self._is_in_ram(gradient):
             return
         is_due = id(parameter) in self.away and not self._is_last_batch()
-        if (is_due or self._is_full_with(storage)) and (transfer := room.begin(storage, 1)):
+        if not (is_due or self._is_full_with(gradient.nbytes)):
+            return
+        if transfer := self._room.begin(gradient, 1, to_ram=True):
             self._departures.add(transfer, partial(self._finish, weakref.ref(parameter)))
 
-    def _is_full_with(self, storage: Storage) -> bool:
+    def _is_in_ram(self, gradient: Tensor) -> bool:
+        return self._transfers.is_in_ram(gradient.untyped_storage())
+
+    def _is_full_with(self, size: int) -> bool:
         room = self._room
-        left_bytes = room.left_after(storage.nbytes()).beside_weights + self._departures.size
+        left_bytes = room.left_after(size).beside_weights + self._departures.size
         is_full = left_bytes < room.least_margin_bytes + self._more_margin_bytes()
         if is_full and self._evicted_when_full is None:
             self._evicted_when_full = room.device.info().evicted_bytes
@@ -130,16 +136,16 @@ class Gradients:
         self._transfers.finish(transfer, holders=1)
 
     def _fetch_from(self, place: int) -> None:
-        for passed in [each for each in self._arriving if each < place]:
-            self._transfers.finish(self._arriving.pop(passed))
-        room, self._fetched_to = self._room, max(self._fetched_to, place)
-        while self._fetched_to < len(self._order) and (
-            sum(each.size for each in self._arriving.values()) < room.window_bytes
-        ):
-            storage = storage_of(self._order[self._fetched_to]())
-            is_away = storage is not None and self._transfers.is_in_ram(storage)
-            if storage is not None and is_away and (transfer := room.begin(storage, 1)):
-                self._arriving[self._fetched_to] = transfer
+        room, arriving = self._room, self._arriving
+        while arriving and (first := next(iter(arriving))) < place:  # autograd has passed it by
+            self._transfers.finish(arriving.pop(first))
+        left_bytes = room.window_bytes - sum(map(_size_of, arriving.values()))
+        self._fetched_to = max(self._fetched_to, place)
+        while self._fetched_to < len(self._order) and left_bytes > 0:
+            gradient = gradient_of(self._order[self._fetched_to]())
+            is_away = gradient is not None and self._is_in_ram(gradient)
+            if is_away and (transfer := room.begin(gradient, 1, to_ram=False)):  # type: ignore[arg-type]
+                arriving[self._fetched_to], left_bytes = transfer, left_bytes - transfer.size
             self._fetched_to += 1
-        if transfer := self._arriving.pop(place, None):
+        if transfer := arriving.pop(place, None):
             self._finish(self._order[place], transfer)

@@ -4,9 +4,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from aimdo_core.device.device import Device
+from aimdo_core.spilling import interception
 from aimdo_core.spilling.spiller import Spiller
 from aimdo_core.spilling.transfers import Storage, Transfer
+from aimdo_core.torch_compat import internals
 
 # All in parts of the card. What is left for operators' own tensors, until it proves too little:
 CARD_PER_MARGIN, MOST_MARGIN = 8, 3 / 4
@@ -18,6 +22,9 @@ class Left(NamedTuple):
     free: int  # as the driver has it, less the headroom
     beside_weights: int  # with torch's cache
     in_all: int  # if every weight gave way
+
+    def after(self, size: int) -> "Left":
+        return Left(self.free - size, self.beside_weights - size, self.in_all - size)
 
 
 class Room:
@@ -73,7 +80,7 @@ class Room:
         self._unmeasured_bytes += size
         if self._unmeasured_bytes * CARD_PER_LOOK >= self.card_bytes:
             return self.measure()
-        self.left = Left(*(each - size for each in self.left))
+        self.left = self.left.after(size)
         return self.left
 
     def look_for_graphs_again(self) -> None:
@@ -83,7 +90,7 @@ class Room:
         self._unmeasured_bytes = self.card_bytes
 
     def note_freed(self, size: int) -> None:
-        self.left = Left(*(each + size for each in self.left))
+        self.left = self.left.after(-size)
 
     def may_move(self) -> bool:
         """Not for another stream, nor while a graph may have the addresses."""
@@ -99,13 +106,14 @@ class Room:
         if not self.may_move():
             return None
         self.spiller.begin_training()
-        return self.transfers.allocate(size, in_ram=True)
+        with interception.unseen(), internals.without_function_modes():
+            return self.transfers.allocate(size, in_ram=True)
 
-    def begin(self, storage: Storage, holders: int) -> Transfer | None:
-        if not (self.transfers.may_move(storage, holders) and self.may_move()):
+    def begin(self, tensor: Tensor, holders: int, *, to_ram: bool) -> Transfer | None:
+        if not (self.transfers.may_move(tensor.untyped_storage(), holders) and self.may_move()):
             return None
         self.spiller.begin_training()
-        return self.transfers.begin(storage)
+        return self.transfers.begin(tensor, to_ram=to_ram)
 
 
 class Departures:
@@ -123,7 +131,7 @@ class Departures:
 
     def _finish_oldest(self) -> None:
         transfer, finish = self._queue.popleft()
-        self.size = sum(each.size for each, _ in self._queue)
+        self.size = self.size - transfer.size if self._queue else 0
         finish(transfer)
         self._room.note_freed(transfer.size)
 

@@ -18,7 +18,6 @@ from aimdo_core.engine.model import Model, models_on
 from aimdo_core.spilling import interception
 from aimdo_core.spilling.spiller import Spiller
 from aimdo_core.spilling.tracking import MIN_BYTES
-from aimdo_core.spilling.transfers import Storage
 from aimdo_core.tensor.offloaded import is_dense
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
@@ -26,7 +25,7 @@ from aimdo_core.torch_compat.plain_tensors import has_strides
 
 from . import remaking, saving_hooks
 from .activations import Activations, Saved
-from .gradients import Gradients, storage_of
+from .gradients import Gradients, gradient_of
 from .room import Room
 
 # Parameters that take less of the card than this, as adapters do, keep their gradients and state
@@ -76,12 +75,12 @@ class Training:
 
     def _begin_pass(self, model: Model | None) -> None:
         with self._lock, interception.unseen(), internals.without_function_modes():
-            storages = map(storage_of, self._parameters.values() if model else ())
-            if self._gradients.begin_pass(any_exist=any(each is not None for each in storages)):
+            gradients = map(gradient_of, self._parameters.values() if model else ())
+            if self._gradients.begin_pass(any_exist=any(each is not None for each in gradients)):
                 self._device.runtime.empty_cache()  # so that those weights return
             self._activations.begin_pass()
             least_free_bytes = self.room.least_free_bytes
-            self.room.begin_pass(sum(each.nbytes() for each, _ in self._lasting(in_ram=False)))
+            self.room.begin_pass(sum(each.nbytes for each, _ in self._lasting(in_ram=False)))
             trained_bytes = sum(each.nbytes for each in self._parameters.values())
             self._gradients.stay = CARD_PER_FEW * trained_bytes <= self.room.card_bytes
             if model:
@@ -92,7 +91,7 @@ class Training:
         if self._saving.get(threading.get_ident()) is model:
             saving_hooks.end()
             del self._saving[threading.get_ident()]
-        with self._lock:
+        with self._lock, interception.unseen(), internals.without_function_modes():
             self._gradients.finish_departures()
             self._activations.end_pass()
             self._packs_before, self._packs = self._packs, 0
@@ -103,7 +102,7 @@ class Training:
         self._device.library.aimdo_thread_linger()
 
     def give_up_transfers(self) -> None:
-        with self._lock:
+        with self._lock, interception.unseen(), internals.without_function_modes():
             self._gradients.give_up_transfers()
             self.room.transfers.give_up_all()
 
@@ -140,13 +139,20 @@ class Training:
         """Running totals: of what has overflowed, and of what operators have had to move."""
         return self._spiller.info().overflowed_bytes, self._spiller.operators_moved_bytes()
 
-    def _lasting(self, *, in_ram: bool) -> list[tuple[Storage, Tensor | None]]:
+    def _lasting(self, *, in_ram: bool) -> list[tuple[Tensor, Tensor | None]]:
         """The first to leave first, each gradient with its parameter."""
-        found: list[tuple[Storage | None, Tensor | None]] = []
-        found += ((each.untyped_storage(), None) for each in self._state.values())
-        found += ((storage_of(each), each) for each in self._parameters.values())
+        found: list[tuple[Tensor | None, Tensor | None]] = []
+        found += ((each, None) for each in self._state.values())
+        found += ((gradient_of(each), each) for each in self._parameters.values())
         is_in_ram = self.room.transfers.is_in_ram
-        return [(s, owner) for s, owner in found if s is not None and is_in_ram(s) == in_ram]
+        return [
+            (tensor, owner)
+            for tensor, owner in found
+            if tensor is not None and is_in_ram(tensor.untyped_storage()) == in_ram
+        ]
+
+    def _may_move(self, tensor: Tensor) -> bool:
+        return self.room.transfers.may_move(tensor.untyped_storage(), 1)
 
     def _rebalance(self, model: Model, least_free_bytes: int) -> None:
         room, before, self._seen = self.room, self._seen, self._shortage()
@@ -168,25 +174,24 @@ class Training:
     def _move_lasting(self, lacking_bytes: int) -> bool:
         """Returns whether any has left. The last pass lacked that much, beside the weights."""
         in_vram, away = self._lasting(in_ram=False), self._gradients.away
-        may_move = self.room.transfers.may_move
-        leaving = [each for each in in_vram if id(each[1]) in away and may_move(each[0], 1)]
+        leaving = [each for each in in_vram if id(each[1]) in away and self._may_move(each[0])]
         in_vram = [each for each in in_vram if id(each[1]) not in away]
-        size = sum(storage.nbytes() for storage, _ in in_vram)
+        size = sum(tensor.nbytes for tensor, _ in in_vram)
         lacking_bytes += max(0, size - self._lasting_bytes)  # the last pass had none of that
         self._passes_to_wait -= 1
         if self._passes_to_wait <= 0 or lacking_bytes > 0:
             with lock:
                 running = [each for each in models_on(self._device) if each.has_trained]
                 lacking_bytes += _lacking_bytes(running)
-        for storage, parameter in in_vram:
-            if lacking_bytes > 0 and may_move(storage, 1):
-                leaving.append((storage, parameter))
+        for tensor, parameter in in_vram:
+            if lacking_bytes > 0 and self._may_move(tensor):
+                leaving.append((tensor, parameter))
                 away.update(() if parameter is None else (id(parameter),))
-                lacking_bytes, size = lacking_bytes - storage.nbytes(), size - storage.nbytes()
+                lacking_bytes, size = lacking_bytes - tensor.nbytes, size - tensor.nbytes
         self._lasting_bytes = max(size, self._lasting_bytes * (not leaving))
         if not leaving and self._passes_to_wait <= 0:
             self._bring_back(-lacking_bytes - self.room.least_margin_bytes)
-        return self._move([storage for storage, _ in leaving])
+        return self._move([tensor for tensor, _ in leaving], to_ram=True)
 
     def _bring_back(self, spare_bytes: int) -> None:
         returning = []
@@ -195,20 +200,20 @@ class Training:
             if (size := 0 if parameter is None else parameter.nbytes) <= spare_bytes:
                 self._gradients.away.discard(key)
                 spare_bytes -= size
-        for storage, parameter in self._lasting(in_ram=True) if spare_bytes > 0 else ():
-            if parameter is None and storage.nbytes() <= spare_bytes:
-                returning.append(storage)
-                spare_bytes -= storage.nbytes()
-        self._move(returning)
+        for tensor, parameter in self._lasting(in_ram=True) if spare_bytes > 0 else ():
+            if parameter is None and tensor.nbytes <= spare_bytes:
+                returning.append(tensor)
+                spare_bytes -= tensor.nbytes
+        self._move(returning, to_ram=False)
 
-    def _move(self, storages: list[Storage]) -> bool:
-        if not (storages and self.room.may_move()):
+    def _move(self, tensors: list[Tensor], *, to_ram: bool) -> bool:
+        if not (tensors and self.room.may_move()):
             return False
         self._device.wait()  # the program may have been using them on any stream
         self._device.runtime.empty_cache()  # or they would keep its large blocks apart
         moved = False
-        for storage in storages:
-            if transfer := self.room.begin(storage, 1):
+        for tensor in tensors:
+            if transfer := self.room.begin(tensor, 1, to_ram=to_ram):
                 moved |= self.room.transfers.finish(transfer, holders=1)
                 del transfer
         self._device.runtime.empty_cache()
@@ -251,7 +256,7 @@ class Training:
 
     def note_cached(self, cast: Tensor) -> None:
         with self._lock, interception.unseen(), internals.without_function_modes():
-            self._activations.note_cached(cast.untyped_storage())
+            self._activations.note_cached(cast)
 
 
 class _Hook:
