@@ -6,9 +6,11 @@ from functools import partial, reduce
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import parametrize
 
 import aimdo
 from aimdo_core.training import stepping
+from aimdo_core.training.training import training_on
 from support.spilling import in_ram
 from support.training import Residual, agree, clip, shrink, train, width_for
 
@@ -190,6 +192,32 @@ def test_hook_that_writes_to_a_gradient_on_its_way_is_obeyed(card):
         for hook in hooks:
             hook.remove()
         return losses
+
+    agree(card, model_for(card), run)
+
+
+def test_gradient_that_is_added_to_and_leaves_again_keeps_the_sum(card):
+    model = aimdo.offload(model_for(card, depth=1))
+    room = training_on(card.context).room
+    with card.counting_tensors():
+        gradient = torch.ones_like(model.head.weight)
+        first = room.begin(gradient, 1, to_ram=True)
+        card.context.wait()
+        gradient += 1
+        second = room.begin(gradient, 1, to_ram=True)
+        moved = [room.transfers.finish(each, holders=1) for each in (first, second)]
+    assert gradient.eq(2).all()
+    assert moved == [False, True]
+
+
+def test_trained_parameter_may_be_swapped(card):
+    def run(model):
+        optimiser = optim.AdamW(model.parameters())
+        losses = train(card, model, optimiser, steps=2, batches=2)
+        parametrize.register_parametrization(model.layers[1], "weight", nn.Tanh())
+        losses += train(card, model, optimiser, steps=1)
+        parametrize.remove_parametrizations(model.layers[1], "weight")
+        return losses + train(card, model, optimiser, steps=1)
 
     agree(card, model_for(card), run)
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -175,6 +176,17 @@ def _load_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+@never_compiled
+def _swap_tensors(stock: Callable[..., None], /, t1: Tensor, t2: Tensor) -> None:
+    """It refuses a tensor that has a weak reference, as those have that training follows."""
+    if t1 is t2 and isinstance(t1, OffloadedTensor):  # parametrising does that to a subclass
+        return
+    for tensor in filter(weakref.getweakrefcount, (t1, t2)):
+        for device in filter(models_on, open_devices()):
+            training_on(device).forget(tensor)
+    stock(t1, t2)
+
+
 # ---- torch's own ----
 
 
@@ -222,4 +234,5 @@ PATCHES = (
     Patch("torch.optim.optimizer:Optimizer.load_state_dict", _load_state),
     Patch(internals.LOAD_OPTIMISER_TENSOR, _load_tensor),
     Patch("torch:load", _load_file),
+    Patch("torch.utils:swap_tensors", _swap_tensors),
 )

@@ -46,7 +46,7 @@ class Transfers:
         self._memory, self._mover = memory, mover
         self._in_ram = weakref.WeakSet[Storage]()
         self._spare = deque[Storage](maxlen=SPARE_BLOCKS)
-        self._under_way: dict[Transfer, None] = {}
+        self._under_way: dict[Storage, Transfer] = {}
         self.moved_bytes = 0
 
     def is_in_ram(self, storage: Storage) -> bool:
@@ -94,6 +94,8 @@ class Transfers:
     def begin(self, tensor: torch.Tensor, *, to_ram: bool) -> Transfer | None:
         """Of its whole storage, which is on the other side. None if there is no room."""
         storage = tensor.untyped_storage()
+        if earlier := self._under_way.get(storage):  # the new mark would hide a write from it
+            self._end(earlier)
         if (other := self.allocate(size := storage.nbytes(), in_ram=to_ram)) is None:
             return None
         claim(storage)
@@ -103,18 +105,21 @@ class Transfers:
         transfer = Transfer(tensor, storage, other, size, to_ram, self._device.current_stream())
         try:
             transfer.number = self.copy(address_of(other), address_of(storage), size)
-            self._under_way[transfer] = None
+            self._under_way[storage] = transfer
         except BaseException:
             self._device.wait()  # or its memory would be freed under the copy
             raise
         return transfer
 
+    def _end(self, transfer: Transfer) -> None:
+        self.await_copy(transfer.number, transfer.stream)
+        del self._under_way[transfer.storage]
+
     def finish(self, transfer: Transfer, holders: int = 0) -> bool:
         """Returns whether it has moved, which it does not if it has more holders than those."""
-        if transfer not in self._under_way:
+        if self._under_way.get(transfer.storage) is not transfer:
             return False
-        self.await_copy(transfer.number, transfer.stream)
-        del self._under_way[transfer]
+        self._end(transfer)
         storage, other, tensor = transfer.storage, transfer.other, transfer.tensor
         with moving:
             is_same = tensor.untyped_storage() is storage and storage.nbytes() == transfer.size
@@ -133,6 +138,6 @@ class Transfers:
         return True
 
     def give_up_all(self) -> None:
-        for transfer in list(self._under_way):
+        for transfer in list(self._under_way.values()):
             self.finish(transfer)
         self._spare.clear()

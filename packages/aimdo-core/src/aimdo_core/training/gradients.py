@@ -4,7 +4,7 @@ Those that have to outlast another batch's forward pass wait in RAM. Each comes 
 autograd adds to it, in the order of the last backward pass, and then leaves again.
 """
 
-import weakref
+from collections.abc import Mapping
 from functools import partial
 from operator import attrgetter
 
@@ -16,7 +16,6 @@ from aimdo_core.torch_compat.plain_tensors import has_strides
 
 from .room import Departures, Room
 
-Parameter = weakref.ref[Tensor]
 LARGEST_PER_MARGIN = 2  # autograd holds a new gradient beside the one that it adds it to
 _size_of = attrgetter("size")
 
@@ -30,12 +29,14 @@ def gradient_of(parameter: Tensor | None) -> Tensor | None:
 
 
 class Gradients:
-    def __init__(self, room: Room) -> None:
+    def __init__(self, room: Room, parameters: Mapping[int, Tensor]) -> None:
+        """Parameters are known by their ids."""
+        self._parameter = parameters.get
         self._room, self._transfers, self._departures = room, room.transfers, Departures(room)
-        self.away: set[int] = set()  # the ids of parameters whose gradients leave between batches
-        self._order: list[Parameter] = []  # of the last backward pass
+        self.away: set[int] = set()  # those whose gradients leave between batches
+        self._order: list[int] = []  # of the last backward pass
         self._places: dict[int, int] = {}
-        self._seen: list[Parameter] = []  # in this one
+        self._seen: list[int] = []  # in this one
         self._arriving: dict[int, Transfer] = {}  # by place
         self._fetched_to = 0
         self._batch, self._batches = 0, 0  # of this step so far, and of the last
@@ -48,7 +49,7 @@ class Gradients:
         """Returns whether weights have given way to gradients that will not stay again."""
         if self._seen:
             self._order, self._seen = self._seen, []
-            self._places = {id(each()): place for place, each in enumerate(self._order)}
+            self._places = {key: place for place, key in enumerate(self._order)}
             self._batch += 1
             if not any_exist:
                 self._batch, self._batches = 0, self._batch
@@ -56,9 +57,7 @@ class Gradients:
         before, added_bytes = self._added_margin_bytes, self._more_margin_bytes()
         self._added_margin_bytes, self._evicted_when_full = added_bytes, None
         if self._batches > 1:  # room that weights lose is then lost in every batch
-            sizes = (
-                0 if (each := reference()) is None else each.nbytes for reference in self._order
-            )
+            sizes = (each.nbytes for each in map(self._parameter, self._order) if each is not None)
             self._added_margin_bytes = max(added_bytes, LARGEST_PER_MARGIN * max(sizes, default=0))
         self._forget_arrivals()
         return added_bytes > before and not any_exist
@@ -85,10 +84,10 @@ class Gradients:
 
     def after_accumulating(self, parameter: Tensor) -> None:
         """The one before it leaves only now, when every hook has seen it."""
-        earlier = self._seen[-1]() if self._seen else None
+        earlier = self._parameter(self._seen[-1]) if self._seen else None
         if not self._seen:
             self._room.forget_estimate()
-        self._seen.append(weakref.ref(parameter))
+        self._seen.append(id(parameter))
         if self.stay:
             return
         place = self._places.get(id(parameter))
@@ -116,7 +115,7 @@ class Gradients:
         if not (is_due or self._is_full_with(gradient.nbytes)):
             return
         if transfer := self._room.begin(gradient, 1, to_ram=True):
-            self._departures.add(transfer, partial(self._finish, weakref.ref(parameter)))
+            self._departures.add(transfer, partial(self._finish, id(parameter)))
 
     def _is_in_ram(self, gradient: Tensor) -> bool:
         return self._transfers.is_in_ram(gradient.untyped_storage())
@@ -129,8 +128,8 @@ class Gradients:
             self._evicted_when_full = room.device.info().evicted_bytes
         return is_full
 
-    def _finish(self, reference: Parameter, transfer: Transfer) -> None:
-        parameter = reference()
+    def _finish(self, key: int, transfer: Transfer) -> None:
+        parameter = self._parameter(key)
         if parameter is not None and len(getattr(parameter, internals.HOOK_TABLES[1]) or ()) > 1:
             self._room.device.wait()  # somebody's hook may be reading it on another stream
         self._transfers.finish(transfer, holders=1)
@@ -142,7 +141,7 @@ class Gradients:
         left_bytes = room.window_bytes - sum(map(_size_of, arriving.values()))
         self._fetched_to = max(self._fetched_to, place)
         while self._fetched_to < len(self._order) and left_bytes > 0:
-            gradient = gradient_of(self._order[self._fetched_to]())
+            gradient = gradient_of(self._parameter(self._order[self._fetched_to]))
             is_away = gradient is not None and self._is_in_ram(gradient)
             if is_away and (transfer := room.begin(gradient, 1, to_ram=False)):  # type: ignore[arg-type]
                 arriving[self._fetched_to], left_bytes = transfer, left_bytes - transfer.size

@@ -46,13 +46,13 @@ def _put_on() -> None:
         internals.push_saving_hooks(saver.pack, saver.unpack)
 
 
-def _are_on() -> bool:
+def are_on() -> bool:
     top = internals.top_saving_hooks(True)
     return bool(top and _thread.saver and top[0] == _thread.saver.pack)
 
 
 def _take_off() -> None:
-    if _are_on():
+    if are_on():
         internals.pop_saving_hooks()
 
 
@@ -67,7 +67,7 @@ def _after_weights_operator(operator: Any, args: Any, kwargs: dict[str, Any], re
     if operator is internals.TO_COPY and _is_trained(args) and type(result) is Tensor:
         _thread.saver.note_cached(result)
     # More may follow if its bytes are codes, or only a part of the weight.
-    if _are_on() and remaking.note(operator, args, kwargs, result) and not _is_trained(args):
+    if are_on() and remaking.note(operator, args, kwargs, result) and not _is_trained(args):
         _thread.operators_left = MOST_OTHER_OPERATORS
         interception.observe(_after_operator)
 

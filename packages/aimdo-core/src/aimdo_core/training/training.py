@@ -44,8 +44,8 @@ class Training:
         assert isinstance(device.spilling, Spiller)
         self._device, self._spiller, self._lock = device, device.spilling, threading.RLock()
         self.room = room = Room(device, device.spilling)
-        self._gradients, self._activations = Gradients(room), Activations(room)
         self._parameters = weakref.WeakValueDictionary[int, Tensor]()
+        self._gradients, self._activations = Gradients(room, self._parameters), Activations(room)
         self._state = weakref.WeakValueDictionary[int, Tensor]()
         self._had_room = weakref.WeakSet[Model]()  # in their last pass, for all that it saved
         self._saving: dict[int, Model] = {}  # by thread
@@ -69,6 +69,7 @@ class Training:
 
     def after_step(self) -> None:
         """Nothing else marks the passes of a model of which only parts are called."""
+        self.give_up_transfers()  # of a backward pass that the step's closure ran
         if not self._was_called and self._gradients.have_accumulated():
             self._begin_pass(None)
         self._was_called = False
@@ -111,7 +112,13 @@ class Training:
             is_new = each.requires_grad and self._parameters.get(id(each)) is not each
             if is_new and self._is_worth_moving(each) and each.is_leaf:
                 self._parameters[id(each)] = each
-                each.register_post_accumulate_grad_hook(self._hook)  # type: ignore[no-untyped-call]
+                if self._hook not in (getattr(each, internals.HOOK_TABLES[1]) or {}).values():
+                    each.register_post_accumulate_grad_hook(self._hook)  # type: ignore[no-untyped-call]
+
+    def forget(self, tensor: Tensor) -> None:
+        """Until it is next followed."""
+        self._parameters.pop(id(tensor), None)
+        self._state.pop(id(tensor), None)
 
     def _is_worth_moving(self, tensor: Tensor) -> bool:
         is_large = tensor.numel() * tensor.element_size() >= MIN_BYTES

@@ -9,14 +9,16 @@ from torch import nn
 
 from aimdo_core.base.patching import Patch
 from aimdo_core.torch_compat.plain_tensors import bare
+from aimdo_core.training import saving_hooks
 
 from .._runtime.calls import Declined, plans
 from .._runtime.withdrawing import Withdrawn
 
 
 def _dequantised(data: Any, kind: Any, *dtypes: Any) -> torch.Tensor | None:
-    """None where the library's own code should run. The compiler fuses that."""
-    if kind is None or torch.compiler.is_compiling():
+    """None where the library's own code should run. The compiler fuses that, and a backward pass
+    can run it again, where it would have to keep the kernel's result."""
+    if kind is None or torch.compiler.is_compiling() or saving_hooks.are_on():
         return None
     try:
         return plans["dequantize_gguf"](bare(data), kind.name, *dtypes)()  # type: ignore[no-any-return]
