@@ -258,6 +258,7 @@ def test_result_that_outlasts_the_call_keeps_its_values(card, autocast):
 def test_compiled_adapter_is_right_and_warns(card):
     torch.compiler.reset()
     pair = own_pair(card, mixtures.by_index)
+    aimdo.configure(vram_limit="6MiB")  # one operator reads a whole stack and the adapter
     pair[1].compile(backend="eager")
     check_own(card, pair)
     assert ["torch.compile" in each for each in complaints()] == [True]

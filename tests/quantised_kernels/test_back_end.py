@@ -163,6 +163,8 @@ def test_offloaded_gguf_layers_stream_through_the_kernel(launches, card):
         assert all(torch.equal(model(x), expected) for _ in range(2))
     assert len(launches) == 4
     assert aimdo.stats(model).resident_bytes > 0
+    assert torch.equal(model(x.requires_grad_()), expected)
+    assert len(launches) == 4  # or the backward pass could not make its results again
 
 
 @pytest.mark.comfyui

@@ -77,6 +77,19 @@ def test_widened_weights_are_made_again_and_not_kept(card, build):
     assert held == [DEPTH, 0, 0]
 
 
+def test_frozen_model_is_followed_while_a_hook_needs_gradients(card):
+    _, model = pair(card, widening())
+    x, shift, held = input_on(card).detach(), input_on(card), []
+    model(x)
+    assert not any(each.has_trained for each in card.context.clients)
+    model[0].register_forward_hook(lambda layer, inputs, output: output + shift)
+    for _ in range(2):
+        loss = model(x).sum()
+        held.append(len(widened))
+        loss.backward()
+    assert held == [DEPTH - 1, 0]
+
+
 WRITES = {
     "operator": lambda weight: weight.view(torch.uint8).bitwise_xor_(1),
     "copy": lambda weight: weight.copy_(torch.zeros(weight.shape).to(weight.dtype)),

@@ -70,9 +70,7 @@ def _enter_call(module: nn.Module, root: Root, inputs: tuple[Any, ...]) -> None:
             root.take_in_replacements(module, False)
         tensors = [each for each in inputs if isinstance(each, Tensor)]
         if torch.is_grad_enabled() and root.fingerprint:
-            trained = root.fingerprint.list_trained()
-            if trained or any(each.requires_grad for each in tensors):
-                training.before_call(root.model, trained)
+            training.before_call(root.model, root.fingerprint.list_trained(), tensors)
         root.model.enter_call(sum(each.numel() for each in tensors))
 
 

@@ -179,6 +179,7 @@ top_saving_hooks = _bind("_C._autograd._top_saved_tensors_default_hooks")
 saving_hooks_are_allowed = _bind("_C._autograd._saved_tensors_hooks_is_enabled")
 FORBID_SAVING_HOOKS = "torch:_C._autograd._saved_tensors_hooks_disable"
 COMPILED_BACKWARD = "CompiledFunctionBackward"
+nodes_recorded = _bind("_C._autograd._get_sequence_nr")  # by autograd, on this thread
 graph_task_id = _bind("_C._current_graph_task_id")  # -1 outside a backward pass
 LOAD_OPTIMISER_TENSOR = "torch.optim.optimizer:Optimizer._process_value_according_to_param_policy"
 MATRIX_OPTIMISERS = ("torch.optim._adafactor:adafactor", "torch.optim._muon:muon")

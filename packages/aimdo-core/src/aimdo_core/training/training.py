@@ -36,7 +36,10 @@ PASSES_TO_SETTLE = 3
 # The last gradients have this part of the next forward pass to leave in, well before its peak.
 PASS_PER_DEPARTURES = 3
 
-_calls: set[tuple[int, int]] = set()  # with gradients on: the thread, and the id of the model
+# Calls with gradients on, by their thread and the id of their model: how many nodes autograd had
+# recorded before, and whether the call is followed.
+_calls: dict[tuple[int, int], tuple[int, bool]] = {}
+_frozen = weakref.WeakSet[Model]()  # whose last such call recorded none
 
 
 class Training:
@@ -99,8 +102,9 @@ class Training:
             left_bytes = self.room.measure().in_all - self._activations.spared_bytes
             has_room = left_bytes >= 2 * self.room.margin_bytes and not _lacking_bytes([model])
             (self._had_room.add if has_room else self._had_room.discard)(model)
-        model.continue_pass()
-        self._device.library.aimdo_thread_linger()
+        if model not in _frozen:
+            model.continue_pass()
+            self._device.library.aimdo_thread_linger()
 
     def give_up_transfers(self) -> None:
         with self._lock, interception.unseen(), internals.without_function_modes():
@@ -288,14 +292,21 @@ def training_on(device: Device) -> Training:
     return Training(device)
 
 
-def before_call(model: Model, trained: list[Tensor]) -> None:
-    """For a thread's outermost, if that needs gradients. `after_call` must follow in any case."""
-    if not (model.device.is_capturing() or internals.transform_is_on()):
-        _calls.add((threading.get_ident(), id(model)))
+def before_call(model: Model, trained: list[Tensor], inputs: list[Tensor]) -> None:
+    """For a thread's outermost, with gradients on. `after_call` must follow in any case."""
+    if model.device.is_capturing() or internals.transform_is_on():
+        return
+    # Hooks and nested inputs may need gradients too, which only a call shows.
+    is_followed = model not in _frozen or any(each.requires_grad for each in (*trained, *inputs))
+    _calls[threading.get_ident(), id(model)] = internals.nodes_recorded(), is_followed
+    if is_followed:
         training_on(model.device).before_call(model, trained)
 
 
 def after_call(model: Model) -> None:
     if _calls and (call := (threading.get_ident(), id(model))) in _calls:
-        training_on(model.device).after_call(model)
-        _calls.discard(call)
+        nodes, is_followed = _calls[call]
+        (_frozen.add if internals.nodes_recorded() == nodes else _frozen.discard)(model)
+        if is_followed:
+            training_on(model.device).after_call(model)
+        del _calls[call]
