@@ -238,6 +238,24 @@ def test_step_during_the_backward_pass(card):
     agree(card, model_for(card), run)
 
 
+@pytest.mark.parametrize("name", ["foreach", "fused"])
+def test_weights_are_copied_when_what_cannot_move_fills_the_card(card, caplog, name):
+    def run(model):
+        optimiser, held = OPTIMISERS[name](model.parameters()), []
+        loss = model(torch.ones(2, width_for(card), device=card.device)).square().mean()
+        for _ in range(32 + card.context.plan.ring_bytes // card.unit):
+            held.append(torch.empty(card.unit, dtype=torch.uint8, device=card.device))
+            held[-1].data_ptr()  # which keeps it where it is
+        if aimdo.stats().weight_bytes:
+            card.leave_free(0)
+        loss.backward()
+        optimiser.step()
+        card.give_back()
+
+    agree(card, model_for(card, depth=3), run, free_units=4)
+    assert "copied for each use" in caplog.text
+
+
 def test_state_returns_when_there_is_room_again(card):
     model = aimdo.offload(model_for(card))
     optimiser = optim.AdamW(model.parameters())

@@ -158,7 +158,9 @@ def write(
         read = [weight for weight in weights_viewed_by(ours) if weight not in weights]
         has_room = may_lease and fit_together(weights + read)
         if has_room and all(_writes_in_place(weight, changed) for weight in weights):
-            return run_writing(weights, read, in_place)
+            result = run_writing(weights, read, in_place)
+            if result is not NotImplemented:
+                return result
         windows, copied = {}, []
         for weight in weights:
             if weight.shared:

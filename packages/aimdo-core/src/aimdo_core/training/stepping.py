@@ -201,7 +201,8 @@ class Step:
                 self._fetch_ahead()
                 places = self._fetched[0].places
                 weights = list(dict.fromkeys(filter(None, (self._weights[at] for at in places))))
-                run_writing(weights, [], partial(self._run_leased, places))
+                if run_writing(weights, [], partial(self._run_leased, places)) is NotImplemented:
+                    self._run_leased(places, {})
             for copy in self._leaving:
                 self._await(copy)
         except BaseException:
@@ -211,7 +212,7 @@ class Step:
     def _run_leased(self, places: list[int], leases: Leases) -> None:
         originals = [self._lists[PARAMETERS][at] for at in places]
         parameters = [
-            plain_at(each, leases[weight].address) if weight else each
+            plain_at(each, leases[weight].address) if weight and leases else each
             for each, weight in zip(originals, (self._weights[at] for at in places), strict=True)
         ]
         versions = list(map(internals.version_of, parameters))

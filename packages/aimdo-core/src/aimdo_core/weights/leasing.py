@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from aimdo_core.backend.exhaustion import device_exhausted
 from aimdo_core.backend.native import Access, TransferInfo
-from aimdo_core.base.errors import AimdoError, ExhaustedError
+from aimdo_core.base.errors import AimdoError, ExhaustedError, warn_once
 from aimdo_core.base.interrupts import Result
 from aimdo_core.base.sizes import format_size, round_up
 from aimdo_core.device.device import Device, lock
@@ -34,8 +34,10 @@ def run_leased(
     access: Access = Access.ANY,
     *,
     for_dispatch: bool = False,
+    may_copy: bool = False,
 ) -> Result:
-    """`use` gets no lease for a weight that is no longer offloaded, or that `access` rules out."""
+    """`use` gets no lease for a weight that is no longer offloaded, or that `access` rules out.
+    If it `may_copy` them, it gets none when tensors have left no room."""
     try:
         if for_dispatch and this_thread.materialised:
             leases = _lease_unless_materialised(weights)
@@ -44,7 +46,7 @@ def run_leased(
             lease.release()
             return result
         else:
-            leases = lease_all(weights, access)
+            leases = lease_all(weights, access, may_copy=may_copy or for_dispatch)
         result = use(leases)
         release_all(leases.values())
     except BaseException:
@@ -96,14 +98,16 @@ def release_own_pointers(device: Device) -> None:
 
 def _lease_unless_materialised(weights: list[Weight]) -> Leases:
     found = {weight: real for weight in weights if (real := for_operators(weight))}
-    leases = lease_all([weight for weight in weights if weight not in found])
+    leases = lease_all([weight for weight in weights if weight not in found], may_copy=True)
     if all(this_thread.materialised.get(weight) is real for weight, real in found.items()):
         return {**leases, **found}
     release_all(leases.values())  # one has given way to the others
-    return lease_all(weights)
+    return lease_all(weights, may_copy=True)
 
 
-def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
+def lease_all(
+    weights: list[Weight], access: Access = Access.ANY, *, may_copy: bool = False
+) -> Leases:
     """Together, once they have room. If it raises, the caller must abandon the operation."""
     before, deadline, has_spilled = None, 0.0, False
     while True:
@@ -129,10 +133,24 @@ def lease_all(weights: list[Weight], access: Access = Access.ANY) -> Leases:
             page_bytes, has_spilled = device.page_bytes(device.limits.capacity), True
             device.spilling.make_room(sum(round_up(each.size, page_bytes) for each in weights))
         elif not may_come_free(before, device, len(leases)) or time.monotonic() > deadline:
-            raise _no_room(weights)
+            if not (may_copy and _may_spill(weights)):
+                raise _no_room(weights)
+            warn_once(
+                "tensors that cannot move fill the device, so some weights are copied for each "
+                "use, which is slow: raise headroom, or use a smaller batch"
+            )
+            return {}
         else:
             time.sleep(0.001)
         before = device.transfers()
+
+
+def _may_spill(weights: list[Weight]) -> bool:
+    """A copy is a tensor, so it finds room in the gaps of torch's cache, or in RAM."""
+    device = weights[0].model.device
+    page_bytes = device.page_bytes(device.limits.capacity)
+    size = sum(round_up(each.size, page_bytes) for each in weights)
+    return bool(device.limits.spill) and size <= device.limits.vram_limit
 
 
 def may_come_free(before: TransferInfo, device: Device, own_leases: int = 0) -> bool:

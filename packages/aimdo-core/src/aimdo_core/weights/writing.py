@@ -1,9 +1,11 @@
 """Leases that a kernel writes to. A resident weight keeps the change until it gives way."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from aimdo_core.base.errors import UsageError
-from aimdo_core.base.interrupts import Result, holding, then_always
+from aimdo_core.base.interrupts import holding, then_always
 from aimdo_core.engine.lease import Slot
 
 from .leasing import Leases, run_leased
@@ -30,15 +32,16 @@ def fit_together(weights: list[Weight]) -> bool:
     return 2 * sum(each.size for each in weights) <= weights[0].model.device.limits.capacity
 
 
-def run_writing(
-    written: list[Weight], read: list[Weight], use: Callable[[Leases], Result]
-) -> Result:
-    """`use` gets the leases of both. The first may be written in place."""
+def run_writing(written: list[Weight], read: list[Weight], use: Callable[[Leases], Any]) -> Any:
+    """`use` gets the leases of both. The first may be written in place. Returns NotImplemented if
+    there is no room for them."""
     models = sorted({weight.model for weight in written}, key=id)
     locks = [weight.write_lock for weight in sorted(written, key=id)]
     slots: dict[Weight, Slot] = {}
 
-    def write(leases: Leases) -> Result:
+    def write(leases: Leases) -> Any:
+        if not leases and any(weight.offloaded for weight in written):
+            return NotImplemented
         for weight in written:
             slot = weight.segment.slot
             if weight not in leases or weight.shared or weight.segment.cached:
@@ -53,12 +56,13 @@ def run_writing(
             if weight.segment.slot is not slot:  # another thread has laid the model out meanwhile
                 weight.model.invalidate(weight.segment)
 
-    def run() -> Result:
+    def run() -> Any:
         while True:
             for weight in written:
                 weight.make_writable()
             try:
-                return then_always(lambda: run_leased(written + read, write), tell_new_slots)
+                leased = partial(run_leased, written + read, write, may_copy=True)
+                return then_always(leased, tell_new_slots)
             except _Moved:
                 continue
 
