@@ -9,6 +9,7 @@ import diffusers
 import PIL.Image
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import aimdo
 from zoo import flux_pipeline
@@ -65,6 +66,18 @@ def test_image_example_draws_what_the_plain_pipeline_does(run_example, card, tmp
     assert len(expected.getcolors()) > 100
     with PIL.Image.open(picture) as drawn:
         assert drawn.tobytes() == expected.tobytes()
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_training_example_learns_its_text(run_example, tmp_path):
+    (text := tmp_path / "text.txt").write_text("Offloading may cost time, but never a result.")
+    options = ["--text", text, "--steps", 2, "--output", tmp_path / "tuned"]
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    output = run_example("fine_tune.py", model, *options, limit="160MiB")
+    first, second = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert second < first
+    assert len(load_file(tmp_path / "tuned/model.safetensors")) == 272
 
 
 def test_vbar_example_uploads_only_what_was_evicted(run_example):
