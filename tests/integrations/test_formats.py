@@ -154,6 +154,7 @@ def test_quantised_layer_compiles_into_one_graph(card, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["gguf_q8_0", "layerwise_fp8"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_compiled_blocks_take_as_many_graphs_as_the_plain_ones(card, tmp_path, name):
     published = QUANTISED[name](tmp_path)
     results, graphs = [], []

@@ -123,6 +123,7 @@ def from_checkpoint(auto, folder):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", PRETRAINED)
+@pytest.mark.slow
 def test_pretrained_model_generates_the_same_tokens_from_its_checkpoint(card, name):
     auto, inputs = PRETRAINED[name]
     folder = snapshot_download(name, allow_patterns=["*config.json", "model.safetensors"])

@@ -339,13 +339,16 @@ def test_limit_that_is_too_small_for_a_freed_weight_is_named(card, path):
         aimdo.load(load_model)
 
 
-def test_adapter_that_was_freed_stays_on_the_device(card, path):
+def test_adapter_that_was_freed_keeps_its_values(card, path):
     def adapt(model):
         with safe_open(path, "pt", backend="pread") as file:
             model.requires_grad_(False).adapter = nn.Parameter(file.get_slice("0")[:32])
             file.get_tensor("0")
 
-    assert aimdo.stats(aimdo.load(loader(afterwards=adapt), path)).kept_names == ("adapter",)
+    model = aimdo.load(loader(afterwards=adapt), path)
+    assert torch.equal(model.adapter.cpu(), model[0].weight[:32].cpu())
+    assert model.adapter.requires_grad
+    assert model.adapter.any()
 
 
 def test_other_threads_read_as_ever(card, path):

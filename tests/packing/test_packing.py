@@ -317,6 +317,7 @@ def test_unpacker_equals_the_reference_for_every_size_and_density_of_escapes(car
 
 
 @pytest.mark.no_fake_driver
+@pytest.mark.slow
 def test_ram_stays_near_the_raw_size_while_packing():
     script = """if True:
         import pathlib, torch, aimdo

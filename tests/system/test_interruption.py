@@ -220,6 +220,7 @@ def test_ctrl_c_at_any_point_of_packing_leaves_nothing_page_locked(card):
 
 
 @pytest.mark.no_fake_driver
+@pytest.mark.slow
 def test_ctrl_c_at_any_point_of_a_load_leaves_nothing_patched(card, tmp_path):
     def load():
         model = stack(2, MIB // 4).to("meta")

@@ -146,11 +146,12 @@ def lease_all(
 
 
 def _may_spill(weights: list[Weight]) -> bool:
-    """A copy is a tensor, so it finds room in the gaps of torch's cache, or in RAM."""
+    """A copy is a tensor, so it finds room in the gaps of torch's cache, or in RAM. It must not
+    get round `vram_limit`."""
     device = weights[0].model.device
     page_bytes = device.page_bytes(device.limits.capacity)
     size = sum(round_up(each.size, page_bytes) for each in weights)
-    return bool(device.limits.spill) and size <= device.limits.vram_limit
+    return bool(device.limits.spill) and device.info().held_bytes + size <= device.limits.vram_limit
 
 
 def may_come_free(before: TransferInfo, device: Device, own_leases: int = 0) -> bool:
