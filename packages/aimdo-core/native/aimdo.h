@@ -358,6 +358,7 @@ AIMDO_EXPORT int aimdo_thread_runs_a_model(void);
 /* A watched thread has that key. It is watched from its first overflow, until it says otherwise. */
 AIMDO_EXPORT void aimdo_spill_set_key(aimdo_key_setter set, uint16_t key);
 AIMDO_EXPORT void aimdo_spill_watch_thread(int watched);
+/* Whether Python sees this thread's operators, and makes room for them. */
 AIMDO_EXPORT int aimdo_spill_is_watched(void);
 /* The thread's next allocation is in RAM, or fails. */
 AIMDO_EXPORT void aimdo_spill_ask_for_ram(int asked);

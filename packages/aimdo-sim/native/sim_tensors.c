@@ -41,7 +41,7 @@ static void give_back(uint64_t address) {
 }
 
 static int hook_allocate(void **result, size_t alignment, size_t size) {
-    bool is_for_device = counts_all || running_a_call() || overflow_is_watched();
+    bool is_for_device = counts_all || running_a_call() || aimdo_spill_is_watched();
     if (size < MIN_COUNTED_BYTES || !is_for_device || !device_find(0))
         return allocate_on_host(result, alignment, size);
     uint64_t address = 0;

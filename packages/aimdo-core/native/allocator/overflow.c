@@ -42,8 +42,6 @@ void aimdo_spill_set_limit(aimdo_device *device, uint64_t limit_bytes) {
     device->spill.limit_bytes = device->hardware.integrated ? 0 : limit_bytes;
 }
 
-bool overflow_is_watched(void) { return watched; }
-
 int aimdo_spill_is_watched(void) { return watched; }
 
 bool overflow_is_asked(void) {

@@ -10,8 +10,6 @@
 
 /* Whether this thread's request may go to RAM. */
 bool overflow_is_allowed(aimdo_device *device, const allocation *request);
-/* Whether Python sees this thread's operators, and makes room for them. */
-bool overflow_is_watched(void);
 /* Whether Python has asked for this one to be in RAM. True once for each time that it asks. */
 bool overflow_is_asked(void);
 /* For what it asked. False if RAM has no room. */

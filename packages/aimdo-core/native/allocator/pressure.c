@@ -111,7 +111,7 @@ static int take_vram_or_ram(aimdo_device *device, const allocation *request) {
     bool is_tried = tensor_room_secure(device, request);
     int code = is_tried ? take_vram(device, request) : DRIVER_OUT_OF_MEMORY;
     if (code != DRIVER_OUT_OF_MEMORY) return code;
-    if (request->is_cached && !overflow_is_watched() && refused_bytes != request->size) {
+    if (request->is_cached && !aimdo_spill_is_watched() && refused_bytes != request->size) {
         refused_bytes = request->size;
         return code;
     }

@@ -74,7 +74,7 @@ static bool secure(aimdo_device *device, const allocation *request, bool asks_ne
 bool tensor_room_secure(aimdo_device *device, const allocation *request) {
     if (!request->growth_bytes || secure(device, request, false)) return true;
     transfer_finish_queuing(device); /* until when uploads pin their pages */
-    return secure(device, request, !overflow_is_watched());
+    return secure(device, request, !aimdo_spill_is_watched());
 }
 
 bool tensor_room_take_pages(aimdo_device *device, const allocation *request) {
@@ -98,7 +98,7 @@ bool tensor_room_take_pages(aimdo_device *device, const allocation *request) {
 bool tensor_room_take_back(uint64_t address, const void *stream) {
     for (int ordinal = 0; ever_paged && ordinal < MAX_DEVICES; ordinal++) {
         aimdo_device *device = device_find(ordinal);
-        if (device && tensor_pages_take_back(device, address, stream, overflow_is_watched()))
+        if (device && tensor_pages_take_back(device, address, stream, aimdo_spill_is_watched()))
             return true;
     }
     return false;

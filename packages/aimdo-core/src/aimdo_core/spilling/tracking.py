@@ -102,7 +102,7 @@ class Tracked(weakref.ref[torch.UntypedStorage]):
         """Not while C++ holds it: an extension may be between taking a pointer and using it, as it
         calls an operator. So every holder must be a tensor that only Python holds."""
         storage = self.storage()
-        if storage is None or vars(storage).keys() & {_FIXED, _CLAIMED} or not storage.resizable():
+        if storage is None or is_fixed(storage) or is_claimed(storage) or not storage.resizable():
             return False
         if (address_of(storage), storage.nbytes()) != (self.address, self.size):
             return False

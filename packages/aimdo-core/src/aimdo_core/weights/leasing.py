@@ -130,10 +130,10 @@ def lease_all(
             deadline = time.monotonic() + PATIENCE_SECONDS
             device.runtime.empty_cache()
         elif device.spilling and not has_spilled:
-            page_bytes, has_spilled = device.page_bytes(device.limits.capacity), True
-            device.spilling.make_room(sum(round_up(each.size, page_bytes) for each in weights))
+            has_spilled = True
+            device.spilling.make_room(_mapped_bytes(device, weights))
         elif not may_come_free(before, device, len(leases)) or time.monotonic() > deadline:
-            if not (may_copy and _may_spill(weights)):
+            if not (may_copy and _may_spill(device, weights)):
                 raise _no_room(weights)
             warn_once(
                 "tensors that cannot move fill the device, so some weights are copied for each "
@@ -145,12 +145,15 @@ def lease_all(
         before = device.transfers()
 
 
-def _may_spill(weights: list[Weight]) -> bool:
+def _mapped_bytes(device: Device, weights: list[Weight]) -> int:
+    page_bytes = device.page_bytes(device.limits.capacity)
+    return sum(round_up(each.size, page_bytes) for each in weights)
+
+
+def _may_spill(device: Device, weights: list[Weight]) -> bool:
     """A copy is a tensor, so it finds room in the gaps of torch's cache, or in RAM. It must not
     get round `vram_limit`."""
-    device = weights[0].model.device
-    page_bytes = device.page_bytes(device.limits.capacity)
-    size = sum(round_up(each.size, page_bytes) for each in weights)
+    size = _mapped_bytes(device, weights)
     return bool(device.limits.spill) and device.info().held_bytes + size <= device.limits.vram_limit
 
 
