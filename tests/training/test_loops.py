@@ -89,6 +89,20 @@ def test_gradients_wait_in_ram_between_batches_and_nothing_overflows(card, reent
     assert sum(places[-1]) >= 24
 
 
+def test_next_batch_begins_while_the_last_gradients_leave(card, monkeypatch):
+    """Waiting for them, and emptying torch's cache, took a tenth of a step."""
+    model = aimdo.offload(model_for(card, depth=32, checkpointing=False))
+    optimiser, calls, emptied = optim.AdamW(model.parameters()), [], []
+    shrink(card, 32)
+    with card.counting_tensors():
+        train(card, model, optimiser, batches=3, steps=3)
+        model.register_forward_pre_hook(lambda *_: calls.append(moved_bytes(card)))
+        monkeypatch.setattr(card.context.runtime, "empty_cache", lambda: emptied.append(len(calls)))
+        train(card, model, optimiser, batches=3, steps=1)
+    assert calls[0] < calls[1] < calls[2]
+    assert not {2, 3} & set(emptied)
+
+
 def test_saved_activations_leave_and_come_back(card):
     rows, spilled = width_for(card), []
 
@@ -247,7 +261,7 @@ def test_weights_are_copied_when_what_cannot_move_fills_the_card(card, caplog, n
             held.append(torch.empty(card.unit, dtype=torch.uint8, device=card.device))
             held[-1].data_ptr()  # which keeps it where it is
         if aimdo.stats().weight_bytes:
-            card.leave_free(0)
+            card.leave_free(card.unit // 2)
         loss.backward()
         optimiser.step()
         card.give_back()

@@ -151,15 +151,16 @@ class Training:
         return self._spiller.info().overflowed_bytes, self._spiller.operators_moved_bytes()
 
     def _lasting(self, *, in_ram: bool) -> list[tuple[Tensor, Tensor | None]]:
-        """The first to leave first, each gradient with its parameter."""
+        """The first to leave first, each gradient with its parameter. Some are in neither place
+        as a pass begins, but on their way."""
         found: list[tuple[Tensor | None, Tensor | None]] = []
         found += ((each, None) for each in self._state.values())
         found += ((gradient_of(each), each) for each in self._parameters.values())
-        is_in_ram = self.room.transfers.is_in_ram
+        rests = self.room.transfers.rests
         return [
             (tensor, owner)
             for tensor, owner in found
-            if tensor is not None and is_in_ram(tensor.untyped_storage()) == in_ram
+            if tensor is not None and rests(tensor.untyped_storage(), in_ram=in_ram)
         ]
 
     def _may_move(self, tensor: Tensor) -> bool:
