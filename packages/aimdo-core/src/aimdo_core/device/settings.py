@@ -37,6 +37,12 @@ class Limits:
     capacity: int  # the most that aimdo could ever hold there
     spill: bool
 
+    def on_spilling(self) -> tuple[str, int]:
+        """The setting that bounds the RAM of tensors, and its value."""
+        if self.ram_limit < self.spill_limit:
+            return "ram_limit", self.ram_limit
+        return "pinned_limit", self.spill_limit
+
 
 def check_switch(name: str, value: object) -> bool:
     if not isinstance(value, bool):

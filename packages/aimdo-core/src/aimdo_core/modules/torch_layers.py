@@ -89,9 +89,12 @@ def _fast_path(
                 convolve
                 and getattr(internals.convolution_of(module), "__func__", 0) is not convolve
             )
-            or would_be_seen(input, tensor, bias)
         ):
             return general(module, input)
+        if would_be_seen(input, tensor, bias):
+            if convolve or general is not class_forward or type(input) is not Tensor:
+                return general(module, input)
+            return builtin(input, tensor, bias)  # as in training, without looking them up again
 
         words, epoch, begin, end, model, plain, requires_grad = tensor._ticket
         is_usable = words is reader.words and requires_grad is tensor.requires_grad

@@ -302,13 +302,12 @@ class Spiller:
             )
         if info.refusals == self._refusals:
             return None
-        named = f"pinned_limit is {format_size(limits.spill_limit)}"
-        if limits.ram_limit < limits.spill_limit:
-            named = f"ram_limit is {format_size(limits.ram_limit)}"
+        setting, limit = limits.on_spilling()
         return (
             f"RAM has no room for it either: {format_size(info.lent_bytes)} has spilled "
             f"there, {format_size(self._library.aimdo_available_ram_bytes())} is available, and "
-            f"{named}. Free some RAM, raise that limit, or use a smaller input."
+            f"{setting} is {format_size(limit)}. Free some RAM, raise that limit, or use a smaller "
+            "input."
         )
 
 

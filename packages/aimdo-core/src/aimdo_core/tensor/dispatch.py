@@ -24,8 +24,16 @@ from aimdo_core.weights.weight import Role, Weight
 
 from . import reshaping, slices, writes
 from .fetch import fetched
+from .geometry import shared_geometry
 from .host_view import HostView
-from .offloaded import OffloadedTensor, plain_at, reshaping_refused, weights_viewed_by, wrap
+from .offloaded import (
+    OffloadedTensor,
+    plain_at,
+    reshaping_refused,
+    weights_viewed_by,
+    wrap,
+    wrap_as,
+)
 from .operators import Window, one_place_at_a_time, window_on
 from .subclasses import SubclassProxy, as_class_being_made
 from .traits import Traits, traits_of
@@ -130,7 +138,7 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensor = args[0]
         if isinstance(tensor, OffloadedTensor) and tensor._traced_handle is None:
             if func in _ALIASES:
-                return as_class_being_made(wrap(tensor._weight, tensor))
+                return as_class_being_made(wrap_as(tensor._weight, shared_geometry(tensor)))
             return view_of(func, tensor, args[1:], kwargs)
     elif traits.just_reads and len(types) == 1:
         result = _read_one(func, traits, args, kwargs)

@@ -35,7 +35,7 @@ from aimdo_core.weights.weight import Role, Weight
 
 from . import handles
 from .composites import OWN_KEY
-from .geometry import geometry_token, remembered_plain
+from .geometry import Geometry, geometry_like, remembered_plain, shared_geometry
 from .identity import own_class, swap_tensor, users_attributes, wrap_like
 
 _NO_MEMORY = (
@@ -46,6 +46,7 @@ _NO_MEMORY = (
 # that has no kernels, makes a plain tensor that took over our metadata raise instead of crash.
 _NO_KERNELS = internals.DispatchKeySet(internals.parse_dispatch_key("CustomRNGKeyId"))
 _EXTRA_KEYS = OWN_KEY if internals.forbid_storage_access else OWN_KEY | _NO_KERNELS
+_PARAMETER = Role.PARAMETER  # looking a member up is slow
 
 
 class WeightView(torch.Tensor):
@@ -127,7 +128,7 @@ class OffloadedTensor(WeightView):
     # The address last leased, and a plain tensor over it with this `requires_grad`.
     _plain: tuple[int, bool, Any] = (0, False, None)
     _ticket: Ticket = NO_TICKET
-    _geometry: object = None  # see geometry.py
+    _geometry: Geometry | None = None
     # The geometry in which compiled code last took it, and that view.
     _view: tuple[Any, Any] = (None, None)
 
@@ -267,11 +268,27 @@ def _forbid_pointers(tensor: torch.Tensor) -> None:
 
 def wrap(weight: Weight, template: torch.Tensor, offset: int | None = None) -> OffloadedTensor:
     """A tensor over `weight` with the dtype and geometry of `template`."""
-    device = weight.model.device.torch_device
-    tensor: OffloadedTensor = blank(OffloadedTensor, template, device, offset)
-    tensor._weight = weight
+    return wrap_as(weight, geometry_like(template, weight, offset))
+
+
+def wrap_as(weight: Weight, geometry: Geometry) -> OffloadedTensor:
+    """A training step makes five for each use of a weight, so every call here shows."""
+    if torch.is_inference_mode_enabled():
+        with internals.inference_mode(False):
+            return wrap_as(weight, geometry)
+    tensor: OffloadedTensor = internals.make_wrapper_subclass(
+        OffloadedTensor,
+        *geometry.layout,
+        dtype=geometry.dtype,
+        device=geometry.device,
+        _extra_dispatch_keys=_EXTRA_KEYS,
+    )
+    if geometry.is_conj or geometry.is_neg:
+        internals.set_conj(tensor, geometry.is_conj)
+        internals.set_neg(tensor, geometry.is_neg)
+    tensor._weight, tensor._geometry = weight, geometry
     _forbid_pointers(tensor)
-    if weight.role is not Role.PARAMETER and (real := materialisation_of(weight)):
+    if weight.role is not _PARAMETER and (real := materialisation_of(weight)):
         real.attach(tensor)
     return tensor
 
@@ -300,7 +317,7 @@ def plain_at(tensor: OffloadedTensor, address: int) -> torch.Tensor:
     """A plain tensor in its likeness, over the memory that its weight has been leased at."""
     entry, requires_grad = tensor._plain, tensor.requires_grad
     if entry[0] != address or entry[1] is not requires_grad:
-        known = remembered_plain(geometry_token(tensor), address, requires_grad)
+        known = remembered_plain(shared_geometry(tensor), address, requires_grad)
         if not known:
             storage = storage_at(address, tensor._weight.size, tensor.device)
             known.append(tensor_like(tensor, storage))

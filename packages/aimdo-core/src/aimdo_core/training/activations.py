@@ -13,7 +13,7 @@ from aimdo_core.spilling.transfers import Storage, Transfer
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import bytes_of, has_strides, other_holders
 
-from .room import Departures, Room
+from .room import Departures, StepRoom
 
 # An operator may unpack its tensors in any order, and saves no more than this many.
 NODE_SERIALS = 16
@@ -58,7 +58,7 @@ class _Memory:
         tensors = {id(each.tensor): each.tensor for each in self.saved}
         return sum(internals.holders_of(each) == 1 for each in tensors.values())
 
-    def begin_move(self, room: Room, *, to_ram: bool) -> Transfer | None:
+    def begin_move(self, room: StepRoom, *, to_ram: bool) -> Transfer | None:
         tensor = next((each.tensor for each in self.saved), None)
         if tensor is None and self.is_cached and (storage := self.storage()) is not None:
             tensor = bytes_of(storage)
@@ -68,7 +68,7 @@ class _Memory:
 
 
 class Activations:
-    def __init__(self, room: Room) -> None:
+    def __init__(self, room: StepRoom) -> None:
         self._room, self._transfers, self._departures = room, room.transfers, Departures(room)
         self._by_storage = weakref.WeakValueDictionary[int, _Memory]()
         self._in_vram: dict[weakref.ref[_Memory], None] = {}  # the oldest first

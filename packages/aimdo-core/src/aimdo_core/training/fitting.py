@@ -24,14 +24,13 @@ def _complaint(device: Device, needs: Needs) -> str | None:
     room, limits = training_on(device).room, device.limits
     vram_bytes = max(room.measure().in_all, 0)
     ram_bytes = max(device.library.aimdo_ram_room_for_program(), 0)
-    lent_bytes = room.transfers.ram_bytes()
-    lockable_bytes = max(min(limits.spill_limit, limits.ram_limit) - lent_bytes, 0)
+    setting, limit = limits.on_spilling()
+    lockable_bytes = max(limit - room.transfers.ram_bytes(), 0)
     must_lock = limits.spill and not device.traits().is_paged  # or else the system pages VRAM
     if weight_bytes + gradient_bytes + state_bytes > vram_bytes + ram_bytes:
         room_is = f"VRAM has {format_size(vram_bytes)} left and RAM {format_size(ram_bytes)}"
         remedy = "free some RAM"
     elif gradient_bytes + state_bytes > vram_bytes + lockable_bytes and must_lock:
-        setting = "ram_limit" if limits.ram_limit < limits.spill_limit else "pinned_limit"
         room_is = (
             f"VRAM has {format_size(vram_bytes)} left, and {setting} lets "
             f"{format_size(lockable_bytes)} of the last two be in RAM"

@@ -14,7 +14,7 @@ from aimdo_core.spilling.transfers import Transfer
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.plain_tensors import has_strides
 
-from .room import Departures, Room
+from .room import Departures, StepRoom
 
 LARGEST_PER_MARGIN = 2  # autograd holds a new gradient beside the one that it adds it to
 _size_of = attrgetter("size")
@@ -29,7 +29,7 @@ def gradient_of(parameter: Tensor | None) -> Tensor | None:
 
 
 class Gradients:
-    def __init__(self, room: Room, parameters: Mapping[int, Tensor]) -> None:
+    def __init__(self, room: StepRoom, parameters: Mapping[int, Tensor]) -> None:
         """Parameters are known by their ids."""
         self._parameter = parameters.get
         self._room, self._transfers, self._departures = room, room.transfers, Departures(room)

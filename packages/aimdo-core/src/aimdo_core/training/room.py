@@ -27,7 +27,7 @@ class Left(NamedTuple):
         return Left(self.free - size, self.beside_weights - size, self.in_all - size)
 
 
-class Room:
+class StepRoom:
     def __init__(self, device: Device, spiller: Spiller) -> None:
         self.device, self.spiller, self.transfers = device, spiller, spiller.transfers
         self.stream = device.current_stream()
@@ -119,7 +119,7 @@ class Room:
 class Departures:
     """Those that are on their way to RAM. The kernels wait for one only once many follow it."""
 
-    def __init__(self, room: Room) -> None:
+    def __init__(self, room: StepRoom) -> None:
         self._room, self.size = room, 0
         self._queue = deque[tuple[Transfer, Callable[[Transfer], object]]]()
 

@@ -33,6 +33,7 @@ class Saver(Protocol):
 
 class _Thread(threading.local):
     saver: Saver | None = None
+    owner: object = None  # whose call has put them on
     operators_left = 0
 
 
@@ -81,23 +82,22 @@ def _after_operator(operator: Any, args: Any, kwargs: dict[str, Any], result: An
         interception.observe(None)
 
 
-def are_in_use() -> bool:
-    """On this thread, by a call that it is in."""
-    return _thread.saver is not None
+def begin(saver: Saver, owner: object) -> None:
+    """Unless a call that this thread is in already has."""
+    if _thread.owner is None:
+        patching.install(_PATCHES)
+        _thread.owner = owner
+        _thread.saver, dispatch.this_thread.observer = saver, _after_weights_operator
+        _put_on()
 
 
-def begin(saver: Saver) -> None:
-    patching.install(_PATCHES)
-    _thread.saver, dispatch.this_thread.observer = saver, _after_weights_operator
-    _put_on()
-
-
-def end() -> None:
+def end(owner: object) -> None:
     """May be repeated."""
-    _take_off()
-    interception.observe(None)
-    remaking.forget()
-    _thread.saver = dispatch.this_thread.observer = None
+    if _thread.owner is owner:
+        _take_off()
+        interception.observe(None)
+        remaking.forget()
+        _thread.saver = dispatch.this_thread.observer = _thread.owner = None
 
 
 @never_compiled

@@ -24,7 +24,7 @@ from aimdo_core.weights.leasing import Leases
 from aimdo_core.weights.weight import Weight
 from aimdo_core.weights.writing import fit_together, may_be_written_in_place, run_writing
 
-from .room import Room
+from .room import StepRoom
 
 # Of a parameter, in one call. Fewer would let the host set the pace.
 LEAST_PART_BYTES, CARD_PER_PART = 32 * MIB, 192
@@ -84,7 +84,7 @@ def _weight_of(parameter: Tensor) -> Weight | None:
 class Step:
     def __init__(
         self,
-        room: Room,
+        room: StepRoom,
         call: Callable[[Lists], None],
         lists: Lists,
         *,

@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec
 
 from torch import Tensor
 
+from aimdo_core.base.interrupts import Result
 from aimdo_core.device.device import Device, lock
 from aimdo_core.engine.model import Model, models_on
 from aimdo_core.spilling import interception
@@ -26,7 +28,7 @@ from aimdo_core.torch_compat.plain_tensors import has_strides
 from . import remaking, saving_hooks
 from .activations import Activations, Saved
 from .gradients import Gradients, gradient_of
-from .room import Room
+from .room import StepRoom
 
 # Parameters that take less of the card than this, as adapters do, keep their gradients and state
 # there: moving those is never hidden, where streaming a weight often is.
@@ -41,17 +43,30 @@ PASS_PER_DEPARTURES = 3
 _calls: dict[tuple[int, int], tuple[int, bool]] = {}
 _frozen = weakref.WeakSet[Model]()  # whose last such call recorded none
 
+_Arguments = ParamSpec("_Arguments")
+_Method = Callable[Concatenate["Training", _Arguments], Result]
+
+
+def _alone(method: _Method[_Arguments, Result]) -> _Method[_Arguments, Result]:
+    """Under the lock, and where neither function modes nor our interception see its operators."""
+
+    @never_compiled
+    def guarded(self: Training, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Result:
+        with self._lock, interception.unseen(), internals.without_function_modes():
+            return method(self, *args, **kwargs)
+
+    return guarded
+
 
 class Training:
     def __init__(self, device: Device) -> None:
         assert isinstance(device.spilling, Spiller)
         self._device, self._spiller, self._lock = device, device.spilling, threading.RLock()
-        self.room = room = Room(device, device.spilling)
+        self.room = room = StepRoom(device, device.spilling)
         self._parameters = weakref.WeakValueDictionary[int, Tensor]()
         self._gradients, self._activations = Gradients(room, self._parameters), Activations(room)
         self._state = weakref.WeakValueDictionary[int, Tensor]()
         self._had_room = weakref.WeakSet[Model]()  # in their last pass, for all that it saved
-        self._saving: dict[int, Model] = {}  # by thread
         self._hook = _Hook(self)
         self._seen = self._shortage()
         self._packs = self._packs_before = 0  # in this pass, and in the last
@@ -65,10 +80,8 @@ class Training:
         self.follow(trained)
         self._begin_pass(model)
         self._was_called = True
-        is_wanted = model not in self._had_room and self._device.limits.spill
-        if is_wanted and not saving_hooks.are_in_use():
-            self._saving[threading.get_ident()] = model
-            saving_hooks.begin(self)
+        if model not in self._had_room and self._device.limits.spill:
+            saving_hooks.begin(self, model)
 
     def after_step(self) -> None:
         """Nothing else marks the passes of a model of which only parts are called."""
@@ -77,39 +90,40 @@ class Training:
             self._begin_pass(None)
         self._was_called = False
 
+    @_alone
     def _begin_pass(self, model: Model | None) -> None:
-        with self._lock, interception.unseen(), internals.without_function_modes():
-            gradients = map(gradient_of, self._parameters.values() if model else ())
-            if self._gradients.begin_pass(any_exist=any(each is not None for each in gradients)):
-                self._device.runtime.empty_cache()  # so that those weights return
-            self._activations.begin_pass()
-            least_free_bytes = self.room.least_free_bytes
-            self.room.begin_pass(sum(each.nbytes for each, _ in self._lasting(in_ram=False)))
-            trained_bytes = sum(each.nbytes for each in self._parameters.values())
-            self._gradients.stay = CARD_PER_FEW * trained_bytes <= self.room.card_bytes
-            if model:
-                self._rebalance(model, least_free_bytes)
+        gradients = map(gradient_of, self._parameters.values() if model else ())
+        if self._gradients.begin_pass(any_exist=any(each is not None for each in gradients)):
+            self._device.runtime.empty_cache()  # so that those weights return
+        self._activations.begin_pass()
+        least_free_bytes = self.room.least_free_bytes
+        self.room.begin_pass(sum(each.nbytes for each, _ in self._lasting(in_ram=False)))
+        trained_bytes = sum(each.nbytes for each in self._parameters.values())
+        self._gradients.stay = CARD_PER_FEW * trained_bytes <= self.room.card_bytes
+        if model:
+            self._rebalance(model, least_free_bytes)
 
     def after_call(self, model: Model) -> None:
         """May be repeated."""
-        if self._saving.get(threading.get_ident()) is model:
-            saving_hooks.end()
-            del self._saving[threading.get_ident()]
-        with self._lock, interception.unseen(), internals.without_function_modes():
-            self._gradients.finish_departures()
-            self._activations.end_pass()
-            self._packs_before, self._packs = self._packs, 0
-            left_bytes = self.room.measure().in_all - self._activations.spared_bytes
-            has_room = left_bytes >= 2 * self.room.margin_bytes and not _lacking_bytes([model])
-            (self._had_room.add if has_room else self._had_room.discard)(model)
+        saving_hooks.end(model)
+        self._end_call(model)
         if model not in _frozen:
             model.continue_pass()
             self._device.library.aimdo_thread_linger()
 
+    @_alone
+    def _end_call(self, model: Model) -> None:
+        self._gradients.finish_departures()
+        self._activations.end_pass()
+        self._packs_before, self._packs = self._packs, 0
+        left_bytes = self.room.measure().in_all - self._activations.spared_bytes
+        has_room = left_bytes >= 2 * self.room.margin_bytes and not _lacking_bytes([model])
+        (self._had_room.add if has_room else self._had_room.discard)(model)
+
+    @_alone
     def give_up_transfers(self) -> None:
-        with self._lock, interception.unseen(), internals.without_function_modes():
-            self._gradients.give_up_transfers()
-            self.room.transfers.give_up_all()
+        self._gradients.give_up_transfers()
+        self.room.transfers.give_up_all()
 
     def follow(self, parameters: Iterable[Tensor]) -> None:
         for each in parameters:
@@ -244,31 +258,34 @@ class Training:
     def after_accumulating(self, parameter: Tensor) -> None:
         if parameter.device == self._device.torch_device and not self._device.is_capturing():
             self._enter_backward()
-            with self._lock, interception.unseen(), internals.without_function_modes():
-                self._gradients.after_accumulating(parameter)
+            self._follow_gradient(parameter)
 
-    @never_compiled
+    @_alone
+    def _follow_gradient(self, parameter: Tensor) -> None:
+        self._gradients.after_accumulating(parameter)
+
+    @_alone
     def pack(self, tensor: Tensor) -> object:
-        with self._lock, interception.unseen(), internals.without_function_modes():
-            self._packs += 1
-            if self._packs * PASS_PER_DEPARTURES > self._packs_before:
-                self._gradients.finish_departures()
-            if made := remaking.remade(tensor):
-                self._activations.spared_bytes += made.geometry.nbytes
-                return made
-            return self._activations.pack(tensor)
+        self._packs += 1
+        if self._packs * PASS_PER_DEPARTURES > self._packs_before:
+            self._gradients.finish_departures()
+        if made := remaking.remade(tensor):
+            self._activations.spared_bytes += made.geometry.nbytes
+            return made
+        return self._activations.pack(tensor)
 
     @never_compiled
     def unpack(self, packed: Saved | remaking.Remade) -> Tensor:
         self._enter_backward()
-        if isinstance(packed, remaking.Remade):
-            return packed.make({})
-        with self._lock, interception.unseen(), internals.without_function_modes():
-            return self._activations.unpack(packed)
+        return packed.make({}) if isinstance(packed, remaking.Remade) else self._fetch(packed)
 
+    @_alone
+    def _fetch(self, saved: Saved) -> Tensor:
+        return self._activations.unpack(saved)
+
+    @_alone
     def note_cached(self, cast: Tensor) -> None:
-        with self._lock, interception.unseen(), internals.without_function_modes():
-            self._activations.note_cached(cast)
+        self._activations.note_cached(cast)
 
 
 class _Hook:
