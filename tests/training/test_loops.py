@@ -114,6 +114,22 @@ def test_saved_activations_leave_and_come_back(card):
     assert min(spilled[-3:]) >= 12 * card.unit
 
 
+def test_saved_activations_return_evenly_over_the_backward_pass(card):
+    model = aimdo.offload(model_for(card, depth=32).requires_grad_(False))
+    x = torch.randn(width_for(card), width_for(card), device=card.device, requires_grad=True)
+    moved = []
+    for layer in model.layers:
+        layer.register_full_backward_hook(lambda *_: moved.append(moved_bytes(card)))
+    shrink(card, 24)
+    with card.counting_tensors():
+        for _ in range(3):
+            moved.clear()
+            model(x).sum().backward()
+    in_all = moved[-1] - moved[0]
+    assert in_all >= 8 * card.unit
+    assert in_all / 4 <= moved[len(moved) // 3] - moved[0] <= in_all / 2
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_autocast_with_a_scaler(card, fused):
     def run(model):

@@ -1,9 +1,14 @@
-"""What autograd saves. The oldest leave when VRAM runs short, and come back in reverse order."""
+"""What autograd saves. The oldest leave when VRAM runs short, and come back in reverse order.
+
+They return at an even rate over the whole backward pass, as the others free their room. Just in
+time, the bus would idle in its first part, and then fall behind.
+"""
 
 from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Iterable
 from functools import partial
 
 from torch import Tensor
@@ -50,6 +55,7 @@ class _Memory:
         self.serial = 0  # of the last, which is needed first
         self.transfer: Transfer | None = None
         self.is_cached = False  # by autocast, which does not read it again
+        self.was_unpacked = False
 
     def holders(self) -> int:
         """Those that are accounted for. A tensor that the program holds too is not."""
@@ -76,6 +82,8 @@ class Activations:
         self._arriving = weakref.WeakSet[_Memory]()
         self._cached: list[_Memory] = []
         self._is_sorted = True
+        self._share_in_ram = 0.0  # of all that is saved, as the backward pass began
+        self._due_bytes = 0.0  # that should have been fetched by now, and have not
         self.spared_bytes = 0  # that have not stayed in VRAM, in this pass
 
     def begin_pass(self) -> None:
@@ -155,7 +163,12 @@ class Activations:
 
     def unpack(self, saved: Saved) -> Tensor:
         self._departures.finish()
+        if not self._is_sorted:
+            self._plan_returns()
         if (memory := saved.memory) and (storage := memory.storage()) is not None:
+            if not memory.was_unpacked:
+                memory.was_unpacked = True
+                self._due_bytes += self._share_in_ram * memory.size
             self._fetch(memory, storage)
             self._arriving.discard(memory)
             self._finish(memory)
@@ -163,17 +176,29 @@ class Activations:
             self._fetch_before(saved.serial)
         return saved.unpack()
 
+    def _plan_returns(self) -> None:
+        self._in_ram.sort(key=lambda each: memory.serial if (memory := each()) else 0)
+        ram_bytes, vram_bytes = _bytes_in(self._in_ram), _bytes_in(self._in_vram)
+        self._share_in_ram = ram_bytes / max(ram_bytes + vram_bytes, 1)
+        self._is_sorted, self._due_bytes = True, 0
+
     def _fetch(self, memory: _Memory, storage: Storage) -> None:
-        if memory not in self._arriving and self._transfers.is_in_ram(storage):
+        if not memory.transfer and self._transfers.is_in_ram(storage):
             memory.begin_move(self._room, to_ram=False)
             self._arriving.add(memory)
+            self._due_bytes -= memory.size
+
+    def _has_enough_ahead(self) -> bool:
+        totals = itertools.accumulate(each.size for each in self._arriving)
+        return self._due_bytes <= 0 and any(each >= self._room.window_bytes for each in totals)
 
     def _fetch_before(self, serial: int) -> None:
-        if not self._is_sorted:
-            self._in_ram.sort(key=lambda each: memory.serial if (memory := each()) else 0)
-            self._is_sorted = True
-        while self._in_ram and sum(each.size for each in self._arriving) < self._room.window_bytes:
+        while self._in_ram and not self._has_enough_ahead():
             memory = self._in_ram.pop()()
             storage = memory.storage() if memory and memory.saved else None
             if memory and storage is not None and memory.serial <= serial + NODE_SERIALS:
                 self._fetch(memory, storage)
+
+
+def _bytes_in(references: Iterable[weakref.ref[_Memory]]) -> int:
+    return sum(memory.size for each in references if (memory := each()))
