@@ -59,6 +59,19 @@ def test_turning_round_is_no_reason_for_a_larger_ring(card):
     assert after.resent_bytes == before.resent_bytes
 
 
+def test_optimisers_step_is_no_reason_for_a_larger_ring(card):
+    _, model = both_in_blocks(card, depth=2)
+    optimiser = torch.optim.SGD(model.requires_grad_().parameters())
+    (ours,) = models_on(card.context)
+    for _ in range(3):
+        model(torch.randn(2, 512, device=card.device)).sum().backward()
+        before = ours.placement.transfers()
+        optimiser.step()
+    after = ours.placement.transfers()
+    assert after.repeated_bytes > before.repeated_bytes
+    assert after.resent_bytes <= before.resent_bytes
+
+
 def test_ring_stays_small_without_checkpointing(card):
     pair = both_in_blocks(card)
     for each in pair:

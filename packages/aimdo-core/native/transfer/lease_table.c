@@ -74,6 +74,9 @@ static int note_write(aimdo_weight *weight, uint64_t address, void *stream) {
     if (!record || !weight->writable) return fail(AIMDO_MISUSE, "that lease cannot be written to");
     record->writes = true;
     record->stream = stream;
+    /* An optimiser begins where the backward pass ended, which is no reason for a larger ring. */
+    if (weight->resent) weight->set->resent_bytes -= weight->host.size;
+    weight->resent = false;
     return AIMDO_OK;
 }
 

@@ -52,9 +52,8 @@ class Transfers:
     def is_in_ram(self, storage: Storage) -> bool:
         return self._mover.is_in_ram(address_of(storage))
 
-    def rests(self, storage: Storage, *, in_ram: bool) -> bool:
-        """Whether it is there, and not being moved."""
-        return self.is_in_ram(storage) == in_ram and storage not in self._under_way
+    def is_moving(self, storage: Storage) -> bool:
+        return storage in self._under_way
 
     def ram_bytes(self) -> int:
         """Of what has been given RAM here, and lives."""

@@ -10,7 +10,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, NamedTuple, ParamSpec
 
 from torch import Tensor
 
@@ -45,6 +45,13 @@ _frozen = weakref.WeakSet[Model]()  # whose last such call recorded none
 
 _Arguments = ParamSpec("_Arguments")
 _Method = Callable[Concatenate["Training", _Arguments], Result]
+
+
+class _Lasting(NamedTuple):
+    """State and gradients, the first to leave first. Each gradient comes with its parameter."""
+
+    in_vram: list[tuple[Tensor, Tensor | None]]
+    in_ram: list[tuple[Tensor, Tensor | None]]
 
 
 def _alone(method: _Method[_Arguments, Result]) -> _Method[_Arguments, Result]:
@@ -96,12 +103,12 @@ class Training:
         if self._gradients.begin_pass(any_exist=any(each is not None for each in gradients)):
             self._device.runtime.empty_cache()  # so that those weights return
         self._activations.begin_pass()
-        least_free_bytes = self.room.least_free_bytes
-        self.room.begin_pass(sum(each.nbytes for each, _ in self._lasting(in_ram=False)))
+        least_free_bytes, lasting = self.room.least_free_bytes, self._lasting()
+        self.room.begin_pass(sum(each.nbytes for each, _ in lasting.in_vram))
         trained_bytes = sum(each.nbytes for each in self._parameters.values())
         self._gradients.stay = CARD_PER_FEW * trained_bytes <= self.room.card_bytes
         if model:
-            self._rebalance(model, least_free_bytes)
+            self._rebalance(model, lasting, least_free_bytes)
 
     def after_call(self, model: Model) -> None:
         """May be repeated."""
@@ -164,23 +171,22 @@ class Training:
         """Running totals: of what has overflowed, and of what operators have had to move."""
         return self._spiller.info().overflowed_bytes, self._spiller.operators_moved_bytes()
 
-    def _lasting(self, *, in_ram: bool) -> list[tuple[Tensor, Tensor | None]]:
-        """The first to leave first, each gradient with its parameter. Some are in neither place
-        as a pass begins, but on their way."""
+    def _lasting(self) -> _Lasting:
+        """Less the gradients that are on their way."""
         found: list[tuple[Tensor | None, Tensor | None]] = []
         found += ((each, None) for each in self._state.values())
         found += ((gradient_of(each), each) for each in self._parameters.values())
-        rests = self.room.transfers.rests
-        return [
-            (tensor, owner)
-            for tensor, owner in found
-            if tensor is not None and rests(tensor.untyped_storage(), in_ram=in_ram)
-        ]
+        lasting, transfers = _Lasting([], []), self.room.transfers
+        for tensor, owner in found:
+            if tensor is not None and not transfers.is_moving(storage := tensor.untyped_storage()):
+                place = lasting.in_ram if transfers.is_in_ram(storage) else lasting.in_vram
+                place.append((tensor, owner))
+        return lasting
 
     def _may_move(self, tensor: Tensor) -> bool:
         return self.room.transfers.may_move(tensor.untyped_storage(), 1)
 
-    def _rebalance(self, model: Model, least_free_bytes: int) -> None:
+    def _rebalance(self, model: Model, lasting: _Lasting, least_free_bytes: int) -> None:
         room, before, self._seen = self.room, self._seen, self._shortage()
         overflowed_bytes, self._credit_bytes = self._seen[0] - before[0], 0
         if overflowed_bytes:
@@ -188,18 +194,18 @@ class Training:
             room.look_for_graphs_again()
         has_moved = False
         if self._gradients.stay:
-            self._bring_back(self.room.left.in_all - self.room.margin_bytes)
+            self._bring_back(lasting, self.room.left.in_all - self.room.margin_bytes)
         else:
-            has_moved = self._move_lasting(overflowed_bytes - max(least_free_bytes, 0))
+            has_moved = self._move_lasting(lasting, overflowed_bytes - max(least_free_bytes, 0))
         has_adapted = has_moved or bool(overflowed_bytes and room.widen_margin(overflowed_bytes))
         if has_adapted or self._seen == before:
             model.spilled.was_short = False  # watching every operator would slow the host
         if overflowed_bytes:
             self._had_room.discard(model)
 
-    def _move_lasting(self, lacking_bytes: int) -> bool:
+    def _move_lasting(self, lasting: _Lasting, lacking_bytes: int) -> bool:
         """Returns whether any has left. The last pass lacked that much, beside the weights."""
-        in_vram, away = self._lasting(in_ram=False), self._gradients.away
+        in_vram, away = lasting.in_vram, self._gradients.away
         leaving = [each for each in in_vram if id(each[1]) in away and self._may_move(each[0])]
         in_vram = [each for each in in_vram if id(each[1]) not in away]
         size = sum(tensor.nbytes for tensor, _ in in_vram)
@@ -216,17 +222,17 @@ class Training:
                 lacking_bytes, size = lacking_bytes - tensor.nbytes, size - tensor.nbytes
         self._lasting_bytes = max(size, self._lasting_bytes * (not leaving))
         if not leaving and self._passes_to_wait <= 0:
-            self._bring_back(-lacking_bytes - self.room.least_margin_bytes)
+            self._bring_back(lasting, -lacking_bytes - self.room.least_margin_bytes)
         return self._move([tensor for tensor, _ in leaving], to_ram=True)
 
-    def _bring_back(self, spare_bytes: int) -> None:
+    def _bring_back(self, lasting: _Lasting, spare_bytes: int) -> None:
         returning = []
         for key in list(self._gradients.away):
             parameter = self._parameters.get(key)
             if (size := 0 if parameter is None else parameter.nbytes) <= spare_bytes:
                 self._gradients.away.discard(key)
                 spare_bytes -= size
-        for tensor, parameter in self._lasting(in_ram=True) if spare_bytes > 0 else ():
+        for tensor, parameter in lasting.in_ram:
             if parameter is None and tensor.nbytes <= spare_bytes:
                 returning.append(tensor)
                 spare_bytes -= tensor.nbytes
