@@ -103,6 +103,28 @@ def test_next_batch_begins_while_the_last_gradients_leave(card, monkeypatch):
     assert not {2, 3} & set(emptied)
 
 
+def test_gradients_return_for_the_step_once_activations_have_left_room(card):
+    during, after = [], []
+
+    def run(model):
+        def note(places):
+            gradients = (each.weight.grad for each in model.layers)
+            places.append(sum(each is not None and in_ram(card, each) for each in gradients))
+
+        def after_backward(model):
+            note(after)
+            clip(model)
+
+        model.layers[1].weight.register_hook(lambda _: note(during))
+        optimiser = optim.SGD(model.parameters(), lr=1e-3)
+        return train(
+            card, model, optimiser, rows=4 * width_for(card), after_backward=after_backward
+        )
+
+    agree(card, model_for(card, depth=8), run, free_units=24)
+    assert during[-1] > after[-1] == 0
+
+
 def test_saved_activations_leave_and_come_back(card):
     rows, spilled = width_for(card), []
 

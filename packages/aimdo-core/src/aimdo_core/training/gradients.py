@@ -97,10 +97,31 @@ class Gradients:
             return
         if place + 1 < len(self._order):
             self._fetch_from(place + 1)
+        elif self._is_last_batch():
+            self._before_step(parameter)
         else:
             self._consider(parameter)
-            if self._is_last_batch():
-                self._departures.finish()
+
+    def _before_step(self, last: Tensor) -> None:
+        """They take the room that the pass has left. In RAM, clipping would have them cross the bus
+        three more times."""
+        room = self._room
+        self._departures.finish()
+        spare_bytes = room.measure().beside_weights - room.least_margin_bytes
+        if spare_bytes < 0:
+            self._consider(last)
+            self._departures.finish()
+        for key in self._order if room.spiller.info().lent_bytes else ():
+            gradient = gradient_of(self._parameter(key))
+            if (
+                gradient is not None
+                and gradient.nbytes <= spare_bytes
+                and self._is_in_ram(gradient)
+            ):
+                if not (transfer := room.begin(gradient, 1, to_ram=False)):
+                    return
+                self._finish(key, transfer)
+                spare_bytes -= transfer.size
 
     def finish_departures(self) -> None:
         """The last of a backward pass cross the bus as the next forward pass begins."""
