@@ -89,18 +89,20 @@ def test_gradients_wait_in_ram_between_batches_and_nothing_overflows(card, reent
     assert sum(places[-1]) >= 24
 
 
-def test_next_batch_begins_while_the_last_gradients_leave(card, monkeypatch):
-    """Waiting for them, and emptying torch's cache, took a tenth of a step."""
-    model = aimdo.offload(model_for(card, depth=32, checkpointing=False))
-    optimiser, calls, emptied = optim.AdamW(model.parameters()), [], []
-    shrink(card, 32)
-    with card.counting_tensors():
-        train(card, model, optimiser, batches=3, steps=3)
-        model.register_forward_pre_hook(lambda *_: calls.append(moved_bytes(card)))
-        monkeypatch.setattr(card.context.runtime, "empty_cache", lambda: emptied.append(len(calls)))
-        train(card, model, optimiser, batches=3, steps=1)
-    assert calls[0] < calls[1] < calls[2]
-    assert not {2, 3} & set(emptied)
+def test_next_batch_begins_while_the_last_gradients_leave(card):
+    leaving = []
+
+    def run(model):
+        def note(layer, _):
+            spilling, gradient = card.context.spilling, layer.weight.grad
+            if spilling and gradient is not None:
+                leaving.append(spilling.transfers.is_moving(gradient.untyped_storage()))
+
+        model.layers[0].register_forward_pre_hook(note)
+        return train(card, model, optim.AdamW(model.parameters()), batches=3, steps=4)
+
+    agree(card, model_for(card, depth=32), run, free_units=32)
+    assert leaving[-2:] == [True, True]
 
 
 def test_gradients_return_for_the_step_once_activations_have_left_room(card):
@@ -137,19 +139,19 @@ def test_saved_activations_leave_and_come_back(card):
 
 
 def test_saved_activations_return_evenly_over_the_backward_pass(card):
-    model = aimdo.offload(model_for(card, depth=32).requires_grad_(False))
-    x = torch.randn(width_for(card), width_for(card), device=card.device, requires_grad=True)
     moved = []
-    for layer in model.layers:
-        layer.register_full_backward_hook(lambda *_: moved.append(moved_bytes(card)))
-    shrink(card, 24)
-    with card.counting_tensors():
-        for _ in range(3):
-            moved.clear()
-            model(x).sum().backward()
-    in_all = moved[-1] - moved[0]
+
+    def run(model):
+        for layer in model.layers[1:]:
+            layer.register_full_backward_hook(lambda *_: moved.append(moved_bytes(card)))
+        first = model.requires_grad_(False).head.weight.requires_grad_()
+        return train(card, model, optim.SGD([first], lr=1e-3), rows=width_for(card))
+
+    agree(card, model_for(card, depth=31), run, free_units=24)
+    start, *last_pass = moved[-30:]
+    in_all = last_pass[-1] - start
     assert in_all >= 8 * card.unit
-    assert in_all / 4 <= moved[len(moved) // 3] - moved[0] <= in_all / 2
+    assert in_all / 4 <= last_pass[9] - start <= in_all / 2
 
 
 @pytest.mark.parametrize("fused", [False, True])
