@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.nn.utils import parametrize
 
 import aimdo
+from aimdo_core.spilling import spiller
 from aimdo_core.training import stepping
 from aimdo_core.training.training import training_on
 from support.spilling import in_ram
@@ -338,3 +339,19 @@ def test_state_that_fits_nowhere_is_refused_before_any_weight_changes(card, capl
     with card.counting_tensors():
         train(card, model, optimiser, steps=1)
     assert not torch.equal(model.head.weight.cpu(), before[0])
+
+
+@pytest.mark.parametrize("stops", ["after a batch", "within the backward pass"])
+def test_memory_goes_back_when_training_stops_before_a_step(card, monkeypatch, stops):
+    def run(model):
+        rows, layer = width_for(card), model.layers[8]
+        train(card, model, optim.SGD(model.parameters(), lr=1e-3), batches=2, steps=2, rows=rows)
+        loss = model(torch.ones(rows, rows, device=card.device)).sum()
+        loss.backward(inputs=None if stops == "after a batch" else [layer.weight])
+        model.zero_grad()
+
+    model = agree(card, model_for(card, depth=16), run, free_units=20)
+    monkeypatch.setattr(spiller, "LINGER_SECONDS", 0)
+    card.context.spilling._poll()
+    assert aimdo.stats(model).weight_bytes
+    assert card.context.spilling.transfers.ram_bytes() == 0

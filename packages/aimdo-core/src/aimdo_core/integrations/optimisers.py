@@ -123,7 +123,7 @@ def _in_ram_if_short(device: Device, geometry: Tensor) -> Tensor | None:
     training, size = training_on(device), geometry.untyped_storage().nbytes()
     if size < MIN_BYTES or training.has_room_for_state(size):
         return None
-    if (storage := training.room.allocate_in_ram(size)) is None:
+    if (storage := training.allocate_in_ram(size)) is None:
         return None
     empty = torch.empty(0, dtype=geometry.dtype, device=device.torch_device)
     return empty.set_(storage, 0, geometry.shape, geometry.stride())

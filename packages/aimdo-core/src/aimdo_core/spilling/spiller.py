@@ -55,6 +55,7 @@ class Spiller:
         self.memory = device.runtime.tensor_memory(device.ordinal, device.transfers().copy_stream)
         self._room = Room(device, self.memory)
         self.transfers = Transfers(device, self.memory, Mover(device, self.memory))
+        self.before_rest: Callable[[], object] = lambda: None  # for whoever uses those
         self._is_training = False  # RAM then holds tensors that need no watching
         self._lock = threading.RLock()
         self._pass = Pass()
@@ -158,6 +159,8 @@ class Spiller:
         if_free(self._lock, self._rest)  # its holder may be waiting for the background thread
 
     def _rest(self) -> None:
+        if not self._device.is_capturing():
+            self.before_rest()
         is_over = not self.info().lent_bytes  # asked first, as any thread may free a tensor
         self._library.aimdo_spill_release_pages(self._device.handle)
         self._library.aimdo_spill_trim(self._device.handle)

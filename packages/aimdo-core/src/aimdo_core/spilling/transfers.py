@@ -140,6 +140,11 @@ class Transfers:
             self._spare.append(other)
         return True
 
+    def end_all(self) -> None:
+        """On any thread, since it leaves their storages alone. A write takes the mark off."""
+        for transfer in list(self._under_way.values()):
+            self._end(transfer)
+
     def give_up_all(self) -> None:
         for transfer in list(self._under_way.values()):
             self.finish(transfer)

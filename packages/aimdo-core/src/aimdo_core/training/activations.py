@@ -79,18 +79,23 @@ class Activations:
         self._by_storage = weakref.WeakValueDictionary[int, _Memory]()
         self._in_vram: dict[weakref.ref[_Memory], None] = {}  # the oldest first
         self._in_ram: list[weakref.ref[_Memory]] = []
-        self._arriving = weakref.WeakSet[_Memory]()
+        self._arriving: set[_Memory] = set()
         self._cached: list[_Memory] = []
         self._is_sorted = True
         self._share_in_ram = 0.0  # of all that is saved, as the backward pass began
         self._due_bytes = 0.0  # that should have been fetched by now, and have not
         self.spared_bytes = 0  # that have not stayed in VRAM, in this pass
 
-    def begin_pass(self) -> None:
+    def give_up_transfers(self) -> None:
         self._departures.give_up()
-        for memory in list(self._arriving):
-            self._finish(memory)
-        self._arriving.clear()
+        while self._arriving:
+            memory = self._arriving.pop()
+            if transfer := memory.transfer:
+                self._transfers.finish(transfer)
+                memory.transfer = None
+
+    def begin_pass(self) -> None:
+        self.give_up_transfers()
         self._in_vram = dict.fromkeys(each for each in self._in_vram if each())
         self._in_ram = [each for each in self._in_ram if each()]
         self._cached, self.spared_bytes = [], 0
@@ -189,7 +194,7 @@ class Activations:
             self._due_bytes -= memory.size
 
     def _has_enough_ahead(self) -> bool:
-        totals = itertools.accumulate(each.size for each in self._arriving)
+        totals = itertools.accumulate(each.size for each in self._arriving if each.saved)
         return self._due_bytes <= 0 and any(each >= self._room.window_bytes for each in totals)
 
     def _fetch_before(self, serial: int) -> None:

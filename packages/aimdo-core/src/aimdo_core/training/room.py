@@ -7,10 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from aimdo_core.device.device import Device
-from aimdo_core.spilling import interception
 from aimdo_core.spilling.spiller import Spiller
-from aimdo_core.spilling.transfers import Storage, Transfer
-from aimdo_core.torch_compat import internals
+from aimdo_core.spilling.transfers import Transfer
 
 # All in parts of the card. What is left for operators' own tensors, until it proves too little:
 CARD_PER_MARGIN, MOST_MARGIN = 8, 3 / 4
@@ -101,13 +99,6 @@ class StepRoom:
         if not self._has_graphs or self._has_graphs[0] != captures:
             self._has_graphs = captures, self.spiller.memory.has_graphs()
         return not (self._has_graphs[1] or device.is_capturing())
-
-    def allocate_in_ram(self, size: int) -> Storage | None:
-        if not self.may_move():
-            return None
-        self.spiller.begin_training()
-        with interception.unseen(), internals.without_function_modes():
-            return self.transfers.allocate(size, in_ram=True)
 
     def begin(self, tensor: Tensor, holders: int, *, to_ram: bool) -> Transfer | None:
         if not (self.transfers.may_move(tensor.untyped_storage(), holders) and self.may_move()):

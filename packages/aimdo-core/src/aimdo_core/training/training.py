@@ -14,12 +14,13 @@ from typing import Concatenate, NamedTuple, ParamSpec
 
 from torch import Tensor
 
-from aimdo_core.base.interrupts import Result
+from aimdo_core.base.interrupts import Result, if_free
 from aimdo_core.device.device import Device, lock
 from aimdo_core.engine.model import Model, models_on
 from aimdo_core.spilling import interception
 from aimdo_core.spilling.spiller import Spiller
 from aimdo_core.spilling.tracking import MIN_BYTES
+from aimdo_core.spilling.transfers import Storage
 from aimdo_core.tensor.offloaded import is_dense
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
@@ -80,6 +81,7 @@ class Training:
         self._lasting_bytes = self._passes_to_wait = 0
         self._credit_bytes = 0  # of VRAM, that new state has taken since the last pass
         self.has_optimiser = self._was_called = False
+        self._spiller.before_rest = functools.partial(if_free, self._lock, self._rest)
 
     # ---- Passes ----
 
@@ -130,7 +132,13 @@ class Training:
     @_alone
     def give_up_transfers(self) -> None:
         self._gradients.give_up_transfers()
+        self._activations.give_up_transfers()
         self.room.transfers.give_up_all()
+
+    def _rest(self) -> None:
+        """A program may stop anywhere, and a transfer holds memory on both sides."""
+        self.room.transfers.end_all()
+        self.give_up_transfers()
 
     def follow(self, parameters: Iterable[Tensor]) -> None:
         for each in parameters:
@@ -154,6 +162,13 @@ class Training:
         for each in tensors:
             if type(each) is Tensor and self._is_worth_moving(each) and is_dense(each):
                 self._state[id(each)] = each
+
+    @_alone
+    def allocate_in_ram(self, size: int) -> Storage | None:
+        if not self.room.may_move():
+            return None
+        self._spiller.begin_training()
+        return self.room.transfers.allocate(size, in_ram=True)
 
     def has_room_for_state(self, size: int) -> bool:
         """In VRAM, which it then counts on."""
