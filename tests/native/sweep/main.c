@@ -392,7 +392,8 @@ static void live_writing(void) {
     }
     STEP(aimdo_weight_invalidate(aimdo_weights_at(set, 0), 0, 1));
     STEP(aimdo_vbar_set_watermark(vbar, 0));
-    for (uint64_t i = 0; i < 4; i++) STEP(add_one(set, i / 3));
+    /* Several rounds, since a busy machine skips the calls that depend on timing. */
+    for (uint64_t i = 0; i < 12; i++) STEP(add_one(set, i % 4 / 3));
     STEP(aimdo_vbar_prioritize(vbar));
     STEP(add_one(set, 0));
     if (!plain) STEP(aimdo_weights_move(set, (uint64_t[]){0, PAGE_BYTES}));
