@@ -112,12 +112,8 @@ class Gradients:
             self._consider(last)
             self._departures.finish()
         for key in self._order if room.spiller.info().lent_bytes else ():
-            gradient = gradient_of(self._parameter(key))
-            if (
-                gradient is not None
-                and gradient.nbytes <= spare_bytes
-                and self._is_in_ram(gradient)
-            ):
+            gradient = self._gradient_in_ram(key)
+            if gradient is not None and gradient.nbytes <= spare_bytes:
                 if not (transfer := room.begin(gradient, 1, to_ram=False)):
                     return
                 self._finish(key, transfer)
@@ -141,6 +137,10 @@ class Gradients:
     def _is_in_ram(self, gradient: Tensor) -> bool:
         return self._transfers.is_in_ram(gradient.untyped_storage())
 
+    def _gradient_in_ram(self, key: int) -> Tensor | None:
+        gradient = gradient_of(self._parameter(key))
+        return gradient if gradient is not None and self._is_in_ram(gradient) else None
+
     def _is_full_with(self, size: int) -> bool:
         room = self._room
         left_bytes = room.left_after(size).beside_weights + self._departures.size
@@ -162,9 +162,8 @@ class Gradients:
         left_bytes = room.window_bytes - sum(map(_size_of, arriving.values()))
         self._fetched_to = max(self._fetched_to, place)
         while self._fetched_to < len(self._order) and left_bytes > 0:
-            gradient = gradient_of(self._parameter(self._order[self._fetched_to]))
-            is_away = gradient is not None and self._is_in_ram(gradient)
-            if is_away and (transfer := room.begin(gradient, 1, to_ram=False)):  # type: ignore[arg-type]
+            gradient = self._gradient_in_ram(self._order[self._fetched_to])
+            if gradient is not None and (transfer := room.begin(gradient, 1, to_ram=False)):
                 arriving[self._fetched_to], left_bytes = transfer, left_bytes - transfer.size
             self._fetched_to += 1
         if transfer := arriving.pop(place, None):
