@@ -328,15 +328,16 @@ def test_what_the_loader_keeps_is_ordinary_and_holds_no_file(card, path):
     wait_until(lambda: (gc.collect(), aimdo.stats(), not files_at(path))[-1])
 
 
-def test_limit_that_is_too_small_for_a_freed_weight_is_named(card, path):
+def test_freed_weight_that_is_larger_than_the_limit_is_read(card, path):
     def load_model():
         layer = nn.Module()
         layer.weight = nn.Parameter(load_file(path, backend="pread")["stack"])
         load_file(path, backend="pread")
         return layer
 
-    with pytest.raises(aimdo.UsageError, match="too small for the largest layer, 'weight'"):
-        aimdo.load(load_model)
+    layer, expected = aimdo.load(load_model), load_file(path, backend="pread")["stack"]
+    assert expected.nbytes > card.context.limits.vram_limit
+    assert torch.equal(layer.weight, expected.to(card.device))
 
 
 def test_adapter_that_was_freed_keeps_its_values(card, path):

@@ -201,24 +201,6 @@ def test_saved_model_does_not_need_aimdo(card):
     assert torch.equal(loaded(x), plain(x))
 
 
-def test_limit_too_small_for_the_largest_layer_leaves_the_model_alone(card):
-    model = stack(2, 4 * MIB)
-    aimdo.configure(vram_limit="3MiB")
-    with pytest.raises(aimdo.AimdoError, match=r"too small.*'0.weight'.*\"4MiB\""):
-        aimdo.offload(model)
-    assert_plain_on_cpu(model)
-
-
-def test_lowering_the_limit_too_far_changes_no_setting(card):
-    aimdo.configure(vram_limit="4MiB")
-    run = Runner(card, 2, 4 * MIB)
-    with pytest.raises(aimdo.AimdoError, match="too small"):
-        aimdo.configure(vram_limit="3MiB", pinned_limit=0)
-    run.step(3)
-    assert aimdo.stats().vram_bytes == 4 * MIB
-    assert aimdo.stats().pinned_host_bytes > 0
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [

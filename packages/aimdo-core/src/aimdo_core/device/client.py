@@ -13,10 +13,6 @@ class Client(Protocol):
     def demand(self) -> Demand:
         return Demand()
 
-    def sizes_to_hold(self) -> dict[str, int]:
-        """By name, what must be able to be on the device whole."""
-        return {}
-
     def figures(self) -> Counter[str]:
         """By the names of the fields of `Stats`."""
         return Counter()

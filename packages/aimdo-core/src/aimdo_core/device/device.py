@@ -147,11 +147,6 @@ class Device:
             chosen_settings.chosen, self.total_bytes, ram_share, is_paged, self._blind_headroom
         )
 
-    def check_room_under(self, chosen_settings: Settings) -> None:
-        limits = self.limits_under(chosen_settings)
-        for client in self.clients:
-            sizing.check_room(client.sizes_to_hold(), limits, self.granularity)
-
     def follow(self, chosen_settings: Settings) -> None:
         self.limits, self._settings = self.limits_under(chosen_settings), chosen_settings
         self._apply_limits()

@@ -63,7 +63,7 @@ def configure(changes: dict[str, Value | None]) -> None:
         chosen = {name: size for name, size in (_chosen | changes).items() if size is not None}
         chosen_settings = Settings(chosen, len(_devices))
         for device in open_devices():
-            device.check_room_under(chosen_settings)
+            device.limits_under(chosen_settings)  # which may refuse them
         _chosen = chosen
         for device in open_devices():
             device.follow(chosen_settings)

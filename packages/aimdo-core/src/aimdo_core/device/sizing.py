@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aimdo_core.backend.native import TransferPlan
-from aimdo_core.base.errors import UsageError
-from aimdo_core.base.sizes import MIB, format_size, round_down, round_up
+from aimdo_core.base.sizes import MIB, round_down, round_up
 
 from .settings import Limits
 
@@ -88,23 +87,3 @@ def transfer_plan(demand: Demand, limits: Limits, granularity: int) -> TransferP
     ring = min(round_up(ring, page), round_down(limits.capacity, page))
     staging = max(least_staging, staging_for(model_bytes))
     return TransferPlan(ring, page, staging, limits.pinned_limit)
-
-
-def check_room(sizes: dict[str, int], limits: Limits, granularity: int) -> None:
-    """Refuses limits under which one of these named weights could never be on the device."""
-    if not sizes:
-        return
-    name = max(sizes, key=sizes.__getitem__)
-    needed = round_up(sizes[name], page_bytes(limits.capacity, limits, granularity))
-    if needed <= limits.capacity:
-        return
-    weight = f"the largest layer, {name!r} ({format_size(sizes[name])})"
-    if limits.capacity < limits.vram_limit:
-        raise UsageError(
-            f"the device's {format_size(limits.capacity)} is too small for {weight}: "
-            "use a smaller dtype or a larger device"
-        )
-    raise UsageError(
-        f"a vram_limit of {format_size(limits.vram_limit)} is too small for {weight}: "
-        f'raise it to at least "{needed // MIB}MiB"'
-    )

@@ -43,6 +43,10 @@ def judge_model(model: Model) -> Verdict:
         return Verdict("bus", lacking_bytes)
     if not placement:
         return Verdict("fits" if cache else None)
+    if in_ram := [
+        s for s in model.placer.oversize() if s.work and s.slot and not s.slot.is_resident()
+    ]:
+        return Verdict("bus", sum(each.resident_bytes for each in in_ram))
     if not placement.is_short():
         return Verdict("fits")
     return judge_pass(placement.last_pass(), placement.size - placement.resident_bytes())

@@ -7,6 +7,7 @@ from aimdo_core.device.sizing import Demand
 from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.sources.source import Source
 
+from . import oversize
 from .lease import Lease, UnplacedError
 from .pass_timer import PassTimer
 from .placement import Placement
@@ -30,6 +31,8 @@ class DenseStore:
     def lease(self, segment: Segment, access: Access) -> Lease | None:
         if not (slot := segment.slot):
             raise UnplacedError
+        if segment.is_oversize and access in (Access.ANY, Access.ROWS):
+            return oversize.lease(segment, slot, self._device)
         return slot.lease(access, self._device.current_stream())
 
     def remove(self, segment: Segment) -> None:
@@ -66,6 +69,8 @@ class DenseStore:
         placer = self._placer
         if self.pool and self.pool.page_bytes > placer.page_bytes(placer.dense_segments()):
             placer.unplace()
+        elif self.pool:
+            placer.mark_oversize()
 
     def resident_segments(self) -> set[Segment]:
         flags = self.pool.list_resident() if self.pool else None
@@ -107,10 +112,15 @@ class DenseStore:
             held = (device.plan.ring_bytes, placement.vbar.held_bytes())
             if self._repeats.reconsider(placement.transfers(), *held):
                 device.replan()
-        lacking = placement.residency().lacking_bytes
+        lacking = self._placer.lacking_bytes()
         bonus = activity.demote_caches() if lacking else 0
         bonus += activity.demote_idle_others()
         ring_bytes = device.transfers().ring_bytes
+        room = placement.vbar.held_bytes() + ring_bytes + device.spare_bytes() + bonus
+        may_move = not (self._placer.graphs or self._placer.segments.learning)
+        if may_move and self._placer.mark_oversize(room):
+            self._placer.place()
+            return
         spare = placement.vbar.lasting_spare_bytes() + bonus
         if 0 < lacking <= spare + ring_bytes and not activity.any_active_other_is_short():
             device.rest_ring()

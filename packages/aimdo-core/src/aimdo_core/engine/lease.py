@@ -48,7 +48,7 @@ class Slot:
     """
 
     __slots__ = (
-        "__weakref__", "_device", "_placement", "_stream", "_unpin", "address", "handle", "pin",
+        "__weakref__", "_device", "_stream", "_unpin", "address", "handle", "pin", "placement",
         "pointer", "release_at", "source",
     )  # fmt: skip
 
@@ -58,7 +58,7 @@ class Slot:
         self.handle, self.release_at = handle, device.library.aimdo_weight_release
         self.address, self._stream = home, device.current_stream()
         self._device, self.source = device, source
-        self._placement = placement  # which it keeps alive
+        self.placement = placement  # which it keeps alive
         # `pin(pointer)` leases its home if nothing streams: it gives the address, or else 0.
         self.pin: Any = device.library.pin_weight
         self._unpin = device.library.unpin_weight
@@ -156,7 +156,7 @@ class DerivingSlot(Slot):
             if not is_captured and device.library.aimdo_weight_needs_deriving(self.handle):
                 self._derive_at(home.address, self._lease_stored(stream), stream)
                 self._check(device.library.aimdo_weight_mark_derived(self.handle, stream))
-                self._placement.has_filled_homes = True
+                self.placement.has_filled_homes = True
             return home
         if access is Access.HOME or (access >= Access.IF_ROOM and not is_captured):
             return None
@@ -185,7 +185,7 @@ class DerivingSlot(Slot):
             stored.release()
         else:
             source.fill(device, bytes_at(address, source.size, device.torch_device))
-            self._placement.count_bypass(source.stored_bytes)
+            self.placement.count_bypass(source.stored_bytes)
 
 
 class StoredLease:

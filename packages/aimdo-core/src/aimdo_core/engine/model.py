@@ -24,6 +24,7 @@ from . import tickets
 from .dense_store import DenseStore
 from .expert_store import ExpertStore
 from .held_leases import HeldLeases
+from .oversize import exceeds_limit
 from .placement import Placement
 from .placer import Placer
 from .ranking import Activity
@@ -127,9 +128,6 @@ class Model(Client):
 
     def demand(self) -> sizing.Demand:
         return sizing.greatest([store.demand() for store in self.stores])
-
-    def sizes_to_hold(self) -> dict[str, int]:
-        return {segment.name: segment.size for segment in self.segments.whole()}
 
     def pass_within(self, module: object) -> spill.Pass | None:
         return self.spilled if self.module and self.module() is module else None
@@ -260,7 +258,8 @@ class Model(Client):
         """It turns out to be read as any other weight is, and needs a place like theirs."""
         with lock:
             embedding.is_embedding, self.placer.replan_due = False, True
-            if self.segments.learning and len(self.activity.starts) <= 1:
+            is_first_pass = self.segments.learning and len(self.activity.starts) <= 1
+            if is_first_pass or exceeds_limit(embedding, self.device):
                 self.placer.unplace()
             elif placement := self.placement:
                 placement.changed_bytes += embedding.resident_bytes

@@ -126,6 +126,7 @@ class PackWhileShort(PackingPolicy):
             segment
             for segment in segments
             if segment.packable
+            and not segment.is_oversize
             and least <= segment.size <= min(most, segment.stored_bytes)
             and not (segment.slices and segment.size % (segment.slices * BLOCK_BYTES))
             and id(segment) not in model.exported

@@ -112,7 +112,7 @@ class Placement:
         return _Entry(index, segment.name, home, [segment.source])
 
     def _spec_for(self, segment: Segment, source: Source, offset: int) -> WeightSpec:
-        location = source.locate()
+        location, is_read_in_ram = source.locate(), segment.is_embedding or segment.is_oversize
         return WeightSpec(
             source=location.start,
             file=location.file,
@@ -120,8 +120,8 @@ class Placement:
             offset=offset + skew_at_home(source, self._device),
             page_locked=location.page_locked,
             used_before=segment.work > 0,
-            embedding=segment.is_embedding,
-            on_demand=segment.is_embedding
+            embedding=is_read_in_ram,
+            on_demand=is_read_in_ram
             or segment.goes_last
             or bool(segment.slices and not segment.work),
             derived_bytes=source.size if source.unpacks_into_home else 0,
@@ -152,7 +152,7 @@ class Placement:
         for segment in sorted(segments, key=lambda each: each.name not in self._last_homes):
             index, wanted = self._last_homes.pop(segment.name, (-1, None))
             size = home_bytes(segment.source, self._device)
-            is_last = segment.is_embedding or segment.goes_last
+            is_last = segment.is_embedding or segment.is_oversize or segment.goes_last
             offset = self._holes.find(size, wanted, last=short and is_last)
             if index not in self._vacant:
                 index = next(reversed(self._vacant), len(self._entries))

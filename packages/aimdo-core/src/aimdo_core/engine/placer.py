@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 
 from aimdo_core.base import background
-from aimdo_core.base.sizes import round_down
+from aimdo_core.base.sizes import round_down, round_up
 from aimdo_core.device import sizing
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
@@ -12,6 +12,7 @@ from aimdo_core.device.registry import check_not_forked
 from . import reuse
 from .held_leases import HeldLeases
 from .layout import Layout, favouring, lay_out
+from .oversize import candidates, exceeds_limit, oversize_among
 from .placement import Placement, home_bytes
 from .ranking import Activity
 from .segment import Segment
@@ -36,6 +37,7 @@ class Placer:
         self.review_due = True  # the layout may not suit the work that has been measured
         self._past_totals: Counter[str] = Counter()  # of placements that are gone
         self._demand = sizing.Demand()
+        self._largest = weakref.WeakKeyDictionary[Segment, None]()  # which may be oversize
         self._apart = not device.virtual_memory  # it is laid out for plain allocations
 
     def dense_segments(self) -> list[Segment]:
@@ -44,11 +46,36 @@ class Placer:
     def demand(self) -> sizing.Demand:
         if self.replan_due or not self.placement or self.placement.has_changed:
             whole = (each for each in self.dense_segments() if not each.is_embedding)
-            self._demand = sizing.demand_of([each.stored_bytes for each in whole])
+            sizes = [each.stored_bytes for each in whole if not exceeds_limit(each, self.device)]
+            self._demand = sizing.demand_of(sizes)
         return self._demand
 
+    def lacking_bytes(self) -> int:
+        """Not those of oversize segments, for which nothing else should give way."""
+        if not (placement := self.placement):
+            return 0
+        absent = (each for each in self.oversize() if each.work and each.slot)
+        sizes = (round_up(each.resident_bytes, placement.page_bytes) for each in absent)
+        return max(0, int(placement.residency().lacking_bytes) - sum(sizes))
+
     def lacks_room(self) -> bool:
-        return bool(self.placement and self.placement.residency().lacking_bytes)
+        return bool(self.lacking_bytes())
+
+    def oversize(self) -> list[Segment]:
+        return [each for each in self._largest if each.is_oversize]
+
+    def mark_oversize(self, room: int | None = None) -> bool:
+        """Returns whether that has changed any, and so ended the placement. With no `room`, it
+        goes by the limit alone."""
+        if room is None:
+            largest = candidates(self.dense_segments(), self.device)
+            self._largest = weakref.WeakKeyDictionary(dict.fromkeys(largest))
+        chosen = oversize_among(self._largest, self.device, room)
+        if has_changed := any(each.is_oversize != (each in chosen) for each in self._largest):
+            self.unplace()
+            for segment in self._largest:
+                segment.is_oversize = segment in chosen
+        return has_changed
 
     def totals(self) -> Counter[str]:
         if not self.placement:
@@ -92,6 +119,7 @@ class Placer:
             check_not_forked()
             self.device.replan(None if self.replan_due and self.activity.starts else self.demand)
             self.replan_due = False
+            self.mark_oversize()
             if self.segments.any_unmeasured:
                 self.review_due = True
                 self.segments.learn_again()
@@ -100,6 +128,8 @@ class Placer:
     def _place_new(self, placement: Placement) -> bool:
         """False if a new layout is better, or is the only way."""
         if new := [s for s in self.unplaced if s.in_model and not (s.slot or s.cached)]:
+            if any(exceeds_limit(each, self.device) != each.is_oversize for each in new):
+                return False
             new_bytes = sum(segment.resident_bytes for segment in new)
             if new_bytes >= NEW_PER_KEPT * placement.stored_bytes or not placement.put(new):
                 return False
@@ -120,7 +150,8 @@ class Placer:
             work = [0 if segment.is_embedding else segment.size for segment in segments]
         # One that was first used after the first pass is taken to be memory-bound.
         work = [cost or (s.heat and s.work_for(1)) for cost, s in zip(work, segments, strict=True)]
-        work = [0 if each.goes_last else cost for cost, each in zip(work, segments, strict=True)]
+        last = [each.goes_last or each.is_oversize for each in segments]
+        work = [0 if is_last else cost for cost, is_last in zip(work, last, strict=True)]
         tiers = reuse.tiers([segment.heat for segment in segments])
         # A derived weight that streams is computed again at every use.
         tiers = favouring([each.source.unpacks_into_home for each in segments], tiers, sizes, work)

@@ -21,8 +21,8 @@ class Segment:
 
     __slots__ = (
         "__weakref__", "cached", "dense_passes", "goes_last", "heat", "in_model", "index",
-        "is_embedding", "name", "offset", "packable", "seen_version", "size", "slices", "slot",
-        "source", "stays_whole", "uses", "work",
+        "is_embedding", "is_oversize", "name", "offset", "packable", "seen_version", "size",
+        "slices", "slot", "source", "stays_whole", "uses", "work",
     )  # fmt: skip
 
     def __init__(self, name: str, source: Source) -> None:
@@ -31,6 +31,7 @@ class Segment:
         self.in_model = False
         self.packable = False  # it is bfloat16, and has not been found unfit
         self.is_embedding = False  # it is an embedding table, of which only rows have been read
+        self.is_oversize = False  # see oversize.py
         self.goes_last = False  # it is read only to derive another, which saves more by staying
         self.work = 0.0  # relative compute time in the model's first pass
         self.uses = 0  # since the model last counted them

@@ -39,7 +39,7 @@ def _is_blank(span: Span) -> bool:
 
 
 def is_small_enough(span: Span, device: Device) -> bool:
-    """For the limit. Only plain parameters are refused if they are not: the rest just stay."""
+    """To be materialised under the limit. Plain parameters need not be, and the rest stay."""
     return 2 * span.size <= device.limits.capacity
 
 

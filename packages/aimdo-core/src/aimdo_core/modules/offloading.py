@@ -8,19 +8,17 @@ from aimdo_core.base.errors import UsageError, logger, warn_once
 from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import MIB, format_size
 from aimdo_core.checkpoint.opening import open_checkpoint
-from aimdo_core.device import sizing
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
-from aimdo_core.tensor.host_view import is_pending
 
 from . import inventory, orphans, overrides, unread
-from .converter import Converter, LoadContext, dense_spans, inner_spans
+from .converter import Converter, LoadContext, dense_spans
 from .inventory import weights_of
 from .load_plan import LoadPlan, plan_load
 from .records import Fingerprint, Root, root_of
 from .replacements import take_in_replacements, watch_for_replacements
 from .restoring import move_to_cpu, restore
-from .spans import MIN_EMBEDDING_BYTES, check_usable, find_embeddings
+from .spans import check_usable
 
 WORTH_A_WARNING_BYTES = 16 * MIB
 
@@ -51,14 +49,6 @@ def _prepare(module: nn.Module, component: str, path: Path | None, device: Devic
         plan = plan_load(module, open_checkpoint(device.library, path / component, module), device)
     elif empty:
         raise UsageError(f"{empty!r} is on the meta device: load its values, or pass checkpoint=")
-
-    embeddings = find_embeddings(module)
-    spans = dense_spans(module, device) + inner_spans(module.named_parameters())
-    sizes = {span.name: span.size for span in spans if not span.is_embedding(embeddings)}
-    for name, each in module.named_parameters():
-        if is_pending(each) and not (id(each) in embeddings and each.nbytes >= MIN_EMBEDDING_BYTES):
-            sizes[name] = each._weight.size
-    sizing.check_room(sizes, device.limits, device.granularity)
     return plan
 
 

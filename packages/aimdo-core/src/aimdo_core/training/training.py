@@ -323,7 +323,7 @@ class _Hook:
 
 
 def _lacking_bytes(models: list[Model]) -> int:
-    return sum(each.placement.residency().lacking_bytes for each in models if each.placement)
+    return sum(each.placer.lacking_bytes() for each in models)
 
 
 @functools.cache

@@ -71,6 +71,8 @@ def _held_bytes(held: Leases) -> int:
 def _point_to(weight: Weight, held: Leases) -> _Pointer | None:
     while not (lease := weight.try_lease(Access.HOME)) and held:
         _release_oldest(held)
+    if not lease and weight.segment.is_oversize and weight.offloaded:
+        _memory, lease = weight.hand_over(), weight.shared  # shared for as long as that is held
     lease = lease or lease_all([weight], Access.HOME).get(weight)
     pointer = held.pop(weight.segment, None)
     if lease and isinstance(pointer, _Pointer) and pointer.address == lease.address:

@@ -17,6 +17,11 @@ class _Moved(Exception):
     """A weight has lost its slot since it was leased."""
 
 
+def _is_read_in_ram(weight: Weight) -> bool:
+    slot = weight.segment.slot
+    return weight.segment.is_oversize and not (slot and slot.is_resident())
+
+
 def may_be_written_in_place(weight: Weight) -> bool:
     """Not if anything but the core knows where its bytes are."""
     model = weight.model
@@ -24,7 +29,7 @@ def may_be_written_in_place(weight: Weight) -> bool:
         return False
     if weight.catch_up() or weight.is_exposed or weight.state is not State.ON_HOST:
         return False
-    return not (weight.segment.cached or weight.is_pending)
+    return not (weight.segment.cached or weight.is_pending or _is_read_in_ram(weight))
 
 
 def fit_together(weights: list[Weight]) -> bool:
@@ -41,6 +46,8 @@ def run_writing(written: list[Weight], read: list[Weight], use: Callable[[Leases
 
     def write(leases: Leases) -> Any:
         if not leases and any(weight.offloaded for weight in written):
+            return NotImplemented
+        if any(map(_is_read_in_ram, written)):
             return NotImplemented
         for weight in written:
             slot = weight.segment.slot

@@ -1,0 +1,95 @@
+"""Weights that are too large for the room that there is. Kernels read them where they are, in
+page-locked RAM, so that they displace nothing."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from aimdo_core.backend.native import Access
+from aimdo_core.base.errors import warn_once
+from aimdo_core.base.sizes import round_up
+from aimdo_core.device.device import Device
+from aimdo_core.device.sizing import MAX_OUTSIZE_WEIGHTS
+
+from .lease import Lease, Slot
+from .placement import home_bytes, skew_at_home
+from .segment import Segment
+
+_READ_IN_RAM = (
+    "some weights are larger than the VRAM that aimdo may use, so the GPU reads them in RAM, which "
+    "is slow for large batches: raise vram_limit, or free some VRAM"
+)
+_COPIED = (
+    "some weights are larger than the VRAM that aimdo may use, and cannot be page-locked, so each "
+    "use copies them to an ordinary tensor"
+)
+
+
+def exceeds_limit(segment: Segment, device: Device) -> bool:
+    capacity = device.limits.capacity
+    return round_up(home_bytes(segment.source, device), device.page_bytes(capacity)) > capacity
+
+
+def candidates(segments: Iterable[Segment], device: Device) -> list[Segment]:
+    """The largest first. The ring holds all others."""
+    whole = (each for each in segments if not each.is_embedding)
+    ranked = sorted(whole, key=lambda each: -each.resident_bytes)
+    count = sum(1 for _ in takewhile(lambda each: exceeds_limit(each, device), ranked))
+    count += MAX_OUTSIZE_WEIGHTS
+    return ranked[:count] + [each for each in ranked[count:] if each.is_oversize]
+
+
+def oversize_among(segments: Iterable[Segment], device: Device, room: int | None) -> set[Segment]:
+    """Those that exceed the limit, and those that would leave the ring no room. The second kind
+    only if a pass reads it once, as in decoding: it then crosses the bus once either way."""
+    chosen, ring_bytes = set(), device.plan.ring_bytes
+    for segment in segments:
+        size = segment.resident_bytes
+        if exceeds_limit(segment, device):
+            chosen.add(segment)
+        elif size <= ring_bytes or not segment.work:
+            continue
+        elif room is None:
+            chosen.update([segment] * segment.is_oversize)
+        elif size + ring_bytes * (1 + segment.is_oversize) <= room:  # so that it does not waver
+            room -= size
+        elif segment.work <= segment.work_for(1) and not segment.source.unpack:
+            chosen.add(segment)
+    return chosen
+
+
+def lease(segment: Segment, slot: Slot, device: Device) -> Lease | None:
+    """For reading. None only in a capture."""
+    stream, source = device.current_stream(), segment.source
+    if slot.is_resident() or source.unpacks_into_home:
+        return slot.lease(Access.ROWS, stream)
+    # The copy in RAM is aligned, as a GPU's tensors are, and the simulator's need not be.
+    found = None if skew_at_home(source, device) else slot.lease(Access.ROWS, stream)
+    if found and slot.is_resident():
+        return found
+    if found:
+        warn_once(_READ_IN_RAM)
+    elif device.captures_this_stream():
+        return None
+    else:
+        warn_once(f"{_COPIED}: {device.locking_advice()}")
+        found = _Copy(segment, device)
+    slot.placement.count_bypass(source.stored_bytes)
+    return found
+
+
+class _Copy:
+    def __init__(self, segment: Segment, device: Device) -> None:
+        import torch
+
+        source = segment.source
+        skew = device.runtime.skew_for(source.misalignment)
+        memory = torch.empty(skew + source.size, dtype=torch.uint8, device=device.torch_device)
+        self._memory: torch.Tensor | None = memory
+        self.address = memory.data_ptr() + skew
+        if source.unpack:
+            memory[skew:].copy_(source.read())
+        else:
+            source.fill(device, memory[skew:])
+
+    def release(self) -> None:
+        self._memory = None
