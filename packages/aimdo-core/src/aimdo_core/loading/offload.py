@@ -32,7 +32,7 @@ from aimdo_core.integrations import (
 from aimdo_core.integrations import layerwise_casting as layerwise_casting  # for its fast path
 from aimdo_core.integrations.takeover import Takeover
 from aimdo_core.memory.file import any_file_is_open
-from aimdo_core.modules import computed_weights, restoring, unread
+from aimdo_core.modules import computed_weights, moves, restoring, unread
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.offloading import convert
@@ -45,6 +45,7 @@ PATCHES = (
     *(*distributed.PATCHES, *fsdp.PATCHES, *transformers.PATCHES, *triton.PATCHES, *_SWITCHES),
     *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES, *savers.PATCHES),
     *(*computed_weights.PATCHES, *unread.PATCHES, *optimisers.PATCHES, *peft.PATCHES),
+    *moves.patches(lambda module, device, compress: offload(module, device, None, compress)),
 )
 
 

@@ -29,6 +29,7 @@ from .unread_results import UnreadResults
 
 _Changes = list[tuple[torch.Tensor, OffloadedTensor]]
 _SAMPLE_BYTES = 4096
+WORTH_A_WARNING_BYTES = 16 * MIB  # of tensors that stay on the device
 COPIES_WORTH_A_WARNING_BYTES = 256 * MIB
 
 

@@ -7,6 +7,7 @@ scales. Either way its class, its metadata and its kernels stay as they are.
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,10 @@ from aimdo_core.weights.weight import Weight
 
 from . import rnn
 from .spans import MIN_WEIGHT_BYTES
+
+# HQQ keeps its scales in a dict. A list that is longer than this is a vocabulary, or the like.
+LOOSE_DEPTH, MOST_MEMBERS = 2, 1024
+_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Inner(NamedTuple):
@@ -134,7 +139,7 @@ def staying_parameters(module: nn.Module) -> set[int]:
     return {id(parameter) for part in parts for parameter in part.parameters()}
 
 
-def _kept_bytes(tensor: torch.Tensor) -> int:
+def kept_bytes(tensor: torch.Tensor) -> int:
     if isinstance(tensor, OffloadedTensor):
         return 0 if tensor._weight.kept is None else tensor._weight.size
     if isinstance(tensor, Deferred):
@@ -144,16 +149,32 @@ def _kept_bytes(tensor: torch.Tensor) -> int:
     flatten = getattr(tensor, "__tensor_flatten__", None)
     names = {*vars(tensor), *(flatten()[0] if flatten else ())}
     inner = {id(value): value for value in (getattr(tensor, name) for name in names)}
-    return sum(_kept_bytes(value) for value in inner.values() if isinstance(value, torch.Tensor))
+    return sum(kept_bytes(value) for value in inner.values() if isinstance(value, torch.Tensor))
+
+
+def _tensors_under(name: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """Down to that depth of containers and plain objects."""
+    members: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, torch.Tensor):
+        yield from () if value.is_meta else [(name, value)]
+    elif isinstance(value, (list, tuple)):
+        members = enumerate(value)
+    elif isinstance(value, dict):
+        members = list(dict.items(value))
+    elif not callable(value):
+        members = list(getattr(value, "__dict__", {}).items())
+    for key, member in islice(members, MOST_MEMBERS if depth else 0):
+        yield from _tensors_under(f"{name}.{key}", member, depth - 1)
 
 
 def _loose_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Those that its layers hold as plain attributes, where its own are and in other memory."""
+    """Those that its layers hold in plain attributes, where its own are and in other memory."""
     loose = [
-        (f"{prefix}.{name}".lstrip("."), value)
+        pair
         for prefix, part in module.named_modules()
         for name, value in vars(part).items()
-        if isinstance(value, torch.Tensor) and not value.is_meta
+        if name not in _TORCHS_ATTRIBUTES
+        for pair in _tensors_under(f"{prefix}.{name}".lstrip("."), value, LOOSE_DEPTH)
     ]
     own = tensors_of([module]) if loose else []
     devices, seen = {tensor.device for tensor in own}, set(map(_memory_of, own))
@@ -168,5 +189,5 @@ def _loose_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 def kept_on_device(module: nn.Module) -> dict[str, int]:
     """The sizes of its tensors that are large, but not offloaded."""
     tensors = (*module.named_parameters(), *module.named_buffers(), *_loose_tensors(module))
-    sizes = ((name, _kept_bytes(tensor)) for name, tensor in tensors)
+    sizes = ((name, kept_bytes(tensor)) for name, tensor in tensors)
     return {name: size for name, size in sizes if size >= MIN_WEIGHT_BYTES}

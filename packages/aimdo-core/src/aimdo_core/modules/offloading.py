@@ -6,13 +6,13 @@ from torch import nn
 
 from aimdo_core.base.errors import UsageError, logger, warn_once
 from aimdo_core.base.progress import Progress
-from aimdo_core.base.sizes import MIB, format_size
+from aimdo_core.base.sizes import format_size
 from aimdo_core.checkpoint.opening import open_checkpoint
 from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
 
-from . import inventory, orphans, overrides, unread
-from .converter import Converter, LoadContext, dense_spans
+from . import additions, inventory, orphans, overrides, unread
+from .converter import WORTH_A_WARNING_BYTES, Converter, LoadContext, dense_spans
 from .inventory import weights_of
 from .load_plan import LoadPlan, plan_load
 from .records import Fingerprint, Root, root_of
@@ -20,14 +20,13 @@ from .replacements import take_in_replacements, watch_for_replacements
 from .restoring import move_to_cpu, restore
 from .spans import check_usable
 
-WORTH_A_WARNING_BYTES = 16 * MIB
-
 
 def convert(
     modules: dict[str, nn.Module], path: Path | None, device: Device, context: LoadContext | None
 ) -> None:
     orphans.free_orphans()
     watch_for_replacements()
+    additions.watch_for_additions()
     plans = {part: _prepare(part, name, path, device) for name, part in modules.items()}
     is_from_files = path or context or any(map(unread.unread_in, modules.values()))
     try:
@@ -89,6 +88,6 @@ def _warn_of_kept(module: nn.Module) -> None:
     kept = inventory.kept_on_device(module)
     if sum(kept.values()) >= WORTH_A_WARNING_BYTES:
         warn_once(
-            f"{format_size(sum(kept.values()))} of parameters and buffers stay on the device, such "
+            f"{format_size(sum(kept.values()))} of tensors stay on the device, such "
             f"as {max(kept, key=kept.__getitem__)!r}: aimdo.stats(model).kept_names has them all"
         )

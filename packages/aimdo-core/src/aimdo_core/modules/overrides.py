@@ -20,7 +20,13 @@ from aimdo_core.tensor.host_view import host_view_of
 from aimdo_core.tensor.offloaded import OffloadedTensor, Untraceable, is_dense, replacement_for
 from aimdo_core.tensor.subclasses import SubclassProxy
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.torch_compat.internals import APPLY, SAVE_TO_STATE_DICT, own_parameters
+from aimdo_core.torch_compat.internals import (
+    APPLY,
+    SAVE_TO_STATE_DICT,
+    destination_of,
+    maker_of,
+    own_parameters,
+)
 from aimdo_core.weights.materialising import close_materialised
 from aimdo_core.weights.weight import Role, recently_shared
 
@@ -134,10 +140,9 @@ def _move_to_cpu(module: nn.Module, cpu: Any) -> Any:
 
 
 def _is_move_to_cpu(fn: Callable[[Any], Any], device: torch.device) -> bool:
-    maker = getattr(fn, "__qualname__", "").partition(".<locals>")[0]
-    if maker == "Module.to" and device.type != "cpu":
-        return bool(fn(torch.empty(0, device=device)).is_cpu)
-    return maker == "Module.cpu"
+    """The simulator's device is the CPU, which only `.cpu()` then leaves."""
+    place = destination_of(fn)
+    return place.type == "cpu" != device.type if place else maker_of(fn) == "Module.cpu"
 
 
 def _apply_to_root(

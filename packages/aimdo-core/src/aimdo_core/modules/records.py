@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -31,7 +31,11 @@ class Fingerprint:
     """Which tensors a module had at one moment. It holds none of them."""
 
     def __init__(self, module: nn.Module, also_offloaded: frozenset[str] = frozenset()) -> None:
-        self._parts = [weakref.ref(part) for part in module.modules()]
+        parts = dict(module.named_modules())
+        self._parts = list(map(weakref.ref, parts.values()))
+        # By id, since a module may define its own equality.
+        self._prefixes: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self.add_parts(parts)
         self._due_at, self._segment_count = 0.0, 0
         self._held_ids = self._list_held_ids()
         parameters = dict(module.named_parameters(remove_duplicate=False))
@@ -39,6 +43,16 @@ class Fingerprint:
         self.ids = {name: id(tensor) for name, tensor in tensors.items()}
         offloaded = (name for name, tensor in tensors.items() if weights_behind([tensor]))
         self.offloaded_names = also_offloaded.union(offloaded)
+
+    def prefix_of(self, part: nn.Module) -> str | None:
+        reference, prefix = self._prefixes.get(id(part), (None, None))
+        return prefix if reference and reference() is part else None
+
+    def add_parts(self, parts: dict[str, nn.Module]) -> None:
+        self._prefixes |= {id(part): (weakref.ref(part), name) for name, part in parts.items()}
+
+    def expire(self) -> None:
+        self._due_at, self._held_ids = 0.0, []
 
     def seems_outdated(self, model: Model) -> bool:
         """Looking costs decoding a few percent. So between quick calls it waits for its turn,
@@ -75,6 +89,9 @@ class Root:
     move_to_cpu: Callable[[nn.Module], nn.Module]
     take_in_replacements: Callable[[nn.Module, bool], None]
     fingerprint: Fingerprint | None = None
+    # By name, the parts that may have tensors to offload, and at most how large those are.
+    added: MutableMapping[str, nn.Module] = field(default_factory=weakref.WeakValueDictionary)
+    added_bytes: int = 0
 
 
 class Former(NamedTuple):

@@ -10,15 +10,16 @@ from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import is_dense, is_movable
 from aimdo_core.torch_compat.internals import inference_mode, own_buffers, own_parameters
 
-from . import orphans, overrides
+from . import additions, orphans, overrides
 from .converter import Converter, spans_to_take
+from .inventory import is_wrapper
 from .records import RECORD, Fingerprint, Record, root_of
 from .spans import find_spans
 
 
 def take_in_replacements(module: nn.Module, loaded: bool = False) -> None:
-    """New names stay where their user put them. So do plain tensors, which `functional_call` puts
-    there for a moment, and buffers, which a model may replace in every pass, unless `loaded`."""
+    """Plain tensors stay where they were put, as `functional_call` does that for a moment. So do
+    buffers, which a model may replace in every pass, unless `loaded`."""
     root = root_of(module)
     if not (root and (fingerprint := root.fingerprint)):
         return
@@ -39,6 +40,10 @@ def take_in_replacements(module: nn.Module, loaded: bool = False) -> None:
         if len(passing) < len(replacements):
             named = {tensor: name for name, tensor in replacements.items() if name not in passing}
             _offload_replacements(Converter(module, root.model), named, new.keys() - set(passing))
+        added = (n for n in tensors.keys() - fingerprint.ids.keys() if n not in buffers)
+        prefixes = {name.rpartition(".")[0] for name in added}
+        additions.note(root, {prefix: module.get_submodule(prefix) for prefix in prefixes})
+        additions.take_in_additions(module, root)
         root.fingerprint = Fingerprint(module, frozenset(passing))
         root.model.device.replan(root.model.demand)
     orphans.free_orphans()
@@ -61,13 +66,13 @@ def _offload_replacements(
 def _take_in_at_once(part: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
     """At once, for libraries that make a new weight on the device for every layer in turn.
 
-    compressed-tensors deletes the old one, and uses another name. peft, to merge an adapter,
-    quantises a new one. Other replacements wait, since they may share memory with each other.
+    compressed-tensors deletes the old one, and uses another name. torchao quantises a new one, and
+    so does peft to merge an adapter. Others may share memory, and so are taken in as additions.
     """
     record: Record | None = vars(part).get(RECORD)
-    if not record or parameter is None or not is_movable(parameter):
+    if not record or parameter is None or not (is_movable(parameter) or is_wrapper(parameter)):
         return
-    table, is_quantised = own_parameters(part), bool(own_class(parameter))
+    table, is_quantised = own_parameters(part), own_class(parameter) or is_wrapper(parameter)
     if name in table:
         former = record.offloaded.get(name) if is_quantised else None
     else:

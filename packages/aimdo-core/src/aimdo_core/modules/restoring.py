@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from torch import nn
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.interrupts import holding
 from aimdo_core.base.progress import Progress
+from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.internals import inference_mode, own_parameters, stock_apply
 from aimdo_core.torch_compat.plain_tensors import bare
@@ -24,14 +26,41 @@ from .replacer import Replacer
 from .targets import modules_of
 
 
+class Left(NamedTuple):
+    """How a module was offloaded before it moved to the CPU."""
+
+    module: weakref.ref[nn.Module]
+    device_type: str
+    compress: bool
+
+
+# By id, since a module may define its own equality.
+_left: dict[int, Left] = {}
+
+
+def left_by(module: nn.Module) -> Left | None:
+    return _left.get(id(module))
+
+
+def forget(module: nn.Module) -> None:
+    for part in module.modules() if _left else ():
+        _left.pop(id(part), None)
+
+
 def restore(target: object) -> None:
     for module in modules_of(target).values():
         _end_offloading(module, lambda: set())
+        forget(module)
         unread.read_in(module)
 
 
 def move_to_cpu(module: nn.Module) -> nn.Module:
+    root, key = root_of(module), id(module)
     _end_offloading(module, partial(unread.weights_to_leave, module))
+    if root:
+        reference = weakref.ref(module, lambda _: _left.pop(key, None))
+        compress = isinstance(root.model.packing, PackWhileShort)
+        _left[key] = Left(reference, root.model.device.torch_device.type, compress)
     return module
 
 

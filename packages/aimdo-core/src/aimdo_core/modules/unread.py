@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from aimdo_core.base.errors import warn_once
+from aimdo_core.base.errors import UsageError, warn_once
 from aimdo_core.base.patching import Patch
 from aimdo_core.base.progress import Progress
 from aimdo_core.base.sizes import format_size
@@ -30,7 +30,7 @@ from aimdo_core.weights.weight import State, Weight
 
 from . import overrides
 from .forwards import Forward, compiles_whole
-from .inventory import attached_in, own_tensors, tensors_of, weights_behind
+from .inventory import attached_in, own_tensors, tensors_of, weights_behind, weights_of
 from .records import RECORD
 from .replacer import Replacer
 
@@ -142,4 +142,16 @@ def _read_first(stock: Callable[..., Any], module: Any, /, *args: Any, **kwargs:
     return stock(module, *args, **kwargs)
 
 
-PATCHES = tuple(Patch(target, _read_first) for target in internals.TAKERS_OF_PARAMETERS)
+def _refuse_export(stock: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(module, nn.Module) and weights_of([module]):
+        raise UsageError(
+            "an exported program holds its weights, so an offloaded model cannot be exported: call "
+            "aimdo.restore(model) first, and export it on the CPU or on a device that it fits"
+        )
+    return stock(module, *args, **kwargs)
+
+
+PATCHES = (
+    *(Patch(target, _read_first) for target in internals.TAKERS_OF_PARAMETERS),
+    Patch(internals.EXPORT, _refuse_export),
+)

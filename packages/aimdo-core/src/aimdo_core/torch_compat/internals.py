@@ -241,6 +241,7 @@ TAKERS_OF_PARAMETERS = (
     "torch.jit._trace:_unique_state_dict",
     "torch.export._trace:_export",
 )
+EXPORT = TAKERS_OF_PARAMETERS[-1]
 parse_to = _bind("_C._nn._parse_to")
 stock_linear = _bind("_C._nn.linear")
 convolution_of = attrgetter(_attribute(nn.Conv1d, "_conv_forward"))
@@ -250,6 +251,22 @@ rnn_weight_names = attrgetter(_used_by(flatten_rnn_weights, "_flat_weights_names
 
 if _missing:
     raise unsupported(_missing)
+
+
+def maker_of(fn: Any) -> str:
+    """The method that has given `Module._apply` that function, such as "Module.to"."""
+    return str(getattr(fn, "__qualname__", "")).partition(".<locals>")[0]
+
+
+def destination_of(fn: Any) -> torch.device | None:
+    """The device that was named to `Module.to` or `Module.cuda`, if that made it."""
+    if (maker := maker_of(fn)) not in ("Module.to", "Module.cuda"):
+        return None
+    place = fn.__closure__[fn.__code__.co_freevars.index("device")].cell_contents
+    if maker == "Module.cuda" and (place is None or isinstance(place, int)):
+        return torch.device("cuda", place)
+    return None if place is None else torch.device(place)
+
 
 # ---- Those that only builds with torch.distributed have ----
 

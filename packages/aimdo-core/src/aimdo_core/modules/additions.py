@@ -1,0 +1,149 @@
+"""Offloads the parameters that a model gains, a few at a time, so that they never gather.
+
+A few stay ordinary tensors, which cost the host less: an adapter has hundreds of small ones.
+"""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+from aimdo_core.base.errors import warn_once
+from aimdo_core.engine.model import Model
+from aimdo_core.tensor.identity import own_class
+from aimdo_core.tensor.offloaded import is_dense
+from aimdo_core.torch_compat.internals import holders_of, inference_mode
+from aimdo_core.torch_compat.plain_tensors import other_holders
+from aimdo_core.weights.weight import recently_shared
+
+from . import inventory, orphans, overrides
+from .converter import WORTH_A_WARNING_BYTES, Converter, spans_to_take
+from .records import RECORD, Root, root_of
+from .spans import MIN_WEIGHT_BYTES, Named
+
+Parts = dict[str, nn.Module]
+
+# They may take this share of the VRAM that weights could have.
+ROOM_PER_ADDITIONS = 16
+
+
+def _allowance(model: Model) -> int:
+    return int(model.device.info().held_bytes + model.device.spare_bytes()) // ROOM_PER_ADDITIONS
+
+
+def _gained_by(parts: Parts) -> Iterator[tuple[str, torch.Tensor]]:
+    """In a layer that has been offloaded, buffers and a quantiser's own tensors have stayed for a
+    reason: native code may have their addresses."""
+    for prefix, part in parts.items():
+        is_new = RECORD not in vars(part)
+        parameters = part.named_parameters(prefix, recurse=False)
+        yield from (pair for pair in parameters if is_new or not own_class(pair[1]))
+        yield from part.named_buffers(prefix, recurse=False) if is_new else ()
+
+
+def _bytes_on_device(tensors: Named, model: Model) -> int:
+    here = (each for _, each in tensors if each.device == model.device.torch_device)
+    return sum(size for size in map(inventory.kept_bytes, here) if size >= MIN_WEIGHT_BYTES)
+
+
+def _still_in(module: nn.Module, root: Root) -> Parts:
+    parts = {}
+    for prefix, part in root.added.items():
+        with suppress(AttributeError):
+            parts.update({prefix: part} if module.get_submodule(prefix) is part else {})
+    return parts
+
+
+def _offload(parts: Parts, module: nn.Module, model: Model) -> None:
+    """Buffers on a GPU stay, as they do under `offload`. So does a parameter that autograd holds:
+    DistributedDataParallel would not see the gradients of its successor."""
+    staying, converter = inventory.staying_parameters(module), Converter(module, model)
+    named = {
+        id(tensor): (name, tensor)
+        for name, tensor in _gained_by(parts)
+        if is_dense(tensor) and tensor.device == model.device.torch_device
+        if isinstance(tensor, nn.Parameter) or (tensor.is_cpu and not tensor.requires_grad)
+        if id(tensor) not in staying and holders_of(tensor) == 1
+    }
+    spans = spans_to_take(named.values(), model.device)
+    named.clear()
+    for span in spans:
+        is_held = other_holders(span.tensors[0].untyped_storage()) > len(span.tensors)
+        converter.take(span, as_alias=is_held)
+    for prefix, part in parts.items():
+        tensors = inventory.own_tensors(part)
+        if RECORD not in vars(part) or not any(map(own_class, tensors)):
+            converter.take_as_they_are(part, prefix)
+        elif inventory.weights_behind(tensors):
+            overrides.install(part)
+    recently_shared.give_up()
+
+
+def take_in_additions(module: nn.Module, root: Root) -> None:
+    """If they have outgrown their allowance."""
+    model = root.model
+    if not root.added_bytes or root.added_bytes <= (allowance := _allowance(model)):
+        return
+    with model.lock, inference_mode(False):
+        parts = _still_in(module, root)
+        sizes = {name: _bytes_on_device(_gained_by({name: parts[name]}), model) for name in parts}
+        root.added_bytes = sum(sizes.values())
+        if root.added_bytes <= allowance:
+            return
+        parts = {name: part for name, part in parts.items() if sizes[name]}
+        _offload(parts, module, model)
+        root.added_bytes = 0
+        for name in parts:
+            del root.added[name]
+    if _bytes_on_device(_gained_by(parts), model) > max(allowance, WORTH_A_WARNING_BYTES):
+        warn_once(
+            "some tensors that an offloaded model has gained stay on the device, as "
+            "aimdo.stats(model).kept_names shows: make them on the CPU, and offload it again"
+        )
+
+
+def note(root: Root, parts: Parts, coming: Named = ()) -> None:
+    root.added.update(parts)
+    root.added_bytes += _bytes_on_device((*_gained_by(parts), *coming), root.model)
+    if root.added_bytes and root.fingerprint:
+        root.fingerprint.expire()
+
+
+def _models_around(part: nn.Module) -> Iterator[tuple[nn.Module, Root, str]]:
+    """With its name in each. What a pass or aimdo itself changes is looked at afterwards."""
+    for module in orphans.roots():
+        root = root_of(module)
+        prefix = root.fingerprint.prefix_of(part) if root and root.fingerprint else None
+        if not root or prefix is None:
+            continue
+        if not (threading.get_ident() in root.model.calls or root.model.holds_lock()):
+            yield module, root, prefix
+
+
+def note_move(part: nn.Module) -> None:
+    """Not of one that has been restored."""
+    for module, root, prefix in _models_around(part):
+        if RECORD in vars(part) or root.added.get(prefix) is part:
+            note(root, {prefix: part})
+            take_in_additions(module, root)
+
+
+def _before_registration(part: nn.Module, name: str, new: nn.Module | nn.Parameter | None) -> None:
+    """Takes in only what came before, since the new one is often filled next."""
+    for module, root, prefix in _models_around(part) if new is not None else ():
+        take_in_additions(module, root)
+        if isinstance(new, nn.Module) and root.fingerprint:
+            parts = dict(new.named_modules(prefix=f"{prefix}.{name}".lstrip(".")))
+            root.fingerprint.add_parts(parts)
+            note(root, parts)
+        elif isinstance(new, torch.Tensor):
+            note(root, {prefix: part}, [(name, new)])
+
+
+@functools.cache
+def watch_for_additions() -> None:
+    nn.modules.module.register_module_module_registration_hook(_before_registration)
+    nn.modules.module.register_module_parameter_registration_hook(_before_registration)
