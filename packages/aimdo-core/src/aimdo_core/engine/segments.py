@@ -29,6 +29,10 @@ class Segments:
         with lock:
             return [each for each, _ in sorted(self._ranks.items(), key=lambda item: item[1])]
 
+    def whole(self) -> list[Segment]:
+        """Those of which more than rows are read."""
+        return [segment for segment in self.in_order() if not segment.is_embedding]
+
     def add(self, segment: Segment) -> None:
         self._ranks[segment] = (1, next(self._serials))
         self.any_unmeasured = segment.in_model = True
