@@ -112,6 +112,21 @@ def test_new_layer_that_is_left_on_the_cpu_stays_there(card):
     assert all(type(each) is nn.Parameter and each.is_cpu for each in model[0].aside.parameters())
 
 
+@pytest.mark.gpu
+def test_parameter_that_a_graph_reads_stays_where_it_is(card):
+    plain, model = plain_and_offloaded(stack(4), card, "32MiB")
+    x, graph = input_for(plain, card), torch.cuda.CUDAGraph()
+    plain.append(stack(1)[0].to(card.device))
+    model.append(copy.deepcopy(plain[-1]))(x)
+    with torch.cuda.graph(graph):
+        output = model(x)
+    for name, layer in enumerate(stack(4)):
+        model[0].add_module(str(name), layer.to(card.device))
+    graph.replay()
+    assert type(model[-1].weight) is nn.Parameter
+    assert torch.equal(output, plain(x))
+
+
 def test_restored_part_stays_restored(card):
     model = plain_and_offloaded(stack(12), card)[1]
     aimdo.restore(model[0])

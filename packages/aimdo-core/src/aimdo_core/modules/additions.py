@@ -83,9 +83,11 @@ def _offload(parts: Parts, module: nn.Module, model: Model) -> None:
 
 
 def take_in_additions(module: nn.Module, root: Root) -> None:
-    """If they have outgrown their allowance."""
+    """If they have outgrown their allowance, and no graph may have their addresses."""
     model = root.model
-    if not root.added_bytes or root.added_bytes <= (allowance := _allowance(model)):
+    if not root.added_bytes or model.placer.graphs or model.device.is_capturing():
+        return
+    if root.added_bytes <= (allowance := _allowance(model)):
         return
     with model.lock, inference_mode(False):
         parts = _still_in(module, root)

@@ -110,6 +110,7 @@ def _apply_without_swapping(
             return replacement_for(tensor._weight, result)
         return result
 
+    vars(changed)["__wrapped__"] = fn  # so that its parts can tell a move
     try:
         return apply(changed, *args, **kwargs)
     finally:

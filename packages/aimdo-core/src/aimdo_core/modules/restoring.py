@@ -50,17 +50,19 @@ def forget(module: nn.Module) -> None:
 def restore(target: object) -> None:
     for module in modules_of(target).values():
         _end_offloading(module, lambda: set())
+        for part in filter(left_by, module.modules()):
+            part.cpu()  # its move may have been interrupted
         forget(module)
         unread.read_in(module)
 
 
 def move_to_cpu(module: nn.Module) -> nn.Module:
-    root, key = root_of(module), id(module)
-    _end_offloading(module, partial(unread.weights_to_leave, module))
-    if root:
+    if root := root_of(module):
+        key = id(module)
         reference = weakref.ref(module, lambda _: _left.pop(key, None))
         compress = isinstance(root.model.packing, PackWhileShort)
         _left[key] = Left(reference, root.model.device.torch_device.type, compress)
+    _end_offloading(module, partial(unread.weights_to_leave, module))
     return module
 
 

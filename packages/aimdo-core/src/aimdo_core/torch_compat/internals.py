@@ -3,6 +3,7 @@
 They are bound as this module is imported, so a torch that lacks any gives one error, at once.
 """
 
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -255,16 +256,17 @@ if _missing:
 
 def maker_of(fn: Any) -> str:
     """The method that has given `Module._apply` that function, such as "Module.to"."""
-    return str(getattr(fn, "__qualname__", "")).partition(".<locals>")[0]
+    return str(getattr(inspect.unwrap(fn), "__qualname__", "")).partition(".<locals>")[0]
 
 
 def destination_of(fn: Any) -> torch.device | None:
     """The device that was named to `Module.to` or `Module.cuda`, if that made it."""
     if (maker := maker_of(fn)) not in ("Module.to", "Module.cuda"):
         return None
+    fn = inspect.unwrap(fn)
     place = fn.__closure__[fn.__code__.co_freevars.index("device")].cell_contents
-    if maker == "Module.cuda" and (place is None or isinstance(place, int)):
-        return torch.device("cuda", place)
+    if maker == "Module.cuda" and place is None:
+        return torch.device("cuda")
     return None if place is None else torch.device(place)
 
 
