@@ -136,6 +136,7 @@ CASES = [
     case("comfyui.two_models/comfy-aimdo/12/ram=32"),
     case("comfyui.wan/aimdo/third"),
     case("comfyui.wan/comfy-aimdo/third"),
+    case("oversize.head/aimdo/whole"),
     case("vbar.fault/aimdo/whole", {"seconds/peer": 0.25}),
     case("vbar.fault/comfy-aimdo/whole"),
     case("packing.kernel/aimdo/whole", {"copy_over_slowest_rate": 1.667}),

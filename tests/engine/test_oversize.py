@@ -28,9 +28,9 @@ class Decoder(nn.Module):
 
 
 @torch.no_grad()
-def check(plain, model, card, passes=4, rows=3):
+def check(plain, model, card, passes=4):
     """Returns what the last pass sent."""
-    tokens = torch.arange(rows, device=card.device)
+    tokens = torch.arange(3, device=card.device)
     for _ in range(passes):
         before = aimdo.stats(model).uploaded_bytes
         assert torch.equal(model(tokens), plain(tokens))
@@ -53,6 +53,16 @@ def test_head_is_copied_if_it_cannot_be_locked(card):
     plain, model = plain_and_offloaded(Decoder(), card, "10MiB")
     assert check(plain, model, card) < HEAD_BYTES + BODY_BYTES // 16
     assert sum("copies them" in each for each in errors.warnings_given()) == 1
+
+
+@pytest.mark.sim
+def test_head_that_another_program_leaves_no_room_for(card):
+    aimdo.configure(spill=False, headroom=0)
+    plain, model = plain_and_offloaded(Decoder(tied=True), card, None)
+    card.leave_free(10 * MIB)
+    assert check(plain, model, card) < HEAD_BYTES + BODY_BYTES
+    card.give_back()
+    assert check(plain, model, card, passes=5) == 0
 
 
 def test_limit_may_fall_below_any_weight_and_rise_again(card):

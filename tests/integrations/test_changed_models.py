@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import bitsandbytes
 import diffusers
 import lightning
 import peft
@@ -22,7 +23,7 @@ LIMIT = 4 * MIB
 
 def wan():
     sizes = {"num_attention_heads": 4, "attention_head_dim": 64, "text_dim": 64, "ffn_dim": 768}
-    return diffusers.WanTransformer3DModel(num_layers=5, **sizes).eval()
+    return diffusers.WanTransformer3DModel(num_layers=7, **sizes).eval()
 
 
 def torchao_int8(model):
@@ -32,6 +33,16 @@ def torchao_int8(model):
 def quanto_int8(model):
     quanto.quantize(model, weights=quanto.qint8)
     quanto.freeze(model)
+
+
+def nf4(model):
+    """As scripts do that swap bitsandbytes' layers in themselves."""
+    for name, old in list(model.blocks.named_modules()):
+        if type(old) is nn.Linear:
+            new = bitsandbytes.nn.LinearNF4(old.in_features, old.out_features)
+            new.load_state_dict(old.state_dict())
+            model.blocks.set_submodule(name, new)
+            new.to(old.weight.device)
 
 
 def fuse(model):
@@ -49,7 +60,10 @@ def large_adapter(model):
     model.add_adapter(config)
 
 
-@pytest.mark.parametrize("change", [torchao_int8, quanto_int8, fuse_and_quantise, large_adapter])
+@pytest.mark.parametrize(
+    "change", [torchao_int8, quanto_int8, nf4, fuse_and_quantise, large_adapter]
+)
+@pytest.mark.usefixtures("no_cpu_repacking")
 def test_model_never_has_to_fit_while_it_changes(card, tmp_path, change, no_gradients):
     wan().save_pretrained(tmp_path)
     plain = diffusers.WanTransformer3DModel.from_pretrained(tmp_path).to(card.device)

@@ -69,6 +69,33 @@ def test_new_weights_never_gather(card, change):
     assert_same_and_streaming(plain, model, card)
 
 
+class WithBuffer(nn.Module):
+    """As layers for GPTQ and the like are."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.register_buffer("weight", layer.weight.detach().clone())
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def test_buffers_that_come_from_the_cpu_are_offloaded(card):
+    plain, model = plain_and_offloaded(stack(1), card)
+    layers = stack(12)
+    for each in (plain, model):
+        each.extend(map(WithBuffer, layers)).to(card.device)
+    assert aimdo.stats(model).kept_bytes == 0
+    assert_same_and_streaming(plain, model, card)
+
+
+def test_compiled_code_may_make_modules(card):
+    plain, model = plain_and_offloaded(stack(2), card)
+    x = input_for(plain, card)
+    run = torch.compile(lambda x: nn.Sequential(nn.ReLU())(x), fullgraph=True, backend="eager")
+    assert torch.equal(run(model(x)), plain(x).relu())
+
+
 def test_a_few_small_parameters_stay_ordinary_until_there_are_many(card):
     model = plain_and_offloaded(stack(12), card)[1]
     for count, stays in ((4, True), (12, False)):

@@ -38,21 +38,28 @@ def candidates(segments: Iterable[Segment], device: Device) -> list[Segment]:
     return ranked[:count] + [each for each in ranked[count:] if each.is_oversize]
 
 
+def _reachable_bytes(device: Device) -> int:
+    """What other programs leave to this one."""
+    own_bytes = device.info().held_bytes + (device.torch_bytes() or 0)
+    return int(own_bytes + device.spare_bytes() + device.limits.headroom)
+
+
 def oversize_among(segments: Iterable[Segment], device: Device, room: int | None) -> set[Segment]:
-    """Those that exceed the limit, and those that would leave the ring no room. The second kind
-    only if a pass reads it once, as in decoding: it then crosses the bus once either way."""
+    """Those that could not be on the device at all. With the `room` that the model has, also those
+    that would leave the ring none, if a pass reads them once: that costs one upload either way."""
     chosen, ring_bytes = set(), device.plan.ring_bytes
     for segment in segments:
-        size = segment.resident_bytes
+        size, was_chosen = segment.resident_bytes, segment.is_oversize
         if exceeds_limit(segment, device):
             chosen.add(segment)
-        elif size <= ring_bytes or not segment.work:
+        elif size <= ring_bytes or segment.source.unpack:
             continue
         elif room is None:
-            chosen.update([segment] * segment.is_oversize)
-        elif size + ring_bytes * (1 + segment.is_oversize) <= room:  # so that it does not waver
+            if was_chosen or size > _reachable_bytes(device):
+                chosen.add(segment)
+        elif size + ring_bytes * (1 + was_chosen) <= room:  # more to return, so as not to waver
             room -= size
-        elif segment.work <= segment.work_for(1) and not segment.source.unpack:
+        elif was_chosen or 0 < segment.work <= segment.work_for(1):
             chosen.add(segment)
     return chosen
 

@@ -66,7 +66,7 @@ class Placer:
 
     def mark_oversize(self, room: int | None = None) -> bool:
         """Returns whether that has changed any, and so ended the placement. With no `room`, it
-        goes by the limit alone."""
+        looks for the largest anew."""
         if room is None:
             largest = candidates(self.dense_segments(), self.device)
             self._largest = weakref.WeakKeyDictionary(dict.fromkeys(largest))
@@ -128,7 +128,7 @@ class Placer:
     def _place_new(self, placement: Placement) -> bool:
         """False if a new layout is better, or is the only way."""
         if new := [s for s in self.unplaced if s.in_model and not (s.slot or s.cached)]:
-            if any(exceeds_limit(each, self.device) != each.is_oversize for each in new):
+            if any(exceeds_limit(each, self.device) and not each.is_oversize for each in new):
                 return False
             new_bytes = sum(segment.resident_bytes for segment in new)
             if new_bytes >= NEW_PER_KEPT * placement.stored_bytes or not placement.put(new):

@@ -5,7 +5,7 @@ A few stay ordinary tensors, which cost the host less: an adapter has hundreds o
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
@@ -15,13 +15,13 @@ from aimdo_core.base.errors import warn_once
 from aimdo_core.engine.model import Model
 from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import is_dense
-from aimdo_core.torch_compat.internals import holders_of, inference_mode
+from aimdo_core.torch_compat.internals import holders_of, inference_mode, without_function_modes
 from aimdo_core.torch_compat.plain_tensors import other_holders
 from aimdo_core.weights.weight import recently_shared
 
-from . import inventory, orphans, overrides
+from . import inventory, overrides
 from .converter import WORTH_A_WARNING_BYTES, Converter, spans_to_take
-from .records import RECORD, Root, root_of
+from .records import RECORD, Root, note_places, places, root_of
 from .spans import MIN_WEIGHT_BYTES, Named
 
 Parts = dict[str, nn.Module]
@@ -89,7 +89,7 @@ def take_in_additions(module: nn.Module, root: Root) -> None:
         return
     if root.added_bytes <= (allowance := _allowance(model)):
         return
-    with model.lock, inference_mode(False):
+    with model.lock, inference_mode(False), without_function_modes():
         parts = _still_in(module, root)
         sizes = {name: _bytes_on_device(_gained_by({name: parts[name]}), model) for name in parts}
         root.added_bytes = sum(sizes.values())
@@ -103,7 +103,7 @@ def take_in_additions(module: nn.Module, root: Root) -> None:
     if _bytes_on_device(_gained_by(parts), model) > max(allowance, WORTH_A_WARNING_BYTES):
         warn_once(
             "some tensors that an offloaded model has gained stay on the device, as "
-            "aimdo.stats(model).kept_names shows: make them on the CPU, and offload it again"
+            "aimdo.stats(model).kept_names shows: add such layers on the CPU, and then move them"
         )
 
 
@@ -114,35 +114,60 @@ def note(root: Root, parts: Parts, coming: Named = ()) -> None:
         root.fingerprint.expire()
 
 
-def _models_around(part: nn.Module) -> Iterator[tuple[nn.Module, Root, str]]:
-    """With its name in each. What a pass or aimdo itself changes is looked at afterwards."""
-    for module in orphans.roots():
-        root = root_of(module)
-        prefix = root.fingerprint.prefix_of(part) if root and root.fingerprint else None
-        if not root or prefix is None:
-            continue
-        if not (threading.get_ident() in root.model.calls or root.model.holds_lock()):
-            yield module, root, prefix
+def _whereabouts(part: nn.Module) -> tuple[nn.Module, Root, str] | None:
+    """Its model, and its name there. What a pass or aimdo itself changes is looked at later."""
+    if torch.compiler.is_dynamo_compiling() or not (place := places.get(id(part))):
+        return None
+    if (module := place.module()) is None or not (root := root_of(module)):
+        return None
+    is_busy = threading.get_ident() in root.model.calls or root.model.holds_lock()
+    return None if is_busy else (module, root, place.prefix)
 
 
-def note_move(part: nn.Module) -> None:
-    """Not of one that has been restored."""
-    for module, root, prefix in _models_around(part):
-        if RECORD in vars(part) or root.added.get(prefix) is part:
-            note(root, {prefix: part})
-            take_in_additions(module, root)
+def _take_from_the_cpu(part: nn.Module, prefix: str, model: Model) -> None:
+    """Its buffers and quantised tensors, before any native code can have their addresses."""
+    waiting = [each for each in inventory.own_tensors(part) if each.is_cpu]
+    large = (each for each in waiting if inventory.kept_bytes(each) >= MIN_WEIGHT_BYTES)
+    if all(type(each) is nn.Parameter for each in large):
+        return
+    with model.lock, inference_mode(False):
+        converter, buffers = Converter(part, model), part.named_buffers(prefix, recurse=False)
+        dense = ((name, t) for name, t in buffers if t.is_cpu and is_dense(t))
+        for span in spans_to_take(
+            (pair for pair in dense if not pair[1].requires_grad), model.device
+        ):
+            converter.take(span)
+        converter.take_quantised(part, prefix)
+
+
+def move(part: nn.Module, place: torch.device, apply: Callable[[], nn.Module]) -> nn.Module:
+    """`apply` moves it there. If that is its model's device, it is offloaded, unless restored."""
+    if not (found := _whereabouts(part)):
+        return apply()
+    module, root, prefix = found
+    home = root.model.device.torch_device
+    if not (RECORD in vars(part) or root.added.get(prefix) is part):
+        return apply()
+    if place.type == home.type != "cpu" and place.index in (None, home.index):
+        _take_from_the_cpu(part, prefix, root.model)
+    moved = apply()
+    note(root, {prefix: part})
+    take_in_additions(module, root)
+    return moved
 
 
 def _before_registration(part: nn.Module, name: str, new: nn.Module | nn.Parameter | None) -> None:
     """Takes in only what came before, since the new one is often filled next."""
-    for module, root, prefix in _models_around(part) if new is not None else ():
-        take_in_additions(module, root)
-        if isinstance(new, nn.Module) and root.fingerprint:
-            parts = dict(new.named_modules(prefix=f"{prefix}.{name}".lstrip(".")))
-            root.fingerprint.add_parts(parts)
-            note(root, parts)
-        elif isinstance(new, torch.Tensor):
-            note(root, {prefix: part}, [(name, new)])
+    if new is None or not (found := _whereabouts(part)):
+        return
+    module, root, prefix = found
+    take_in_additions(module, root)
+    if isinstance(new, nn.Module):
+        parts = dict(new.named_modules(prefix=f"{prefix}.{name}".lstrip(".")))
+        note_places(module, parts)
+        note(root, parts)
+    else:
+        note(root, {prefix: part}, [(name, new)])
 
 
 @functools.cache

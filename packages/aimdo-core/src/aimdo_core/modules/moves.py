@@ -21,16 +21,14 @@ Offload = Callable[[nn.Module, torch.device, bool], None]
 def _apply(
     offload: Offload, stock: Any, module: nn.Module, fn: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if (place := destination_of(fn)) is None:
+    if torch.compiler.is_dynamo_compiling() or (place := destination_of(fn)) is None:
         return stock(module, fn, *args, **kwargs)
     left = restoring.left_by(module)
     if left and place.type == left.device_type and not weights_of([module]):
         offload(module, place, left.compress)
         restoring.forget(module)
         return apply_of(module)(fn, *args, **kwargs)
-    result = stock(module, fn, *args, **kwargs)
-    additions.note_move(module)
-    return result
+    return additions.move(module, place, partial(stock, module, fn, *args, **kwargs))
 
 
 def patches(offload: Offload) -> list[Patch]:

@@ -31,10 +31,6 @@ def watch(module: nn.Module, *, is_root: bool) -> None:
         _start_polling()
 
 
-def roots() -> list[nn.Module]:
-    return list(_roots.values())
-
-
 def _orphans(table: _Table) -> list[weakref.ref[nn.Module]]:
     """Runs no Python while it holds a module. Another thread could collect meanwhile, and a model
     that was garbage would survive."""

@@ -27,15 +27,31 @@ FEW_PARTS = 64
 _exists = partial(is_not, None)
 
 
+class Place(NamedTuple):
+    """Of a part in an offloaded module."""
+
+    part: weakref.ref[nn.Module]
+    module: weakref.ref[nn.Module]
+    prefix: str
+
+
+# By the id of the part, since a module may define its own equality.
+places: dict[int, Place] = {}
+
+
+def note_places(module: nn.Module, parts: dict[str, nn.Module]) -> None:
+    for prefix, part in parts.items():
+        reference = weakref.ref(part, partial(places.pop, id(part)))
+        places[id(part)] = Place(reference, weakref.ref(module), prefix)
+
+
 class Fingerprint:
     """Which tensors a module had at one moment. It holds none of them."""
 
     def __init__(self, module: nn.Module, also_offloaded: frozenset[str] = frozenset()) -> None:
         parts = dict(module.named_modules())
         self._parts = list(map(weakref.ref, parts.values()))
-        # By id, since a module may define its own equality.
-        self._prefixes: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
-        self.add_parts(parts)
+        note_places(module, parts)
         self._due_at, self._segment_count = 0.0, 0
         self._held_ids = self._list_held_ids()
         parameters = dict(module.named_parameters(remove_duplicate=False))
@@ -43,13 +59,6 @@ class Fingerprint:
         self.ids = {name: id(tensor) for name, tensor in tensors.items()}
         offloaded = (name for name, tensor in tensors.items() if weights_behind([tensor]))
         self.offloaded_names = also_offloaded.union(offloaded)
-
-    def prefix_of(self, part: nn.Module) -> str | None:
-        reference, prefix = self._prefixes.get(id(part), (None, None))
-        return prefix if reference and reference() is part else None
-
-    def add_parts(self, parts: dict[str, nn.Module]) -> None:
-        self._prefixes |= {id(part): (weakref.ref(part), name) for name, part in parts.items()}
 
     def expire(self) -> None:
         self._due_at, self._held_ids = 0.0, []
