@@ -45,7 +45,8 @@ def test_head_crosses_the_bus_once_and_the_rest_stays(card, limit, tied):
     assert HEAD_BYTES <= check(plain, model, card) < HEAD_BYTES + BODY_BYTES // 16
     figures = aimdo.stats(model)
     assert (figures.resident_bytes, figures.verdict) == (BODY_BYTES, "bus")
-    assert sum("reads them in RAM" in each for each in errors.warnings_given()) == 1
+    said = sum("reads them in RAM" in each for each in errors.warnings_given())
+    assert said == (limit < HEAD_BYTES)
 
 
 def test_head_is_copied_if_it_cannot_be_locked(card):

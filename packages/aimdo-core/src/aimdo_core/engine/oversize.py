@@ -38,6 +38,11 @@ def candidates(segments: Iterable[Segment], device: Device) -> list[Segment]:
     return ranked[:count] + [each for each in ranked[count:] if each.is_oversize]
 
 
+def _is_read_once(segment: Segment) -> bool:
+    """In a pass, as when a token is decoded. A product of many rows reads it many times."""
+    return segment.work <= segment.work_for(1)
+
+
 def _reachable_bytes(device: Device) -> int:
     """What other programs leave to this one."""
     own_bytes = device.info().held_bytes + (device.torch_bytes() or 0)
@@ -59,7 +64,7 @@ def oversize_among(segments: Iterable[Segment], device: Device, room: int | None
                 chosen.add(segment)
         elif size + ring_bytes * (1 + was_chosen) <= room:  # more to return, so as not to waver
             room -= size
-        elif was_chosen or 0 < segment.work <= segment.work_for(1):
+        elif was_chosen or (segment.work and _is_read_once(segment)):
             chosen.add(segment)
     return chosen
 
@@ -70,18 +75,18 @@ def lease(segment: Segment, slot: Slot, device: Device) -> Lease | None:
     if slot.is_resident() or source.unpacks_into_home:
         return slot.lease(Access.ROWS, stream)
     # The copy in RAM is aligned, as a GPU's tensors are, and the simulator's need not be.
-    found = None if skew_at_home(source, device) else slot.lease(Access.ROWS, stream)
+    is_skewed = bool(skew_at_home(source, device))
+    found = None if is_skewed else slot.lease(Access.ROWS, stream)
     if found and slot.is_resident():
         return found
-    if found:
-        warn_once(_READ_IN_RAM)
-    elif device.captures_this_stream():
+    if not found and device.captures_this_stream():
         return None
-    else:
+    if not (found or is_skewed):
         warn_once(f"{_COPIED}: {device.locking_advice()}")
-        found = _Copy(segment, device)
+    elif exceeds_limit(segment, device) or not _is_read_once(segment):
+        warn_once(_READ_IN_RAM)
     slot.placement.count_bypass(source.stored_bytes)
-    return found
+    return found or _Copy(segment, device)
 
 
 class _Copy:
