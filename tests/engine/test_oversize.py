@@ -49,6 +49,14 @@ def test_head_crosses_the_bus_once_and_the_rest_stays(card, limit, tied):
     assert said == (limit < HEAD_BYTES)
 
 
+def test_head_that_ends_inside_a_page_leaves_the_rest_resident(card):
+    model = Decoder()
+    model.head = nn.Linear(256, HEAD_BYTES // 1024 + 8, bias=False)
+    plain, model = plain_and_offloaded(model, card, HEAD_BYTES + 3 * MIB)
+    check(plain, model, card)
+    assert aimdo.stats(model).resident_bytes == BODY_BYTES
+
+
 def test_head_is_copied_if_it_cannot_be_locked(card):
     aimdo.configure(pinned_limit=0)
     plain, model = plain_and_offloaded(Decoder(), card, "10MiB")

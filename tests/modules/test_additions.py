@@ -1,6 +1,7 @@
 """A model stays offloaded as it gains layers and parameters, and when it returns from the CPU."""
 
 import copy
+import ctypes
 import gc
 import sys
 import weakref
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import aimdo
 from aimdo_core.tensor.offloaded import OffloadedTensor
@@ -80,12 +82,32 @@ class WithBuffer(nn.Module):
         return x @ self.weight
 
 
-def test_buffers_that_come_from_the_cpu_are_offloaded(card):
+@pytest.mark.parametrize("made_there", [False, True], ids=["moved", "made there"])
+def test_buffers_of_new_layers_are_offloaded(card, made_there):
     plain, model = plain_and_offloaded(stack(1), card)
-    layers = stack(12)
+    layers = stack(12).to(card.device if made_there else "cpu")
     for each in (plain, model):
         each.extend(map(WithBuffer, layers)).to(card.device)
     assert aimdo.stats(model).kept_bytes == 0
+    assert_same_and_streaming(plain, model, card)
+
+
+@pytest.mark.parametrize("handle", [int, ctypes.c_void_p, lambda address: {"of": [address]}])
+def test_buffer_whose_address_an_extension_may_have_stays_there(card, handle):
+    model = plain_and_offloaded(stack(1), card)[1]
+    layer = WithBuffer(stack(1)[0].to(card.device))
+    address = layer.weight.data_ptr()
+    model.append(layer)
+    layer.handle = handle(address)
+    model(input_for(model, card))
+    assert (type(layer.weight), layer.weight.data_ptr()) == (torch.Tensor, address)
+    assert aimdo.stats(model).kept_names == ("1.weight",)
+
+
+def test_masks_of_pruning_are_offloaded(card):
+    plain, model = plain_and_offloaded(stack(12), card)
+    for layer in (*plain, *model):
+        prune.l1_unstructured(layer, "weight", 0.3)
     assert_same_and_streaming(plain, model, card)
 
 

@@ -24,9 +24,12 @@ _COPIED = (
 )
 
 
+def _mapped_bytes(segment: Segment, device: Device) -> int:
+    return round_up(home_bytes(segment.source, device), device.page_bytes(device.limits.capacity))
+
+
 def exceeds_limit(segment: Segment, device: Device) -> bool:
-    capacity = device.limits.capacity
-    return round_up(home_bytes(segment.source, device), device.page_bytes(capacity)) > capacity
+    return _mapped_bytes(segment, device) > device.limits.capacity
 
 
 def candidates(segments: Iterable[Segment], device: Device) -> list[Segment]:
@@ -54,10 +57,10 @@ def oversize_among(segments: Iterable[Segment], device: Device, room: int | None
     that would leave the ring none, if a pass reads them once: that costs one upload either way."""
     chosen, ring_bytes = set(), device.plan.ring_bytes
     for segment in segments:
-        size, was_chosen = segment.resident_bytes, segment.is_oversize
-        if exceeds_limit(segment, device):
+        size, was_chosen = _mapped_bytes(segment, device), segment.is_oversize
+        if size > device.limits.capacity:
             chosen.add(segment)
-        elif size <= ring_bytes or segment.source.unpack:
+        elif segment.resident_bytes <= ring_bytes:
             continue
         elif room is None:
             if was_chosen or size > _reachable_bytes(device):

@@ -58,14 +58,16 @@ def _still_in(module: nn.Module, root: Root) -> Parts:
 
 
 def _offload(parts: Parts, module: nn.Module, model: Model) -> None:
-    """Buffers on a GPU stay, as they do under `offload`. So does a parameter that autograd holds:
-    DistributedDataParallel would not see the gradients of its successor."""
+    """A parameter that autograd holds stays: DistributedDataParallel would not see the gradients of
+    its successor."""
     staying, converter = inventory.staying_parameters(module), Converter(module, model)
     named = {
         id(tensor): (name, tensor)
-        for name, tensor in _gained_by(parts)
+        for prefix, part in parts.items()
+        for name, tensor in _gained_by({prefix: part})
         if is_dense(tensor) and tensor.device == model.device.torch_device
-        if isinstance(tensor, nn.Parameter) or (tensor.is_cpu and not tensor.requires_grad)
+        if isinstance(tensor, nn.Parameter)
+        or not (tensor.requires_grad or inventory.has_handles(part))
         if id(tensor) not in staying and holders_of(tensor) == 1
     }
     spans = spans_to_take(named.values(), model.device)

@@ -7,6 +7,7 @@ scales. Either way its class, its metadata and its kernels stay as they are.
 
 import re
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ from .spans import MIN_WEIGHT_BYTES
 
 # HQQ keeps its scales in a dict. A list that is longer than this is a vocabulary, or the like.
 LOOSE_DEPTH, MOST_MEMBERS = 2, 1024
+LEAST_ADDRESS = 1 << 20  # a layer's sizes are smaller, and no system maps memory below it
+_PLAIN = (str, float, Enum, torch.dtype, torch.device, torch.Tensor)
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -184,6 +187,21 @@ def _loose_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         if tensor.device in devices and (memory := _memory_of(tensor)) not in seen:
             seen.add(memory)
             yield name, tensor
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, (list, tuple, set, dict)):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, int):
+        return abs(value) < LEAST_ADDRESS
+    return value is None or isinstance(value, _PLAIN)
+
+
+def has_handles(part: nn.Module) -> bool:
+    """Whether it holds anything by which an extension may know the addresses of its buffers."""
+    return not all(
+        _is_plain(value) for name, value in vars(part).items() if name not in _TORCHS_ATTRIBUTES
+    )
 
 
 def kept_on_device(module: nn.Module) -> dict[str, int]:

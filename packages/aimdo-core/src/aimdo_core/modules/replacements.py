@@ -90,17 +90,18 @@ def _take_in_at_once(part: nn.Module, name: str, parameter: nn.Parameter | None)
 
 
 def _take_in_folded(part: nn.Module, name: str, buffer: torch.Tensor | None) -> Any:
-    """`remove_parametrizations` makes the weight a buffer, if that needs no gradients just then."""
+    """`remove_parametrizations` makes the weight a buffer, if that needs no gradients just then.
+    Pruning adds a mask that is as large."""
     record: Record | None = vars(part).get(RECORD)
-    table = own_buffers(part)
-    former = record.offloaded.get(name) if record and name not in table else None
+    table, pruned = own_buffers(part), name.removesuffix("_mask")
+    former = record.offloaded.get(pruned) if record and name not in table else None
     if not former or buffer is None or not is_dense(buffer) or buffer.requires_grad:
         return None
     if not (model := former.model()) or buffer.device != model.device.torch_device:
         return None
     with model.lock, inference_mode(False):
         table[name] = buffer
-        for span in spans_to_take([(former.name, buffer)], model.device):
+        for span in spans_to_take([(former.name + name[len(pruned) :], buffer)], model.device):
             Converter(part, model).take(span, as_alias=True)
         overrides.install(part)
     return own_buffers(part).get(name)
