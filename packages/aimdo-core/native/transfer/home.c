@@ -9,7 +9,7 @@
 
 static locked_part locked_part_of(const aimdo_weight *weight, uint64_t begin, uint64_t size) {
     if (locked_copy_stands_for_file(weight))
-        return (locked_part){(const char *)weight->copy.address + begin, size, .of_copy = true};
+        return (locked_part){locked_copy_on_host(weight) + begin, size, .of_copy = true};
     locked_part locked = size == weight->host.size ? weight->locked : (locked_part){0};
     if (weight->host.file && locked.size)
         locked.address += weight->host.file_offset % OS_MAPPING_ALIGNMENT;

@@ -250,7 +250,7 @@ static int64_t pin_rows(transfer *engine, aimdo_weight *weight, void *stream, le
     if (weight->derived || !locked_copy_make_for_kernels(weight))
         return pin_for_use(engine, weight, stream, ROUTE_ANY);
     int status = locked_copy_fill(weight);
-    return status == AIMDO_OK ? (int64_t)weight->copy.on_device : status;
+    return status == AIMDO_OK ? (int64_t)locked_copy_on_device(weight) : status;
 }
 
 static int64_t pin(aimdo_weight *weight, void *stream, lease_route route, bool captured) {

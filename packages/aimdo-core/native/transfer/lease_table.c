@@ -13,7 +13,8 @@ bool lease_is_at_home(const aimdo_weight *weight, uint64_t address) {
 int lease_unpin(ring *ring, aimdo_weight *weight, uint64_t address, void *stream) {
     if (lease_is_at_home(weight, address))
         return aimdo_vbar_unpin(weight->set->vbar, weight->offset, weight->size);
-    return address == weight->copy.on_device ? AIMDO_OK : ring_release(ring, address, stream);
+    return address == locked_copy_on_device(weight) ? AIMDO_OK
+                                                    : ring_release(ring, address, stream);
 }
 
 bool lease_is_held(const aimdo_weight *weight) {

@@ -8,8 +8,8 @@
 
 bool locked_copy_make(aimdo_weight *weight) {
     if (weight->copy.address) return true;
-    if (!locked_block_create(weight->set->transfer, RAM_COPY, weight->host.size, &weight->copy))
-        return false;
+    uint64_t size = weight_skew(weight) + weight->host.size;
+    if (!locked_block_create(weight->set->transfer, RAM_COPY, size, &weight->copy)) return false;
     os_keep_from_children(weight->copy.address, weight->copy.locked_bytes);
     weight->copy_was_filled = weight->copy_is_current = false;
     weight->set->locked_bytes += weight->copy.locked_bytes;
@@ -17,7 +17,7 @@ bool locked_copy_make(aimdo_weight *weight) {
 }
 
 uint64_t locked_copy_make_for_kernels(aimdo_weight *weight) {
-    return locked_copy_make(weight) ? weight->copy.on_device : 0;
+    return locked_copy_make(weight) ? locked_copy_on_device(weight) : 0;
 }
 
 int locked_copy_fill(aimdo_weight *weight) {
@@ -26,7 +26,7 @@ int locked_copy_fill(aimdo_weight *weight) {
     source.cold = weight->set->ram_is_short; /* or it would have two places in RAM */
     int status = weight->copy_was_filled ? transfer_fence(weight->set->transfer) : AIMDO_OK;
     if (status == AIMDO_OK) status = written_bring_back(weight);
-    if (status == AIMDO_OK) status = host_source_read(&source, weight->copy.address);
+    if (status == AIMDO_OK) status = host_source_read(&source, locked_copy_on_host(weight));
     if (status == AIMDO_OK && weight->host.file) status = file_check_unchanged(weight->host.file);
     weight->copy_was_filled = true;
     weight->copy_is_current = status == AIMDO_OK;

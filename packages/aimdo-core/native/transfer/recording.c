@@ -118,7 +118,7 @@ static int capture_upload(recorder *self, graph_read *read, ring_slot *slot, voi
     locked_part locked = weight->locked;
     if (read->place == PLACE_LOCKED_COPY || weight->host.file) {
         source.address = read->place == PLACE_LOCKED_COPY
-                             ? weight->copy.address
+                             ? locked_copy_on_host(weight)
                              : locked.address + (weight->host.file_offset % OS_MAPPING_ALIGNMENT);
         locked = (locked_part){.address = source.address, .size = source.size};
     }
@@ -195,8 +195,9 @@ int64_t recording_pin(aimdo_weight *weight, void *stream, lease_route route) {
     if (signature == 0 && weight->derived && has_home && route != ROUTE_HOME) return 0;
     bool by_rows = has_home ? route >= ROUTE_ROWS : weight->embedding;
     if (signature == 0 && by_rows && locked_copy_make_for_kernels(weight))
-        return graph_add_read(graph, weight, PLACE_LOCKED_COPY) ? (int64_t)weight->copy.on_device
-                                                                : fail_to_remember(graph);
+        return graph_add_read(graph, weight, PLACE_LOCKED_COPY)
+                   ? (int64_t)locked_copy_on_device(weight)
+                   : fail_to_remember(graph);
     int64_t address = signature == 0 && route != ROUTE_HOME ? pin_slot(engine, weight, stream) : 0;
     if (address || !has_home) return address;
     if (signature == 0) signature = home_force(weight);

@@ -4,9 +4,6 @@
 #include "residency/vbar.h"
 #include "transfer/weight.h"
 
-/* As torch's allocator aligns: libraries choose their kernels by alignment. */
-#define SLOT_ALIGNMENT 512
-
 #define EACH_SLOT(self)                                                                            \
     for (ring_slot *slot = (self)->slots; slot < (self)->slots + RING_SLOTS; slot++)
 
@@ -37,7 +34,7 @@ int ring_apply_plan(ring *self) {
 }
 
 uint64_t ring_bytes_for(const aimdo_weight *weight) {
-    return (weight->offset % SLOT_ALIGNMENT) + weight->host.size;
+    return weight_skew(weight) + weight->host.size;
 }
 
 /* What we could hold if every weight gave way. */
@@ -107,7 +104,7 @@ static ring_slot *unused_slot(ring *self) {
 }
 
 static ring_slot *claim_at(ring *self, aimdo_weight *weight, uint64_t start) {
-    uint64_t offset = start + (weight->offset % SLOT_ALIGNMENT);
+    uint64_t offset = start + weight_skew(weight);
     uint64_t size = weight->host.size;
     if (self->launching || offset + size > self->usable_bytes) return NULL;
     EACH_SLOT(self) {
@@ -127,7 +124,7 @@ static ring_slot *claim_at(ring *self, aimdo_weight *weight, uint64_t start) {
     slot->size = size;
     slot->serial = ++self->serial;
     slot->copy.signature = signature;
-    self->head = round_up(offset + size, SLOT_ALIGNMENT);
+    self->head = round_up(offset + size, HOME_ALIGNMENT);
     return slot;
 }
 
@@ -144,7 +141,7 @@ ring_slot *ring_claim_now(ring *self, aimdo_weight *weight) {
     claimed = claim_at(self, weight, 0);
     EACH_SLOT(self) {
         if (claimed || slot->state != SLOT_LEASED) continue;
-        claimed = claim_at(self, weight, round_up(slot->offset + slot->size, SLOT_ALIGNMENT));
+        claimed = claim_at(self, weight, round_up(slot->offset + slot->size, HOME_ALIGNMENT));
     }
     return claimed;
 }

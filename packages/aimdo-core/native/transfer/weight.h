@@ -8,6 +8,9 @@
 #include "transfer/stall.h"
 #include "transfer/upload.h"
 
+/* As torch's allocator aligns: libraries choose their kernels by alignment. */
+#define HOME_ALIGNMENT 512
+
 struct aimdo_weight {
     aimdo_weights *set;
     uint64_t index;
@@ -62,6 +65,20 @@ struct aimdo_weights {
     uint64_t count, capacity;
     aimdo_weight **weights; /* each lasts as long as the set, since the forecast names them */
 };
+
+/* How far past an aligned address its home lies, and so its other copies too. */
+static inline uint64_t weight_skew(const aimdo_weight *weight) {
+    return weight->offset % HOME_ALIGNMENT;
+}
+
+static inline char *locked_copy_on_host(const aimdo_weight *weight) {
+    return (char *)weight->copy.address + weight_skew(weight);
+}
+
+/* 0 if kernels cannot read it. */
+static inline uint64_t locked_copy_on_device(const aimdo_weight *weight) {
+    return weight->copy.on_device ? weight->copy.on_device + weight_skew(weight) : 0;
+}
 
 static inline bool weight_is_resident(const aimdo_weight *weight) {
     int64_t signature = weight->home.signature ? weight->home.signature : weight->stale.signature;

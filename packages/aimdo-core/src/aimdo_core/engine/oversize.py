@@ -11,7 +11,7 @@ from aimdo_core.device.device import Device
 from aimdo_core.device.sizing import MAX_OUTSIZE_WEIGHTS
 
 from .lease import Lease, Slot
-from .placement import home_bytes, skew_at_home
+from .placement import home_bytes
 from .segment import Segment
 
 _READ_IN_RAM = (
@@ -74,21 +74,16 @@ def oversize_among(segments: Iterable[Segment], device: Device, room: int | None
 
 def lease(segment: Segment, slot: Slot, device: Device) -> Lease | None:
     """For reading. None only in a capture."""
-    stream, source = device.current_stream(), segment.source
-    if slot.is_resident() or source.unpacks_into_home:
-        return slot.lease(Access.ROWS, stream)
-    # The copy in RAM is aligned, as a GPU's tensors are, and the simulator's need not be.
-    is_skewed = bool(skew_at_home(source, device))
-    found = None if is_skewed else slot.lease(Access.ROWS, stream)
-    if found and slot.is_resident():
+    found = slot.lease(Access.ROWS, device.current_stream())
+    if found and (segment.source.unpacks_into_home or slot.is_resident()):
         return found
     if not found and device.captures_this_stream():
         return None
-    if not (found or is_skewed):
+    if not found:
         warn_once(f"{_COPIED}: {device.locking_advice()}")
     elif exceeds_limit(segment, device) or not _is_read_once(segment):
         warn_once(_READ_IN_RAM)
-    slot.placement.count_bypass(source.stored_bytes)
+    slot.placement.count_bypass(segment.stored_bytes)
     return found or _Copy(segment, device)
 
 
