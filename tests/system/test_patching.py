@@ -62,6 +62,14 @@ def test_patch_waits_for_its_module_goes_on_once_and_comes_off(library, name):
     assert patch not in patching.installed()
 
 
+def test_patch_waits_for_the_end_of_an_import_that_has_begun(library, tmp_path, monkeypatch):
+    """As under `aimdo run`, when the library's module is the first to import torch."""
+    monkeypatch.setitem(sys.modules, "a_trigger", library)
+    trigger = "import a_trigger; a_trigger.patch('part:function')"
+    (tmp_path / "a_library/part.py").write_text(trigger + SOURCE)
+    assert library.load().function() == "a"
+
+
 def test_class_that_has_only_new_still_takes_its_arguments():
     kind = type("Number", (int,), {})
     patch = Patch(":__init__", lambda stock, *given: stock(*given), owner=kind)
