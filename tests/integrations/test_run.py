@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from formats import logits, mixture
 from support.models import run_python
@@ -11,6 +12,7 @@ from zoo import flux_pipeline
 SCRIPT = """
 import sys
 import aimdo, diffusers, torch, transformers
+from accelerate import cpu_offload, init_empty_weights, load_checkpoint_and_dispatch
 from aimdo_core.loading import pending
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.targets import modules_of
@@ -26,7 +28,16 @@ def check(target):
 def language_model(**options):
     return transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/text", **options)
 
+def by_accelerate():
+    with init_empty_weights():
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(12)))
+    return load_checkpoint_and_dispatch(model, f"{folder}/layers.safetensors", device_map="auto")
+
+check(layers := by_accelerate())
+assert layers(torch.ones(512)).is_cpu and len(layers.hf_device_map) == 1
+
 for load in (
+    lambda: cpu_offload(language_model(), "cuda"),
     lambda: language_model(device_map="auto"),
     lambda: language_model(device_map={"": 0}),
     lambda: language_model().to("cuda"),
@@ -81,8 +92,10 @@ def test_model_cards_run_unchanged(card, tmp_path):
     options = {"height": 16, "width": 16, "generator": torch.Generator().manual_seed(0)}
     (image,) = pipeline("a cat", num_inference_steps=2, output_type="pt", **options)[0]
 
+    layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(12)))
+    save_file(layers.state_dict(), tmp_path / "layers.safetensors", {"format": "pt"})
     (tmp_path / "card.py").write_text(SCRIPT)
     result = run_python("-m", "aimdo", "run", "--vram-limit=8MiB", tmp_path / "card.py", tmp_path)
     assert result.returncode == 0, result.stderr[-3000:]
     results = torch.load(tmp_path / "results")
-    assert all(torch.equal(*pair) for pair in zip(results, [text] * 3 + [image] * 5, strict=True))
+    assert all(torch.equal(*pair) for pair in zip(results, [text] * 4 + [image] * 5, strict=True))

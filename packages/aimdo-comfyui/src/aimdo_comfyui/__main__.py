@@ -79,8 +79,7 @@ def main() -> None:
     if not script.is_file():
         parser.error(f"{script} is not a file: give the path of ComfyUI's main.py")
     install(**switches)
-    main_module.prepare(options.command, is_module=False)
-    main_module.run(options.command[0], is_module=False)
+    main_module.run(options.command)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from . import AimdoError, __version__, _run
+from . import AimdoError, __version__
+from ._run import launching
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,14 +21,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     about = "describe this machine, and test that aimdo works on each of its GPUs"
     doctor = commands.add_parser("doctor", help=about, description=about)
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
-    about = "run an unchanged Python program, offloading each model that it puts on the GPU"
-    _run.add_arguments(
+    about = "run an unchanged program or command, offloading each model that it puts on the GPU"
+    launching.add_arguments(
         commands.add_parser("run", help=about, description=about, allow_abbrev=False)
     )
     options = parser.parse_args(arguments)
 
     if options.command == "run":
-        return _run.run(options)
+        return launching.launch(options)
     if options.command == "doctor":
         from . import _doctor
 

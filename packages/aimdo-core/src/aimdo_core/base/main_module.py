@@ -32,17 +32,14 @@ def is_script(name: str) -> bool:
     return name == _STANDARD_INPUT or (path / "__main__.py" if path.is_dir() else path).exists()
 
 
-def prepare(program: list[str], *, is_module: bool) -> None:
-    """Sets what even finding a module may show to its package."""
-    name = program[0]
-    sys.argv[:] = ["-m" if is_module else name, *program[1:]]
+def _set_first_path(name: str) -> None:
     has_first_path = not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated)
     del sys.path[:has_first_path]
-    if not is_module and _holds_modules(name):
+    special = {_STANDARD_INPUT: "", "-c": "", "-m": str(Path.cwd())}
+    if name not in special and _holds_modules(name):
         sys.path.insert(0, _in_full(name))
     elif has_first_path:
-        folder = "" if name == _STANDARD_INPUT else str(Path(name).resolve().parent)
-        sys.path.insert(0, str(Path.cwd()) if is_module else folder)
+        sys.path.insert(0, special.get(name, str(Path(name).resolve().parent)))
 
 
 def _hide_our_frames() -> None:
@@ -75,15 +72,21 @@ def _run_script(name: str, main: ModuleType) -> None:
     exec(code, vars(main))
 
 
-def run(name: str, *, is_module: bool) -> None:
+def run(program: list[str]) -> None:
+    """`program` is what would follow `python` and its flags."""
+    name = program[0]
+    sys.argv[:] = [name, *program[2 if name in ("-m", "-c") else 1 :]]
+    _set_first_path(name)
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
     if sys.version_info < (3, 14):
         vars(main).update(__annotations__={})
     try:
-        if is_module or _holds_modules(name):
+        if name == "-c":
+            exec(compile(program[1], "<string>", "exec"), vars(main))
+        elif (is_module := name == "-m") or _holds_modules(name):
             # What the interpreter calls.
-            runpy._run_module_as_main(name if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+            runpy._run_module_as_main(program[1] if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         else:
             _run_script(name, main)
     except BaseException as error:

@@ -11,10 +11,13 @@ from aimdo_core.base.errors import UsageError, warn_once
 from aimdo_core.base.patching import Patch
 from aimdo_core.torch_compat.internals import own_buffers, own_parameters
 
+from .device_maps import DEVICE_MAP
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
 
 HOOKS = "accelerate.hooks"
-_HOOK, _OLD_FORWARD, DEVICE_MAP = "_hf_hook", "_old_forward", "hf_device_map"
+_HOOK, _OLD_FORWARD = "_hf_hook", "_old_forward"
+# The Python modules and classes of hooks that move a whole model for each call.
+WHOLE_MODEL_HOOKS = [(HOOKS, "CpuOffload")]
 
 
 def _is_elsewhere(place: Any, device: torch.device) -> bool:
@@ -33,7 +36,8 @@ def _flattened(hook: Any) -> list[Any]:
 
 
 def _places_tensors(hook: Any) -> bool:
-    return isinstance(hook, (sys.modules[HOOKS].AlignDevicesHook, sys.modules[HOOKS].CpuOffload))
+    kinds = [(HOOKS, "AlignDevicesHook"), *WHOLE_MODEL_HOOKS]
+    return any(isinstance(hook, getattr(sys.modules.get(at), name, ())) for at, name in kinds)
 
 
 def _competes(hook: Any, device: torch.device) -> bool:
@@ -170,7 +174,7 @@ def _start_aligning(start: Callable[..., Any], hook: Any, module: nn.Module) -> 
     return start(hook, module)
 
 
-def _send_to_cpu(send: Callable[..., Any], hook: Any, module: nn.Module) -> Any:
+def send_to_cpu(send: Callable[..., Any], hook: Any, module: nn.Module) -> Any:
     """Also called by the next model's hook in a chain, each time that model runs."""
     if not (home := home_of(module)):
         return send(hook, module)
@@ -199,7 +203,7 @@ def _dispatch(attach: Callable[..., Any], module: nn.Module, **options: Any) -> 
 
 PATCHES = (
     Patch(f"{HOOKS}:AlignDevicesHook.init_hook", _start_aligning),
-    Patch(f"{HOOKS}:CpuOffload.init_hook", _send_to_cpu),
+    Patch(f"{HOOKS}:CpuOffload.init_hook", send_to_cpu),
     Patch("accelerate.big_modeling:add_hook_to_module", _add_first_hook),
     Patch("accelerate.big_modeling:attach_align_device_hook_on_blocks", _dispatch),
 )

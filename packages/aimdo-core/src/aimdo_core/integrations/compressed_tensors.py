@@ -21,7 +21,7 @@ from aimdo_core.torch_compat.internals import inference_mode, own_parameters
 from aimdo_core.torch_compat.plain_tensors import same_bytes
 from aimdo_core.weights.weight import Weight
 
-from .accelerate import DEVICE_MAP
+from .device_maps import DEVICE_MAP
 from .takeover import Takeover, drop_needless_forward, home_of, refusal
 
 OFFLOAD = "compressed_tensors.offload"

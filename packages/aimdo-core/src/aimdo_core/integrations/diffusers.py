@@ -7,21 +7,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from aimdo_core.base.errors import UsageError, warn_once
 from aimdo_core.base.patching import Patch, skip
 from aimdo_core.modules.fast_paths import register
 from aimdo_core.modules.quantised_layers import only_reading
+from aimdo_core.modules.targets import components_of
 
-from .accelerate import DEVICE_MAP
+from .device_maps import DEVICE_MAP, place_of
 from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
 
 GROUPS, PIPELINES = "diffusers.hooks.group_offloading", "diffusers.pipelines.pipeline_utils"
 MODELS, SINGLE_MODELS = "diffusers.models.modeling_utils", "diffusers.loaders.single_file_model"
+PIPELINE = f"{PIPELINES}:DiffusionPipeline"
 _LOADERS = (
     f"{MODELS}:ModelMixin.from_pretrained",
-    f"{PIPELINES}:DiffusionPipeline.from_pretrained",
+    f"{PIPELINE}.from_pretrained",
     f"{SINGLE_MODELS}:FromOriginalModelMixin.from_single_file",
     "diffusers.loaders.single_file:FromSingleFileMixin.from_single_file",
 )
@@ -29,8 +32,7 @@ REGISTRY = "_diffusers_hook"
 _GROUP_HOOK = "group_offloading"
 _HOOK_NAMES = (_GROUP_HOOK, "lazy_prefetch_group_offloading", "layer_execution_tracker")
 _SWITCHES = [
-    f"{PIPELINES}:DiffusionPipeline.enable_{kind}_offload"
-    for kind in ("model_cpu", "sequential_cpu", "group")
+    f"{PIPELINE}.enable_{kind}_offload" for kind in ("model_cpu", "sequential_cpu", "group")
 ]
 
 register("diffusers.quantizers.gguf.utils:GGUFLinear.forward", only_reading())
@@ -94,11 +96,17 @@ def _is_pipeline(target: object) -> bool:
 
 
 def take_over_pipeline(target: object, takeover: Takeover) -> None:
-    """By these it would refuse `.to()`, and turn its offloading on again after each call."""
+    """By its hooks it would turn its offloading on again after each call."""
     if _is_pipeline(target):
         takeover.will_change(vars(target))
-        for name in ("_all_hooks", DEVICE_MAP):
-            vars(target).pop(name, None)
+        vars(target).pop("_all_hooks", None)
+        if vars(target).get(DEVICE_MAP):
+            leave_map(target, takeover.device)
+
+
+def leave_map(target: object, device: torch.device) -> None:
+    if _is_pipeline(target):
+        vars(target)[DEVICE_MAP] = dict.fromkeys(components_of(target), place_of(device))
 
 
 # ---- When aimdo came first ----
@@ -110,8 +118,18 @@ def _check_for_others(check: Callable[..., Any], module: nn.Module) -> Any:
     return check(module)
 
 
+def _is_device_mapped(check: Callable[..., Any], pipeline: Any) -> Any:
+    """If so, it refuses `.to()`."""
+    places = vars(pipeline).get(DEVICE_MAP)
+    is_ours = isinstance(places, dict) and any(map(home_of, pipeline.components.values()))
+    return not is_ours and check(pipeline)
+
+
 _CHECK = "_raise_error_if_accelerate_model_or_sequential_hook_present"
-PATCHES = (Patch(f"{GROUPS}:{_CHECK}", _check_for_others),)
+PATCHES = (
+    Patch(f"{GROUPS}:{_CHECK}", _check_for_others),
+    Patch(f"{PIPELINE}._is_pipeline_device_mapped", _is_device_mapped),
+)
 
 
 def _switch_on(
@@ -147,7 +165,7 @@ LOADER_PATCHES = [
 ]
 
 
-def redirecting(load: Callable[..., Any], offload: Callable[[object, object], None]) -> list[Patch]:
+def redirecting(load: Callable[..., Any], offload: Callable[[object, object], Any]) -> list[Patch]:
     """Each way to turn offloading on then calls `offload` with the target and the device."""
 
     def switch_on(switch: Any, target: Any, /, *args: Any, **kwargs: Any) -> None:

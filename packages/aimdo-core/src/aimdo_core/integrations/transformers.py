@@ -17,6 +17,9 @@ from aimdo_core.tensor.operators import Slicing
 from aimdo_core.tensor.special import SPECIAL_OPERATORS
 from aimdo_core.torch_compat.compile_guards import starts_no_graph
 
+from .device_maps import DEVICE_MAP
+from .takeover import home_of
+
 MODELS = "transformers.modeling_utils"
 
 for _name in ("grouped_mm_fallback", "grouped_mm_fallback_backward"):
@@ -27,6 +30,19 @@ def send_inputs_to(target: object, device: torch.device) -> None:
     """A Pipeline keeps its own note of where its model is."""
     if is_task_pipeline(target):
         vars(target)["device"] = device
+
+
+def _make_pipeline(stock: Any, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """It refuses a device for a model that has a map, which one that fits would not have."""
+    places = vars(model).get(DEVICE_MAP) if home_of(model) else None
+    if places is None or kwargs.get("device") is None:
+        return stock(pipeline, model, *args, **kwargs)
+
+    def run() -> Any:
+        del vars(model)[DEVICE_MAP]
+        return stock(pipeline, model, *args, **kwargs)
+
+    return then_always(run, lambda: vars(model).update({DEVICE_MAP: places}))
 
 
 _CACHED = ("keys", "values")
@@ -58,6 +74,7 @@ def _reorder_cache(stock: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 PATCHES = (
+    Patch("transformers.pipelines.base:Pipeline.__init__", _make_pipeline),
     Patch("transformers.cache_utils:DynamicLayer.update", _update_cache),
     Patch("transformers.cache_utils:CacheLayerMixin.reorder_cache", _reorder_cache),
 )
@@ -115,5 +132,16 @@ def unmapped_patches(is_loading: Callable[[], bool]) -> list[Patch]:
     ]
 
 
+def unsent_keys(model: object) -> Any:
+    """The arguments and results that accelerate's hooks are to leave where they are."""
+    return getattr(model, "_skip_keys_device_placement", None)
+
+
 def redirecting(load: Callable[..., Any]) -> list[Patch]:
-    return [Patch(f"{MODELS}:PreTrainedModel.from_pretrained", load)]
+    def from_pretrained(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device_map") == "cuda" and (rank := os.getenv("LOCAL_RANK", "")).isdigit():
+            # As transformers reads it. The simulator's ranks share its one device.
+            kwargs["device_map"] = int(rank) if torch.cuda.is_available() else "cuda"
+        return load(stock, *args, **kwargs)
+
+    return [Patch(f"{MODELS}:PreTrainedModel.from_pretrained", from_pretrained)]

@@ -1,7 +1,7 @@
 """`load`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,18 +12,15 @@ from aimdo_core.base.errors import ArgumentTypeError, warn_once
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
 from aimdo_core.device.settings import check_switch
-from aimdo_core.integrations import gguf
-from aimdo_core.modules.converter import LoadContext
+from aimdo_core.integrations import device_maps, diffusers
+from aimdo_core.integrations.device_maps import DEVICE_MAP, gpu_asked_for
 from aimdo_core.modules.inventory import tensors_of, weights_behind
-from aimdo_core.modules.targets import components_of, members_of, modules_of
+from aimdo_core.modules.targets import components_of, modules_of
 
-from .freed_ram import give_back_freed_ram
-from .leftovers import untie
-from .offload import offload
-from .pending import LayerScanner, return_to_files
-from .watching import new_context, watching
+from .offload import offload_loaded
+from .running import models_in, run_loader
+from .watching import new_context
 
-_AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _EXAMPLE = "as in aimdo.load(AutoModelForCausalLM, path)"
 
 
@@ -47,66 +44,6 @@ def _function_of(loader: Any) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def gpu_asked_for(device_map: object) -> torch.device | None:
-    """By a device map that means "on the GPU, as far as it fits". It may have no index."""
-    if isinstance(device_map, dict) and device_map.keys() == {""}:
-        device_map = device_map[""]
-    if device_map in _AUTOMATIC_MAPS:
-        return torch.device("cuda")
-    if type(device_map) is int:
-        return torch.device("cuda", device_map)
-    is_gpu = isinstance(device_map, (str, torch.device)) and str(device_map).startswith("cuda")
-    return torch.device(str(device_map)) if is_gpu else None
-
-
-def run_loader(
-    context: LoadContext,
-    function: Any,
-    args: Any,
-    kwargs: dict[str, Any],
-    take: Callable[[Any], object],
-) -> Any:
-    """`take` offloads what it will of the result, and returns the models that are to wait."""
-    scanner, waiting = LayerScanner(context), None
-    try:
-        result = _call(context, scanner, function, args, kwargs)
-        waiting = take(result)
-    except BaseException:
-        context.unread.weights.clear()  # or the traceback's model would be read into RAM
-        raise
-    finally:
-        untie(context, modules_of(waiting).values() if waiting else ())
-    return result
-
-
-def _call(
-    context: LoadContext, scanner: LayerScanner, function: Any, args: Any, kwargs: dict[str, Any]
-) -> Any:
-    if gpu_asked_for(kwargs.get("device_map")):
-        kwargs = {name: value for name, value in kwargs.items() if name != "device_map"}
-    try:
-        return watching(context, scanner, lambda: function(*args, **kwargs))
-    except Exception as failure:
-        gguf.explain_failure((*args, *kwargs.values()), failure)
-        raise
-
-
-def models_in(result: object) -> list[object]:
-    """A loader may return other things beside them, such as a tokenizer."""
-    return [member for _, member in members_of(result) if components_of(member)]
-
-
-def offload_loaded(target: object, device: object, compress: bool, context: LoadContext) -> None:
-    modules = modules_of(target).values()
-    return_to_files(context.origins, (part for module in modules for part in module.modules()))
-    context.origins.survey()
-    try:
-        offload(target, device, None, compress, context)
-    finally:
-        context.origins.forget_survey()
-    give_back_freed_ram()
-
-
 def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dtype]) -> None:
     tensors = tensors_of(modules_of(models).values())
     if not (in_ram := [each for each in weights_behind(tensors) if each.is_in_ram]):
@@ -127,6 +64,13 @@ def _say_what_is_in_ram(models: list[object], casts: dict[torch.dtype, torch.dty
     warn_once(f"{size} of weights are in RAM, such as {largest.name!r}: {reason}")
 
 
+def leave_maps(models: Iterable[object], device: torch.device) -> None:
+    """As a loader does that is given a device map."""
+    for model in models:
+        device_maps.leave_map(components_of(model).values(), device)
+        diffusers.leave_map(model, device)
+
+
 def load(loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool) -> Any:
     function = _function_of(loader)
     check_switch("compress", compress)
@@ -141,7 +85,9 @@ def load(loader: object, args: Any, kwargs: dict[str, Any], place: object, compr
                 f"the loader returned a {type(result).__name__}: it must return a torch.nn.Module "
                 "or a pipeline"
             )
+        mapped = [each for each in modules_of(models).values() if DEVICE_MAP in vars(each)]
         offload_loaded(models, device.ordinal, compress, context)
+        leave_maps(mapped if kwargs.get("device_map") is None else models, device.torch_device)
         _say_what_is_in_ram(models, context.origins.casts)
 
     return run_loader(context, function, args, kwargs, take)

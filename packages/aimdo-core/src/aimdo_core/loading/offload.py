@@ -1,6 +1,8 @@
 """`offload` and `restore`."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,6 +24,7 @@ from aimdo_core.integrations import (
     distributed,
     free_memory,
     fsdp,
+    modular_diffusers,
     optimisers,
     peft,
     savers,
@@ -30,7 +33,8 @@ from aimdo_core.integrations import (
     writers,
 )
 from aimdo_core.integrations import layerwise_casting as layerwise_casting  # for its fast path
-from aimdo_core.integrations.takeover import Takeover
+from aimdo_core.integrations.device_maps import DEVICE_MAP
+from aimdo_core.integrations.takeover import Takeover, home_of
 from aimdo_core.memory.file import any_file_is_open
 from aimdo_core.modules import computed_weights, restoring, unread
 from aimdo_core.modules.converter import LoadContext
@@ -39,12 +43,20 @@ from aimdo_core.modules.offloading import convert
 from aimdo_core.modules.targets import members_of, modules_of
 from aimdo_core.torch_compat.internals import inference_mode
 
+from . import announcing
+from .freed_ram import give_back_freed_ram
+from .pending import return_to_files
+from .running import models_in, run_loader
+from .watching import new_context
+
 _SWITCHES = diffusers.switch_patches(lambda pipeline: offload(pipeline))
 PATCHES = (
     *(*accelerate.PATCHES, *bitsandbytes.PATCHES, *compressed_tensors.PATCHES, *diffusers.PATCHES),
     *(*distributed.PATCHES, *fsdp.PATCHES, *transformers.PATCHES, *triton.PATCHES, *_SWITCHES),
     *(*cuda_graphs.PATCHES, *inductor.PATCHES, *free_memory.PATCHES, *savers.PATCHES),
     *(*computed_weights.PATCHES, *unread.PATCHES, *optimisers.PATCHES, *peft.PATCHES),
+    *modular_diffusers.PATCHES,
+    modular_diffusers.switch_patch(lambda modules, device: offload(modules, device)),
 )
 
 
@@ -70,6 +82,10 @@ def offload(
     modules = named.values()
     if checkpoint is not None and isinstance(target, (list, tuple)):
         raise UsageError("a checkpoint fills one model or pipeline: offload each with its own")
+    if checkpoint is not None and not named:
+        raise UsageError(
+            "this pipeline has no models to fill: use load_components(), not checkpoint="
+        )
     path = None if checkpoint is None else path_of(checkpoint)
     for module in modules:
         fsdp.check(module)
@@ -101,9 +117,51 @@ def offload(
     for member in members:
         patching.install(diffusers.for_own_switches(member, _SWITCHES))
         transformers.send_inputs_to(member, device.torch_device)
+        modular_diffusers.follow(member, _Destination(device, bool(compress)))
+    announcing.announce(modules)
+
+
+def offload_loaded(target: object, device: object, compress: bool, context: LoadContext) -> None:
+    modules = modules_of(target).values()
+    return_to_files(context.origins, (part for module in modules for part in module.modules()))
+    context.origins.survey()
+    try:
+        offload(target, device, None, compress, context)
+    finally:
+        context.origins.forget_survey()
+    give_back_freed_ram()
+
+
+@dataclass
+class _Destination:
+    """For the components that a pipeline gains later."""
+
+    device: Device
+    compress: bool
+    _context: LoadContext | None = None  # of those that are loaded, and not yet offloaded
+
+    @property
+    def torch_device(self) -> torch.device:
+        return self.device.torch_device
+
+    def load(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._context = self._context or new_context(self.device)
+        return run_loader(self._context, function, args, kwargs, models_in)
+
+    def offload(self, modules: list[nn.Module]) -> None:
+        context, self._context = self._context, None
+        if context:
+            offload_loaded(modules, self.device.ordinal, self.compress, context)
+        else:
+            offload(modules, self.device.ordinal, None, self.compress)
 
 
 def restore(target: object) -> None:
+    members = [member for _, member in members_of(target)]
+    ours = [module for module in modules_of(target).values() if home_of(module)]
     restoring.restore(target)
-    for _, member in members_of(target):
+    for member in members:
         transformers.send_inputs_to(member, torch.device("cpu"))
+        modular_diffusers.stop_following(member)
+    for each in (*members, *(part for module in ours for part in module.modules())) if ours else ():
+        vars(each).pop(DEVICE_MAP, None)

@@ -1,25 +1,38 @@
 """For `aimdo run`: each of a program's ways to put a model on the GPU offloads it instead."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from aimdo_core.backend.discovery import backend
+from aimdo_core.base.errors import BackendError, UsageError
 from aimdo_core.base.patching import Patch, install
 from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
-from aimdo_core.integrations import diffusers, savers, transformers
+from aimdo_core.integrations import (
+    big_modeling,
+    diffusers,
+    inputs,
+    modular_diffusers,
+    savers,
+    transformers,
+)
+from aimdo_core.integrations.device_maps import gpu_asked_for, gpu_of_rank, is_split
 from aimdo_core.integrations.takeover import home_of
 from aimdo_core.modules.converter import LoadContext
 from aimdo_core.modules.inventory import kept_on_device
-from aimdo_core.modules.targets import modules_of
+from aimdo_core.modules.targets import is_modular, modules_of
 from aimdo_core.torch_compat.internals import own_modules, parse_to
 
-from .load import gpu_asked_for, models_in, offload_loaded, run_loader
+from . import announcing
+from .load import leave_maps
+from .offload import offload_loaded
 from .pending import is_on_gpu
+from .running import models_in, run_loader
 from .watching import is_loading, new_context
 
 # A layer on its own, or what has been added to an offloaded model, is just moved if it is smaller.
@@ -40,9 +53,10 @@ class _Redirection:
     def __init__(self, compress: bool) -> None:
         self._compress = compress
 
-    def offload(self, target: object, place: object) -> None:
+    def offload(self, target: object, place: object) -> torch.device:
         device = _open(place)
         offload_loaded(target, device.ordinal, self._compress, _context_on(device))
+        return device.torch_device
 
     def move(self, to: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         place, dtype, _, memory_format = parse_to(*args, **kwargs)
@@ -62,28 +76,58 @@ class _Redirection:
         place = torch.device("cuda", device) if isinstance(device, int) else device or "cuda"
         return nn.Module.to(module, place)
 
+    def move_pipeline(self, to: Any, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = announcing.together(lambda: to(pipeline, *args, **kwargs))
+        gpus = filter(None, map(gpu_asked_for, (*args, kwargs.get("device"))))
+        if is_modular(pipeline) and not is_loading() and (gpu := next(gpus, None)):
+            self.offload(pipeline, gpu)  # for the components that it has yet to load
+        return result
+
     def load(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Without a device map, the weights wait in their files for the model to be moved."""
         if is_loading():
             return function(*args, **kwargs)
-        place = gpu_asked_for(kwargs.get("device_map"))
+        place = gpu_asked_for(device_map := kwargs.get("device_map"))
+        try:
+            context = _context_on(_open(place or gpu_of_rank()))
+        except (BackendError, UsageError):
+            if place:
+                raise
+            context = None  # a helper that is forked, or is shown no GPU, loads for the CPU
+        if not context:
+            return function(*args, **kwargs)
 
         def take(result: object) -> object:
-            chosen = models = models_in(result)
-            if models and not place:  # a quantiser puts them on the GPU unasked
-                parts = modules_of(models).values()
-                chosen = [part for part in parts if any(map(is_on_gpu, part.parameters()))]
-            if chosen:
-                self.offload(chosen, place)
+            models = models_in(result)
+            parts = list(modules_of(models).values()) if models else []
+            if models and place:
+                leave_maps(models, self.offload(models, place))
+                for part in parts if is_split(device_map) else ():
+                    inputs.bring_inputs_and_return_outputs(part, transformers.unsent_keys(part))
+            elif quantised := [part for part in parts if any(map(is_on_gpu, part.parameters()))]:
+                self.offload(quantised, None)  # a quantiser puts them on the GPU unasked
             return models
 
-        return run_loader(_context_on(_open(place)), function, args, kwargs, take)
+        return run_loader(context, function, args, kwargs, take)
+
+    def fill(self, loader: Callable[[], nn.Module], place: object) -> None:
+        run_loader(_context_on(_open(place)), loader, (), {}, models_in)
+
+
+def patches(compress: bool) -> list[Patch]:
+    ours = _Redirection(compress)
+    pipelines = (diffusers.PIPELINE, modular_diffusers.PIPELINE)
+    return [
+        Patch("torch.nn:Module.to", ours.move),
+        Patch("torch.nn:Module.cuda", ours.move_to_gpu),
+        *(Patch(f"{pipeline}.to", ours.move_pipeline) for pipeline in pipelines),
+        *transformers.redirecting(ours.load),
+        *diffusers.redirecting(ours.load, ours.offload),
+        modular_diffusers.redirecting(ours.offload),
+        *big_modeling.Redirection(ours.offload, ours.fill, is_loading).patches(),
+    ]
 
 
 def redirect(compress: bool) -> None:
-    redirection = _Redirection(compress)
-    moves = {"to": redirection.move, "cuda": redirection.move_to_gpu}
-    install(Patch(f"torch.nn:Module.{name}", move) for name, move in moves.items())
+    install(patches(compress))
     install(savers.PATCHES)  # for a model that is saved before it is moved
-    install(transformers.redirecting(redirection.load))
-    install(diffusers.redirecting(redirection.load, redirection.offload))

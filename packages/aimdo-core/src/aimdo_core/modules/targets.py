@@ -22,6 +22,11 @@ def is_task_pipeline(target: object) -> bool:
     return not isinstance(target, nn.Module) and is_of("transformers", target)
 
 
+def is_modular(target: object) -> bool:
+    """A pipeline that loads its components later, as diffusers' ModularPipeline does."""
+    return not isinstance(target, nn.Module) and hasattr(type(target), "load_components")
+
+
 def components_of(member: object) -> dict[str, nn.Module]:
     if isinstance(member, nn.Module):
         return {"": member}
@@ -31,7 +36,7 @@ def components_of(member: object) -> dict[str, nn.Module]:
 
 
 def _components_of(member: object) -> dict[str, nn.Module]:
-    if not (modules := components_of(member)):
+    if not (modules := components_of(member)) and not is_modular(member):
         kind = "an empty list" if isinstance(member, list) else f"a {type(member).__name__}"
         raise ArgumentTypeError(
             f"cannot work on {kind}: pass a torch.nn.Module, a transformers Pipeline, a pipeline "

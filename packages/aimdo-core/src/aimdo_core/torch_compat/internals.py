@@ -234,6 +234,7 @@ REGISTRATION_HOOKS = [
     _bind(f"nn.modules.module._global_{kind}_registration_hooks")
     for kind in ("parameter", "buffer")
 ]
+forward_pre_hooks: Callable[[Any], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
 # Those of TorchScript, ONNX and torch.export, which take them before they call the module.
 TAKERS_OF_PARAMETERS = (

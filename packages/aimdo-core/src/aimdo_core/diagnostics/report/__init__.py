@@ -9,7 +9,7 @@ from aimdo_core.base.errors import ArgumentTypeError, ReportError
 from . import page, snapshot
 
 
-def _check_replaceable(path: Path) -> None:
+def check_replaceable(path: Path) -> None:
     """A slip of the hand must not cost a checkpoint, nor turn a device into a file."""
     if not path.exists():
         return
@@ -34,7 +34,7 @@ def write(destination: object) -> None:
     name = os.fsdecode(destination)
     try:
         path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111  # it cannot raise
-        _check_replaceable(path)
+        check_replaceable(path)
         draft = path.with_name(f".aimdo-{os.urandom(6).hex()}")
         try:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
