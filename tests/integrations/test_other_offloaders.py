@@ -107,10 +107,11 @@ def test_aimdo_takes_over(card, tmp_path, other, caplog):
 
 @pytest.mark.parametrize("name", ["cpu_offload", "a device map", "leaf groups"])
 def test_refused_takeover_changes_nothing(card, tmp_path, name):
-    plain, model = plain_and_offloaded(card, vocab_size=8192)  # its head is larger than the limit
+    plain, model = plain_and_offloaded(card)
     OFFLOADERS[name](model, card, tmp_path)
+    model.unused = torch.nn.LazyLinear(4)
     before = condition_of(model)
-    with pytest.raises(aimdo.UsageError, match="too small"):
+    with pytest.raises(aimdo.UsageError, match="is lazy"):
         aimdo.offload(model)
     assert condition_of(model) == before
     assert torch.equal(model(prompt(card)).logits, plain(prompt(card)).logits)

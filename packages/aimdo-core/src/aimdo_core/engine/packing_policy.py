@@ -19,6 +19,7 @@ from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .forms import Patience, fits_unpacked, make_way_for, streams
 from .model import Model, PackingPolicy
+from .oversize import exceeds_limit
 from .segment import Segment
 
 # Unpacking a weight costs the host what moving a megabyte costs the bus.
@@ -126,7 +127,7 @@ class PackWhileShort(PackingPolicy):
             segment
             for segment in segments
             if segment.packable
-            and not segment.is_oversize
+            and not exceeds_limit(segment, model.device)
             and least <= segment.size <= min(most, segment.stored_bytes)
             and not (segment.slices and segment.size % (segment.slices * BLOCK_BYTES))
             and id(segment) not in model.exported
