@@ -203,8 +203,8 @@ def test_nor_do_they_under_diffusers(card, tmp_path, monkeypatch, name):
 
     def place_and_count(quantiser, model, value, *args, **kwargs):
         place(quantiser, model, value.clone(), *args, **kwargs)  # as moving it to a GPU does
-        sizes = kept_on_device(model)
-        held.append(sum(n for key, n in sizes.items() if not model.get_parameter(key).is_meta))
+        empty = {name for name, each in model.named_parameters() if each.is_meta}
+        held.append(sum(n for name, n in kept_on_device(model).items() if name not in empty))
 
     with monkeypatch.context() as patch:
         patch.setattr(kind, "create_quantized_param", place_and_count)
