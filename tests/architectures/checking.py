@@ -37,11 +37,6 @@ def _expected(model_class, folder, inputs, device):
     """The plain model's bits in each pass."""
     torch.default_generator.manual_seed(0)  # a loader draws the weights that it does not find
     model = model_class.from_pretrained(folder).to(device)
-    # aimdo copies small weights out of their file, as `to` does on a GPU. That aligns them, which
-    # changes the order of a CPU's sums.
-    for each in (*model.parameters(), *model.buffers()):
-        if each.nbytes < MIN_WEIGHT_BYTES:
-            each.data = each.data.clone()
     passes = [_bits(run(model, inputs, device)) for _ in range(2)]
     if passes[0] != passes[1]:
         raise UnfitError("it differs from itself")

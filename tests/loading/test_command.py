@@ -313,6 +313,24 @@ def test_each_process_that_offloads_says_so_and_has_its_report(run, tmp_path, mo
     assert not list(tmp_path.glob("temporary/aimdo*"))
 
 
+def test_report_shows_a_model_that_the_program_has_deleted(run, tmp_path):
+    text = """if True:
+        import gc, torch
+        from support.models import stack
+        model = stack(8).cuda()
+        for _ in range(5):
+            model(torch.ones(1, 512, device=model[0].weight.device))
+        del model
+        gc.collect()
+    """
+    result = run(text, "--vram-limit=6MiB", "--report", "r.html", "program.py")
+    assert result.returncode == 0, result.stderr
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert "Sequential (no longer offloaded), 8.0 MiB" in page
+    assert "MiB streamed" in page
+    assert "none yet" not in page
+
+
 SERVER = """
 import os, signal, sys, threading, torch
 from support.models import stack

@@ -251,3 +251,19 @@ def test_ten_times_the_shards_take_ten_times_the_work(card, tmp_path, way, mappe
         torch.save({"weight": torch.randn(256, 256)}, tmp_path / str(index))
     _, few, many = (calls_in(lambda n=count: aimdo.load(load, n)) for count in (1, 20, 200))
     assert many < 12 * few
+
+
+@pytest.mark.sim
+def test_small_weight_leaves_its_file_aligned_as_it_was(card, tmp_path):
+    """A CPU's sums depend on that."""
+    (tmp_path / "values").write_bytes(bytes(range(64)) * 300)
+
+    def build():
+        values = torch.from_file(str(tmp_path / "values"), size=4097, dtype=torch.float32)
+        layer = nn.Linear(32, 128, bias=False)
+        layer.weight = nn.Parameter(values[1:].view(128, 32))
+        return layer
+
+    plain, layer = build(), aimdo.load(build)
+    assert layer.weight.data_ptr() % 64 == plain.weight.data_ptr() % 64 == 4
+    assert torch.equal(layer.weight, plain.weight)

@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 # A call that goes over its weights this many times holds a loop, and is treated as many passes.
 PASSES_PER_CALL = 8
 
+# Called under the devices' lock, after a model's first, second, fourth pass, and so on.
+observers: list[Callable[[Model], None]] = []
+
 
 class PackingPolicy:
     """Decides whether a model's sources are packed. This one packs none."""
@@ -97,7 +100,7 @@ class Model(Client):
         self.has_tickets = False  # or has had
         self.has_trained = False  # it has been called with gradients on
         self._segment_count = 0  # as the last pass began
-        self._bypassed_bytes = 0
+        self._bypassed_bytes = self._pass_count = 0
         device.admit(self)
         background.after_collection(self, device.client_left)
 
@@ -392,6 +395,9 @@ class Model(Client):
             if self.experts.pool:
                 device.wait()
         device.report_fallbacks()
+        self._pass_count += 1
+        for observe in observers if self._pass_count.bit_count() == 1 else ():
+            observe(self)
 
 
 def _bring_back(reference: weakref.ref[Segment]) -> None:

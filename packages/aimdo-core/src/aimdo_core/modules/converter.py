@@ -13,12 +13,12 @@ from aimdo_core.device.device import Device
 from aimdo_core.engine.model import Model
 from aimdo_core.memory.file import NO_NOTICE, Safety
 from aimdo_core.sources.origins import Origins
-from aimdo_core.sources.ram import Ram
+from aimdo_core.sources.ram import ALIGNMENT, Ram
 from aimdo_core.tensor.host_view import HostView, is_pending
 from aimdo_core.tensor.identity import own_class, wrap_like
 from aimdo_core.tensor.offloaded import OffloadedTensor, is_dense, is_movable, wrap
 from aimdo_core.torch_compat.internals import apply_of, own_parameters, stock_apply
-from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, other_holders
+from aimdo_core.torch_compat.plain_tensors import bare, bytes_of, other_holders, span_of
 from aimdo_core.weights.weight import Role, Weight
 
 from . import inventory, overrides
@@ -66,13 +66,26 @@ def inner_spans(parameters: Named) -> list[Span]:
     return find_spans(((f"{name}.{i.attribute}", i.tensor) for name, i in inners), Role.PARAMETER)
 
 
-def _move(device: torch.device, origins: Origins, tensor: torch.Tensor) -> torch.Tensor:
+def _copy_of(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+    """Aligned as a move to the device would leave it."""
+    begin, end = span_of(tensor)
+    skew = device.runtime.skew_for(tensor.data_ptr() % ALIGNMENT)
+    if not skew:
+        return tensor.clone()
+    memory = torch.empty(ALIGNMENT + end - begin, dtype=torch.uint8, device="cpu")
+    start = (skew - memory.data_ptr()) % ALIGNMENT
+    storage = memory.untyped_storage()[start : start + end - begin]
+    storage.copy_(tensor.untyped_storage()[begin:end])
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def _move(device: Device, origins: Origins, tensor: torch.Tensor) -> torch.Tensor:
     """Where the device's memory is the host's, moving alone would leave a tensor in its file."""
     if tensor.is_meta:
         return tensor
     if is_movable(tensor) and origins.is_mapped(bare(tensor).untyped_storage()):
-        tensor = wrap_like(tensor, bare(tensor).detach().clone())
-    return tensor.to(device)
+        tensor = wrap_like(tensor, _copy_of(bare(tensor).detach(), device))
+    return tensor.to(device.torch_device)
 
 
 @dataclass
@@ -207,7 +220,7 @@ class Converter:
             overrides.install(part)
 
     def move_the_rest(self, part: nn.Module, recurse: bool = True) -> None:
-        apply_of(part)(partial(_move, self.model.device.torch_device, self._origins), recurse)
+        apply_of(part)(partial(_move, self.model.device, self._origins), recurse)
 
     def _send_to_device(self, part: nn.Module) -> None:
         parameters = own_parameters(part)

@@ -54,8 +54,11 @@ class _Member:
             before_hard_exit(self._end)
 
     def redirect(self, _: str) -> None:
+        from aimdo_core.diagnostics.report import snapshot
         from aimdo_core.loading import announcing, redirecting
 
+        if self._run.report:
+            snapshot.remember_models()
         announcing.listeners.append(self._note)
         redirecting.redirect(self._run.compress)
 

@@ -1,6 +1,7 @@
 """All that the report shows, copied at one moment."""
 
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ from aimdo_core.device import spill
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.history import Sample
 from aimdo_core.device.registry import open_devices
-from aimdo_core.engine.model import Model, models_on
+from aimdo_core.engine.model import Model, models_on, observers
 
 from .. import stats, verdict
 
 # Evictions of one cause that are no further apart than this are one event.
 EVENT_SECONDS = 1.0
+REMEMBERED_MODELS = 16
 
 
 class Layer(NamedTuple):
@@ -85,10 +87,34 @@ def _view_model(model: Model) -> ModelView:
     return ModelView(name, layers, verdict.judge_model(model))
 
 
+_remembered: dict[weakref.ref[Model], tuple[Device, ModelView]] = {}
+
+
+def _remember(model: Model) -> None:
+    if (view := _view_model(model)).layers:
+        _remembered[weakref.ref(model)] = model.device, view
+    if len(_remembered) > REMEMBERED_MODELS:
+        del _remembered[next(iter(_remembered))]
+
+
+def remember_models() -> None:
+    """For a report at the end of a program, which may have deleted them by then."""
+    observers[:] = [_remember]
+
+
+def _gone_from(device: Device) -> list[ModelView]:
+    return [
+        replace(view, name=f"{view.name} (no longer offloaded)")
+        for reference, (home, view) in _remembered.items()
+        if home is device and not ((model := reference()) and model.segments)
+    ]
+
+
 def _view_device(device: Device) -> DeviceView:
     samples = device.history.samples()
     name = f"Device {device.ordinal}: {device.traits().name.decode(errors='replace')}"
     models = [view for view in map(_view_model, models_on(device)) if view.layers]
+    models += _gone_from(device)
     models.sort(key=lambda view: -sum(layer.size for layer in view.layers))
     evictions = _evictions(samples)
     return DeviceView(name, device.total_bytes, samples, evictions, models, device.spilled())
@@ -97,4 +123,8 @@ def _view_device(device: Device) -> DeviceView:
 def take() -> Snapshot:
     figures = stats.collect(None)
     with lock:
-        return Snapshot(figures, [_view_device(device) for device in open_devices()])
+        devices = [_view_device(device) for device in open_devices()]
+    if not figures.verdict and (models := [each for view in devices for each in view.models]):
+        name, lacking_bytes = models[0].verdict
+        figures = replace(figures, verdict=name, lacking_bytes=lacking_bytes)
+    return Snapshot(figures, devices)
