@@ -20,7 +20,7 @@ class UnfitError(Exception):
 
 
 def vram_limit_for(model):
-    """Room for the largest weight, wherever in a page it starts. Larger buffers are kept."""
+    """Room for the largest weight, so that it streams. Larger buffers are kept."""
     largest = max(each.nbytes for each in model.parameters())
     return (-(-largest // PAGE_BYTES) + 1) * PAGE_BYTES
 

@@ -60,9 +60,10 @@ def large_adapter(model):
     model.add_adapter(config)
 
 
-@pytest.mark.parametrize(
-    "change", [torchao_int8, quanto_int8, nf4, fuse_and_quantise, large_adapter]
-)
+SLOWER = [pytest.param(each, marks=pytest.mark.slow) for each in (torchao_int8, nf4, large_adapter)]
+
+
+@pytest.mark.parametrize("change", [quanto_int8, fuse_and_quantise, *SLOWER])
 @pytest.mark.usefixtures("no_cpu_repacking")
 def test_model_never_has_to_fit_while_it_changes(card, tmp_path, change, no_gradients):
     wan().save_pretrained(tmp_path)

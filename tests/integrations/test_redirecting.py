@@ -174,6 +174,12 @@ def test_pipeline_has_a_map_and_may_still_be_moved(card, tmp_path, way):
     assert_mapped_to(card, pipeline.hf_device_map)
     pipeline.to(card.device).enable_model_cpu_offload()
     assert draw(pipeline) == expected
+    modules = [pipeline.components[name] for name in pipeline.hf_device_map]
+    for module in modules:
+        module.cpu()
+    assert aimdo.stats(pipeline.to(card.device)).weight_bytes > 0
+    for module in modules:
+        module.cpu()
     assert aimdo.restore(pipeline).hf_device_map is None
 
 

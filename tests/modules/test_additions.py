@@ -111,6 +111,7 @@ def test_masks_of_pruning_are_offloaded(card):
     assert_same_and_streaming(plain, model, card)
 
 
+@pytest.mark.no_fake_driver
 def test_compiled_code_may_make_modules(card):
     plain, model = plain_and_offloaded(stack(2), card)
     x = input_for(plain, card)
@@ -248,6 +249,7 @@ def test_model_that_never_returns_is_freed(card):
     assert reference() is None
 
 
+@pytest.mark.no_fake_driver
 def test_export_says_what_to_do_and_works_after_that(card):
     plain, model = plain_and_offloaded(stack(12), card)
     x = input_for(plain, card)

@@ -17,7 +17,7 @@ from aimdo_core.modules.quantised_layers import only_reading
 from aimdo_core.modules.targets import components_of
 
 from .device_maps import DEVICE_MAP, place_of
-from .takeover import Takeover, drop_needless_forward, home_of, is_outermost, refusal
+from .takeover import Takeover, drop_needless_forward, home_of, is_ours, is_outermost, refusal
 
 GROUPS, PIPELINES = "diffusers.hooks.group_offloading", "diffusers.pipelines.pipeline_utils"
 MODELS, SINGLE_MODELS = "diffusers.models.modeling_utils", "diffusers.loaders.single_file_model"
@@ -121,8 +121,8 @@ def _check_for_others(check: Callable[..., Any], module: nn.Module) -> Any:
 def _is_device_mapped(check: Callable[..., Any], pipeline: Any) -> Any:
     """If so, it refuses `.to()`."""
     places = vars(pipeline).get(DEVICE_MAP)
-    is_ours = isinstance(places, dict) and any(map(home_of, pipeline.components.values()))
-    return not is_ours and check(pipeline)
+    is_our_map = isinstance(places, dict) and any(map(is_ours, pipeline.components.values()))
+    return not is_our_map and check(pipeline)
 
 
 _CHECK = "_raise_error_if_accelerate_model_or_sequential_hook_present"

@@ -13,6 +13,7 @@ from aimdo_core.backend.native import Library
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.sizes import format_size
 from aimdo_core.modules.inventory import weights_of
+from aimdo_core.modules.restoring import left_by
 
 
 @dataclass
@@ -58,6 +59,11 @@ def home_of(module: object) -> torch.device | None:
     """The device that aimdo has offloaded it to, or any part of it."""
     weights = weights_of([module]) if isinstance(module, nn.Module) else []
     return next((weight.model.device.torch_device for weight in weights if weight.offloaded), None)
+
+
+def is_ours(module: object) -> bool:
+    """Whether it is offloaded, or will be again once it returns from the CPU."""
+    return isinstance(module, nn.Module) and bool(home_of(module) or left_by(module))
 
 
 def refusal(offloader: str, module: nn.Module) -> UsageError:

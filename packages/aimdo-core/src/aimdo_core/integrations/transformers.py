@@ -18,7 +18,7 @@ from aimdo_core.tensor.special import SPECIAL_OPERATORS
 from aimdo_core.torch_compat.compile_guards import starts_no_graph
 
 from .device_maps import DEVICE_MAP
-from .takeover import home_of
+from .takeover import is_ours
 
 MODELS = "transformers.modeling_utils"
 
@@ -34,7 +34,7 @@ def send_inputs_to(target: object, device: torch.device) -> None:
 
 def _make_pipeline(stock: Any, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It refuses a device for a model that has a map, which one that fits would not have."""
-    places = vars(model).get(DEVICE_MAP) if home_of(model) else None
+    places = vars(model).get(DEVICE_MAP) if is_ours(model) else None
     if places is None or kwargs.get("device") is None:
         return stock(pipeline, model, *args, **kwargs)
 

@@ -34,7 +34,7 @@ from aimdo_core.integrations import (
 )
 from aimdo_core.integrations import layerwise_casting as layerwise_casting  # for its fast path
 from aimdo_core.integrations.device_maps import DEVICE_MAP
-from aimdo_core.integrations.takeover import Takeover, home_of
+from aimdo_core.integrations.takeover import Takeover, is_ours
 from aimdo_core.memory.file import any_file_is_open
 from aimdo_core.modules import computed_weights, moves, restoring, unread
 from aimdo_core.modules.converter import LoadContext
@@ -159,7 +159,7 @@ class _Destination:
 
 def restore(target: object) -> None:
     members = [member for _, member in members_of(target)]
-    ours = [module for module in modules_of(target).values() if home_of(module)]
+    ours = [module for module in modules_of(target).values() if is_ours(module)]
     restoring.restore(target)
     for member in members:
         transformers.send_inputs_to(member, torch.device("cpu"))
