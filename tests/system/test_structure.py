@@ -21,6 +21,7 @@ OTHERS_INTERNALS = [
 PRIVATE = re.compile(r"_[A-Za-z]\w*[A-Za-z0-9]|_C")
 # Python's own, which are documented or have been there for ever.
 STANDARD = {"_asdict", "_replace", "_at_fork_reinit", "_is_owned", "_run_module_as_main", "_thread"}
+STANDARD |= {"_initializing"}
 
 
 def nodes_of(path):

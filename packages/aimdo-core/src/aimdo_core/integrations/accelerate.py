@@ -47,6 +47,11 @@ def _competes(hook: Any, device: torch.device) -> bool:
     )
 
 
+def unsent_keys(model: object) -> Any:
+    """The arguments and results that transformers asks its hooks to leave where they are."""
+    return getattr(model, "_skip_keys_device_placement", None)
+
+
 # ---- When accelerate came first ----
 
 

@@ -132,11 +132,6 @@ def unmapped_patches(is_loading: Callable[[], bool]) -> list[Patch]:
     ]
 
 
-def unsent_keys(model: object) -> Any:
-    """The arguments and results that accelerate's hooks are to leave where they are."""
-    return getattr(model, "_skip_keys_device_placement", None)
-
-
 def redirecting(load: Callable[..., Any]) -> list[Patch]:
     def from_pretrained(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device_map") == "cuda" and (rank := os.getenv("LOCAL_RANK", "")).isdigit():

@@ -14,6 +14,7 @@ from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
 from aimdo_core.integrations import (
+    accelerate,
     big_modeling,
     diffusers,
     inputs,
@@ -103,7 +104,7 @@ class _Redirection:
             if models and place:
                 leave_maps(models, self.offload(models, place))
                 for part in parts if is_split(device_map) else ():
-                    inputs.bring_inputs_and_return_outputs(part, transformers.unsent_keys(part))
+                    inputs.bring_inputs_and_return_outputs(part, accelerate.unsent_keys(part))
             elif quantised := [part for part in parts if any(map(is_on_gpu, part.parameters()))]:
                 self.offload(quantised, None)  # a quantiser puts them on the GPU unasked
             return models

@@ -8,7 +8,12 @@ from torch import nn
 
 from aimdo_core.tensor.identity import own_class
 from aimdo_core.tensor.offloaded import is_dense, is_movable
-from aimdo_core.torch_compat.internals import inference_mode, own_buffers, own_parameters
+from aimdo_core.torch_compat.internals import (
+    PRUNING_MASK,
+    inference_mode,
+    own_buffers,
+    own_parameters,
+)
 
 from . import additions, orphans, overrides
 from .converter import Converter, spans_to_take
@@ -93,7 +98,7 @@ def _take_in_folded(part: nn.Module, name: str, buffer: torch.Tensor | None) -> 
     """`remove_parametrizations` makes the weight a buffer, if that needs no gradients just then.
     Pruning adds a mask that is as large."""
     record: Record | None = vars(part).get(RECORD)
-    table, pruned = own_buffers(part), name.removesuffix("_mask")
+    table, pruned = own_buffers(part), name.removesuffix(PRUNING_MASK)
     former = record.offloaded.get(pruned) if record and name not in table else None
     if not former or buffer is None or not is_dense(buffer) or buffer.requires_grad:
         return None

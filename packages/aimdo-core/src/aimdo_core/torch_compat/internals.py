@@ -236,6 +236,7 @@ REGISTRATION_HOOKS = [
     for kind in ("parameter", "buffer")
 ]
 forward_pre_hooks: Callable[[Any], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+PRUNING_MASK = "_mask"  # after the name of the tensor that it masks
 pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
 # Those of TorchScript, ONNX and torch.export, which take them before they call the module.
 TAKERS_OF_PARAMETERS = (
