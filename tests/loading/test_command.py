@@ -260,9 +260,9 @@ def test_sitecustomize_of_the_users_still_runs(tmp_path, ending):
     assert result.stderr.count("No module named 'absent'") == (2 if ending else 0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
-def test_signal_reaches_a_command_that_is_not_python(number):
-    command = [*AIMDO_RUN, "sh", "-c", "echo; read line"]
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGKILL"])
+def test_signal_reaches_a_command_that_is_not_python(name):
+    number, command = signal.Signals[name], [*AIMDO_RUN, "sh", "-c", "echo; read line"]
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     with subprocess.Popen(command, **pipes) as process:
         process.stdout.readline()
