@@ -27,7 +27,7 @@ def wan():
 
 
 def torchao_int8(model):
-    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(set_inductor_config=False))
 
 
 def quanto_int8(model):

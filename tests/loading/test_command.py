@@ -290,7 +290,8 @@ def wait_for(method, target, *args):
 if __name__ == "__main__" and sys.argv[1:]:
     from torch.utils.data import DataLoader
     work(3)
-    assert len(list(DataLoader([1, 2], num_workers=2, multiprocessing_context="fork"))) == 2
+    # Not tensors, whose socket's path would be too long in the test's temporary folder.
+    assert list(DataLoader([1, 2], None, num_workers=2, multiprocessing_context="fork")) == [1, 2]
 elif __name__ == "__main__":
     subprocess.run([sys.executable, __file__, "child"], check=True)
     wait_for("spawn", work, 4)
