@@ -15,7 +15,7 @@ import pytest
 from support.commands import AIMDO_RUN, LIMITS, NOTHING, SHOW_LIMITS, environment, start
 from support.models import run_python
 
-pytestmark = pytest.mark.no_fake_driver
+pytestmark = [pytest.mark.no_fake_driver, pytest.mark.slow]
 
 
 @pytest.fixture
@@ -300,7 +300,6 @@ elif __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
 def test_each_process_that_offloads_says_so_and_has_its_report(run, tmp_path, monkeypatch):
     (tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
