@@ -11,7 +11,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.base.errors import ExhaustedError
-from aimdo_core.engine import forms, packing_policy
+from aimdo_core.engine import forms, repacker
 from aimdo_core.packing import format, packer, unpacking
 from aimdo_core.sources.extent import Extent
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
@@ -197,7 +197,7 @@ def test_passing_lack_of_memory_leaves_only_that_model_unpacked(
         raise error("no room")
 
     monkeypatch.setattr(
-        packing_policy, "unpacker_for", functools.cache(unpacking.unpacker_for.__wrapped__)
+        repacker, "unpacker_for", functools.cache(unpacking.unpacker_for.__wrapped__)
     )
     with monkeypatch.context() as short:
         short.setattr(owner, name, refuse)
@@ -222,7 +222,7 @@ def test_kernel_that_cannot_run_is_said_once_and_weights_stream_unpacked(
     monkeypatch.setattr(unpacking, "_in_torch", broken)
     monkeypatch.setattr(unpacking, "_in_triton", lambda *arguments: broken)
     monkeypatch.setattr(unpacking, "hard_example", lambda: torch.randn(512).view(torch.uint8))
-    monkeypatch.setattr(packing_policy, "unpacker_for", unpacking.unpacker_for.__wrapped__)
+    monkeypatch.setattr(repacker, "unpacker_for", unpacking.unpacker_for.__wrapped__)
     runs = [Packing(card, "8MiB") for _ in range(2)]
     assert [(run.step(6) > 0, run.share) for run in runs] == [(True, 1)] * 2
     assert ["stream unpacked" in message for message in caplog.messages] == [True]
@@ -301,8 +301,8 @@ def test_raw_pointers_unpack_the_model_and_stay_valid_together(card):
     assert (seen, run.share) == ([True] * 6, 1)
 
 
-def test_compress_must_be_true_or_false(card):
-    with pytest.raises(TypeError, match="neither True nor False"):
+def test_compress_must_be_true_false_or_none(card):
+    with pytest.raises(TypeError, match="not True, False or None"):
         aimdo.offload(stack(1), compress="no")
 
 

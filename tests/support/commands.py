@@ -36,7 +36,7 @@ def redirected():
     from aimdo_core.base import patching
     from aimdo_core.loading import announcing, redirecting
 
-    patches, said = redirecting.patches(compress=False), []
+    patches, said = redirecting.patches(), []
     announcing.listeners.append(said.append)
     patching.install(patches)
     try:

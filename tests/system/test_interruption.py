@@ -213,7 +213,7 @@ def test_ctrl_c_at_any_point_of_packing_leaves_nothing_page_locked(card):
     source = Ram(torch.randn(1 << 16).bfloat16().view(torch.uint8))
     unpack, packed = unpacker_for(card.context), []
     for count in each_interruption(
-        lambda: pack_all(deque([(source, 1)]), card.context, unpack, packed.append)
+        lambda: pack_all(deque([(source, 1)]), source.size, card.context, unpack, packed.append)
     ):
         assert card.info().locked_host_bytes == 0, count
     assert packed[-1].stored_bytes < source.size

@@ -19,14 +19,18 @@ _SOURCE = str(_Path(__file__).with_name("_interface") / "__init__.py")
 
 
 def install(
-    *, compress: bool = False, engine: bool = True, kernels: bool = False, replace: bool = False
+    *,
+    compress: bool | None = None,
+    engine: bool = True,
+    kernels: bool = False,
+    replace: bool = False,
 ) -> None:
     """Makes `import comfy_aimdo` give aimdo's, whether comfy-aimdo is installed or not.
 
     Only the first call counts.
 
     Args:
-        compress: packs the bfloat16 weights of a diffusion model that does not fit.
+        compress: whether to pack a diffusion model's bfloat16 weights, as for `aimdo.offload`.
         engine: if False, ComfyUI decides what streams, as it does on comfy-aimdo.
         kernels: also uses aimdo-kernels, which may change the last bits of results.
         replace: takes over from a comfy-aimdo that is imported already, and has no GPU yet.
@@ -59,7 +63,7 @@ def install(
     _importlib.import_module(f"{_NAME}.control").init(simple_vram_headroom=_comfy.reserved_vram())
 
 
-def _join_comfyui(compress: bool, engine: bool) -> None:
+def _join_comfyui(compress: bool | None, engine: bool) -> None:
     """By now ComfyUI has imported torch and its own modules, and has loaded no model."""
     if not _comfy.is_running():
         return

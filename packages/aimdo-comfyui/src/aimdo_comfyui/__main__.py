@@ -21,11 +21,15 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> _Parser:
     parser = _Parser(prog="python -m aimdo_comfyui", allow_abbrev=False)
     speed = parser.add_mutually_exclusive_group()
-    speed.add_argument("--compress", action="store_true", help="pack models that do not fit")
+    about = "pack a model that does not fit at once, and not only when that pays"
+    speed.add_argument("--compress", action="store_const", const=True, help=about)
     speed.add_argument(
         "--no-engine",
         action="store_true",
         help="let ComfyUI decide what streams, as on comfy-aimdo",
+    )
+    parser.add_argument(
+        "--no-compress", action="store_false", dest="compress", default=None, help="never pack"
     )
     parser.add_argument("--kernels", action="store_true", help="also use aimdo[kernels]")
     parser.add_argument(
@@ -43,7 +47,7 @@ def _parser() -> _Parser:
     return parser
 
 
-def _add_folder(custom_nodes: Path, switches: dict[str, bool]) -> None:
+def _add_folder(custom_nodes: Path, switches: dict[str, bool | None]) -> None:
     folder = custom_nodes / FOLDER
     script = folder / "prestartup_script.py"
     if custom_nodes.resolve().name != "custom_nodes" or not custom_nodes.is_dir():

@@ -77,7 +77,7 @@ def load(
     /,
     *args: object,
     device: torch.device | str | int | None = None,
-    compress: bool = False,
+    compress: bool | None = None,
     **kwargs: object,
 ) -> _Target: ...
 @_overload
@@ -86,7 +86,7 @@ def load(
     /,
     *args: object,
     device: torch.device | str | int | None = None,
-    compress: bool = False,
+    compress: bool | None = None,
     **kwargs: object,
 ) -> _Target: ...
 def load(
@@ -94,7 +94,7 @@ def load(
     /,
     *args: object,
     device: torch.device | str | int | None = None,
-    compress: bool = False,
+    compress: bool | None = None,
     **kwargs: object,
 ) -> object:
     """Loads a model or a pipeline with its own library, and returns it offloaded.
@@ -117,7 +117,7 @@ def offload(
     device: torch.device | str | int | None = None,
     *,
     checkpoint: str | PathLike[str] | None = None,
-    compress: bool = False,
+    compress: bool | None = None,
 ) -> _Target:
     """Makes a module, a pipeline or a list of those run on the GPU, fitting or not. Returns it.
 
@@ -128,8 +128,9 @@ def offload(
     Args:
         checkpoint: a safetensors file, a sharded index or a model's folder, which fills a model
             built on the meta device. Weights are then read from it, with no copy in RAM.
-        compress: while the model does not fit, holds its bfloat16 weights packed into about 70%
-            of their size, so that more stay and the rest move faster. Results are the same.
+        compress: whether to hold bfloat16 weights packed into about 70% of their size, so that
+            more stay and the rest move faster. None packs when that pays, and True as soon as the
+            model does not fit. Results are the same.
     """
     _runtime_of(backend())  # says what to install if torch is missing
     from aimdo_core.loading import offload

@@ -104,7 +104,9 @@ def _unpatch(stock: Stock, theirs: Any, device_to: Any = None, unpatch_weights: 
     return stock(theirs, device_to, unpatch_weights)
 
 
-def _run_step(compress: bool, stock: Stock, model: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_step(
+    compress: bool | None, stock: Stock, model: Any, x: Any, *args: Any, **kwargs: Any
+) -> Any:
     managed = managed_models.get(model)
     if not managed or threading.get_ident() in managed.proxies.model.calls:
         return stock(model, x, *args, **kwargs)
@@ -115,7 +117,7 @@ def _run_step(compress: bool, stock: Stock, model: Any, x: Any, *args: Any, **kw
             managed.end_uses()
 
 
-def install(*, compress: bool) -> None:
+def install(*, compress: bool | None) -> None:
     if part := _comfy.unfamiliar_part():
         warn_once(
             f"models run on the comfy_aimdo interface, and not on the faster engine, because this "

@@ -37,22 +37,27 @@ class _View(NamedTuple):
 class _Captures:
     """Those for one set of weights and sizes."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, form: int) -> None:
+        self._device, self.form = device, form
         self.tokens: list[torch.Tensor] = []  # old ones are kept, or their addresses would recur
         self.graphs: list[Recording] = []
         self.views: dict[int, _View] = {}
         self.calls_to_skip = self._patience = 0
+        self.has_failed = False
         self._add_token()
 
     def _add_token(self) -> None:
         with inference_mode(False):
             self.tokens.append(torch.empty(1, device=self._device))
 
-    def give_up(self) -> None:
+    def renew(self) -> None:
         while self.graphs:
             self.graphs.pop().close()
         self._add_token()
+
+    def give_up(self) -> None:
+        self.renew()
+        self.has_failed = True
         self.calls_to_skip = self._patience
         self._patience = min(2 * self._patience + 1, MOST_CALLS_UNCAPTURED)
 
@@ -74,9 +79,14 @@ class _Graphed:
             *[each.storage_offset() for each in weights],
             *[each for each in inputs if type(each) is int],
         )
-        captures = self._captures.get(key)
+        captures, model = self._captures.get(key), weights[0]._weight.model
         if not captures:
-            captures = self._captures[key] = _Captures(weights[0].device)
+            captures = self._captures[key] = _Captures(weights[0].device, model.form)
+        if captures.form != model.form:
+            captures.form = model.form
+            captures.renew()
+        if model.packing.unsettled_passes:
+            return self._run(inputs)
         if captures.calls_to_skip:
             captures.calls_to_skip -= 1
             return self._run(inputs)
@@ -85,14 +95,15 @@ class _Graphed:
             shown[place] = captures.tokens[-1]
         self._now = (inputs, captures)
         try:
+            allocating.in_compiled_call = True
             outputs = self._graphed(shown)
         except (CaptureError, ExhaustedError) as error:  # which come before anything has run
-            if captures.tokens[1:]:
+            if captures.has_failed:
                 warn_once(f"some compiled calls run without their CUDA graph: {error}")
             captures.give_up()
             return self._run(inputs)
         finally:
-            self._now = None
+            self._now, allocating.in_compiled_call = None, False
         if captures.views:
             outputs = list(outputs)
             for index, view in captures.views.items():

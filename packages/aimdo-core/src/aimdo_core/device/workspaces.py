@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class _Thread(threading.local):
     in_graph_pool = False  # where nothing may be allocated that outlasts its operator
+    in_compiled_call = False  # which may capture a graph
 
 
 allocating = _Thread()

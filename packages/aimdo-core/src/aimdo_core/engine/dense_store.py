@@ -22,6 +22,7 @@ class DenseStore:
         self._placer, self._device, self._trimmer = placer, placer.device, trimmer
         self._relayout, self._repeats = Relayout(placer), Repeats()
         self._timer = PassTimer(placer.device)
+        self.is_timed = False  # even in passes that upload nothing
         placer.activity.add_store(self, is_cache=False)
 
     @property
@@ -84,6 +85,9 @@ class DenseStore:
             figures["pinned_host_bytes"] = placement.transfers().pinned_host_bytes
         return figures
 
+    def close_gaps(self, offsets: dict[Segment, int]) -> None:
+        self._relayout.close_gaps(offsets)
+
     def prepare_for_capture(self) -> None:
         self._relayout.take_in_changes()
         if self.pool and self._placer.lacks_room():
@@ -98,7 +102,8 @@ class DenseStore:
             if placement.has_filled_homes and not placer.activity.any_active_other_is_short():
                 placement.has_filled_homes = False
                 self._device.rest_ring()
-            return
+            if not self.is_timed:
+                return
         if placement and placement is self.pool and placement.is_short():
             self._regrow(placement, input_size)
         if self.pool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -182,6 +182,19 @@ class ExpertStore:
             if _can_be_routed(segment, dense=dense):  # another thread may have packed it
                 self._build_cache(routed, kernels)
 
+    def take_again(self, segments: Sequence[Segment]) -> None:
+        """Some that it held until they changed form. Slots fit one form, so all start afresh."""
+        if segments:
+            from aimdo_core.experts.choosing import kernels_for
+
+            kernels = kernels_for(self._device)
+            background.catch_up()  # which unlocks their old forms
+            with lock:
+                again = {each for each in segments if _can_be_routed(each, dense=False)}
+                routed = [s for s in self._placer.segments.in_order() if s.cached or s in again]
+                if any(not each.cached for each in routed):
+                    self._build_cache(routed, kernels)
+
     def _build_cache(self, segments: list[Segment], kernels: Kernels) -> None:
         from aimdo_core.experts.cached_stack import CachedStack, bind_to_new_cache
 
@@ -189,7 +202,8 @@ class ExpertStore:
         self.count_misses()
         if cache := self.pool:
             cache.close()
-        placer.unplace(keep_pointers=True)  # which this pass may have yet to launch a kernel with
+        if not cache or any(each.slot for each in segments):
+            placer.unplace(keep_pointers=True)  # this pass may have yet to launch a kernel with one
         placer.replan_due = True
         stacks = [each.cached or CachedStack(each.source, each.slices) for each in segments]
         activity.add_store(self, is_cache=True)
@@ -201,7 +215,8 @@ class ExpertStore:
         device.runtime.empty_cache()
         activity.demote_caches()
         room = device.spare_bytes() + activity.demote_idle_others()
-        cache.open(room - sum(each.resident_bytes for each in placer.dense_segments()))
+        room -= sum(each.resident_bytes for each in placer.dense_segments())
+        cache.open(room + (placer.placement.resident_bytes() if placer.placement else 0))
 
     def review(self, cache: Cache) -> None:
         """Between passes. Gives back those that are better held whole."""

@@ -56,9 +56,7 @@ def fits_unpacked(model: Model) -> bool:
 
 def streams(model: Model) -> bool:
     placement, cache = model.placement, model.experts.pool
-    return bool(cache and cache.is_short()) or bool(
-        placement and placement.is_short() and placement.last_pass().uploaded_bytes
-    )
+    return bool(cache and cache.is_short()) or bool(placement and placement.streams())
 
 
 def make_way_for(model: Model, changing: Sequence[Segment]) -> None:

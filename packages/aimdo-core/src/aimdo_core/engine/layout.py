@@ -104,9 +104,14 @@ def lay_out(
     for _, tier in sorted(ordinary.items()):
         order = streaming_order([sizes[i] for i in tier], [work[i] for i in tier])
         spread += [tier[i] for i in reversed(order)]
+    return in_order((*outsize, *spread, *unused), sizes, ring_bytes, page_bytes, apart)
 
+
+def in_order(
+    indices: Sequence[int], sizes: Sequence[int], ring_bytes: int, page_bytes: int, apart: bool
+) -> Layout:
     offsets, end = [0] * len(sizes), 0
-    for index in (*outsize, *spread, *unused):
+    for index in indices:
         end = first_start(end, sizes[index], page_bytes, apart)
         offsets[index] = round_up(end, page_bytes if sizes[index] > ring_bytes else 1)
         end = offsets[index] + sizes[index]

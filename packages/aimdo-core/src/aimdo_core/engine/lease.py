@@ -116,30 +116,41 @@ class Slot:
 class UnpackingSlot(Slot):
     """For stored bytes that are not the true ones. They are pinned only while being unpacked."""
 
-    __slots__ = ("_skew", "_unpack")
+    __slots__ = ("_pin_stored", "_skew", "_unpack", "_workspace_bytes")
 
     def __init__(
         self, device: Device, handle: int, home: int, source: Source, placement: Owner
     ) -> None:
         super().__init__(device, handle, home, source, placement)
         assert source.unpack
-        self.pin = None
+        self._pin_stored, self.pin = self.pin, None
         self._unpack, self._skew = source.unpack, device.runtime.skew_for(source.misalignment)
+        self._workspace_bytes = self._skew + source.workspace_bytes
 
     def lease(self, access: Access, stream: int) -> Lease | None:
         if access is _AS_HELD:
             held = Slot.lease(self, access, stream)
             return held and StoredLease(held, self.source)
-        workspaces = self._device.workspaces
         # First, so that nothing is pinned while weights give way to it.
-        workspace = workspaces.take(stream, self._skew + self.source.workspace_bytes)
-        stored = Slot.lease(self, access, stream)
-        if not stored:
+        workspace = self._device.workspaces.take(stream, self._workspace_bytes)
+        stored: Lease | None
+        if not access and (home := self._pin_stored(self.pointer)):
+            stored = self if home == self.address else self.pinned_at(home)
+        elif not (stored := Slot.lease(self, access, stream)):
             return None
         address = workspace.address + self._skew
         self._unpack(stored.address, address, stream)
         stored.release()
-        return _Unpacked(address, self._device, workspace, stream)
+        return Unpacked(address, self._device, workspace, stream, stored.address)
+
+    def unpack_from(self, home: int) -> Lease:
+        """Which a ticket protects."""
+        device = self._device
+        stream = device.current_stream()
+        workspace = device.workspaces.take(stream, self._workspace_bytes)
+        address = workspace.address + self._skew
+        self._unpack(home, address, stream)
+        return Unpacked(address, device, workspace, stream, home)
 
 
 class DerivingSlot(Slot):
@@ -168,7 +179,7 @@ class DerivingSlot(Slot):
         if is_captured and not stored:
             return Slot.lease(self, Access.HOME, stream)
         self._derive_at(workspace.address, stored, stream)
-        return _Unpacked(workspace.address, device, workspace, stream)
+        return Unpacked(workspace.address, device, workspace, stream, 0)
 
     def _lease_stored(self, stream: int) -> Lease | None:
         address = self._device.library.aimdo_weight_acquire_stored(self.handle, stream)
@@ -212,11 +223,14 @@ class _Pinned:
             raise slot.error(status)
 
 
-class _Unpacked:
-    __slots__ = ("_stream", "_workspace", "_workspaces", "address")
+class Unpacked:
+    __slots__ = ("_stream", "_workspace", "_workspaces", "address", "stored_at")
 
-    def __init__(self, address: int, device: Device, workspace: Workspace, stream: int) -> None:
+    def __init__(
+        self, address: int, device: Device, workspace: Workspace, stream: int, stored_at: int
+    ) -> None:
         self.address, self._stream, self._workspace = address, stream, workspace
+        self.stored_at = stored_at
         # cudaMallocAsync ends the process if what a graph has allocated is freed after the capture.
         self._workspaces = None if device.recording else device.workspaces
 

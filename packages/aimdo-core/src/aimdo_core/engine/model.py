@@ -43,13 +43,23 @@ observers: list[Callable[[Model], None]] = []
 
 
 class PackingPolicy:
-    """Decides whether a model's sources are packed. This one packs none."""
+    """Decides whether a model's sources are packed. This one is for before `compress` is known."""
+
+    compress: bool | None = None
+    follows_graphs = False  # it goes on deciding under those that will be captured again
+    unsettled_passes = 0  # there are at least so many more before a graph is worth capturing
 
     def __init__(self, model: Model) -> None:
         pass
 
+    def begin(self) -> None:
+        """It has been chosen, perhaps again. Needs the model's lock."""
+
     def before_pass(self) -> None:
         """May be slow, and is called without the devices' lock."""
+
+    def before_capture(self) -> None:
+        """Of a graph that the program captures itself. Needs the model's lock."""
 
     def note_edit(self) -> None:
         pass
@@ -97,6 +107,8 @@ class Model(Client):
         self.exported = weakref.WeakValueDictionary[int, "torch.UntypedStorage"]()
         self.calls = self.activity.calls
         self.uses_left = 0  # until a pass is taken to have ended with no call to mark it
+        self.input_size = 0  # of its last pass, if a call marked that
+        self.form = 0  # counts the changes after which the compiler must capture its graphs again
         self.has_tickets = False  # or has had
         self.has_trained = False  # it has been called with gradients on
         self._segment_count = 0  # as the last pass began
@@ -280,7 +292,7 @@ class Model(Client):
             if self.has_tickets:  # unlike leases, they notice no writes
                 for segment in self.segments:
                     self.notice_writes(segment)
-            if self.placement and not (self.segments.learning or self.placement.is_short()):
+            if self.placement and not (self.segments.learning or self.placement.streams()):
                 tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)
         self._spilling.enter_call(self.spilled)
@@ -326,10 +338,12 @@ class Model(Client):
             self._end_pass()
             self.uses_left, self.activity.is_resting = 0, True
 
-    def prepare_for_capture(self) -> None:
+    def prepare_for_capture(self, *, is_renewable: bool) -> None:
         """Does now what its next pass would, since none of that can be done in the capture."""
         if not self.placer.graphs:
             self.when_free(lambda: self.deriving.before_capture(self))
+            if not (is_renewable or self.calls):
+                self.when_free(self.packing.before_capture)
         self._lock_experts()
         with lock:
             if self.placement:  # so that they can give way to it
@@ -344,6 +358,8 @@ class Model(Client):
                 self.experts.review(cache)
         if not self.placer.graphs:
             self.deriving.before_pass(self)
+            self.packing.before_pass()
+        elif self.packing.follows_graphs and self.placer.has_only_renewable_graphs():
             self.packing.before_pass()
         self._lock_experts()
         self._leave_driver_memory()
@@ -372,6 +388,7 @@ class Model(Client):
 
     def _begin_pass(self, input_size: int | None) -> None:
         self.uses_left = len(self.segments) * (PASSES_PER_CALL if self.calls else 1)
+        self.input_size = input_size or 0
         if not self.device.is_capturing():
             self.activity.begin_pass()
             self._spilling.begin_pass(self.spilled)

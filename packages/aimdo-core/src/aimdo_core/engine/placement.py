@@ -306,6 +306,10 @@ class Placement:
     def is_short(self) -> bool:
         return self.vbar.watermark() < self.size
 
+    def streams(self) -> bool:
+        """One that is short may lack only what no pass uploads, such as an embedding table."""
+        return self.is_short() and bool(self.last_pass().uploaded_bytes)
+
     def preload(self, end: int) -> bool:
         """Needs no lock. Returns whether to call it again."""
         return bool(self._library.aimdo_weights_preload(self._table, end))

@@ -6,12 +6,12 @@ from collections import Counter
 from aimdo_core.base import background
 from aimdo_core.base.sizes import round_down, round_up
 from aimdo_core.device import sizing
-from aimdo_core.device.device import Device, lock
+from aimdo_core.device.device import Device, Recording, lock
 from aimdo_core.device.registry import check_not_forked
 
 from . import reuse
 from .held_leases import HeldLeases
-from .layout import Layout, favouring, lay_out
+from .layout import Layout, favouring, in_order, lay_out
 from .oversize import candidates, exceeds_limit, oversize_among
 from .placement import Placement, home_bytes
 from .ranking import Activity
@@ -31,7 +31,7 @@ class Placer:
         self.placement: Placement | None = None
         self.pointers = HeldLeases(device)
         # Captured graphs that read it. A new layout, or a new form, would outdate them.
-        self.graphs = weakref.WeakSet[object]()
+        self.graphs = weakref.WeakSet[Recording]()
         self.unplaced = weakref.WeakKeyDictionary[Segment, None]()  # those with no slot, in order
         self.replan_due = False  # the ring may be larger or smaller than the segments now need
         self.review_due = True  # the layout may not suit the work that has been measured
@@ -42,6 +42,10 @@ class Placer:
 
     def dense_segments(self) -> list[Segment]:
         return [segment for segment in self.segments.in_order() if not segment.cached]
+
+    def has_only_renewable_graphs(self) -> bool:
+        with lock:
+            return all(graph.is_renewable for graph in self.graphs)
 
     def demand(self) -> sizing.Demand:
         if self.replan_due or not self.placement or self.placement.has_changed:
@@ -157,6 +161,11 @@ class Placer:
         tiers = favouring([each.source.unpacks_into_home for each in segments], tiers, sizes, work)
         page_bytes, apart = self.page_bytes(segments), self._apart
         return lay_out(sizes, work, device.plan.ring_bytes, page_bytes, tiers, apart)
+
+    def lay_out_in_order(self, segments: list[Segment]) -> Layout:
+        sizes = [home_bytes(segment.source, self.device) for segment in segments]
+        rest = (self.device.plan.ring_bytes, self.page_bytes(segments), self._apart)
+        return in_order(range(len(segments)), sizes, *rest)
 
     def install(
         self, segments: list[Segment], layout: Layout, watermark: int | None = None

@@ -49,6 +49,16 @@ class Relayout:
             elif not (placement.is_short() or placer.activity.any_active_other_is_short()):
                 self._device.rest_ring()
 
+    def close_gaps(self, offsets: dict[Segment, int]) -> None:
+        """After some have changed size. All keep the order of those offsets, and so the ones
+        below them stay resident."""
+        placer, placement = self._placer, self._placer.placement
+        placer.place()
+        if placement and placement is placer.placement and placement.changed_bytes:
+            segments = sorted(placer.dense_segments(), key=lambda s: offsets.get(s, placement.size))
+            placement.changed_bytes = 0
+            self._move(placement, segments, placer.lay_out_in_order(segments))
+
     def _is_full_of_holes(self, placement: Placement) -> bool:
         """Never before it has lost as much as a new layout would upload."""
         if placement.dropped_bytes < placement.stored_bytes:

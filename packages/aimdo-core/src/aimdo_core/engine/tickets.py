@@ -9,9 +9,10 @@ from typing import Any
 from aimdo_core.backend.native import HAZARD_END
 
 # The hazard's words, the epoch, the weight's addresses and its model; then a plain tensor over
-# them, and whether that requires gradients. One flat tuple, since each object costs a cache miss.
-Ticket = tuple[Any, int, int, int, Any, Any, bool]
-NO_TICKET: Ticket = (object(), 0, 0, 0, None, None, False)
+# them, and whether that requires gradients. A packed weight has no such tensor, but ends with a
+# weak reference to its slot. One flat tuple, since each object costs a cache miss.
+Ticket = tuple[Any, int, int, int, Any, Any, bool, Any]
+NO_TICKET: Ticket = (object(), 0, 0, 0, None, None, False, None)
 
 
 class _Reader(threading.local):

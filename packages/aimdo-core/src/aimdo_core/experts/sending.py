@@ -1,6 +1,8 @@
 """Uploads that the host directs: for prompts, and for weights that kernels cannot reach."""
 
+import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import groupby
 
@@ -8,13 +10,18 @@ import torch
 
 from aimdo_core.backend.runtime import UseStream
 from aimdo_core.base import background
+from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
+from aimdo_core.sources.ram import Ram
 from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_at
 
-from .locked_copy import LockedCopy
+from .locked_copy import LockedCopy, lock_source
 from .table import Entries
+
+# A copy of this size takes ten times as long as starting it and waiting for it.
+PROBE_BYTES, PROBES = 32 * MIB, 3
 
 
 def _runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
@@ -53,6 +60,23 @@ class Sender:
         values = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._source.read_stored(begin, size, values.data_ptr())
         return values
+
+
+@cache
+@in_plain_mode
+def bus_bytes_per_second(device: Device) -> float:
+    """From page-locked RAM, if some can be had."""
+    source = Ram(torch.zeros(PROBE_BYTES, dtype=torch.uint8, device="cpu"))
+    target, times = source.host.to(device.torch_device, copy=True), []
+    with ThreadPoolExecutor(1) as workers:
+        sender = Sender(device, source, lock_source(device, source, workers))
+    for _ in range(PROBES):
+        device.wait()
+        began = time.perf_counter()
+        sender.send([(0, 0)], PROBE_BYTES, target.data_ptr())
+        device.wait()
+        times.append(time.perf_counter() - began)
+    return PROBE_BYTES / min(times)
 
 
 @cache

@@ -11,13 +11,12 @@ from aimdo_core.backend.discovery import backend
 from aimdo_core.base.errors import ArgumentTypeError, warn_once
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.registry import open_device
-from aimdo_core.device.settings import check_switch
 from aimdo_core.integrations import device_maps, diffusers
 from aimdo_core.integrations.device_maps import DEVICE_MAP, gpu_asked_for
 from aimdo_core.modules.inventory import tensors_of, weights_behind
 from aimdo_core.modules.targets import components_of, modules_of
 
-from .offload import offload_loaded
+from .offload import check_compress, offload_loaded
 from .running import models_in, run_loader
 from .watching import new_context
 
@@ -71,9 +70,11 @@ def leave_maps(models: Iterable[object], device: torch.device) -> None:
         diffusers.leave_map(model, device)
 
 
-def load(loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool) -> Any:
+def load(
+    loader: object, args: Any, kwargs: dict[str, Any], place: object, compress: bool | None
+) -> Any:
     function = _function_of(loader)
-    check_switch("compress", compress)
+    check_compress(compress)
     if place is None and (gpu := gpu_asked_for(kwargs.get("device_map"))):
         place = gpu.index
     device = open_device(backend(), place)

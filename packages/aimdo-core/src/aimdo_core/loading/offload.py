@@ -9,13 +9,12 @@ from torch import nn
 
 from aimdo_core.backend.discovery import backend
 from aimdo_core.base import patching
-from aimdo_core.base.errors import CheckpointError, UsageError, warn_once
+from aimdo_core.base.errors import ArgumentTypeError, CheckpointError, UsageError, warn_once
 from aimdo_core.checkpoint.opening import path_of
 from aimdo_core.compiler import cuda_graphs, inductor
 from aimdo_core.device.device import Device
 from aimdo_core.device.registry import open_device
-from aimdo_core.device.settings import check_switch
-from aimdo_core.engine.packing_policy import PackWhileShort
+from aimdo_core.engine.packing_policy import choose_packing
 from aimdo_core.integrations import (
     accelerate,
     bitsandbytes,
@@ -71,14 +70,26 @@ def _device_for(modules: Collection[nn.Module], requested: object) -> Device:
     return device
 
 
+class Defaults:
+    """`aimdo run` sets them for the whole process."""
+
+    compress: bool | None = None
+
+
+def check_compress(value: object) -> bool | None:
+    if value is None or isinstance(value, bool):
+        return value
+    raise ArgumentTypeError(f"compress={value!r} is not True, False or None: pass one of those")
+
+
 def offload(
     target: object,
     requested_device: object = None,
     checkpoint: object = None,
-    compress: object = False,
+    compress: object = None,
     context: LoadContext | None = None,
 ) -> None:
-    check_switch("compress", compress)
+    choice = check_compress(compress)
     named, members = modules_of(target), dict(members_of(target)).values()
     modules = named.values()
     if checkpoint is not None and isinstance(target, (list, tuple)):
@@ -101,9 +112,9 @@ def offload(
             from_groups = [diffusers.take_over(module, takeover) for module in modules]
             from_hooks = [accelerate.take_over(module, takeover) for module in modules]
             convert(named, path, device, context)
-            if compress:
-                for model in dict.fromkeys(weight.model for weight in weights_of(modules)):
-                    PackWhileShort.allow(model)
+            for model in dict.fromkeys(weight.model for weight in weights_of(modules)):
+                is_chosen = choice is not None or model.packing.compress is not None
+                choose_packing(model, choice if is_chosen else Defaults.compress)
     except (UsageError, CheckpointError):  # which come before any weight has moved
         takeover.undo()
         raise
@@ -118,11 +129,13 @@ def offload(
     for member in members:
         patching.install(diffusers.for_own_switches(member, _SWITCHES))
         transformers.send_inputs_to(member, device.torch_device)
-        modular_diffusers.follow(member, _Destination(device, bool(compress)))
+        modular_diffusers.follow(member, _Destination(device, choice))
     announcing.announce(modules)
 
 
-def offload_loaded(target: object, device: object, compress: bool, context: LoadContext) -> None:
+def offload_loaded(
+    target: object, device: object, compress: bool | None, context: LoadContext
+) -> None:
     modules = modules_of(target).values()
     return_to_files(context.origins, (part for module in modules for part in module.modules()))
     context.origins.survey()
@@ -138,7 +151,7 @@ class _Destination:
     """For the components that a pipeline gains later."""
 
     device: Device
-    compress: bool
+    compress: bool | None
     _context: LoadContext | None = None  # of those that are loaded, and not yet offloaded
 
     @property

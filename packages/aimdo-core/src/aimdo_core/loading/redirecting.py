@@ -31,7 +31,7 @@ from aimdo_core.torch_compat.internals import own_modules, parse_to
 
 from . import announcing
 from .load import leave_maps
-from .offload import offload_loaded
+from .offload import Defaults, offload_loaded
 from .pending import is_on_gpu
 from .running import models_in, run_loader
 from .watching import is_loading, new_context
@@ -51,12 +51,9 @@ def _open(place: object) -> Device:
 
 
 class _Redirection:
-    def __init__(self, compress: bool) -> None:
-        self._compress = compress
-
     def offload(self, target: object, place: object) -> torch.device:
         device = _open(place)
-        offload_loaded(target, device.ordinal, self._compress, _context_on(device))
+        offload_loaded(target, device.ordinal, None, _context_on(device))
         return device.torch_device
 
     def move(self, to: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,8 +112,8 @@ class _Redirection:
         run_loader(_context_on(_open(place)), loader, (), {}, models_in)
 
 
-def patches(compress: bool) -> list[Patch]:
-    ours = _Redirection(compress)
+def patches() -> list[Patch]:
+    ours = _Redirection()
     pipelines = (diffusers.PIPELINE, modular_diffusers.PIPELINE)
     return [
         Patch("torch.nn:Module.to", ours.move),
@@ -129,6 +126,7 @@ def patches(compress: bool) -> list[Patch]:
     ]
 
 
-def redirect(compress: bool) -> None:
-    install(patches(compress))
+def redirect(compress: bool | None) -> None:
+    Defaults.compress = compress
+    install(patches())
     install(savers.PATCHES)  # for a model that is saved before it is moved

@@ -17,7 +17,7 @@ from torch import nn
 from aimdo_core.device.device import Device
 from aimdo_core.engine.lease import release_all
 from aimdo_core.engine.model import Model
-from aimdo_core.engine.packing_policy import PackWhileShort
+from aimdo_core.engine.packing_policy import choose_packing
 from aimdo_core.engine.preloading import preloading
 from aimdo_core.memory.file import viewed_at
 from aimdo_core.memory.huge_pages import HUGE_PAGE_BYTES, bytes_in_huge_pages
@@ -282,11 +282,11 @@ class DeviceProxies:
         self.model.wake()
 
     @contextmanager
-    def calling(self, input_size: int, *, compress: bool) -> Iterator[None]:
+    def calling(self, input_size: int, *, compress: bool | None) -> Iterator[None]:
         """Marks a pass over all its weights. Passes are otherwise counted from their uses."""
         model = self.model
-        if compress and self._has_grown:
-            PackWhileShort.allow(model)
+        if self._has_grown:
+            choose_packing(model, compress)
         has_grown, self._has_grown = self._has_grown, False
         try:
             try:

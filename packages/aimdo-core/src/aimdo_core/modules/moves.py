@@ -15,7 +15,7 @@ from . import additions, restoring
 from .inventory import weights_of
 
 # Takes a module, its device, and whether to pack it.
-Offload = Callable[[nn.Module, torch.device, bool], None]
+Offload = Callable[[nn.Module, torch.device, bool | None], None]
 
 
 def _apply(

@@ -12,7 +12,6 @@ from torch import nn
 from aimdo_core.base.errors import UsageError
 from aimdo_core.base.interrupts import holding
 from aimdo_core.base.progress import Progress
-from aimdo_core.engine.packing_policy import PackWhileShort
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from aimdo_core.torch_compat.internals import inference_mode, own_parameters, stock_apply
 from aimdo_core.torch_compat.plain_tensors import bare
@@ -31,7 +30,7 @@ class Left(NamedTuple):
 
     module: weakref.ref[nn.Module]
     device_type: str
-    compress: bool
+    compress: bool | None
 
 
 # By id, since a module may define its own equality.
@@ -60,7 +59,7 @@ def move_to_cpu(module: nn.Module) -> nn.Module:
     if root := root_of(module):
         key = id(module)
         reference = weakref.ref(module, lambda _: _left.pop(key, None))
-        compress = isinstance(root.model.packing, PackWhileShort)
+        compress = root.model.packing.compress
         _left[key] = Left(reference, root.model.device.torch_device.type, compress)
     _end_offloading(module, partial(unread.weights_to_leave, module))
     return module

@@ -96,17 +96,28 @@ def _fast_path(
                 return general(module, input)
             return builtin(input, tensor, bias)  # as in training, without looking them up again
 
-        words, epoch, begin, end, model, plain, requires_grad = tensor._ticket
+        words, epoch, begin, end, model, plain, requires_grad, packed = tensor._ticket
         is_usable = words is reader.words and requires_grad is tensor.requires_grad
         if not (is_usable and model.calls and model.uses_left > 0):
             return leased(module, input, tensor, bias)
         try:
             words[HAZARD_BEGIN], words[HAZARD_END] = begin, end
-            if words[HAZARD_EPOCH] == epoch:
+            if words[HAZARD_EPOCH] == epoch and not packed:
                 model.uses_left -= 1
                 if convolve:
                     return convolve(module, input, plain, bias)
                 return builtin(input, plain, bias)
+            if packed and (slot := packed()) and words[HAZARD_EPOCH] == epoch:
+                model.uses_left -= 1
+                lease = slot.unpack_from(begin)
+                plain = plain_at(tensor, lease.address)
+                output = (
+                    convolve(module, input, plain, bias)
+                    if convolve
+                    else builtin(input, plain, bias)
+                )
+                lease.release()
+                return output
         finally:
             words[HAZARD_END] = 0
         return leased(module, input, tensor, bias)

@@ -124,6 +124,7 @@ class _Packing:
 
 def pack_all(
     sources: deque[tuple[Source, int]],
+    model_bytes: int,
     device: Device,
     unpack: Unpacker,
     install: Callable[[PackedSource | None], None],
@@ -133,9 +134,9 @@ def pack_all(
     total_bytes = sum(source.size for source, _ in sources)
 
     def use(lanes: deque[_Lane]) -> None:
-        _pack_in_order(sources, _Packing(device, unpack, total_bytes, lanes), install, total_bytes)
+        _pack_in_order(sources, _Packing(device, unpack, model_bytes, lanes), install, total_bytes)
 
-    _with_lanes(device, total_bytes, use)
+    _with_lanes(device, model_bytes, use)
 
 
 def _pack_in_order(

@@ -1,7 +1,7 @@
 """Packed bytes, and the ways to unpack them."""
 
-import functools
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
@@ -69,12 +69,12 @@ def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Un
     bind = on_gpu(ordinal, lambda: launcher(shape, source.data_ptr(), unpacked.data_ptr()))
 
     def unpacker(shape: layout.Shape) -> layout.Launch:
-        launch = on_gpu(ordinal, lambda: bind(shape))
+        launch = bind(shape)
 
         def unpack(source: int, target: int, stream: int) -> object:
             if current() == ordinal:
                 return launch(source, target, stream)
-            return on_gpu(ordinal, lambda: launch(source, target, stream))
+            return on_gpu(ordinal, partial(launch, source, target, stream))
 
         return unpack
 
@@ -103,7 +103,7 @@ def if_it_works(build: Callable[[], Result], warning: str) -> Result | None:
         return None
 
 
-@functools.cache
+@cache
 def unpacker_for(device: Device) -> Unpacker | None:
     """Tested, since a compiler that is wrong for this GPU must not change a result."""
     raw = hard_example()
@@ -120,6 +120,5 @@ def unpacker_for(device: Device) -> Unpacker | None:
 
     return if_it_works(
         build,
-        "compress=True needs a Triton kernel, which cannot run here ({}), so weights stream "
-        "unpacked",
+        "packing needs a Triton kernel, which cannot run here ({}), so weights stream unpacked",
     )

@@ -19,6 +19,7 @@ from aimdo_core.base import background
 from aimdo_core.base.errors import AimdoError, CaptureError
 from aimdo_core.device.device import Device, lock
 from aimdo_core.device.registry import check_not_forked
+from aimdo_core.device.workspaces import allocating
 from aimdo_core.engine.lease import Slot
 from aimdo_core.engine.model import Model, models_on
 from aimdo_core.experts.cache import Cache
@@ -40,6 +41,7 @@ class Graph:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._library = library = device.library
+        self.is_renewable = allocating.in_compiled_call
         self._handle = handle = library.create("graph_create", device.handle)
         background.after_collection(self, lambda: library.call("graph_destroy", handle))
         # Weakly, so that a graph that is never dropped keeps no model alive.
@@ -61,7 +63,7 @@ class Graph:
         give_up_leases()  # or the graph would have their addresses without our knowing
         release_own_pointers(device)
         for model in models_on(device):
-            model.prepare_for_capture()
+            model.prepare_for_capture(is_renewable=self.is_renewable)
         device.workspaces.drop()
         self._older = weakref.WeakSet(this_thread.materialised.values())
         with lock:

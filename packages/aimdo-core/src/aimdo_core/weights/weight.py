@@ -16,7 +16,7 @@ from aimdo_core.backend.native import Access
 from aimdo_core.base.errors import CaptureError, warn_once
 from aimdo_core.base.interrupts import if_free, then_always
 from aimdo_core.engine.deriving_policy import SmallerWhileShort
-from aimdo_core.engine.lease import Lease, UnplacedError
+from aimdo_core.engine.lease import Lease, Unpacked, UnplacedError
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.segment import Segment
 from aimdo_core.engine.tickets import NO_TICKET, Ticket
@@ -271,12 +271,19 @@ class Weight:
     def ticket(self, lease: Lease, plain: torch.Tensor) -> Ticket:
         """For reading it there again without a lease, in this thread's turn."""
         model, slot, begin = self.model, self.segment.slot, lease.address
-        library = model.device.library
-        epoch = library.aimdo_weight_ticket(slot.handle, begin) if slot else 0
+        if not slot:
+            return NO_TICKET
+        library, is_packed = model.device.library, slot.source.is_packed
+        if is_packed:
+            begin = lease.stored_at if type(lease) is Unpacked else 0
+        epoch = library.aimdo_weight_ticket(slot.handle, begin)
         if not epoch or self._exposed or model.segments.learning:
             return NO_TICKET
         model.has_tickets = True
-        return library.hazard, epoch, begin, begin + self.size, model, plain, plain.requires_grad
+        ticket = library.hazard, epoch, begin, begin + slot.source.resident_bytes, model
+        if is_packed:
+            return *ticket, None, plain.requires_grad, weakref.ref(slot)
+        return *ticket, plain, plain.requires_grad, None
 
     def _before_read(self) -> SharedStorage | None:
         device = self.model.device

@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vram-limit", metavar="SIZE", help=about)
     about = 'the most RAM of its own that aimdo may hold, such as "20GiB"'
     parser.add_argument("--ram-limit", metavar="SIZE", help=about)
-    about = "pack bfloat16 weights losslessly while a model does not fit"
-    parser.add_argument("--compress", action="store_true", help=about)
+    about = "pack bfloat16 weights at once, or never; by default, when that pays"
+    parser.add_argument("--compress", action=argparse.BooleanOptionalAction, help=about)
     parser.add_argument("--report", metavar="FILE", help="write an HTML report when it ends")
     for flag, what in {"-m": "a module", "-c": "a line of code"}.items():
         about = f"run {what}, as python {flag} does"
@@ -76,7 +76,8 @@ def _run_for(options: argparse.Namespace) -> Run:
         outer.claim("inner run")  # which speaks for itself
     else:
         run = outer._replace(report=run.report or outer.report)
-    return run._replace(limits=outer.limits | limits, compress=outer.compress or options.compress)
+    compress = outer.compress if options.compress is None else options.compress
+    return run._replace(limits=outer.limits | limits, compress=compress)
 
 
 def _add_site_to_path() -> None:

@@ -27,7 +27,7 @@ class Run(NamedTuple):
     owner_pid: int  # of the process that lasts as long as the run, and has the last word
     claims: str  # a folder, which exists once something has been offloaded
     limits: dict[str, str]
-    compress: bool
+    compress: bool | None
     report: str | None
 
     def export(self) -> None:

@@ -1,0 +1,77 @@
+"""How long a model's passes take, and how much of that they wait for the bus or the disk."""
+
+from collections import deque
+from statistics import median
+from typing import NamedTuple
+
+from aimdo_core.device.device import Device, lock
+from aimdo_core.experts.sending import bus_bytes_per_second
+
+from .model import Model
+
+# The first pass uploads everything, and the second lays it out and page-locks it.
+UNTYPICAL_PASSES = 2
+RECENT_PASSES = 15
+# Asking for the experts' misses waits for the device.
+PASSES_PER_COUNT = 8
+# No stall is timed in a graph. There, uploads set the pace if they keep the bus this busy.
+BUSY_BUS = 0.9
+# The GPU waits for every miss, but below this share of a pass the host is slower still.
+MISSES_BEHIND_HOST = 0.5
+LIKE_SIZES = 1.25
+
+
+class Pace(NamedTuple):
+    """Of one pass."""
+
+    seconds: float
+    stall_seconds: float  # for weights that are read whole
+    miss_seconds: float  # for routed experts
+    uploaded_bytes: float
+    input_size: float  # or 0, if no call marked it
+
+    @property
+    def wait_seconds(self) -> float:
+        return self.stall_seconds + self.miss_seconds
+
+    def does_like_work(self, other: "Pace") -> bool:
+        less, more = sorted((self.input_size, other.input_size))
+        return not less or more <= LIKE_SIZES * less
+
+
+class Paces:
+    """Those since a change."""
+
+    def __init__(self) -> None:
+        self.count, self._recent = -UNTYPICAL_PASSES, deque[Pace](maxlen=RECENT_PASSES)
+        self.seconds = self.wait_seconds = 0.0  # in all
+
+    def usual(self) -> Pace:
+        return Pace(*map(median, zip(*self._recent, strict=True)))
+
+    def note_pass(self, model: Model, *, in_graph: bool) -> bool:
+        """The last that has ended. False if it says nothing."""
+        placement = model.placement
+        self.count += 1
+        if self.count <= 0 or not placement or not (timed := placement.last_pass()).duration_ns:
+            return False
+        seconds, stalled, missed = timed.duration_ns / 1e9, timed.stall_ns / 1e9, 0.0
+        if in_graph and timed.uploaded_bytes:
+            crossing = _crossing_seconds(model.device, timed.uploaded_bytes)
+            stalled = crossing if crossing > BUSY_BUS * seconds else stalled
+        if cache := model.experts.pool:
+            if self.count % PASSES_PER_COUNT == 1:
+                with lock:
+                    model.experts.count_misses()
+            missed = _crossing_seconds(model.device, cache.meter.recent.missed_bytes)
+            missed *= in_graph or missed > MISSES_BEHIND_HOST * seconds
+        self._recent.append(Pace(seconds, stalled, missed, timed.uploaded_bytes, model.input_size))
+        # A pass that refills what another model took would wait for packed weights too.
+        usual_wait = median(each.wait_seconds for each in self._recent)
+        self.seconds += seconds
+        self.wait_seconds += min(stalled + missed, usual_wait)
+        return True
+
+
+def _crossing_seconds(device: Device, size: int) -> float:
+    return size and size / bus_bytes_per_second(device)
