@@ -26,13 +26,15 @@ STARTS = {"start_seconds": 3, "added_ram_share": 0.05}
 FITS = STARTS | {"seconds/plain": 1.03, "later_uploads_gb": 0, "pinned_mib": 64}  # for staging
 STREAMS = STARTS | {"seconds/floor": 1.10, "seconds/peer": 1}
 STREAMS |= {"recovered_time_ratio": 1.03, "recovered_bytes_ratio": 1.03}
-PACKS = {"seconds/baseline": 0.85, "seconds/floor": 1, "place_seconds": 5, "added_ram_share": 0.1}
+PAYS = STREAMS | {"seconds/plain": 1.10}
+PACKS = {"place_seconds": 5, "added_ram_share": 0.1}
+SHORT_JOB = {"four_steps_seconds/baseline": 1.05}  # which varies that much from run to run
 FROM_FILE = {"seconds/baseline": 1.03, "start_seconds": 1.5, "private_ram_gb": 1}
 FROM_DISK = {"read_over_nowhere": 1.15, "disks_over_steps_rate": 1.176, "start_read_gb": 16}
 LITTLE_RAM = {"private_over_file": 0.05, "peak_over_file": 0.25}
 SAVES = {"save_peak_over_shard": 1.05, "save_kept_ram_gb": 0.1, "uploaded_again_gb": 0.25}
 KEEPS_PACE, NO_SLOWER = {"seconds/baseline": 1.05}, {"seconds/baseline": 1}
-DECODES = {"seconds/floor": 1.11, "seconds/peer": 1, "embedding_share_moved": 0.1}
+DECODES = {"seconds/plain": 1.176, "seconds/peer": 1, "embedding_share_moved": 0.1}
 MISSES = {"misses_over_simple": 1.1}
 ROUTES = MISSES | {"seconds/floor": 1.25, "bus_over_misses_rate": 1.176}
 SCALES = {"set_up_growth": 1.25, "pass_growth": 1.25}
@@ -48,17 +50,18 @@ FLUX_PEERS = ("comfy-aimdo", "mmgp", "cache-dit", "diffusers-group")
 CASES = [
     case("flux.step/aimdo/whole", FITS),
     case("flux.step/aimdo/16", STREAMS),
-    case("flux.step/aimdo/12", STREAMS),
+    case("flux.step/aimdo/12", PAYS | SHORT_JOB, "flux.step/aimdo-raw/12"),
+    case("flux.step/aimdo/6", {"seconds/floor": 1.15}),
     *(case(f"flux.step/{peer}/{card}") for card in (16, 12) for peer in FLUX_PEERS),
     case("flux.step/aimdo/16/async", STREAMS, "flux.step/aimdo/16"),
     case("flux.step/aimdo/16/expandable", STREAMS, "flux.step/aimdo/16"),
+    case("flux.step/aimdo-raw/12"),
     case("flux.step/aimdo-packed/12", PACKS, "flux.step/aimdo/12"),
     case("flux.step/aimdo-no-virtual-memory/12", {}, "flux.step/aimdo/12"),
     case("flux.step/aimdo-no-hooks/12", {}, "flux.step/aimdo/12"),
     case("flux.step/aimdo-no-pinning/12", {}, "flux.step/aimdo/12"),
     case("flux.small/aimdo/whole", {"seconds/plain": 1.05}),
-    case("flux.compiled_blocks/aimdo/16", {"seconds/floor": 1.15}),
-    case("flux.compiled_blocks/aimdo-packed/16", {"seconds/plain": 1.2}),
+    case("flux.compiled_blocks/aimdo/16", {"seconds/plain": 1.10}),
     case("flux.compiled/aimdo/16", {"seconds/baseline": 1}, "flux.step/aimdo/16"),
     case("flux.graph/aimdo/12", {"seconds/floor": 1.10}),
     case("flux.lora/aimdo/12", {"seconds/plain": 1.10}),
@@ -97,8 +100,9 @@ CASES = [
     case("kernels.q4_k/aimdo-kernels/whole", {"seconds/plain": 0.7}),
     case("llama.generate/aimdo/whole", {"seconds/plain": 1.10}),
     case("llama.generate/aimdo/12", DECODES),
+    case("llama.drafted/aimdo/8", {"over_one_token": 1.1}),
     case("llama.generate/accelerate/12"),
-    case("llama.generate/aimdo-packed/12", {"seconds/baseline": 0.667}, "llama.generate/aimdo/12"),
+    case("llama.generate/aimdo-raw/12", {}, "llama.generate/aimdo/12"),
     case("llama.long_context/aimdo/12"),
     case("llama.context_32k/aimdo/8", LONG_PROMPT),
     case("llama.context_32k/offloaded-cache/8"),
@@ -106,25 +110,23 @@ CASES = [
     case("llama.context_64k/offloaded-cache/8"),
     case("llama.step/aimdo/whole", {"seconds/plain": 1.05}),
     case("llama.graph/aimdo/whole", {"seconds/plain": 1.02}),
-    case("llama.graph/aimdo/12", {"seconds/floor": 1.10}),
-    case("llama.graph/aimdo-packed/12", {"seconds/plain": 2.3}),
+    case("llama.graph/aimdo/12", {"seconds/plain": 2.3}),
     case("experts.modules/aimdo/12", {"first_over_used": 1.1, "streamed_over_arbitrary": 0.5}),
     *(case(f"mixture.graph/aimdo/{card}", ROUTES) for card in (16, 24)),
-    case("mixture.graph/aimdo-packed/16"),
     case("mixture.graph/llama.cpp/16"),
     case("mixture.int8_graph/aimdo/16"),
-    *(case(f"mixture.generate/aimdo/{card}", {"seconds/floor": 1.25}) for card in (16, 24)),
-    case("mixture.generate/aimdo-packed/16"),
+    *(case(f"mixture.generate/aimdo/{card}", {"seconds/floor": 1.10}) for card in (16, 24)),
+    case("mixture.static/aimdo/16", {"seconds/peer": 0.8}),
+    case("mixture.static/llama.cpp/16"),
     case("mixture.generate/accelerate/16"),
     case("mixture.int8_generate/aimdo/16"),
     *(case(f"mixture.prompt/aimdo/{card}", {"seconds/floor": 1.15}) for card in (16, 24)),
-    case("mixture.prompt/aimdo-packed/16"),
     case("mixture.prompt/llama.cpp/16"),
     case("comfyui.bf16/aimdo/16", IN_COMFYUI, "comfyui.bf16/comfy-aimdo/16"),
     case("comfyui.bf16/aimdo-no-engine/16", KEEPS_UP, "comfyui.bf16/comfy-aimdo/16"),
     case("comfyui.bf16/comfy-aimdo/16"),
-    case("comfyui.bf16/aimdo-packed/12", {"seconds/baseline": 0.65}, "comfyui.bf16/comfy-aimdo/12"),
-    case("comfyui.bf16/comfy-aimdo/12"),
+    case("comfyui.steady/aimdo/12", {"seconds/baseline": 0.62}, "comfyui.steady/comfy-aimdo/12"),
+    case("comfyui.steady/comfy-aimdo/12"),
     case("comfyui.fp8/aimdo/8", {"seconds/baseline": 0.85}, "comfyui.fp8/comfy-aimdo/8"),
     case("comfyui.fp8/comfy-aimdo/8"),
     case("comfyui.gguf/aimdo/8", {"seconds/baseline": 0.8}, "comfyui.gguf/comfy-aimdo/8"),

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 import aimdo
-from aimdo_core.device.registry import open_device
+from aimdo_core.device.registry import open_device, open_devices
+from aimdo_core.engine.model import models_on
 from aimdo_core.packing import unpacking
 from benchmarks.peers import PEERS
 
@@ -33,6 +34,7 @@ def _install_kernels():
 # What each of aimdo's set-ups does before the clock starts.
 SET_UPS = {
     "aimdo": lambda: None,
+    "aimdo-raw": lambda: None,
     "aimdo-packed": unpack_kernel,
     "aimdo-kernels": _install_kernels,
     "aimdo-no-virtual-memory": lambda: os.environ.update(AIMDO_VIRTUAL_MEMORY="0"),
@@ -43,6 +45,13 @@ SET_UPS = {
     "aimdo-1gib-locks": lambda: None,
     "aimdo-no-lease": lambda: None,
 }
+
+COMPRESS = {"aimdo-raw": False, "aimdo-packed": True}
+
+
+def is_deciding():
+    """Whether more steps would have aimdo pack a model, or undo that."""
+    return any(each.packing.is_deciding() for at in open_devices() for each in models_on(at))
 
 
 def _plain(job, work):
@@ -56,7 +65,7 @@ def _peer(job, work):
 
 
 def _aimdo(job, work):
-    compress = job.run.offloader == "aimdo-packed"
+    compress = COMPRESS.get(job.run.offloader)
     # With no ballast to make the card small, a limit makes half of the weights stream.
     limited = job.run.card_gib and not job.timed
     if limited and isinstance(work.model, torch.nn.Module):  # early, so that it starts packed

@@ -31,13 +31,16 @@ def _floor(own, plain, best_bus):
         return {"floor_seconds": seconds, "crossing_gb": crossing_gb}
     if "missed_gb" not in own:
         # After a long prompt the peak is the prompt's, so a token says what it reads.
-        needed_gb = plain.get("read_gb", plain["peak_vram_gb"])
+        needed_gb = plain.get("read_gb", plain["peak_vram_gb"]) - plain["packing_saves_gb"]
         crossing = (needed_gb - own["free_gb"]) / own["bus_gb_per_second"]
         return {"floor_seconds": max(plain["seconds"], crossing)}
     # A mixture moves only its misses. One slow sample of the bus would flatter it.
-    crossing = own["missed_gb"] / best_bus
+    packed_share = (1 - plain["packing_saves_gb"] / own["weights_gb"]) / own["stored_share"]
+    crossing = own["missed_gb"] * min(1, packed_share) / best_bus
     if own["misses_known_ahead"] or not crossing:
         return {"floor_seconds": max(plain["seconds"], crossing)}
+    if "gpu_seconds" in plain:  # the host queues each layer while the GPU works on earlier ones
+        return {"floor_seconds": max(plain["seconds"], plain["gpu_seconds"] + crossing)}
     # All the time that is added is put down to the misses, so their true rate is no lower.
     slowness = (own["seconds"] - plain["seconds"]) / crossing
     return {"floor_seconds": plain["seconds"] + crossing, "bus_over_misses_rate": slowness}

@@ -14,10 +14,10 @@ HEADLINES = {
     "comfyui.gguf/aimdo/8": "A FLUX step as GGUF Q8_0, in ComfyUI",
     "flux.step/aimdo/12": "A FLUX step, in diffusers",
     "pipeline.prompt/aimdo/16": "An image from a half-depth FLUX pipeline",
-    "llama.graph/aimdo-packed/12": "Llama-3-8B (16.1 GB), packed, in a CUDA graph",
+    "llama.graph/aimdo/12": "Llama-3-8B (16.1 GB), in a CUDA graph",
     "mixture.graph/aimdo/16": "A 61 GB mixture of experts, in a CUDA graph",
 }
-COUNTED_IN_TOKENS = re.compile(r"llama\.(?!long)|experts\.|mixture\.(?!prompt)")
+COUNTED_IN_TOKENS = re.compile(r"llama\.(?!long|drafted)|experts\.|mixture\.(?!prompt)")
 
 
 def _speed(row, field="seconds"):
@@ -62,7 +62,11 @@ def _headline_peer(row):
 
 def _is_setting(case):
     """It is shown as a ratio to its baseline, so that each workload's figure stands once."""
-    if not case.baseline or case.run.workload == "flux.compiled":
+    if (
+        not case.baseline
+        or case.run.workload == "flux.compiled"
+        or "raw" in case.baseline.offloader
+    ):
         return False
     return case.baseline.is_ours or case.run.offloader == "aimdo-no-engine"
 

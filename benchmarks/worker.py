@@ -12,8 +12,11 @@ from types import SimpleNamespace
 import torch
 
 import aimdo
+from aimdo_core.device.sizing import largest_ordinary
+from aimdo_core.engine.packing_trials import SAVED_SHARE
 from benchmarks import gauges, offloaders, page_locking
 from benchmarks.gauges import GB, Timer
+from benchmarks.offloaders import is_deciding
 from benchmarks.processes import note, serve
 from benchmarks.runs import Run
 
@@ -48,6 +51,29 @@ def _first_step(work, timer, job):
     return {"first_step_seconds": seconds, "spilled_gb": spilled_gb}
 
 
+def _settle(work, timer, job):
+    """A step's time is a long job's, which has been packed if that pays."""
+    deadline, times = time.perf_counter() + work.settling_seconds, []
+    while job.timed and not work.spills and time.perf_counter() < deadline and is_deciding():
+        timer.step()
+        times.append(timer.whole_seconds)
+    if not times:
+        return {}
+    figures = {"settling_passes": len(times) * work.passes, "settling_seconds": sum(times)}
+    return figures | {"slowest_settling_seconds": max(times)}
+
+
+def _packing_saves(model):
+    """Whether or not a run packs them. An embedding table and a head never are."""
+    modules = getattr(model, "components", {"": model}).values()
+    weights = [
+        w for each in modules if isinstance(each, torch.nn.Module) for w in each.parameters()
+    ]
+    sizes = [each.nbytes for each in weights if each.dtype == torch.bfloat16]
+    most = largest_ordinary(sizes)
+    return SAVED_SHARE * sum(size for size in sizes if size <= most) / GB
+
+
 def _time_steps(function, job):
     """A job's figures. Times and bytes are for one pass, which is a token when decoding."""
     figures, work = gauges.machine(job.device), function(job)
@@ -69,6 +95,9 @@ def _time_steps(function, job):
     figures["start_seconds"], first = time.perf_counter() - started, aimdo.stats()
     if later := timer.steps(warm_up - 1):
         figures["second_step_seconds"] = later[0]
+        figures["four_steps_seconds"] = figures["start_seconds"] + sum(later[:3])
+    if warm_up:
+        figures |= _settle(work, timer, job)
     added_ram, timers = None, [timer]
     if work.host_bound and job.run.is_ours and not job.run.card_gib:
         added_ram, steps = ram.peak_bytes(), steps if job.check else PAIRED_STEPS
@@ -87,6 +116,7 @@ def _time_steps(function, job):
     figures |= work.figures
     if job.run.offloader == "plain":
         figures["activations_gb"] = figures["peak_vram_gb"] - placed_vram / GB
+        figures["packing_saves_gb"] = _packing_saves(model)
     if after.weight_bytes:
         figures |= {
             "weights_gb": after.weight_bytes / GB,

@@ -62,6 +62,8 @@ class Driver:
     def __init__(self, model, routing, device):
         self.routing = routing.to(device)
         self.position = torch.zeros((), dtype=torch.int64, device=device)
+        for each in (self.routing, self.position):  # or the compiler would capture no graph
+            torch._dynamo.mark_static_address(each)
         for index, layer in enumerate(model.model.layers):
             layer.mlp.experts.register_forward_pre_hook(functools.partial(self.choose, index))
 

@@ -14,13 +14,14 @@ from benchmarks.comfyui.server import ALLOCATORS, TURNS, Server, add_nodes
 WIDTH, LATENT_SIDE, STEPS = 3072, 128, 10
 WAN_WIDTH, WAN_BLOCKS, WAN_LATENTS = 5120, 40, (21, 90, 160)  # 81 frames at 720 x 1280
 PAIR_LATENTS, PAIR_JOBS = (5, 60, 104), 3  # 17 frames at 480 x 832
+JOBS_TO_SETTLE = 12
 STRENGTHS = (1.0, 0.5, 0.75, 0.25)
 TINY_WAN_WIDTH, TINY_WAN_LATENTS = 256, (2, 4, 4)
 LAUNCHERS = {
     "plain": None,
     "comfy-aimdo": None,
     "aimdo": [],
-    "aimdo-packed": ["--compress"],
+    "aimdo-raw": ["--no-compress"],
     "aimdo-kernels": ["--kernels"],
     "aimdo-no-engine": ["--no-engine"],
 }
@@ -118,6 +119,23 @@ def _sample(job, turns, *arguments):
 
 def bf16(job):
     return _sample(job, TURNS, "--bf16-unet")
+
+
+def steady(job):
+    """The same job again and again. aimdo has enough of them to pack the model, if that pays."""
+    count = JOBS_TO_SETTLE if job.run.is_ours and job.timed else 2
+
+    def write(folder):
+        write_models(folder, (WIDTH, *job.depth), "a")
+        _read_into_cache(folder)
+
+    def sample(server):
+        return [server.sample("a", False, LATENT_SIDE, STEPS) for _ in range(count)]
+
+    samples = _serve(job, write, sample, "--bf16-unet")
+    figures = {"seconds": _steady_seconds(samples[-2:]), "start_seconds": samples[0]["times"][0]}
+    figures["job_seconds"] = [round(each["times"][-1], 2) for each in samples]
+    return figures | {"digests": sorted({each["digest"] for each in samples})}
 
 
 def fp8(job):

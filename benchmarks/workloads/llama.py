@@ -9,7 +9,7 @@ import accelerate
 import torch
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
 
-from benchmarks.gauges import GB
+from benchmarks.gauges import GB, Timer
 from benchmarks.workloads.parts import Workload, fill, home, repeatable_attention, replaying
 
 LAYERS = 32
@@ -17,6 +17,7 @@ CONFIG = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads
 CONFIG |= {"max_position_embeddings": 1 << 17}
 TINY = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
 PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, TOKENS_PER_STEP = 128, 32, 5, 4
+DRAFTED_TOKENS, TURNS_WITH_ONE_TOKEN = 8, 9
 CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
 TOKENS_AFTER_CONTEXT = 10  # enough for a median that leaves out the change from the prompt
 
@@ -46,9 +47,9 @@ class Clock:
         self.token_seconds = median(after - before for before, after in pairwise(self.times[1:]))
 
 
-def _generate(count, device, model):
+def answer(count, device, model, **options):
     """The first logits, and the time of that many tokens at the median's pace."""
-    clock, options = Clock(), {"output_logits": True, "return_dict_in_generate": True}
+    clock, options = Clock(), options | {"output_logits": True, "return_dict_in_generate": True}
     prompt = tokens(model, PROMPT_TOKENS, device)
     output = model.generate(prompt, max_new_tokens=count, streamer=clock, **options)
     return torch.stack(output.logits[:COMPARED_TOKENS]), count * clock.token_seconds
@@ -58,8 +59,8 @@ def generating(job, model, **options):
     """accelerate takes seconds for a token, and a host's speed drifts, so some get short turns."""
     slow, paired = job.run.offloader == "accelerate", job.run.is_ours and not job.run.card_gib
     count = COMPARED_TOKENS if slow or paired or job.check else NEW_TOKENS
-    usual = {"warm_up_steps": 0 if slow else 1, "timed_steps": 1 if slow else 3}
-    return Workload(model, partial(_generate, count, job.device), passes=count, **usual | options)
+    usual = {"warm_up_steps": 0 if slow else 1, "timed_steps": 1 if slow else 5}
+    return Workload(model, partial(answer, count, job.device), passes=count, **usual | options)
 
 
 def _embedding_share(model, timer, figures):
@@ -88,7 +89,7 @@ def long_context(job):
         return logits
 
     model = build(sum(job.depth), job.simulated)
-    set_up = partial(_generate, COMPARED_TOKENS, job.device)
+    set_up = partial(answer, COMPARED_TOKENS, job.device)
     work = Workload(model, grow_cache, set_up=set_up, warm_up_steps=0, timed_steps=1)
     return work
 
@@ -109,7 +110,7 @@ def _context(job, prompt_tokens):
     options = {"output_logits": True, "return_dict_in_generate": True}
 
     @repeatable_attention()
-    def answer(model):
+    def respond(model):
         clock, started = Clock(), time.perf_counter()
         output = model.generate(
             prompt, max_new_tokens=TOKENS_AFTER_CONTEXT, streamer=clock, **options
@@ -118,7 +119,7 @@ def _context(job, prompt_tokens):
         figures.setdefault("first_prompt_seconds", figures["prompt_seconds"])
         return torch.stack(output.logits), clock.token_seconds
 
-    return Workload(model, answer, warm_up_steps=1, timed_steps=1, spills=True, figures=figures)
+    return Workload(model, respond, warm_up_steps=1, timed_steps=1, spills=True, figures=figures)
 
 
 def context_32k(job):
@@ -148,6 +149,28 @@ def _decoding(job, wrap):
         return logits
 
     return Workload(model, decode, set_up=prefill, passes=TOKENS_PER_STEP, host_bound=True)
+
+
+def drafted(job):
+    """A pass that checks a draft, as assisted generation and prompt look-up make it."""
+    model, cache = build(sum(job.depth), job.simulated), DynamicCache()
+
+    def check(count, model):
+        logits = model(tokens(model, 1 + count, job.device), past_key_values=cache).logits
+        cache.crop(-1 - count)
+        return logits
+
+    def prefill(model):
+        model(tokens(model, PROMPT_TOKENS, job.device), past_key_values=cache, logits_to_keep=1)
+
+    def beside_one_token(model, timer, figures):
+        one = Timer(torch.no_grad()(partial(check, 0, model)), job.device)
+        turns = [(timer.step(), one.step()) for _ in range(TURNS_WITH_ONE_TOKEN)]
+        seconds, one_seconds = map(median, zip(*turns, strict=True))
+        return {"one_token_seconds": one_seconds, "over_one_token": seconds / one_seconds}
+
+    step = partial(check, DRAFTED_TOKENS)
+    return Workload(model, step, set_up=prefill, more_figures=beside_one_token)
 
 
 def step(job):

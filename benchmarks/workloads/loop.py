@@ -53,7 +53,7 @@ class Loop:
         self.ram_before = gauges.ram_bytes("RssAnon")
         self.ram_before -= sum(each.nbytes for each in model.parameters()) if model else 0
         steps = dict(zip(("warm_up_steps", "timed_steps"), self.steps, strict=True))
-        options |= {"set_up": self.set_up, "more_figures": self.more_figures}
+        options |= {"set_up": self.set_up, "more_figures": self.more_figures, "settling_seconds": 0}
         return Workload(model, self.step, figures=self.figures, **steps, **options)
 
     def set_up(self, model):

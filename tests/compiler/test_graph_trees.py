@@ -5,36 +5,9 @@ import torch
 
 import aimdo
 from aimdo_core.compiler.graph_trees import graphify
-from aimdo_core.tensor.offloaded import OffloadedTensor
-from support.graphs import Reader, capturing
+from support.graphs import Manager, Reader
 
 pytestmark = pytest.mark.no_fake_driver
-
-
-class Manager:
-    """As torch's: it warms up once, and captures whenever a static input has a new address."""
-
-    def __init__(self, card):
-        self.card, self.graphs = card, {}
-
-    def __call__(self, run, static, **options):
-        warm = []
-
-        def call(inputs):
-            assert OffloadedTensor not in map(type, inputs)
-            key = tuple(inputs[place].data_ptr() for place in static)
-            if not warm:
-                warm.append(True)
-                return run(inputs)
-            if key not in self.graphs:
-                with capturing(self.card) as graph:
-                    outputs = run(inputs)
-                assert OffloadedTensor not in map(type, outputs)
-                self.graphs[key] = graph, outputs
-            self.graphs[key][0].replay()
-            return self.graphs[key][1]
-
-        return call
 
 
 @pytest.fixture

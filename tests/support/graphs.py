@@ -10,6 +10,7 @@ from torch import nn
 from aimdo_core.base import patching
 from aimdo_core.compiler import cuda_graphs
 from aimdo_core.tensor.launching import launch, launch_generated
+from aimdo_core.tensor.offloaded import OffloadedTensor
 
 from .cards import SimCard
 
@@ -62,6 +63,32 @@ def capturing(card):
         yield graph
     finally:
         graph.capture_end()
+
+
+class Manager:
+    """As torch's: it warms up once, and captures whenever a static input has a new address."""
+
+    def __init__(self, card):
+        self.card, self.graphs = card, {}
+
+    def __call__(self, run, static, **options):
+        warm = []
+
+        def call(inputs):
+            assert OffloadedTensor not in map(type, inputs)
+            key = tuple(inputs[place].data_ptr() for place in static)
+            if not warm:
+                warm.append(True)
+                return run(inputs)
+            if key not in self.graphs:
+                with capturing(self.card) as graph:
+                    outputs = run(inputs)
+                assert OffloadedTensor not in map(type, outputs)
+                self.graphs[key] = graph, outputs
+            self.graphs[key][0].replay()
+            return self.graphs[key][1]
+
+        return call
 
 
 class Reader(nn.Module):

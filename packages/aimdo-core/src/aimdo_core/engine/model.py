@@ -61,6 +61,10 @@ class PackingPolicy:
     def before_capture(self) -> None:
         """Of a graph that the program captures itself. Needs the model's lock."""
 
+    def is_deciding(self) -> bool:
+        """Whether more passes like the last would have it change a form."""
+        return False
+
     def note_edit(self) -> None:
         pass
 

@@ -52,8 +52,10 @@ class Paces:
     def note_pass(self, model: Model, *, in_graph: bool) -> bool:
         """The last that has ended. False if it says nothing."""
         placement = model.placement
+        if not placement or not (timed := placement.last_pass()).duration_ns:
+            return False
         self.count += 1
-        if self.count <= 0 or not placement or not (timed := placement.last_pass()).duration_ns:
+        if self.count <= 0:
             return False
         seconds, stalled, missed = timed.duration_ns / 1e9, timed.stall_ns / 1e9, 0.0
         if in_graph and timed.uploaded_bytes:

@@ -6,12 +6,12 @@ faster.
 """
 
 import math
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
+from time import perf_counter
 
 import torch
 
@@ -77,6 +77,17 @@ class PackWhenItPays(Repacker):
         self._trial: _Trial | None = None
         self.unsettled_passes = 0
 
+    def make_addressable(self) -> None:
+        self._back_off *= BACK_OFF if self._any_packed else 1
+        super().make_addressable()
+
+    def is_deciding(self) -> bool:
+        if self.unsettled_passes or self._trial:
+            return True
+        if self._back_off > 1 or not streams(self._model):
+            return False
+        return self._paces.count < LEAST_PASSES or bool(self._wanted(self._paces.usual()))
+
     def before_capture(self) -> None:
         """No form can change under such a graph, so this is the last chance."""
         paces = self._paces
@@ -128,7 +139,7 @@ class PackWhenItPays(Repacker):
 
     def _wanted(self, pace: Pace) -> list[Segment]:
         """Unpacking takes the GPU's time, so no more than will end the waiting."""
-        candidates = [each for each in self._candidates() if _may_be_packed_unasked(each)]
+        candidates = [each for each in self._candidates() if self._may_pack_unasked(each)]
         stacks = [each for each in candidates if each.cached]
         wanted = stacks if pace.miss_seconds > NEGLIGIBLE_WAIT * pace.seconds else []
         if (share := pace.stall_seconds / pace.seconds) > NEGLIGIBLE_WAIT:
@@ -136,6 +147,12 @@ class PackWhenItPays(Repacker):
             used = _from_the_top([each for each in candidates if each.slot and each.work])
             wanted += _first(used, spared * pace.uploaded_bytes / SAVED_SHARE)
         return wanted
+
+    def _may_pack_unasked(self, segment: Segment) -> bool:
+        """Not one that is being trained, nor one whose RAM is the program's too, and would stay."""
+        source = segment.source
+        is_trained = isinstance(source, Written) and self._model.has_trained
+        return not (is_trained or (isinstance(source, Ram) and not source.private))
 
     def _cost_seconds(self, wanted: Sequence[Segment], pace: Pace) -> float:
         """Each goes to the device and back, which takes longer from a disk."""
@@ -165,7 +182,7 @@ class PackWhenItPays(Repacker):
             self._model.form += 1
 
     def _change_some(self) -> None:
-        model, trial, began = self._model, self._trial, time.perf_counter()
+        model, trial, began = self._model, self._trial, perf_counter()
         queue = self._queue
         left = [s for each in queue if (s := each()) and s.in_model and id(s) not in model.exported]
         segments = _first(left, self._pause_seconds * self._bytes_per_second)
@@ -174,7 +191,7 @@ class PackWhenItPays(Repacker):
             self._in_place(segments, self._store_raw_if_room)
             return
         self._in_place(segments, self._pack_if_room)
-        seconds, packed = time.perf_counter() - began, [s for s in segments if s.source.is_packed]
+        seconds, packed = perf_counter() - began, [s for s in segments if s.source.is_packed]
         trial.seconds += seconds
         trial.segments.update(packed)
         if len(segments) > 1 and seconds > PAUSE_SECONDS:
@@ -186,7 +203,10 @@ class PackWhenItPays(Repacker):
 
     def _pack_if_room(self, wanted: Sequence[Segment]) -> None:
         segments = self._with_room_in_ram(wanted)
-        if not (segments and self._pack(segments)) or len(segments) < len(wanted):
+        # One that was written on the device takes no RAM until it is brought back.
+        written_bytes = sum(each.size for each in segments if isinstance(each.source, Written))
+        has_room = segments and self._model.device.system_has_ram_for(written_bytes)
+        if not (has_room and self._pack(segments)) or len(segments) < len(wanted):
             self._queue.clear()
 
     def _store_raw_if_room(self, segments: Sequence[Segment]) -> None:
@@ -213,12 +233,6 @@ class PackWhenItPays(Repacker):
             model.dense.close_gaps(offsets)
             if placement and placement is model.placement:
                 placement.vbar.set_watermark(watermark)
-
-
-def _may_be_packed_unasked(segment: Segment) -> bool:
-    """Not one that is being trained, nor one whose RAM is the program's too, and would stay."""
-    source = segment.source
-    return not isinstance(source, Ram) or (source.private and not isinstance(source, Written))
 
 
 def _from_the_top(segments: Sequence[Segment]) -> list[Segment]:

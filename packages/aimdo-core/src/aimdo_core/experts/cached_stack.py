@@ -37,6 +37,7 @@ class CacheBinding(NamedTuple):
     cache: Cache
     entries: Entries
     next_stack: weakref.ref[CachedStack] | None
+    numbers: torch.Tensor  # of its slices
 
 
 class Fetched:
@@ -81,7 +82,7 @@ class CachedStack:
 
     def invalidate(self) -> None:
         """On return nothing reads its bytes on the host, and later reads bring them anew."""
-        cache, entries, _ = self.binding
+        cache, entries, *_ = self.binding
         with cache.lock:
             cache.stale.add(entries)
             cache.prefill.end()
@@ -99,7 +100,7 @@ class CachedStack:
 
     def fetch_listed(self, slices: torch.Tensor, target: int) -> None:
         """Those, which are int32 and in range, one after another."""
-        stored = self._allocate(len(slices)) if self.source.unpack else None
+        stored = self._allocate(slices.numel()) if self.source.unpack else None
         self._fetch(self.binding, Request(slices, False), stored, target)
 
     def fetch_one(self, index: int) -> torch.UntypedStorage:
@@ -174,17 +175,18 @@ class CachedStack:
         cache, entries, locked, source = binding.cache, binding.entries, self.locked, self.source
         device, kernels = cache.device, cache.kernels
         stream, rows = device.current_stream(), target if stored is None else stored.data_ptr()
+        count = request.values.numel()
         host = locked.address if locked and kernels.read_host_memory and not prefetches else 0
 
         def launch() -> None:
             kernels.plan(entries, request, host, rows, stream)
             if not host:
-                self._send_misses(binding, len(request.values), rows, prefetches)
-            kernels.gather(entries, len(request.values), rows, stream)
+                self._send_misses(binding, count, rows, prefetches)
+            kernels.gather(entries, count, rows, stream)
             if isinstance(source, PackedSource):
                 kernels.unpack(entries.table, request, source.packed.shape, rows, target, stream)
             elif isinstance(source, Derived):
-                source.unpack(rows, target, stream, len(request.values) * self.stack.slice_bytes)
+                source.unpack(rows, target, stream, count * self.stack.slice_bytes)
 
         def launch_now() -> None:
             cache.stale.add(entries)  # until its new slots are filled
@@ -200,7 +202,7 @@ class CachedStack:
     def _send_misses(
         self, binding: CacheBinding, count: int, rows: int, prefetches: _Prefetches | None
     ) -> None:
-        cache, entries, _ = binding
+        cache, entries, *_ = binding
         steps, size = entries.table.steps[:count].tolist(), entries.row_bytes
         prefetch, coming = prefetches or (None, None)
         moves = {s[SLICE]: row for row, s in enumerate(steps) if s[SOURCE] == rows + row * size}
@@ -225,7 +227,7 @@ def bind_to_new_cache(stacks: Sequence[CachedStack], device: Device, kernels: Ke
     cache = Cache(device, kernels, [cached.stack for cached in stacks])
     next_stacks = [*map(weakref.ref, stacks[1:]), None]
     for cached, entries, next_stack in zip(stacks, cache.entries, next_stacks, strict=True):
-        cached.binding = CacheBinding(cache, entries, next_stack)
+        cached.binding = CacheBinding(cache, entries, next_stack, cache.numbers[: entries.slices])
     return cache
 
 

@@ -174,17 +174,17 @@ class Kernels(reference.Kernels):
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
         launch = self.plan_grouped if request.grouped else self.plan_listed
         (pool, *own), values = entries, request.values
-        asked = (values.data_ptr(), len(values), host, target)
+        asked = (values.data_ptr(), values.numel(), host, target)
         launch(1, 1, stream, *pool.pointers, pool.size, *own, *asked)
 
     def gather(self, entries: Entries, rows: int, target: int, stream: int) -> None:
         steps, size = entries.table.steps.data_ptr(), entries.row_bytes
-        tiles = triton.cdiv(size, 4 * TILE_WORDS)
+        tiles = -(-size // (4 * TILE_WORDS))  # triton.cdiv takes as long as the launch
         self.gather_rows(tiles, rows, stream, steps, rows, size // table.SLICE_ALIGNMENT, target)
 
     def unpack(
         self, table: Table, request: Request, shape: Shape, source: int, target: int, stream: int
     ) -> None:
-        grid = (triton.cdiv(shape.blocks, BLOCKS_PER_PROGRAM), len(request.values))
+        grid = (-(-shape.blocks // BLOCKS_PER_PROGRAM), request.values.numel())
         rows = (table.steps.data_ptr(), int(request.grouped), source, shape.size, target)
         self.unpack_rows(*grid, stream, *rows, shape.blocks, shape.base)

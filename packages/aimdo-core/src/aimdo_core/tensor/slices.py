@@ -2,7 +2,7 @@
 
 import math
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,20 +13,22 @@ from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
 from aimdo_core.weights.materialising import materialisation_of
 from aimdo_core.weights.weight import Weight
 
+from .geometry import remembered_view, shared_geometry
 from .offloaded import OffloadedTensor
 from .operators import Slicing, Window, argument_at
 
 # With this many vectors for each slice, as in a prompt, few slices go unread.
 DENSE_USES_PER_SLICE = 16
 _INDICES = (torch.int64, torch.int32)
+_INDEX_SELECT = torch.ops.aten.index_select.default
 
 
 def note_stack(slicing: Slicing, args: Any) -> None:
     """Some models keep their experts in one flat matrix, and view that as a stack."""
     tensor = args[slicing.stack]
-    if type(tensor) is OffloadedTensor and tensor._traced_handle is None:
-        segment = tensor._weight.segment
-        segment.slices = segment.slices or slices_in(tensor, segment.size)
+    is_real = type(tensor) is OffloadedTensor and tensor._traced_handle is None
+    if is_real and not (segment := tensor._weight.segment).slices:
+        segment.slices = slices_in(tensor, segment.size)
 
 
 @in_plain_mode
@@ -44,11 +46,26 @@ def is_stack(tensor: Any) -> bool:
     """Whether it is a view whose first index chooses the slice."""
     if type(tensor) is not OffloadedTensor or tensor._traced_handle is not None:
         return False
-    segment = tensor._weight.segment
-    if not may_be_routed(tensor._weight) or slices_in(tensor, segment.size) != segment.slices:
-        return False
-    end = tensor.storage_offset() + elements_spanned(tensor.shape[1:], tensor.stride()[1:])
-    return bool(end <= tensor.stride(0))
+    weight = tensor._weight
+    return may_be_routed(weight) and _slicing_of(tensor).count == weight.segment.slices
+
+
+class _Slices(NamedTuple):
+    count: int  # or 0, if it is no stack
+    shape: torch.Size | None  # of each, if indexing gives them as they lie in memory
+
+
+def _slicing_of(tensor: OffloadedTensor) -> _Slices:
+    if not (known := remembered_view(shared_geometry(tensor), _Slices)):
+        count, shape = slices_in(tensor, tensor._weight.size), tensor.shape[1:]
+        end = tensor.storage_offset() + elements_spanned(shape, tensor.stride()[1:])
+        count = count if count and end <= tensor.stride(0) else 0
+        is_whole = count and math.prod(shape) == tensor.stride(0) and tensor.is_contiguous()
+        # Or torch would choose the result's strides, or resolve its signs.
+        is_ambiguous = 1 in tensor.shape or tensor.is_neg() or tensor.is_conj()
+        known.append(_Slices(count, shape if is_whole and not is_ambiguous else None))
+    slices: _Slices = known[0]
+    return slices
 
 
 def is_indices(value: Any) -> bool:
@@ -80,8 +97,8 @@ def chooser_of(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Ten
 
 def _checked(func: Any, cached: CachedStack, indices: torch.Tensor) -> torch.Tensor:
     """As int32 from 0 up. The operator itself does it, so that bad ones fail as they always do."""
-    numbers = cached.binding.cache.numbers[: cached.stack.slices]
-    if func is torch.ops.aten.index_select.default:
+    numbers = cached.binding.numbers
+    if func is _INDEX_SELECT:
         return numbers.index_select(0, indices)
     return numbers[indices]
 
@@ -93,16 +110,13 @@ def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) 
         return NotImplemented
     stack = args[0]
     has_one_index = not isinstance(args[1], (list, tuple)) or len(args[1]) == 1
-    is_whole = math.prod(stack.shape[1:]) == stack.stride(0) and stack.is_contiguous()
-    # Or torch would choose the result's strides, or resolve its signs.
-    is_ambiguous = 1 in stack.shape or stack.is_neg() or stack.is_conj()
-    if not (has_one_index and is_whole) or is_ambiguous:
+    if not (has_one_index and (shape := _slicing_of(stack).shape)):
         return NotImplemented
     if not (cached := _route(stack._weight, dense=False)):
         return NotImplemented
     slices = _checked(func, cached, indices)
-    result = torch.empty(*slices.shape, *stack.shape[1:], dtype=stack.dtype, device=stack.device)
-    cached.fetch_listed(slices.view(-1), result.data_ptr())
+    result = slices.new_empty(slices.shape + shape, dtype=stack.dtype)
+    cached.fetch_listed(slices if slices.dim() == 1 else slices.view(-1), result.data_ptr())
     return result
 
 
