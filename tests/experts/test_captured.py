@@ -28,6 +28,9 @@ class Queued(reference.Kernels):
     def gather(self, *arguments):
         self.queue(partial(reference.Kernels(self.device).gather, *arguments))
 
+    def guess(self, *arguments):
+        self.queue(partial(reference.Kernels(self.device).guess, *arguments))
+
     def queue(self, work):
         if SimGraph.host_work is None:
             work()

@@ -15,6 +15,7 @@ PRELUDE = """if True:
         device = open_device(aimdo.backend(), None)
         ours = kernels.Kernels(device)
         launchers = [ours.plan_listed, ours.plan_grouped, ours.gather_rows, ours.unpack_rows]
+        launchers.append(ours.send_guesses)
 """
 
 
@@ -84,9 +85,11 @@ def test_direct_launch_passes_what_tritons_own_does(tmp_path):
         driver.utils.load_binary.return_value = ("module", "function", 32, 0, 1024)
         triton.runtime.driver.set_active(driver)
         for _ in range(2):
-            ours.gather_rows(3, 1, 77, 1 << 20, 1, 16, 1 << 41)
+            ours.gather_rows(3, 1, 77, 1 << 20, 1, 16, 1 << 41, 0, 0, 0, 0)
         own, direct = (call.args for call in driver.launcher_cls.return_value.call_args_list)
         assert direct == (*own[:6], None, None, None, *own[9:]), (direct, own)
         print(*driver.launcher_cls.call_args.args[0].signature.values())
     """
-    assert run(script, TRITON_CACHE_DIR=str(tmp_path)) == ["i64 i32 i64 i64 constexpr"]
+    assert run(script, TRITON_CACHE_DIR=str(tmp_path)) == [
+        "i64 i32 i64 i64 i64 i64 i64 i32 constexpr"
+    ]

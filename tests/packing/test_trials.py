@@ -11,8 +11,9 @@ import torch
 
 import aimdo
 from aimdo_core.compiler.graph_trees import graphify
-from aimdo_core.engine import forms, pace, packing_trials, repacker
+from aimdo_core.engine import forms, packing_trials, repacker
 from aimdo_core.engine.placement import Placement
+from aimdo_core.experts import sending
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.packing import format, unpacking
 from support.graphs import Manager, capturing
@@ -49,7 +50,7 @@ def machine(card, monkeypatch):
     monkeypatch.setattr(Placement, "last_pass", timed)
     monkeypatch.setattr(packing_trials, "BYTES_PER_SECOND", 8 * MIB)
     monkeypatch.setattr(packing_trials, "perf_counter", itertools.count(0, 0.001).__next__)
-    monkeypatch.setattr(pace, "bus_bytes_per_second", lambda _: machine.bus_bytes_per_second)
+    monkeypatch.setattr(sending, "bus_bytes_per_second", lambda _: machine.bus_bytes_per_second)
     return machine
 
 

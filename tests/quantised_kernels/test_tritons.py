@@ -82,7 +82,9 @@ LAUNCHES = """if True:
 
 @pytest.mark.parametrize(("version", "target"), SUPPORTED)
 def test_cores_kernels_compile_and_direct_launches_pass_what_tritons_own_do(run, target):
-    assert run("-c", LAUNCHES, target).stdout == "unpack_blocks plan plan gather unpack rope\n"
+    assert (
+        run("-c", LAUNCHES, target).stdout == "unpack_blocks plan plan gather guess unpack rope\n"
+    )
 
 
 @pytest.mark.parametrize(("version", "target"), UNSUPPORTED)

@@ -16,7 +16,7 @@ from .settings import SEEDS
 pytestmark = pytest.mark.slow
 
 PACKING_KERNELS = {kernel.unpack_blocks}
-EXPERT_KERNELS = {kernels.plan, kernels.gather, kernels.unpack}
+EXPERT_KERNELS = {kernels.plan, kernels.gather, kernels.guess, kernels.unpack}
 
 
 @pytest.fixture

@@ -6,10 +6,12 @@ goes back once all fits again, or once every pass reads nearly all of it.
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from aimdo_core.backend.native import Access
@@ -37,6 +39,10 @@ PATIENCE_PASSES = 8
 # Some dense models keep a few tables as stacks, which are not worth a cache.
 MODEL_PER_STACKS = 8
 COPYING_THREADS = 8
+# Asking for the misses waits for the device.
+PASSES_PER_COUNT = 8
+# The GPU waits for every miss, but below this share of a pass the host is slower still.
+MISSES_BEHIND_HOST = 0.5
 
 
 def _can_be_routed(segment: Segment, *, dense: bool) -> bool:
@@ -50,7 +56,8 @@ class ExpertStore:
         self._placer, self._device, self._trimmer = placer, placer.device, trimmer
         self._cache: weakref.ref[Cache] | None = None
         self._passes_fitting, self._patience = 0, PATIENCE_PASSES
-        self._uploaded_bytes = 0
+        self._uploaded_bytes = self._passes = 0
+        self.miss_seconds = 0.0  # that the bus has lately taken for a pass
         self._lacked_ram_bytes = 0  # for a copy that was refused
         # Those that kernels no longer read, but whose sources the driver keeps page-locked.
         self.left_in_driver_memory = weakref.WeakSet[Segment]()
@@ -111,6 +118,20 @@ class ExpertStore:
             size = cache.meter.take_uploaded_bytes()
             self._uploaded_bytes += size
             self._device.bypassed_bytes += size
+
+    def time_misses(self, *, at_once: bool = False) -> None:
+        """Between passes, and without the devices' lock."""
+        self._passes += 1
+        if not (cache := self.pool) or (self._passes % PASSES_PER_COUNT and not at_once):
+            return
+        from aimdo_core.experts.sending import crossing_seconds
+
+        with lock:
+            self.count_misses()
+            starts = list(self._placer.activity.starts)
+        self.miss_seconds = crossing_seconds(self._device, cache.meter.recent.missed_bytes)
+        period = min((after - before for before, after in pairwise(starts)), default=math.inf)
+        cache.guesses.pay = self.miss_seconds > MISSES_BEHIND_HOST * period
 
     def figures(self) -> Counter[str]:
         figures = Counter(uploaded_bytes=self._uploaded_bytes)

@@ -360,6 +360,7 @@ class Model(Client):
         if (cache := self.experts.pool) and not self.device.is_capturing():
             with lock:
                 self.experts.review(cache)
+            self.experts.time_misses()
         if not self.placer.graphs:
             self.deriving.before_pass(self)
             self.packing.before_pass()

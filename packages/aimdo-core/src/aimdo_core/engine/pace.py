@@ -4,20 +4,16 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from aimdo_core.device.device import Device, lock
-from aimdo_core.experts.sending import bus_bytes_per_second
+from aimdo_core.experts.sending import crossing_seconds
 
+from .expert_store import MISSES_BEHIND_HOST
 from .model import Model
 
 # The first pass uploads everything, and the second lays it out and page-locks it.
 UNTYPICAL_PASSES = 2
 RECENT_PASSES = 15
-# Asking for the experts' misses waits for the device.
-PASSES_PER_COUNT = 8
 # No stall is timed in a graph. There, uploads set the pace if they keep the bus this busy.
 BUSY_BUS = 0.9
-# The GPU waits for every miss, but below this share of a pass the host is slower still.
-MISSES_BEHIND_HOST = 0.5
 LIKE_SIZES = 1.25
 
 
@@ -59,13 +55,10 @@ class Paces:
             return False
         seconds, stalled, missed = timed.duration_ns / 1e9, timed.stall_ns / 1e9, 0.0
         if in_graph and timed.uploaded_bytes:
-            crossing = _crossing_seconds(model.device, timed.uploaded_bytes)
+            crossing = crossing_seconds(model.device, timed.uploaded_bytes)
             stalled = crossing if crossing > BUSY_BUS * seconds else stalled
-        if cache := model.experts.pool:
-            if self.count % PASSES_PER_COUNT == 1:
-                with lock:
-                    model.experts.count_misses()
-            missed = _crossing_seconds(model.device, cache.meter.recent.missed_bytes)
+        if model.experts.pool:
+            missed = model.experts.miss_seconds
             missed *= in_graph or missed > MISSES_BEHIND_HOST * seconds
         self._recent.append(Pace(seconds, stalled, missed, timed.uploaded_bytes, model.input_size))
         # A pass that refills what another model took would wait for packed weights too.
@@ -73,7 +66,3 @@ class Paces:
         self.seconds += seconds
         self.wait_seconds += min(stalled + missed, usual_wait)
         return True
-
-
-def _crossing_seconds(device: Device, size: int) -> float:
-    return size and size / bus_bytes_per_second(device)

@@ -91,6 +91,7 @@ class PackWhenItPays(Repacker):
     def before_capture(self) -> None:
         """No form can change under such a graph, so this is the last chance."""
         paces = self._paces
+        self._model.experts.time_misses(at_once=True)
         if not self.unsettled_passes and paces.note_pass(self._model, in_graph=True):
             wanted = self._wanted(pace := paces.usual())
             if REPLAYS * pace.wait_seconds >= self._cost_seconds(wanted, pace) * self._back_off:

@@ -18,6 +18,7 @@ from aimdo_core.device.device import Device
 from aimdo_core.memory.native_vbar import NativeVbar
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
+from .guessing import Guesses
 from .meter import Meter
 from .reference import Kernels
 from .sending import Prefill
@@ -97,12 +98,13 @@ class Cache:
         }
         self.entries = [entries[index] for index in range(len(stacks))]
         self.in_service, self.prefill = True, Prefill()
+        self.guesses = Guesses(device, kernels, self.entries)
         self.stale: set[Entries] = set()  # their slots may hold anything
         self._signatures: list[int] = []  # of the first page, of the first two, and so on
         self._known_pages: int | None = 0  # that the tables reckon with
         self._stream = device.current_stream()
         # Kernels may still be queued, on any stream.
-        parts = (self._tables, self.numbers)
+        parts = (self._tables, self.numbers, self.guesses)
         background.after_collection(self, lambda: _wait_with(device, parts))
 
     # ---- Use ----

@@ -79,6 +79,7 @@ class CachedStack:
             self.locked.in_service = False
         self.locked = None
         self.binding.cache.prefill.end()
+        self.binding.cache.guesses.forget()
 
     def invalidate(self) -> None:
         """On return nothing reads its bytes on the host, and later reads bring them anew."""
@@ -86,6 +87,7 @@ class CachedStack:
         with cache.lock:
             cache.stale.add(entries)
             cache.prefill.end()
+            cache.guesses.forget()
             cache.device.wait()
 
     # ---- Ways to read it ----
@@ -153,7 +155,7 @@ class CachedStack:
             prefill.prefetch, prefill.expected = None, following and following.entries
         if not (in_order and prefetch and prefetch.stream == cache.device.current_stream()):
             prefetch = None
-        if not (in_order and next_stack and next_stack.locked and following):
+        if not (in_order and next_stack and following):
             return prefetch, None
         if following.cache is not cache or not _has_room_to_spare(cache, next_stack.source):
             return prefetch, None
@@ -177,12 +179,18 @@ class CachedStack:
         stream, rows = device.current_stream(), target if stored is None else stored.data_ptr()
         count = request.values.numel()
         host = locked.address if locked and kernels.read_host_memory and not prefetches else 0
+        is_captured, guesses = device.captures_this_stream(), cache.guesses
+        may_guess = host and not request.grouped and (is_captured or guesses.pay)
 
         def launch() -> None:
             kernels.plan(entries, request, host, rows, stream)
             if not host:
                 self._send_misses(binding, count, rows, prefetches)
-            kernels.gather(entries, count, rows, stream)
+            spare = guesses.arrive(stream, is_captured, entries)
+            requests = guesses.requests[entries] if may_guess else None
+            kernels.gather(entries, count, rows, stream, requests, spare)
+            if may_guess:
+                _guess_after(binding, count, stream, is_captured)
             if isinstance(source, PackedSource):
                 kernels.unpack(entries.table, request, source.packed.shape, rows, target, stream)
             elif isinstance(source, Derived):
@@ -193,7 +201,7 @@ class CachedStack:
             launch()
             cache.stale.discard(entries)
 
-        if device.captures_this_stream():  # the graph's launches pin it
+        if is_captured:  # the graph's launches pin it
             _recording_for(cache, locked).note_experts(cache, locked, stream)
             launch()
         else:
@@ -236,6 +244,15 @@ class _Prefetches(NamedTuple):
 
     prefetch: Prefetch | None
     coming: tuple[CachedStack, Prefetch] | None
+
+
+def _guess_after(binding: CacheBinding, count: int, stream: int, is_captured: bool) -> None:
+    cache, next_stack = binding.cache, binding.next_stack and binding.next_stack()
+    if next_stack and (locked := next_stack.locked) and next_stack.binding.cache is cache:
+        if is_captured:
+            _recording_for(cache, locked).note_experts(cache, locked, stream)
+        following = next_stack.binding.entries
+        cache.guesses.send(binding.entries, following, count, locked.address, stream, is_captured)
 
 
 def _has_room_to_spare(cache: Cache, source: Source) -> bool:

@@ -24,6 +24,12 @@ class CapturedCaches:
                 "a graph cannot read one model's routed experts on two streams: use one"
             )
 
+    def end(self) -> None:
+        """Before the capture does, since it must have joined every stream that it has used."""
+        for reference, stream in self._streams.items():
+            if cache := reference():
+                cache.guesses.arrive(stream, True)
+
     def ready(self, replay: Callable[[], Result], stream: int) -> Callable[[], Result] | None:
         """The replay with its caches pinned, or None if something that it reads is gone."""
         caches, copies = [each() for each in self._streams], [each() for each in self._copies]
@@ -31,8 +37,15 @@ class CapturedCaches:
             return None
         replay = partial(_holding, copies, replay) if copies else replay
         for cache in filter(None, caches):
-            replay = partial(cache.while_pinned, stream, replay)
+            replay = partial(
+                cache.while_pinned, stream, partial(_after_guesses, cache, stream, replay)
+            )
         return replay
+
+
+def _after_guesses(cache: Cache, stream: int, replay: Callable[[], Result]) -> Result:
+    cache.guesses.arrive(stream, False)
+    return replay()
 
 
 def _holding(kept: object, replay: Callable[[], Result]) -> Result:

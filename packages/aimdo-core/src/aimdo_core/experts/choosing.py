@@ -15,9 +15,9 @@ from aimdo_core.torch_compat.triton_support import require_triton
 
 from .locked_copy import lock_source
 from .reference import Kernels
-from .table import Entries, Request, Table
+from .table import Entries, Request, Requests, Spare, Table
 
-SLICES, SLOTS = 7, 3
+SLICES, SLOTS, SPARE_TILES = 7, 3, 5
 # Misses, repeats, hits beside misses, and slices that push others out.
 _LISTS = ([1, 4, 1], [4, 6, 0, 1], [6, 6, 6, 2], [2, 6, 2, 2, 5], [0, 1, 2, 3, 4, 5, 6])
 _GROUPS = ([0, 0, 9, 9, 9, 10, 40], [5, 5, 5, 90, 90, 91, 91])
@@ -26,7 +26,8 @@ _reads_locked_memory: dict[Kernels, bool] = {}
 
 
 def check(kernels: Kernels) -> None:
-    """Sends packed slices through a small cache, and compares what comes out."""
+    """Sends packed slices through a small cache, and compares what comes out. The weight is
+    taken to follow itself."""
     device, stream = kernels.device.torch_device, kernels.device.current_stream()
     raw = hard_example().view(SLICES, -1)
     whole = layout.pack(raw.flatten(), 2 * raw.numel(), 1024)
@@ -37,12 +38,16 @@ def check(kernels: Kernels) -> None:
     table = Table(range(0, len(slots), shape.size), slots.data_ptr(), shape.size, traffic)
     table.use_slots_below(SLOTS * shape.size)
     entries, wanted = Entries(table, 0, SLICES, shape.size), 0
+    requests = Requests(SLICES, SLICES, kernels.table_device)
+    spare, guessed = Spare(SPARE_TILES, kernels.table_device), 0
     for values in (*_LISTS, *_GROUPS, *_LISTS):
         request = Request(torch.tensor(values, dtype=torch.int32, device=device), values in _GROUPS)
         stored = host.new_zeros(len(values), shape.size)
         target = host.new_zeros(len(values), raw.shape[1])
         kernels.plan(entries, request, host.data_ptr(), stored.data_ptr(), stream)
-        kernels.gather(entries, len(values), stored.data_ptr(), stream)
+        kernels.gather(entries, len(values), stored.data_ptr(), stream, requests, spare)
+        kernels.guess(requests, requests, entries, len(values), host.data_ptr(), spare, stream)
+        guessed += int(spare.tags.count_nonzero())
         kernels.unpack(table, request, shape, stored.data_ptr(), target.data_ptr(), stream)
         if request.grouped:
             used = request.values.cpu().diff(prepend=raw.new_zeros(1)) > 0
@@ -51,7 +56,7 @@ def check(kernels: Kernels) -> None:
             expected, wanted = raw[values], wanted + len(set(values))
         if not torch.equal(target.cpu(), expected):
             raise RuntimeError("they gave wrong bytes in a test")
-    if not 0 < int(traffic[1]) < int(traffic[0]) == wanted * shape.size:
+    if not (guessed and 0 < int(traffic[1]) < int(traffic[0]) == wanted * shape.size):
         raise RuntimeError("they kept nothing in a test")
 
 

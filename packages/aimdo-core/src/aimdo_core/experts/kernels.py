@@ -18,16 +18,18 @@ from aimdo_core.torch_compat.current_device import on_gpu
 from aimdo_core.torch_compat.internals import run_kernel
 
 from . import reference, table
-from .table import Entries, Request, Table
+from .table import Entries, Request, Requests, Spare, Table
 
-# 128 bytes for each thread, since reads over the bus need many in flight.
-TILE_WORDS, MANY_WARPS = 8192, 8
+TILE_WORDS, MANY_WARPS = table.TILE_BYTES // 4, 8
+# Enough programs to fill the bus, which leave the rest of the GPU to the layer that computes.
+SENDERS = 16
 
 FADING, MARGIN = tl.constexpr(table.FADING), tl.constexpr(table.MARGIN)
 ABSENT, ENTRIES = tl.constexpr(table.ABSENT), tl.constexpr(table.MOST_ENTRIES)
 SOURCE, SLOT = tl.constexpr(table.SOURCE), tl.constexpr(table.SLOT)
 NEXT_ROW, SLICE = tl.constexpr(table.NEXT_ROW), tl.constexpr(table.SLICE)
 STEP_WORDS, NEVER = tl.constexpr(table.STEP_WORDS), tl.constexpr(1e30)
+GUESSES, LEARNING_RATE = tl.constexpr(table.GUESSES), tl.constexpr(table.LEARNING_RATE)
 BLOCK_BYTES, PIECE_BYTES = tl.constexpr(layout.BLOCK_BYTES), tl.constexpr(table.SLICE_ALIGNMENT)
 
 
@@ -62,6 +64,9 @@ def plan(
         is_first = tl.min(tl.where(same, row[None, :], ROWS), 1) == row
         uses = tl.where(listed & is_first, tl.sum(same.to(tl.int32), 1), 0)
     wanted, name = uses > 0, first + part
+    traffic_at = traffic.to(tl.pointer_type(tl.int64))
+    # First, since that stops the guesses.
+    tl.atomic_add(traffic_at, row_bytes * tl.sum(wanted.to(tl.int32)), sem="relaxed")
 
     total = tl.maximum(tl.sum(uses), 1).to(tl.float32)
     counted = tl.minimum(total, slices.to(tl.float32))
@@ -95,8 +100,6 @@ def plan(
     tl.store(heat_at + name, warmth, wanted)
     tl.store(slot_at + name, slot, admitted)
     tl.store(owner_at + slot, name, admitted)
-    traffic_at = traffic.to(tl.pointer_type(tl.int64))
-    tl.atomic_add(traffic_at, row_bytes * tl.sum(wanted.to(tl.int32)), sem="relaxed")
     tl.atomic_add(traffic_at + 1, row_bytes * tl.sum(missed.to(tl.int32)), sem="relaxed")
     address = tl.load(address_at + slot, slot >= 0, other=0)
     elsewhere = tl.where(host != 0, host + part * row_bytes, target + row * row_bytes)
@@ -114,21 +117,87 @@ def _words_at(address: tl.int64) -> tl.tensor:
 
 @_kernel
 def gather(
-    steps: tl.int64, rows: tl.int32, pieces: tl.int64, target: tl.int64, TILE: tl.constexpr
-) -> None:
+    steps: tl.int64, rows: tl.int32, pieces: tl.int64, target: tl.int64, last: tl.int64,
+    spare: tl.int64, tags: tl.int64, room: tl.int32, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     step_at = steps.to(tl.pointer_type(tl.int64))
-    row = tl.program_id(1).to(tl.int64)
+    tile, row = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    if (tile == 0) & (last != 0):
+        part = tl.load(step_at + row * STEP_WORDS + SLICE).to(tl.int32)
+        tl.store(last.to(tl.pointer_type(tl.int32)) + row, part)
     source = tl.load(step_at + row * STEP_WORDS + SOURCE)
     if source != 0:
-        word = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+        source += tile * (4 * TILE)
+        tiles = (pieces * PIECE_BYTES + (4 * TILE - 1)) // (4 * TILE)
+        for rank in tl.static_range(GUESSES):
+            place = rank * tiles + tile
+            tag = tl.load(tags.to(tl.pointer_type(tl.int64)) + place, place < room, other=0)
+            source = tl.where(tag == source, spare + place * (4 * TILE), source)
+        word = tile * TILE + tl.arange(0, TILE)
         inside = word < pieces * (PIECE_BYTES // 4)
-        words = tl.load(_words_at(source) + word, inside)
+        words = tl.load(_words_at(source) + tl.arange(0, TILE), inside)
         slot = tl.load(step_at + row * STEP_WORDS + SLOT)
         if slot != 0:
             tl.store(_words_at(slot) + word, words, inside)
         while row < rows:
             tl.store(_words_at(target + row * pieces * PIECE_BYTES) + word, words, inside)
             row = tl.load(step_at + row * STEP_WORDS + NEXT_ROW)
+
+
+@_kernel
+def guess(
+    last: tl.int64, before: tl.int64, odds: tl.int64, followed: tl.int64, count: tl.int32,
+    slot_of: tl.int64, owners: tl.int64, traffic: tl.int64, first: tl.int32, slices: tl.int32,
+    pieces: tl.int64, host: tl.int64, spare: tl.int64, tags: tl.int64, room: tl.int32,
+    SLICES: tl.constexpr, TILE: tl.constexpr, PROGRAMS: tl.constexpr,
+) -> None:  # fmt: skip
+    last_at, before_at = last.to(tl.pointer_type(tl.int32)), before.to(tl.pointer_type(tl.int32))
+    program, part = tl.program_id(0), tl.arange(0, SLICES)
+    odds_at, exists = odds.to(tl.pointer_type(tl.float32)) + part, part < slices
+    total, row = tl.zeros([SLICES], tl.float32), 0
+    if program == PROGRAMS:  # it learns, while the others send
+        while row < count:
+            came = tl.load(followed.to(tl.pointer_type(tl.int32)) + row)
+            total, row = tl.where(part == came, 1.0, total), row + 1
+        while row > 0:
+            row -= 1
+            learnt_at = odds_at + tl.load(before_at + row) * slices
+            old = tl.load(learnt_at, exists)
+            tl.store(learnt_at, old + LEARNING_RATE * (total - old), exists)
+        tl.debug_barrier()
+        tl.store(before_at + part, tl.load(last_at + part, part < count), part < count)
+    else:
+        # An atomic gives all threads one answer, so a tile is sent whole or not at all.
+        traffic_at = traffic.to(tl.pointer_type(tl.int64))
+        read_bytes = tl.atomic_add(traffic_at, 0, sem="relaxed")
+        tag_at, own = tags.to(tl.pointer_type(tl.int64)), program + PROGRAMS * part
+        tl.store(tag_at + own, 0, own < room)
+        while row < count:
+            chance = tl.load(odds_at + tl.load(last_at + row) * slices, exists, other=0)
+            total, row = total + chance * chance, row + 1
+        # The next plan may be changing these, which at worst makes a poor guess.
+        slot = tl.load(slot_of.to(tl.pointer_type(tl.int32)) + first + part, exists, other=-1)
+        owner = tl.load(owners.to(tl.pointer_type(tl.int32)) + slot, slot >= 0, other=-1)
+        total = tl.where(owner == first + part, 0.0, total)
+        tl.debug_barrier()
+
+        tiles = ((pieces * PIECE_BYTES + (4 * TILE - 1)) // (4 * TILE)).to(tl.int32)
+        place, rank, best, pick = program, -1, 1.0, 0
+        while (place < tl.minimum(room, GUESSES * tiles)) & (best > 0):
+            if place >= (rank + 1) * tiles:
+                best, rank = tl.max(total), rank + 1
+                pick = tl.min(tl.where(total == best, part, SLICES))
+                total = tl.where(part == pick, 0.0, total)
+            elif tl.atomic_add(traffic_at, 0, sem="relaxed") != read_bytes:
+                best = 0.0
+            else:
+                tile, word = (place - rank * tiles).to(tl.int64), tl.arange(0, TILE)
+                source = host + pick * pieces * PIECE_BYTES + tile * (4 * TILE)
+                inside = tile * TILE + word < pieces * (PIECE_BYTES // 4)
+                words = tl.load(_words_at(source) + word, inside)
+                tl.store(_words_at(spare + place.to(tl.int64) * (4 * TILE)) + word, words, inside)
+                tl.store(tag_at + place, source)
+                place += PROGRAMS
 
 
 @_kernel
@@ -169,6 +238,9 @@ class Kernels(reference.Kernels):
         self.plan_listed = Launcher(device, plan, MANY_WARPS, False, table.MOST_LISTED)
         self.plan_grouped = Launcher(device, plan, MANY_WARPS, True, table.MOST_SLICES)
         self.gather_rows = Launcher(device, gather, MANY_WARPS, TILE_WORDS)
+        self.send_guesses = Launcher(
+            device, guess, MANY_WARPS, table.MOST_SLICES, TILE_WORDS, SENDERS
+        )
         self.unpack_rows = Launcher(device, unpack, WARPS, BLOCKS_PER_PROGRAM)
 
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
@@ -177,14 +249,41 @@ class Kernels(reference.Kernels):
         asked = (values.data_ptr(), values.numel(), host, target)
         launch(1, 1, stream, *pool.pointers, pool.size, *own, *asked)
 
-    def gather(self, entries: Entries, rows: int, target: int, stream: int) -> None:
-        steps, size = entries.table.steps.data_ptr(), entries.row_bytes
-        tiles = -(-size // (4 * TILE_WORDS))  # triton.cdiv takes as long as the launch
-        self.gather_rows(tiles, rows, stream, steps, rows, size // table.SLICE_ALIGNMENT, target)
+    def gather(
+        self,
+        entries: Entries,
+        rows: int,
+        target: int,
+        stream: int,
+        requests: Requests | None = None,
+        spare: Spare | None = None,
+    ) -> None:
+        steps, size = entries.table.steps_address, entries.row_bytes
+        tiles = -(-size // table.TILE_BYTES)  # triton.cdiv takes as long as the launch
+        own = (steps, rows, size // table.SLICE_ALIGNMENT, target)
+        guessed = spare.pointers if spare else (0, 0, 0)
+        self.gather_rows(
+            tiles, rows, stream, *own, requests.pointers[0] if requests else 0, *guessed
+        )
+
+    def guess(
+        self,
+        requests: Requests,
+        followed: Requests,
+        following: Entries,
+        count: int,
+        host: int,
+        spare: Spare,
+        stream: int,
+    ) -> None:
+        (pool, first, slices, size), past = following, (*requests.pointers, followed.pointers[0])
+        _, slot_of, owners, _, _, traffic = pool.pointers
+        stack = (slot_of, owners, traffic, first, slices, size // table.SLICE_ALIGNMENT, host)
+        self.send_guesses(SENDERS + 1, 1, stream, *past, count, *stack, *spare.pointers)
 
     def unpack(
         self, table: Table, request: Request, shape: Shape, source: int, target: int, stream: int
     ) -> None:
         grid = (-(-shape.blocks // BLOCKS_PER_PROGRAM), request.values.numel())
-        rows = (table.steps.data_ptr(), int(request.grouped), source, shape.size, target)
+        rows = (table.steps_address, int(request.grouped), source, shape.size, target)
         self.unpack_rows(*grid, stream, *rows, shape.blocks, shape.base)

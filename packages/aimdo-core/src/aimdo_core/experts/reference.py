@@ -10,7 +10,23 @@ from aimdo_core.packing.unpacking import unpacker_for
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_at
 
-from .table import ABSENT, FADING, MARGIN, NEXT_ROW, SLOT, SOURCE, Entries, Request, Table
+from .table import (
+    ABSENT,
+    FADING,
+    GUESSES,
+    LEARNING_RATE,
+    MARGIN,
+    NEXT_ROW,
+    SLICE,
+    SLOT,
+    SOURCE,
+    TILE_BYTES,
+    Entries,
+    Request,
+    Requests,
+    Spare,
+    Table,
+)
 
 CPU = torch.device("cpu")
 
@@ -34,8 +50,19 @@ class Kernels:
         _plan(entries, request.values.cpu().long(), request.grouped, host, target)
 
     @in_plain_mode
-    def gather(self, entries: Entries, rows: int, target: int, stream: int) -> None:
-        size = entries.row_bytes
+    def gather(
+        self,
+        entries: Entries,
+        rows: int,
+        target: int,
+        stream: int,
+        requests: Requests | None = None,
+        spare: Spare | None = None,
+    ) -> None:
+        """Notes the slices in `requests`, and takes from `spare` what tiles it has."""
+        size, tags = entries.row_bytes, spare.tags.tolist() if spare else []
+        if requests:
+            requests.last[:rows] = entries.table.steps[:rows, SLICE]
 
         def at(address: int) -> torch.Tensor:
             return bytes_at(address, size, self.device.torch_device)
@@ -48,6 +75,42 @@ class Kernels:
                 row = steps[row][NEXT_ROW]
             for place in set(places) - {0, step[SOURCE]}:
                 at(place).copy_(at(step[SOURCE]))
+                for begin in range(0, size if step[SOURCE] in tags else 0, TILE_BYTES):
+                    if spare and step[SOURCE] + begin in tags:
+                        tile = spare.tiles[tags.index(step[SOURCE] + begin)]
+                        at(place)[begin : begin + TILE_BYTES] = tile[: size - begin]
+
+    @in_plain_mode
+    def guess(
+        self,
+        requests: Requests,
+        followed: Requests,
+        following: Entries,
+        count: int,
+        host: int,
+        spare: Spare,
+        stream: int,
+    ) -> None:
+        """Fills `spare` with the absent slices that are likeliest to follow the last request, from
+        `host`. Then learns from the request before, and what `followed` that."""
+        odds, size = requests.odds, following.row_bytes
+        scores = torch.zeros(following.slices, device=CPU)
+        absent = following.absent()
+        scores[absent] = odds[requests.last[:count].long()].square().sum(0)[absent]
+        best, picks = scores.sort(stable=True, descending=True)
+        tiles = [
+            (host + pick * size + begin, min(TILE_BYTES, size - begin))
+            for pick in picks[best > 0][:GUESSES].tolist()
+            for begin in range(0, size, TILE_BYTES)
+        ]
+        spare.tags.zero_()
+        for place, (source, tile_bytes) in enumerate(tiles[: spare.room]):
+            spare.tiles[place, :tile_bytes] = bytes_at(source, tile_bytes, CPU)
+            spare.tags[place] = source
+        came = torch.zeros_like(scores).index_fill_(0, followed.last[:count].long(), 1)
+        for part in requests.before[:count].tolist():
+            odds[part] += LEARNING_RATE * (came - odds[part])
+        requests.before[:count] = requests.last[:count]
 
     @in_plain_mode
     def unpack(

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from itertools import groupby
 
@@ -10,6 +10,7 @@ import torch
 
 from aimdo_core.backend.runtime import UseStream
 from aimdo_core.base import background
+from aimdo_core.base.errors import ExhaustedError
 from aimdo_core.base.sizes import MIB
 from aimdo_core.device.device import Device
 from aimdo_core.sources.ram import Ram
@@ -20,8 +21,8 @@ from aimdo_core.torch_compat.plain_tensors import bytes_at
 from .locked_copy import LockedCopy, lock_source
 from .table import Entries
 
-# A copy of this size takes ten times as long as starting it and waiting for it.
-PROBE_BYTES, PROBES = 32 * MIB, 3
+# A copy of this size takes twenty times as long as starting it and waiting for it.
+PROBE_BYTES, PROBES = 16 * MIB, 3
 
 
 def _runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
@@ -36,6 +37,7 @@ class Sender:
 
     def __init__(self, device: Device, source: Source, locked: LockedCopy | None) -> None:
         self._device, self._source, self._locked = device, source, locked
+        self.is_locked = bool(locked)
 
     @in_plain_mode
     def send(self, moves: Iterable[tuple[int, int]], row_bytes: int, target: int) -> None:
@@ -62,6 +64,14 @@ class Sender:
         return values
 
 
+def crossing_seconds(device: Device, size: int) -> float:
+    """How long the bus takes for that many bytes, or 0 while there is no room to find out."""
+    try:
+        return size and size / bus_bytes_per_second(device)
+    except (torch.OutOfMemoryError, ExhaustedError):
+        return 0
+
+
 @cache
 @in_plain_mode
 def bus_bytes_per_second(device: Device) -> float:
@@ -80,8 +90,13 @@ def bus_bytes_per_second(device: Device) -> float:
 
 
 @cache
-def _side_stream(device: Device) -> UseStream:
+def side_stream_of(device: Device) -> UseStream:
     return device.runtime.side_stream(device.ordinal)
+
+
+@cache
+def _sending_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "aimdo-sending")
 
 
 class Prefetch:
@@ -92,6 +107,7 @@ class Prefetch:
         self.stream = device.current_stream()
         self.sent: set[int] = set()
         self._side = self.stream
+        self._sending: Future[None] | None = None
         self._rows = held = [rows]
 
         def let_go() -> None:
@@ -107,14 +123,22 @@ class Prefetch:
 
     def send(self, sender: Sender, slices: list[int]) -> None:
         """Nothing that is queued may still use its memory."""
-        with _side_stream(self._device)():
+        if sender.is_locked:
+            self._send(sender, slices)
+        else:  # as in a first pass, when it takes the host as long as it does the bus
+            self._sending = _sending_thread().submit(self._send, sender, slices)
+        self.sent = set(slices)
+
+    def _send(self, sender: Sender, slices: list[int]) -> None:
+        with side_stream_of(self._device)():
             self._side = self._device.current_stream()
             moves = zip(slices, slices, strict=True)
             sender.send(moves, self.entries.row_bytes, self.rows.data_ptr())
-        self.sent = set(slices)
 
     def arrive(self) -> None:
         """For what is queued from now on."""
+        if self._sending:
+            self._sending.result()
         self._device.library.call("transfer_order", self._device.handle, self.stream, self._side)
         self._rows.clear()
 

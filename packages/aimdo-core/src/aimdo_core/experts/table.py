@@ -22,6 +22,12 @@ SLICE_ALIGNMENT = 16
 FADING = 0.173
 # Without it, slices of equal heat would push each other out just before their turn.
 MARGIN = 1.25
+# 128 bytes for each thread, since reads over the bus need many in flight.
+TILE_BYTES = 32 * KIB
+# The bus brings fewer slices than this while one layer computes.
+GUESSES = 4
+# How far one pair of requests moves the odds.
+LEARNING_RATE = 1 / 16
 
 # The owner of a slot that holds nothing, and of one that has no memory.
 FREE, ABSENT = -1, -2
@@ -63,7 +69,7 @@ class Table:
         self.traffic = traffic
         parts = (self.heat, self.slot_of, self.owners, self.addresses, self.steps, traffic)
         self.pointers = tuple(part.data_ptr() for part in parts)
-        self.usable = 0
+        self.steps_address, self.usable = self.steps.data_ptr(), 0
         self._ends = [offset + slot_bytes for offset in offsets]
 
     def slots_below(self, held_bytes: int) -> int:
@@ -74,6 +80,25 @@ class Table:
         self.owners[usable:].fill_(ABSENT)
         self.owners[self.usable : usable].fill_(FREE)
         self.usable = usable
+
+
+class Requests:
+    """What a weight has been asked for, and what the next was asked for after each slice."""
+
+    def __init__(self, slices: int, following_slices: int, device: torch.device) -> None:
+        self.last, self.before = torch.zeros(2, MOST_LISTED, dtype=torch.int32, device=device)
+        self.odds = torch.zeros(slices, following_slices, dtype=torch.float32, device=device)
+        self.pointers = tuple(part.data_ptr() for part in (self.last, self.before, self.odds))
+
+
+class Spare:
+    """Room for so many tiles of guessed slices, one slice after another. Each has the address that
+    it was read from as its tag, or else 0."""
+
+    def __init__(self, room: int, device: torch.device) -> None:
+        self.room, self.tags = room, torch.zeros(room, dtype=torch.int64, device=device)
+        self.tiles = torch.empty(room, TILE_BYTES, dtype=torch.uint8, device=device)
+        self.pointers = (self.tiles.data_ptr(), self.tags.data_ptr(), room)
 
 
 class Entries(NamedTuple):

@@ -85,6 +85,7 @@ class Graph:
     def before_end(self) -> None:
         """Frees what was allocated for it while that is still a part of the graph."""
         if self._device.recording is self:
+            self._experts.end()
             close_materialised(sparing=self._older)
 
     def end_recording(self) -> bool:
