@@ -20,3 +20,4 @@ if os.environ.get("FAKE_DRIVER"):
     _module.TorchGpu = _make_runtime
     if os.name == "nt":
         ctypes.CDLL(str(Path(os.environ["FAKE_DRIVER"], "bcryptprimitives.dll")))
+        importlib.import_module("listed_stat").use_below(sys.prefix, Path(__file__).parents[3])
