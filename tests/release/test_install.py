@@ -28,7 +28,7 @@ ASK = """if True:
 class Environment:
     def __init__(self, folder):
         # Messages hold paths, so this one needs quoting.
-        self.folder = folder / "my modèls"
+        self.folder, self.untouched = folder / "my modèls", folder / "untouched"
         self.variables = {
             k: v for k, v in os.environ.items() if not re.match("AIMDO_|PYTHONPATH", k)
         }
@@ -36,6 +36,12 @@ class Environment:
         self.folder.mkdir()
         self.run(f"{TOOLS}/py310/bin/python -m venv --system-site-packages env")
         shutil.copytree(DIST, self.folder / "dist")
+        shutil.copytree(self.folder, self.untouched, symlinks=True)
+
+    def reset(self):
+        """Much quicker than making another. It stays where it is, since its scripts name that."""
+        shutil.rmtree(self.folder)
+        shutil.copytree(self.untouched, self.folder, symlinks=True)
 
     def run(self, command, **variables):
         result = subprocess.run(
@@ -78,9 +84,15 @@ class Environment:
         return device in output and "bit-identical" in output
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("install"))
+
+
 @pytest.fixture
-def clean(tmp_path):
-    return Environment(tmp_path)
+def clean(environment):
+    environment.reset()
+    return environment
 
 
 @pytest.fixture(scope="module")
