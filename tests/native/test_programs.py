@@ -13,7 +13,7 @@ from .build import Build
 
 pytestmark = pytest.mark.tooling
 
-# ci/test has the simulator count there too.
+# ci/coverage sets it. ci/test has the simulator count there too.
 COVERAGE = os.getenv("COVERAGE_FOLDER")
 COUNTED = ["coverage"] if COVERAGE else []
 
