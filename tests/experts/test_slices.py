@@ -2,13 +2,14 @@
 
 import copy
 import logging
+import threading
 
 import pytest
 import torch
 from torch import nn
 
 import aimdo
-from aimdo_core.experts import reference
+from aimdo_core.experts import reference, sending
 from support.mixtures import (
     HAS_GROUPS,
     WAYS,
@@ -64,8 +65,6 @@ def test_prompt_uploads_no_expert_twice_and_leaves_its_favourites(card, way, wei
 
 
 def test_prompt_sends_each_weight_before_it_is_asked_for(card, monkeypatch):
-    from aimdo_core.experts import sending
-
     pair = short_of_room(Mixture(card, layers=6), card, 40)
     uploaded_by(pair, card, [[0]] * 2)
     early, arrive = [], sending.Prefetch.arrive
@@ -74,6 +73,23 @@ def test_prompt_sends_each_weight_before_it_is_asked_for(card, monkeypatch):
     )
     assert uploaded_by(pair, card, [PROMPT]) == 6 * 15 * pair[1].expert_bytes
     assert early == [15] * 10  # all but the first two, which show that it is a sweep
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_first_prompt_is_sent_ahead_too_by_another_thread(card, monkeypatch, tmp_path, in_a_file):
+    model, threads, send = Mixture(card, layers=6), [], sending.Sender.send
+    plain = copy.deepcopy(model).to(card.device)
+    checkpoint = save(model.state_dict(), tmp_path / "model") if in_a_file else None
+    aimdo.configure(vram_limit=40 * card.unit)
+    aimdo.offload(model.to("meta") if in_a_file else model, checkpoint=checkpoint)
+
+    def noted(sender, moves, *rest):
+        threads.extend([threading.current_thread().name] * bool(moves := list(moves)))
+        send(sender, moves, *rest)
+
+    monkeypatch.setattr(sending.Sender, "send", noted)
+    uploaded_by((plain, model), card, [PROMPT])
+    assert sum(name.startswith("aimdo-sending") for name in threads) >= 8
 
 
 @pytest.mark.no_fake_driver

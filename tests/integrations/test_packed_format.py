@@ -98,7 +98,7 @@ def test_direct_launch_passes_what_tritons_own_does(tmp_path):
         driver.utils.load_binary.return_value = ("module", "function", 32, 0, 1024)
         triton.runtime.driver.set_active(driver)
         shape = format.Shape(blocks=9, base=120, size=7000)
-        kernel.launcher(shape, source, target)(shape)(source, target, stream)
+        kernel.launcher(shape, source, target)(shape)(source, target, stream)()
         own, ours = (call.args for call in driver.launcher_cls.return_value.call_args_list)
         assert ours == (*own[:6], None, None, None, *own[9:]), (ours, own)  # no profiler's hooks
         assert ours[9:] == (source, target, 9, 120, kernel.BLOCKS_PER_PROGRAM)

@@ -29,6 +29,7 @@ class Machine:
     bus_bytes_per_second = 80 * MIB
     compute_seconds = 0.01
     seconds_per_saved_mib = 0.0  # for unpacking
+    seconds_behind = 0.0  # the host, as a pass ends
 
     def time(self, placement, timed):
         computing = self.compute_seconds + self.seconds_per_saved_mib * placement.saved_bytes / MIB
@@ -51,6 +52,8 @@ def machine(card, monkeypatch):
     monkeypatch.setattr(packing_trials, "BYTES_PER_SECOND", 8 * MIB)
     monkeypatch.setattr(packing_trials, "perf_counter", itertools.count(0, 0.001).__next__)
     monkeypatch.setattr(sending, "bus_bytes_per_second", lambda _: machine.bus_bytes_per_second)
+    behind = lambda *_: (machine.seconds_behind, machine.compute_seconds)  # noqa: E731
+    monkeypatch.setattr(sending, "seconds_behind", behind)
     return machine
 
 
@@ -254,7 +257,7 @@ def test_experts_are_packed_only_if_their_misses_set_the_pace(card, machine, hos
     decode(pair, card, 8)
     raw = decode(pair, card, 8)
     machine.bus_bytes_per_second = raw / 0.5
-    machine.compute_seconds = 1.5 if host_is_the_limit else 0.6
+    machine.compute_seconds, machine.seconds_behind = 0.6, 0.01 if host_is_the_limit else 0.5
     for _ in range(15 * card.unit // MIB):
         decode(pair, card, 4)
         machine.compute_seconds *= 1 if share_of(pair[1]) == 1 else 0.99
@@ -315,11 +318,10 @@ def test_compilers_graph_is_captured_again_once_packing_has_settled(
 @pytest.mark.graph_trees
 def test_real_compiler_captures_again(card, machine, caplog, untimed_kernels):
     run = Run(card)
-    for each in (run.model, run.plain):
-        each.compile(mode="reduce-overhead")
-    expected = run.plain(run.x).clone()
+    compiled, plain = (torch.compile(m, mode="reduce-overhead") for m in (run.model, run.plain))
+    expected = plain(run.x).clone()
     for _ in range(80):
-        assert torch.equal(run.model(run.x), expected)
+        assert torch.equal(compiled(run.x), expected)
     assert (run.share, len(model_of(run.model).placer.graphs)) == (ALL, 1)
     assert "without their CUDA graph" not in caplog.text
     aimdo.restore(run.model)

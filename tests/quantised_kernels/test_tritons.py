@@ -58,7 +58,7 @@ LAUNCHES = """if True:
     shape, where, bound = format.Shape(blocks=1, base=16, size=7000), (16, 1 << 41), []
 
     def unpack():
-        bound[0](*where, 77) if bound else bound.append(kernel.launcher(shape, *where)(shape))
+        bound[0](*where, 77)() if bound else bound.append(kernel.launcher(shape, *where)(shape))
 
     def check_one_build_serves_all_values(function):
         signature = driver.launcher_cls.call_args.args[0].signature

@@ -40,11 +40,12 @@ def results_copy(tmp_path, monkeypatch):
 
 
 def outcomes(changes):
-    """Made-up figures for a FLUX step beside one peer. 10 GB cannot fit, so the floor is 0.2 s."""
-    usual = {"gpu": "NVIDIA X", "bus_gb_per_second": 50.0, "free_gb": 15.0, "peak_vram_gb": 25.0}
+    """Made up, for a FLUX step beside one peer. 10 GB cannot fit even packed: a floor of 0.2 s."""
+    usual = {"gpu": "NVIDIA X", "bus_gb_per_second": 50.0, "free_gb": 15.0, "peak_vram_gb": 30.0}
+    usual |= {"packing_saves_gb": 5.0, "four_steps_seconds": 3.0}
     usual |= {"digests": ["right"], "start_seconds": 1.0, "added_ram_share": 0.0}
     usual |= {"recovered_time_ratio": 1.0, "recovered_bytes_ratio": 1.0}
-    seconds = {"plain/whole": 0.1, "aimdo/12": 0.21, "mmgp/12": 0.4}
+    seconds = {"plain/whole": 0.195, "aimdo/12": 0.21, "aimdo-raw/12": 0.3, "mmgp/12": 0.4}
     measured = {}
     for name, value in seconds.items():
         change = changes.get(name, {})
@@ -82,6 +83,7 @@ def test_simulators_timings_are_never_recorded(benchmarks):
         ({"mmgp/12": {"seconds": 0.205}}, False),
         ({"aimdo/12": {"digests": ["right", "wrong"]}}, False),
         ({"aimdo/12": {"start_seconds": None}}, False),
+        ({"aimdo/12": {"four_steps_seconds": 3.5}}, False),
         ({"aimdo/12": None}, False),
         ({"plain/whole": None}, False),
         ({"mmgp/12": {"digests": ["wrong"]}}, True),
@@ -114,7 +116,7 @@ def test_long_prompt_is_judged_apart_from_its_tokens(change, passes, results_cop
     """A token reads 10 GB more than the card holds, so its floor is 0.2 s, whatever the peak."""
     [case] = cases.select(["llama.context_32k/aimdo/8"], with_peers=False)
     usual = {"gpu": "NVIDIA X", "bus_gb_per_second": 50.0, "free_gb": 8.0, "digests": ["right"]}
-    usual |= {"peak_vram_gb": 25.0, "read_gb": 18.0}
+    usual |= {"peak_vram_gb": 25.0, "read_gb": 22.0, "packing_saves_gb": 4.0}
     measured = {
         case.run.plain: usual | {"seconds": 0.025, "prompt_seconds": 2.0},
         case.run: usual | {"seconds": 0.22, "prompt_seconds": 2.5} | change,
@@ -126,6 +128,17 @@ def test_long_prompt_is_judged_apart_from_its_tokens(change, passes, results_cop
         assert "| 2.50 | 2.00 | 4.55 | 40 | 1.10 |" in tables.table("contexts")
 
 
+@pytest.mark.parametrize(("host_seconds", "floor"), [(0.1, 0.1), (0.02, 0.01 + 0.035)])
+def test_under_generate_a_mixtures_host_and_gpu_work_at_the_same_time(host_seconds, floor):
+    """Its misses would take 0.05 s as they are, and 0.035 s packed."""
+    [case] = cases.select(["mixture.generate/aimdo/16"], with_peers=False)
+    usual = {"bus_gb_per_second": 50.0, "peak_vram_gb": 60.0, "digests": ["right"]}
+    own = {"missed_gb": 2.5, "weights_gb": 60.0, "stored_share": 1, "misses_known_ahead": False}
+    plain = {"seconds": host_seconds, "gpu_seconds": 0.01, "packing_saves_gb": 18.0}
+    measured = {case.run.plain: usual | plain, case.run: usual | own | {"seconds": 0.13}}
+    assert report.Outcome(case, measured).figures["floor_seconds"] == pytest.approx(floor)
+
+
 def test_recording_replaces_only_its_own_rows(results_copy):
     before = results.read()
     for outcome in outcomes({}):
@@ -135,7 +148,7 @@ def test_recording_replaces_only_its_own_rows(results_copy):
     changed = [name for name in after if after[name] != before[name]]
     assert changed == ["flux.step/aimdo/12", "flux.step/mmgp/12"]
     # The other peers' rows are from another run now, so they are not set beside it.
-    assert "| X, 12 GiB | **0.210 s** | 0.400 s (mmgp) | 0.100 s |" in tables.table("headline")
+    assert "| X, 12 GiB | **0.210 s** | 0.400 s (mmgp) | 0.195 s |" in tables.table("headline")
 
 
 def test_wrong_run_is_not_recorded(results_copy):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -12,6 +12,8 @@ from aimdo_core.torch_compat import internals
 from .gpu_memory import GpuMemory
 from .native import Library
 from .runtime import Kernel, UseStream, parse_device
+
+_current_device = cache(internals.current_device_getter)  # which a CPU build lacks
 
 
 class TorchGpu:
@@ -49,7 +51,7 @@ class TorchGpu:
             torch.nn.functional.linear(x @ x, x, x[0])
 
     def is_current(self, ordinal: int) -> bool:
-        return torch.cuda.current_device() == ordinal
+        return _current_device()() == ordinal
 
     def stream_getter(self, ordinal: int) -> Callable[[], int]:
         return partial(internals.raw_stream_getter(), ordinal)

@@ -30,7 +30,7 @@ class Workspace(NamedTuple):
 class Workspaces:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free: dict[int, Workspace] = {}
+        self._free: dict[int, Workspace] = {}  # by their streams
         self._used = False
 
     def take(self, stream: int, size: int) -> Workspace:
@@ -43,6 +43,13 @@ class Workspaces:
         del workspace
         tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
         return Workspace(tensor.data_ptr(), size, tensor)
+
+    def take_again(self, stream: int, place: tuple[int, int]) -> Workspace | None:
+        """If the one with that address and size is free."""
+        self._used, workspace = True, self._free.pop(stream, None)
+        if workspace and workspace[:2] != place:
+            self._free[stream], workspace = workspace, None
+        return workspace
 
     def give_back(self, stream: int, workspace: Workspace) -> None:
         """Work on that stream may still be reading it."""

@@ -8,6 +8,7 @@ from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.sources.source import Source
 
 from . import oversize
+from .calm import Calm
 from .lease import Lease, UnplacedError
 from .pass_timer import PassTimer
 from .placement import Placement
@@ -21,7 +22,7 @@ class DenseStore:
     def __init__(self, placer: Placer, trimmer: CacheTrimmer) -> None:
         self._placer, self._device, self._trimmer = placer, placer.device, trimmer
         self._relayout, self._repeats = Relayout(placer), Repeats()
-        self._timer = PassTimer(placer.device)
+        self._timer, self._calm = PassTimer(placer.device), Calm(placer.device)
         self.is_timed = False  # even in passes that upload nothing
         placer.activity.add_store(self, is_cache=False)
 
@@ -104,11 +105,16 @@ class DenseStore:
                 self._device.rest_ring()
             if not self.is_timed:
                 return
-        if placement and placement is self.pool and placement.is_short():
+        if placement and placement is self.pool and self._may_gain(placement):
             self._regrow(placement, input_size)
         if self.pool:
             first = bool(placer.activity.calls) and len(placer.activity.starts) == 1
             self._timer.begin_pass(self.pool, first=first)
+
+    def _may_gain(self, placement: Placement) -> bool:
+        """It has little to, if it lacks only an embedding table."""
+        is_short = placement.is_short()
+        return is_short and (placement.streams() or self._calm.is_due(placement.vbar))
 
     def _regrow(self, placement: Placement, input_size: int | None) -> None:
         device, activity = self._device, self._placer.activity

@@ -6,12 +6,11 @@ goes back once all fits again, or once every pass reads nearly all of it.
 
 from __future__ import annotations
 
-import math
+import time
 import weakref
 from collections import Counter
 from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from aimdo_core.backend.native import Access
@@ -25,6 +24,7 @@ from aimdo_core.device.workspaces import allocating
 from aimdo_core.sources.counting import count_if_a_copy
 from aimdo_core.sources.source import Source
 
+from .calm import Calm
 from .lease import Lease, UnplacedError
 from .placer import Placer
 from .segment import Segment
@@ -41,8 +41,9 @@ MODEL_PER_STACKS = 8
 COPYING_THREADS = 8
 # Asking for the misses waits for the device.
 PASSES_PER_COUNT = 8
-# The GPU waits for every miss, but below this share of a pass the host is slower still.
-MISSES_BEHIND_HOST = 0.5
+# Shares of a pass that the host waits for the GPU at its end. It always does for the last layers.
+# Guessing takes the host about a tenth longer.
+LEAST_WAIT, WORTH_GUESSING = 0.1, 0.3
 
 
 def _can_be_routed(segment: Segment, *, dense: bool) -> bool:
@@ -57,7 +58,9 @@ class ExpertStore:
         self._cache: weakref.ref[Cache] | None = None
         self._passes_fitting, self._patience = 0, PATIENCE_PASSES
         self._uploaded_bytes = self._passes = 0
-        self.miss_seconds = 0.0  # that the bus has lately taken for a pass
+        # What the bus has lately taken for a pass, and how much of that the host did not hide.
+        self.miss_seconds = self.wait_seconds = 0.0
+        self._calm, self._began_at = Calm(placer.device), 0.0
         self._lacked_ram_bytes = 0  # for a copy that was refused
         # Those that kernels no longer read, but whose sources the driver keeps page-locked.
         self.left_in_driver_memory = weakref.WeakSet[Segment]()
@@ -119,19 +122,28 @@ class ExpertStore:
             self._uploaded_bytes += size
             self._device.bypassed_bytes += size
 
-    def time_misses(self, *, at_once: bool = False) -> None:
-        """Between passes, and without the devices' lock."""
+    def after_pass(self) -> None:
+        """Without the devices' lock. Now and then, it sees whether the misses set the pace."""
         self._passes += 1
-        if not (cache := self.pool) or (self._passes % PASSES_PER_COUNT and not at_once):
+        if self._passes % PASSES_PER_COUNT or not (cache := self.pool) or not cache.is_short():
             return
-        from aimdo_core.experts.sending import crossing_seconds
+        if not self._device.is_capturing():
+            from aimdo_core.experts import sending
 
-        with lock:
-            self.count_misses()
-            starts = list(self._placer.activity.starts)
-        self.miss_seconds = crossing_seconds(self._device, cache.meter.recent.missed_bytes)
-        period = min((after - before for before, after in pairwise(starts)), default=math.inf)
-        cache.guesses.pay = self.miss_seconds > MISSES_BEHIND_HOST * period
+            behind, seconds = sending.seconds_behind(self._device, self._began_at)
+            self.time_misses()
+            wait_seconds, guesses = min(behind, self.miss_seconds), cache.guesses
+            self.wait_seconds = wait_seconds * (wait_seconds > LEAST_WAIT * seconds)
+            guesses.pay = wait_seconds > (LEAST_WAIT if guesses.pay else WORTH_GUESSING) * seconds
+
+    def time_misses(self) -> None:
+        """Waits for the device."""
+        if cache := self.pool:
+            from aimdo_core.experts.sending import crossing_seconds
+
+            with lock:
+                self.count_misses()
+            self.miss_seconds = crossing_seconds(self._device, cache.meter.recent.missed_bytes)
 
     def figures(self) -> Counter[str]:
         figures = Counter(uploaded_bytes=self._uploaded_bytes)
@@ -143,7 +155,10 @@ class ExpertStore:
 
     def begin_pass(self, input_size: int | None) -> None:
         cache, placement = self.pool, self._placer.placement
-        if not (cache and cache.is_short()) or self._placer.lacks_room():
+        self._began_at = time.perf_counter()
+        if not (cache and cache.is_short() and self._calm.is_due(cache.vbar)):
+            return
+        if self._placer.lacks_room():
             return
         if not (placement and placement.is_short()):  # or its turn comes next
             self._trimmer.before_short_pass(cache.page_bytes, input_size)

@@ -143,15 +143,6 @@ class UnpackingSlot(Slot):
         stored.release()
         return Unpacked(address, self._device, workspace, stream, stored.address)
 
-    def unpack_from(self, home: int) -> Lease:
-        """Which a ticket protects."""
-        device = self._device
-        stream = device.current_stream()
-        workspace = device.workspaces.take(stream, self._workspace_bytes)
-        address = workspace.address + self._skew
-        self._unpack(home, address, stream)
-        return Unpacked(address, device, workspace, stream, home)
-
 
 class DerivingSlot(Slot):
     """For a home that holds the true bytes. They are derived there from stored ones, which pass
@@ -224,19 +215,19 @@ class _Pinned:
 
 
 class Unpacked:
-    __slots__ = ("_stream", "_workspace", "_workspaces", "address", "stored_at")
+    __slots__ = ("_workspaces", "address", "stored_at", "stream", "workspace")
 
     def __init__(
         self, address: int, device: Device, workspace: Workspace, stream: int, stored_at: int
     ) -> None:
-        self.address, self._stream, self._workspace = address, stream, workspace
+        self.address, self.stream, self.workspace = address, stream, workspace
         self.stored_at = stored_at
         # cudaMallocAsync ends the process if what a graph has allocated is freed after the capture.
         self._workspaces = None if device.recording else device.workspaces
 
     def release(self) -> None:
         if self._workspaces:
-            self._workspaces.give_back(self._stream, self._workspace)
+            self._workspaces.give_back(self.stream, self.workspace)
 
 
 def release_all(leases: Iterable[Lease]) -> None:

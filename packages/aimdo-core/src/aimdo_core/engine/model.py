@@ -98,7 +98,7 @@ class Model(Client):
         # For reading, writing or replacing its sources, which may be slow. Take it before the
         # devices' lock, which every model's passes need.
         self.lock = threading.RLock()
-        self.segments, self._trimmer = Segments(), CacheTrimmer(device)
+        self.segments, self._trimmer = Segments(), CacheTrimmer(device, joins_blocks=True)
         with lock:
             self._spilling, self.spilled = _spilling_on(device), spill.Pass()
             self.activity = Activity(device)
@@ -310,6 +310,7 @@ class Model(Client):
             self.calls.discard(threading.get_ident())
             self.placer.pointers.release_own()
             self._end_pass()
+        self.experts.after_pass()
 
     def continue_pass(self) -> None:
         """After a call that a backward pass and a step will follow. Their peak is this pass's."""
@@ -326,6 +327,7 @@ class Model(Client):
         check_not_forked()
         with lock:
             self._end_pass()
+        self.experts.after_pass()
         if not self.holds_lock():  # or this lease may be part of a write, to bytes that must stay
             self._prepare_pass()
         with lock:
@@ -360,7 +362,6 @@ class Model(Client):
         if (cache := self.experts.pool) and not self.device.is_capturing():
             with lock:
                 self.experts.review(cache)
-            self.experts.time_misses()
         if not self.placer.graphs:
             self.deriving.before_pass(self)
             self.packing.before_pass()

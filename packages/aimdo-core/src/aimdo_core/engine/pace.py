@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from aimdo_core.experts.sending import crossing_seconds
 
-from .expert_store import MISSES_BEHIND_HOST
 from .model import Model
 
 # The first pass uploads everything, and the second lays it out and page-locks it.
@@ -57,9 +56,8 @@ class Paces:
         if in_graph and timed.uploaded_bytes:
             crossing = crossing_seconds(model.device, timed.uploaded_bytes)
             stalled = crossing if crossing > BUSY_BUS * seconds else stalled
-        if model.experts.pool:
-            missed = model.experts.miss_seconds
-            missed *= in_graph or missed > MISSES_BEHIND_HOST * seconds
+        if (experts := model.experts).pool:
+            missed = experts.miss_seconds if in_graph else experts.wait_seconds
         self._recent.append(Pace(seconds, stalled, missed, timed.uploaded_bytes, model.input_size))
         # A pass that refills what another model took would wait for packed weights too.
         usual_wait = median(each.wait_seconds for each in self._recent)

@@ -19,8 +19,10 @@ from aimdo_core.base.errors import logger
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import lock
 from aimdo_core.device.workspaces import allocating
+from aimdo_core.packing.unpacking import unpacker_for
 from aimdo_core.sources.ram import Ram
 from aimdo_core.sources.written import Written
+from aimdo_core.torch_compat.plain_mode import in_plain_mode
 
 from .forms import streams
 from .model import Model
@@ -33,12 +35,14 @@ LEAST_PASSES = 6
 # Even a perfect overlap waits for the first weights of a pass.
 NEGLIGIBLE_WAIT = 0.03
 # Measured on FLUX. The first is for compiling the kernel, and for the slower passes in between.
-SET_UP_SECONDS, BYTES_PER_SECOND = 1.0, 6e9
+SET_UP_SECONDS, BYTES_PER_SECOND = 1.0, 4e9
 SAVED_SHARE = 0.29
 # Uploads are never quite even, so the bus must be idle for a part of the pass.
 BUS_SLACK = 0.1
 # Waiting for more of a pass than this, it needs to stream nothing at all.
 MOSTLY = 0.5
+# Each packed weight costs a launch, so those that are this many times smaller come last.
+LARGEST_PER_SMALL = 3
 # Or as long as a pass. Each pause has a fixed cost of about a tenth of this.
 PAUSE_SECONDS = 0.5
 # For torch's cache, the watermark and the page locks, before a graph fixes them.
@@ -63,7 +67,7 @@ class PackWhenItPays(Repacker):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._back_off, self._bytes_per_second = 1, BYTES_PER_SECOND
-        self._pause_seconds = PAUSE_SECONDS
+        self._pause_seconds, self._has_kernel = PAUSE_SECONDS, False
         self._start_again()
 
     def note_edit(self) -> None:
@@ -91,7 +95,7 @@ class PackWhenItPays(Repacker):
     def before_capture(self) -> None:
         """No form can change under such a graph, so this is the last chance."""
         paces = self._paces
-        self._model.experts.time_misses(at_once=True)
+        self._model.experts.time_misses()
         if not self.unsettled_passes and paces.note_pass(self._model, in_graph=True):
             wanted = self._wanted(pace := paces.usual())
             if REPLAYS * pace.wait_seconds >= self._cost_seconds(wanted, pace) * self._back_off:
@@ -105,7 +109,11 @@ class PackWhenItPays(Repacker):
         model = self._model
         if allocating.in_graph_pool:
             return
-        if self._queue:
+        if self._queue and self._trial and not self._has_kernel:
+            self._has_kernel = True
+            with suppress(torch.OutOfMemoryError):
+                in_plain_mode(unpacker_for)(model.device)  # which takes a pause of its own
+        elif self._queue:
             self._change_some()
         elif self.unsettled_passes:
             self.unsettled_passes -= 1
@@ -144,8 +152,10 @@ class PackWhenItPays(Repacker):
         stacks = [each for each in candidates if each.cached]
         wanted = stacks if pace.miss_seconds > NEGLIGIBLE_WAIT * pace.seconds else []
         if (share := pace.stall_seconds / pace.seconds) > NEGLIGIBLE_WAIT:
-            spared = BUS_SLACK + (1 if share > MOSTLY else share * (1 - BUS_SLACK))
+            spared = 1 if share > MOSTLY else BUS_SLACK + share * (1 - BUS_SLACK)
             used = _from_the_top([each for each in candidates if each.slot and each.work])
+            largest = max((each.size for each in used), default=0)
+            used.sort(key=lambda each: LARGEST_PER_SMALL * each.size < largest)
             wanted += _first(used, spared * pace.uploaded_bytes / SAVED_SHARE)
         return wanted
 
@@ -195,9 +205,8 @@ class PackWhenItPays(Repacker):
         seconds, packed = perf_counter() - began, [s for s in segments if s.source.is_packed]
         trial.seconds += seconds
         trial.segments.update(packed)
-        if len(segments) > 1 and seconds > PAUSE_SECONDS:
-            rate = sum(each.size for each in segments) / seconds
-            self._bytes_per_second = (self._bytes_per_second + rate) / 2
+        if seconds > 2 * self._pause_seconds:  # as from a disk
+            self._bytes_per_second = sum(each.size for each in segments) / seconds or 1
         if not (self._queue or trial.segments):
             self._back_off *= BACK_OFF
             self._start_again()

@@ -4,15 +4,22 @@ The core has one set of words for it, so the first thread to be in a call of a m
 """
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from aimdo_core.backend.native import HAZARD_END
 
 # The hazard's words, the epoch, the weight's addresses and its model; then a plain tensor over
-# them, and whether that requires gradients. A packed weight has no such tensor, but ends with a
-# weak reference to its slot. One flat tuple, since each object costs a cache miss.
+# them, and whether that requires gradients. One flat tuple, since each object costs a cache miss.
+# A packed weight's tensor is over a workspace, and its ticket ends with how to unpack it there.
 Ticket = tuple[Any, int, int, int, Any, Any, bool, Any]
 NO_TICKET: Ticket = (object(), 0, 0, 0, None, None, False, None)
+
+
+class Unpacking(NamedTuple):
+    launch: Callable[[], object]
+    stream: int
+    workspace: tuple[int, int]  # its address and size
 
 
 class _Reader(threading.local):

@@ -115,7 +115,8 @@ class Cache:
             try:
                 self._pin(stream)
                 result = work()
-                self._unpin()  # not in a `finally`, where Ctrl-C could skip it
+                # Not in a `finally`, where Ctrl-C could skip it.
+                self._unpin(len(self._signatures) * self.page_bytes)
             except BaseException:
                 self._unpin()
                 raise
@@ -138,8 +139,11 @@ class Cache:
         if self.stale or self._known_pages != len(signatures):
             self._update_tables()
 
-    def _unpin(self) -> None:
-        self.device.library.call("vbar_unpin_if_pinned", self.vbar.handle, 0, self.size)
+    def _unpin(self, size: int = 0) -> None:
+        """Its first so many bytes, or else all."""
+        library = self.device.library
+        if status := library.aimdo_vbar_unpin_if_pinned(self.vbar.handle, 0, size or self.size):
+            library.check(status)
 
     @in_plain_mode
     def _update_tables(self) -> None:

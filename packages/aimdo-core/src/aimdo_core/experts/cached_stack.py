@@ -177,35 +177,34 @@ class CachedStack:
         cache, entries, locked, source = binding.cache, binding.entries, self.locked, self.source
         device, kernels = cache.device, cache.kernels
         stream, rows = device.current_stream(), target if stored is None else stored.data_ptr()
-        count = request.values.numel()
+        count, is_captured = request.values.numel(), device.captures_this_stream()
         host = locked.address if locked and kernels.read_host_memory and not prefetches else 0
-        is_captured, guesses = device.captures_this_stream(), cache.guesses
+        guesses, is_derived = cache.guesses, bool(source.unpack)
         may_guess = host and not request.grouped and (is_captured or guesses.pay)
 
         def launch() -> None:
+            if not is_captured:
+                cache.stale.add(entries)  # until its new slots are filled
             kernels.plan(entries, request, host, rows, stream)
             if not host:
                 self._send_misses(binding, count, rows, prefetches)
             spare = guesses.arrive(stream, is_captured, entries)
             requests = guesses.requests[entries] if may_guess else None
             kernels.gather(entries, count, rows, stream, requests, spare)
+            if not is_captured:
+                cache.stale.discard(entries)
             if may_guess:
                 _guess_after(binding, count, stream, is_captured)
-            if isinstance(source, PackedSource):
+            if type(source) is PackedSource:  # isinstance is slow for an abstract class
                 kernels.unpack(entries.table, request, source.packed.shape, rows, target, stream)
-            elif isinstance(source, Derived):
+            elif is_derived and isinstance(source, Derived):
                 source.unpack(rows, target, stream, count * self.stack.slice_bytes)
-
-        def launch_now() -> None:
-            cache.stale.add(entries)  # until its new slots are filled
-            launch()
-            cache.stale.discard(entries)
 
         if is_captured:  # the graph's launches pin it
             _recording_for(cache, locked).note_experts(cache, locked, stream)
             launch()
         else:
-            cache.while_pinned(stream, launch_now)
+            cache.while_pinned(stream, launch)
 
     def _send_misses(
         self, binding: CacheBinding, count: int, rows: int, prefetches: _Prefetches | None

@@ -15,7 +15,7 @@ from aimdo_core.packing import format as layout
 from aimdo_core.packing.format import Shape
 from aimdo_core.packing.kernel import BLOCKS_PER_PROGRAM, WARPS, unpack_blocks
 from aimdo_core.torch_compat.current_device import on_gpu
-from aimdo_core.torch_compat.internals import run_kernel
+from aimdo_core.torch_compat.internals import raw_address, run_kernel
 
 from . import reference, table
 from .table import Entries, Request, Requests, Spare, Table
@@ -246,7 +246,7 @@ class Kernels(reference.Kernels):
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
         launch = self.plan_grouped if request.grouped else self.plan_listed
         (pool, *own), values = entries, request.values
-        asked = (values.data_ptr(), values.numel(), host, target)
+        asked = (raw_address(values), values.numel(), host, target)
         launch(1, 1, stream, *pool.pointers, pool.size, *own, *asked)
 
     def gather(

@@ -120,7 +120,7 @@ class Kernels:
         sources = table.steps[: len(request.values), SOURCE].tolist()
         unpacker = unpacker_for(self.device)
         assert unpacker
-        unpack, size = unpacker(shape), shape.blocks * BLOCK_BYTES
+        unpack, size = unpacker(shape).launch, shape.blocks * BLOCK_BYTES
         for row, was_read in enumerate(sources):
             if was_read or not request.grouped:
                 unpack(source + row * shape.size, target + row * size, stream)

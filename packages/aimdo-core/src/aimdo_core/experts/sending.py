@@ -64,6 +64,14 @@ class Sender:
         return values
 
 
+def seconds_behind(device: Device, began_at: float) -> tuple[float, float]:
+    """How long the device now takes to finish its work, and how long it then is since that time."""
+    queued_at = time.perf_counter()
+    device.wait()
+    now = time.perf_counter()
+    return now - queued_at, now - began_at
+
+
 def crossing_seconds(device: Device, size: int) -> float:
     """How long the bus takes for that many bytes, or 0 while there is no room to find out."""
     try:

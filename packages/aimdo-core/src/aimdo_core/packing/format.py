@@ -42,6 +42,8 @@ _EVEN_LANES = 0x00FF00FF
 
 # Unpacks one weight from a device address to another, on a stream.
 Launch = Callable[[int, int, int], object]
+# The same, for those three arguments, to be called many times with its device as the current one.
+Prepare = Callable[[int, int, int], Callable[[], object]]
 
 
 class Shape(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
-from aimdo_core.torch_compat.internals import run_kernel
+from aimdo_core.torch_compat.internals import prepare_kernel
 
 from . import format as layout
-from .format import Launch
+from .format import Prepare
 
 # On an H200, from 2 to 8 blocks and 1 or 2 for each warp are within 4%; 4 for each warp lose 15%.
 # Cache hints, and masked or word-wide reads of the escapes, gain at most 3%.
@@ -64,15 +64,15 @@ def unpack_blocks(
     tl.store(first_at + QUADS, (rotated & SIGN_AND_MANTISSA) | ((exponents >> 1) & EXPONENTS))
 
 
-def launcher(example: layout.Shape, source: int, target: int) -> Callable[[layout.Shape], Launch]:
+def launcher(example: layout.Shape, source: int, target: int) -> Callable[[layout.Shape], Prepare]:
     """Compiles the kernel for the current device, by running it on an example."""
     compiled = unpack_blocks[_grid(example)](
         source, target, example.blocks, example.base, BLOCKS_PER_PROGRAM, **OPTIONS
     )
 
-    def bind(shape: layout.Shape) -> Launch:
+    def bind(shape: layout.Shape) -> Prepare:
         (width,), rest = _grid(shape), (shape.blocks, shape.base, BLOCKS_PER_PROGRAM)
-        return lambda source, target, stream: run_kernel(
+        return lambda source, target, stream: prepare_kernel(
             compiled, width, 1, stream, source, target, *rest
         )
 

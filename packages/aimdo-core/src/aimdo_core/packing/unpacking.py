@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
@@ -16,14 +17,25 @@ from aimdo_core.torch_compat.triton_support import REMEDY, require_triton, summa
 
 from . import format as layout
 
-Unpacker = Callable[[layout.Shape], layout.Launch]
+
+class Unpack(NamedTuple):
+    """For weights of one shape."""
+
+    launch: layout.Launch
+    prepare: layout.Prepare
+
+
+Unpacker = Callable[[layout.Shape], Unpack]
 
 
 class Packed:
     def __init__(self, data: torch.Tensor, shape: layout.Shape, unpacker: Unpacker) -> None:
         """`data` is one or more rows of that shape."""
         self.data, self.shape, self.rows = data, shape, len(data) // shape.size
-        self.unpack = unpacker(shape) if self.rows == 1 else _by_rows(unpacker, shape, self.rows)
+        one = unpacker(shape)
+        self.unpack, self.prepare = (
+            one if self.rows == 1 else _by_rows(one.launch, shape, self.rows)
+        )
         self.unpacked_bytes = self.rows * shape.blocks * layout.BLOCK_BYTES
 
     def unpacked_on(self, device: Device) -> torch.Tensor:
@@ -39,14 +51,20 @@ class Packed:
         return unpacked
 
 
-def _by_rows(unpacker: Unpacker, shape: layout.Shape, rows: int) -> layout.Launch:
-    unpack, size = unpacker(shape), shape.blocks * layout.BLOCK_BYTES
-    return lambda source, target, stream: [
-        unpack(source + row * shape.size, target + row * size, stream) for row in range(rows)
-    ]
+def _unprepared(launch: layout.Launch) -> Unpack:
+    return Unpack(launch, partial(partial, launch))
 
 
-def _in_torch(shape: layout.Shape) -> layout.Launch:
+def _by_rows(unpack: layout.Launch, shape: layout.Shape, rows: int) -> Unpack:
+    size = shape.blocks * layout.BLOCK_BYTES
+    return _unprepared(
+        lambda source, target, stream: [
+            unpack(source + row * shape.size, target + row * size, stream) for row in range(rows)
+        ]
+    )
+
+
+def _in_torch(shape: layout.Shape) -> Unpack:
     """For a device whose addresses are the host's."""
     cpu, size = torch.device("cpu"), shape.blocks * layout.BLOCK_BYTES
 
@@ -56,7 +74,7 @@ def _in_torch(shape: layout.Shape) -> layout.Launch:
         layout.unpack(bytes_at(source, shape.size, cpu), shape, unpacked)
         bytes_at(target, size, cpu).copy_(unpacked)
 
-    return unpack
+    return _unprepared(unpack)
 
 
 def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Unpacker:
@@ -68,15 +86,14 @@ def _in_triton(device: Device, example: torch.Tensor, shape: layout.Shape) -> Un
     unpacked = source.new_empty(shape.blocks * layout.BLOCK_BYTES)
     bind = on_gpu(ordinal, lambda: launcher(shape, source.data_ptr(), unpacked.data_ptr()))
 
-    def unpacker(shape: layout.Shape) -> layout.Launch:
-        launch = bind(shape)
+    def unpacker(shape: layout.Shape) -> Unpack:
+        prepare = bind(shape)
 
         def unpack(source: int, target: int, stream: int) -> object:
-            if current() == ordinal:
-                return launch(source, target, stream)
-            return on_gpu(ordinal, partial(launch, source, target, stream))
+            launch = prepare(source, target, stream)
+            return launch() if current() == ordinal else on_gpu(ordinal, launch)
 
-        return unpack
+        return Unpack(unpack, prepare)
 
     return unpacker
 

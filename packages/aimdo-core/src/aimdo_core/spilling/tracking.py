@@ -42,6 +42,12 @@ def fix(storage: torch.UntypedStorage) -> None:
         vars(storage)[_FIXED] = True
 
 
+def fixed_address(tensor: Tensor) -> int:
+    """As `data_ptr` gives it, at half the cost."""
+    fix(tensor.untyped_storage())
+    return internals.raw_address(tensor)
+
+
 def is_fixed(storage: torch.UntypedStorage) -> bool:
     return _FIXED in vars(storage)
 

@@ -54,8 +54,13 @@ _fallbacks.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
 _kernels: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
 
-def serve_at_own_key(operator: Any, kernel: Callable[..., Any]) -> None:
-    _kernels.impl(operator, kernel, _KEY_NAME)
+def serve_at_own_key(operator: Any, kernel: Callable[..., Any], with_keys: bool = False) -> None:
+    _kernels.impl(operator, kernel, _KEY_NAME, with_keyset=with_keys)
+
+
+def below_own_key(operator: Any, keys: Any, *args: Any) -> Any:
+    """Lets it go on as if it had fallen through."""
+    return operator.redispatch(keys - OWN_KEY, *args)
 
 
 def past_own_key(operator: Any, *args: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 
 from aimdo_core.experts.cached_stack import CachedStack
 from aimdo_core.experts.table import MOST_LISTED, slices_in
+from aimdo_core.spilling.tracking import fixed_address
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
 from aimdo_core.weights.materialising import materialisation_of
@@ -47,11 +48,11 @@ def is_stack(tensor: Any) -> bool:
     if type(tensor) is not OffloadedTensor or tensor._traced_handle is not None:
         return False
     weight = tensor._weight
-    return may_be_routed(weight) and _slicing_of(tensor).count == weight.segment.slices
+    return may_be_routed(weight) and _slicing_of(tensor).number == weight.segment.slices
 
 
 class _Slices(NamedTuple):
-    count: int  # or 0, if it is no stack
+    number: int  # or 0, if it is no stack
     shape: torch.Size | None  # of each, if indexing gives them as they lie in memory
 
 
@@ -116,7 +117,7 @@ def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) 
         return NotImplemented
     slices = _checked(func, cached, indices)
     result = slices.new_empty(slices.shape + shape, dtype=stack.dtype)
-    cached.fetch_listed(slices if slices.dim() == 1 else slices.view(-1), result.data_ptr())
+    cached.fetch_listed(slices if slices.dim() == 1 else slices.view(-1), fixed_address(result))
     return result
 
 

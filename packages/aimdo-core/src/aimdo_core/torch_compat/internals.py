@@ -3,6 +3,7 @@
 They are bound as this module is imported, so a torch that lacks any gives one error, at once.
 """
 
+import functools
 import inspect
 import pkgutil
 import sys
@@ -215,6 +216,17 @@ def run_kernel(compiled: Any, width: int, height: int, stream: int, *args: Any) 
     """One of Triton's, as the compiler launches them. The public way costs the host far more."""
     how = (stream, compiled.function, compiled.packed_metadata, None, None, None)
     compiled.run(width, height, 1, *how, *args)
+
+
+# Past the patch that keeps a tensor from moving, for one that is too small to move.
+raw_address: Callable[[Tensor], int] = _bind("_C.TensorBase.data_ptr")
+any_autocast_is_on: Callable[[], bool] = _bind("_C._is_any_autocast_enabled")
+
+
+def prepare_kernel(compiled: Any, width: int, height: int, stream: int, *args: Any) -> Any:
+    """The same as a function of the remaining arguments, which runs none of our Python."""
+    how = (stream, compiled.function, compiled.packed_metadata, None, None, None)
+    return functools.partial(compiled.run, width, height, 1, *how, *args)
 
 
 # ---- Modules ----

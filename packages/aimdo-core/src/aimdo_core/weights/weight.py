@@ -19,11 +19,12 @@ from aimdo_core.engine.deriving_policy import SmallerWhileShort
 from aimdo_core.engine.lease import Lease, Unpacked, UnplacedError
 from aimdo_core.engine.model import Model
 from aimdo_core.engine.segment import Segment
-from aimdo_core.engine.tickets import NO_TICKET, Ticket
+from aimdo_core.engine.tickets import NO_TICKET, Ticket, Unpacking
 from aimdo_core.experts.cached_stack import CachedStack
 from aimdo_core.experts.table import slices_in
 from aimdo_core.memory.watch import Watch
 from aimdo_core.packing import format as packing
+from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.sources.ram import Ram, copy_into_ram
 from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.internals import inference_mode
@@ -273,17 +274,17 @@ class Weight:
         model, slot, begin = self.model, self.segment.slot, lease.address
         if not slot:
             return NO_TICKET
-        library, is_packed = model.device.library, slot.source.is_packed
-        if is_packed:
-            begin = lease.stored_at if type(lease) is Unpacked else 0
+        library, source, unpacking = model.device.library, slot.source, None
+        if isinstance(source, PackedSource) and isinstance(lease, Unpacked):
+            begin = lease.stored_at
+            launch = source.packed.prepare(begin, lease.address, lease.stream)
+            unpacking = Unpacking(launch, lease.stream, lease.workspace[:2])
         epoch = library.aimdo_weight_ticket(slot.handle, begin)
         if not epoch or self._exposed or model.segments.learning:
             return NO_TICKET
         model.has_tickets = True
-        ticket = library.hazard, epoch, begin, begin + slot.source.resident_bytes, model
-        if is_packed:
-            return *ticket, None, plain.requires_grad, weakref.ref(slot)
-        return *ticket, plain, plain.requires_grad, None
+        end = begin + source.resident_bytes
+        return library.hazard, epoch, begin, end, model, plain, plain.requires_grad, unpacking
 
     def _before_read(self) -> SharedStorage | None:
         device = self.model.device
