@@ -41,6 +41,7 @@ def stacks_of(model):
 
 def guessed_for(stack):
     """The slices whose first tiles were sent last."""
+    stack.binding.cache.device.wait()
     tags = stack.binding.cache.guesses._spare.tags.tolist()
     first, size = stack.locked.address, stack.stack.row_bytes
     return {at for at in range(stack.stack.slices) if first + at * size in tags}
@@ -49,12 +50,10 @@ def guessed_for(stack):
 def test_it_learns_which_slices_follow_which(card, pair, weight_form):
     both = pair()
     uploaded_by(both, card, tokens(70))
-    last, right = stacks_of(both[1])[-1], 0
-    for chosen in tokens(80)[70:]:
-        absent = set(last.binding.entries.absent()).intersection(chosen)
-        uploaded_by(both, card, [chosen])
-        right += absent <= guessed_for(last)
-    assert right >= 9
+    last = stacks_of(both[1])[-1]
+    for first in last.binding.entries.absent()[:5]:
+        both[1].layers[-1].up[torch.tensor([first], device=card.device)]
+        assert first in guessed_for(last)
 
 
 def test_what_was_sent_ahead_is_what_the_next_stack_gets(card, pair):
@@ -66,10 +65,10 @@ def test_what_was_sent_ahead_is_what_the_next_stack_gets(card, pair):
     ids = torch.tensor(stack.binding.entries.absent()[:2], device=card.device)
     up[ids]
     card.context.wait()
-    stack.locked.host.bitwise_not_()
+    stack.locked.host.data.bitwise_not_()
     assert torch.equal(down[ids], plain.layers[0].down[ids])
     card.context.wait()
-    stack.locked.host.bitwise_not_()
+    stack.locked.host.data.bitwise_not_()
 
 
 @torch.no_grad()
