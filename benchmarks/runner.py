@@ -49,9 +49,11 @@ def _finish(run, worker, settings):
 
 
 def card_bytes(run, plain, whole_bytes):
-    """A third is sized by the plain run's figures, with room for the context that it had."""
+    """A third is sized by the plain run's figures, with room for the context that it had. A run
+    that takes turns with the plain model has room for that too."""
     if run.card_gib != THIRD:
-        return run.card_gib * GIB
+        beside_gb = plain.get("beside_gb", 0) if plain and run.is_ours and run.card_gib else 0
+        return run.card_gib * GIB + round(1e9 * beside_gb)
     return whole_bytes + round(1e9 * (plain["activations_gb"] / 3 - plain["free_gb"]))
 
 

@@ -33,7 +33,7 @@ def _timer(work, model, job):
 
 def _plain_beside(function, job, warm_up):
     """Where the host sets the pace, it drifts by more than aimdo costs, so the two take turns."""
-    work = function(job)
+    work = function(SimpleNamespace(**vars(job) | {"run": job.run.plain}))
     timer = _timer(work, work.model.to(job.device), job)
     timer.steps(warm_up)
     return timer
@@ -82,7 +82,11 @@ def _time_steps(function, job):
         warm_up, steps = min(warm_up, CHECK_WARM_UP_STEPS), min(steps, CHECK_TIMED_STEPS)
     if job.first_step and job.run.offloader != "plain":
         warm_up, steps = 0, 1
-    place = offloaders.prepare(job)
+    place, beside = offloaders.prepare(job), []
+    if work.host_bound and job.run.is_ours and job.run.card_gib and job.timed:
+        beside = [_plain_beside(function, job, warm_up)]  # for which the card has been enlarged
+        torch.cuda.empty_cache()
+        figures["free_gb"] -= gauges.vram_bytes(job.device) / GB
     gc.collect()  # or the imports' garbage may be collected on our time
     ram, started = gauges.Ram(), time.perf_counter()
     model = place(work)
@@ -98,7 +102,7 @@ def _time_steps(function, job):
         figures["four_steps_seconds"] = figures["start_seconds"] + sum(later[:3])
     if warm_up:
         figures |= _settle(work, timer, job)
-    added_ram, timers = None, [timer]
+    added_ram, timers = None, [timer, *beside]
     if work.host_bound and job.run.is_ours and not job.run.card_gib:
         added_ram, steps = ram.peak_bytes(), steps if job.check else PAIRED_STEPS
         timers.append(_plain_beside(function, job, warm_up))
@@ -117,6 +121,7 @@ def _time_steps(function, job):
     if job.run.offloader == "plain":
         figures["activations_gb"] = figures["peak_vram_gb"] - placed_vram / GB
         figures["packing_saves_gb"] = _packing_saves(model)
+        figures["beside_gb"] = placed_vram / GB * work.host_bound
     if after.weight_bytes:
         figures |= {
             "weights_gb": after.weight_bytes / GB,

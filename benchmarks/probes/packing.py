@@ -13,11 +13,17 @@ CHECKPOINTS = [
     "openai/whisper-small",
     "google/vit-base-patch16-224",
 ]
-# The integer of the same size, and the bits of mantissa and exponent.
+FP8, FP8_MAX = torch.float8_e4m3fn, 448
+# How a weight becomes each, and its bits of mantissa and exponent.
 OTHERS = {
-    torch.float32: (torch.int32, 23, 8),
-    torch.float16: (torch.int16, 10, 5),
-    torch.float8_e4m3fn: (torch.int8, 3, 4),
+    "float32": (lambda weight: weight.float().view(torch.int32), 23, 8),
+    "float16": (lambda weight: weight.half().view(torch.int16), 10, 5),
+    "scaled fp8": (
+        lambda w: (w.float() * (FP8_MAX / w.abs().max())).to(FP8).view(torch.int8),
+        3,
+        4,
+    ),
+    "cast fp8": (lambda weight: weight.to(FP8).view(torch.int8), 3, 4),
 }
 
 
@@ -27,26 +33,29 @@ def _packed_bits(weight):
     return 8 * len(format.pack(raw, 2 * len(raw), 256)[0])
 
 
-def _estimated_bits(weight, dtype):
-    """A three-bit code for the best seven exponents, and escapes of the exponent's own width."""
-    integer, mantissa, exponent = OTHERS[dtype]
-    if dtype.itemsize == 1:
-        weight = weight.float() * (448 / weight.abs().max())
-    fields = (weight.to(dtype).view(integer).flatten().int() >> mantissa) & ((1 << exponent) - 1)
-    covered = torch.bincount(fields, minlength=1 << exponent).unfold(0, 7, 1).sum(1).max().item()
-    return len(fields) * (1 + mantissa + 3 + 1 / 16) + (len(fields) - covered) * exponent
+def _estimated_bits(weight, name):
+    """With a code of two bits or three, whichever is better, and escapes of whole exponents."""
+    convert, mantissa, exponent = OTHERS[name]
+    fields = (convert(weight).flatten().int() >> mantissa) & ((1 << exponent) - 1)
+    counts = torch.bincount(fields, minlength=1 << exponent)
+
+    def coded(bits):
+        covered = counts.unfold(0, (1 << bits) - 1, 1).sum(1).max().item()
+        return len(fields) * (1 + mantissa + bits + 1 / 16) + (len(fields) - covered) * exponent
+
+    return min(coded(2), coded(3))
 
 
 def _bits_in_each_type(weights):
     totals = [sum(map(_packed_bits, weights))]
-    totals += [sum(_estimated_bits(weight, dtype) for weight in weights) for dtype in OTHERS]
+    totals += [sum(_estimated_bits(weight, name) for weight in weights) for name in OTHERS]
     return [round(total / sum(weight.numel() for weight in weights), 2) for total in totals]
 
 
 def bits(job):
     """For each value as bfloat16, and what the same idea could do for the other types."""
     random = torch.randn(4096, 4096, generator=torch.Generator().manual_seed(0)) * 0.02
-    figures = {"types": ["bfloat16", *map(str, OTHERS)], "random": _bits_in_each_type([random])}
+    figures = {"types": ["bfloat16", *OTHERS], "random": _bits_in_each_type([random])}
     for name in [] if job.check else CHECKPOINTS:
         tensors = load_file(hf_hub_download(name, "model.safetensors")).values()
         large = [tensor for tensor in tensors if tensor.dim() == 2 and tensor.numel() >= 1 << 15]

@@ -17,7 +17,7 @@ LORA = {"r": 16, "target_modules": ["to_q", "to_k", "to_v", "to_out.0"], "init_l
 # Or it picks among reductions by timing them, and two runs of the plain model may differ.
 COMPILING = {"fullgraph": True, "options": {"deterministic": True}}
 # One step's time varies by more than the 3% that recovery is allowed.
-SQUEEZES, SQUEEZE_BYTES = 3, 4 << 30
+SQUEEZES, SQUEEZE_BYTES, LEAST_SQUEEZED_GIB = 3, 4 << 30, 8
 
 
 def build_empty(depth, tiny):
@@ -64,15 +64,6 @@ def _squeeze(timer):
     return allocating, timer.step() / usual, (aimdo.stats().uploaded_bytes - before) / gauges.GB
 
 
-def _weights_bus(model):
-    """The floor's rate is from one hot buffer. On some hosts, plain pages are slower."""
-    large = [parameter for parameter in model.parameters() if parameter.nbytes > 64 << 20][::8]
-    sources = [parameter.data.view(torch.uint8).flatten()[4096:-4096] for parameter in large]
-    for host in sources:
-        torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
-    return gauges.bus_gb_per_second(sources)
-
-
 def _recovery(model, timer, figures):
     squeezes = [_squeeze(timer) for _ in range(SQUEEZES)]
     allocating, ratio, streamed_gb = map(median, zip(*squeezes, strict=True))
@@ -80,7 +71,6 @@ def _recovery(model, timer, figures):
         "allocating_seconds": allocating,
         "recovered_time_ratio": ratio,
         "recovered_bytes_ratio": streamed_gb / figures["streamed_gb"] if streamed_gb else 0,
-        "weights_bus_gb_per_second": _weights_bus(aimdo.restore(model)),
     }
 
 
@@ -90,7 +80,7 @@ def _eager(job, image_tokens=IMAGE_TOKENS, **options):
 
 
 def step(job):
-    squeezed = job.run.offloader == "aimdo" and job.run.card_gib and job.timed
+    squeezed = job.run.offloader == "aimdo" and job.run.card_gib >= LEAST_SQUEEZED_GIB and job.timed
     return _eager(job, more_figures=_recovery) if squeezed else _eager(job)
 
 

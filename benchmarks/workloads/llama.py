@@ -16,7 +16,7 @@ LAYERS = 32
 CONFIG = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
 CONFIG |= {"max_position_embeddings": 1 << 17}
 TINY = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
-PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, TOKENS_PER_STEP = 128, 32, 5, 4
+PROMPT_TOKENS, NEW_TOKENS, COMPARED_TOKENS, TOKENS_PER_STEP = 128, 16, 5, 4
 DRAFTED_TOKENS, TURNS_WITH_ONE_TOKEN = 8, 9
 CHUNKS, CHUNK_TOKENS = 16, 1024  # 2 GiB of KV cache
 TOKENS_AFTER_CONTEXT = 10  # enough for a median that leaves out the change from the prompt
@@ -56,10 +56,10 @@ def answer(count, device, model, **options):
 
 
 def generating(job, model, **options):
-    """accelerate takes seconds for a token, and a host's speed drifts, so some get short turns."""
-    slow, paired = job.run.offloader == "accelerate", job.run.is_ours and not job.run.card_gib
-    count = COMPARED_TOKENS if slow or paired or job.check else NEW_TOKENS
-    usual = {"warm_up_steps": 0 if slow else 1, "timed_steps": 1 if slow else 5}
+    """A host's speed drifts, so turns are short. accelerate takes seconds for a token."""
+    slow = job.run.offloader == "accelerate"
+    count = COMPARED_TOKENS if slow or job.check else NEW_TOKENS
+    usual = {"warm_up_steps": 0 if slow else 1, "timed_steps": 1 if slow else 9}
     return Workload(model, partial(answer, count, job.device), passes=count, **usual | options)
 
 
@@ -70,7 +70,7 @@ def _embedding_share(model, timer, figures):
 
 
 def generate(job):
-    model = build(sum(job.depth), job.simulated)
+    model = build(sum(job.depth), job.simulated, home(job))
     return generating(job, model, host_bound=True, more_figures=_embedding_share)
 
 
@@ -153,7 +153,7 @@ def _decoding(job, wrap):
 
 def drafted(job):
     """A pass that checks a draft, as assisted generation and prompt look-up make it."""
-    model, cache = build(sum(job.depth), job.simulated), DynamicCache()
+    model, cache = build(sum(job.depth), job.simulated, home(job)), DynamicCache()
 
     def check(count, model):
         logits = model(tokens(model, 1 + count, job.device), past_key_values=cache).logits

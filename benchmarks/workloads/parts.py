@@ -21,7 +21,7 @@ class Workload:
     checkpoint: Path | None = None  # the folder from which aimdo fills an empty model
     set_up: Callable = lambda model: None  # runs once, when the model is in its place
     warm_up_steps: int = 5
-    settling_seconds: float = 20  # the most that it then warms up for, while aimdo decides
+    settling_seconds: float = 45  # the most that it then warms up for, while aimdo decides
     timed_steps: int = 9
     passes: int = 1  # in a step
     host_bound: bool = False

@@ -44,6 +44,18 @@ def test_text_example_answers_a_question(run_example):
 
 
 @pytest.mark.hub
+@pytest.mark.parametrize("draft", ["HuggingFaceTB/SmolLM2-135M-Instruct", "prompt"])
+def test_draft_example_takes_fewer_passes_than_tokens(run_example, draft):
+    sentence = "The quick brown fox jumps over the lazy dog"
+    options = ["--draft", draft, "--prompt", f"Repeat this: {sentence}.", "--tokens", "9"]
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    output = run_example("generate_with_a_draft.py", model, *options, limit="400MiB")
+    tokens, passes = map(int, re.search(r"(\d+) tokens took (\d+) passes", output).groups())
+    assert output.startswith(sentence)
+    assert passes < tokens - 2
+
+
+@pytest.mark.hub
 def test_example_in_the_readme(run_example, tmp_path):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text())
     script = tmp_path / "readme.py"

@@ -50,6 +50,7 @@ def machine(card, monkeypatch):
 
     monkeypatch.setattr(Placement, "last_pass", timed)
     monkeypatch.setattr(packing_trials, "BYTES_PER_SECOND", 8 * MIB)
+    monkeypatch.setattr(packing_trials, "RAW_BYTES_PER_SECOND", 8 * MIB)
     monkeypatch.setattr(packing_trials, "perf_counter", itertools.count(0, 0.001).__next__)
     monkeypatch.setattr(sending, "bus_bytes_per_second", lambda _: machine.bus_bytes_per_second)
     behind = lambda *_: (machine.seconds_behind, machine.compute_seconds)  # noqa: E731
@@ -157,6 +158,14 @@ def test_packing_that_gains_nothing_is_undone_and_waits_longer_next_time(card, m
     assert spells[2] > 3 * spells[0]
     machine.bus_bytes_per_second = 1e12
     assert (run.settle(), run.share) == (pytest.approx(raw, rel=0.1), 1)
+
+
+def test_trial_during_which_the_room_shrinks_is_not_held_against_packing(card, machine):
+    run = Run(card, "10MiB")
+    while run.share > 0.75:
+        run.step()
+    aimdo.configure(vram_limit="3MiB")
+    assert run.shares(30)[-1] == ALL
 
 
 def test_model_that_would_fit_again_is_unpacked_by_steps(card, machine, monkeypatch):

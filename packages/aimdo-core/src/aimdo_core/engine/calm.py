@@ -6,7 +6,7 @@ from aimdo_core.device.device import Device
 from aimdo_core.memory.native_vbar import NativeVbar
 
 # Once so many passes have changed nothing, it searches in every eighth, or after that long.
-CALM_PASSES, PASSES_PER_LOOK, MOST_SECONDS = 16, 8, 0.5
+CALM_PASSES, PASSES_PER_LOOK, MOST_SECONDS = 4, 8, 0.5
 
 
 class Calm:

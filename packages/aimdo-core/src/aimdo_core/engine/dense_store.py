@@ -140,7 +140,7 @@ class DenseStore:
             device.rest_ring()  # it was cut short, and comes back whole
             return
         placement.vbar.recover(bonus)
-        if lacking:
+        if lacking and (self._placer.review_due or placement.streams()):
             self._relayout.reconsider(placement)
 
     def end_pass(self) -> None:

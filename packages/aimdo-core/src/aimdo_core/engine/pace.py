@@ -13,7 +13,7 @@ UNTYPICAL_PASSES = 2
 RECENT_PASSES = 15
 # No stall is timed in a graph. There, uploads set the pace if they keep the bus this busy.
 BUSY_BUS = 0.9
-LIKE_SIZES = 1.25
+LIKE_SIZES = 1.15
 
 
 class Pace(NamedTuple):
@@ -24,14 +24,16 @@ class Pace(NamedTuple):
     miss_seconds: float  # for routed experts
     uploaded_bytes: float
     input_size: float  # or 0, if no call marked it
+    room_bytes: float  # what aimdo holds, and what is free
 
     @property
     def wait_seconds(self) -> float:
         return self.stall_seconds + self.miss_seconds
 
-    def does_like_work(self, other: "Pace") -> bool:
-        less, more = sorted((self.input_size, other.input_size))
-        return not less or more <= LIKE_SIZES * less
+    def compares_with(self, other: "Pace") -> bool:
+        """Whether it had like work to do, and like room to do it in."""
+        pairs = ((self.input_size, other.input_size), (self.room_bytes, other.room_bytes))
+        return all(not min(pair) or max(pair) <= LIKE_SIZES * min(pair) for pair in pairs)
 
 
 class Paces:
@@ -58,7 +60,10 @@ class Paces:
             stalled = crossing if crossing > BUSY_BUS * seconds else stalled
         if (experts := model.experts).pool:
             missed = experts.miss_seconds if in_graph else experts.wait_seconds
-        self._recent.append(Pace(seconds, stalled, missed, timed.uploaded_bytes, model.input_size))
+        info = model.device.info()
+        room = min(info.held_bytes + info.free_bytes, model.device.limits.vram_limit)
+        sizes = (timed.uploaded_bytes, model.input_size, room)
+        self._recent.append(Pace(seconds, stalled, missed, *sizes))
         # A pass that refills what another model took would wait for packed weights too.
         usual_wait = median(each.wait_seconds for each in self._recent)
         self.seconds += seconds

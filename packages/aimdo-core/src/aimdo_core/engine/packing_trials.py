@@ -36,6 +36,7 @@ LEAST_PASSES = 6
 NEGLIGIBLE_WAIT = 0.03
 # Measured on FLUX. The first is for compiling the kernel, and for the slower passes in between.
 SET_UP_SECONDS, BYTES_PER_SECOND = 1.0, 4e9
+RAW_BYTES_PER_SECOND = 1e9  # storing them raw again
 SAVED_SHARE = 0.29
 # Uploads are never quite even, so the bus must be idle for a part of the pass.
 BUS_SLACK = 0.1
@@ -176,7 +177,7 @@ class PackWhenItPays(Repacker):
         if not self._note_pass(paces) or paces.seconds < trial.seconds:
             return
         pace, self._trial = paces.usual(), None
-        if pace.seconds >= trial.before.seconds and pace.does_like_work(trial.before):
+        if pace.seconds >= trial.before.seconds and pace.compares_with(trial.before):
             logger.info("unpacking weights, since packing them has made no pass faster")
             self._back_off *= BACK_OFF
             self._begin([each for each in self._packed() if each in trial.segments], None)
@@ -196,7 +197,8 @@ class PackWhenItPays(Repacker):
         model, trial, began = self._model, self._trial, perf_counter()
         queue = self._queue
         left = [s for each in queue if (s := each()) and s.in_model and id(s) not in model.exported]
-        segments = _first(left, self._pause_seconds * self._bytes_per_second)
+        rate = self._bytes_per_second if trial else RAW_BYTES_PER_SECOND
+        segments = _first(left, self._pause_seconds * rate)
         queue[:] = map(weakref.ref, left[len(segments) :])
         if not trial:
             self._in_place(segments, self._store_raw_if_room)

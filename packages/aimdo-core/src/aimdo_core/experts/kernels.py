@@ -22,7 +22,8 @@ from .table import Entries, Request, Requests, Spare, Table
 
 TILE_WORDS, MANY_WARPS = table.TILE_BYTES // 4, 8
 # Enough programs to fill the bus, which leave the rest of the GPU to the layer that computes.
-SENDERS = 16
+# On an H200, twice as many gain 1%, and four times as many are slower than no guesses.
+SENDERS, SENDER_WARPS = 16, 4
 
 FADING, MARGIN = tl.constexpr(table.FADING), tl.constexpr(table.MARGIN)
 ABSENT, ENTRIES = tl.constexpr(table.ABSENT), tl.constexpr(table.MOST_ENTRIES)
@@ -239,7 +240,7 @@ class Kernels(reference.Kernels):
         self.plan_grouped = Launcher(device, plan, MANY_WARPS, True, table.MOST_SLICES)
         self.gather_rows = Launcher(device, gather, MANY_WARPS, TILE_WORDS)
         self.send_guesses = Launcher(
-            device, guess, MANY_WARPS, table.MOST_SLICES, TILE_WORDS, SENDERS
+            device, guess, SENDER_WARPS, table.MOST_SLICES, TILE_WORDS, SENDERS
         )
         self.unpack_rows = Launcher(device, unpack, WARPS, BLOCKS_PER_PROGRAM)
 

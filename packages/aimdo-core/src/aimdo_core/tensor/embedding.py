@@ -73,7 +73,11 @@ def look_up(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise no_room_in_a_graph([weight])
     if not indices.numel():
         return indices.new_empty((*indices.shape, table.shape[1]), dtype=table.dtype)
-    rows, places = indices.cpu().unique(return_inverse=True)
+    rows, places = indices.cpu().reshape(-1), None
+    if len(rows) > 1:  # in decoding there is one, and each operator shows
+        rows, places = rows.view(indices.shape).unique(return_inverse=True)
     values = _rows_on_host(table, rows)
     model.count_bypass(values.nbytes)
+    if places is None:
+        return values.view(*indices.shape, -1).to(table.device, copy=True)
     return torch.embedding(values.to(table.device), places.to(table.device))
