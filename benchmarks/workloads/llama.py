@@ -169,8 +169,8 @@ def drafted(job):
         seconds, one_seconds = map(median, zip(*turns, strict=True))
         return {"one_token_seconds": one_seconds, "over_one_token": seconds / one_seconds}
 
-    step = partial(check, DRAFTED_TOKENS)
-    return Workload(model, step, set_up=prefill, more_figures=beside_one_token)
+    step, read = partial(check, DRAFTED_TOKENS), {"read_gb": _read_bytes(model, PROMPT_TOKENS) / GB}
+    return Workload(model, step, set_up=prefill, figures=read, more_figures=beside_one_token)
 
 
 def step(job):

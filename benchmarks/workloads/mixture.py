@@ -121,7 +121,7 @@ def static(job):
     torch._inductor.config.deterministic = True  # as for FLUX
     own, count = Mixture(job), STATIC_TOKENS if job.timed else llama.COMPARED_TOKENS
     options = {"cache_implementation": "static", "max_cache_len": llama.PROMPT_TOKENS + count}
-    steps = {"warm_up_steps": 1, "settling_seconds": 90, "timed_steps": 2, "passes": count}
+    steps = {"warm_up_steps": 1, "settling_seconds": 80, "timed_steps": 2, "passes": count}
     return Workload(
         own.model, own.generating(count, **options), more_figures=own.token_figures, **steps
     )
