@@ -10,12 +10,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md"]
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
 HEADLINES = {
-    "comfyui.bf16/aimdo/16": "A FLUX step (23.8 GB), in ComfyUI",
+    "comfyui.steady/aimdo/12": "A FLUX step (23.8 GB), in ComfyUI",
     "comfyui.gguf/aimdo/8": "A FLUX step as GGUF Q8_0, in ComfyUI",
     "flux.step/aimdo/12": "A FLUX step, in diffusers",
     "pipeline.prompt/aimdo/16": "An image from a half-depth FLUX pipeline",
-    "llama.graph/aimdo/12": "Llama-3-8B (16.1 GB), in a CUDA graph",
-    "mixture.graph/aimdo/16": "A 61 GB mixture of experts, in a CUDA graph",
+    "llama.graph/aimdo-packed/12": "Llama-3-8B (16.1 GB), packed, in a CUDA graph",
+    "mixture.static/aimdo/16": "A 61 GB mixture of experts, with a static cache",
 }
 COUNTED_IN_TOKENS = re.compile(r"llama\.(?!long|drafted)|experts\.|mixture\.(?!prompt)")
 
@@ -62,11 +62,7 @@ def _headline_peer(row):
 
 def _is_setting(case):
     """It is shown as a ratio to its baseline, so that each workload's figure stands once."""
-    if (
-        not case.baseline
-        or case.run.workload == "flux.compiled"
-        or "raw" in case.baseline.offloader
-    ):
+    if not case.baseline or str(case.run) in ("flux.compiled/aimdo/16", "flux.step/aimdo/12"):
         return False
     return case.baseline.is_ours or case.run.offloader == "aimdo-no-engine"
 
@@ -105,8 +101,8 @@ TABLES = {
     "settings": ([str(case.run) for case in cases.CASES if _is_setting(case)], RATIO),
     "comfyui": (_named("comfyui.[!wtl]*", with_peers=True), STEP | PLAIN | START),
     "ram": (_named("derived saving disk"), STEP | PLAIN | START | PRIVATE),
-    "steps": (_named(f"{STEPS} mixture.prompt"), STEP | PLAIN | FLOOR | PEER),
-    "tokens": (_named("llama.[!c]* experts"), TOKENS | PLAIN | FLOOR | PEER),
+    "steps": (_named(f"{STEPS} llama.drafted mixture.prompt"), STEP | PLAIN | FLOOR | PEER),
+    "tokens": (_named("llama.[!cd]* experts"), TOKENS | PLAIN | FLOOR | PEER),
     "mixture": (_named("mixture.[!p]*"), TOKENS | PLAIN | FLOOR | MISSES | PEER),
     "spilling": (_named("video.frames_* vae comfyui.wan"), STEP | PLAIN | OVER_PLAIN | PEER),
     "training": (_named("training flux.lora*"), STEP | PLAIN | OVER_PLAIN | FLOOR | PEER),

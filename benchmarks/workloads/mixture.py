@@ -8,6 +8,7 @@ import torch
 from transformers import StaticCache
 
 import aimdo
+from aimdo_core.experts.meter import RECENT_PASSES
 from benchmarks.gauges import GB, Timer
 from benchmarks.mixture import llama_cpp, routing
 from benchmarks.mixture import model as qwen
@@ -15,7 +16,8 @@ from benchmarks.workloads import llama
 from benchmarks.workloads.parts import Workload, repeatable_attention, replaying
 
 LONG_PROMPT_TOKENS = 2048
-FEW_TOKENS, EAGER_TOKENS, STATIC_TOKENS, SUBJECT_TOKENS = 8, 16, 128, 256
+# The figure for misses is of the recent passes, which must not include the prompt's.
+FEW_TOKENS, EAGER_TOKENS, STATIC_TOKENS, SUBJECT_TOKENS = 8, RECENT_PASSES + 2, 128, 256
 # A second step would find the cache holding just the experts that it needs.
 ONCE = {"warm_up_steps": 0, "timed_steps": 1}
 

@@ -105,10 +105,10 @@ def test_added_folder_takes_over_until_comfy_aimdo_has_a_gpu(tmp_path, reference
     (reference / "comfy_aimdo/control.py").write_text(control)
     nodes = tmp_path / "custom_nodes"
     nodes.mkdir()
-    for switches in ([], ["--compress"]):
-        assert not run_python("-m", "aimdo_comfyui", *switches, "--add-to", nodes).returncode
     script = nodes / "aimdo/prestartup_script.py"
-    assert "compress=True, engine=True" in script.read_text()
+    for choice, switches in {None: [], False: ["--no-compress"], True: ["--compress"]}.items():
+        assert not run_python("-m", "aimdo_comfyui", *switches, "--add-to", nodes).returncode
+        assert f"compress={choice}, engine=True" in script.read_text()
     result = run_python("-c", ALREADY_IMPORTED, script, PYTHONPATH=reference)
     assert result.stdout == "ended\nTrue 0\n", result.stderr
     late = run_python("-c", ALREADY_IMPORTED, script, "1", PYTHONPATH=reference)

@@ -19,10 +19,12 @@ from . import breaks, released
 pytestmark = pytest.mark.tooling
 
 MIB = 1 << 20
+# The changelog has the upgrade step for each.
+INTENDED_BREAKS = ["offload: compress has lost its default of False"]
 
 
 def test_functions():
-    assert list(breaks.in_members(aimdo, released.AIMDO)) == []
+    assert list(breaks.in_members(aimdo, released.AIMDO)) == INTENDED_BREAKS
     assert set(re.findall(r"(?m)^ *([^\W_]\w*)", released.AIMDO)) <= set(aimdo.__all__)
 
 

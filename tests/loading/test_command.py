@@ -115,6 +115,18 @@ def test_each_way_to_move_a_module_offloads_it(run, tmp_path):
     assert "47.weight" in (tmp_path / "r.html").read_text("utf-8")
 
 
+@pytest.mark.parametrize(("option", "choice"), [([], None), (["--no-compress"], False)])
+def test_packing_is_as_the_option_says_unless_the_program_has_chosen(run, option, choice):
+    text = """if True:
+        import aimdo, torch
+        layers = [torch.nn.Sequential(torch.nn.Linear(512, 512)) for _ in range(3)]
+        models = layers[0].cuda(), aimdo.offload(layers[1]), aimdo.offload(layers[2], compress=True)
+        print(*(each.cuda()[0].weight._weight.model.packing.compress for each in models))
+    """
+    result = run(text, *option, "program.py")
+    assert result.stdout == f"{choice} {choice} True\n", result.stderr
+
+
 SEEN = """if True:
     import atexit, os, pickle, sys
     class State: pass

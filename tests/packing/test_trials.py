@@ -20,6 +20,8 @@ from support.graphs import Manager, capturing
 from support.mixtures import Mixture, routed, short_of_room, uploaded_by
 from support.models import MIB, save, stack
 
+pytestmark = pytest.mark.no_fake_driver  # no vendor changes a decision
+
 ALL = pytest.approx(11.3 / 16, abs=0.01)
 
 
@@ -199,6 +201,14 @@ def test_model_whose_weights_keep_being_written_or_pointed_to_is_not_packed(card
             run.step()
 
 
+def test_weights_whose_ram_a_state_dict_keeps_are_not_packed_beside_it(card, machine):
+    run = Run(card)
+    state = run.model.state_dict()
+    assert set(run.shares(45)) == {1}
+    del state
+    assert run.shares(60)[-1] == ALL
+
+
 def test_edit_in_the_midst_of_packing_is_kept(card, machine):
     run = Run(card)
     while run.share == 1:
@@ -259,7 +269,6 @@ def decode(pair, card, count):
     return uploaded_by(pair, card, tokens) / count
 
 
-@pytest.mark.no_fake_driver
 @pytest.mark.parametrize("host_is_the_limit", [False, True])
 def test_experts_are_packed_only_if_their_misses_set_the_pace(card, machine, host_is_the_limit):
     pair = short_of_room(Mixture(card), card)
@@ -289,7 +298,6 @@ def is_right(card, monkeypatch):
     return lambda run, output: output.shape == run.x.shape
 
 
-@pytest.mark.no_fake_driver
 @pytest.mark.parametrize("compute_seconds", [0.01, 0.2])
 def test_capture_by_hand_packs_first_if_its_replays_would_wait(
     card, machine, is_right, compute_seconds
@@ -308,7 +316,6 @@ def test_capture_by_hand_packs_first_if_its_replays_would_wait(
     assert run.share == share
 
 
-@pytest.mark.no_fake_driver
 def test_compilers_graph_is_captured_again_once_packing_has_settled(
     card, machine, is_right, caplog
 ):

@@ -161,10 +161,10 @@ class PackWhenItPays(Repacker):
         return wanted
 
     def _may_pack_unasked(self, segment: Segment) -> bool:
-        """Not one that is being trained, nor one whose RAM is the program's too, and would stay."""
+        """Not one that is being trained, nor one whose RAM the program holds, and would keep."""
         source = segment.source
         is_trained = isinstance(source, Written) and self._model.has_trained
-        return not (is_trained or (isinstance(source, Ram) and not source.private))
+        return not (is_trained or (isinstance(source, Ram) and source.is_held_by_others))
 
     def _cost_seconds(self, wanted: Sequence[Segment], pace: Pace) -> float:
         """Each goes to the device and back, which takes longer from a disk."""

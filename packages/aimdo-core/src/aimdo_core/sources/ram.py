@@ -4,6 +4,7 @@ import torch
 
 from aimdo_core.device.registry import check_not_forked
 from aimdo_core.torch_compat.internals import inference_mode, version_of
+from aimdo_core.torch_compat.plain_tensors import other_holders
 
 from .source import Location, Source
 
@@ -25,6 +26,11 @@ class Ram(Source):
     def host(self) -> torch.Tensor:
         self.bring_up_to_date()
         return self._host
+
+    @property
+    def is_held_by_others(self) -> bool:
+        """As by a state dict. Then no other source would free it."""
+        return not self.private or other_holders(self._host.untyped_storage()) > 1
 
     def locate(self) -> Location:
         return Location(
