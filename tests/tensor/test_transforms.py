@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import aimdo
+from aimdo_core.tensor import dispatch
 from support.models import MODES, input_for, plain_and_offloaded, stack
 
 pytestmark = pytest.mark.usefixtures("weight_form")
@@ -73,3 +74,38 @@ def test_gradient_through_a_transform_does_not_read_reused_memory(card, transfor
     x = input_for(pair[0], card).requires_grad_()
     expected, got = (torch.autograd.grad(TRANSFORMS[transform](m, x).sum(), x)[0] for m in pair)
     assert torch.equal(got, expected)
+
+
+class Router(nn.Module):
+    """It applies its weight itself, or through its layer. That may be given a tangent."""
+
+    def __init__(self, is_bare):
+        super().__init__()
+        self.layer, self.is_bare = nn.Linear(512, 512, bias=False), is_bare
+
+    def forward(self, x, tangent=None):
+        weight = self.layer.weight
+        weight = weight if tangent is None else forward_ad.make_dual(weight, tangent)
+        if self.is_bare:
+            return functional.linear(x, weight)
+        return torch.func.functional_call(self.layer, {"weight": weight}, (x,))
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+@torch.no_grad()
+def test_tangent_of_a_weight_is_kept_without_gradients(card, is_bare):
+    pair = plain_and_offloaded(Router(is_bare), card)
+    x, tangent = torch.randn(2, 512, 512, device=card.device)
+    for _ in range(3):
+        with forward_ad.dual_level():
+            assert torch.equal(*(forward_ad.unpack_dual(m(x, tangent)).tangent for m in pair))
+
+
+@torch.no_grad()
+def test_bare_linear_is_spared_dispatch_once_its_work_is_known(card, monkeypatch, weight_form):
+    plain, model = plain_and_offloaded(Router(is_bare=True), card)
+    x, dispatched = torch.randn(2, 3, 512, device=card.device), []
+    model(x)
+    monkeypatch.setattr(dispatch, "traits_of", dispatched.append)
+    assert torch.equal(model(x), plain(x))
+    assert dispatched == []

@@ -21,6 +21,7 @@ Builder = Callable[[nn.Module, Forward, Forward | None], Forward | None]
 
 _grad_is_on, _transform_is_on = torch.is_grad_enabled, internals.transform_is_on
 _function_mode_is_on, _mode_count = internals.function_mode_is_on, internals.dispatch_mode_count
+_forward_ad_is_on = internals.forward_ad_is_on
 _builders: dict[str, list[Builder]] = defaultdict(list)
 
 
@@ -57,9 +58,8 @@ def would_be_seen(input: Any, weight: Tensor, bias: Tensor | None) -> bool:
     """By a subclass, a mode, a transform or autograd."""
     if type(input) is not Tensor or _function_mode_is_on() or _mode_count() or _transform_is_on():
         return True
+    if _forward_ad_is_on():  # the weight may have a tangent, even under `no_grad`
+        return True
     return _grad_is_on() and (
-        input.requires_grad
-        or weight.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or internals.forward_ad_is_on()  # a tangent may require it where its tensor does not
+        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
