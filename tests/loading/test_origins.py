@@ -227,7 +227,7 @@ def test_loader_that_fails_leaves_nothing(card, paths):
         (None, {}, "cannot be a NoneType"),
         (nn.ReLU(), {}, "loaded already"),
         (dict, {}, "returned a dict"),
-        (pytest.fail, {"compress": "yes"}, "neither True nor False"),
+        (pytest.fail, {"compress": "yes"}, "not True, False or None"),
         (pytest.fail, {"device": 99}, "does not exist|no GPU 99"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 
+from aimdo_core.experts import kernels as expert_kernels
 from aimdo_kernels._runtime import calls, launch_cache, targets
 
 _divide, _data_ptr = torch.Tensor.__truediv__, torch.Tensor.data_ptr
@@ -44,6 +45,7 @@ def computing_on(gpu):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.runtime.driver, "_active", gpu)
+        patch.setattr(expert_kernels, "raw_address", data_ptr)
         patch.setattr(calls, "DEVICE_TYPE", "cpu")
         patch.setattr(targets, "target_of", lambda device: gpu.target)
         patch.setattr(launch_cache, "cache", {})

@@ -218,7 +218,7 @@ class PackWhenItPays(Repacker):
         # One that was written on the device takes no RAM until it is brought back.
         written_bytes = sum(each.size for each in segments if isinstance(each.source, Written))
         has_room = segments and self._model.device.system_has_ram_for(written_bytes)
-        if not (has_room and self._pack(segments)) or len(segments) < len(wanted):
+        if not (has_room and self._pack(segments, is_a_part=True)) or len(segments) < len(wanted):
             self._queue.clear()
 
     def _store_raw_if_room(self, segments: Sequence[Segment]) -> None:

@@ -128,8 +128,8 @@ class Repacker(PackingPolicy):
         return [segment for segment, size, total in totals if not size or total <= room]
 
     @in_plain_mode
-    def _pack(self, segments: Sequence[Segment]) -> bool:
-        """False if RAM or VRAM ran out."""
+    def _pack(self, segments: Sequence[Segment], *, is_a_part: bool = False) -> bool:
+        """False if RAM or VRAM ran out. A part may take as much to work in as the whole would."""
         model = self._model
         waiting = deque((segment, segment.source.version()) for segment in segments)
 
@@ -145,8 +145,8 @@ class Repacker(PackingPolicy):
             if unpack := unpacker_for(model.device):
                 self._any_packed = True
                 sources = deque((each.source, each.slices or 1) for each in segments)
-                model_bytes = sum(each.size for each in model.segments.whole())
-                pack_all(sources, model_bytes, model.device, unpack, install)
+                whole = model.segments.whole() if is_a_part else segments
+                pack_all(sources, sum(each.size for each in whole), model.device, unpack, install)
         except (torch.OutOfMemoryError, ExhaustedError):
             return False
         return True
