@@ -11,7 +11,7 @@ from drivers.scenario import Without
 
 from .build import Build
 
-pytestmark = pytest.mark.tooling
+pytestmark = [pytest.mark.tooling, pytest.mark.slow]
 
 # ci/coverage sets it. ci/test has the simulator count there too.
 COVERAGE = os.getenv("COVERAGE_FOLDER")

@@ -62,6 +62,7 @@ def visible_native_calls(card, monkeypatch):
 @pytest.mark.usefixtures("visible_native_calls")
 @pytest.mark.parametrize("moment", ["first pass", "steady pass", "after a new limit"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_ctrl_c_at_any_point_leaves_no_pin_and_the_next_pass_is_right(card, moment):
     plain, model = plain_and_offloaded(EveryRoute(), card, "6MiB")
     indices = torch.arange(4, device=card.device)
@@ -192,6 +193,7 @@ ACTIONS = {
 
 @pytest.mark.no_fake_driver
 @pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.slow
 def test_ctrl_c_at_any_point_leaves_torchs_modes_and_every_weight(weight_form, card, action):
     plain, model = plain_and_offloaded(WithBuffer(), card, "2MiB")
     x = torch.randn(2, 256, device=card.device)
