@@ -125,14 +125,10 @@ def steady(job):
     """The same job again and again. aimdo has enough of them to pack the model, if that pays."""
     count = JOBS_TO_SETTLE if job.run.is_ours and job.timed else 2
 
-    def write(folder):
-        write_models(folder, (WIDTH, *job.depth), "a")
-        _read_into_cache(folder)
-
     def sample(server):
         return [server.sample("a", False, LATENT_SIDE, STEPS) for _ in range(count)]
 
-    samples = _serve(job, write, sample, "--bf16-unet")
+    samples = _serve_flux(job, sample)
     figures = {"seconds": _steady_seconds(samples[-2:]), "start_seconds": samples[0]["times"][0]}
     figures["job_seconds"] = [round(each["times"][-1], 2) for each in samples]
     return figures | {"digests": sorted({each["digest"] for each in samples})}
@@ -160,6 +156,14 @@ def _serve(job, write, sample, *arguments):
     return samples
 
 
+def _serve_flux(job, sample):
+    def write(folder):
+        write_models(folder, (WIDTH, *job.depth), "a")
+        _read_into_cache(folder)
+
+    return _serve(job, write, sample, "--bf16-unet")
+
+
 def _wan_shape(job):
     return TINY_WAN_WIDTH if job.simulated else WAN_WIDTH, min(WAN_BLOCKS, sum(job.depth))
 
@@ -167,14 +171,10 @@ def _wan_shape(job):
 def lora(job):
     """FLUX, whose LoRA has another strength in each job."""
 
-    def write(folder):
-        write_models(folder, (WIDTH, *job.depth), "a")
-        _read_into_cache(folder)
-
     def sample(server):
         return [server.sample("a", strength, LATENT_SIDE, STEPS) for strength in STRENGTHS]
 
-    samples = _serve(job, write, sample, "--bf16-unet")
+    samples = _serve_flux(job, sample)
     first, *later = (each["times"][0] for each in samples)
     figures = {"seconds": _steady_seconds(samples), "digests": _digests(samples)}
     return figures | {"start_seconds": first, "strength_seconds": median(later)}

@@ -16,6 +16,7 @@ from aimdo_core.engine.placement import Placement
 from aimdo_core.experts import sending
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.packing import format, unpacking
+from aimdo_core.packing.packed_source import PackedSource
 from support.graphs import Manager, capturing
 from support.mixtures import Mixture, routed, short_of_room, uploaded_by
 from support.models import MIB, save, stack
@@ -282,7 +283,8 @@ def test_experts_are_packed_only_if_their_misses_set_the_pace(card, machine, hos
         assert routed(pair[1]) == 6
     ratio = decode(pair, card, 8) / raw
     assert ratio > 0.9 if host_is_the_limit else ratio < 0.7
-    assert not any(s.source.is_packed for s in model_of(pair[1]).segments if not s.cached)
+    dense = (each.source for each in model_of(pair[1]).segments if not each.cached)
+    assert not any(isinstance(each, PackedSource) for each in dense)
 
 
 # ---- Graphs ----

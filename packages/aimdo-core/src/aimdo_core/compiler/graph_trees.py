@@ -42,8 +42,7 @@ class _Captures:
         self.tokens: list[torch.Tensor] = []  # old ones are kept, or their addresses would recur
         self.graphs: list[Recording] = []
         self.views: dict[int, _View] = {}
-        self.calls_to_skip = self._patience = 0
-        self.has_failed = False
+        self.calls_to_skip = self.patience = 0  # which is nothing until a capture has failed
         self._add_token()
 
     def _add_token(self) -> None:
@@ -57,9 +56,8 @@ class _Captures:
 
     def give_up(self) -> None:
         self.renew()
-        self.has_failed = True
-        self.calls_to_skip = self._patience
-        self._patience = min(2 * self._patience + 1, MOST_CALLS_UNCAPTURED)
+        self.calls_to_skip = self.patience
+        self.patience = min(2 * self.patience + 1, MOST_CALLS_UNCAPTURED)
 
 
 class _Graphed:
@@ -98,7 +96,7 @@ class _Graphed:
             allocating.in_compiled_call = True
             outputs = self._graphed(shown)
         except (CaptureError, ExhaustedError) as error:  # which come before anything has run
-            if captures.has_failed:
+            if captures.patience:
                 warn_once(f"some compiled calls run without their CUDA graph: {error}")
             captures.give_up()
             return self._run(inputs)

@@ -212,6 +212,10 @@ class Device:
         """For all the work that is queued on it."""
         self.library.call("device_wait", self.handle)
 
+    def order_streams(self, later: int, earlier: int) -> None:
+        """What is queued on the first from now on waits for what is queued on the second."""
+        self.library.call("transfer_order", self.handle, later, earlier)
+
     def wait_for_uploads(self) -> None:
         """Until none reads host memory."""
         self.library.call("transfer_drain", self.handle)

@@ -19,6 +19,7 @@ from aimdo_core.base.errors import logger
 from aimdo_core.base.sizes import format_size
 from aimdo_core.device.device import lock
 from aimdo_core.device.workspaces import allocating
+from aimdo_core.packing.packed_source import PackedSource
 from aimdo_core.packing.unpacking import unpacker_for
 from aimdo_core.sources.ram import Ram
 from aimdo_core.sources.written import Written
@@ -204,9 +205,9 @@ class PackWhenItPays(Repacker):
             self._in_place(segments, self._store_raw_if_room)
             return
         self._in_place(segments, self._pack_if_room)
-        seconds, packed = perf_counter() - began, [s for s in segments if s.source.is_packed]
+        seconds = perf_counter() - began
         trial.seconds += seconds
-        trial.segments.update(packed)
+        trial.segments.update(each for each in segments if isinstance(each.source, PackedSource))
         if seconds > 2 * self._pause_seconds:  # as from a disk
             self._bytes_per_second = sum(each.size for each in segments) / seconds or 1
         if not (self._queue or trial.segments):

@@ -66,15 +66,15 @@ class Repacker(PackingPolicy):
 
     def _packed(self) -> list[Segment]:
         segments = self._model.segments.in_order()
-        return [each for each in segments if each.source.is_packed]
+        return [each for each in segments if isinstance(each.source, PackedSource)]
 
     def _would_fit_raw(self) -> bool:
         """And has for long enough. For each pass in which nothing streams."""
         pools = self._model.pools()
-        if any(pool.is_short() for pool in pools):  # which is much quicker to ask than the driver
-            pools = []
         saved_bytes = sum(pool.saved_bytes for pool in pools)
-        if self._any_packed and 0 < saved_bytes <= self._model.device.spare_bytes():
+        # First, since that is much quicker to ask than the driver.
+        may_fit = self._any_packed and not any(pool.is_short() for pool in pools)
+        if may_fit and 0 < saved_bytes <= self._model.device.spare_bytes():
             return self._patience.has_run_out(sum(p.stored_bytes for p in pools) + saved_bytes)
         self._patience.start_again()
         return False

@@ -49,7 +49,7 @@ class Guesses:
         # torch has only a few streams to hand out, and on the caller's nothing would stop it.
         if self._spare.room and not (stream and stream == self._side):
             self._under_way[captured] = None  # in case this is cut short
-            self._order(self._side, stream)
+            self._device.order_streams(self._side, stream)
             requests = self.requests[entries], self.requests[following]
             self._kernels.guess(*requests, following, count, host, self._spare, self._side)
             self._under_way[captured] = following
@@ -60,7 +60,7 @@ class Guesses:
         if captured not in self._under_way:
             return None
         try:
-            self._order(stream, self._side)
+            self._device.order_streams(stream, self._side)
         finally:  # or a capture that has failed would fail the next
             wanted = self._under_way.pop(captured)
         return self._spare if wanted is entries else None
@@ -68,6 +68,3 @@ class Guesses:
     def forget(self) -> None:
         """What has been sent may be out of date."""
         self._under_way = dict.fromkeys(self._under_way)
-
-    def _order(self, later: int, earlier: int) -> None:
-        self._device.library.call("transfer_order", self._device.handle, later, earlier)

@@ -36,8 +36,7 @@ class Sender:
     """For one weight."""
 
     def __init__(self, device: Device, source: Source, locked: LockedCopy | None) -> None:
-        self._device, self._source, self._locked = device, source, locked
-        self.is_locked = bool(locked)
+        self._device, self._source, self.locked = device, source, locked
 
     @in_plain_mode
     def send(self, moves: Iterable[tuple[int, int]], row_bytes: int, target: int) -> None:
@@ -50,15 +49,15 @@ class Sender:
 
     def _upload(self, begin: int, size: int, address: int) -> None:
         device = self._device
-        if self._locked:
-            rest = (self._locked.host.data_ptr() + begin, size, address, device.current_stream())
+        if self.locked:
+            rest = (self.locked.host.data_ptr() + begin, size, address, device.current_stream())
             device.library.call("copy_host_to_device", device.handle, *rest)
         else:
             self._source.upload(device, address, begin, size)
 
     def _read(self, begin: int, size: int) -> torch.Tensor:
-        if self._locked:
-            return self._locked.host[begin : begin + size]
+        if self.locked:
+            return self.locked.host[begin : begin + size]
         values = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._source.read_stored(begin, size, values.data_ptr())
         return values
@@ -131,7 +130,7 @@ class Prefetch:
 
     def send(self, sender: Sender, slices: list[int]) -> None:
         """Nothing that is queued may still use its memory."""
-        if sender.is_locked:
+        if sender.locked:
             self._send(sender, slices)
         else:  # as in a first pass, when it takes the host as long as it does the bus
             self._sending = _sending_thread().submit(self._send, sender, slices)
@@ -147,7 +146,7 @@ class Prefetch:
         """For what is queued from now on."""
         if self._sending:
             self._sending.result()
-        self._device.library.call("transfer_order", self._device.handle, self.stream, self._side)
+        self._device.order_streams(self.stream, self._side)
         self._rows.clear()
 
 

@@ -17,8 +17,6 @@ from .unpacking import Packed
 
 
 class PackedSource(Source):
-    is_packed = True
-
     def __init__(self, packed: Packed, original: Source, device: Device) -> None:
         self.size, self.misalignment = original.size, original.misalignment
         self.unpack, self.workspace_bytes = packed.unpack, packed.unpacked_bytes

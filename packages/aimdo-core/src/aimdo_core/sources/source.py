@@ -42,7 +42,6 @@ class Source(ABC):
     # If the stored bytes are not the true ones: how they become those, and the room that needs.
     unpack: Unpack | None = None
     workspace_bytes = 0
-    is_packed = False  # one kernel unpacks it, and reads nothing else
     rows: int | None = None  # the parts that can be unpacked alone
     unpacks_into_home = False  # once, and not into a workspace at each use
     # If it is only a copy that saves time: the source to go back to, when RAM is short.
