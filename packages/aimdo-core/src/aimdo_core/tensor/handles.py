@@ -16,18 +16,17 @@ from aimdo_core.torch_compat.internals import (
 )
 from aimdo_core.weights.weight import Weight
 
-_handles = weakref.WeakKeyDictionary[Weight, torch.Tensor]()
 _weights = weakref.WeakValueDictionary[int, Weight]()
 _serials = itertools.count()
 
 
 def handle_of(weight: Weight) -> torch.Tensor:
-    if weight not in _handles:
+    if weight.handle is None:
         serial = next(_serials)
         _weights[serial] = weight
         with inference_mode(False), without_tracing_modes():
-            _handles[weight] = torch.tensor([serial], device="cpu")
-    return _handles[weight]
+            weight.handle = torch.tensor([serial], device="cpu")
+    return weight.handle
 
 
 def weight_of(handle: torch.Tensor) -> Weight:

@@ -81,8 +81,8 @@ class Recent:
 
 class Weight:
     __slots__ = (
-        "__weakref__", "_exposed", "cast_of", "is_pending", "model", "name", "raw", "readers",
-        "role", "segment", "shared", "size", "state", "tried", "write_lock",
+        "__weakref__", "_exposed", "cast_of", "handle", "is_pending", "model", "name", "raw",
+        "readers", "role", "segment", "shared", "size", "state", "tried", "write_lock",
     )  # fmt: skip
 
     def __init__(
@@ -108,6 +108,7 @@ class Weight:
         self.write_lock = threading.RLock()
         self._exposed = False  # it is shared, or its bytes may be written without a trace
         self.raw = RawAccess()
+        self.handle: torch.Tensor | None = None  # what torch.compile sees of it
         self.readers: weakref.WeakSet[Reader] | None = None
         if cast_of is None:
             self._join_model()
