@@ -54,6 +54,9 @@ def pytest_collection_modifyitems(config, items):
     """Deselects what this back end cannot run, so that no skip can be read as a pass."""
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
+    for item in items:
+        if item.get_closest_marker("slow_without_gpu") and not AVAILABLE["gpu"]:
+            item.add_marker("slow")
     gc.freeze()  # or every test's collection walks all that the libraries imported
 
 

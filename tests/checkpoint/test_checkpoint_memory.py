@@ -7,7 +7,7 @@ import pytest
 
 from support.models import MIB, run_python, save, stack, write_safetensors
 
-pytestmark = pytest.mark.no_fake_driver
+pytestmark = [pytest.mark.no_fake_driver, pytest.mark.slow_without_gpu]
 
 RANK = """
 import json, os, sys, torch, aimdo

@@ -14,7 +14,11 @@ import aimdo
 from aimdo_core.tensor.offloaded import OffloadedTensor
 from support.models import MIB, plain_and_offloaded, streaming
 
-pytestmark = [pytest.mark.no_fake_driver, pytest.mark.usefixtures("weight_form")]
+pytestmark = [
+    pytest.mark.no_fake_driver,
+    pytest.mark.slow_without_gpu,
+    pytest.mark.usefixtures("weight_form"),
+]
 
 
 class Block(nn.Module):

@@ -36,6 +36,7 @@ def test_another_program_gets_its_memory_and_we_recover_when_it_leaves(card, run
     assert run.step(5) == 0
 
 
+@pytest.mark.slow_without_gpu
 def test_two_processes_share_evenly_and_make_way_for_each_other(card):
     on_gpu = card.device.type != "cpu"
     name, unit = ("", 128 * MIB) if on_gpu else (f"aimdo-test-{os.urandom(6).hex()}", MIB)

@@ -161,6 +161,7 @@ def test_saving_copying_and_moving(card, tmp_path, source, caplog):
 
 
 @pytest.mark.usefixtures("untimed_kernels")
+@pytest.mark.slow_without_gpu
 @torch.no_grad()
 def test_compiled_forward_gives_the_same_logits(card):
     plain, model = plain_and_streaming(language_model(num_hidden_layers=3), card)

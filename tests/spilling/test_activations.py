@@ -219,6 +219,7 @@ def test_weights_get_room_from_tensors(card):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow_without_gpu
 def test_compiled_code_spills(card, untimed_kernels):
     x, model = random_input(card), Skips(8)
     try:

@@ -11,7 +11,7 @@ import aimdo
 from support.models import MIB, plain_and_offloaded
 from support.spilling import Skips, agree, in_ram, random_input
 
-pytestmark = pytest.mark.no_fake_driver
+pytestmark = [pytest.mark.no_fake_driver, pytest.mark.slow_without_gpu]
 
 
 class Tagged(nn.Parameter):

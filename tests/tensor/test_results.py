@@ -475,6 +475,7 @@ def test_foreign_subclass_may_keep_what_it_is_given(card):
     assert all(torch.equal(got, layer.weight) for got, layer in zip(kept, plain, strict=True))
 
 
+@pytest.mark.slow_without_gpu
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
