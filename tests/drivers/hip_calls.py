@@ -81,6 +81,7 @@ class LongKernel:
 
     def __init__(self, rig, stream=None):
         self._hip, self._hold, self._stream = rig.hip, rig.controls.gpu_hold_fills, stream
+        self._await_waiter = rig.await_waiter
         self._target = self._hip.make("hipMalloc", 4096)
 
     def __enter__(self):
@@ -96,12 +97,17 @@ class LongKernel:
         for job in self._jobs:
             job.result()
 
-    def _ends_within(self, seconds, function, *arguments):
+    def _start(self, function, *arguments):
         self._jobs.append(self._threads.submit(function, *arguments))
-        return bool(wait(self._jobs[-1:], seconds).done)
+        return self._jobs[-1]
 
-    def holds_up(self, function, *arguments):
-        return not self._ends_within(GLANCE_SECONDS, function, *arguments)
+    def holds_up(self, *call):
+        job = self._start(*call)
+        self._await_waiter(job)  # or a slow thread would come after the kernel, and never wait
+        return not wait([job], GLANCE_SECONDS).done
 
-    def lets_pass(self, function, *arguments):
-        return self._ends_within(PATIENCE_SECONDS, function, *arguments)
+    def lets_pass(self, *call):
+        return bool(wait([self._start(*call)], PATIENCE_SECONDS).done)
+
+    def check_wait(self, expected, *call):
+        assert (self.holds_up if expected else self.lets_pass)(*call), call

@@ -5,6 +5,7 @@ import ctypes
 import logging.handlers
 import os
 import re
+import time
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from aimdo_core.base import background
 from aimdo_core.device.registry import open_device
 from aimdo_sim._controls import describe
 
-from .hip_calls import Hip
+from .hip_calls import PATIENCE_SECONDS, Hip
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -107,6 +108,11 @@ class Rig(BaseRig):
         )
         ctypes.CDLL(None).fake_attach_sysfs(ctypes.c_void_p(self.controls._handle))
 
+    def pass_time(self, seconds):
+        """From the first call on, the clock moves by nothing else. Linux only."""
+        now_ns = time.monotonic_ns() + int(seconds * 1e9)
+        ctypes.CDLL(None).fake_set_clock(ctypes.c_uint64(now_ns))
+
     def limit_open_files(self, soft, hard):
         import resource  # Windows has none
 
@@ -134,6 +140,13 @@ class Rig(BaseRig):
 
     def wait_for(self, stream):
         self.controls.aimdo_sim_wait_for_stream(stream)
+
+    def await_waiter(self, job):
+        """Returns when a thread is waiting for a LongKernel, or the job is done."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (self.controls.fake_kernel_waiters() or job.done()):
+            assert time.monotonic() < deadline, "the call neither ended nor reached the driver"
+            time.sleep(0.01)
 
     def queue_read(self, address, size, stream):
         """Stands for a kernel. Returns the buffer that will have what it saw."""

@@ -48,7 +48,7 @@ def _launch(function, options, environment, folder, mutant):
     variables["FAKE_DRIVER_ROOT"] = str(folder)
     variables["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
     if SYSTEM == "linux":
-        variables["LD_PRELOAD"] = str(Path(os.environ["FAKE_DRIVER"], "kernel_files.so"))
+        variables["LD_PRELOAD"] = str(Path(os.environ["FAKE_DRIVER"], "kernel.so"))
     arguments = [function.__module__, function.__name__, mutant.library_name if mutant else ""]
     return run_logged([sys.executable, "-m", __name__, *arguments], variables, folder)
 

@@ -1,7 +1,5 @@
 """Where the budget comes from: on Windows, under WSL, and on integrated GPUs."""
 
-import time
-
 import aimdo
 
 from .rig import GIB, MIB
@@ -230,9 +228,11 @@ LONGER_THAN_A_LAG = 0.6
 
 
 def fill_beside_a_desktop(rig):
+    rig.pass_time(0)
     rig.show_in_sysfs(64 * MIB)
     vbar = aimdo.VBAR(64 * MIB)
     rig.state.lagging_bytes = 0  # from the pages that were tried at start-up
+    rig.poll()
     assert rig.fill(vbar) == 40 * MIB
     return vbar
 
@@ -246,15 +246,15 @@ def test_desktop_keeps_its_memory_as_it_grows_and_shrinks(rig):
     rig.state.desktop_bytes, rig.state.usage_lags = 24 * MIB, 0
     for _ in range(4):  # as the background thread does
         rig.poll()
-        time.sleep(LONGER_THAN_A_LAG / 3)
+        rig.pass_time(LONGER_THAN_A_LAG / 3)
     assert vbar.resident_bytes == 36 * MIB
     rig.state.desktop_bytes = 0
     rig.poll()
     assert rig.fill(vbar) == 60 * MIB
 
-    time.sleep(LONGER_THAN_A_LAG)
+    rig.pass_time(LONGER_THAN_A_LAG)
     rig.poll()
-    time.sleep(LONGER_THAN_A_LAG)
+    rig.pass_time(LONGER_THAN_A_LAG)
     rig.state.desktop_bytes = 4 * MIB
     rig.poll()  # after a rest, one is enough
     assert vbar.resident_bytes == 56 * MIB

@@ -34,7 +34,7 @@ def registered_pages(hip):
 
 def check_wait(kernel, expected, *call):
     with kernel:
-        assert (kernel.holds_up if expected else kernel.lets_pass)(*call), call
+        kernel.check_wait(expected, *call)
 
 
 def check_only_these_wait(rig, stream, names):

@@ -12,12 +12,16 @@ from .scenario import Without, scenario
 AHEAD = "transfer/map_ahead.c"
 
 
+def mapping_waits(rig):
+    return rig.hip.release < (7, 14)
+
+
 def check_it_waits_out_of_the_way(rig, function, *others):
     """While the function waits to map, torch allocates, and so do any others run."""
     calls = [lambda: NativeTensor(rig.runtime.torch, PAGE), *others]
     with LongKernel(rig) as kernel:
-        for _ in range(2):  # the first may come before a slow thread has begun to wait
-            assert kernel.holds_up(function) == (rig.hip.release < (7, 14))
+        for _ in range(2):  # the second comes while the first is waiting
+            kernel.check_wait(mapping_waits(rig), function)
             assert all(map(kernel.lets_pass, calls))
 
 
@@ -57,7 +61,7 @@ def test_one_wait_serves_all_of_a_model(rig):
     weights, stream, kernel = Weights(rig, streaming=False), rig.create_stream(), LongKernel(rig)
     seen, used = [], rig.used_bytes
     with kernel:
-        kernel.holds_up(lambda: seen.extend(weights.queue_reads(stream, [0])))
+        kernel.check_wait(mapping_waits(rig), lambda: seen.extend(weights.queue_reads(stream, [0])))
     with kernel:
         assert kernel.lets_pass(lambda: seen.extend(weights.queue_reads(stream, range(1, 8))))
     assert weights.match(seen, stream)
@@ -74,8 +78,8 @@ def test_mapping_ahead_keeps_to_the_budget(rig):
     rig.fill(other)
     weights, stream = Weights(rig, streaming=False), rig.create_stream()
     with LongKernel(rig) as kernel:
-        kernel.holds_up(weights.queue_reads, stream, [0])
-    mapped = 4 if rig.hip.release < (7, 14) else 1
+        kernel.check_wait(mapping_waits(rig), weights.queue_reads, stream, [0])
+    mapped = 4 if mapping_waits(rig) else 1
     assert (other.resident_bytes, weights.vbar.resident_bytes) == (12 * PAGE, mapped * PAGE)
     assert weights.arrive_intact(2)
 

@@ -76,7 +76,7 @@ def build_fake_driver(vendor, platform, headers, folder):
         build(paths["c10"], NATIVE / "c10_hip.c", driver, *lazy)
         build(paths["torch"], NATIVE / "torch_hip.c", driver, *eager)
     if system == "linux":
-        build(folder / "kernel_files.so", NATIVE / "linux/kernel_files.c", "-ldl")
+        build(folder / "kernel.so", *sorted(NATIVE.glob("linux/*.c")), "-ldl")
         return
     build(folder / "dxgi.dll", NATIVE / "windows/dxgi.c")
     build(folder / "bcryptprimitives.dll", NATIVE / "windows/bcryptprimitives.c", "-ladvapi32")

@@ -1,6 +1,7 @@
 """A scenario's machine, with the methods by which `drivers.rig.Weights` uses one."""
 
 import ctypes
+from concurrent.futures import wait
 from contextlib import nullcontext
 from functools import partial
 
@@ -38,6 +39,10 @@ class RealRig(BaseRig):
 
     def wait_for(self, stream):
         self.hip.call("hipStreamSynchronize", stream)
+
+    def await_waiter(self, job):
+        """HIP does not show who waits, so this allows far longer than a call takes to get there."""
+        wait([job], 1)
 
     def queue_read(self, address, size, stream):
         seen = (ctypes.c_char * size).from_address(self._unread)

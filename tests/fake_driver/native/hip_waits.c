@@ -7,6 +7,7 @@ static os_cond released;
 static bool held, running;
 static hipStream_t busy_stream;
 static spans later_events;
+static _Atomic int waiters;
 
 /* As in the stand-in for the kernel driver, in tests/real_hip. */
 EXPORT void gpu_hold_fills(int now) {
@@ -43,9 +44,15 @@ API hipStreamQuery(hipStream_t stream) {
 
 void await_any_kernel(void) {
     os_lock(&lock);
-    while (running) os_wait(&released, &lock);
+    while (running) {
+        waiters++;
+        os_wait(&released, &lock);
+        waiters--;
+    }
     os_unlock(&lock);
 }
+
+EXPORT int fake_kernel_waiters(void) { return waiters; }
 
 void await_kernel_on(hipStream_t stream) {
     if (is_busy(stream)) await_any_kernel();
