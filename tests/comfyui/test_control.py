@@ -15,7 +15,7 @@ from comfy_aimdo import torch as aimdo_torch
 import aimdo
 from aimdo_comfyui import _disks
 from aimdo_comfyui._disks import NVME, Disk
-from support.models import wait_until
+from support import wait_until
 
 from .machine import MIB, ORDERED, PAGE, PER_THREAD, Refused, fill
 

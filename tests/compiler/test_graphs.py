@@ -10,8 +10,9 @@ import torch
 
 import aimdo
 from aimdo_core.base import background
+from support import wait_until
 from support.graphs import Reader, SimGraph, capturing, patch_as_a_graph
-from support.models import save, wait_until
+from support.models import save
 
 pytestmark = [
     pytest.mark.no_fake_driver,

@@ -9,8 +9,9 @@ import torch
 import aimdo
 from aimdo_core.engine import forms
 from aimdo_core.spilling import spiller
+from support import wait_until
 from support.mixtures import Mixture, uploaded_by
-from support.models import MIB, Runner, save, stack, wait_until
+from support.models import MIB, Runner, save, stack
 from support.spilling import Skips, on_small_card, random_input
 
 pytestmark = pytest.mark.usefixtures("no_gradients")

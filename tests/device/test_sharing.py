@@ -7,7 +7,8 @@ import pytest
 
 import aimdo
 from aimdo_core.device import neighbours
-from support.models import MIB, Runner, run_python, wait_until
+from support import wait_until
+from support.models import MIB, Runner, run_python
 from support.neighbour import Neighbour
 
 

@@ -18,7 +18,8 @@ from aimdo_core.base import progress
 from aimdo_core.device import history
 from aimdo_core.diagnostics import verdict
 from aimdo_core.diagnostics.report import snapshot
-from support.models import MIB, Runner, run_python, save, stack, wait_until
+from support import wait_until
+from support.models import MIB, Runner, run_python, save, stack
 
 
 class Page(HTMLParser):

@@ -15,6 +15,7 @@ from aimdo_core.backend.native import TransferPlan, WeightSpec
 from aimdo_core.base import background
 from aimdo_core.device.registry import open_device
 from aimdo_sim._controls import describe
+from support import wait_until
 
 from .hip_calls import PATIENCE_SECONDS, Hip
 
@@ -143,10 +144,7 @@ class Rig(BaseRig):
 
     def await_waiter(self, job):
         """Returns when a thread is waiting for a LongKernel, or the job is done."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (self.controls.fake_kernel_waiters() or job.done()):
-            assert time.monotonic() < deadline, "the call neither ended nor reached the driver"
-            time.sleep(0.01)
+        wait_until(lambda: self.controls.fake_kernel_waiters() or job.done(), PATIENCE_SECONDS)
 
     def queue_read(self, address, size, stream):
         """Stands for a kernel. Returns the buffer that will have what it saw."""

@@ -21,7 +21,8 @@ from aimdo_core.sources.ram import Ram
 from aimdo_core.torch_compat.plain_tensors import bytes_of, storage_at
 from aimdo_core.weights.leasing import abandon_operation, lease_all
 from aimdo_core.weights.weight import Weight
-from support.models import MIB, wait_until
+from support import wait_until
+from support.models import MIB
 
 KIB = 1024
 NOISE = torch.randint(256, (13 * MIB,), dtype=torch.uint8, generator=torch.Generator())

@@ -9,7 +9,8 @@ import torch
 
 import aimdo
 from aimdo_core.backend.native import HAZARD_BEGIN, HAZARD_END, HAZARD_EPOCH
-from support.models import MIB, input_for, plain_and_offloaded, stack, wait_until
+from support import wait_until
+from support.models import MIB, input_for, plain_and_offloaded, stack
 
 LAYERS, ROOMY = 12, "256MiB"
 

@@ -25,9 +25,9 @@ from aimdo_core.memory.file import files_at
 from aimdo_core.modules.inventory import weights_of
 from aimdo_core.modules.targets import modules_of
 from aimdo_core.tensor.host_view import HostView
-from support import windows_branch
+from support import wait_until, windows_branch
 from support.interrupts import interrupt_at
-from support.models import MIB, run_python, streaming, wait_until
+from support.models import MIB, run_python, streaming
 from support.private_memory import growth_during
 from support.windows_branch import logits_of, moved
 

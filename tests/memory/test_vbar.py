@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aimdo
-from support.models import wait_until
+from support import wait_until
 
 MIB = 1 << 20
 PAGE = 2 * MIB

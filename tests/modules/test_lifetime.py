@@ -17,7 +17,8 @@ from torch.nn import functional
 import aimdo
 from aimdo_core.base import background
 from aimdo_core.modules import orphans, records
-from support.models import MIB, Runner, input_for, plain_and_offloaded, stack, wait_until
+from support import wait_until
+from support.models import MIB, Runner, input_for, plain_and_offloaded, stack
 
 # ---- Copies ----
 

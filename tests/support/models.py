@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -99,13 +98,6 @@ class Runner:
             before = self.stats.uploaded_bytes
             assert torch.equal(self.model(self.x), self.expected)
         return self.stats.uploaded_bytes - before
-
-
-def wait_until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def run_python(*arguments, under=(), **environment):

@@ -10,7 +10,8 @@ import torch
 import aimdo
 from aimdo_core.memory.device_buffer import DeviceBuffer
 from aimdo_core.memory.host_buffer import HostBuffer
-from support.models import MIB, input_for, plain_and_offloaded, stack, wait_until
+from support import wait_until
+from support.models import MIB, input_for, plain_and_offloaded, stack
 
 
 def assert_torchs_and_ours(error):
