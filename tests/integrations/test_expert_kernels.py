@@ -37,7 +37,7 @@ def test_kernels_keep_the_same_table_as_the_reference_in_tritons_interpreter():
             values = chance.choices(range(12), range(1, 13), k=chance.choice([1, 3, 8, 64]))
             values, grouped = torch.tensor(values), chance.random() < 0.3
             values = values.bincount(minlength=12).cumsum(0) if grouped else values
-            host = chance.choice([0, 1 << 40])
+            host = chance.choice([0, 1 << 40, -1 << 40])
             for each, table in zip(both, tables):
                 entries = Entries(table, first, 12, 48)
                 if step % 15 == 0:
@@ -90,6 +90,4 @@ def test_direct_launch_passes_what_tritons_own_does(tmp_path):
         assert direct == (*own[:6], None, None, None, *own[9:]), (direct, own)
         print(*driver.launcher_cls.call_args.args[0].signature.values())
     """
-    assert run(script, TRITON_CACHE_DIR=str(tmp_path)) == [
-        "i64 i32 i64 i64 i64 i64 i64 i32 constexpr"
-    ]
+    assert run(script, TRITON_CACHE_DIR=str(tmp_path)) == ["i64 i32 i64 i64 i64 i64 i64 i32"]

@@ -9,7 +9,9 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import aimdo
-from support.mixtures import routed
+from aimdo_core.experts import locked_file
+from support.files import gives_notice
+from support.mixtures import locked_in_files, routed
 from zoo import language_model
 
 SLICES, CHOSEN, LAYERS = 16, 2, 3
@@ -90,6 +92,23 @@ def test_published_folder_with_a_tensor_for_each_expert(card, tmp_path, options)
         check_generation(plain, model, torch.randint(3, 1000, (1, 140)), tokens=3)
     check_tokens_move_only_their_experts(plain, model)
     assert (aimdo.stats(model).saved_bytes > 0) == ("compress" in options)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_experts_are_read_where_their_shards_have_them(card, tmp_path, monkeypatch, kind):
+    """Their parts are neighbours, or lie apart, or a layer's are all one tensor."""
+    if not gives_notice(tmp_path):
+        pytest.skip("this file system grants no leases")
+    monkeypatch.setattr(locked_file, "LEAST_MEAN_RUN_BYTES", 0)
+    mixture(kind, "batched_mm").save_pretrained(tmp_path, max_shard_size="1500KB")
+    options = {"experts_implementation": "batched_mm"}
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, **options).to(card.device)
+    leave_half_of_the_experts_out(plain)
+    model = aimdo.load(AutoModelForCausalLM, tmp_path, **options)
+    for _ in range(2):
+        check_generation(plain, model, torch.randint(3, 1000, (1, 140)), tokens=3)
+    check_tokens_move_only_their_experts(plain, model)
+    assert locked_in_files(model) == 2 * LAYERS
 
 
 @pytest.mark.slow

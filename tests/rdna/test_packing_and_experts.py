@@ -56,7 +56,7 @@ def test_plan_keeps_the_same_table_as_the_reference(gpu, device, seed):
     for step in range(12):
         gpu.wave_order = (iter, reversed)[step % 2]
         request, first = draw_request(chance, slices), slices * chance.randrange(weights)
-        host = chance.choice([0, 1 << 41])
+        host = chance.choice([0, 1 << 41, -1 << 41])
         for each, table in zip(both, tables, strict=True):
             table.use_slots_below(row_bytes * (12, 8, 40)[step // 4])
             each.plan(Entries(table, first, slices, row_bytes), request, host, 1 << 42, 0)

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 import aimdo
+from aimdo_core.experts.locked_file import LockedFile
 from aimdo_core.modules.inventory import weights_of
 
 from .models import plain_and_offloaded
@@ -89,6 +90,11 @@ def short_of_room(model, card, units=16):
 
 def routed(model):
     return sum(bool(weight.segment.cached) for weight in weights_of([model]))
+
+
+def locked_in_files(model):
+    stacks = filter(None, (weight.segment.cached for weight in weights_of([model])))
+    return sum(isinstance(each.locked, LockedFile) for each in stacks)
 
 
 def inputs(model, card, chosen):

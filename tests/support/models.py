@@ -65,8 +65,9 @@ def write_safetensors(path, header, data=b""):
     return path
 
 
-def save(tensors, path):
-    """Without the safetensors package, which most platform tests do not have."""
+def save(tensors, path, skew=0):
+    """Without the safetensors package, which most platform tests do not have. The tensors begin
+    that far past a multiple of 128 bytes."""
     names = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
     header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, tensor in tensors.items():
@@ -74,7 +75,8 @@ def save(tensors, path):
         offsets = [len(data), len(data) + dense.nbytes]
         header[name] = {"dtype": names[dense.dtype], "shape": dense.shape, "data_offsets": offsets}
         data += ctypes.string_at(dense.data_ptr(), dense.nbytes)
-    return write_safetensors(path, header, data)
+    text = json.dumps(header).encode()
+    return write_safetensors(path, text + b" " * ((skew - 8 - len(text)) % 128), data)
 
 
 class Runner:

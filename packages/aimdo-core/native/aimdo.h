@@ -15,7 +15,7 @@
 #define AIMDO_EXPORT __attribute__((visibility("default")))
 #endif
 
-#define AIMDO_ABI_VERSION 12
+#define AIMDO_ABI_VERSION 13
 
 typedef enum aimdo_status {
     AIMDO_OK = 0,
@@ -456,11 +456,30 @@ AIMDO_EXPORT void aimdo_file_guard(aimdo_file *file, const char *path);
 AIMDO_EXPORT void aimdo_file_after_fork(aimdo_file *file);
 /* Makes that copy now, if it can. */
 AIMDO_EXPORT void aimdo_file_copy_aside(aimdo_file *file);
+/* Whether a device may read a locked run of it that was mapped before any copy. Ask again with
+ * `queued` once such work is queued: if it still may, a writer waits for that work. */
+AIMDO_EXPORT int aimdo_file_may_be_read_in_place(aimdo_file *file, aimdo_device *device,
+                                                 int queued);
 /* Its `aimdo_file_safety`. */
 AIMDO_EXPORT int aimdo_file_safety_of(const aimdo_file *file);
 /* After the guard, for a caller who has no use for the handle: it is closed if many are open. */
 AIMDO_EXPORT void aimdo_file_spare_handle(aimdo_file *file);
 AIMDO_EXPORT void aimdo_file_close(aimdo_file *file);
+
+/* Bytes of a file that are page-locked in the system's cache, under the transfer plan's limit. */
+typedef struct aimdo_locked_run {
+    void *mapping;
+    uint64_t locked_bytes;
+    void *address;
+    uint64_t on_device; /* 0 if kernels cannot read it */
+} aimdo_locked_run;
+
+/* `locked` is all zeros, and stays so if a limit, the RAM or the driver refuses. */
+AIMDO_EXPORT void aimdo_locked_run_create(aimdo_device *device, aimdo_file *file, uint64_t offset,
+                                          uint64_t size, aimdo_locked_run *locked);
+/* Fences. It may be repeated after a failure. */
+AIMDO_EXPORT int aimdo_locked_runs_free(aimdo_device *device, aimdo_locked_run *runs,
+                                        uint64_t count);
 
 /* A copy-on-write mapping of those bytes, or NULL. The file must outlast it. */
 AIMDO_EXPORT aimdo_file_view *aimdo_file_view_create(aimdo_file *file, uint64_t offset,

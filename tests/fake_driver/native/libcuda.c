@@ -313,9 +313,10 @@ API cuMemHostRegister(void *address, size_t size, unsigned flags) {
     unsigned is_mapped = flags & (unsigned)CU_MEMHOSTREGISTER_DEVICEMAP;
     if (flags - is_mapped == CU_MEMHOSTREGISTER_PORTABLE)
         return note_mapped(sim_lock_host(address, size), is_mapped, address, size, true);
-    bool is_read_only = flags == CU_MEMHOSTREGISTER_PORTABLE + CU_MEMHOSTREGISTER_READ_ONLY;
-    return RESULT(is_read_only && fake_driver.locks_read_only ? sim_lock_read_only(address, size)
-                                                              : fake_violation());
+    bool is_read_only =
+        flags - is_mapped == CU_MEMHOSTREGISTER_PORTABLE + CU_MEMHOSTREGISTER_READ_ONLY;
+    if (!is_read_only || !fake_driver.locks_read_only) return RESULT(fake_violation());
+    return note_mapped(sim_lock_read_only(address, size), is_mapped, address, size, true);
 }
 
 API cuMemHostUnregister(void *address) { return note_unmapped(sim_unlock_host, address); }

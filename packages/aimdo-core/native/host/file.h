@@ -57,6 +57,7 @@ struct aimdo_file {
     atomic_int queuing;               /* threads, of uploads straight from its pages */
     _Atomic(aimdo_device *) uploader; /* where those go */
     _Atomic(void *) upload_stream;
+    _Atomic(uint64_t) readers; /* a bit for each device that reads its pages on any stream */
 };
 
 static inline bool file_is_copied(const aimdo_file *file) {

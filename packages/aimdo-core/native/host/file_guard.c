@@ -8,6 +8,8 @@
 #include "host/left_extents.h"
 
 #define QUEUING_POLL_NS 100000U
+/* A capture forbids a fence, and cannot end while the writer holds the GIL. */
+#define CAPTURE_PATIENCE_NS 5000000000U
 
 bool file_begin_queuing(aimdo_file *file, bool of_copy, aimdo_device *device, void *stream) {
     file->queuing++;
@@ -37,13 +39,40 @@ static bool wait_for_uploads(aimdo_file *file) {
     return code == DRIVER_OK;
 }
 
+int aimdo_file_may_be_read_in_place(aimdo_file *file, aimdo_device *device, int queued) {
+    file->readers |= 1ULL << (unsigned)device->hardware.ordinal;
+    if (queued) device_note_unpin(device);
+    if (file->copying || file->safety != AIMDO_FILE_GUARDED) return false;
+    /* The notice may be late. A file that is copied meanwhile passes any check. */
+    return !queued || (file_check_unchanged(file) == AIMDO_OK && !file->copying);
+}
+
+static bool wait_for_reader(aimdo_device *device, uint64_t deadline_ns) {
+    for (;;) {
+        driver_scope scope = device_begin_resize(device);
+        int status = device_fence_to_evict(device);
+        device_end_resize(device, scope);
+        if (status != AIMDO_CAPTURING || os_now_ns() > deadline_ns) return status == AIMDO_OK;
+        os_sleep_ns(QUEUING_POLL_NS);
+    }
+}
+
+static bool wait_for_readers(const aimdo_file *file) {
+    uint64_t deadline_ns = os_now_ns() + CAPTURE_PATIENCE_NS;
+    bool done = true;
+    for (unsigned ordinal = 0; ordinal < MAX_DEVICES && done; ordinal++)
+        if (file->readers & (1ULL << ordinal))
+            done = wait_for_reader(device_find((int)ordinal), deadline_ns);
+    return done;
+}
+
 /* The check comes last too, since the system lets a writer in at the deadline. */
 static void copy_aside(aimdo_file *file, uint64_t deadline_ns) {
     if (file_is_copied(file)) return;
     file->copying = true;
     os_file copy = {-1};
     os_view whole = {file->mapping, file->opened.size, false};
-    bool copied = wait_for_uploads(file) && file_check_unchanged(file) == AIMDO_OK &&
+    bool copied = wait_for_uploads(file) && wait_for_readers(file) && file_check_unchanged(file) == AIMDO_OK &&
                   os_detach_view(whole, file->path, deadline_ns, &copy);
     copied = file_move_views(file, copy, deadline_ns) && copied;
     file->reads++;
@@ -99,6 +128,7 @@ void aimdo_file_after_fork(aimdo_file *file) {
     left_extents_after_fork();
     file->queuing = 0;
     file->upload_stream = NULL;
+    file->readers = 0;
     if (!file_is_copied(file)) file->safety = AIMDO_FILE_UNGUARDED;
 }
 

@@ -7,6 +7,7 @@
 #include "transfer/lock_limit.h"
 #include "transfer/locked_block.h"
 #include "transfer/locked_copy.h"
+#include "transfer/locked_file.h"
 #include "transfer/written.h"
 
 static uint64_t edges_bytes(const aimdo_weight *weight, uint64_t inner_bytes) {
@@ -39,28 +40,21 @@ static void lock_edges(aimdo_weight *weight) {
 /* A refusal says nothing of the driver's limit: some file systems' pages cannot be locked. */
 static void lock_file(aimdo_weight *weight) {
     transfer *engine = weight->set->transfer;
-    const driver_device *hardware = &engine->device->hardware;
-    host_source host = weight->host;
-    uint64_t lead = host.file_offset % OS_MAPPING_ALIGNMENT;
-    uint64_t size = round_up(lead + host.size, os_page_bytes());
     /* On an integrated GPU, what is worth the RAM is worth keeping resident. */
-    if (hardware->integrated) return;
-    /* No one mapping holds a joined file. */
-    weight->lock_refused = !hardware->locks_read_only || host.file->runs;
+    if (engine->device->hardware.integrated) return;
+    file_run run = {weight->host.file, weight->host.file_offset, weight->host.size};
+    uint64_t size = locked_file_bytes(engine, run);
+    weight->lock_refused = !size;
     if (weight->lock_refused || !lock_limit_has_room(engine, RAM_FILE_PAGES, size)) return;
-    bool of_copy = file_is_copied(host.file);
-    void *mapped = file_map(host.file, host.file_offset - lead, lead + host.size);
-    uint64_t disk_bytes = os_thread_disk_bytes();
+    bool of_copy = file_is_copied(run.file);
+    void *mapping = NULL;
     /* Or one missing page has megabytes read around it, which push the next weight out. */
-    if (mapped && weight->set->ram_is_short) os_read_mapping_exactly(mapped, size);
-    int code = mapped ? driver.lock_read_only(mapped, size) : DRIVER_OUT_OF_MEMORY;
-    file_count_disk_reads(disk_bytes);
+    int code = locked_file_create(run, weight->set->ram_is_short, &mapping);
     if (code == DRIVER_OK) {
-        weight->locked = (locked_part){mapped, size, .of_copy = of_copy};
+        weight->locked = (locked_part){mapping, size, .of_copy = of_copy};
         count_locked(weight, (int64_t)size);
         return;
     }
-    if (mapped) os_unmap(mapped, size);
     weight->lock_refused = code != DRIVER_CAPTURING;
 }
 

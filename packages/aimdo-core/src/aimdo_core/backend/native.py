@@ -17,7 +17,7 @@ from aimdo_core.base.errors import (
     UsageError,
 )
 
-ABI_VERSION = 12
+ABI_VERSION = 13
 HAZARD_EPOCH, HAZARD_BEGIN, HAZARD_END, HAZARD_WORDS = range(4)
 
 MISUSE, CLOSED, EXHAUSTED, DRIVER_FAILED, CAPTURING, UNAVAILABLE = -1, -2, -3, -4, -5, -6
@@ -149,6 +149,15 @@ class LockedBlock(ctypes.Structure):
         *counters("on_device locked_bytes"),
         ("buffer", c_void_p),
         *counters("copy_bytes"),
+    )
+
+
+class LockedRun(ctypes.Structure):
+    _fields_ = (
+        ("mapping", c_void_p),
+        *counters("locked_bytes"),
+        ("address", c_void_p),
+        *counters("on_device"),
     )
 
 
@@ -301,6 +310,9 @@ _SIGNATURES: Signatures = {
     "file_guard": (None, _P, c_char_p),
     "file_after_fork": (None, _P),
     "file_copy_aside": (None, _P),
+    "file_may_be_read_in_place": (c_int, _P, _P, c_int),
+    "locked_run_create": (None, _P, _P, _U, _U, _P),
+    "locked_runs_free": (c_int, _P, _P, _U),
     "file_safety_of": (c_int, _P),
     "file_spare_handle": (None, _P),
     "file_close": (None, _P),

@@ -300,9 +300,14 @@ class ExpertStore:
         if self._lacked_ram_bytes and self._device.has_ram_for(self._lacked_ram_bytes):
             for _, cached in self._stacks():
                 cached.refused = False
+        stacks, is_in_a_graph = self._stacks(), bool(self._placer.graphs)
+        for segment, cached in stacks:
+            if cached.needs_another_lock(is_in_a_graph=is_in_a_graph):
+                with lock:
+                    self._unlock(segment, cached)
         unlocked = [
             (segment, cached)
-            for segment, cached in self._stacks()
+            for segment, cached in stacks
             if not (cached.locked or cached.refused or id(segment) in exported)
         ]
         if unlocked:

@@ -21,7 +21,9 @@ from aimdo_core.sources.source import Source
 
 from .cache import Cache, Stack
 from .choosing import reads_locked_memory, why_not_locked
+from .locked import Locked
 from .locked_copy import LockedCopy, lock_source
+from .locked_file import lock_file
 from .reference import Kernels
 from .sending import Prefetch, Sender
 from .table import SLICE, SOURCE, Entries, Request
@@ -56,23 +58,33 @@ class CachedStack:
     def __init__(self, source: Source, slices: int) -> None:
         self.source = source
         self.stack = Stack(slices, source.size // slices, source.stored_bytes // slices)
-        self.locked: LockedCopy | None = None
+        self.locked: Locked | None = None
+        self.is_read_in_place = False  # by kernels that need it all at one address
         self.refused = False  # a page-locked copy
         # In this pass: whether an operator has read a few slices, and whether one has read most.
         self.read_sparsely = self.read_densely = False
         self.last_slice = slices  # that was read alone
 
-    def lock(self, workers: Executor) -> tuple[LockedCopy | None, Source]:
+    def lock(self, workers: Executor) -> tuple[Locked | None, Source]:
         """Slow. Gives the source that goes with the copy, so that RAM holds the bytes once."""
         cache, source = self.binding.cache, self.source
         if not reads_locked_memory(cache.kernels, workers):
             return None, source
+        if not self.is_read_in_place and (
+            in_file := lock_file(cache.kernels, source, self.stack.slices, workers)
+        ):
+            return in_file, source
         if not (locked := lock_source(cache.device, source, workers)):
             return None, source
         held = source.held_in(locked.host)
         if held.takes_ram:
             held.in_driver_memory = locked.is_drivers
         return locked, held
+
+    def needs_another_lock(self, *, is_in_a_graph: bool) -> bool:
+        if not (locked := self.locked) or type(locked) is LockedCopy:
+            return False
+        return (self.is_read_in_place and not is_in_a_graph) or not locked.may_be_read()
 
     def unlock(self) -> None:
         if self.locked:
@@ -94,9 +106,11 @@ class CachedStack:
 
     def in_place(self) -> LockedCopy | None:
         """For a kernel that reads a few of its slices where they lie."""
-        locked = None if self.source.unpack else self.locked
+        self.is_read_in_place = not self.source.unpack
+        if self.source.unpack or not isinstance(locked := self.locked, LockedCopy):
+            return None
         device = self.binding.cache.device
-        if locked and device.recording and device.captures_this_stream():
+        if device.recording and device.captures_this_stream():
             device.recording.note_experts(None, locked, 0)
         return locked
 
@@ -178,11 +192,13 @@ class CachedStack:
         device, kernels = cache.device, cache.kernels
         stream, rows = device.current_stream(), target if stored is None else stored.data_ptr()
         count, is_captured = request.values.numel(), device.captures_this_stream()
+        locked = locked if locked and locked.may_be_read() else None
         host = locked.address if locked and kernels.read_host_memory and not prefetches else 0
         guesses, is_derived = cache.guesses, bool(source.unpack)
         may_guess = host and not request.grouped and (is_captured or guesses.pay)
 
-        def launch() -> None:
+        def launch() -> bool:
+            """False if a writer may have overtaken it."""
             if not is_captured:
                 cache.stale.add(entries)  # until its new slots are filled
             kernels.plan(entries, request, host, rows, stream)
@@ -192,6 +208,8 @@ class CachedStack:
             requests = guesses.requests[entries] if may_guess else None
             kernels.gather(entries, count, rows, stream, requests, spare)
             if not is_captured:
+                if host and locked and not locked.may_be_read(queued=True):
+                    return False
                 cache.stale.discard(entries)
             if may_guess:
                 _guess_after(binding, count, stream, is_captured)
@@ -199,12 +217,13 @@ class CachedStack:
                 kernels.unpack(entries.table, request, source.packed.shape, rows, target, stream)
             elif is_derived and isinstance(source, Derived):
                 source.unpack(rows, target, stream, count * self.stack.slice_bytes)
+            return True
 
         if is_captured:  # the graph's launches pin it
             _recording_for(cache, locked).note_experts(cache, locked, stream)
             launch()
-        else:
-            cache.while_pinned(stream, launch)
+        elif not cache.while_pinned(stream, launch):
+            self._fetch(binding, request, stored, target)
 
     def _send_misses(
         self, binding: CacheBinding, count: int, rows: int, prefetches: _Prefetches | None
@@ -247,7 +266,8 @@ class _Prefetches(NamedTuple):
 
 def _guess_after(binding: CacheBinding, count: int, stream: int, is_captured: bool) -> None:
     cache, next_stack = binding.cache, binding.next_stack and binding.next_stack()
-    if next_stack and (locked := next_stack.locked) and next_stack.binding.cache is cache:
+    locked = next_stack and next_stack.locked
+    if next_stack and locked and locked.may_be_read() and next_stack.binding.cache is cache:
         if is_captured:
             _recording_for(cache, locked).note_experts(cache, locked, stream)
         following = next_stack.binding.entries
@@ -260,7 +280,7 @@ def _has_room_to_spare(cache: Cache, source: Source) -> bool:
     return room >= ROOM_PER_WEIGHT_AHEAD * source.size and not allocating.in_graph_pool
 
 
-def _recording_for(cache: Cache, locked: LockedCopy | None) -> Recording:
+def _recording_for(cache: Cache, locked: Locked | None) -> Recording:
     if not cache.device.recording:
         raise CaptureError("routed experts can be captured only by torch.cuda.CUDAGraph")
     if not cache.kernels.can_be_captured:

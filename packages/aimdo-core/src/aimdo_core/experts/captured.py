@@ -2,23 +2,23 @@
 shrink and grow under it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from aimdo_core.base.errors import CaptureError
+from aimdo_core.base.errors import CaptureError, CheckpointError
 
 from .cache import Cache, Result
-from .locked_copy import LockedCopy
+from .locked import Locked
 
 
 class CapturedCaches:
     def __init__(self) -> None:
         # Weakly, so that a graph that is never dropped keeps no memory.
         self._streams: dict[weakref.ref[Cache], int] = {}
-        self._copies: set[weakref.ref[LockedCopy]] = set()
+        self._locked: set[weakref.ref[Locked]] = set()
 
-    def note(self, cache: Cache | None, locked: LockedCopy, stream: int) -> None:
-        self._copies.add(weakref.ref(locked))
+    def note(self, cache: Cache | None, locked: Locked, stream: int) -> None:
+        self._locked.add(weakref.ref(locked))
         if cache and self._streams.setdefault(weakref.ref(cache), stream) != stream:
             raise CaptureError(
                 "a graph cannot read one model's routed experts on two streams: use one"
@@ -32,11 +32,12 @@ class CapturedCaches:
 
     def ready(self, replay: Callable[[], Result], stream: int) -> Callable[[], Result] | None:
         """The replay with its caches pinned, or None if something that it reads is gone."""
-        caches, copies = [each() for each in self._streams], [each() for each in self._copies]
-        if not all(each and each.in_service for each in (*caches, *copies)):
+        caches = [cache for each in self._streams if (cache := each()) and cache.in_service]
+        locked = [held for each in self._locked if (held := each()) and held.may_be_read()]
+        if len(caches) < len(self._streams) or len(locked) < len(self._locked):
             return None
-        replay = partial(_holding, copies, replay) if copies else replay
-        for cache in filter(None, caches):
+        replay = partial(_reading, locked, caches, replay) if locked else replay
+        for cache in caches:
             replay = partial(
                 cache.while_pinned, stream, partial(_after_guesses, cache, stream, replay)
             )
@@ -48,5 +49,18 @@ def _after_guesses(cache: Cache, stream: int, replay: Callable[[], Result]) -> R
     return replay()
 
 
-def _holding(kept: object, replay: Callable[[], Result]) -> Result:
-    return replay()
+def _reading(
+    locked: Sequence[Locked], caches: Sequence[Cache], replay: Callable[[], Result]
+) -> Result:
+    """A replay cannot be repeated, so one that a file's writer has overtaken is an error."""
+    result = replay()
+    if late := [each for each in locked if not each.may_be_read(queued=True)]:
+        caches[0].device.wait()
+        if not all(each.was_read_in_time() for each in late):
+            for cache in caches:
+                cache.stale.update(cache.entries)
+            raise CheckpointError(
+                "a file of experts was written to while a graph was reading it, so that call's "
+                "results are lost: save to another path, or while the model is not running"
+            )
+    return result

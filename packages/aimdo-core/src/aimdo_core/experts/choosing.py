@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import Executor
+from itertools import cycle
 
 import torch
 
@@ -15,7 +16,7 @@ from aimdo_core.torch_compat.triton_support import require_triton
 
 from .locked_copy import lock_source
 from .reference import Kernels
-from .table import Entries, Request, Requests, Spare, Table
+from .table import TILE_ALIGNMENT, Entries, Request, Requests, Spare, Table, list_tiles
 
 SLICES, SLOTS, SPARE_TILES = 7, 3, 5
 # Misses, repeats, hits beside misses, and slices that push others out.
@@ -27,7 +28,7 @@ _reads_locked_memory: dict[Kernels, bool] = {}
 
 def check(kernels: Kernels) -> None:
     """Sends packed slices through a small cache, and compares what comes out. The weight is
-    taken to follow itself."""
+    taken to follow itself. Every other request reads it as it would lie in a file."""
     device, stream = kernels.device.torch_device, kernels.device.current_stream()
     raw = hard_example().view(SLICES, -1)
     whole = layout.pack(raw.flatten(), 2 * raw.numel(), 1024)
@@ -40,13 +41,16 @@ def check(kernels: Kernels) -> None:
     entries, wanted = Entries(table, 0, SLICES, shape.size), 0
     requests = Requests(SLICES, SLICES, kernels.table_device)
     spare, guessed = Spare(SPARE_TILES, kernels.table_device), 0
-    for values in (*_LISTS, *_GROUPS, *_LISTS):
+    skewed = torch.cat([host[:TILE_ALIGNMENT], host])
+    tiles = list_tiles([0], [skewed.data_ptr() + TILE_ALIGNMENT], SLICES, shape.size).to(device)
+    addresses = cycle([host.data_ptr(), -tiles.data_ptr()])
+    for values, address in zip((*_LISTS, *_GROUPS, *_LISTS), addresses, strict=False):
         request = Request(torch.tensor(values, dtype=torch.int32, device=device), values in _GROUPS)
         stored = host.new_zeros(len(values), shape.size)
         target = host.new_zeros(len(values), raw.shape[1])
-        kernels.plan(entries, request, host.data_ptr(), stored.data_ptr(), stream)
+        kernels.plan(entries, request, address, stored.data_ptr(), stream)
         kernels.gather(entries, len(values), stored.data_ptr(), stream, requests, spare)
-        kernels.guess(requests, requests, entries, len(values), host.data_ptr(), spare, stream)
+        kernels.guess(requests, requests, entries, len(values), address, spare, stream)
         guessed += int(spare.tags.count_nonzero())
         kernels.unpack(table, request, shape, stored.data_ptr(), target.data_ptr(), stream)
         if request.grouped:

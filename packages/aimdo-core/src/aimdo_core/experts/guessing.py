@@ -11,7 +11,7 @@ from aimdo_core.device.device import Device
 
 from .reference import Kernels
 from .sending import side_stream_of
-from .table import GUESSES, TILE_BYTES, Entries, Requests, Spare
+from .table import GUESSES, TILE_BYTES, Entries, Requests, Spare, tiles_in
 
 # The bus brings less than this while one layer computes.
 MOST_SPARE_BYTES, STACKS_PER_SPARE = 1024 * TILE_BYTES, 128
@@ -24,7 +24,7 @@ class Guesses:
         most = min(
             MOST_SPARE_BYTES, sum(s.slices * s.row_bytes for s in stacks) // STACKS_PER_SPARE
         )
-        wanted = GUESSES * max(-(-each.row_bytes // TILE_BYTES) for each in stacks)
+        wanted = GUESSES * max(tiles_in(each.row_bytes) for each in stacks)
         self._spare = Spare(min(wanted, most // TILE_BYTES), home)
         self.requests = {
             each: Requests(each.slices, following.slices if following else 0, home)

@@ -20,7 +20,7 @@ from aimdo_core.torch_compat.internals import raw_address, run_kernel
 from . import reference, table
 from .table import Entries, Request, Requests, Spare, Table
 
-TILE_WORDS, MANY_WARPS = table.TILE_BYTES // 4, 8
+MANY_WARPS = 8
 # Enough programs to fill the bus, which leave the rest of the GPU to the layer that computes.
 # On an H200, twice as many gain 1%, and four times as many are slower than no guesses.
 SENDERS, SENDER_WARPS = 16, 4
@@ -31,6 +31,7 @@ SOURCE, SLOT = tl.constexpr(table.SOURCE), tl.constexpr(table.SLOT)
 NEXT_ROW, SLICE = tl.constexpr(table.NEXT_ROW), tl.constexpr(table.SLICE)
 STEP_WORDS, NEVER = tl.constexpr(table.STEP_WORDS), tl.constexpr(1e30)
 GUESSES, LEARNING_RATE = tl.constexpr(table.GUESSES), tl.constexpr(table.LEARNING_RATE)
+TILE_BYTES, LINE_BYTES = tl.constexpr(table.TILE_BYTES), tl.constexpr(128)
 BLOCK_BYTES, PIECE_BYTES = tl.constexpr(layout.BLOCK_BYTES), tl.constexpr(table.SLICE_ALIGNMENT)
 
 
@@ -38,6 +39,13 @@ def _kernel(function: Any) -> Any:
     """One build serves all values of its arguments, so the one that was tested is what runs."""
     names = [name for name in inspect.signature(function).parameters if name.islower()]
     return triton.jit(function, do_not_specialize=names)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _on_host(host: tl.int64, part: tl.tensor, row_bytes: tl.int64) -> tl.tensor:
+    """The source of that slice."""
+    tiles = (row_bytes + (TILE_BYTES - 1)) // TILE_BYTES
+    return host + part * tl.where(host > 0, row_bytes, -8 * tiles)
 
 
 @_kernel
@@ -103,7 +111,7 @@ def plan(
     tl.store(owner_at + slot, name, admitted)
     tl.atomic_add(traffic_at + 1, row_bytes * tl.sum(missed.to(tl.int32)), sem="relaxed")
     address = tl.load(address_at + slot, slot >= 0, other=0)
-    elsewhere = tl.where(host != 0, host + part * row_bytes, target + row * row_bytes)
+    elsewhere = tl.where(host != 0, _on_host(host, part, row_bytes), target + row * row_bytes)
     step_at = steps.to(tl.pointer_type(tl.int64)) + row * STEP_WORDS
     tl.store(step_at + SOURCE, tl.where(missed, elsewhere, address), listed)
     tl.store(step_at + SLOT, tl.where(missed, address, 0), listed)
@@ -112,14 +120,60 @@ def plan(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _words_at(address: tl.int64) -> tl.tensor:
-    return tl.multiple_of(address.to(tl.pointer_type(tl.int32)), PIECE_BYTES)
+def _tile_of(source: tl.int64, tile: tl.int64) -> tl.tensor:
+    listed = tl.load((-source).to(tl.pointer_type(tl.int64)) + tile, source < 0, other=0)
+    return tl.where(source < 0, listed, source + tile * TILE_BYTES)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _words_at(address: tl.int64, SKEWED: tl.constexpr) -> tl.tensor:
+    if SKEWED:
+        words_at = address.to(tl.pointer_type(tl.int64))
+    else:
+        words_at = tl.multiple_of(address.to(tl.pointer_type(tl.int32)), PIECE_BYTES)
+    return words_at
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _read_tile(source: tl.int64, pieces: tl.int64, SKEWED: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """At most so many pieces. Gives its words, their places, and which of them there are."""
+    if SKEWED:  # the bus moves whole lines, so each warp begins at one
+        word = tl.arange(0, TILE_BYTES // 8) + (-source & (LINE_BYTES - 1)).to(tl.int32) // 8
+        word &= TILE_BYTES // 8 - 1
+        inside = word < pieces * (PIECE_BYTES // 8)
+    else:
+        word = tl.arange(0, TILE_BYTES // 4)
+        inside = word < pieces * (PIECE_BYTES // 4)
+    return tl.load(_words_at(source, SKEWED) + word, inside), word, inside
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _deliver(
+    source: tl.int64, tile: tl.int64, step_at: tl.tensor, row: tl.int64, rows: tl.int32,
+    pieces: tl.int64, target: tl.int64, SKEWED: tl.constexpr,
+) -> None:  # fmt: skip
+    """To its slot, and to each row that has its slice."""
+    begin = tile * TILE_BYTES
+    words, word, inside = _read_tile(source, pieces - tile * (TILE_BYTES // PIECE_BYTES), SKEWED)
+    slot = tl.load(step_at + row * STEP_WORDS + SLOT)
+    if slot != 0:
+        tl.store(_words_at(slot + begin, SKEWED) + word, words, inside)
+    while row < rows:
+        place = target + row * pieces * PIECE_BYTES + begin
+        tl.store(_words_at(place, SKEWED) + word, words, inside)
+        row = tl.load(step_at + row * STEP_WORDS + NEXT_ROW)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _copy_tile(source: tl.int64, pieces: tl.int64, target: tl.int64, SKEWED: tl.constexpr) -> None:
+    words, word, inside = _read_tile(source, pieces, SKEWED)
+    tl.store(_words_at(target, SKEWED) + word, words, inside)
 
 
 @_kernel
 def gather(
     steps: tl.int64, rows: tl.int32, pieces: tl.int64, target: tl.int64, last: tl.int64,
-    spare: tl.int64, tags: tl.int64, room: tl.int32, TILE: tl.constexpr,
+    spare: tl.int64, tags: tl.int64, room: tl.int32,
 ) -> None:  # fmt: skip
     step_at = steps.to(tl.pointer_type(tl.int64))
     tile, row = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -128,21 +182,16 @@ def gather(
         tl.store(last.to(tl.pointer_type(tl.int32)) + row, part)
     source = tl.load(step_at + row * STEP_WORDS + SOURCE)
     if source != 0:
-        source += tile * (4 * TILE)
-        tiles = (pieces * PIECE_BYTES + (4 * TILE - 1)) // (4 * TILE)
+        source = _tile_of(source, tile)
+        tiles = (pieces * PIECE_BYTES + (TILE_BYTES - 1)) // TILE_BYTES
         for rank in tl.static_range(GUESSES):
             place = rank * tiles + tile
             tag = tl.load(tags.to(tl.pointer_type(tl.int64)) + place, place < room, other=0)
-            source = tl.where(tag == source, spare + place * (4 * TILE), source)
-        word = tile * TILE + tl.arange(0, TILE)
-        inside = word < pieces * (PIECE_BYTES // 4)
-        words = tl.load(_words_at(source) + tl.arange(0, TILE), inside)
-        slot = tl.load(step_at + row * STEP_WORDS + SLOT)
-        if slot != 0:
-            tl.store(_words_at(slot) + word, words, inside)
-        while row < rows:
-            tl.store(_words_at(target + row * pieces * PIECE_BYTES) + word, words, inside)
-            row = tl.load(step_at + row * STEP_WORDS + NEXT_ROW)
+            source = tl.where(tag == source, spare + place * TILE_BYTES, source)
+        if source & (LINE_BYTES - 1) == 0:
+            _deliver(source, tile, step_at, row, rows, pieces, target, False)
+        else:
+            _deliver(source, tile, step_at, row, rows, pieces, target, True)
 
 
 @_kernel
@@ -150,7 +199,7 @@ def guess(
     last: tl.int64, before: tl.int64, odds: tl.int64, followed: tl.int64, count: tl.int32,
     slot_of: tl.int64, owners: tl.int64, traffic: tl.int64, first: tl.int32, slices: tl.int32,
     pieces: tl.int64, host: tl.int64, spare: tl.int64, tags: tl.int64, room: tl.int32,
-    SLICES: tl.constexpr, TILE: tl.constexpr, PROGRAMS: tl.constexpr,
+    SLICES: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     last_at, before_at = last.to(tl.pointer_type(tl.int32)), before.to(tl.pointer_type(tl.int32))
     program, part = tl.program_id(0), tl.arange(0, SLICES)
@@ -182,7 +231,7 @@ def guess(
         total = tl.where(owner == first + part, 0.0, total)
         tl.debug_barrier()
 
-        tiles = ((pieces * PIECE_BYTES + (4 * TILE - 1)) // (4 * TILE)).to(tl.int32)
+        tiles = ((pieces * PIECE_BYTES + (TILE_BYTES - 1)) // TILE_BYTES).to(tl.int32)
         place, rank, best, pick = program, -1, 1.0, 0
         while (place < tl.minimum(room, GUESSES * tiles)) & (best > 0):
             if place >= (rank + 1) * tiles:
@@ -192,11 +241,13 @@ def guess(
             elif tl.atomic_add(traffic_at, 0, sem="relaxed") != read_bytes:
                 best = 0.0
             else:
-                tile, word = (place - rank * tiles).to(tl.int64), tl.arange(0, TILE)
-                source = host + pick * pieces * PIECE_BYTES + tile * (4 * TILE)
-                inside = tile * TILE + word < pieces * (PIECE_BYTES // 4)
-                words = tl.load(_words_at(source) + word, inside)
-                tl.store(_words_at(spare + place.to(tl.int64) * (4 * TILE)) + word, words, inside)
+                tile = (place - rank * tiles).to(tl.int64)
+                source = _tile_of(_on_host(host, pick, pieces * PIECE_BYTES), tile)
+                left = pieces - tile * (TILE_BYTES // PIECE_BYTES)
+                if source & (LINE_BYTES - 1) == 0:
+                    _copy_tile(source, left, spare + place.to(tl.int64) * TILE_BYTES, False)
+                else:
+                    _copy_tile(source, left, spare + place.to(tl.int64) * TILE_BYTES, True)
                 tl.store(tag_at + place, source)
                 place += PROGRAMS
 
@@ -238,10 +289,8 @@ class Kernels(reference.Kernels):
         self.device, self.table_device = device, device.torch_device
         self.plan_listed = Launcher(device, plan, MANY_WARPS, False, table.MOST_LISTED)
         self.plan_grouped = Launcher(device, plan, MANY_WARPS, True, table.MOST_SLICES)
-        self.gather_rows = Launcher(device, gather, MANY_WARPS, TILE_WORDS)
-        self.send_guesses = Launcher(
-            device, guess, SENDER_WARPS, table.MOST_SLICES, TILE_WORDS, SENDERS
-        )
+        self.gather_rows = Launcher(device, gather, MANY_WARPS)
+        self.send_guesses = Launcher(device, guess, SENDER_WARPS, table.MOST_SLICES, SENDERS)
         self.unpack_rows = Launcher(device, unpack, WARPS, BLOCKS_PER_PROGRAM)
 
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
@@ -260,7 +309,7 @@ class Kernels(reference.Kernels):
         spare: Spare | None = None,
     ) -> None:
         steps, size = entries.table.steps_address, entries.row_bytes
-        tiles = -(-size // table.TILE_BYTES)  # triton.cdiv takes as long as the launch
+        tiles = table.tiles_in(size)
         own = (steps, rows, size // table.SLICE_ALIGNMENT, target)
         guessed = spare.pointers if spare else (0, 0, 0)
         self.gather_rows(

@@ -1,4 +1,4 @@
-"""A weight's stored bytes in page-locked RAM, where kernels read the slices that miss."""
+"""A copy of a weight's stored bytes in page-locked RAM, where kernels read the slices that miss."""
 
 import ctypes
 from concurrent.futures import Executor
@@ -13,6 +13,8 @@ from aimdo_core.device.device import Device
 from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import host_bytes_at
+
+from .locked import Locked
 
 PIECE_BYTES = 16 * MIB
 
@@ -34,29 +36,26 @@ def _release(device: Device, how: str, block: native.LockedBlock) -> None:
     device.library.call(how, device.handle, ctypes.byref(block))
 
 
-class LockedCopy:
-    """It stays locked as long as anything refers to it, and then until the device has done with it.
-    `host` may outlive it."""
+class LockedCopy(Locked):
+    """`host` may outlive it."""
 
     def __init__(self, device: Device, memory: _Memory, size: int) -> None:
         block = memory.block
         background.after_collection(self, partial(_release, device, "locked_block_unlock", block))
         self.host = in_plain_mode(host_bytes_at)(block.address, size, memory)
-        self.address: int = block.on_device
-        self.size: int = block.locked_bytes
+        self.address, self.size = block.on_device, block.locked_bytes
         self.is_drivers = not block.buffer
-        self.in_service = True  # it has its weight's bytes
+
+    def pieces(self, begin: int, size: int) -> list[tuple[int, int]]:
+        return [(self.host.data_ptr() + begin, size)]
 
     def release(self) -> None:
         """As a lease, for a kernel that reads it in place."""
 
 
 def lock_source(device: Device, source: Source, workers: Executor) -> LockedCopy | None:
-    """None if a limit, the RAM or the driver refuses.
-
-    It is a copy: a tensor shares its end pages with others, a stack that was joined from a file
-    lies in pieces, and reads over the bus need huge pages to be quick.
-    """
+    """None if a limit, the RAM or the driver refuses. A tensor is copied too, since it shares its
+    end pages with others."""
     size = source.stored_bytes
     has_ram_for = device.system_has_ram_for if source.takes_ram else device.has_ram_for
     if size > device.lockable_bytes() or not has_ram_for(size):

@@ -1,6 +1,7 @@
 """What the kernels do, in plain torch. It serves the simulator, and GPUs where they cannot run."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -26,6 +27,7 @@ from .table import (
     Requests,
     Spare,
     Table,
+    tiles_in,
 )
 
 CPU = torch.device("cpu")
@@ -74,11 +76,15 @@ class Kernels:
                 places.append(target + row * size)
                 row = steps[row][NEXT_ROW]
             for place in set(places) - {0, step[SOURCE]}:
-                at(place).copy_(at(step[SOURCE]))
-                for begin in range(0, size if step[SOURCE] in tags else 0, TILE_BYTES):
-                    if spare and step[SOURCE] + begin in tags:
-                        tile = spare.tiles[tags.index(step[SOURCE] + begin)]
-                        at(place)[begin : begin + TILE_BYTES] = tile[: size - begin]
+                if step[SOURCE] > 0 and step[SOURCE] not in tags:
+                    at(place).copy_(at(step[SOURCE]))
+                    continue
+                targets = at(place).split(TILE_BYTES)
+                for tile, source in zip(targets, _tiles_of(step[SOURCE], size), strict=True):
+                    if spare and source in tags:
+                        tile.copy_(spare.tiles[tags.index(source), : len(tile)])
+                    else:
+                        tile.copy_(bytes_at(source, len(tile), CPU))
 
     @in_plain_mode
     def guess(
@@ -99,9 +105,9 @@ class Kernels:
         scores[absent] = odds[requests.last[:count].long()].square().sum(0)[absent]
         best, picks = scores.sort(stable=True, descending=True)
         tiles = [
-            (host + pick * size + begin, min(TILE_BYTES, size - begin))
+            (source, min(TILE_BYTES, size - tile * TILE_BYTES))
             for pick in picks[best > 0][:GUESSES].tolist()
-            for begin in range(0, size, TILE_BYTES)
+            for tile, source in enumerate(_tiles_of(host + pick * _stride(host, size), size))
         ]
         spare.tags.zero_()
         for place, (source, tile_bytes) in enumerate(tiles[: spare.room]):
@@ -124,6 +130,17 @@ class Kernels:
         for row, was_read in enumerate(sources):
             if was_read or not request.grouped:
                 unpack(source + row * shape.size, target + row * size, stream)
+
+
+def _stride(host: int, row_bytes: int) -> int:
+    """From one slice's source to the next."""
+    return row_bytes if host > 0 else -torch.int64.itemsize * tiles_in(row_bytes)
+
+
+def _tiles_of(source: int, row_bytes: int) -> Sequence[int]:
+    if source > 0:
+        return range(source, source + row_bytes, TILE_BYTES)
+    return bytes_at(-source, -_stride(source, row_bytes), CPU).view(torch.int64).tolist()
 
 
 def _plan(entries: Entries, values: torch.Tensor, grouped: bool, host: int, target: int) -> None:
@@ -159,7 +176,7 @@ def _plan(entries: Entries, values: torch.Tensor, grouped: bool, host: int, targ
     table.heat[names[wanted]] = warmth[wanted]
     table.slot_of[names[rivals]], table.owners[victims] = victims.int(), names[rivals].int()
     table.traffic += size * torch.stack([wanted.sum(), missed.sum()])
-    elsewhere = host + slices * size if host else target + rows * size
+    elsewhere = host + slices * _stride(host, size) if host else target + rows * size
     sources = torch.where(hit, table.addresses[slots], elsewhere * missed)
     kept = torch.zeros_like(rows).index_put_((rivals,), table.addresses[victims])
     table.steps[:count] = torch.stack([sources, kept, next_rows, slices], 1)

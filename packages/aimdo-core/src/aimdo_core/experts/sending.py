@@ -18,6 +18,7 @@ from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import bytes_at
 
+from .locked import Locked
 from .locked_copy import LockedCopy, lock_source
 from .table import Entries
 
@@ -35,28 +36,34 @@ def _runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
 class Sender:
     """For one weight."""
 
-    def __init__(self, device: Device, source: Source, locked: LockedCopy | None) -> None:
-        self._device, self._source, self.locked = device, source, locked
+    def __init__(self, device: Device, source: Source, locked: Locked | None) -> None:
+        self._device, self._source = device, source
+        self.locked = locked if locked and locked.may_be_read() else None
 
     @in_plain_mode
     def send(self, moves: Iterable[tuple[int, int]], row_bytes: int, target: int) -> None:
         """Queues each slice for its row, on the current stream."""
-        device = self._device
+        device, moves = self._device, list(moves)
         for first, row, count in _runs(moves):
             span = (first * row_bytes, count * row_bytes)
             place = bytes_at(target + row * row_bytes, span[1], device.torch_device)
             device.runtime.fill(place, partial(self._upload, *span), partial(self._read, *span))
+        if self.locked and not self.locked.may_be_read(queued=True):
+            self.locked = None
+            self.send(moves, row_bytes, target)
 
     def _upload(self, begin: int, size: int, address: int) -> None:
         device = self._device
-        if self.locked:
-            rest = (self.locked.host.data_ptr() + begin, size, address, device.current_stream())
-            device.library.call("copy_host_to_device", device.handle, *rest)
-        else:
+        if not self.locked:
             self._source.upload(device, address, begin, size)
+            return
+        for piece, piece_bytes in self.locked.pieces(begin, size):
+            rest = (piece, piece_bytes, address, device.current_stream())
+            device.library.call("copy_host_to_device", device.handle, *rest)
+            address += piece_bytes
 
     def _read(self, begin: int, size: int) -> torch.Tensor:
-        if self.locked:
+        if isinstance(self.locked, LockedCopy):
             return self.locked.host[begin : begin + size]
         values = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._source.read_stored(begin, size, values.data_ptr())

@@ -6,6 +6,7 @@ A slice that misses takes the coldest slot, if it is clearly hotter than the sli
 
 from bisect import bisect
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ FADING = 0.173
 MARGIN = 1.25
 # 128 bytes for each thread, since reads over the bus need many in flight.
 TILE_BYTES = 32 * KIB
+# Of a tile in a file, as safetensors aligns its tensors.
+TILE_ALIGNMENT = 8
 # The bus brings fewer slices than this while one layer computes.
 GUESSES = 4
 # How far one pair of requests moves the odds.
@@ -31,9 +34,24 @@ LEARNING_RATE = 1 / 16
 
 # The owner of a slot that holds nothing, and of one that has no memory.
 FREE, ABSENT = -1, -2
-# The columns of a step, which fills one row of a target. The first two are addresses, or 0.
+# The columns of a step, which fills one row of a target. The first two are addresses, or 0. A
+# negative source is minus the address of a table, which has that of each tile.
 SOURCE, SLOT, NEXT_ROW, SLICE = range(4)
 STEP_WORDS = 4
+
+
+def tiles_in(row_bytes: int) -> int:
+    return -(-row_bytes // TILE_BYTES)
+
+
+def list_tiles(
+    begins: Sequence[int], addresses: Sequence[int], slices: int, row_bytes: int
+) -> torch.Tensor:
+    """The address of each, for a weight whose runs begin at those of its bytes and lie there."""
+    arange, tensor = partial(torch.arange, device="cpu"), partial(torch.tensor, device="cpu")
+    offsets = arange(slices)[:, None] * row_bytes + arange(tiles_in(row_bytes)) * TILE_BYTES
+    runs = torch.searchsorted(tensor(begins), offsets, right=True) - 1
+    return (tensor(addresses) - tensor(begins))[runs] + offsets
 
 
 def slices_in(tensor: torch.Tensor, weight_bytes: int) -> int:

@@ -33,7 +33,7 @@ SLACK_BYTES = 4
 # So that every index fits in 31 bits.
 MAX_RAW_BYTES = 1 << 31
 SAMPLE_VALUES = 1 << 13
-ROW_ALIGNMENT = 16
+ROW_ALIGNMENT = 128  # the bus moves lines of this size
 
 _LANES = 0x01010101
 _SIGN_AND_MANTISSA = 0x807F807F - (1 << 32)

@@ -75,8 +75,10 @@ def is_indices(value: Any) -> bool:
 
 def _route(weight: Weight, *, dense: bool, index: int | None = None) -> CachedStack | None:
     cached = weight.route(dense=dense, index=index)
-    real = materialisation_of(weight)
-    return None if real and real.in_call and real.is_on_device else cached
+    if cached and (real := materialisation_of(weight)):
+        cached.is_read_in_place = not cached.source.unpack
+        return None if real.in_call and real.is_on_device else cached
+    return cached
 
 
 def chooser_of(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:

@@ -24,7 +24,7 @@ from aimdo_core.engine.lease import Slot
 from aimdo_core.engine.model import Model, models_on
 from aimdo_core.experts.cache import Cache
 from aimdo_core.experts.captured import CapturedCaches
-from aimdo_core.experts.locked_copy import LockedCopy
+from aimdo_core.experts.locked import Locked
 from aimdo_core.sources.source import Source
 
 from .leasing import PATIENCE_SECONDS, abandon_operation, may_come_free, release_own_pointers
@@ -79,7 +79,7 @@ class Graph:
             self._shared += [weight.shared.storage[:]] if weight.shared else []
             self._models.add(weight.model)
 
-    def note_experts(self, cache: Cache | None, locked: LockedCopy, stream: int) -> None:
+    def note_experts(self, cache: Cache | None, locked: Locked, stream: int) -> None:
         self._experts.note(cache, locked, stream)
 
     def before_end(self) -> None:
