@@ -32,6 +32,7 @@ SHORT_JOB = {"four_steps_seconds/baseline": 1.05}  # which varies that much from
 FROM_FILE = {"seconds/baseline": 1.03, "start_seconds": 1.5, "private_ram_gb": 1}
 FROM_DISK = {"read_over_nowhere": 1.15, "disks_over_steps_rate": 1.176, "start_read_gb": 16}
 LITTLE_RAM = {"private_over_file": 0.05, "peak_over_file": 0.25}
+IN_PLACE = {"placed_ram_share": 0.05, "private_ram_gb": 1, "seconds/baseline": 1.10}
 SAVES = {"save_peak_over_shard": 1.05, "save_kept_ram_gb": 0.1, "uploaded_again_gb": 0.25}
 KEEPS_PACE, NO_SLOWER = {"seconds/baseline": 1.05}, {"seconds/baseline": 1}
 DECODES = {"seconds/plain": 1.176, "seconds/peer": 1, "embedding_share_moved": 0.1}
@@ -91,7 +92,8 @@ CASES = [
     case("formats.fp8/diffusers-group/8"),
     case("formats.nf4/aimdo/6", {"seconds/floor": 1.15}),
     case("formats.nf4/diffusers-group/6"),
-    case("formats.mixture/aimdo/8", {"placed_ram_share": 0.05}),
+    case("formats.mixture/aimdo/8", IN_PLACE, "formats.mixture/aimdo-no-file-locks/8"),
+    case("formats.mixture/aimdo-no-file-locks/8"),
     case("derived.float32/aimdo/8"),
     case("derived.float32/aimdo/8/ram-limit=0.25", LITTLE_RAM),
     case("derived.gguf/aimdo/8/ram-limit=0.25", LITTLE_RAM | {"streamed_gb": 0}),

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import sys
 import time
 from functools import partial
@@ -106,11 +107,15 @@ def _time_steps(function, job):
     if work.host_bound and job.run.is_ours and not job.run.card_gib:
         added_ram, steps = ram.peak_bytes(), steps if job.check else PAIRED_STEPS
         timers.append(_plain_beside(function, job, warm_up))
+    if len(timers) > 1:  # this thread alone, since a shared host's cores differ in speed
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     before = aimdo.stats()
     turns = [[each.step() for each in timers] for _ in range(steps)]
     after, passes, added_ram = aimdo.stats(), steps * work.passes, added_ram or ram.peak_bytes()
     for name, times in zip(("seconds", "plain_seconds"), zip(*turns, strict=True), strict=False):
         figures[name] = median(times) / work.passes
+    if len(timers) > 1:
+        figures["turn_ratios"] = [round(ours / plain, 2) for ours, plain in turns]
     figures |= {
         "host_seconds": timer.host_seconds / work.passes,
         "peak_vram_gb": gauges.peak_vram_bytes(job.device) / GB,

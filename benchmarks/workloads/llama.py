@@ -59,7 +59,7 @@ def generating(job, model, **options):
     """A host's speed drifts, so turns are short. accelerate takes seconds for a token."""
     slow = job.run.offloader == "accelerate"
     count = COMPARED_TOKENS if slow or job.check else NEW_TOKENS
-    usual = {"warm_up_steps": 0 if slow else 1, "timed_steps": 1 if slow else 9}
+    usual = {"warm_up_steps": 0 if slow else 1, "timed_steps": 1 if slow else 15}
     return Workload(model, partial(answer, count, job.device), passes=count, **usual | options)
 
 

@@ -94,23 +94,25 @@ def test_file_that_the_driver_will_not_lock_is_copied(card, path):
 class WithBuffer(nn.Module):
     def __init__(self, card):
         super().__init__()
-        self.register_buffer("codes", torch.randn(16, card.unit // 1024, 128))
+        self.register_buffer("codes", torch.randn(16, card.unit // 2048, 128))
         self.values = nn.Parameter(torch.randn_like(self.codes))
 
     def forward(self, ids):
-        return self.codes[ids] * self.values[ids]
+        self.seen = self.codes[ids] * self.values[ids]
+        return ids
 
 
 def test_stack_that_is_a_buffer_gets_the_copy_that_its_pointer_needs(card, path):
-    model, ids = WithBuffer(card), torch.tensor([1, 3], device=card.device)
-    expected = copy.deepcopy(model).to(card.device)(ids)
-    aimdo.configure(vram_limit=12 * card.unit)
+    model = nn.Sequential(*(WithBuffer(card) for _ in range(3)))
+    plain, ids = copy.deepcopy(model).to(card.device), torch.tensor([1, 3], device=card.device)
+    aimdo.configure(vram_limit=16 * card.unit)
     aimdo.offload(model, checkpoint=save(model.state_dict(), path, 8))
     for _ in range(4):
         before = aimdo.stats(model).uploaded_bytes
-        assert torch.equal(model(ids), expected)
+        plain(model(ids))
+        assert all(torch.equal(a.seen, b.seen) for a, b in zip(model, plain, strict=True))
     assert aimdo.stats(model).uploaded_bytes == before
-    assert (routed(model), locked_in_files(model)) == (2, 1)
+    assert (routed(model), locked_in_files(model)) == (6, 3)
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -122,21 +124,24 @@ def test_writer_between_passes_changes_nothing(card, path, writer):
 
 
 @pytest.mark.parametrize("chosen", [[5, 9], PROMPT], ids=["token", "prompt"])
-@pytest.mark.parametrize("asked", [False, True], ids=["before it asks", "after it has asked"])
-def test_writer_within_a_pass_changes_nothing(card, path, monkeypatch, asked, chosen):
+@pytest.mark.parametrize("answers", [0, 1, 2])
+def test_writer_within_a_pass_changes_nothing(card, path, monkeypatch, answers, chosen):
+    """It comes before the last stack asks whether it may read, or just after an answer."""
     pair, may_be_read = from_file(card, path), locked_file.LockedFile.may_be_read
-    last, writes = pair[1].layers[-1].down._weight.segment.cached, [WRITERS["overwrites"]]
+    last, asked = pair[1].layers[-1].down._weight, []
 
     def racing(locked, *, queued=False):
         answer = may_be_read(locked, queued=queued)
-        if writes and locked is last.locked and pair[1].layers[0].up._weight.model.calls:
-            in_shell(writes.pop(), path)
-            return answer if asked else may_be_read(locked, queued=queued)
+        if locked is last.segment.cached.locked and last.model.calls:
+            asked.append(queued)
+            if len(asked) == max(answers, 1):
+                in_shell(WRITERS["overwrites"], path)
+                return answer if answers else may_be_read(locked, queued=queued)
         return answer
 
     monkeypatch.setattr(locked_file.LockedFile, "may_be_read", racing)
     uploaded_by(pair, card, [chosen] * 3)
-    assert not writes
+    assert len(asked) > answers
 
 
 @pytest.mark.gpu
