@@ -10,6 +10,7 @@ from torch import nn
 
 import aimdo
 from aimdo_core.experts import reference, sending
+from aimdo_core.tensor import slices
 from support.mixtures import (
     HAS_GROUPS,
     WAYS,
@@ -113,6 +114,8 @@ READS = {
     "two indices": lambda w, ids: w[ids, ids],
     "another dimension": lambda w, ids: w[:, ids],
     "selected in another": lambda w, ids: w.index_select(1, ids),
+    "one id": lambda w, ids: w[ids[1]].clone(),
+    "every other id": lambda w, ids: w[ids[::2]],
     "one selected": lambda w, ids: w.index_select(0, ids[0]),
     "part of each": lambda w, ids: w[:, 8:24, 1::3][ids],
     "part of the stack": lambda w, ids: w[2:][ids],
@@ -138,6 +141,59 @@ def test_any_read_of_a_routed_weight_is_the_plain_ones(card, weight_form, infere
         assert torch.equal(ours, theirs), name
         assert ours.stride() == theirs.stride(), name
     assert routed(model) == 6
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_any_read_within_a_call_is_the_plain_ones_too(card, weight_form, inference):
+    """There, indexing takes a fast path."""
+    plain, model = pair = short_of_room(Mixture(card), card)
+    uploaded_by(pair, card, [[1, 3]] * 2)
+    ids, seen = torch.tensor([3, 9, 3, 0], device=card.device), []
+
+    def reading(x, weight, chosen):
+        if not seen:
+            seen.extend(read(weight, ids) for read in READS.values())
+        return by_index(x, weight, chosen)
+
+    model.way = reading
+    with torch.inference_mode(inference):
+        model(*inputs(model, card, [1]))
+    theirs = [read(plain.layers[0].up, ids) for read in READS.values()]
+    for name, ours, expected in zip(READS, seen, theirs, strict=True):
+        assert torch.equal(ours, expected), name
+        assert (type(ours), ours.stride()) == (torch.Tensor, expected.stride()), name
+
+
+@torch.no_grad()
+def test_indexing_in_a_call_skips_dispatch_unless_a_mode_would_see_it(card, monkeypatch):
+    pair = short_of_room(Mixture(card), card)
+    uploaded_by(pair, card, [[1, 3]] * 2)
+    dispatched, take_listed = [], slices.take_listed
+    monkeypatch.setattr(
+        slices, "take_listed", lambda *given: dispatched.append(1) or take_listed(*given)
+    )
+    uploaded_by(pair, card, [[1, 5]])
+    assert not dispatched
+    with torch.device(card.device):
+        uploaded_by(pair, card, [[1, 5]])
+    assert len(dispatched) == 6
+
+
+@pytest.mark.gpu
+def test_index_out_of_range_is_an_assertion_on_the_device():
+    script = """if True:
+        import torch
+        from support.cards import open_card
+        from support.mixtures import Mixture, inputs, short_of_room, uploaded_by
+        card = open_card()
+        pair = short_of_room(Mixture(card, layers=1), card, 6)
+        uploaded_by(pair, card, [[1, -16]] * 3)
+        print("fine so far", flush=True)
+        print(pair[1](*inputs(pair[1], card, [16])).sum().item())
+    """
+    result = run_python("-c", script)
+    assert result.stdout == "fine so far\n"
+    assert "assert" in result.stderr.lower() or torch.version.hip
 
 
 @pytest.mark.sim  # on a GPU, it ends the context
@@ -228,6 +284,12 @@ def test_lowering_the_pinned_limit_unlocks_experts_and_raising_it_locks_them(car
     assert aimdo.stats().pinned_host_bytes >= 36 * card.unit
 
 
+class OnAGpu(reference.Kernels):
+    def __init__(self, device):
+        super().__init__(device)
+        self.read_host_memory = False
+
+
 def test_without_kernels_only_routed_experts_move_and_it_says_so_once(card, caplog, monkeypatch):
     from aimdo_core.experts import choosing
 
@@ -236,7 +298,7 @@ def test_without_kernels_only_routed_experts_move_and_it_says_so_once(card, capl
 
     monkeypatch.setattr(card.context.runtime, "pick_kernel", pick)
     monkeypatch.setattr(choosing, "kernels_for", choosing.kernels_for.__wrapped__)
-    monkeypatch.setattr(reference.Kernels, "read_host_memory", False)
+    monkeypatch.setattr(choosing, "Kernels", OnAGpu)
     pair = short_of_room(Mixture(card), card)
     uploaded_by(pair, card, [[1, 3]] * 2)
     assert uploaded_by(pair, card, [[5, 1, 5], [5]]) == 3 * pair[1].expert_bytes

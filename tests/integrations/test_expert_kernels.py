@@ -15,7 +15,7 @@ PRELUDE = """if True:
         device = open_device(aimdo.backend(), None)
         ours = kernels.Kernels(device)
         launchers = [ours.plan_listed, ours.plan_grouped, ours.gather_rows, ours.unpack_rows]
-        launchers.append(ours.send_guesses)
+        launchers += [ours.send_guesses, ours.plan_unchecked]
 """
 
 
@@ -28,6 +28,7 @@ def run(script, **environment):
 @pytest.mark.slow
 def test_kernels_keep_the_same_table_as_the_reference_in_tritons_interpreter():
     script = """
+        ours.check_indices = True
         choosing.check(ours)
         chance, both = random.Random(0), (ours, reference.Kernels(device))
         traffic = torch.zeros(2, 2, dtype=torch.int64)
@@ -91,3 +92,23 @@ def test_direct_launch_passes_what_tritons_own_does(tmp_path):
         print(*driver.launcher_cls.call_args.args[0].signature.values())
     """
     assert run(script, TRITON_CACHE_DIR=str(tmp_path)) == ["i64 i32 i64 i64 i64 i64 i64 i32"]
+
+
+def test_direct_launch_passes_what_tritons_launcher_would_to_its_c_function():
+    script = """
+        import importlib, inspect
+        from aimdo_core.torch_compat.internals import kernel_on
+        class Built:
+            function, packed_metadata = 5, (4, 1, 0)
+        for vendor, name in (("nvidia", "CudaLauncher"), ("amd", "HIPLauncher")):
+            kind = getattr(importlib.import_module(f"triton.backends.{vendor}.driver"), name)
+            built, calls = Built(), []
+            built.run = object.__new__(kind)
+            names = re.findall(r"self[.](\\w+) =", inspect.getsource(kind.__init__))
+            vars(built.run).update(dict.fromkeys(names, 0), launch=lambda *a: calls.append(a))
+            built.run(3, 2, 1, 77, 5, (4, 1, 0), None, None, None, 10, 20)
+            direct = kernel_on(built, 3, 2, 77)
+            direct(10, 20)
+            print(len(calls), calls[0] == calls[1], direct.func is built.run.launch)
+    """
+    assert run(script) == ["2 True True"] * 2

@@ -83,7 +83,8 @@ LAUNCHES = """if True:
 @pytest.mark.parametrize(("version", "target"), SUPPORTED)
 def test_cores_kernels_compile_and_direct_launches_pass_what_tritons_own_do(run, target):
     assert (
-        run("-c", LAUNCHES, target).stdout == "unpack_blocks plan plan gather guess unpack rope\n"
+        run("-c", LAUNCHES, target).stdout
+        == "unpack_blocks plan plan plan gather guess unpack rope\n"
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cached_property, partial
 
 import torch
 
@@ -12,8 +12,6 @@ from aimdo_core.torch_compat import internals
 from .gpu_memory import GpuMemory
 from .native import Library
 from .runtime import Kernel, UseStream, parse_device
-
-_current_device = cache(internals.current_device_getter)  # which a CPU build lacks
 
 
 class TorchGpu:
@@ -50,8 +48,12 @@ class TorchGpu:
             x = torch.ones(16, 16, dtype=torch.half, device=torch.device("cuda", ordinal))
             torch.nn.functional.linear(x @ x, x, x[0])
 
+    @cached_property
+    def _current_device(self) -> Callable[[], int]:
+        return internals.current_device_getter()  # which a CPU build lacks
+
     def is_current(self, ordinal: int) -> bool:
-        return _current_device()() == ordinal
+        return self._current_device() == ordinal
 
     def stream_getter(self, ordinal: int) -> Callable[[], int]:
         return partial(internals.raw_stream_getter(), ordinal)

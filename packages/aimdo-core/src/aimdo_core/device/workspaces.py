@@ -7,6 +7,7 @@ the rest of a lease, since a new address needs a new tensor in the weight's like
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -44,12 +45,17 @@ class Workspaces:
         tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
         return Workspace(tensor.data_ptr(), size, tensor)
 
-    def take_again(self, stream: int, place: tuple[int, int]) -> Workspace | None:
-        """If the one with that address and size is free."""
+    def fill_again(
+        self, fill: Callable[[], object], stream: int, place: tuple[int, int]
+    ) -> Workspace | None:
+        """Takes the one with that address and size, if it is free, and calls `fill`."""
         self._used, workspace = True, self._free.pop(stream, None)
-        if workspace and workspace[:2] != place:
-            self._free[stream], workspace = workspace, None
-        return workspace
+        if workspace and workspace[:2] == place:
+            fill()
+            return workspace
+        if workspace:
+            self._free[stream] = workspace
+        return None
 
     def give_back(self, stream: int, workspace: Workspace) -> None:
         """Work on that stream may still be reading it."""

@@ -173,8 +173,8 @@ class ExpertStore:
 
     def holds(self, segment: Segment) -> bool:
         """Not if the building of its cache was cut short."""
-        cached = segment.cached
-        return bool(cached and cached.binding.cache is self.pool)
+        cache = segment.cached and segment.cached.binding.cache
+        return bool(cache and cache.in_service and self._cache and self._cache() is cache)
 
     def would_take(self, segment: Segment) -> bool:
         """Quick, for a model that fits."""

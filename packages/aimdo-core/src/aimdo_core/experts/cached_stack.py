@@ -115,7 +115,7 @@ class CachedStack:
         return locked
 
     def fetch_listed(self, slices: torch.Tensor, target: int) -> None:
-        """Those, which are int32 and in range, one after another."""
+        """One after another. They are a request's values."""
         stored = self._allocate(slices.numel()) if self.source.unpack else None
         self._fetch(self.binding, Request(slices, False), stored, target)
 

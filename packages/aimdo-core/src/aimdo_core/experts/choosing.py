@@ -46,6 +46,8 @@ def check(kernels: Kernels) -> None:
     addresses = cycle([host.data_ptr(), -tiles.data_ptr()])
     for values, address in zip((*_LISTS, *_GROUPS, *_LISTS), addresses, strict=False):
         request = Request(torch.tensor(values, dtype=torch.int32, device=device), values in _GROUPS)
+        if kernels.check_indices and address < 0 and not request.grouped:
+            request = Request(request.values.long() - SLICES * (request.values % 2), False)
         stored = host.new_zeros(len(values), shape.size)
         target = host.new_zeros(len(values), raw.shape[1])
         kernels.plan(entries, request, address, stored.data_ptr(), stream)

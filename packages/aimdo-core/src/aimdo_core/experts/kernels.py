@@ -7,15 +7,17 @@ Addresses come as numbers, as in packing/kernel.py.
 import inspect
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
+from aimdo_core.backend.vendor import detect_vendor
 from aimdo_core.device.device import Device
 from aimdo_core.packing import format as layout
 from aimdo_core.packing.format import Shape
 from aimdo_core.packing.kernel import BLOCKS_PER_PROGRAM, WARPS, unpack_blocks
 from aimdo_core.torch_compat.current_device import on_gpu
-from aimdo_core.torch_compat.internals import raw_address, run_kernel
+from aimdo_core.torch_compat.internals import kernel_on, raw_address
 
 from . import reference, table
 from .table import Entries, Request, Requests, Spare, Table
@@ -53,7 +55,7 @@ def plan(
     heat: tl.int64, slot_of: tl.int64, owners: tl.int64, addresses: tl.int64, steps: tl.int64,
     traffic: tl.int64, size: tl.int32, first: tl.int32, slices: tl.int32, row_bytes: tl.int64,
     values: tl.int64, count: tl.int32, host: tl.int64, target: tl.int64,
-    GROUPED: tl.constexpr, ROWS: tl.constexpr,
+    GROUPED: tl.constexpr, UNCHECKED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     heat_at = heat.to(tl.pointer_type(tl.float32))
     slot_at = slot_of.to(tl.pointer_type(tl.int32))
@@ -62,7 +64,14 @@ def plan(
     value_at = values.to(tl.pointer_type(tl.int32))
     row, every = tl.arange(0, ROWS), tl.arange(0, ENTRIES)
     listed = row < count
-    value = tl.load(value_at + row, listed, other=-1)
+    if UNCHECKED:
+        index = tl.load(values.to(tl.pointer_type(tl.int64)) + row, listed, other=0)
+        is_valid = (index >= -slices) & (index < slices)
+        tl.device_assert(is_valid, "index out of bounds for a stack of experts")
+        index = tl.where(index < 0, index + slices, index) * is_valid
+        value = tl.where(listed, index.to(tl.int32), -1)
+    else:
+        value = tl.load(value_at + row, listed, other=-1)
     if GROUPED:
         part, next_row = row, tl.zeros_like(row) + count
         begin = tl.load(value_at + row - 1, listed & (row > 0), other=0)
@@ -277,7 +286,7 @@ class Launcher:
         if not device.runtime.is_current(device.ordinal):
             on_gpu(device.ordinal, lambda: self(width, height, stream, *args))
         elif built := self._built:
-            run_kernel(built, width, height, stream, *args, *self.constants)
+            kernel_on(built, width, height, stream)(*args, *self.constants)
         else:
             self._built = self.kernel[width, height](*args, *self.constants, **self.options)
 
@@ -287,15 +296,21 @@ class Kernels(reference.Kernels):
 
     def __init__(self, device: Device) -> None:
         self.device, self.table_device = device, device.torch_device
-        self.plan_listed = Launcher(device, plan, MANY_WARPS, False, table.MOST_LISTED)
-        self.plan_grouped = Launcher(device, plan, MANY_WARPS, True, table.MOST_SLICES)
+        self.read_host_memory = True
+        # On AMD a failed assertion needs the host's help, which not every system can give.
+        self.check_indices = detect_vendor()[0] == "cuda"
+        self.plan_listed = Launcher(device, plan, MANY_WARPS, False, False, table.MOST_LISTED)
+        self.plan_unchecked = Launcher(device, plan, MANY_WARPS, False, True, table.MOST_LISTED)
+        self.plan_unchecked.options |= {"debug": True, "sanitize_overflow": False}
+        self.plan_grouped = Launcher(device, plan, MANY_WARPS, True, False, table.MOST_SLICES)
         self.gather_rows = Launcher(device, gather, MANY_WARPS)
         self.send_guesses = Launcher(device, guess, SENDER_WARPS, table.MOST_SLICES, SENDERS)
         self.unpack_rows = Launcher(device, unpack, WARPS, BLOCKS_PER_PROGRAM)
 
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
-        launch = self.plan_grouped if request.grouped else self.plan_listed
-        (pool, *own), values = entries, request.values
+        (pool, *own), (values, grouped) = entries, request
+        listed = self.plan_unchecked if values.dtype is torch.int64 else self.plan_listed
+        launch = self.plan_grouped if grouped else listed
         asked = (raw_address(values), values.numel(), host, target)
         launch(1, 1, stream, *pool.pointers, pool.size, *own, *asked)
 
@@ -309,7 +324,7 @@ class Kernels(reference.Kernels):
         spare: Spare | None = None,
     ) -> None:
         steps, size = entries.table.steps_address, entries.row_bytes
-        tiles = table.tiles_in(size)
+        tiles = -(-size // table.TILE_BYTES)
         own = (steps, rows, size // table.SLICE_ALIGNMENT, target)
         guessed = spare.pointers if spare else (0, 0, 0)
         self.gather_rows(

@@ -37,13 +37,11 @@ class Kernels:
     """Each takes the current stream last. These wait for the device, and keep tables in RAM."""
 
     can_be_captured = False
+    check_indices = False  # `plan` takes an index's own int64, and fails on bad ones as torch does
 
     def __init__(self, device: Device) -> None:
         self.device, self.table_device = device, CPU
-
-    @property
-    def read_host_memory(self) -> bool:
-        return self.table_device == self.device.torch_device
+        self.read_host_memory = device.torch_device == CPU
 
     @in_plain_mode
     def plan(self, entries: Entries, request: Request, host: int, target: int, stream: int) -> None:
@@ -79,7 +77,7 @@ class Kernels:
                 if step[SOURCE] > 0 and step[SOURCE] not in tags:
                     at(place).copy_(at(step[SOURCE]))
                     continue
-                targets = at(place).split(TILE_BYTES)
+                targets = torch.split(at(place), TILE_BYTES)
                 for tile, source in zip(targets, _tiles_of(step[SOURCE], size), strict=True):
                     if spare and source in tags:
                         tile.copy_(spare.tiles[tags.index(source), : len(tile)])

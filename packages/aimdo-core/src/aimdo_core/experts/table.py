@@ -66,7 +66,7 @@ def slices_in(tensor: torch.Tensor, weight_bytes: int) -> int:
 class Request(NamedTuple):
     """The slices that an operator reads, and the rows of its target that they go to."""
 
-    values: torch.Tensor  # int32, on the device
+    values: torch.Tensor  # on the device: int32 and in range, or int64 for `check_indices`
     # Then value i ends the group of vectors for slice i, which goes to row i unless that is empty.
     # Otherwise value i is the slice for row i.
     grouped: bool

@@ -31,7 +31,8 @@ from aimdo_core.weights.materialising import close_materialised
 from aimdo_core.weights.weight import Role, recently_shared
 
 from . import casts, forwards, materialising_dicts, orphans, rnn
-from . import torch_layers as torch_layers  # which registers its fast paths
+from . import indexing as indexing  # these two put their fast paths in place
+from . import torch_layers as torch_layers
 from .fast_paths import fast_path_for
 from .forwards import Forward
 from .inventory import originals_in, unparametrised, weights_behind

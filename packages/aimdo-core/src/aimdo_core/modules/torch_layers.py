@@ -1,7 +1,6 @@
 """Fast paths for torch's own layers, which call the operator with no dispatch."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +9,13 @@ from torch.nn import functional
 
 from aimdo_core.backend.native import HAZARD_BEGIN, HAZARD_END, HAZARD_EPOCH
 from aimdo_core.base.errors import UsageError
-from aimdo_core.device.device import Device
-from aimdo_core.device.workspaces import Workspace
 from aimdo_core.engine.tickets import reader
 from aimdo_core.tensor.composites import below_own_key, serve_at_own_key
 from aimdo_core.tensor.dispatch import this_thread as dispatching
 from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
-from aimdo_core.weights.leasing import Leases, abandon_operation, run_leased
+from aimdo_core.weights.leasing import abandon_operation
 from aimdo_core.weights.weight import Role
 
 from .fast_paths import name_of, register, would_be_seen
@@ -27,20 +24,10 @@ from .forwards import NO_TORCHSCRIPT, Forward, class_forward
 LINEAR, CONVOLUTIONS = "torch.nn.modules.linear:Linear.forward", "torch.nn.modules.conv"
 
 _PARAMETERS = internals.PARAMETERS
+_PARAMETER = Role.PARAMETER  # looking a member up is slow
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_tracing = internals.is_jit_tracing
 _ATEN_LINEAR, _stock_linear = torch.ops.aten.linear.default, internals.stock_linear
-
-
-def _unpacked(
-    device: Device, launch: Callable[[], object], stream: int, place: tuple[int, int]
-) -> Workspace | None:
-    """As a ticket says, unless the stream or the workspace is now another."""
-    if stream != device.current_stream() or not device.runtime.is_current(device.ordinal):
-        return None
-    if workspace := device.workspaces.take_again(stream, place):
-        launch()
-    return workspace
 
 
 def _build(
@@ -120,19 +107,23 @@ def _fast_path(
             return leased(module, input, tensor, bias)
         try:
             words[HAZARD_BEGIN], words[HAZARD_END] = begin, end
-            if words[HAZARD_EPOCH] == epoch and not packed:
-                model.uses_left -= 1
-                if convolve:
-                    return convolve(module, input, plain, bias)
-                return builtin(input, plain, bias)
-            if words[HAZARD_EPOCH] == epoch and (workspace := _unpacked(model.device, *packed)):
+            is_there = words[HAZARD_EPOCH] == epoch
+            if is_there and packed:
+                device, (unpack, stream, place) = model.device, packed
+                is_there = (
+                    stream == device.current_stream()
+                    and device.runtime.is_current(device.ordinal)
+                    and (workspace := device.workspaces.fill_again(unpack, stream, place))
+                )
+            if is_there:
                 model.uses_left -= 1
                 output = (
                     convolve(module, input, plain, bias)
                     if convolve
                     else builtin(input, plain, bias)
                 )
-                model.device.workspaces.give_back(packed.stream, workspace)
+                if packed:
+                    device.workspaces.give_back(stream, workspace)
                 return output
         finally:
             words[HAZARD_END] = 0
@@ -141,26 +132,30 @@ def _fast_path(
     return direct
 
 
+class _Router(nn.Module):
+    """Stands for a layer that calls the function itself."""
+
+    def __init__(self, weight: OffloadedTensor) -> None:
+        vars(self)[_PARAMETERS] = {"weight": weight, "bias": None}
+
+
 @never_compiled
 def _linear(keys: Any, input: Tensor, tensor: Any, bias: Tensor | None = None) -> Any:
     """For layers that call the function themselves, as routers do. Below, it would come to
     dispatch twice: as a transposition, and as a product."""
-    is_usual = type(tensor) is OffloadedTensor and tensor._traced_handle is None and bias is None
-    if is_usual and not (would_be_seen(input, tensor, None) or internals.any_autocast_is_on()):
+    if type(tensor) is OffloadedTensor and tensor._traced_handle is None and bias is None:
         weight = tensor._weight
         model, segment = weight.model, weight.segment
-        is_special = segment.is_embedding or segment.slices or weight.role is not Role.PARAMETER
-        if model.calls and not (is_special or model.segments.learning or dispatching.observer):
-
-            def use(leases: Leases) -> Any:
-                lease = leases.get(weight)
-                return lease and _stock_linear(input, plain_at(tensor, lease.address))
-
-            if (output := run_leased([weight], use, for_dispatch=True)) is not None:
+        is_special = segment.is_embedding or segment.slices or weight.role is not _PARAMETER
+        is_watched = model.segments.learning or dispatching.observer
+        if model.calls and not (is_special or is_watched or internals.any_autocast_is_on()):
+            output = _bare_linear(_Router(tensor), input)
+            if output is not None:
                 return output
     return below_own_key(_ATEN_LINEAR, keys, input, tensor, bias)
 
 
+_bare_linear = _fast_path(_Router.forward, "linear", _stock_linear, None, lambda *_: None)
 serve_at_own_key(_ATEN_LINEAR, _linear, with_keys=True)
 
 _shared_fast_path = functools.cache(_fast_path)

@@ -13,7 +13,7 @@ from aimdo_core.sources.casts import same_values
 from aimdo_core.sources.derived import Block, Derive, Derived, Kernel
 from aimdo_core.sources.source import Source
 from aimdo_core.torch_compat.current_device import on_gpu
-from aimdo_core.torch_compat.internals import current_device_getter, run_kernel
+from aimdo_core.torch_compat.internals import current_device_getter, kernel_on
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.triton_support import require_triton
 
@@ -79,7 +79,7 @@ class _InTriton(Kernel):
             return
         runs = size // self._run_bytes
         programs = -(-runs // self._runs_per_program)
-        run_kernel(self._compiled, programs, 1, stream, stored, target, runs, *self._constants)
+        kernel_on(self._compiled, programs, 1, stream)(stored, target, runs, *self._constants)
 
     def cast_to(self, old: torch.dtype, new: torch.dtype) -> Kernel | None:
         form = self._format

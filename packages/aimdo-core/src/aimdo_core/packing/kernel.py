@@ -1,11 +1,12 @@
 """Unpacks a whole weight in one launch, on any vendor's GPU. format.py describes what it reads."""
 
 from collections.abc import Callable
+from functools import partial
 
 import triton
 import triton.language as tl
 
-from aimdo_core.torch_compat.internals import prepare_kernel
+from aimdo_core.torch_compat.internals import kernel_on
 
 from . import format as layout
 from .format import Prepare
@@ -72,8 +73,8 @@ def launcher(example: layout.Shape, source: int, target: int) -> Callable[[layou
 
     def bind(shape: layout.Shape) -> Prepare:
         (width,), rest = _grid(shape), (shape.blocks, shape.base, BLOCKS_PER_PROGRAM)
-        return lambda source, target, stream: prepare_kernel(
-            compiled, width, 1, stream, source, target, *rest
+        return lambda source, target, stream: partial(
+            kernel_on(compiled, width, 1, stream), source, target, *rest
         )
 
     return bind

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,11 @@ from aimdo_core.weights.weight import Weight
 
 # Enough for the views of a large model, or for the places in a ring that its layers come to.
 REMEMBERED = 4096
+
+
+class Slices(NamedTuple):
+    number: int  # or 0, if it is no stack
+    shape: torch.Size | None  # of each, if indexing gives them as they lie in memory
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +27,7 @@ class Geometry:
     is_conj: bool
     is_neg: bool
     weight_bytes: int
+    slices: Slices | None = None  # once somebody has asked
 
 
 _shared = functools.lru_cache(REMEMBERED)(Geometry)

@@ -12,7 +12,7 @@ from aimdo_core.base.interrupts import then_always
 from aimdo_core.torch_compat import internals
 
 OUR_ATTRIBUTES = (
-    *("_weight", "_plain", "_ticket", "_view", "_geometry", "_bare"),
+    *("_weight", "_plain", "_ticket", "_view", "_geometry", "_handle", "_bare"),
     *(internals.IS_PARAMETER, internals.STATIC_MARK),
 )
 

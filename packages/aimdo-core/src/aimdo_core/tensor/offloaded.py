@@ -8,6 +8,7 @@ with a plain one.
 from __future__ import annotations
 
 import copy
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -135,12 +136,15 @@ class OffloadedTensor(WeightView):
     # In place of a weight, while torch.compile traces.
     _traced_handle: torch.Tensor | None = None
 
-    @property
+    @cached_property
     def _handle(self) -> torch.Tensor:
+        """The compiler's guards ask for this and the next in every call, for every weight."""
         traced = self._traced_handle
         return handles.handle_of(self._weight) if traced is None else traced
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if geometry := self._geometry:
+            return ["_handle"], (geometry.dtype, geometry.device, geometry.layout[2])
         return ["_handle"], (self.dtype, self.device, self.storage_offset())
 
     def _stable_hash_for_caching(self) -> str:
@@ -178,6 +182,7 @@ class OffloadedTensor(WeightView):
         self._plain = OffloadedTensor._plain
         self._view, self._geometry = OffloadedTensor._view, None
         self._ticket = NO_TICKET
+        vars(self).pop("_handle", None)
         if view._weight.role is not Role.PARAMETER:
             self._set_memory(None)
             if real := materialisation_of(view._weight):

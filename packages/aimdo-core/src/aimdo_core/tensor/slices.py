@@ -2,7 +2,7 @@
 
 import math
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,15 +12,16 @@ from aimdo_core.spilling.tracking import fixed_address
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
 from aimdo_core.weights.materialising import materialisation_of
-from aimdo_core.weights.weight import Weight
+from aimdo_core.weights.weight import Role, Weight
 
-from .geometry import remembered_view, shared_geometry
+from .geometry import Slices, shared_geometry
 from .offloaded import OffloadedTensor
 from .operators import Slicing, Window, argument_at
 
 # With this many vectors for each slice, as in a prompt, few slices go unread.
 DENSE_USES_PER_SLICE = 16
 _INDICES = (torch.int64, torch.int32)
+_PARAMETER = Role.PARAMETER  # looking a member up is slow
 _INDEX_SELECT = torch.ops.aten.index_select.default
 
 
@@ -51,22 +52,16 @@ def is_stack(tensor: Any) -> bool:
     return may_be_routed(weight) and _slicing_of(tensor).number == weight.segment.slices
 
 
-class _Slices(NamedTuple):
-    number: int  # or 0, if it is no stack
-    shape: torch.Size | None  # of each, if indexing gives them as they lie in memory
-
-
-def _slicing_of(tensor: OffloadedTensor) -> _Slices:
-    if not (known := remembered_view(shared_geometry(tensor), _Slices)):
+def _slicing_of(tensor: OffloadedTensor) -> Slices:
+    if not (geometry := shared_geometry(tensor)).slices:
         count, shape = slices_in(tensor, tensor._weight.size), tensor.shape[1:]
         end = tensor.storage_offset() + elements_spanned(shape, tensor.stride()[1:])
         count = count if count and end <= tensor.stride(0) else 0
         is_whole = count and math.prod(shape) == tensor.stride(0) and tensor.is_contiguous()
         # Or torch would choose the result's strides, or resolve its signs.
         is_ambiguous = 1 in tensor.shape or tensor.is_neg() or tensor.is_conj()
-        known.append(_Slices(count, shape if is_whole and not is_ambiguous else None))
-    slices: _Slices = known[0]
-    return slices
+        geometry.slices = Slices(count, shape if is_whole and not is_ambiguous else None)
+    return geometry.slices
 
 
 def is_indices(value: Any) -> bool:
@@ -75,7 +70,7 @@ def is_indices(value: Any) -> bool:
 
 def _route(weight: Weight, *, dense: bool, index: int | None = None) -> CachedStack | None:
     cached = weight.route(dense=dense, index=index)
-    if cached and (real := materialisation_of(weight)):
+    if cached and weight.role is not _PARAMETER and (real := materialisation_of(weight)):
         cached.is_read_in_place = not cached.source.unpack
         return None if real.in_call and real.is_on_device else cached
     return cached
@@ -98,28 +93,40 @@ def chooser_of(slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> torch.Ten
     return chooser if fits and (chooser.is_cpu or chooser.device == stack.device) else None
 
 
-def _checked(func: Any, cached: CachedStack, indices: torch.Tensor) -> torch.Tensor:
+def _checked(cached: CachedStack, indices: torch.Tensor, *, selects: bool) -> torch.Tensor:
     """As int32 from 0 up. The operator itself does it, so that bad ones fail as they always do."""
     numbers = cached.binding.numbers
-    if func is _INDEX_SELECT:
-        return numbers.index_select(0, indices)
-    return numbers[indices]
+    return numbers.index_select(0, indices) if selects else numbers[indices]
 
 
 def take_listed(func: Any, slicing: Slicing, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`weight[ids]` for a few tokens, whose slices go straight to the result."""
     indices = None if slicing.grouped or kwargs else chooser_of(slicing, args, kwargs)
-    if indices is None or not (0 < indices.numel() <= MOST_LISTED and indices.is_contiguous()):
+    if indices is None or (isinstance(args[1], (list, tuple)) and len(args[1]) > 1):
         return NotImplemented
-    stack = args[0]
-    has_one_index = not isinstance(args[1], (list, tuple)) or len(args[1]) == 1
-    if not (has_one_index and (shape := _slicing_of(stack).shape)):
-        return NotImplemented
-    if not (cached := _route(stack._weight, dense=False)):
-        return NotImplemented
-    slices = _checked(func, cached, indices)
-    result = slices.new_empty(slices.shape + shape, dtype=stack.dtype)
-    cached.fetch_listed(slices if slices.dim() == 1 else slices.view(-1), fixed_address(result))
+    result = take(args[0], indices, selects=func is _INDEX_SELECT)
+    return NotImplemented if result is None else result
+
+
+def take(
+    stack: OffloadedTensor, indices: torch.Tensor, *, selects: bool = False
+) -> torch.Tensor | None:
+    """`weight[ids]` for a few tokens, whose slices go straight to the result. Decoding is as fast
+    as the host, so every attribute and call here shows in its tokens/s."""
+    weight, geometry = stack._weight, stack._geometry or shared_geometry(stack)
+    number, shape = geometry.slices or _slicing_of(stack)
+    if not shape or number != weight.segment.slices or (dtype := indices.dtype) not in _INDICES:
+        return None
+    if indices.is_nested or not (0 < indices.numel() <= MOST_LISTED and indices.is_contiguous()):
+        return None
+    is_there = indices.device == geometry.device
+    if not (is_there or indices.is_cpu) or not (cached := _route(weight, dense=False)):
+        return None
+    is_usual = is_there and dtype is torch.int64 and not selects
+    if not (is_usual and cached.binding.cache.kernels.check_indices):
+        indices = _checked(cached, indices, selects=selects)
+    sizes = indices.shape
+    result = indices.new_empty(sizes + shape, dtype=geometry.dtype)
+    cached.fetch_listed(indices if len(sizes) == 1 else indices.view(-1), fixed_address(result))
     return result
 
 
@@ -155,7 +162,7 @@ def on_chosen(
     if not (cached := _route(weight, dense=dense)):
         return None
     if not slicing.grouped:  # not bincount, which waits for the device
-        slices = _checked(func, cached, chooser).reshape(-1)
+        slices = _checked(cached, chooser, selects=func is _INDEX_SELECT).reshape(-1)
         counts = slices.new_zeros(count).index_add_(0, slices, torch.ones_like(slices))
         chooser = counts.cumsum(0, dtype=torch.int32)
     ends = chooser.to(weight.model.device.torch_device, torch.int32).contiguous()

@@ -3,6 +3,7 @@
 They are bound as this module is imported, so a torch that lacks any gives one error, at once.
 """
 
+import copy
 import functools
 import inspect
 import pkgutil
@@ -212,21 +213,24 @@ def run_while_tracing(function: Any) -> Any:
     return function
 
 
-def run_kernel(compiled: Any, width: int, height: int, stream: int, *args: Any) -> None:
-    """One of Triton's, as the compiler launches them. The public way costs the host far more."""
-    how = (stream, compiled.function, compiled.packed_metadata, None, None, None)
-    compiled.run(width, height, 1, *how, *args)
+@functools.lru_cache(1024)
+def kernel_on(compiled: Any, width: int, height: int, stream: int) -> Callable[..., object]:
+    """One of Triton's on that grid, as a function of its arguments. It goes as the compiler's do,
+    since the public way costs the host far more."""
+    how = (width, height, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
+    launcher, passed_on = compiled.run, list[Any]()
+    if "launch" in vars(launcher):  # its C function, whose own Python takes a third as long again
+        recorder = copy.copy(launcher)
+        recorder.launch = lambda *given: passed_on.extend(given)
+        recorder(*how, ...)
+    if passed_on and passed_on.pop() is ...:
+        return functools.partial(launcher.launch, *passed_on)
+    return functools.partial(launcher, *how)
 
 
 # Past the patch that keeps a tensor from moving, for one that is too small to move.
 raw_address: Callable[[Tensor], int] = _bind("_C.TensorBase.data_ptr")
 any_autocast_is_on: Callable[[], bool] = _bind("_C._is_any_autocast_enabled")
-
-
-def prepare_kernel(compiled: Any, width: int, height: int, stream: int, *args: Any) -> Any:
-    """The same as a function of the remaining arguments, which runs none of our Python."""
-    how = (stream, compiled.function, compiled.packed_metadata, None, None, None)
-    return functools.partial(compiled.run, width, height, 1, *how, *args)
 
 
 # ---- Modules ----

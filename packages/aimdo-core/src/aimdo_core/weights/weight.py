@@ -268,7 +268,11 @@ class Weight:
         cached.last_slice = segment.slices if index is None else index
         if model.uses_left < 0:
             model.next_pass()
-        return None if self._before_read() else segment.cached
+        if (model.device.recording or self._exposed) and self._before_read():
+            return None
+        if segment.source.version() != segment.seen_version:
+            model.invalidate(segment)
+        return segment.cached
 
     def ticket(self, lease: Lease, plain: torch.Tensor) -> Ticket:
         """For reading it there again without a lease, in this thread's turn."""

@@ -16,7 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
-from aimdo_core.torch_compat.internals import run_kernel
+from aimdo_core.torch_compat.internals import kernel_on
 from aimdo_core.torch_compat.plain_tensors import elements_spanned
 
 from .targets import INTERPRETED
@@ -61,7 +61,7 @@ class CachedLaunch:
             arguments = template.copy()
             for place, number in places:
                 arguments[place] = tensors[number].data_ptr()
-            run_kernel(built, programs, 1, stream, *arguments)
+            kernel_on(built, programs, 1, stream)(*arguments)
         for number in self.dirty:
             torch.autograd.graph.increment_version(tensors[number])
         result = self.result
