@@ -259,14 +259,14 @@ class ExpertStore:
         fits = not (cache.saved_bytes > 0 or cache.is_short() or self._placer.lacks_room())
         self._passes_fitting = self._passes_fitting + 1 if fits else 0
         patience, may_change = self._patience, not self._placer.graphs
-        for segment, cached in self._stacks():
+        for segment, cached in (stacks := self._stacks()):
             if cached.read_sparsely or cached.read_densely:
                 segment.dense_passes = 0 if cached.read_sparsely else segment.dense_passes + 1
             cached.read_sparsely = cached.read_densely = False
             if may_change and max(self._passes_fitting, segment.dense_passes) >= patience:
                 self._patience = 2 * patience
                 self.remove(segment)
-        if not self._stacks():
+        if not any(segment.cached for segment, _ in stacks):
             self._passes_fitting = 0
             cache.close()
 

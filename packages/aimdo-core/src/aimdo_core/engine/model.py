@@ -295,7 +295,8 @@ class Model(Client):
             self._begin_pass(input_size)
             if self.has_tickets:  # unlike leases, they notice no writes
                 for segment in self.segments:
-                    self.notice_writes(segment)
+                    if not segment.cached and segment.source.version() != segment.seen_version:
+                        self.invalidate(segment)
             if self.placement and not (self.segments.learning or self.placement.streams()):
                 tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)
