@@ -91,6 +91,33 @@ def test_it_gives_way_before_dense_weights_do_and_grows_back(card):
     assert aimdo.stats(pair[1]).vram_bytes >= held - 2 * card.unit
 
 
+@pytest.mark.sim
+@torch.no_grad()
+def test_it_regains_what_a_prompt_has_left_in_torchs_cache(card):
+    """The inputs' size is no sign of that under a static cache, whose mask outweighs the tokens."""
+    model = short_of_room(Mixture(card, layers=6), card, 128)[1]
+    card.leave_free(64 * card.unit)
+    aimdo.configure(headroom=2 * card.unit)
+    token = inputs(model, card, [1])
+
+    def as_a_prompt(x, weight, ids):
+        with card.tensor(9 * card.unit):  # as torch's cache would keep it
+            pass
+        return by_index(x, weight, ids) + weight[:2].sum()
+
+    def run(way, count):
+        model.way = way
+        for _ in range(count):
+            model(*token)
+        return aimdo.stats(model).vram_bytes
+
+    held = run(by_index, 4)
+    with card.tensor(5 * card.unit):  # so that the cache is emptied just before the prompt
+        pass
+    assert run(as_a_prompt, 1) <= held - 6 * card.unit
+    assert run(by_index, 5) >= held - 2 * card.unit
+
+
 def test_limit_that_falls_and_rises_at_random_changes_no_result(card, weight_form):
     chance = random.Random(0)
     pair = short_of_room(Mixture(card), card)

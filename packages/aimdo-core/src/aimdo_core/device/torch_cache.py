@@ -72,8 +72,7 @@ class CacheTrimmer:
         input_size = self._input_size if input_size is None else input_size
         recheck_passes = RECHECK_PASSES * (RECHECKS_PER_BLOCK if self._block.size else 1)
         if self._passes_since_trim >= recheck_passes or 2 * input_size < self._input_size:
-            self._working_bytes = 0
-            self._block = BlockSearch() if self._block.size else self._block
+            self.recheck()
         elif self.is_training:
             return
         if self._block.size and self._all_bytes() < self._reserved_bytes:  # others have emptied it
@@ -86,6 +85,11 @@ class CacheTrimmer:
             # A cache that is back at once is in use between passes: try less and less often.
             self._patience = min(2 * self._patience + 1, RECHECK_PASSES)
             self._trim(input_size)
+
+    def recheck(self) -> None:
+        """Passes may now need less than those that it has seen."""
+        self._working_bytes = 0
+        self._block = BlockSearch() if self._block.size else self._block
 
     def _may_try_a_block(self, idle_bytes: int, page_bytes: int) -> bool:
         device, block = self._device, self._block

@@ -17,7 +17,8 @@ class Calm:
 
     def is_due(self, vbar: NativeVbar) -> bool:
         """Before each pass. The figure for free memory is the last known, which costs nothing."""
-        now, state = time.monotonic(), (vbar.watermark(), self._device.info().free_bytes)
+        free_pages = self._device.info().free_bytes // vbar.page_bytes  # a KV cache creeps up
+        now, state = time.monotonic(), (vbar.watermark(), free_pages)
         self._passes, self._state = (self._passes + 1) * (state == self._state), state
         is_skipped = self._passes > CALM_PASSES and self._passes % PASSES_PER_LOOK
         if is_skipped and now - self._looked_at < MOST_SECONDS:

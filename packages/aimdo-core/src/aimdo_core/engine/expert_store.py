@@ -61,6 +61,7 @@ class ExpertStore:
         # What the bus has lately taken for a pass, and how much of that the host did not hide.
         self.miss_seconds = self.wait_seconds = 0.0
         self._calm, self._began_at = Calm(placer.device), 0.0
+        self._made_a_stack = False  # in the last pass
         self._lacked_ram_bytes = 0  # for a copy that was refused
         # Those that kernels no longer read, but whose sources the driver keeps page-locked.
         self.left_in_driver_memory = weakref.WeakSet[Segment]()
@@ -168,6 +169,10 @@ class ExpertStore:
         if cache := self.pool:
             cache.prefill.end()
             cache.meter.end_pass()
+            # A prompt leaves whole stacks in torch's cache, however few tokens it has.
+            if self._made_a_stack and not cache.has_made_a_stack:
+                self._trimmer.recheck()
+            self._made_a_stack, cache.has_made_a_stack = cache.has_made_a_stack, False
 
     # ---- Which segments it holds ----
 

@@ -98,6 +98,7 @@ class Cache:
         }
         self.entries = [entries[index] for index in range(len(stacks))]
         self.in_service, self.prefill = True, Prefill()
+        self.has_made_a_stack = False  # a temporary one, in this pass
         self.guesses = Guesses(device, kernels, self.entries)
         self.stale: set[Entries] = set()  # their slots may hold anything
         self._signatures: list[int] = []  # of the first page, of the first two, and so on

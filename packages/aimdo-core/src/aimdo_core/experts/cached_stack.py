@@ -128,6 +128,7 @@ class CachedStack:
         """Room for all of it, with the slices whose groups are not empty in their places."""
         binding, slices = self.binding, self.stack.slices
         self.read_densely |= dense
+        binding.cache.has_made_a_stack = True
         is_prefill = dense and not binding.cache.device.is_capturing()
         prefetch, coming = self._look_ahead(binding) if is_prefill else (None, None)
         rows = prefetch.rows if prefetch else self._allocate_rows()
