@@ -5,7 +5,7 @@ import torch
 
 import aimdo
 from support.captured_experts import Captured, allow_captures
-from support.graphs import capturing
+from support.graphs import Reader, capturing
 from support.mixtures import Mixture, routed, short_of_room, uploaded_by
 
 pytestmark = [
@@ -65,6 +65,32 @@ def test_experts_stay_routed_while_a_graph_reads_them(card, pair):
     aimdo.configure(vram_limit=None)
     assert [graph.replay() for _ in range(20)][-1] == 0
     assert routed(both[1]) == 6
+
+
+@torch.no_grad()
+def test_embedding_table_leaves_its_room_to_the_experts_while_a_graph_reads_it(card, monkeypatch):
+    allow_captures(card, monkeypatch)
+    model, reader = Mixture(card), Reader(card, 0, table=True)
+    model.table = reader.table
+    both, table_bytes = short_of_room(model, card, 32), reader.table.weight.nbytes
+    for _ in range(3):
+        model.table(torch.tensor([7], device=card.device))
+        uploaded_by(both, card, [[1]])
+    cache = model.table.weight._weight.model.experts.pool
+    held = cache.vbar.held_bytes()
+    with capturing(card) as graph:
+        reader()
+        expert = model.layers[0].up[torch.ones(1, dtype=torch.int64, device=card.device)]
+    for _ in range(12):
+        assert reader.shows_its_weights(graph.replay)
+    assert torch.equal(expert[0], both[0].layers[0].up[1])
+    assert cache.vbar.held_bytes() >= held + table_bytes - 2 * card.unit
+    graph.reset()
+    aimdo.configure(vram_limit=None)
+    for _ in range(12):
+        model.table(torch.tensor([7], device=card.device))
+        uploaded_by(both, card, [[1]])
+    assert aimdo.stats(model).resident_bytes == aimdo.stats(model).weight_bytes
 
 
 CHANGES = {

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from aimdo_core.backend.native import Access
+from aimdo_core.base.sizes import round_up
 from aimdo_core.device.sizing import Demand
 from aimdo_core.device.torch_cache import CacheTrimmer
 from aimdo_core.sources.source import Source
@@ -11,7 +12,7 @@ from . import oversize
 from .calm import Calm
 from .lease import Lease, UnplacedError
 from .pass_timer import PassTimer
-from .placement import Placement
+from .placement import Placement, home_bytes
 from .placer import Placer
 from .relayout import Relayout
 from .repeats import Repeats
@@ -24,6 +25,7 @@ class DenseStore:
         self._relayout, self._repeats = Relayout(placer), Repeats()
         self._timer, self._calm = PassTimer(placer.device), Calm(placer.device)
         self.is_timed = False  # even in passes that upload nothing
+        self.leaves_tables_out = False  # even if there is room
         placer.activity.add_store(self, is_cache=False)
 
     @property
@@ -94,6 +96,18 @@ class DenseStore:
         if self.pool and self._placer.lacks_room():
             self._relayout.reconsider(self.pool)
 
+    def give_up_tables(self) -> None:
+        """A graph reads an embedding's few rows as well from RAM, and experts can use its room."""
+        device, placement, kept_bytes, table_bytes = self._device, self.pool, 0, 0
+        for each in self._placer.segments:
+            if each.slot and each.is_embedding and not each.source.unpack:
+                table_bytes += each.size
+            elif each.slot:
+                kept_bytes = max(kept_bytes, each.offset + home_bytes(each.source, device))
+        if placement and 0 < table_bytes <= min(device.lockable_bytes(), device.ram_for_copies()):
+            kept_bytes = round_up(kept_bytes, placement.page_bytes)
+            placement.vbar.set_watermark(min(kept_bytes, placement.vbar.watermark()))
+
     def begin_pass(self, input_size: int | None) -> None:
         placer, placement = self._placer, self._placer.placement
         changed = not placement or not placement.in_service or placement.has_changed
@@ -124,6 +138,8 @@ class DenseStore:
             if self._repeats.reconsider(placement.transfers(), *held):
                 device.replan()
         lacking = self._placer.lacking_bytes()
+        if self.leaves_tables_out and not lacking:
+            return
         bonus = activity.demote_caches() if lacking else 0
         bonus += activity.demote_idle_others()
         ring_bytes = device.transfers().ring_bytes

@@ -71,6 +71,9 @@ class ExpertStore:
         cache = self._cache() if self._cache else None
         return cache if cache and cache.in_service else None
 
+    def is_short(self) -> bool:
+        return bool((cache := self.pool) and cache.is_short())
+
     def _stacks(self) -> list[tuple[Segment, CachedStack]]:
         with lock:
             return [(each, each.cached) for each in self._placer.segments if each.cached]

@@ -55,8 +55,8 @@ def fits_unpacked(model: Model) -> bool:
 
 
 def streams(model: Model) -> bool:
-    placement, cache = model.placement, model.experts.pool
-    return bool(cache and cache.is_short()) or bool(placement and placement.streams())
+    placement = model.placement
+    return model.experts.is_short() or bool(placement and placement.streams())
 
 
 def make_way_for(model: Model, changing: Sequence[Segment]) -> None:

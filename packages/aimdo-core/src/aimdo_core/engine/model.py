@@ -357,6 +357,8 @@ class Model(Client):
                 self.placement.bring_back()
             if self.activity.starts and not self.calls:
                 self.dense.prepare_for_capture()
+            if not self.placer.graphs and self.experts.is_short():
+                self.dense.give_up_tables()
 
     def _prepare_pass(self) -> None:
         """Does what must not be done under the devices' lock."""
@@ -399,6 +401,7 @@ class Model(Client):
         if not self.device.is_capturing():
             self.activity.begin_pass()
             self._spilling.begin_pass(self.spilled)
+            self.dense.leaves_tables_out = bool(self.placer.graphs) and self.experts.is_short()
             for store in self.stores:
                 store.begin_pass(input_size)
 
