@@ -177,8 +177,8 @@ def bytes_kept_from_children():
 def test_forked_worker_gets_no_copy_of_the_copies_of_a_file(card, tmp_path, kind):
     """Linux copies page-locked memory at the fork, for each of a DataLoader's workers."""
     before, path = bytes_kept_from_children(), tmp_path / "m.safetensors"
+    card.fail("lock_read_only", times=1000)
     if kind == "dense":
-        card.fail("lock_read_only", times=1000)
         (run := Streamed(card, path)).locked_after(3)
         model = run.model
     else:

@@ -163,7 +163,8 @@ static int lock_host(void *address, uint64_t size) {
 }
 
 static int lock_read_only(void *address, uint64_t size) {
-    return cuda.cuMemHostRegister_v2(address, size, CU_HOST_PORTABLE | CU_HOST_MAPPED | CU_HOST_READ_ONLY);
+    return cuda.cuMemHostRegister_v2(address, size,
+                                     CU_HOST_PORTABLE | CU_HOST_MAPPED | CU_HOST_READ_ONLY);
 }
 
 static int locate_locked(void *address, uint64_t *on_device) {

@@ -72,7 +72,8 @@ static void copy_aside(aimdo_file *file, uint64_t deadline_ns) {
     file->copying = true;
     os_file copy = {-1};
     os_view whole = {file->mapping, file->opened.size, false};
-    bool copied = wait_for_uploads(file) && wait_for_readers(file) && file_check_unchanged(file) == AIMDO_OK &&
+    bool copied = wait_for_uploads(file) && wait_for_readers(file) &&
+                  file_check_unchanged(file) == AIMDO_OK &&
                   os_detach_view(whole, file->path, deadline_ns, &copy);
     copied = file_move_views(file, copy, deadline_ns) && copied;
     file->reads++;

@@ -1,5 +1,6 @@
 /* Copies a file's bytes aside before anyone writes to it. The writer may hold the GIL or any of the
- * program's locks meanwhile, so this calls no Python, and of a device's locks takes only `resize`. */
+ * program's locks meanwhile, so this calls no Python, and of a device's locks takes only `resize`.
+ */
 #ifndef AIMDO_FILE_GUARD_H
 #define AIMDO_FILE_GUARD_H
 
