@@ -99,6 +99,7 @@ def card(request):
     torch.backends.cudnn.deterministic = True  # or a plain model differs from itself
     errors._said.clear()
     card, module_count = open_card(), len(sys.modules)
+    card.library.aimdo_spill_watch_thread(False)  # which otherwise lasts until the next operator
     if HAS_FAKE_DRIVER:
         card.use_allocator(getattr(request, "param", "native"))
     yield card

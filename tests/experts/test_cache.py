@@ -118,6 +118,18 @@ def test_it_regains_what_a_prompt_has_left_in_torchs_cache(card):
     assert run(by_index, 5) >= held - 2 * card.unit
 
 
+@pytest.mark.gpu
+def test_its_own_tensors_keep_no_block_that_a_prompt_has_freed(card):
+    pair = short_of_room(Mixture(card), card)
+    pair[1].layers[0].dense.sum()  # placing the model empties torch's cache too
+    torch.empty(32 * card.unit, dtype=torch.uint8, device=card.device)
+    held = torch.cuda.memory_reserved()
+    pair[1].layers[0].up[torch.tensor([1], device=card.device)]
+    torch.cuda.empty_cache()
+    assert routed(pair[1]) == 3
+    assert torch.cuda.memory_reserved() < held - 16 * card.unit
+
+
 def test_limit_that_falls_and_rises_at_random_changes_no_result(card, weight_form):
     chance = random.Random(0)
     pair = short_of_room(Mixture(card), card)

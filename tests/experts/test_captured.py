@@ -83,6 +83,8 @@ def test_embedding_table_leaves_its_room_to_the_experts_while_a_graph_reads_it(c
         expert = model.layers[0].up[torch.ones(1, dtype=torch.int64, device=card.device)]
     for _ in range(12):
         assert reader.shows_its_weights(graph.replay)
+        model.table(torch.tensor([7, 9], device=card.device))  # as the next prompt does
+        uploaded_by(both, card, [[1]])
     assert torch.equal(expert[0], both[0].layers[0].up[1])
     assert cache.vbar.held_bytes() >= held + table_bytes - 2 * card.unit
     graph.reset()

@@ -25,7 +25,6 @@ class DenseStore:
         self._relayout, self._repeats = Relayout(placer), Repeats()
         self._timer, self._calm = PassTimer(placer.device), Calm(placer.device)
         self.is_timed = False  # even in passes that upload nothing
-        self.leaves_tables_out = False  # even if there is room
         placer.activity.add_store(self, is_cache=False)
 
     @property
@@ -98,15 +97,15 @@ class DenseStore:
 
     def give_up_tables(self) -> None:
         """A graph reads an embedding's few rows as well from RAM, and experts can use its room."""
-        device, placement, kept_bytes, table_bytes = self._device, self.pool, 0, 0
-        for each in self._placer.segments:
-            if each.slot and each.is_embedding and not each.source.unpack:
-                table_bytes += each.size
-            elif each.slot:
-                kept_bytes = max(kept_bytes, each.offset + home_bytes(each.source, device))
-        if placement and 0 < table_bytes <= min(device.lockable_bytes(), device.ram_for_copies()):
-            kept_bytes = round_up(kept_bytes, placement.page_bytes)
-            placement.vbar.set_watermark(min(kept_bytes, placement.vbar.watermark()))
+        device, placement = self._device, self.pool
+        placed = {each for each in self._placer.segments if each.slot}
+        tables = {each for each in placed if each.is_embedding and not each.source.unpack}
+        room = min(device.lockable_bytes(), device.ram_for_copies())
+        if placement and 0 < sum(each.size for each in tables) <= room:
+            ends = (each.offset + home_bytes(each.source, device) for each in placed - tables)
+            end = round_up(max(ends, default=0), placement.page_bytes)
+            placement.vbar.set_watermark(min(end, placement.vbar.watermark()))
+            self._placer.tables_left_out.update(tables)
 
     def begin_pass(self, input_size: int | None) -> None:
         placer, placement = self._placer, self._placer.placement
@@ -138,7 +137,7 @@ class DenseStore:
             if self._repeats.reconsider(placement.transfers(), *held):
                 device.replan()
         lacking = self._placer.lacking_bytes()
-        if self.leaves_tables_out and not lacking:
+        if self._placer.tables_left_out and not lacking:
             return
         bonus = activity.demote_caches() if lacking else 0
         bonus += activity.demote_idle_others()

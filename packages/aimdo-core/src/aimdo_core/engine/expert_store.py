@@ -251,6 +251,8 @@ class ExpertStore:
         placer.replan_due = True
         stacks = [each.cached or CachedStack(each.source, each.slices) for each in segments]
         activity.add_store(self, is_cache=True)
+        # Or its lasting tensors would be cut from a prompt's free block, and keep all of that.
+        device.runtime.empty_cache()
         self._cache = weakref.ref(cache := bind_to_new_cache(stacks, device, kernels))
         for segment, cached in zip(segments, stacks, strict=True):
             segment.cached = cached

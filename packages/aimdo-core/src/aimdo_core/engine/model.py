@@ -401,7 +401,8 @@ class Model(Client):
         if not self.device.is_capturing():
             self.activity.begin_pass()
             self._spilling.begin_pass(self.spilled)
-            self.dense.leaves_tables_out = bool(self.placer.graphs) and self.experts.is_short()
+            if self.placer.tables_left_out and not (self.placer.graphs and self.experts.is_short()):
+                self.placer.tables_left_out.clear()
             for store in self.stores:
                 store.begin_pass(input_size)
 

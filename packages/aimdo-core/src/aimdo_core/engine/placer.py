@@ -35,6 +35,7 @@ class Placer:
         self.unplaced = weakref.WeakKeyDictionary[Segment, None]()  # those with no slot, in order
         self.replan_due = False  # the ring may be larger or smaller than the segments now need
         self.review_due = True  # the layout may not suit the work that has been measured
+        self.tables_left_out = weakref.WeakSet[Segment]()  # even if there is room
         self._past_totals: Counter[str] = Counter()  # of placements that are gone
         self._demand = sizing.Demand()
         self._largest = weakref.WeakKeyDictionary[Segment, None]()  # which may be oversize
@@ -55,10 +56,12 @@ class Placer:
         return self._demand
 
     def lacking_bytes(self) -> int:
-        """Not those of oversize segments, for which nothing else should give way."""
+        """Not those of oversize segments or of tables that are left out, for which nothing else
+        should give way."""
         if not (placement := self.placement):
             return 0
-        absent = (each for each in self.oversize() if each.work and each.slot)
+        absent = [each for each in self.oversize() if each.work and each.slot]
+        absent += [each for each in self.tables_left_out if each.slot and each.is_embedding]
         sizes = (round_up(each.resident_bytes, placement.page_bytes) for each in absent)
         return max(0, int(placement.residency().lacking_bytes) - sum(sizes))
 
