@@ -126,6 +126,16 @@ def test_compiled_code_sees_later_writes_and_may_write_and_return_views(pair, x)
             each[0].up.weight.neg_()
 
 
+def test_other_back_end_sees_a_weight_that_was_given_new_data(pair, x):
+    """It finds each weight by a handle, which the tensor remembers."""
+    compiled = [torch.compile(model, backend="aot_eager") for model in pair]
+    with torch.no_grad():
+        for _ in range(2):
+            assert torch.equal(*(run(x) for run in compiled))
+            for model in pair:
+                model[1].down.data = model[1].down * 2
+
+
 @torch.inference_mode()
 def test_changing_shapes_under_inference_mode(pair, x):
     compiled = [torch.compile(each, backend="aot_eager", dynamic=True) for each in pair]

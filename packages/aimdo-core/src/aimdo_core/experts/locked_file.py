@@ -53,6 +53,7 @@ class LockedFile(Locked):
     def __init__(self, kernels: Kernels, runs: Sequence[Run]) -> None:
         self._pages, device = _Pages(kernels, runs), kernels.device
         background.after_collection(self, self._pages.free)
+        self.run_count = len(runs)
         self._begins = list(accumulate((run.size for run in runs), initial=0))
         # No writer can reach a copy. One that is made from now on ends this lock's service.
         self._files = [f for f in {run.file for run in runs} if f.safety != Safety.COPIED]
@@ -90,16 +91,17 @@ class LockedFile(Locked):
         return all(file.is_unchanged() and file.safety != Safety.COPIED for file in self._files)
 
 
-_run_counts = weakref.WeakKeyDictionary[LockedFile, int]()
+_in_use = weakref.WeakValueDictionary[int, LockedFile]()
 
 
 def _lie_well(runs: Sequence[Run], row_bytes: int) -> bool:
     """Each tile must be in one run. Without notice of writers, every layer would have to wait for
     the device, to see whether one had come."""
     *begins, size = accumulate((run.size for run in runs), initial=0)
+    others = filter(None, (each() for each in _in_use.valuerefs()))  # which no thread disturbs
     return (
         size >= LEAST_MEAN_RUN_BYTES * len(runs)
-        and len(runs) + sum(_run_counts.values()) <= MOST_RUNS
+        and len(runs) + sum(each.run_count for each in others) <= MOST_RUNS
         and not any(begin % row_bytes % TILE_BYTES for begin in begins)
         and not any(run.offset % TILE_ALIGNMENT for run in runs)
         and all(file.safety != Safety.UNGUARDED for file in {run.file for run in runs})
@@ -123,5 +125,5 @@ def lock_file(kernels: Kernels, source: Source, slices: int, workers: Executor) 
         background.catch_up()  # which gives its room to a copy
         return None
     locked.show_to_kernels(slices, kernels.table_device)
-    _run_counts[locked] = len(runs)
+    _in_use[id(locked)] = locked
     return locked
