@@ -1,6 +1,6 @@
 import os
 import sys
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -88,6 +88,6 @@ def repeatable(device, in_bounds, monkeypatch):
             stock_call(executor, *(tensor_at(*t) if t[2] else t[0] for t in triples), **kwargs)
 
         stock_call(executor, *args, **kwargs)
-        return SimpleNamespace(run=run, function=None, packed_metadata=None)
+        return Mock(run=run, function=None, packed_metadata=None)
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", call)

@@ -118,6 +118,7 @@ def test_self_test_of_the_expert_cache_compiles_all_of_its_kernels():
         device, tried = open_device(aimdo.backend(), None), set()
         ours, spy = kernels.Kernels(device), Mock(wraps=reference.Kernels(device))
         spy.device, spy.table_device = device, ours.table_device
+        spy.check_indices = True
         choosing.check(spy)
         kernels.Launcher.__call__ = lambda self, *args: tried.add(self)
         for name, args, _ in spy.method_calls:

@@ -148,7 +148,8 @@ def _plan(entries: Entries, values: torch.Tensor, grouped: bool, host: int, targ
         slices, next_rows = rows, torch.full_like(rows, count)
         uses = values.diff(prepend=values.new_zeros(1)).abs()
     else:
-        slices, same = values, values[:, None] == values
+        slices = torch.arange(entries.slices, device=CPU)[values]
+        same = slices[:, None] == slices
         next_rows = torch.where(same & (rows > rows[:, None]), rows, count).amin(1)
         uses = same.sum(1) * ~same.tril(-1).any(1)  # its first row speaks for a slice
     wanted, names = uses > 0, entries.first + slices
