@@ -99,7 +99,9 @@ def card(request):
     torch.backends.cudnn.deterministic = True  # or a plain model differs from itself
     errors._said.clear()
     card, module_count = open_card(), len(sys.modules)
-    card.library.aimdo_spill_watch_thread(False)  # which otherwise lasts until the next operator
+    # Either outlasts the test that began it, and would send this one's allocations to RAM.
+    card.library.aimdo_spill_watch_thread(False)
+    card.library.aimdo_threads_stop_lingering()
     if HAS_FAKE_DRIVER:
         card.use_allocator(getattr(request, "param", "native"))
     yield card
