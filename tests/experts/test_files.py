@@ -13,7 +13,7 @@ from aimdo_core.experts import guessing, locked_file, sending
 from aimdo_core.memory.file import files_at
 from support.captured_experts import Captured, allow_captures
 from support.files import gives_notice, in_shell, without_notice
-from support.mixtures import Mixture, inputs, locked_in_files, routed, short_of_room, uploaded_by
+from support.mixtures import PROMPT, Mixture, inputs, locked_in_files, routed, uploaded_by
 from support.models import save
 
 pytestmark = [
@@ -23,7 +23,6 @@ pytestmark = [
     pytest.mark.usefixtures("no_gradients"),
 ]
 
-PROMPT = list(range(16)) * 16
 TOKENS = [[expert, 15 - expert] for expert in range(8)]
 WRITERS = {
     "overwrites": 'dd if=/dev/zero of="$0" bs=1M count=$(($(wc -c <"$0") >> 20)) conv=notrunc',
@@ -158,8 +157,8 @@ def test_writer_waits_for_kernels_that_are_queued(card, path):
 
 @pytest.mark.sim
 def test_writer_waits_for_the_whole_device_only_if_kernels_read_the_file(card, path):
-    pairs = [short_of_room(Mixture(card), card, 8), from_file(card, path)]
-    other = save(pairs[0][0].state_dict(), path.with_name("other"))
+    plain, _decoding = from_file(card, path)
+    other = save(plain.state_dict(), path.with_name("other"))
     idle = aimdo.offload(Mixture(card).to("meta"), checkpoint=other)
     for each, fences in ((other, 0), (path, 1)):
         before = card.info().fences

@@ -13,6 +13,7 @@ from aimdo_core.experts import reference, sending
 from aimdo_core.tensor import slices
 from support.mixtures import (
     HAS_GROUPS,
+    PROMPT,
     WAYS,
     WIDTH,
     Mixture,
@@ -27,8 +28,6 @@ from support.mixtures import (
     uploaded_by,
 )
 from support.models import input_for, plain_and_offloaded, run_python, save, stack
-
-PROMPT = list(range(16)) * 16
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -11,6 +11,7 @@ from aimdo_core.modules.inventory import weights_of
 from .models import plain_and_offloaded
 
 WIDTH = 128
+PROMPT = list(range(16)) * 16
 
 
 def by_index(x, weight, ids):

@@ -230,6 +230,10 @@ class Device:
         """For such a copy."""
         return size <= self.ram_for_copies()
 
+    def can_lock_copy(self, size: int) -> bool:
+        """Or a file's pages, which count as one."""
+        return size <= self.lockable_bytes() and self.has_ram_for(size)
+
     def system_has_ram_for(self, size: int) -> bool:
         """For the only copy of the program's own bytes, which `ram_limit` does not bound."""
         return bool(size <= self.library.aimdo_ram_room_for_program())

@@ -100,8 +100,7 @@ class DenseStore:
         device, placement = self._device, self.pool
         placed = {each for each in self._placer.segments if each.slot}
         tables = {each for each in placed if each.is_embedding and not each.source.unpack}
-        room = min(device.lockable_bytes(), device.ram_for_copies())
-        if placement and 0 < sum(each.size for each in tables) <= room:
+        if placement and tables and device.can_lock_copy(sum(each.size for each in tables)):
             ends = (each.offset + home_bytes(each.source, device) for each in placed - tables)
             end = round_up(max(ends, default=0), placement.page_bytes)
             placement.vbar.set_watermark(min(end, placement.vbar.watermark()))

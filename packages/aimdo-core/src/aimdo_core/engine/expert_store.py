@@ -181,8 +181,8 @@ class ExpertStore:
 
     def holds(self, segment: Segment) -> bool:
         """Not if the building of its cache was cut short."""
-        cache = segment.cached and segment.cached.binding.cache
-        return bool(cache and cache.in_service and self._cache and self._cache() is cache)
+        cached = segment.cached
+        return bool(cached and cached.binding.cache is self.pool)
 
     def would_take(self, segment: Segment) -> bool:
         """Quick, for a model that fits."""
@@ -307,10 +307,10 @@ class ExpertStore:
     def page_lock(self, exported: Container[int]) -> None:
         """Slow. Needs the model's lock, and not the devices'. The program may write to memory that
         has been `exported` to it, which must then stay the source."""
-        if self._lacked_ram_bytes and self._device.has_ram_for(self._lacked_ram_bytes):
-            for _, cached in self._stacks():
-                cached.refused = False
         stacks, is_in_a_graph = self._stacks(), bool(self._placer.graphs)
+        if self._lacked_ram_bytes and self._device.has_ram_for(self._lacked_ram_bytes):
+            for _, cached in stacks:
+                cached.refused = False
         for segment, cached in stacks:
             if cached.needs_another_lock(is_in_a_graph=is_in_a_graph):
                 with lock:

@@ -295,8 +295,8 @@ class Model(Client):
             self._begin_pass(input_size)
             if self.has_tickets:  # unlike leases, they notice no writes
                 for segment in self.segments:
-                    if not segment.cached and segment.source.version() != segment.seen_version:
-                        self.invalidate(segment)
+                    if not segment.cached:
+                        self.notice_writes(segment)
             if self.placement and not (self.segments.learning or self.placement.streams()):
                 tickets.take_turn(self, self.device.library.hazard)
         self.device.library.aimdo_transfer_begin_call(self.device.handle)

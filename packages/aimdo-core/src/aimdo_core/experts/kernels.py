@@ -33,7 +33,7 @@ SOURCE, SLOT = tl.constexpr(table.SOURCE), tl.constexpr(table.SLOT)
 NEXT_ROW, SLICE = tl.constexpr(table.NEXT_ROW), tl.constexpr(table.SLICE)
 STEP_WORDS, NEVER = tl.constexpr(table.STEP_WORDS), tl.constexpr(1e30)
 GUESSES, LEARNING_RATE = tl.constexpr(table.GUESSES), tl.constexpr(table.LEARNING_RATE)
-TILE_BYTES, LINE_BYTES = tl.constexpr(table.TILE_BYTES), tl.constexpr(128)
+TILE_BYTES, LINE_BYTES = tl.constexpr(table.TILE_BYTES), tl.constexpr(layout.ROW_ALIGNMENT)
 BLOCK_BYTES, PIECE_BYTES = tl.constexpr(layout.BLOCK_BYTES), tl.constexpr(table.SLICE_ALIGNMENT)
 
 
@@ -324,7 +324,7 @@ class Kernels(reference.Kernels):
         spare: Spare | None = None,
     ) -> None:
         steps, size = entries.table.steps_address, entries.row_bytes
-        tiles = -(-size // table.TILE_BYTES)
+        tiles = table.tiles_in(size)
         own = (steps, rows, size // table.SLICE_ALIGNMENT, target)
         guessed = spare.pointers if spare else (0, 0, 0)
         self.gather_rows(

@@ -13,6 +13,7 @@ import torch
 from aimdo_core.backend import native
 from aimdo_core.base import background
 from aimdo_core.base.sizes import KIB
+from aimdo_core.device.device import Device
 from aimdo_core.device.workspaces import allocating
 from aimdo_core.memory.file import Run, Safety
 from aimdo_core.sources.derived import Derived
@@ -34,8 +35,8 @@ MOST_RUNS = 24576
 class _Pages:
     """What must last until the device has done."""
 
-    def __init__(self, kernels: Kernels, runs: Sequence[Run]) -> None:
-        self.device, self.runs = kernels.device, runs
+    def __init__(self, device: Device, runs: Sequence[Run]) -> None:
+        self.device, self.runs = device, runs
         self.locked = (native.LockedRun * len(runs))()
         self.table: torch.Tensor | None = None
 
@@ -50,8 +51,8 @@ class _Pages:
 
 
 class LockedFile(Locked):
-    def __init__(self, kernels: Kernels, runs: Sequence[Run]) -> None:
-        self._pages, device = _Pages(kernels, runs), kernels.device
+    def __init__(self, device: Device, runs: Sequence[Run]) -> None:
+        self._pages = _Pages(device, runs)
         background.after_collection(self, self._pages.free)
         self.run_count = len(runs)
         self._begins = list(accumulate((run.size for run in runs), initial=0))
@@ -115,11 +116,9 @@ def lock_file(kernels: Kernels, source: Source, slices: int, workers: Executor) 
     if not isinstance(stored, Extent) or allocating.in_graph_pool:
         return None
     runs = runs_of(stored)
-    if size > min(device.lockable_bytes(), device.ram_for_copies()):
+    if not (device.can_lock_copy(size) and _lie_well(runs, size // slices)):
         return None
-    if not _lie_well(runs, size // slices):
-        return None
-    locked = LockedFile(kernels, runs)
+    locked = LockedFile(device, runs)
     if not (locked.lock(workers) and locked.may_be_read(queued=True)):
         del locked
         background.catch_up()  # which gives its room to a copy

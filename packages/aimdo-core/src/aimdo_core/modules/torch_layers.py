@@ -16,7 +16,7 @@ from aimdo_core.tensor.offloaded import OffloadedTensor, plain_at
 from aimdo_core.torch_compat import internals
 from aimdo_core.torch_compat.compile_guards import never_compiled
 from aimdo_core.weights.leasing import abandon_operation
-from aimdo_core.weights.weight import Role
+from aimdo_core.weights.weight import PARAMETER
 
 from .fast_paths import name_of, register, would_be_seen
 from .forwards import NO_TORCHSCRIPT, Forward, class_forward
@@ -24,7 +24,6 @@ from .forwards import NO_TORCHSCRIPT, Forward, class_forward
 LINEAR, CONVOLUTIONS = "torch.nn.modules.linear:Linear.forward", "torch.nn.modules.conv"
 
 _PARAMETERS = internals.PARAMETERS
-_PARAMETER = Role.PARAMETER  # looking a member up is slow
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_tracing = internals.is_jit_tracing
 _ATEN_LINEAR, _stock_linear = torch.ops.aten.linear.default, internals.stock_linear
@@ -146,7 +145,7 @@ def _linear(keys: Any, input: Tensor, tensor: Any, bias: Tensor | None = None) -
     if type(tensor) is OffloadedTensor and tensor._traced_handle is None and bias is None:
         weight = tensor._weight
         model, segment = weight.model, weight.segment
-        is_special = segment.is_embedding or segment.slices or weight.role is not _PARAMETER
+        is_special = segment.is_embedding or segment.slices or weight.role is not PARAMETER
         is_watched = model.segments.learning or dispatching.observer
         if model.calls and not (is_special or is_watched or internals.any_autocast_is_on()):
             output = _bare_linear(_Router(tensor), input)

@@ -32,7 +32,7 @@ from aimdo_core.weights.exporting import export_copy, export_storage, storage_of
 from aimdo_core.weights.materialising import is_in_a_call, materialisation_of
 from aimdo_core.weights.pointers import address_of
 from aimdo_core.weights.shared_storage import SharedStorage
-from aimdo_core.weights.weight import Role, Weight
+from aimdo_core.weights.weight import PARAMETER, Role, Weight
 
 from . import handles
 from .composites import OWN_KEY
@@ -47,7 +47,6 @@ _NO_MEMORY = (
 # that has no kernels, makes a plain tensor that took over our metadata raise instead of crash.
 _NO_KERNELS = internals.DispatchKeySet(internals.parse_dispatch_key("CustomRNGKeyId"))
 _EXTRA_KEYS = OWN_KEY if internals.forbid_storage_access else OWN_KEY | _NO_KERNELS
-_PARAMETER = Role.PARAMETER  # looking a member up is slow
 
 
 class WeightView(torch.Tensor):
@@ -293,7 +292,7 @@ def wrap_as(weight: Weight, geometry: Geometry) -> OffloadedTensor:
         internals.set_neg(tensor, geometry.is_neg)
     tensor._weight, tensor._geometry = weight, geometry
     _forbid_pointers(tensor)
-    if weight.role is not _PARAMETER and (real := materialisation_of(weight)):
+    if weight.role is not PARAMETER and (real := materialisation_of(weight)):
         real.attach(tensor)
     return tensor
 

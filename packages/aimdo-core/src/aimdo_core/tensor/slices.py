@@ -12,7 +12,7 @@ from aimdo_core.spilling.tracking import fixed_address
 from aimdo_core.torch_compat.plain_mode import in_plain_mode
 from aimdo_core.torch_compat.plain_tensors import elements_spanned, span_of
 from aimdo_core.weights.materialising import materialisation_of
-from aimdo_core.weights.weight import Role, Weight
+from aimdo_core.weights.weight import PARAMETER, Weight
 
 from .geometry import Slices, shared_geometry
 from .offloaded import OffloadedTensor
@@ -21,7 +21,6 @@ from .operators import Slicing, Window, argument_at
 # With this many vectors for each slice, as in a prompt, few slices go unread.
 DENSE_USES_PER_SLICE = 16
 _INDICES = (torch.int64, torch.int32)
-_PARAMETER = Role.PARAMETER  # looking a member up is slow
 _INDEX_SELECT = torch.ops.aten.index_select.default
 
 
@@ -70,7 +69,7 @@ def is_indices(value: Any) -> bool:
 
 def _route(weight: Weight, *, dense: bool, index: int | None = None) -> CachedStack | None:
     cached = weight.route(dense=dense, index=index)
-    if cached and weight.role is not _PARAMETER and (real := materialisation_of(weight)):
+    if cached and weight.role is not PARAMETER and (real := materialisation_of(weight)):
         cached.is_read_in_place = not cached.source.unpack
         return None if real.in_call and real.is_on_device else cached
     return cached

@@ -54,6 +54,9 @@ class Role(Enum):
     QUANTISED = auto()  # a parameter of a class of its own, or a tensor that belongs to one
 
 
+PARAMETER = Role.PARAMETER  # looking a member up is slow
+
+
 class Reader(Protocol):
     """It has put off reading a weight."""
 
