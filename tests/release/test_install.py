@@ -33,6 +33,9 @@ class Environment:
             k: v for k, v in os.environ.items() if not re.match("AIMDO_|PYTHONPATH", k)
         }
         self.variables["PATH"] = f"{self.folder}/env/bin:{os.environ['PATH']}"
+        # Every build has one version, so a shared cache would supply an earlier run's wheels.
+        for installer in ("PIP", "UV"):
+            self.variables[f"{installer}_CACHE_DIR"] = str(self.folder / "cache" / installer)
         self.folder.mkdir()
         self.run(f"{TOOLS}/py310/bin/python -m venv --system-site-packages env")
         shutil.copytree(DIST, self.folder / "dist")
@@ -106,6 +109,13 @@ def repository(tmp_path_factory):
     return folder
 
 
+def copy_wheel(source, target, old, new):
+    with zipfile.ZipFile(source) as original, zipfile.ZipFile(target, "w") as copy:
+        for name in original.namelist():
+            contents = original.read(name).replace(old.encode(), new.encode())
+            copy.writestr(name.replace(old, new), contents)
+
+
 def documented_command(marker, vendor):
     """The docs' command that holds `marker`, for that vendor."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/support.md").read_text(), re.DOTALL)
@@ -177,18 +187,39 @@ def test_uv_users_are_given_a_uv_command(clean):
 def test_plugin_of_another_version_is_rejected_and_replaced(clean):
     clean.run("pip install --no-index --find-links dist dist/aimdo-*.whl")
     ours = wheel("aimdo_rocm", "manylinux_2_17_x86_64")
-    with (
-        zipfile.ZipFile(ours) as old,
-        zipfile.ZipFile(clean.folder / ours.name.replace(VERSION, "9"), "w") as new,
-    ):
-        for name in old.namelist():
-            new.writestr(name.replace(VERSION, "9"), old.read(name).replace(VERSION.encode(), b"9"))
+    copy_wheel(ours, clean.folder / ours.name.replace(VERSION, "9"), VERSION, "9")
     clean.run("pip install --no-index --no-deps aimdo_rocm-9-*.whl")
     complaint = clean.backend(ROCM_NIGHTLY)
     assert f"version 9, but aimdo is {VERSION}" in complaint
     assert "rocm 9, rejected" in clean.run("! aimdo doctor")
     clean.follow(complaint)
     assert clean.backend(ROCM_NIGHTLY) == "rocm"
+
+
+@pytest.mark.parametrize("install", ["pip install", "uv pip install --python env/bin/python"])
+def test_core_of_an_earlier_build_is_replaced_with_the_rest(clean, install):
+    """As when a plugin is added from wheels that were rebuilt meanwhile."""
+    core = wheel("aimdo_core", "any")
+    copy_wheel(core, clean.folder / "dist" / core.name, "ABI_VERSION = ", "ABI_VERSION = -")
+    clean.run(f"{install} --no-index --find-links dist aimdo[sim]")
+    shutil.copy(core, clean.folder / "dist")
+    clean.follow(clean.backend(ROCM_NIGHTLY))
+    complaint = clean.backend(ROCM_NIGHTLY)
+    assert "but aimdo needs ABI -" in complaint
+    assert f"aimdo-sim=={VERSION}" in complaint
+    clean.follow(complaint)
+    assert clean.backend(ROCM_NIGHTLY) == "rocm"
+
+
+def test_editable_installation_stays_editable(clean, repository):
+    packages = shutil.copytree(repository / "packages", clean.folder / "packages")
+    clean.run("pip install -e packages/aimdo-core -e packages/aimdo-rocm -e packages/aimdo")
+    (library,) = packages.glob("aimdo-rocm/src/**/*.so")
+    library.unlink()
+    clean.follow(clean.backend(ROCM_NIGHTLY))
+    assert clean.backend(ROCM_NIGHTLY) == "rocm"
+    place = clean.run("python -c 'import aimdo_core; print(aimdo_core.__file__)'")
+    assert place.startswith(str(packages))
 
 
 def test_readme_gives_the_command_for_a_checkout():

@@ -7,7 +7,7 @@ from importlib import metadata
 from aimdo_core import VERSION
 from aimdo_core.base.errors import BackendError
 
-from .installing import install_command
+from .installing import install_command, reinstall_command
 from .plugin import Plugin, library_of
 from .vendor import detect_vendor
 
@@ -53,7 +53,7 @@ def load(entry: metadata.EntryPoint) -> Plugin:
         library_of(plugin)  # loads it, and checks its ABI
     except Exception as error:
         raise BackendError(
-            f"aimdo-{name} cannot be used: {error}. To replace it, {install_command(name)}"
+            f"aimdo-{name} cannot be used: {error}. To reinstall aimdo, {reinstall_command()}"
         ) from error
     return plugin
 
