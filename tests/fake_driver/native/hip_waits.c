@@ -14,6 +14,8 @@ EXPORT void gpu_hold_fills(int now) {
     os_lock(&lock);
     held = now != 0;
     running = running && held;
+    /* Or a new event at the address of one of these would wait for the next kernel. */
+    if (!running) later_events.count = 0;
     os_wake_all(&released);
     os_unlock(&lock);
 }
